@@ -1,0 +1,64 @@
+"""The public API. Names load on first use, so that importing the package costs nothing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.api import train as train
+    from pipeline.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
+    from pipeline.errors import UserError as UserError
+    from pipeline.plugin.data import DataContext as DataContext
+    from pipeline.plugin.data import DataSpec as DataSpec
+    from pipeline.plugin.evaluation import EvalSpec as EvalSpec
+    from pipeline.plugin.exporter import ExportContext as ExportContext
+    from pipeline.plugin.exporter import ExporterSpec as ExporterSpec
+    from pipeline.plugin.hooks import RunContext as RunContext
+    from pipeline.plugin.hooks import hookimpl as hookimpl
+    from pipeline.plugin.model import ModelContext as ModelContext
+    from pipeline.plugin.model import ModelSpec as ModelSpec
+    from pipeline.plugin.monitor import EvalReport as EvalReport
+    from pipeline.plugin.monitor import Monitor as Monitor
+    from pipeline.plugin.monitor import MonitorContext as MonitorContext
+    from pipeline.plugin.monitor import MonitorSpec as MonitorSpec
+    from pipeline.plugin.monitor import StepReport as StepReport
+    from pipeline.plugin.optimizer import OptimizerSpec as OptimizerSpec
+    from pipeline.plugin.scheduler import SchedulerContext as SchedulerContext
+    from pipeline.plugin.scheduler import SchedulerSpec as SchedulerSpec
+    from pipeline.plugin.trainer import FitContext as FitContext
+    from pipeline.plugin.trainer import TrainerSpec as TrainerSpec
+
+_HOMES = {
+    "ArrayDataSpec": "data.arrays.specs",
+    "DataContext": "plugin.data",
+    "DataSpec": "plugin.data",
+    "EvalReport": "plugin.monitor",
+    "EvalSpec": "plugin.evaluation",
+    "ExportContext": "plugin.exporter",
+    "ExporterSpec": "plugin.exporter",
+    "FitContext": "plugin.trainer",
+    "ModelContext": "plugin.model",
+    "ModelSpec": "plugin.model",
+    "Monitor": "plugin.monitor",
+    "MonitorContext": "plugin.monitor",
+    "MonitorSpec": "plugin.monitor",
+    "OptimizerSpec": "plugin.optimizer",
+    "RunContext": "plugin.hooks",
+    "SchedulerContext": "plugin.scheduler",
+    "SchedulerSpec": "plugin.scheduler",
+    "StepReport": "plugin.monitor",
+    "TrainerSpec": "plugin.trainer",
+    "UserError": "errors",
+    "hookimpl": "plugin.hooks",
+    "train": "api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"pipeline.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Hydra composes the config and pydantic validates it. Nothing here imports torch."""

@@ -1,0 +1,116 @@
+"""Splits whose rows can be reached by index, and the way a batch is shared among ranks."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pipeline.plugin.data import Batch, Plan, Split
+
+Indices = NDArray[np.int64]
+Weights = NDArray[np.float32]
+# Data goes to the GPU whole if it takes less than this fraction of the free memory.
+RESIDENT_FRACTION = 0.25
+
+
+def batch_seed(plan: Plan, position: int) -> int:
+    """Seeds one batch's augmentation, so that a resume needs no replay."""
+    return int(np.random.SeedSequence([plan.seed, plan.epoch, position, 1]).generate_state(1)[0])
+
+
+def row_order(rows: int, plan: Plan) -> Indices:
+    kept = np.arange(0, rows, plan.every_nth)
+    return (
+        np.random.default_rng([plan.seed, plan.epoch]).permutation(kept) if plan.shuffle else kept
+    )
+
+
+def rank_part(rows: int, weights: Weights | None, plan: Plan) -> tuple[slice, float, float]:
+    """This rank's rows of a batch, the whole batch's weight, and this rank's share of it."""
+    weight = float(rows if weights is None else weights.sum(dtype=np.float64))
+    if plan.world_size == 1:
+        return slice(None), weight, 1.0
+    if plan.rank >= rows:
+        return slice(0, 1), weight, 0.0
+    part = slice(plan.rank, None, plan.world_size)
+    own = len(range(rows)[part]) if weights is None else weights[part].sum(dtype=np.float64)
+    return part, weight, float(own) / weight
+
+
+def share_batch(
+    inputs: torch.Tensor, targets: torch.Tensor, weights: Weights | None, plan: Plan
+) -> Batch:
+    """For splits that read each batch whole, such as streams."""
+    part, weight, share = rank_part(len(inputs), weights, plan)
+    own_weights = None if weights is None else torch.from_numpy(weights[part].copy())
+    return Batch(inputs[part], targets[part], own_weights, len(inputs), weight, share)
+
+
+class IndexedSplit(Split):
+    """Each rank loads only its own rows of a batch."""
+
+    rows: int
+
+    def __init__(
+        self, rows: int, weights: Weights | None = None, class_weights: Weights | None = None
+    ) -> None:
+        """Both hold a value per row. `class_weights` count in training, and not in metrics."""
+        self.rows = rows
+        self.weights = self.training_weights = weights
+        if class_weights is not None:
+            self.training_weights = class_weights if weights is None else weights * class_weights
+
+    @abstractmethod
+    def gather(
+        self, indices: torch.Tensor, plan: Plan, position: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The inputs and targets of these rows. Randomness comes from `batch_seed`."""
+
+    def index_device(self, plan: Plan) -> torch.device:
+        return torch.device("cpu")
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        order = row_order(self.rows, plan)
+        weights = self.training_weights if plan.training else self.weights
+        weights = None if weights is None else weights[order]
+        device = self.index_device(plan)
+        indices = torch.from_numpy(order).to(device)
+        device_weights = None if weights is None else torch.from_numpy(weights).to(device)
+        for first in range(plan.start * plan.batch_size, len(order), plan.batch_size):
+            span = slice(first, first + plan.batch_size)
+            rows = min(plan.batch_size, len(order) - first)
+            part, weight, share = rank_part(rows, None if weights is None else weights[span], plan)
+            inputs, targets = self.gather(indices[span][part], plan, first // plan.batch_size)
+            own_weights = None if device_weights is None else device_weights[span][part]
+            yield Batch(inputs, targets, own_weights, rows, weight, share)
+
+
+class TensorSplit(IndexedSplit):
+    """Rows in memory: a batch is one index operation, on the GPU when the data fits there."""
+
+    def __init__(
+        self,
+        inputs: NDArray[Any],
+        targets: NDArray[Any],
+        weights: Weights | None = None,
+        class_weights: Weights | None = None,
+    ) -> None:
+        super().__init__(len(inputs), weights, class_weights)
+        self.inputs = torch.from_numpy(np.require(inputs, requirements="CW"))
+        self.targets = torch.from_numpy(np.require(targets, requirements="CW"))
+
+    def index_device(self, plan: Plan) -> torch.device:
+        device = torch.device(plan.device)
+        if device.type == "cuda" and not self.inputs.is_cuda:
+            free_bytes = torch.cuda.mem_get_info(device)[0]
+            if self.inputs.nbytes + self.targets.nbytes < RESIDENT_FRACTION * free_bytes:
+                self.inputs, self.targets = self.inputs.to(device), self.targets.to(device)
+        return self.inputs.device
+
+    def gather(
+        self, indices: torch.Tensor, plan: Plan, position: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs.index_select(0, indices), self.targets.index_select(0, indices)

@@ -1,0 +1,32 @@
+"""The errors that decide the exit status, and the wording they share."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad config or input. The message gives the cause and the fix; the command exits 2."""
+
+
+class RunError(Exception):
+    """A failure that its message explains in full, so no traceback is shown; exits 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the work after it was saved; the command exits 128 + the signal."""
+
+    def __init__(self, signal_number: int = signal.SIGINT) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest choice, or lists the choices when none is near."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    if not by_lowercase:
+        return "There is nothing to choose from."
+    if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.5):
+        return f"Did you mean '{prefix}{by_lowercase[nearest[0]]}'?"
+    names = list(by_lowercase.values())
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."

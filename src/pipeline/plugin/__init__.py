@@ -1,0 +1,1 @@
+"""Spec base classes, hooks and plugin discovery. Nothing here imports torch."""

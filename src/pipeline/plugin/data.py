@@ -1,0 +1,124 @@
+"""The contract of a data plugin."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
+
+from pipeline.errors import UserError
+from pipeline.plugin.spec import InputPath, Spec
+
+if TYPE_CHECKING:
+    import torch
+
+    from pipeline.plugin.schema import Schema
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Batch(NamedTuple):
+    """One rank's part of a batch."""
+
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    """Class indices [rows], scaled values [rows, outputs], or next tokens [rows, length]."""
+    weights: torch.Tensor | None
+    rows: int
+    """Rows in the whole batch, over all ranks."""
+    weight: float
+    """The sum of the whole batch's row weights; its row count when there are none."""
+    share: float = 1.0
+    """This rank's fraction of `weight`. A rank with no row gets a stand-in row and share 0."""
+    original: Any = None
+    """The batch as a user's own Dataset or loader made it."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One pass over a split. The batches depend on these values and on nothing else."""
+
+    batch_size: int
+    """Rows across all ranks."""
+    training: bool = False
+    """Whether to augment, and to apply class weights."""
+    shuffle: bool = False
+    seed: int = 0
+    epoch: int = 0
+    start: int = 0
+    """How many batches to skip."""
+    every_nth: int = 1
+    """Keeps rows 0, n, 2n and so on."""
+    rank: int = 0
+    world_size: int = 1
+    device: torch.device | str = "cpu"
+    """Where the batches will be used. A split may deliver them there or on the CPU."""
+
+
+class Split(ABC):
+    """Rows that can be read in batches, many times over."""
+
+    rows: int | None
+    """None when only a full pass could tell."""
+
+    @abstractmethod
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        """Every rank gets the same number of batches. Must not draw on global random state."""
+
+    def batch_count(self, plan: Plan) -> int | None:
+        """Batches in a whole pass, whatever `plan.start` is."""
+        if self.rows is None:
+            return None
+        return -(-len(range(0, self.rows, plan.every_nth)) // plan.batch_size)
+
+
+@dataclass(frozen=True)
+class Data:
+    schema: Schema
+    splits: dict[str, Split]
+    """`train`, and `validation` and `test` where they have rows."""
+    fingerprint: str
+    """Changes when the content changes, and not when the file moves."""
+    sample: Any
+    """Up to 64 raw training rows, to check exports with: a pyarrow Table, or a numpy array."""
+    source: str = ""
+    notes: list[str] = field(default_factory=list)
+    """What was decided or skipped, as lines to show before training."""
+
+
+@dataclass(frozen=True)
+class DataContext:
+    schema: Schema | None = None
+    """When given, reuse its preprocessing and labels instead of fitting new ones."""
+    new_targets: bool = False
+    """Reuse only the input side of `schema`, and fit the task and labels afresh."""
+
+
+class DataSpec(Spec):
+    """Loads a data set and splits it."""
+
+    kind: ClassVar[str] = "data"
+
+    task: Literal["classification", "regression"] | None = None
+    """Inferred from the targets when null."""
+    batch_size: int = Field(128, ge=1)
+    """Rows in a batch, across all ranks and before accumulation."""
+    shuffle: bool = True
+    """Reorder the training rows each epoch."""
+    split_seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the split, whatever `seed` is."""
+    validation: Fraction | InputPath = 0.1
+    """A fraction of the rows, or a path."""
+    test: Fraction | InputPath = 0.1
+    """A fraction of the rows, or a path."""
+
+    @abstractmethod
+    def load(self, context: DataContext) -> Data:
+        """The result must not depend on `batch_size` or `shuffle`: trials share it."""
+
+    def load_split(self, path: str, schema: Schema) -> Split:
+        """Reads further labelled rows, for an eval spec with a path of its own."""
+        raise UserError(f"data={self.name} cannot read '{path}' as an extra evaluation set.")

@@ -1,0 +1,155 @@
+"""Finds the plugins: built-ins, entry points and the project's plugins/ folder."""
+
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pluggy
+
+from pipeline.console import warn
+from pipeline.errors import UserError, suggest
+from pipeline.plugin import hooks
+from pipeline.plugin.spec import Spec
+
+KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
+BUILT_IN = "built-in"
+BUILT_IN_MODULES = (
+    "pipeline.data.arrays.specs",
+    "pipeline.data.table.specs",
+    "pipeline.data.images.specs",
+    "pipeline.data.text.specs",
+    "pipeline.data.custom.specs",
+    "pipeline.models.specs",
+    "pipeline.training.specs",
+    "pipeline.optim.specs",
+    "pipeline.optim.scheduler_specs",
+    "pipeline.monitors.specs",
+    "pipeline.evaluation.specs",
+    "pipeline.export.specs",
+)
+# Published beside the product, but installed separately.
+SEPARATE_PACKAGES = {("trainer", "sdca"): "pip install ./plugins/sdca, in a clone of the project"}
+FOLDER_PACKAGE = "pipeline_project_plugins"
+
+
+@dataclass(frozen=True)
+class Component:
+    spec: type[Spec]
+    origin: str
+    """`built-in`, a distribution with its version, or a file under plugins/."""
+
+
+class Registry:
+    def __init__(self, project: Path) -> None:
+        self.project = project
+        self.components: dict[str, dict[str, Component]] = {kind: {} for kind in KINDS}
+        self.failures: dict[str, str] = {}
+        self.manager = pluggy.PluginManager(hooks.PROJECT_NAME)
+        self.manager.add_hookspecs(hooks)
+
+    def find(self, kind: str, name: str) -> Component:
+        if name in self.components[kind]:
+            return self.components[kind][name]
+        raise UserError(self.explain_unknown(kind, name, list(self.components[kind])))
+
+    def explain_unknown(self, kind: str, name: str, choices: list[str]) -> str:
+        if command := SEPARATE_PACKAGES.get((kind, name)):
+            lines = [f"{kind}={name} is a separate package. Install it with: {command}."]
+        else:
+            lines = [f"{kind}: there is no '{name}'. {suggest(name, choices)}"]
+        lines += [f"The plugin {origin} did not load: {e}" for origin, e in self.failures.items()]
+        return "\n".join(lines)
+
+    def add(self, origin: str, load: Callable[[], object]) -> None:
+        plugin = None
+        try:
+            plugin = load()
+            if self.manager.is_registered(plugin):
+                return
+            others = self.manager.get_plugins()
+            self.manager.register(plugin, f"{origin} #{len(others)}")
+            own_hook = self.manager.subset_hook_caller("pipeline_components", others)
+            specs = [item for found in own_hook() for item in _checked(found)]
+        except (Exception, SystemExit) as error:
+            if plugin is not None and self.manager.is_registered(plugin):
+                self.manager.unregister(plugin)
+            self.failures[origin] = _describe(error)
+            warn(f"the plugin {origin} did not load: {self.failures[origin]}")
+            return
+        for name, spec in specs:
+            if first := self.components[spec.kind].get(name):
+                raise UserError(
+                    f"Two plugins are named {spec.kind}={name}: {first.origin} and {origin}. "
+                    "Rename or remove one."
+                )
+            self.components[spec.kind][name] = Component(spec, origin)
+
+
+def discover() -> Registry:
+    """The plugins of the current folder. They load again only after a file has changed."""
+    project = Path.cwd()
+    if str(project) not in sys.path:
+        sys.path.insert(0, str(project))
+    files = tuple((file, file.read_bytes()) for file in _python_files(project / "plugins"))
+    return _discover(project, files)
+
+
+@functools.lru_cache(maxsize=1)
+def _discover(project: Path, files: tuple[tuple[Path, bytes], ...]) -> Registry:
+    registry = Registry(project)
+    for module in BUILT_IN_MODULES:
+        registry.add(BUILT_IN, functools.partial(importlib.import_module, module))
+    for entry in importlib.metadata.entry_points(group=hooks.PROJECT_NAME):
+        origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
+        registry.add(origin, entry.load)
+    _reset_folder_package(project / "plugins")
+    for file, _ in files:
+        parts = file.relative_to(project / "plugins").with_suffix("").parts
+        if file.stem == "__init__" or not file.stem.startswith(("_", "test_", "conftest")):
+            module = ".".join([FOLDER_PACKAGE, *parts]).removesuffix(".__init__")
+            origin = file.relative_to(project).as_posix()
+            registry.add(origin, functools.partial(importlib.import_module, module))
+    return registry
+
+
+def _python_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.glob("[!.]*")):
+        if path.suffix == ".py" and path.is_file():
+            yield path
+        elif path.is_dir() and not (path / "pyproject.toml").exists():
+            yield from _python_files(path)
+
+
+def _reset_folder_package(folder: Path) -> None:
+    """A package of our own lets plugins import each other relatively, and shadows no one."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == FOLDER_PACKAGE]:
+        del sys.modules[name]
+    package = sys.modules[FOLDER_PACKAGE] = types.ModuleType(FOLDER_PACKAGE)
+    package.__path__ = [str(folder)]
+    importlib.invalidate_caches()
+
+
+def _checked(found: object) -> Iterator[tuple[str, type[Spec]]]:
+    if not isinstance(found, dict):
+        raise TypeError("pipeline_components must return a dict from names to spec classes")
+    for name, spec in found.items():
+        if not (isinstance(spec, type) and issubclass(spec, Spec) and hasattr(spec, "kind")):
+            raise TypeError(f"'{name}' must be a subclass of a spec class, such as OptimizerSpec")
+        if inspect.isabstract(spec):
+            missing = ", ".join(sorted(spec.__abstractmethods__))
+            raise TypeError(f"'{name}' lacks the method {missing}")
+        yield name, spec
+
+
+def _describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    top_level = [frame for frame in frames if frame.name == "<module>"]
+    place = f" (line {top_level[0].lineno})" if top_level else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,120 @@
+"""One run's folder: what is where, and who may write."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from pipeline.console import short_path
+from pipeline.errors import UserError
+from pipeline.plugin.schema import Schema
+from pipeline.record.files import without_credentials, write_text
+from pipeline.record.result import FORMAT, Result
+
+if TYPE_CHECKING:
+    from pipeline.config.settings import Config
+
+RESULT_FILE = "result.json"
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+        self.config_file = self.path / "config.yaml"
+        self.result_file = self.path / RESULT_FILE
+        self.schema_file = self.path / "schema.json"
+        self.journal_file = self.path / "metrics.jsonl"
+        self.traceback_file = self.path / "traceback.txt"
+        self.checkpoints = self.path / "checkpoints"
+        self.exports = self.path / "export"
+        self.plots = self.path / "plots"
+
+    def __str__(self) -> str:
+        """As the user would type it in a command."""
+        return shlex.quote(short_path(self.path))
+
+    def weights_file(self, spec: str | None = None) -> Path:
+        """The kept weights, or those that were best on another eval spec."""
+        return self.path / (f"model_{spec}.safetensors" if spec else "model.safetensors")
+
+    def holds_run(self) -> bool:
+        return self.result_file.is_file()
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Keeps other processes out. The system frees the lock when its holder dies."""
+        lock = FileLock(self.path / ".owner.lock")
+        try:
+            # Waits out another process's glance through `is_live`.
+            lock.acquire(timeout=1)
+        except Timeout:
+            raise UserError(f"{self} is in use by another process. Wait, or stop it.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_live(self) -> bool:
+        try:
+            with FileLock(self.path / ".owner.lock", timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def read_result(self) -> Result:
+        try:
+            fields = json.loads(self.result_file.read_bytes())
+            if fields["format"] > FORMAT:
+                raise UserError(
+                    f"{self} has format {fields['format']}, and this release reads up to format "
+                    f"{FORMAT}. Upgrade experiment-pipeline."
+                )
+            return Result.model_validate(fields)
+        except FileNotFoundError:
+            raise UserError(f"{self} is not a run folder: it has no {RESULT_FILE}.") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{short_path(self.result_file)} is damaged: {error}") from error
+
+    def write_result(self, result: Result) -> None:
+        write_text(self.result_file, without_credentials(result.model_dump_json(indent=2)) + "\n")
+
+    def update(self, **fields: Any) -> Result:
+        """Changes some fields of result.json; safe beside the tracker doing the same."""
+        with FileLock(self.path / ".result.lock"):
+            self.write_result(Result.model_validate(self.read_result().model_dump() | fields))
+            return self.read_result()
+
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True)
+        write_text(self.config_file, without_credentials(text))
+
+    def read_settings(self) -> dict[str, Any]:
+        """config.yaml as plain values, which needs none of the run's plugins."""
+        self.read_result()
+        try:
+            return dict(yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader))
+        except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
+            raise UserError(f"Cannot read {short_path(self.config_file)}: {error}") from error
+
+    def read_config(self, overrides: Sequence[str] = ()) -> Config:
+        from pipeline.config.overrides import apply_overrides
+        from pipeline.config.validate import validate
+
+        result = self.read_result()
+        settings = apply_overrides(self.read_settings(), overrides)
+        return validate(settings, [*result.overrides, *overrides], Path(result.project))
+
+    def write_schema(self, schema: Schema) -> None:
+        write_text(self.schema_file, schema.model_dump_json())
+
+    def read_schema(self) -> Schema:
+        if not self.schema_file.is_file():
+            raise UserError(f"{self} has no schema.json: it ended before training began.")
+        return Schema.model_validate_json(self.schema_file.read_bytes())

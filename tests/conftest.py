@@ -1,0 +1,64 @@
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", OMP_NUM_THREADS="1")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+import processes
+from pipeline.cli import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    """One MLflow store for most tests, because each new one takes seconds."""
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, shared_store):
+    """An empty project as the current folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    for name in [file.stem for file in tmp_path.glob("*.py")]:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def cli(project, capsys):
+    """Runs a command in this process."""
+
+    def run(*argv):
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in argv])
+        except SystemExit as stop:
+            code = stop.code
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def spawn(project):
+    """Starts a command as a real process, forked from one that has paid for the imports."""
+    started = []
+
+    def start(*argv, **environment):
+        started.append(processes.Command(argv, project / f"output-{len(started)}.txt", environment))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill_group()

@@ -1,0 +1,60 @@
+"""Real processes for tests of signals and crashes, without seconds of imports for each."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["pytorch_lightning", "mlflow", "sklearn.datasets", "pipeline.run"])
+
+
+def _run(argv, output, folder, environment):
+    from pipeline.cli import main
+
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with output.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(main(argv))
+
+
+class Command:
+    def __init__(self, argv, output, environment):
+        self._output = output
+        output.touch()
+        arguments = ([str(a) for a in argv], output, os.getcwd(), {**os.environ, **environment})  # noqa: PTH109
+        self._process = _forks.Process(target=_run, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def wait(self, timeout=240):
+        """The exit status; negative after a fatal signal."""
+        self._process.join(timeout)
+        assert self._process.exitcode is not None, f"still running:\n{self.output}"
+        return self._process.exitcode
+
+    def wait_until(self, condition, timeout=240):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert self._process.is_alive() or condition(), f"ended early:\n{self.output}"
+            assert time.monotonic() < deadline, f"timed out:\n{self.output}"
+            time.sleep(0.01)
+
+    def send(self, number):
+        os.kill(self.pid, number)
+
+    def kill_group(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.join(10)
