@@ -1,0 +1,125 @@
+"""Tries a model on real rows, so that a wrong shape is explained before a run exists."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pipeline.console import short_path
+from pipeline.errors import UserError
+from pipeline.models.loss import Loss
+from pipeline.plugin.data import Data, Plan
+
+# Unlike most layer sizes, so that a swapped axis does not pass by luck.
+TRIAL_ROWS = 3
+_MISFIT = re.compile(r"shape|size|dimension|channels|dtype|\dD .*input|scalar type", re.IGNORECASE)
+_OUTPUT_MEANING = {
+    "classification": "one logit per class",
+    "regression": "one value per target",
+    "next_token": "one logit per position and token",
+}
+
+
+def is_lightning_module(model: nn.Module) -> bool:
+    """By name: Lightning comes as two packages, and importing either takes seconds."""
+    return any(base.__name__ == "LightningModule" for base in type(model).__mro__)
+
+
+def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
+    """Also gives lazy layers their weights. A LightningModule keeps its own conventions."""
+    if is_lightning_module(model) or data.schema.task is None:
+        return
+    batch = next(data.splits["train"].batches(Plan(TRIAL_ROWS, training=True)))
+    name = type(getattr(model, "network", model)).__name__
+    wanted = [*batch.inputs.shape[: 2 if data.schema.task == "next_token" else 1]]
+    wanted.append(data.schema.outputs)
+    needs = f"outputs of shape {_shape(wanted)}, {_OUTPUT_MEANING[data.schema.task]}"
+    given = [_describe(batch.inputs)]
+    if network := getattr(model, "network", None):
+        hook = network.register_forward_pre_hook(lambda _, args: given.append(_describe(args[0])))
+    try:
+        with _trial(model):
+            outputs = model(batch.inputs.cpu())
+    except (RuntimeError, ValueError, IndexError) as error:
+        if not _is_misfit(error):
+            raise
+        raise UserError(
+            f"model: {name} cannot read this data. It gets {given[-1]}, and must give {needs}.\n"
+            f"{_cause(error)}"
+        ) from error
+    finally:
+        if network:
+            hook.remove()
+    if not isinstance(outputs, torch.Tensor) or list(outputs.shape) != wanted:
+        raise UserError(f"model: {name} gave {_describe(outputs)}. This data needs {needs}.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError(f"model: {name} has no parameters to train.")
+    if loss is not None:
+        weights = None if batch.weights is None else batch.weights.cpu()
+        _check_loss(loss, outputs, batch.targets.cpu(), weights)
+
+
+def _check_loss(
+    loss: Loss, outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+) -> None:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            loss(outputs, targets, weights)
+    except (RuntimeError, ValueError, IndexError) as error:
+        if not _is_misfit(error):
+            raise
+        raise UserError(
+            f"model.loss does not fit this task. It gets outputs as {_describe(outputs)} and "
+            f"targets as {_describe(targets)}.\n{_cause(error)}"
+        ) from error
+
+
+@contextmanager
+def _trial(model: nn.Module) -> Iterator[None]:
+    """Leaves batch statistics, each layer's mode and the random state as they were."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _is_misfit(error: Exception) -> bool:
+    """Whether torch refused a shape or a type, as opposed to an error that the user raised."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    raised_by_user = not _in_torch(last) and (last.line or "").startswith("raise")
+    return not raised_by_user and bool(_MISFIT.search(str(error)))
+
+
+def _in_torch(frame: traceback.FrameSummary) -> bool:
+    return Path(frame.filename).is_relative_to(Path(torch.__file__).parent)
+
+
+def _cause(error: Exception) -> str:
+    package = Path(__file__).parents[1]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not _in_torch(frame) and not Path(frame.filename).is_relative_to(package)
+    ]
+    place = f" at {short_path(Path(frames[-1].filename))}:{frames[-1].lineno}" if frames else ""
+    return f"PyTorch said{place}: {error}"
+
+
+def _shape(sizes: list[int]) -> str:
+    return f"[{', '.join(['rows', *map(str, sizes[1:])])}]"
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"a {type(value).__name__}"
+    sizes = list(value.shape)
+    shape = _shape(sizes) if sizes[:1] == [TRIAL_ROWS] else sizes
+    return f"{str(value.dtype).removeprefix('torch.')} of shape {shape}"

@@ -1,0 +1,99 @@
+"""The loss of a batch: the mean over its rows, weighted when they have weights."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipeline.errors import UserError
+from pipeline.plugin.custom import call, instantiate, locate
+from pipeline.plugin.model import ModelSpec
+from pipeline.plugin.schema import Schema
+
+Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Criterion = Callable[..., Tensor]
+
+
+class MeanLoss:
+    def __init__(self, criterion: Criterion, schema: Schema) -> None:
+        self.criterion = criterion
+        self.per_row = _unreduced(criterion)
+        self.per_token = schema.task == "next_token"
+        self.one_logit = (
+            schema.task == "classification"
+            and schema.outputs == 2
+            and (
+                isinstance(criterion, nn.BCEWithLogitsLoss)
+                or criterion is functional.binary_cross_entropy_with_logits
+            )
+        )
+        self.has_tensors = isinstance(criterion, nn.Module) and bool(criterion.state_dict())
+
+    def __call__(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self.per_token:
+            outputs, targets = outputs.flatten(0, 1), targets.flatten()
+        elif self.one_logit:
+            outputs, targets = outputs[:, 1] - outputs[:, 0], targets.to(outputs.dtype)
+        criterion = self.criterion if weights is None else self.per_row
+        if self.has_tensors and isinstance(criterion, nn.Module):
+            criterion.to(outputs.device)
+        values = criterion(outputs, targets)
+        if not isinstance(values, Tensor):
+            raise UserError(f"model.loss must return a tensor, not a {type(values).__name__}.")
+        if weights is None:
+            return values.mean() if values.ndim else values
+        if values.shape[:1] != outputs.shape[:1]:
+            raise UserError(
+                "model.loss gives one number for the whole batch, so row and class weights cannot "
+                "count. Return one value per row, or take a `reduction` argument as torch's do."
+            )
+        return (values.reshape(weights.shape[0], -1).mean(1) * weights).sum() / weights.sum()
+
+
+def build_loss(spec: ModelSpec, schema: Schema) -> Loss:
+    """Called with outputs, targets, and row weights or None."""
+    if spec.loss is not None:
+        return MeanLoss(_chosen(spec.loss), schema)
+    regression = schema.task == "regression"
+    return MeanLoss(functional.mse_loss if regression else functional.cross_entropy, schema)
+
+
+def _chosen(setting: str | dict[str, Any]) -> Criterion:
+    if isinstance(setting, dict) and "_target_" not in setting:
+        raise UserError("model.loss: name the loss with +model.loss._target_=module.Name.")
+    arguments = dict(setting) if isinstance(setting, dict) else {"_target_": setting}
+    key = "model.loss._target_" if isinstance(setting, dict) else "model.loss"
+    target = locate(str(arguments.pop("_target_")), key)
+    criterion: Criterion
+    if inspect.isclass(target):
+        criterion = call(target, "model.loss", arguments)
+    elif arguments := instantiate(arguments, "model.loss"):
+        arguments.pop("_partial_", None)
+        criterion = functools.partial(target, **arguments)
+    else:
+        criterion = target
+    if not callable(criterion):
+        raise UserError(f"{key}: a {target.__name__} cannot be called on outputs and targets.")
+    if getattr(criterion, "reduction", arguments.get("reduction")) == "sum":
+        raise UserError("model.loss.reduction: the loss must be a mean over rows. Leave it out.")
+    if isinstance(criterion, nn.Module) and any(p.requires_grad for p in criterion.parameters()):
+        raise UserError(
+            f"{key}: {target.__name__} has parameters, which would not be trained. "
+            "Freeze them, or put the model and the loss in a LightningModule."
+        )
+    return criterion
+
+
+def _unreduced(criterion: Criterion) -> Criterion:
+    """The criterion with its averaging turned off, where it follows torch's convention."""
+    if hasattr(criterion, "reduction"):
+        unreduced: Any = copy.copy(criterion)
+        unreduced.reduction = "none"
+        criterion = unreduced
+    elif "reduction" in inspect.signature(criterion).parameters:
+        criterion = functools.partial(criterion, reduction="none")
+    return criterion

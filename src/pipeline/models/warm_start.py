@@ -1,0 +1,118 @@
+"""`model.init_from`: the first weights, and with a run its preprocessing and labels too."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pipeline.config.settings import Config
+from pipeline.console import short_path
+from pipeline.errors import UserError
+from pipeline.plugin.data import DataContext
+from pipeline.plugin.model import ModelSpec
+from pipeline.plugin.schema import Schema
+from pipeline.record.folder import RunFolder
+from pipeline.record.locate import find_run
+from pipeline.record.tensors import read_weights
+
+SHOWN_MISMATCHES = 10
+
+
+def data_context(config: Config) -> DataContext:
+    source = config.model.init_from
+    run = None if source is None else _source_run(source)
+    return DataContext(run.read_schema(), config.model.new_head) if run else DataContext()
+
+
+def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> None:
+    assert spec.init_from is not None
+    run = _source_run(spec.init_from)
+    file = run.weights_file() if run else Path(spec.init_from)
+    saved, own = read_weights(file), model.state_dict()
+    head = _head_names(model, schema.outputs)
+    fresh = head if spec.new_head else set()
+    problems = {
+        name: problem
+        for name in [*own, *(name for name in saved if name not in own)]
+        if name not in fresh and (problem := _mismatch(own.get(name), saved.get(name)))
+    }
+    if problems:
+        lines = [f"  {name}: {problem}" for name, problem in problems.items()]
+        if len(lines) > SHOWN_MISMATCHES:
+            lines[SHOWN_MISMATCHES:] = [f"  and {len(lines) - SHOWN_MISMATCHES} more"]
+        fix = (
+            "Add model.new_head=true to start the output layer afresh."
+            if problems.keys() <= head
+            else _settings_to_match(spec, run)
+        )
+        title = f"model.init_from: the weights in {short_path(file)} do not fit model={spec.name}."
+        raise UserError("\n".join([title, *lines, fix]))
+    model.load_state_dict({name: saved[name] for name in saved.keys() - fresh}, strict=False)
+
+
+def _source_run(source: str) -> RunFolder | None:
+    """None for a bare file of weights."""
+    if Path(source).is_file():
+        if Path(source).suffix != ".safetensors":
+            raise UserError(
+                f"model.init_from: '{source}' is not a .safetensors file. Convert PyTorch weights "
+                "with safetensors.torch.save_model(model, 'weights.safetensors')."
+            )
+        return None
+    if source.endswith(".safetensors"):
+        raise UserError(f"model.init_from: there is no file '{source}'.")
+    try:
+        run = find_run(source)
+    except UserError as error:
+        raise UserError(f"model.init_from: {error}") from error
+    if not run.weights_file().is_file():
+        raise UserError(f"model.init_from: {run} has no weights yet. Resume it, or name another.")
+    return run
+
+
+def _head_names(model: nn.Module, outputs: int) -> set[str]:
+    """The state of the last layer that has one row of weights per output, else of the last."""
+    layers = [
+        (prefix, module, weights[0])
+        for prefix, module in model.named_modules()
+        if (weights := [*module.parameters(recurse=False)])
+    ]
+    fitting = [
+        layer
+        for layer in layers
+        if not isinstance(layer[1], nn.Embedding)
+        and (nn.parameter.is_lazy(layer[2]) or layer[2].shape[:1] == (outputs,))
+    ]
+    if not layers:
+        return set()
+    prefix, head, _ = (fitting or layers)[-1]
+    return set(head.state_dict(prefix=f"{prefix}." if prefix else ""))
+
+
+def _mismatch(own: torch.Tensor | None, saved: torch.Tensor | None) -> str | None:
+    if own is None:
+        assert saved is not None
+        return f"{list(saved.shape)} there, absent here"
+    if nn.parameter.is_lazy(own):
+        return "absent there" if saved is None else None
+    if saved is None:
+        return f"absent there, {list(own.shape)} here"
+    return (
+        None if own.shape == saved.shape else f"{list(saved.shape)} there, {list(own.shape)} here"
+    )
+
+
+def _settings_to_match(spec: ModelSpec, run: RunFolder | None) -> str:
+    theirs = run.read_settings()["model"] if run else {}
+    if theirs.get("name", spec.name) != spec.name:
+        return f"That run trained model={theirs['name']}, so only that model can start from it."
+    ours = spec.model_dump(mode="json")
+    changes = [
+        f"model.{key}={json.dumps(value, separators=(',', ':'))}"
+        for key, value in theirs.items()
+        if key not in ModelSpec.model_fields and ours.get(key) != value
+    ]
+    if changes:
+        return f"That run had {' '.join(changes)}. Set the same here."
+    return "Use the network and the inputs that those weights were trained with."
