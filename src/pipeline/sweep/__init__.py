@@ -1,0 +1,1 @@
+"""Many runs from one command: Hydra's launcher and sweepers, and the sweep folder."""

@@ -1,0 +1,95 @@
+"""The content of sweep.json."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from pipeline.console import short_path
+from pipeline.errors import UserError
+from pipeline.record.files import without_credentials, write_text
+from pipeline.record.locate import SWEEP_FILE
+from pipeline.record.result import Status
+
+FORMAT = 1
+
+
+class Trial(BaseModel):
+    folder: str
+    """Its run folder, within the sweep's. A pending trial has none yet."""
+    overrides: list[str]
+    settings: dict[str, Any] = {}
+    """The values of the overrides that differ between trials, by key."""
+    status: Literal["pending"] | Status = "pending"
+    objective: float | None = None
+    objective_name: str = ""
+    direction: Literal["min", "max"] = "min"
+    steps: int = 0
+    error: str | None = None
+    config_hash: str = ""
+    """Tells a rerun that it has this point already."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.status in ("finished", "failed", "pruned")
+
+
+class Rank(BaseModel):
+    """One point: the trials that differ in nothing but the seed."""
+
+    settings: dict[str, Any]
+    mean: float
+    sd: float | None
+    """The sample standard deviation over seeds; null for one seed."""
+    trials: list[str]
+    """The folders of the seeds that finished, best first."""
+    missing: int = 0
+    """Seeds that did not finish. Such a point ranks below every complete one."""
+
+
+class Summary(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    format: int = FORMAT
+    status: Literal["running", "finished", "failed", "interrupted"] = "running"
+    kind: Literal["grid", "search", "list", "other"] = "grid"
+    """Where the points come from; `other` is a sweeper from another package."""
+    run_id: str | None = None
+    """MLflow's parent run; null until MLflow has been reached."""
+    started_at: float = 0.0
+    ended_at: float | None = None
+    project: str = ""
+    config_dir: str | None = None
+    config_name: str | None = None
+    overrides: list[str] = []
+    winner: str | None = None
+    """The folder of the best trial of the best point."""
+    objective: float | None = None
+    """The best point's mean."""
+    objective_name: str = ""
+    direction: Literal["min", "max"] = "min"
+    reproduce: str | None = None
+    """The shell command that trains the winner again."""
+    ranking: list[Rank] = []
+    trials: list[Trial] = []
+
+
+def read_summary(folder: Path) -> Summary:
+    file = folder / SWEEP_FILE
+    try:
+        fields = json.loads(file.read_bytes())
+        if fields["format"] > FORMAT:
+            raise UserError(
+                f"{short_path(file)} has format {fields['format']}, and this release reads up to "
+                f"format {FORMAT}. Upgrade experiment-pipeline."
+            )
+        return Summary.model_validate(fields)
+    except FileNotFoundError:
+        raise UserError(f"{short_path(folder)} is not a sweep: it has no {SWEEP_FILE}.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{short_path(file)} is damaged: {error}") from error
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    write_text(folder / SWEEP_FILE, without_credentials(summary.model_dump_json(indent=2)) + "\n")
