@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pipeline.errors import UserError as UserError
     from pipeline.plugin.data import DataContext as DataContext
     from pipeline.plugin.data import DataSpec as DataSpec
+    from pipeline.plugin.evaluation import EvalContext as EvalContext
     from pipeline.plugin.evaluation import EvalSpec as EvalSpec
     from pipeline.plugin.exporter import ExportContext as ExportContext
     from pipeline.plugin.exporter import ExporterSpec as ExporterSpec
@@ -31,6 +32,7 @@ _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
     "DataContext": "plugin.data",
     "DataSpec": "plugin.data",
+    "EvalContext": "plugin.evaluation",
     "EvalReport": "plugin.monitor",
     "EvalSpec": "plugin.evaluation",
     "ExportContext": "plugin.exporter",

@@ -1,0 +1,1 @@
+"""Eval specs, and the scoring of a model on their rows."""

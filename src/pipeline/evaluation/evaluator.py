@@ -1,0 +1,211 @@
+"""Scores a model on the rows of one eval spec."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from pipeline.config.settings import TRAINING_LOSS, Config
+from pipeline.errors import UserError, suggest
+from pipeline.evaluation.sums import DIRECTIONS, Direction, Sums
+from pipeline.plugin.data import Data, Plan, Split
+from pipeline.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
+from pipeline.plugin.schema import Schema
+
+if TYPE_CHECKING:
+    from pipeline.evaluation.metrics import Metric
+    from pipeline.evaluation.plots import Plot
+
+Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Forward = Callable[[torch.Tensor], torch.Tensor]
+# Rows of plain numbers are scored in larger batches than they train in, up to this many values.
+FLAT_BATCH_FACTOR = 16
+FLAT_BATCH_VALUES = 2**20
+
+
+class Evaluator:
+    def __init__(
+        self, name: str, spec: EvalSpec, split: Split, schema: Schema, loss: Loss, batch_size: int
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self.split = split
+        self._schema = schema
+        self._loss = loss
+        self._batch_size = batch_size
+        self._summed: list[str] = []
+        self._metrics: list[Metric] = []
+        self.directions: dict[str, Direction | None] = {"loss": "min"}
+        """Each metric that `score` reports, in order."""
+        self.entries: dict[str, MetricEntry] = {}
+        """The entry of `metrics` behind each of them."""
+        for entry in DIRECTIONS[schema.task] if spec.metrics is None else spec.metrics:
+            self.add(entry, f"eval.{name}.metrics")
+        for key, built in spec.build_metrics(EvalContext(schema)).items():
+            from pipeline.evaluation.metrics import wrap_metric
+
+            self._keep(wrap_metric(key, built, schema, self._has_weights(), f"eval.{name}"))
+
+    def add(self, entry: MetricEntry, place: str) -> None:
+        """Reports one more metric. `place` is the config key to name if it is wrong."""
+        usual = DIRECTIONS[self._schema.task]
+        if isinstance(entry, str) and entry in usual:
+            self._summed.append(entry)
+            self.directions[entry] = usual[entry]
+            self.entries[entry] = entry
+        elif entry != "loss":
+            from pipeline.evaluation.catalog import build_metric
+
+            metric = build_metric(entry, self._schema, self._has_weights(), place)
+            self._keep(metric)
+            self.entries |= dict.fromkeys(metric.keys, entry)
+
+    def _keep(self, metric: Metric) -> None:
+        if taken := {"rows", *self.directions} & set(metric.keys):
+            raise UserError(f"eval.{self.name}: two metrics are named '{min(taken)}'. Rename one.")
+        self._metrics.append(metric)
+        self.directions |= dict.fromkeys(metric.keys, metric.direction)
+
+    def _has_weights(self) -> bool:
+        first = next(iter(self.split.batches(Plan(batch_size=1))), None)
+        return first is not None and first.weights is not None
+
+    def direction(self, metric: str) -> Direction:
+        if metric not in self.directions:
+            raise UserError(
+                f"eval.{self.name} does not report '{metric}'. {suggest(metric, self.directions)} "
+                f"Add others with eval.{self.name}.metrics=[...]."
+            )
+        if direction := self.directions[metric]:
+            return direction
+        raise UserError(
+            f"The metric '{metric}' does not say which way it improves. Set `higher_is_better` "
+            "on its class, or make it the objective and add direction=min or direction=max."
+        )
+
+    @torch.no_grad()
+    def score(
+        self, model: torch.nn.Module, *, forward: Forward | None = None, plot: Path | None = None
+    ) -> dict[str, float]:
+        """The row count and each metric; NaN for all of them if the model has diverged."""
+        tensors = chain(model.parameters(), model.buffers())
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=like.device)
+        sums = Sums(self._schema, self._summed, like.device)
+        picture = self._start_plot() if plot else None
+        readers: list[Metric | Plot] = [*self._metrics, *([picture] if picture else [])]
+        for metric in self._metrics:
+            metric.reset(like.device)
+        rows = 0
+        with _eval_mode(model):
+            for batch in self.split.batches(plan):
+                dtype = like.dtype if batch.inputs.is_floating_point() else None
+                outputs = (forward or model)(batch.inputs.to(like.device, dtype)).float()
+                targets = batch.targets.to(like.device)
+                weights = None if batch.weights is None else batch.weights.to(like.device)
+                loss = self._loss(outputs, targets, weights)
+                sums.add(loss, outputs, targets, weights, batch.weight)
+                rows += batch.rows
+                if readers:
+                    answers = _answers(self._schema, outputs, targets, weights)
+                    for reader in readers:
+                        reader.update(*answers)
+        values = sums.compute()
+        if not math.isfinite(values["loss"]):
+            return {"rows": rows} | dict.fromkeys(self.directions, math.nan)
+        for metric in self._metrics:
+            values |= metric.compute()
+        if picture and plot:
+            picture.save(plot, self.name)
+        return {"rows": rows} | {key: values.get(key, math.nan) for key in self.directions}
+
+    def _start_plot(self) -> Plot | None:
+        from pipeline.evaluation.plots import PLOTS
+
+        plot = PLOTS.get(self._schema.task)
+        return plot(self._schema) if plot else None
+
+
+def _answers(
+    schema: Schema, outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """What metrics read: probabilities with class indices, or values in the target's units."""
+    if schema.task == "regression":
+        # Single precision would round off a target that is large beside its spread.
+        dtype = torch.float32 if outputs.is_mps else torch.float64
+        scale = outputs.new_tensor(schema.target_scale, dtype=dtype)
+        mean = outputs.new_tensor(schema.target_mean, dtype=dtype)
+        predicted, actual = (
+            (values.reshape(len(targets), -1) * scale + mean).squeeze(1)
+            for values in (outputs.nan_to_num(), targets)
+        )
+        return predicted, actual, weights
+    if weights is not None:
+        weights = weights.repeat_interleave(targets[0].numel())  # One for each token.
+    return outputs.flatten(0, -2).softmax(1).nan_to_num(), targets.flatten(), weights
+
+
+@contextmanager
+def _eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # Through `train`, which modules may override; parents come first, so children prevail.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
+def build_evaluators(config: Config, data: Data, loss: Loss) -> dict[str, Evaluator]:
+    """One for each eval spec that has rows. Each also reports the objective's metric."""
+    batch_size = _batch_size(config.data.batch_size, data.schema)
+    evaluators = {
+        name: Evaluator(name, spec, split, data.schema, loss, batch_size)
+        for name, spec in config.eval.items()
+        if (split := find_split(config, data, name)) is not None
+    }
+    name, _, metric = config.objective.partition("/")
+    if config.objective != TRAINING_LOSS and name in evaluators:
+        if metric not in evaluators[name].directions:
+            evaluators[name].add(
+                {"name": metric, "as": metric} if "." in metric else metric, "objective"
+            )
+        entry = evaluators[name].entries.get(metric)
+        for evaluator in evaluators.values():
+            if entry and not {metric, metric_key(entry)} & set(evaluator.directions):
+                evaluator.add(entry, "objective")
+    return evaluators
+
+
+def find_split(config: Config, data: Data, name: str) -> Split | None:
+    """The rows of an eval spec; None for a default spec whose split is empty."""
+    spec = config.eval[name]
+    if spec.path is not None:
+        return config.data.load_split(spec.path, data.schema)
+    split = data.splits.get(str(spec.split))
+    if split is not None and split.rows != 0:
+        return split
+    problem = f"the data has no {spec.split} rows. Set data.{spec.split} to a fraction or a path"
+    if config.objective.partition("/")[0] == name:
+        raise UserError(
+            f"objective: '{config.objective}' cannot be scored: {problem}, "
+            f"or keep the last weights with objective={TRAINING_LOSS}."
+        )
+    if name != spec.split:
+        raise UserError(f"eval.{name}: {problem}.")
+    return None
+
+
+def _batch_size(training_size: int, schema: Schema) -> int:
+    if len(schema.input_shape) != 1 or schema.input_dtype != "float32":
+        return training_size
+    widest = max(schema.input_shape[0], schema.outputs, 1)
+    return max(training_size, min(FLAT_BATCH_FACTOR * training_size, FLAT_BATCH_VALUES // widest))
