@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from pipeline.config.settings import LIST_KINDS, TopLevelOptions
+from pipeline.config.sweeping import CHOICES
 from pipeline.plugin.registry import KINDS, Registry
 from pipeline.plugin.spec import Spec
 
@@ -58,10 +59,16 @@ def store_configs(registry: Registry, overlays: list[str]) -> None:
                 node["defaults"] = [{f"override /{k}": choice} for k, choice in implied.items()]
             package = f"{kind}.{name}" if kind in LIST_KINDS else None
             store.store(name, node, group=kind, package=package, provider="pipeline")
+    for (group, name), (target, options) in CHOICES.items():
+        store.store(name, {"_target_": target, **default_values(options)}, group=group)
+    # In a config of its own, since the primary config's overrides would beat a recipe's.
+    sweeping = [{"override /hydra/launcher": "local"}, {"override /hydra/sweeper": "grid"}]
+    store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
     folder = f"runs/{new_folder_name()}"
     primary = default_values(TopLevelOptions) | {
         "defaults": [
             "_self_",
+            "pipeline_sweeping",
             *({kind: choice} for kind, choice in DEFAULT_CHOICES.items()),
             *overlays,
             {"experiment": None},

@@ -1,0 +1,1 @@
+"""Hydra finds launchers and sweepers here. Every Hydra app imports this, so it stays light."""
