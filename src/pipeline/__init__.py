@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from pipeline.plugin.scheduler import SchedulerSpec as SchedulerSpec
     from pipeline.plugin.trainer import FitContext as FitContext
     from pipeline.plugin.trainer import TrainerSpec as TrainerSpec
+    from pipeline.saved import Run as Run
+    from pipeline.saved import load as load
 
 _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
@@ -44,6 +46,7 @@ _HOMES = {
     "MonitorContext": "plugin.monitor",
     "MonitorSpec": "plugin.monitor",
     "OptimizerSpec": "plugin.optimizer",
+    "Run": "saved",
     "RunContext": "plugin.hooks",
     "SchedulerContext": "plugin.scheduler",
     "SchedulerSpec": "plugin.scheduler",
@@ -51,6 +54,7 @@ _HOMES = {
     "TrainerSpec": "plugin.trainer",
     "UserError": "errors",
     "hookimpl": "plugin.hooks",
+    "load": "saved",
     "train": "api",
 }
 __all__ = list(_HOMES)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,17 +16,23 @@ if TYPE_CHECKING:
     from pipeline.config.settings import Config
     from pipeline.plugin.schema import Schema
 
+Reloaded = Callable[[Any, Any], Any]
+
 
 @dataclass(frozen=True)
 class ExportContext:
     path: Path
-    """The folder to write into."""
+    """An empty folder to write into. Its content moves to export/<name>/ once it is checked."""
     config: Config
     schema: Schema
     model: torch.nn.Module
     """The trained network, on the CPU and in eval mode."""
     sample: Any
-    """Real raw rows: a pyarrow Table, or a numpy array."""
+    """Real raw rows: a pyarrow Table, or a numpy array. None if the data has no such rows."""
+    inputs: Any = None
+    """The same rows as the tensor that `model` takes."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """Work that one exporter leaves for the next."""
 
 
 class ExporterSpec(Spec):
@@ -36,3 +43,12 @@ class ExporterSpec(Spec):
     @abstractmethod
     def export(self, context: ExportContext) -> Path:
         """Returns the file or folder that it wrote under `context.path`."""
+
+    def reload(self, path: Path, context: ExportContext) -> Reloaded | None:
+        """Loads what `export` wrote, so that it can be compared with the trained model.
+
+        Returns a function of some rows of `context.sample` and the same rows of `context.inputs`.
+        It gives what `context.model` would, or a dict with the final `prediction` and, if it has
+        them, `probabilities`. None leaves the export unchecked.
+        """
+        return None

@@ -1,0 +1,57 @@
+"""The `torch` format: one traced program, from which the other formats are made too."""
+
+import copy
+from pathlib import Path
+
+import torch
+
+from pipeline.export.answers import Answering, to_feeds, to_tensor
+from pipeline.export.conversion import explained, once, quiet
+from pipeline.export.standalone import ENCODER_FILE, TORCH_FILE, TorchModel
+from pipeline.export.verify import require_sample
+from pipeline.plugin.exporter import ExportContext, Reloaded
+from pipeline.plugin.schema import Schema
+
+OPSET = 20
+
+
+@once
+def trace(context: ExportContext) -> torch.export.ExportedProgram:
+    require_sample(context)
+    values = to_tensor(context.schema, context.sample)
+    # Tracing would take a batch size of one for a constant.
+    example = values[torch.arange(3) % len(values)]
+    with explained(
+        "torch.export cannot trace the model",
+        "It needs a `forward` that takes one batch of any size and does not branch on its values. "
+        "Change the model, or set exporter=[]; `pipeline predict` works without exports.",
+    ):
+        program = torch.export.export(
+            Answering(context.model, context.schema).eval(),
+            (example,),
+            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            strict=False,
+        )
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
+    return program
+
+
+def write(context: ExportContext, folder: Path) -> Path:
+    program = copy.copy(trace(context))
+    program.example_inputs = None  # They are training rows, and would be stored as a pickle.
+    with quiet():
+        extra_files = {"schema.json": context.schema.model_dump_json()}
+        torch.export.save(program, folder / TORCH_FILE, extra_files=extra_files)
+    if context.schema.form == "table":
+        from pipeline.data.table import onnx_front
+
+        encoder = onnx_front.build(context.schema, OPSET)
+        (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
+    return folder / TORCH_FILE
+
+
+def reload(path: Path, schema: Schema) -> Reloaded:
+    with quiet():
+        model = TorchModel(path)
+    return lambda rows, _: model(to_feeds(schema, rows))

@@ -1,0 +1,42 @@
+"""Writes further exports of a stored run."""
+
+from collections.abc import Sequence
+
+from pipeline import tracking
+from pipeline.errors import RunError
+from pipeline.record.folder import RunFolder
+from pipeline.saved.config import read_config
+
+
+def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, dict[str, str]]:
+    """Returns the paths that it wrote, by export name and exporter. The folder must be free.
+
+    Raises RunError if an exporter failed, once the others have been recorded and mirrored.
+    """
+    config = read_config(folder, overrides, ("exporter", "export_name", "tracking"))
+    for spec in config.exporter.values():
+        spec.check(config)
+    if not config.exporter:
+        return {}
+    from pipeline.export.write import write_exports
+    from pipeline.saved.network import rebuild
+
+    names: dict[str, str | None] = {config.export_name: None}
+    names |= {
+        f"{config.export_name}_{s}": s for s in config.eval if folder.weights_file(s).exists()
+    }
+    written, failures = {}, []
+    with folder.owned():
+        for name, eval_spec in names.items():
+            model = rebuild(folder, config, eval_spec)
+            paths, errors = write_exports(folder, config, folder.read_schema(), model, name)
+            failures += [f"exporter={key} failed for '{name}': {e}" for key, e in errors.items()]
+            if paths:
+                written[name] = paths
+                exports = folder.read_result().exports
+                folder.update(exports=exports | {name: exports.get(name, {}) | paths})
+    if written:
+        tracking.update(folder, config.tracking)
+    if failures:
+        raise RunError("\n".join(failures))
+    return written

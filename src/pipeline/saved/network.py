@@ -1,0 +1,86 @@
+"""Gets a stored run's network back: from its class and weights, or else from its ONNX export."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pipeline.config.settings import Config
+from pipeline.errors import UserError
+from pipeline.export.answers import Answering
+from pipeline.export.standalone import ONNX_FILE, OnnxModel
+from pipeline.models.build import build_model
+from pipeline.plugin.schema import Schema
+from pipeline.record.folder import RunFolder
+from pipeline.record.tensors import read_weights
+
+
+def kept_weights(folder: RunFolder) -> Path:
+    if not folder.weights_file().is_file():
+        status = folder.read_result().status
+        fix = "" if status == "finished" else f" Finish it with `pipeline resume {folder}`."
+        raise UserError(f"{folder} has no model.safetensors; its status is {status}.{fix}")
+    return folder.weights_file()
+
+
+def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Module:
+    """With the kept weights, or those that were best on an eval spec."""
+    weights = read_weights(folder.weights_file(spec) if spec else kept_weights(folder))
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(config, folder.read_schema(), warm_start=False)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights of {folder} do not fit the model as its code is now. Restore the code "
+            f"that the run was trained with.\n{error}"
+        ) from error
+    return model.eval()
+
+
+def rebuild_or_stand_in(folder: RunFolder, config: Config) -> nn.Module:
+    """The torch export never stands in, because loading one can unpickle."""
+    kept_weights(folder)
+    try:
+        return rebuild(folder, config)
+    except (UserError, ImportError) as error:
+        if path := _onnx_file(folder, config):
+            return StandIn(path, folder.read_schema())
+        if isinstance(error, ImportError):
+            raise
+        raise UserError(f"{error}\nThe run has no ONNX export to use instead.") from error
+
+
+def _onnx_file(folder: RunFolder, config: Config) -> Path | None:
+    others = tuple(f"_{spec}" for spec in config.eval if folder.weights_file(spec).is_file())
+    for name in folder.read_result().exports:
+        if name == config.export_name or not name.endswith(others):
+            for place in (ONNX_FILE, f"mlflow/data/model/{ONNX_FILE}"):
+                if (folder.exports / name / place).is_file():
+                    return folder.exports / name / place
+    return None
+
+
+class StandIn(nn.Module):
+    """The bare network, out of an ONNX export: undoes the steps that the export put around it."""
+
+    def __init__(self, path: Path, schema: Schema) -> None:
+        from pipeline.export.onnx_graph import without_front
+
+        super().__init__()
+        self.onnx_model = OnnxModel(without_front(path))
+        self.around = Answering(nn.Identity(), schema)
+        self.eval()
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
+        around = self.around
+        values = inputs * around.input_scale + around.input_mean if around.normalises else inputs
+        answers = self.onnx_model({self.onnx_model.inputs[0]: values.numpy()})
+        if "logits" in answers:
+            return torch.from_numpy(answers["logits"])
+        first, *others = map(torch.from_numpy, answers.values())
+        if others:
+            return [first, *others]
+        if not around.fits_task(first):
+            return first
+        return ((first.view(len(first), -1) - around.target_mean) / around.target_scale).float()

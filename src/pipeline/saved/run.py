@@ -1,0 +1,107 @@
+"""The public face of a run folder. Torch is imported only when the model is needed."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.console import format_value, short_path
+from pipeline.record.folder import RunFolder
+from pipeline.record.journal import read_history
+from pipeline.record.locate import find_run
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+    from pipeline.record.result import Result, Status
+    from pipeline.saved.predict import Predictor
+
+
+class Run:
+    """A stored run. Its record is read afresh each time, and its weights once."""
+
+    def __init__(self, folder: RunFolder | Path | str) -> None:
+        self._folder = folder if isinstance(folder, RunFolder) else RunFolder(folder)
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def result(self) -> Result:
+        """Everything in result.json."""
+        return self._folder.read_result()
+
+    @property
+    def status(self) -> Status:
+        return self.result.status
+
+    @property
+    def run_id(self) -> str | None:
+        """MLflow's; None until MLflow has been reached."""
+        return self.result.run_id
+
+    @property
+    def steps(self) -> int:
+        return self.result.steps
+
+    @property
+    def objective(self) -> float | None:
+        return self.result.objective
+
+    @property
+    def metrics(self) -> dict[str, dict[str, int | float | None]]:
+        """Those of the kept weights, as metrics["test"]["accuracy"]."""
+        return self.result.metrics
+
+    @property
+    def exports(self) -> dict[str, dict[str, Path]]:
+        """Absolute paths, as exports["final"]["onnx"]."""
+        return {
+            name: {exporter: self.path / path for exporter, path in paths.items()}
+            for name, paths in self.result.exports.items()
+        }
+
+    @property
+    def history(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (step, value) pairs, as history["train/loss"]."""
+        return read_history(self._folder.journal_file)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The network with the kept weights, in eval mode. It takes encoded inputs."""
+        from pipeline.saved.config import read_config
+        from pipeline.saved.network import rebuild
+
+        return rebuild(self._folder, read_config(self._folder))
+
+    def predict(self, rows: Any) -> pd.DataFrame:
+        """One row for each given row: `prediction`, and `probability_<label>` for classes.
+
+        Takes what the run was trained on, or a file of it: a DataFrame, a list of dicts, a dict
+        of columns or an Arrow table; an array; image paths or a folder; or a list of texts.
+        """
+        return self._predictor.frame(rows)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        from pipeline.saved.predict import Predictor
+
+        return Predictor(self._folder)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        result = self.result
+        parts = [f"{short_path(self.path)}: {result.status}", f"{result.steps} steps"]
+        if result.objective is not None:
+            parts.append(f"{result.objective_name} {format_value(result.objective)}")
+        return f"<Run {', '.join(parts)}>"
+
+
+def load(run: str | Path | Run) -> Run:
+    """Opens a run folder, an MLflow run ID or `latest`. A sweep stands for its winner."""
+    return Run(find_run(run.path if isinstance(run, Run) else run))
