@@ -13,7 +13,7 @@ import torch
 
 from pipeline.config.settings import TRAINING_LOSS, Config
 from pipeline.errors import UserError, suggest
-from pipeline.evaluation.sums import DIRECTIONS, Direction, Sums
+from pipeline.evaluation.sums import DEFAULTS, DIRECTIONS, Direction, Sums, precise_dtype
 from pipeline.plugin.data import Data, Plan, Split
 from pipeline.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
 from pipeline.plugin.schema import Schema
@@ -39,26 +39,27 @@ class Evaluator:
         self._schema = schema
         self._loss = loss
         self._batch_size = batch_size
-        self._summed: list[str] = []
+        self._summed: dict[str, str] = {}
         self._metrics: list[Metric] = []
         self.directions: dict[str, Direction | None] = {"loss": "min"}
         """Each metric that `score` reports, in order."""
         self.entries: dict[str, MetricEntry] = {}
         """The entry of `metrics` behind each of them."""
-        for entry in DIRECTIONS[schema.task] if spec.metrics is None else spec.metrics:
+        for entry in DEFAULTS[schema.task] if spec.metrics is None else spec.metrics:
             self.add(entry, f"eval.{name}.metrics")
         for key, built in spec.build_metrics(EvalContext(schema)).items():
-            from pipeline.evaluation.metrics import wrap_metric
+            from pipeline.evaluation.metrics import Metric
 
-            self._keep(wrap_metric(key, built, schema, self._has_weights(), f"eval.{name}"))
+            self._keep(Metric(key, built, schema, self._has_weights(), f"eval.{name}"))
 
     def add(self, entry: MetricEntry, place: str) -> None:
         """Reports one more metric. `place` is the config key to name if it is wrong."""
-        usual = DIRECTIONS[self._schema.task]
-        if isinstance(entry, str) and entry in usual:
-            self._summed.append(entry)
-            self.directions[entry] = usual[entry]
-            self.entries[entry] = entry
+        fields = entry if isinstance(entry, dict) else {"name": entry}
+        name, key = str(fields.get("name")).lower(), metric_key(entry)
+        if name in DIRECTIONS[self._schema.task] and set(fields) <= {"name", "as"}:
+            self._summed[key] = name
+            self.directions[key] = DIRECTIONS[self._schema.task][name]
+            self.entries[key] = entry
         elif entry != "loss":
             from pipeline.evaluation.catalog import build_metric
 
@@ -97,7 +98,7 @@ class Evaluator:
         tensors = chain(model.parameters(), model.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=like.device)
-        sums = Sums(self._schema, self._summed, like.device)
+        sums = Sums(self._schema, bool(self._summed), like.device)
         picture = self._start_plot() if plot else None
         readers: list[Metric | Plot] = [*self._metrics, *([picture] if picture else [])]
         for metric in self._metrics:
@@ -119,6 +120,7 @@ class Evaluator:
         values = sums.compute()
         if not math.isfinite(values["loss"]):
             return {"rows": rows} | dict.fromkeys(self.directions, math.nan)
+        values |= {key: values[name] for key, name in self._summed.items()}
         for metric in self._metrics:
             values |= metric.compute()
         if picture and plot:
@@ -137,8 +139,7 @@ def _answers(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """What metrics read: probabilities with class indices, or values in the target's units."""
     if schema.task == "regression":
-        # Single precision would round off a target that is large beside its spread.
-        dtype = torch.float32 if outputs.is_mps else torch.float64
+        dtype = precise_dtype(outputs.device)
         scale = outputs.new_tensor(schema.target_scale, dtype=dtype)
         mean = outputs.new_tensor(schema.target_mean, dtype=dtype)
         predicted, actual = (

@@ -1,7 +1,6 @@
 """The usual metrics, as weighted sums: a few operations a batch, and no wait for the device."""
 
 import math
-from collections.abc import Collection
 from typing import Literal
 
 import torch
@@ -13,18 +12,24 @@ Direction = Literal["min", "max"]
 DIRECTIONS: dict[str | None, dict[str, Direction]] = {
     "classification": {"accuracy": "max"},
     "regression": {"rmse": "min", "mae": "min", "r2": "max"},
-    "next_token": {"bits_per_byte": "min", "accuracy": "max"},
+    "next_token": {"bits_per_byte": "min", "accuracy": "max", "perplexity": "min"},
     None: {},
 }
+DEFAULTS = {task: [key for key in keys if key != "perplexity"] for task, keys in DIRECTIONS.items()}
+
+
+def precise_dtype(device: torch.device) -> torch.dtype:
+    """Single precision would lose a target's spread beside a large mean. MPS has no other."""
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 class Sums:
     """One pass's sums, over rows, of the loss and of the terms that the task's metrics need."""
 
-    def __init__(self, schema: Schema, names: Collection[str], device: torch.device) -> None:
+    def __init__(self, schema: Schema, with_metrics: bool, device: torch.device) -> None:
         self._schema = schema
-        self._names = names
-        self._dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._with_metrics = with_metrics
+        self._dtype = precise_dtype(device)
         self._total = torch.zeros((), dtype=self._dtype, device=device)
         self._origin: torch.Tensor | None = None
         self._weight = 0.0
@@ -39,7 +44,7 @@ class Sums:
     ) -> None:
         """`loss` is the batch's weighted mean, and `weight` the sum of its `weights`."""
         sums = loss.reshape(1).to(self._dtype) * weight
-        if self._names:
+        if self._with_metrics:
             terms = self._terms(outputs, targets)
             weighted = terms.sum(0) if weights is None else weights.to(self._dtype) @ terms
             sums = torch.cat([sums, weighted])
@@ -67,7 +72,7 @@ class Sums:
             return {"loss": math.nan}
         means = self._total.cpu() / self._weight
         values = {"loss": float(means[0])}
-        if not self._names:
+        if not self._with_metrics:
             return values
         if self._schema.task == "regression":
             squared, absolute, mean, square = means[1:].view(4, -1)
@@ -80,4 +85,5 @@ class Sums:
             values["accuracy"] = float(means[1])
         if self._schema.task == "next_token":
             values["bits_per_byte"] = float(means[2]) / math.log(2)
+            values["perplexity"] = float(means[2].exp())
         return values

@@ -1,0 +1,134 @@
+"""Runs one torchmetrics object: feeds it, weights it, and turns its result into named numbers."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torchmetrics
+
+from pipeline.console import warn
+from pipeline.errors import UserError
+from pipeline.evaluation.sums import Direction, precise_dtype
+from pipeline.evaluation.weighted import weighted_twin
+from pipeline.plugin.schema import Schema
+
+MAX_VALUES = 100
+TRIAL_ROWS = 16
+# Torchmetrics leaves these open.
+KNOWN_DIRECTIONS: dict[str, Direction] = {
+    "KendallRankCorrCoef": "max",
+    "PearsonCorrCoef": "max",
+    "TweedieDevianceScore": "min",
+}
+
+
+def is_from_torchmetrics(kind: type) -> bool:
+    return kind.__module__.startswith("torchmetrics.")
+
+
+class Metric:
+    def __init__(self, key: str, metric: Any, schema: Schema, weighted: bool, place: str) -> None:
+        """`place` is the config key to name in messages."""
+        if not isinstance(metric, torchmetrics.Metric):
+            raise UserError(f"{place}: '{key}' must be a torchmetrics.Metric.")
+        self._key, self._schema, self._place = key, schema, place
+        self._metric: Any = metric
+        self._warned: set[str] = set()
+        self._is_stock = is_from_torchmetrics(type(metric))
+        self._is_binary = any(base.__name__.startswith("Binary") for base in type(metric).__mro__)
+        if self._is_binary and schema.outputs != 2:
+            raise UserError(f"{place}: '{key}' is for two classes, not {schema.outputs}.")
+        self.direction: Direction | None = KNOWN_DIRECTIONS.get(type(metric).__name__)
+        if metric.higher_is_better is not None:
+            self.direction = "max" if metric.higher_is_better else "min"
+        for part in metric.modules():
+            if isinstance(part, torchmetrics.Metric):
+                part.distributed_available_fn = lambda: False  # Each rank sees every row.
+        self._weighted = weighted
+        self._takes_weights = "weights" in inspect.signature(metric.update).parameters
+        if weighted and not self._takes_weights:
+            self._metric = weighted_twin(metric, schema) if self._is_stock else None
+            if self._metric is None:
+                raise UserError(
+                    f"{place}: the rows have weights, which '{key}' cannot take into account. "
+                    "Add `weighted: false` to its entry in `metrics` to count each row once, "
+                    "or use a metric whose `update` takes `weights`."
+                )
+        self.keys = self._trial()
+
+    def reset(self, device: torch.device) -> None:
+        if isinstance(self._metric, torchmetrics.Metric):
+            if self._schema.task == "regression":
+                self._metric.set_dtype(precise_dtype(device))
+            self._metric.to(device)
+        self._metric.reset()
+
+    def update(
+        self, predictions: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+    ) -> None:
+        if self._is_binary:
+            predictions = predictions[:, 1]
+        if self._weighted or self._takes_weights:
+            if weights is None or not self._weighted:
+                weights = predictions.new_ones(len(targets))
+            self._metric.update(predictions, targets, weights=weights)
+        else:
+            self._metric.update(predictions, targets)
+
+    def compute(self) -> dict[str, float]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                values = self._spread(self._key, self._metric.compute())
+                remarks = [str(item.message) for item in caught]
+            except ValueError as error:
+                if not self._is_stock:
+                    raise
+                # Too few rows, say. Training need not end for that.
+                values, remarks = dict.fromkeys(self.keys, math.nan), [str(error)]
+        # These qualify the figure, as when a class has no row, so each is passed on once.
+        for remark in sorted(set(remarks) - self._warned):
+            self._warned.add(remark)
+            warn(f"{self._place}: {self._key}: {remark}")
+        return values
+
+    def _trial(self) -> list[str]:
+        """Scores made-up rows, so that a metric that does not fit is found before training."""
+        generator = torch.Generator().manual_seed(0)
+        values = 1 + torch.rand(2, TRIAL_ROWS, self._schema.outputs, generator=generator)
+        if self._schema.task == "regression":
+            predictions, targets = values.double().squeeze(2)
+        else:
+            predictions = values[0].softmax(1)
+            targets = torch.arange(TRIAL_ROWS) % self._schema.outputs
+        self.reset(predictions.device)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.update(predictions, targets, None)
+                return list(self._spread(self._key, self._metric.compute()))
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            if not self._is_stock:
+                raise
+            raise UserError(
+                f"{self._place}: '{self._key}' does not fit {self._schema.task} on this data: "
+                f"{error}"
+            ) from error
+
+    def _spread(self, key: str, result: Any) -> dict[str, float]:
+        if isinstance(result, Mapping):
+            parts = (self._spread(f"{key}_{name}", value) for name, value in result.items())
+            return {name: value for part in parts for name, value in part.items()}
+        values = None if isinstance(result, tuple | list) else torch.as_tensor(result).squeeze()
+        if values is None or values.ndim > 1 or values.numel() > MAX_VALUES:
+            raise UserError(
+                f"{self._place}: '{key}' gives a curve, a matrix or over {MAX_VALUES} values. "
+                "Choose a metric that gives one number, a dict of them, or one for each class."
+            )
+        if values.ndim == 0:
+            return {key: float(values)}
+        per_class = len(values) == len(self._schema.labels) and not self._is_binary
+        names = self._schema.labels if per_class else range(len(values))
+        return {f"{key}_{name}": float(v) for name, v in zip(names, values.tolist(), strict=True)}
