@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.api import train as train
     from pipeline.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
+    from pipeline.data.images.specs import ImageDataSpec as ImageDataSpec
     from pipeline.errors import UserError as UserError
     from pipeline.plugin.data import DataContext as DataContext
     from pipeline.plugin.data import DataSpec as DataSpec
@@ -40,6 +41,7 @@ _HOMES = {
     "ExportContext": "plugin.exporter",
     "ExporterSpec": "plugin.exporter",
     "FitContext": "plugin.trainer",
+    "ImageDataSpec": "data.images.specs",
     "ModelContext": "plugin.model",
     "ModelSpec": "plugin.model",
     "Monitor": "plugin.monitor",

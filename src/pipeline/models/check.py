@@ -2,6 +2,7 @@
 
 import re
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,9 +68,11 @@ def _check_loss(
     loss: Loss, outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
 ) -> None:
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            # PyTorch only warns when it broadcasts targets of the wrong shape.
+            warnings.filterwarnings("error", "Using a target size")
             loss(outputs, targets, weights)
-    except (RuntimeError, ValueError, IndexError) as error:
+    except (RuntimeError, ValueError, IndexError, UserWarning) as error:
         if not _is_misfit(error):
             raise
         raise UserError(

@@ -43,8 +43,10 @@ class AsImage(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         images = inputs.movedim(3, 1) if self.colours_last else inputs.reshape(-1, *self.shape)
-        # Pooling is several times faster with the channels innermost in memory.
-        return images.to(memory_format=torch.channels_last) if self.training else images
+        if torch.compiler.is_exporting():
+            return images
+        # Pooling is much faster with the channels innermost in memory.
+        return images.to(memory_format=torch.channels_last)
 
 
 def cnn(spec: CNN, context: ModelContext) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeline.errors import UserError
+from pipeline.errors import UserError, suggest
 from pipeline.plugin.custom import call, instantiate, locate
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
@@ -67,15 +67,15 @@ def _chosen(setting: str | dict[str, Any]) -> Criterion:
         raise UserError("model.loss: name the loss with +model.loss._target_=module.Name.")
     arguments = dict(setting) if isinstance(setting, dict) else {"_target_": setting}
     key = "model.loss._target_" if isinstance(setting, dict) else "model.loss"
-    target = locate(str(arguments.pop("_target_")), key)
+    name = str(arguments.pop("_target_"))
+    if "." not in name:
+        raise UserError(f"{key}: give '{name}' with its module, such as torch.nn.L1Loss.")
+    target = locate(name, key)
     criterion: Criterion
     if inspect.isclass(target):
         criterion = call(target, "model.loss", arguments)
-    elif arguments := instantiate(arguments, "model.loss"):
-        arguments.pop("_partial_", None)
-        criterion = functools.partial(target, **arguments)
     else:
-        criterion = target
+        criterion = _bound(target, arguments) if arguments else target
     if not callable(criterion):
         raise UserError(f"{key}: a {target.__name__} cannot be called on outputs and targets.")
     if getattr(criterion, "reduction", arguments.get("reduction")) == "sum":
@@ -86,6 +86,17 @@ def _chosen(setting: str | dict[str, Any]) -> Criterion:
             "Freeze them, or put the model and the loss in a LightningModule."
         )
     return criterion
+
+
+def _bound(function: Criterion, arguments: dict[str, Any]) -> Criterion:
+    """A function with its further arguments, after the outputs and the targets."""
+    arguments = {name: value for name, value in arguments.items() if name != "_partial_"}
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in arguments.keys() - parameters.keys():
+            hint = suggest(name, list(parameters)[2:], "model.loss.")
+            raise UserError(f"model.loss.{name}: the loss has no such argument. {hint}")
+    return functools.partial(function, **instantiate(arguments, "model.loss"))
 
 
 def _unreduced(criterion: Criterion) -> Criterion:

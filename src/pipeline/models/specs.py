@@ -114,7 +114,7 @@ class Transformer(ModelSpec):
         return CausalTransformer(self, context.input_shape[0], context.outputs)
 
 
-class CustomModel(Custom, ModelSpec):
+class CustomModel(ModelSpec, Custom):
     """Your own nn.Module or LightningModule."""
 
     def build(self, context: ModelContext) -> nn.Module:

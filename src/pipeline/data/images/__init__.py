@@ -1,0 +1,1 @@
+"""Images, from a folder per class or from arrays."""

@@ -1,0 +1,181 @@
+"""Splits images, decodes each once to find faults early, and fits their scaling."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from pipeline.data.arrays.load import SAMPLE_ROWS, Rows, fingerprint, take_rows
+from pipeline.data.images.folders import asked_size, choose_shape, content_digests, list_classes
+from pipeline.data.images.specs import ImageDataSpec, ImageOptions, Images
+from pipeline.data.images.split import ImageSplit, pixels_of
+from pipeline.data.partition import HELD_BACK, partition
+from pipeline.data.targets import encode_targets, fit_targets
+from pipeline.errors import UserError
+from pipeline.plugin.data import Data, DataContext, Split
+from pipeline.plugin.schema import Schema
+
+# Decoded images are kept if they take less than this fraction of the free memory.
+RESIDENT_FRACTION = 0.25
+CHUNK_BYTES = 2**22
+
+
+def load_folder(spec: Images, context: DataContext) -> Data:
+    notes: list[str] = []
+    main = list_classes(spec.path, "data.path", notes)
+    fixed = _fixed_folders(spec, notes)
+    parts = _split(spec, main, fixed)
+    if (known := _known_schema(context)) is None:
+        shape = choose_shape(spec, parts["train"].x.tolist())
+        known = _unscaled(shape, preprocessing={"resize": spec.resize})
+    else:
+        channels, height, width = known.input_shape
+        if spec.channels not in (None, channels) or asked_size(spec) not in (None, (height, width)):
+            raise UserError(
+                f"model.init_from: that run has data.size=[{height},{width}] and "
+                f"data.channels={channels}. Set the same, or leave both out."
+            )
+    data = _assemble(spec, context, known, parts, spec.in_memory, notes)
+    return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.path)
+
+
+def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
+    notes: list[str] = []
+    arrays, source = spec.arrays(), f"data={spec.name}"
+    main = take_rows(arrays, source)
+    fixed = _fixed_folders(spec, notes)
+    for name in HELD_BACK:
+        if f"x_{name}" in arrays and getattr(spec, name) and name not in fixed:
+            fixed[name] = take_rows(arrays, source, f"_{name}")
+    known = _known_schema(context) or _unscaled(main.x.shape[1:], preprocessing={})
+    for x in [rows.x for rows in (main, *fixed.values()) if rows.x.dtype != object]:
+        if x.dtype != np.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise UserError(
+                f"{source}: x must be uint8 [rows, 1 or 3, height, width], "
+                f"not {x.dtype} {list(x.shape)}."
+            )
+        if x.shape[1:] != known.input_shape:
+            raise UserError(
+                f"{source} has images of shape {list(x.shape[1:])}, "
+                f"but the model takes {list(known.input_shape)}."
+            )
+    data = _assemble(spec, context, known, _split(spec, main, fixed), None, notes)
+    return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.name)
+
+
+def load_extra_split(spec: ImageOptions, path: str, schema: Schema) -> Split:
+    rows = list_classes(path, "path", [])
+    targets = _targets(rows, schema, f"'{path}'")
+    keep = getattr(spec, "in_memory", None)
+    keep = _fits_in_memory(len(rows.x), schema) if keep is None else keep
+    return ImageSplit(_decode(rows.x, schema, keep)[0], targets, schema, spec)
+
+
+def _assemble(
+    spec: ImageOptions,
+    context: DataContext,
+    schema: Schema,
+    parts: dict[str, Rows],
+    keep: bool | None,
+    notes: list[str],
+) -> Data:
+    if context.schema is None or context.new_targets:
+        schema = schema.model_copy(update=fit_targets(parts["train"].y, "classification"))
+    targets = {name: _targets(rows, schema, f"The {name} split") for name, rows in parts.items()}
+    count = sum(len(rows.x) for rows in parts.values())
+    keep = _fits_in_memory(count, schema) if keep is None else keep
+    decoded = {name: _decode(rows.x, schema, keep) for name, rows in parts.items()}
+    train, histogram = decoded["train"]
+    if context.schema is None:
+        schema = schema.model_copy(update=_scaling(histogram))
+    splits: dict[str, Split] = {
+        name: ImageSplit(images, targets[name], schema, spec)
+        for name, (images, _) in decoded.items()
+    }
+    sample = pixels_of(train[:: max(1, len(train) // SAMPLE_ROWS)][:SAMPLE_ROWS], schema)
+    channels, height, width = schema.input_shape
+    summary = (
+        f"{count:,} images in {schema.outputs} classes, as {height}x{width} "
+        f"{'grey' if channels == 1 else 'colour'}"
+        f"{', decoded batch by batch' if train.dtype == object else ''}."
+    )
+    return Data(schema, splits, "", sample.astype(np.float32), notes=[summary, *notes])
+
+
+def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, Rows]:
+    settings = {name: getattr(spec, name) for name in HELD_BACK}
+    return {
+        name: list_classes(path, f"data.{name}", notes)
+        for name, path in settings.items()
+        if isinstance(path, str)
+    }
+
+
+def _split(spec: ImageOptions, main: Rows, fixed: dict[str, Rows]) -> dict[str, Rows]:
+    cuts = partition(len(main.x), spec.model_copy(update=dict.fromkeys(fixed, 0.0)), main.y)
+    return {name: main.pick(indices) for name, indices in cuts.items()} | fixed
+
+
+def _known_schema(context: DataContext) -> Schema | None:
+    if context.schema is not None and context.schema.form != "image":
+        raise UserError(f"model.init_from: that run read {context.schema.form} data, not images.")
+    return context.schema
+
+
+def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, str]) -> Schema:
+    """Enough to decode with; the labels and the scaling follow."""
+    return Schema(
+        task="classification",
+        form="image",
+        input_shape=shape,
+        outputs=0,
+        preprocessing=preprocessing,
+    )
+
+
+def _targets(rows: Rows, schema: Schema, source: str) -> NDArray[np.int64]:
+    # A folder's name is text, even where the labels are numbers.
+    as_text = schema.model_copy(update={"labels": tuple(map(str, schema.labels))})
+    return encode_targets(rows.y, as_text if rows.y.dtype.kind == "U" else schema, source)
+
+
+def _fits_in_memory(count: int, schema: Schema) -> bool:
+    needed = count * math.prod(schema.input_shape)
+    return needed < RESIDENT_FRACTION * psutil.virtual_memory().available
+
+
+def _decode(
+    images: NDArray[Any], schema: Schema, keep: bool
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """The images to read batches from, and how often each channel has each value."""
+    stores = keep and images.dtype == object
+    kept = np.empty((len(images), *schema.input_shape), np.uint8) if stores else images
+    histogram = np.zeros((schema.input_shape[0], 256), np.int64)
+    step = max(1, CHUNK_BYTES // math.prod(schema.input_shape))
+    for first in range(0, len(images), step):
+        pixels = pixels_of(images[first : first + step], schema)
+        histogram += [np.bincount(plane.ravel(), minlength=256) for plane in pixels.swapaxes(0, 1)]
+        if stores:
+            kept[first : first + step] = pixels
+    return kept, histogram
+
+
+def _scaling(histogram: NDArray[np.int64]) -> dict[str, tuple[float, ...]]:
+    shares, values = histogram / histogram.sum(1, keepdims=True), np.arange(256)
+    mean = shares @ values
+    deviation = np.sqrt((shares * (values - mean[:, None]) ** 2).sum(1))
+    scale = np.where(deviation > 0, deviation, 1.0)
+    return {"input_mean": tuple(mean.tolist()), "input_scale": tuple(scale.tolist())}
+
+
+def _fingerprint(*sets: Rows) -> str:
+    """Of the files' content and classes, wherever they lie and however they are split."""
+    return fingerprint(
+        *(
+            rows._replace(x=np.array(content_digests(rows.x))) if rows.x.dtype == object else rows
+            for rows in sets
+        )
+    )

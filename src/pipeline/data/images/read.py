@@ -1,0 +1,112 @@
+"""Turns image files into raw rows: uint8 [rows, channels, height, width] at the model's size."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from pipeline.console import short_path
+from pipeline.errors import UserError
+from pipeline.plugin.schema import Schema
+
+Pixels = NDArray[np.uint8]
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below the folder that is not hidden, in the same order on any system."""
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        files += [Path(parent, name) for name in sorted(names) if not is_hidden(name)]
+    return files
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise UserError(f"Cannot list the folder '{error.filename}': {error.strerror}.") from error
+
+
+def read_images(paths: Sequence[Path | str], schema: Schema) -> Pixels:
+    rows = np.empty((len(paths), *schema.input_shape), np.uint8)
+
+    def fill(indices: range) -> None:
+        for index in indices:
+            rows[index] = _read(Path(paths[index]), schema)
+
+    # Pillow decodes outside the interpreter lock.
+    threads = max(1, min(torch.get_num_threads(), len(paths)))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, [range(first, len(paths), threads) for first in range(threads)]))
+    return rows
+
+
+def read_header(path: Path) -> tuple[int, int, int]:
+    """The channels, height and width of the upright image."""
+    with _opened(path) as image:
+        width, height = image.size[::-1] if _lies_sideways(image) else image.size
+        return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
+
+
+def _read(path: Path, schema: Schema) -> Pixels:
+    channels, height, width = schema.input_shape
+    with _opened(path) as stored:
+        # A JPEG can be decoded at a half, a quarter or an eighth of its size, in far less time.
+        stored.draft(None, (2 * max(height, width),) * 2)
+        image = _opaque(ImageOps.exif_transpose(stored)).convert("L" if channels == 1 else "RGB")
+    match schema.preprocessing.get("resize", "crop"):
+        case "crop":
+            image = ImageOps.fit(image, (width, height))
+        case "pad":
+            scale = min(width / image.width, height / image.height)
+            inner = image.resize([max(1, round(side * scale)) for side in image.size])
+            image = Image.new(image.mode, (width, height))
+            image.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+        case _:
+            image = image.resize((width, height))
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Eight bits a channel and no transparency. Pillow's own conversion would clip and ignore."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range")
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _lies_sideways(image: Image.Image) -> bool:
+    # Pillow reports a TIFF's size as upright already.
+    turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    return turned and image.format != "TIFF"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "it is not in a known image format" if unknown else str(error).rstrip(".")
+        raise UserError(
+            f"Cannot read the image '{short_path(path)}': {cause}. Replace or remove it."
+        ) from error

@@ -1,0 +1,1 @@
+"""Next-byte prediction on any file."""

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+
+from pipeline.config.settings import Config
+from pipeline.data.splits import TensorSplit
+from pipeline.errors import UserError
+from pipeline.models.build import build_model, check_model
+from pipeline.models.loss import build_loss
+from pipeline.models.specs import CustomModel
+from pipeline.plugin.data import Data
+from pipeline.plugin.schema import Schema
+
+NETWORKS = """
+import torch
+from torch import nn
+
+class Sized(nn.Sequential):
+    def __init__(self, in_features, num_classes, width=4):
+        super().__init__(nn.Linear(in_features, width), nn.Linear(width, num_classes))
+
+class Fixed(nn.Module):
+    def __init__(self, takes=5, gives=3, then="outputs"):
+        super().__init__()
+        self.layer, self.then = nn.Linear(takes, gives), then
+
+    def forward(self, inputs):
+        outputs = self.layer(inputs)
+        if self.then == "raise":
+            raise RuntimeError("my own size check")
+        if self.then == "typo":
+            return self.leyer(outputs)
+        return {"outputs": outputs, "flat": outputs[:, 0], "pair": (outputs, inputs)}[self.then]
+
+class Noisy(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(5), nn.Dropout().eval(), nn.LazyLinear(3))
+
+    def forward(self, inputs):
+        return super().forward(inputs + torch.rand(1))
+
+def not_a_network():
+    return 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def networks(project, monkeypatch):
+    (project / "nets.py").write_text(NETWORKS)
+    monkeypatch.syspath_prepend(project)
+
+
+def checked(target, task="classification", classes=3, categories=(), **arguments):
+    schema = Schema(task=task, input_shape=(5,), outputs=classes, categories=categories)
+    targets = np.zeros(8, np.int64) if task == "classification" else np.zeros((8, 1), np.float32)
+    data = Data(schema, {"train": TensorSplit(np.ones((8, 5), np.float32), targets)}, "", None)
+    spec = CustomModel(_target_=target, **arguments)
+    model = build_model(Config.model_construct(model=spec), schema)
+    check_model(model, data, build_loss(spec, schema))
+    return model
+
+
+def test_sizes_that_the_constructor_asks_for_come_from_the_data():
+    model = checked("nets.Sized", width=7)
+    assert [list(layer.weight.shape) for layer in model] == [[7, 5], [3, 7]]
+    assert checked("nets.Sized", categories=(100,)).network[0].in_features == 4 + 10
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"takes": 9}, r"gets float32 of shape \[rows, 5\].*\[rows, 3\].*\n.*nets.py:15"),
+        ({"categories": (100,)}, r"Fixed cannot read .* gets float32 of shape \[rows, 14\]"),
+        ({"gives": 4}, r"gave float32 of shape \[rows, 4\].*needs outputs of shape \[rows, 3\]"),
+        ({"then": "pair"}, "gave a tuple"),
+        ({"loss": "torch.nn.MSELoss"}, r"model.loss does not fit.*targets as int64"),
+        ({"take": 5}, "Did you mean 'model.takes'"),
+    ],
+)
+def test_a_misfit_is_explained_with_the_shapes(arguments, message):
+    with pytest.raises(UserError, match=message):
+        checked("nets.Fixed", **arguments)
+
+
+def test_a_target_must_give_a_module():
+    with pytest.raises(UserError, match=r"Name an nn\.Module class"):
+        checked("nets.not_a_network")
+
+
+@pytest.mark.parametrize(("then", "fault"), [("raise", RuntimeError), ("typo", AttributeError)])
+def test_other_faults_in_the_users_code_are_left_as_they_are(then, fault):
+    with pytest.raises(fault):
+        checked("nets.Fixed", then=then)
+
+
+def test_the_check_builds_lazy_layers_and_changes_nothing_else():
+    torch.manual_seed(0)
+    before = torch.get_rng_state()
+    model = checked("nets.Noisy")
+    assert torch.equal(torch.get_rng_state(), before)
+    assert model[0].num_batches_tracked == 0
+    assert [layer.training for layer in model] == [True, False, True]
+    assert model[2].weight.shape == (3, 5)
+
+
+@pytest.mark.parametrize("then", ["outputs", "flat"])
+def test_one_number_a_row_serves_for_one_target_or_two_classes(then):
+    rows = torch.randn(4, 5)
+    model = checked("nets.Fixed", "regression", 1, gives=1, then=then)
+    assert torch.equal(model(rows), model.layer(rows))
+    model = checked("nets.Fixed", "classification", 2, gives=1, then=then)
+    program = torch.export.export(model, (rows,)).module()
+    torch.testing.assert_close(program(rows).softmax(1)[:, 1:], model.layer(rows).sigmoid())
