@@ -31,6 +31,7 @@ class Composer:
     """The search order is --config-dir, the project's conf/ and experiments/, then the specs."""
 
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+        self.config_dir, self.config_name = config_dir, config_name
         self.registry = discover()
         project = self.registry.project
         if config_dir is not None and not Path(config_dir).is_dir():
