@@ -1,0 +1,105 @@
+"""What was decided for each column, as `Schema.preprocessing` stores it."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from pipeline.errors import UserError
+from pipeline.plugin.schema import Schema
+
+MISSING_MARKS = (
+    *("", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaT", r"\N"),
+    *("NaN", "nan", "NULL", "null", "None"),
+)
+ONE_HOT_LIMIT = 64
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Notation(Stored):
+    """How a file writes its cells."""
+
+    missing: tuple[str, ...]
+    decimal: Literal["point", "comma", "unclear"] | None = None
+    """None: no number shows it, so 1.234 is read with a point and 1,234 is refused."""
+    delimiter: str | None = None
+    encoding: str = "utf-8"
+
+
+class Column(Stored):
+    name: str
+    kind: Literal["number", "category", "date"]
+
+    values: tuple[str, ...] = ()
+    """Categories, with codes from 1 and "" for missing. Code 0 is for unseen and rare ones."""
+
+    unit: str = ""
+    """Text that follows each number, such as kg."""
+    lenient: bool = False
+    """Whether a cell that is not a number or a date counts as missing, rather than a fault."""
+    date_format: str | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+    knots: tuple[float, ...] = ()
+    scores: tuple[float, ...] = ()
+    """With quantile scaling, the input is interpolated between the scores of the knots."""
+    has_gaps: bool = False
+    """Adds an input that is 1 where the value is missing."""
+    periods: tuple[float, ...] = ()
+    """A date is a number of days, and each period adds the sine and cosine of its phase."""
+
+    @property
+    def embedded(self) -> bool:
+        return len(self.values) > ONE_HOT_LIMIT
+
+    @property
+    def width(self) -> int:
+        if self.kind == "category":
+            return 1 if self.embedded else len(self.values)
+        return 1 + self.has_gaps + 2 * len(self.periods)
+
+    def codes(self, missing: Iterable[str]) -> dict[str, int]:
+        """The code of each spelling of each category. Python and ONNX both look it up here."""
+        exact = {value: code for code, value in enumerate(self.values, start=1)}
+        aliases = {alias: code for value, code in exact.items() for alias in _aliases(value)}
+        return aliases | exact | dict.fromkeys(missing, exact.get("", 0))
+
+
+class Preprocessing(Stored):
+    columns: tuple[Column, ...]
+    """In the file's order."""
+    notation: Notation
+    target_unit: str = ""
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Preprocessing":
+        if schema.form != "table":
+            raise UserError(f"The trained model takes {schema.form} data, not a table.")
+        return cls.model_validate(schema.preprocessing)
+
+    @property
+    def input_order(self) -> list[Column]:
+        return sorted(self.columns, key=lambda column: column.embedded)
+
+
+def _aliases(value: str) -> list[str]:
+    """What pandas, a spreadsheet or macOS may have turned a category into."""
+    if value in ("true", "false"):
+        return [value.title(), value.upper(), str(int(value == "true"))]
+    if whole := re.fullmatch(r"(-?)0*([0-9]+)", value):
+        return [whole[1] + whole[2], f"{whole[1]}{whole[2]}.0"]
+    if decimal := re.fullmatch(r"(-?[0-9]+\.[0-9]*[1-9])0+", value):
+        return [decimal[1]]
+    return [] if value.isascii() else [unicodedata.normalize("NFD", value)]
+
+
+def kind_override(name: str, kind: str) -> str:
+    """The override that sets a column's kind, as it is typed in a shell."""
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        return f"+data.columns.{name}={kind}"
+    return f'"+data.columns.{kind}=[{name!r}]"'

@@ -1,0 +1,107 @@
+"""Decides what each column is, and fits its scaling or its categories, on training rows."""
+
+import re
+from collections import Counter
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data.table.cells import Distinct, Floats, read_values
+from pipeline.data.table.columns import ONE_HOT_LIMIT, Column, Notation
+from pipeline.data.table.encode import model_precision
+from pipeline.data.table.infer import infer_column
+from pipeline.data.table.specs import Table
+
+MAX_CATEGORIES = 50_000
+MIN_CATEGORY_ROWS = 3
+MIN_ID_ROWS = 20
+QUANTILES = 100
+DAYS_IN_A_YEAR = 365.2425
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)|^index|^row.?(no|num|number)?)$|[a-z]I[dD]$")
+PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+
+
+class Useless(Exception):
+    """The column has nothing to learn from, for the reason given."""
+
+
+def fit_columns(
+    rows: pa.Table, spec: Table, notation: Notation
+) -> tuple[list[Column], dict[str, str]]:
+    """The columns to use, and why each of the others is ignored."""
+    columns, ignored, kinds = [], {}, spec.chosen_kinds()
+    for name, cells in zip(rows.column_names, rows.columns, strict=True):
+        chosen = kinds.get(name)
+        try:
+            if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+                raise Useless("lists, records or bytes")
+            if PANDAS_INDEX.fullmatch(name) and not chosen:
+                raise Useless("an index")
+            column = infer_column(name, cells, notation, chosen, spec.date_format)
+            if column.kind == "category":
+                fitted = _fit_categories(Distinct.of(cells, notation.missing), bool(chosen))
+            else:
+                values = read_values(cells, column, notation)
+                if not chosen and column.kind == "number" and _is_id(name, values, rows):
+                    raise Useless("a row number or ID")
+                fitted = _fit_values(column, model_precision(column, values), spec.numeric)
+            columns.append(column.model_copy(update=fitted))
+        except Useless as reason:
+            ignored[name] = str(reason)
+    return columns, ignored
+
+
+def _is_id(name: str, values: Floats, rows: pa.Table) -> bool:
+    """Whole numbers that never repeat, and that are named like an ID or just count the rows."""
+    if len(values) < MIN_ID_ROWS or rows.num_columns == 1 or (values != np.rint(values)).any():
+        return False
+    if ID_NAME.search(name):
+        return len(np.unique(values)) == len(values)
+    # Other splits and skipped rows leave holes in the count, but most steps are of one.
+    steps = np.diff(values)
+    return bool(0 <= values[0] <= 10 and steps.min() == 1 and np.median(steps) == 1)
+
+
+def _fit_categories(distinct: Distinct, chosen: bool) -> dict[str, Any]:
+    counts: Counter[str] = Counter()
+    for value, count in zip(distinct.categories().to_pylist(), distinct.counts, strict=True):
+        counts[value] += int(count)
+    if len(counts) == 1:
+        raise Useless("empty" if "" in counts else "constant")
+    filled, different = counts.total() - counts[""], len(counts.keys() - {""})
+    share = 0.5 if different > ONE_HOT_LIMIT else 0.9
+    if not chosen and filled >= MIN_ID_ROWS and different > share * filled:
+        raise Useless("an ID or free text")
+    ranked = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
+    if len(ranked) > ONE_HOT_LIMIT:
+        # The rare ones share code 0, which so learns to stand for unseen ones.
+        ranked = [value for value in ranked if counts[value] >= MIN_CATEGORY_ROWS] or ranked
+    return {"values": tuple(sorted(ranked))}
+
+
+def _fit_values(column: Column, values: Floats, numeric: str) -> dict[str, Any]:
+    known = values[np.isfinite(values)]
+    has_gaps = len(known) < len(values)
+    if not len(known):
+        raise Useless("empty")
+    varies = known.min() < known.max()
+    if not (varies or has_gaps):
+        raise Useless("constant")
+    fitted: dict[str, Any] = {"has_gaps": has_gaps}
+    if column.kind == "date":
+        # A cycle is left out where the data covers too little of it to learn.
+        periods = [period for period in (DAYS_IN_A_YEAR, 7.0) if np.ptp(known) >= period / 2]
+        fitted["periods"] = (*periods, 1.0) if (known % 1).any() else tuple(periods)
+    if numeric == "quantile" and column.kind == "number" and varies:
+        return fitted | _fit_quantiles(np.sort(known))
+    return fitted | {"mean": float(known.mean()), "scale": float(known.std()) if varies else 1.0}
+
+
+def _fit_quantiles(ordered: Floats) -> dict[str, Any]:
+    knots = np.unique(ordered[np.linspace(0, len(ordered) - 1, QUANTILES + 1).astype(int)])
+    # Equal values share the middle of their ranks.
+    ranks = (np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / 2
+    scores = [NormalDist().inv_cdf(rank / len(ordered)) for rank in ranks]
+    return {"knots": tuple(knots.tolist()), "scores": tuple(scores)}

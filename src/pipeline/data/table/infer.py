@@ -1,0 +1,127 @@
+"""Tells numbers, dates and categories apart."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pipeline.data.table import cells as reading
+from pipeline.data.table.cells import BadCell, Distinct, matches
+from pipeline.data.table.columns import ONE_HOT_LIMIT, Column, Notation
+
+DATE_FORMATS = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y"),
+    *("%d.%m.%y", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y"),
+    *("%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y%m%d"),
+)
+TIME_FORMATS = {
+    r"\d:\d\d:\d\d [AP]M$": " %I:%M:%S %p",
+    r"\d:\d\d [AP]M$": " %I:%M %p",
+    r"\d:\d\d:\d\d UTC$": " %H:%M:%S UTC",
+    r"\d:\d\d:\d\d$": " %H:%M:%S",
+    r"\d:\d\d$": " %H:%M",
+}
+LOOKS_LIKE_A_DATE = (
+    r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
+    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4})([T ]\d\d?:.*)?$"
+)
+ANY_NUMBER = f"{reading.POINT_NUMBER}|{reading.COMMA_NUMBER}"
+UNIT = re.compile(r"[-+\d.,]+\s*([^\W\d][^\s\\]{0,7}|°\w?)")
+
+
+def infer_column(
+    name: str,
+    cells: pa.ChunkedArray,
+    notation: Notation,
+    chosen: str | None,
+    date_format: str | None,
+) -> Column:
+    """A column with a few odd cells is still one of numbers or dates: reading it names them."""
+    return (
+        infer_number(name, cells, notation, chosen)
+        or _infer_date(name, cells, notation, chosen, date_format)
+        or Column(name=name, kind="category")
+    )
+
+
+def infer_number(
+    name: str, cells: pa.ChunkedArray, notation: Notation, chosen: str | None
+) -> Column | None:
+    if chosen not in (None, "number") or (not chosen and pa.types.is_boolean(cells.type)):
+        return None
+    if reading.plain_numbers(cells, notation) is not None:
+        return Column(name=name, kind="number", lenient=bool(chosen))
+    text, counts = _filled_cells(cells, notation)
+    unit = _unit(text) if chosen or len(text) > ONE_HOT_LIMIT else ""
+    if chosen or _nearly_all(matches(reading.bare_numbers(text, unit), ANY_NUMBER), counts):
+        return Column(name=name, kind="number", unit=unit, lenient=bool(chosen))
+    return None
+
+
+def _infer_date(
+    name: str, cells: pa.ChunkedArray, notation: Notation, chosen: str | None, given: str | None
+) -> Column | None:
+    if chosen not in (None, "date"):
+        return None
+    if reading.is_date(cells.type):
+        return Column(name=name, kind="date", lenient=bool(chosen))
+    text, counts = _filled_cells(cells, notation)
+    fits = matches(text, LOOKS_LIKE_A_DATE)
+    if given:
+        fits |= ~np.isnan(reading.parse_dates(text, given))
+    if chosen or _nearly_all(fits, counts):
+        form = _date_format(name, text, given)
+        return Column(name=name, kind="date", date_format=form, lenient=bool(chosen))
+    return None
+
+
+def _filled_cells(cells: pa.ChunkedArray, notation: Notation) -> tuple[pa.Array, NDArray[np.int64]]:
+    distinct = Distinct.of(cells, notation.missing)
+    filled = distinct.filled
+    return distinct.text.filter(filled), distinct.counts[filled]
+
+
+def _nearly_all(fits: NDArray[np.bool_], counts: NDArray[np.int64]) -> bool:
+    """True for 1, 2, 3 and so on with some `unknown`; false for 0, 1, 2 and many of `3+`."""
+    odd = int((~fits).sum())
+    if not fits.any():
+        return False
+    if counts[fits].sum() >= 0.9 * counts.sum() or counts[~fits].sum() == 1 < fits.sum():
+        return True
+    return odd <= 3 and bool(fits.sum() >= 5 * odd)
+
+
+def _unit(text: pa.Array) -> str:
+    """The text that follows nearly all of the numbers, such as kg."""
+    some = text[:1000].to_pylist()
+    units = Counter(found[1] for cell in some if (found := UNIT.fullmatch(cell)))
+    return next((unit for unit, count in units.items() if count >= 0.9 * len(some)), "")
+
+
+def _date_format(name: str, text: pa.Array, given: str | None) -> str | None:
+    """The format of the dates that are not ISO 8601."""
+    text = text.filter(~matches(text, f"^{reading.ISO_DATE}$"))
+    if not len(text):
+        return given
+    if given and not np.isnan(reading.parse_dates(text, given)).all():
+        return given
+    spread = text.take(np.arange(0, len(text), 1 + len(text) // 2000))
+    time = next((form for end, form in TIME_FORMATS.items() if matches(spread, end).any()), "")
+    days = {form + time: reading.parse_dates(spread, form + time) for form in DATE_FORMATS}
+    best, second, *_ = sorted(days, key=lambda form: np.isnan(days[form]).sum())
+    if np.isnan(days[best]).all() and not matches(spread, LOOKS_LIKE_A_DATE).any():
+        return given
+    if np.isnan(days[best]).all():
+        problem = "a date in an unknown form. Describe it in data.date_format, such as %d/%m/%Y."
+        raise BadCell(name, spread[0].as_py(), problem)
+    differs = np.abs(days[best] - days[second]) > 0
+    if differs.any() and np.isnan(days[best]).sum() == np.isnan(days[second]).sum():
+        raise BadCell(
+            name,
+            spread[differs.argmax()].as_py(),
+            "where either the day or the month may come first. "
+            f'Set "data.date_format={best}" or "data.date_format={second}".',
+        )
+    return best

@@ -1,0 +1,98 @@
+"""The `table` data plugin."""
+
+from __future__ import annotations
+
+import codecs
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, PositiveFloat, field_validator
+
+from pipeline.errors import suggest
+from pipeline.plugin.data import Data, DataContext, DataSpec, Split
+from pipeline.plugin.hooks import hookimpl
+from pipeline.plugin.spec import InputPath
+
+if TYPE_CHECKING:
+    from pipeline.plugin.schema import Schema
+
+KINDS = ("number", "category", "date", "ignore")
+
+
+class Table(DataSpec):
+    """A CSV, TSV, Parquet or JSON Lines file of numbers, categories and dates."""
+
+    path: InputPath
+    """The file. Text formats may be compressed as .gz, .bz2 or .zst."""
+    target: str
+    """The column to predict."""
+    exclude: list[str] = Field(default_factory=list)
+    """Columns to leave out."""
+    weight: str | None = None
+    """A column of row weights, which count in the loss and the metrics."""
+    class_weights: Literal["balanced"] | list[PositiveFloat] | None = None
+    """`balanced`, or a weight for each label in sorted order. They count in training only."""
+    numeric: Literal["standard", "quantile"] = "standard"
+    """Scale numbers by mean and deviation, or map their ranks to a normal distribution."""
+    columns: dict[str, str | list[str]] = Field(default_factory=dict)
+    """NAME: KIND or KIND: [NAMES], where KIND is number, category, date or ignore."""
+    missing: list[str] = Field(default_factory=list)
+    """Further marks of a missing value, such as [unknown,-999]."""
+    not_missing: list[str] = Field(default_factory=list)
+    """Usual marks of a missing value that are real values here, such as [NA]."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark. Null: as the file's numbers show."""
+    date_format: str | None = None
+    """A strptime format such as %d/%m/%Y. Null: as the dates show. ISO 8601 always works."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1, pattern=r'^[^"\r\n]$')
+    """Null: a comma, semicolon, tab or bar, as the file shows."""
+    skip_rows: int | None = Field(None, ge=0)
+    """Lines above the header. Null: find the header."""
+    encoding: str = "utf-8"
+    """The encoding of a text file, such as cp1252 or utf-16."""
+    stream: bool | None = None
+    """Keep the rows on disk instead of in memory. Null: when the table is large."""
+    shuffle_pool: int = Field(100_000, ge=1)
+    """How many rows of a streamed table are shuffled together."""
+
+    @field_validator("exclude", "missing", "not_missing", mode="before")
+    @classmethod
+    def _accept_one_item(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int | float) else value
+
+    @field_validator("columns")
+    @classmethod
+    def _check_kinds(cls, columns: dict[str, str | list[str]]) -> dict[str, str | list[str]]:
+        for key, value in columns.items():
+            if (kind := value if isinstance(value, str) else key) not in KINDS:
+                raise ValueError(f"'{kind}' is not a kind of column. {suggest(kind, KINDS)}")
+        return columns
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            return codecs.lookup(encoding).name
+        except LookupError as error:
+            raise ValueError(f"{error}. Usual ones are utf-8, cp1252 and utf-16") from error
+
+    def chosen_kinds(self) -> dict[str, str]:
+        """The kind that the user set for each column, in either form."""
+        kinds: dict[str, str] = {}
+        for key, value in self.columns.items():
+            kinds |= {key: value} if isinstance(value, str) else dict.fromkeys(value, key)
+        return kinds
+
+    def load(self, context: DataContext) -> Data:
+        from pipeline.data.table.load import load
+
+        return load(self, context)
+
+    def load_split(self, path: str, schema: Schema) -> Split:
+        from pipeline.data.table.load import load_split
+
+        return load_split(self, path, schema)
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[DataSpec]]:
+    return {"table": Table}
