@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from pipeline.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
     from pipeline.data.images.specs import ImageDataSpec as ImageDataSpec
     from pipeline.errors import UserError as UserError
+    from pipeline.optim.rule_spec import UpdateRuleSpec as UpdateRuleSpec
     from pipeline.plugin.data import DataContext as DataContext
     from pipeline.plugin.data import DataSpec as DataSpec
     from pipeline.plugin.evaluation import EvalContext as EvalContext
@@ -54,6 +55,7 @@ _HOMES = {
     "SchedulerSpec": "plugin.scheduler",
     "StepReport": "plugin.monitor",
     "TrainerSpec": "plugin.trainer",
+    "UpdateRuleSpec": "optim.rule_spec",
     "UserError": "errors",
     "hookimpl": "plugin.hooks",
     "load": "saved",

@@ -3,19 +3,82 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pipeline.plugin.spec import Spec
+from pydantic import Field, field_validator, model_validator
+
+from pipeline.plugin.spec import Options, Spec
 
 if TYPE_CHECKING:
     import torch
+
+SEARCH_SPAN = 30
+
+
+class ParameterGroup(Options):
+    pattern: str = Field(min_length=1)
+    """A parameter's or a layer's name, where * stands for any text."""
+    lr: float | None = Field(None, ge=0)
+    """Null: the optimizer's."""
+    weight_decay: float | None = Field(None, ge=0)
+    """Null: the optimizer's."""
+    freeze: bool = False
+    """Leave these parameters as they are."""
+
+    @model_validator(mode="after")
+    def _sets_one_thing(self) -> Self:
+        if self.freeze == (self.lr is not None or self.weight_decay is not None):
+            raise ValueError("give a group lr or weight_decay, or else freeze: true")
+        return self
 
 
 class OptimizerSpec(Spec):
     """Builds a torch optimizer."""
 
     kind: ClassVar[str] = "optimizer"
+    decoupled_decay: ClassVar[bool] = False
+    """True if decay shrinks the weights directly, as in AdamW. Removes the `regularization` key."""
+
+    lr: float = Field(0.001, ge=0)
+    """The learning rate."""
+    weight_decay: float = Field(0.0, ge=0)
+    """How strongly weights are pulled towards zero."""
+    regularization: Literal["l2", "l1", "l1l2"] = "l2"
+    """What the gradient gains: weight_decay times the weight, times its sign, or both."""
+    groups: list[ParameterGroup] = Field(default_factory=list)
+    """Exceptions by name, such as [{pattern: *.bias, weight_decay: 0}]. The first match wins."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        if cls.decoupled_decay:
+            cls.__pydantic_fields__.pop("regularization", None)
+
+    @field_validator("lr", "weight_decay")
+    @classmethod
+    def _refuse_negative(cls, value: float | None) -> float | None:
+        # A subclass that gives a field a new default drops its range, but not its validators.
+        if value is not None and value < 0:
+            raise ValueError("should be greater than or equal to 0")
+        return value
 
     @abstractmethod
     def build(self, params: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """`params` is a list of parameter groups, as any torch optimizer takes them."""
+        """`params` is a list of parameter groups, as any torch optimizer takes them.
+
+        Each group carries its `lr`, `weight_decay` and `param_names`. Before training this is
+        also called on small stand-in tensors, to learn how the optimizer uses its closure.
+        """
+
+    def search_space(self) -> dict[str, str]:
+        """What `compare` tunes: a Hydra sweep for each key, named without `optimizer.`."""
+        return {"lr": log_interval(self.lr)}
+
+    @property
+    def marks_hidden_matrices(self) -> bool:
+        """Whether groups come split in two, with `use_muon` true for the hidden matrices."""
+        return False
+
+
+def log_interval(center: float) -> str:
+    return f"tag(log, interval({center / SEARCH_SPAN:.3g}, {center * SEARCH_SPAN:.3g}))"

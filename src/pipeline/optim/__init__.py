@@ -1,0 +1,1 @@
+"""Optimizers and schedules: specs without torch, beside the code that they build."""
