@@ -16,6 +16,7 @@ FORMAT = 1
 
 
 class Trial(BaseModel):
+    number: int
     folder: str
     """Its run folder, within the sweep's. A pending trial has none yet."""
     overrides: list[str]

@@ -1,0 +1,76 @@
+"""What the parent of forked trials pays once, so that no trial pays it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import psutil
+
+from pipeline import tracking
+from pipeline.config.settings import Config
+from pipeline.errors import UserError
+
+if TYPE_CHECKING:
+    from pipeline.plugin.data import Data
+
+# A run imports these on first use.
+LATE_IMPORTS = ("pipeline.run", "pipeline.training.lightning", "torch._dynamo")
+MAX_DATA_SETS = 8
+MEMORY_SHARE = 0.25
+
+
+def import_training(config: Config) -> None:
+    # Makes torch.cuda.is_available() leave CUDA unstarted, for the forks to start.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    tracking.warm_up(config.tracking)
+    for module in LATE_IMPORTS:
+        importlib.import_module(module)
+    tracking.preload(config.tracking)
+
+
+class DataCache:
+    """The data sets used last, within a share of the memory. Forks read them without a copy."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[Data | None, int]] = {}
+        self._budget = MEMORY_SHARE * psutil.virtual_memory().available
+
+    def get(self, config: Config) -> Data | None:
+        """None when the user's code fails: the trial then meets that fault, and records it."""
+        from pipeline import run
+
+        key = run.data_key(config)
+        if key not in self._entries:
+            while self._entries and (
+                len(self._entries) >= MAX_DATA_SETS
+                or sum(size for _, size in self._entries.values()) > self._budget
+            ):
+                del self._entries[next(iter(self._entries))]
+            before = psutil.Process().memory_info().rss
+            try:
+                with one_thread():
+                    data = run.load_data(config)
+            except UserError:
+                raise
+            except Exception:
+                data = None
+            self._entries[key] = data, max(0, psutil.Process().memory_info().rss - before)
+        self._entries[key] = self._entries.pop(key)
+        return self._entries[key][0]
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Once OpenMP has started its threads, a fork that wants threads waits for them forever."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

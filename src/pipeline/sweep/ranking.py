@@ -1,0 +1,100 @@
+"""Ranks the trials by the objective, and prints the outcome."""
+
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from pipeline.config.overrides import parse_override
+from pipeline.console import format_value, say, show_table
+from pipeline.record.files import without_credentials
+from pipeline.sweep.summary import Rank, Summary, Trial
+
+SEED = "seed"
+SHOWN_RANKS = 20
+
+
+def key_of(override: str) -> str:
+    return parse_override(override).key_or_group
+
+
+def settings_of(overrides: Iterable[str], keys: Collection[str] | None = None) -> dict[str, Any]:
+    """Where a trial is tracked is no setting of it."""
+    parsed = map(parse_override, map(without_credentials, overrides))
+    return {
+        item.key_or_group: "removed" if item.is_delete() else item.value()
+        for item in parsed
+        if item.key_or_group != "tracking.uri" and (keys is None or item.key_or_group in keys)
+    }
+
+
+def varying_keys(points: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    settings = [settings_of(point) for point in points]
+    keys = dict.fromkeys(key for values in settings for key in values)
+    return tuple(k for k in keys if len({repr(values.get(k, ...)) for values in settings}) > 1)
+
+
+def label(overrides: Iterable[str], keys: Collection[str]) -> str:
+    return without_credentials(" ".join(text for text in overrides if key_of(text) in keys))
+
+
+def point_of(overrides: Iterable[str]) -> str:
+    """The same for trials that differ in nothing but the seed."""
+    return repr(sorted(item for item in settings_of(overrides).items() if item[0] != SEED))
+
+
+def by_point(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
+    points: dict[str, list[Trial]] = {}
+    for trial in trials:
+        points.setdefault(point_of(trial.overrides), []).append(trial)
+    return points
+
+
+def rank(summary: Summary) -> None:
+    """Fills in the ranking and the winner. The objective is never a test metric."""
+    finished = [t for t in summary.trials if t.status == "finished" and t.objective is not None]
+    summary.ranking, summary.winner, summary.objective = [], None, None
+    if not finished:
+        return
+    summary.objective_name, summary.direction = finished[0].objective_name, finished[0].direction
+    sign = 1 if summary.direction == "min" else -1
+    scores = {
+        trial.folder: trial.objective
+        for trial in finished
+        if trial.objective is not None and trial.objective_name == summary.objective_name
+    }
+    for seeds in by_point(summary.trials).values():
+        folders = [trial.folder for trial in seeds if trial.folder in scores]
+        if values := [scores[folder] for folder in folders]:
+            row = Rank(
+                settings={key: v for key, v in seeds[0].settings.items() if key != SEED},
+                mean=statistics.fmean(values),
+                sd=statistics.stdev(values) if len(values) > 1 else None,
+                trials=sorted(folders, key=lambda folder: sign * scores[folder]),
+                missing=len(seeds) - len(values),
+            )
+            summary.ranking.append(row)
+    summary.ranking.sort(key=lambda row: (row.missing > 0, sign * row.mean))
+    summary.winner, summary.objective = summary.ranking[0].trials[0], summary.ranking[0].mean
+
+
+def show_ranking(summary: Summary) -> None:
+    shown = summary.ranking[:SHOWN_RANKS]
+    keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
+    has_seeds = any(len(row.trials) + row.missing > 1 for row in shown)
+    rows = []
+    for place, row in enumerate(shown, 1):
+        score = format_value(row.mean) + (
+            f" ± {format_value(row.sd)}" if row.sd is not None else ""
+        )
+        count = len(row.trials)
+        seeds = f"{count} of {count + row.missing}" if row.missing else count
+        # As typed: format_value would pad 0.01 to 0.0100.
+        values = [str(row.settings.get(key, "(default)")) for key in keys]
+        rows.append([place, *values, score, *[seeds] * has_seeds, row.trials[0]])
+    last = ["seeds", "best trial"] if has_seeds else ["trial"]
+    say("")
+    show_table(["rank", *keys, summary.objective_name, *last], rows)
+    if hidden := len(summary.ranking) - len(shown):
+        say(f"... and {hidden} more in sweep.json.")
+    if others := {t.objective_name for t in summary.trials} - {summary.objective_name, ""}:
+        say(f"Trials with another objective are not ranked: {', '.join(sorted(others))}.")

@@ -1,0 +1,97 @@
+"""One trial in a forked process, so that nothing it does can reach another."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.console import terminal
+from pipeline.training.machine import die_with_parent
+
+LOG_FILE = "output.log"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Worker:
+    def __init__(self, work: Callable[[], object], log: Path) -> None:
+        fork = multiprocessing.get_context("fork")
+        self._process = fork.Process(target=_main, args=(work, log, os.getpid()))
+        # The child must not meet a signal while it still has the parent's handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            with warnings.catch_warnings():
+                # Python warns of any thread, even the idle pools of Arrow and BLAS.
+                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+                self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.sentinel = self._process.sentinel
+        self.pid = self._process.pid or 0
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def send(self, number: int) -> None:
+        if self.is_alive():
+            os.kill(self.pid, number)
+
+    def close(self) -> int:
+        """Ends the process and all that it started. The exit code is negative after a signal."""
+        self.send(signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.join()
+        code = self._process.exitcode or 0
+        self._process.close()
+        return code
+
+
+def _main(work: Callable[[], object], log: Path, parent: int) -> None:
+    die_with_parent(parent)
+    # Out of the terminal's reach: Ctrl-C comes once, by way of the parent.
+    os.setpgid(0, 0)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    # A notebook or the live table may have replaced these.
+    sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+    faulthandler.enable(2)
+    terminal.cache_clear()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        work()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def explain_exit(code: int) -> str | None:
+    """Why a trial's process ended without a result; None if it was asked to stop."""
+    if -code in STOP_SIGNALS or code - 128 in STOP_SIGNALS:
+        return None
+    if code == -signal.SIGKILL:
+        return "Killed by SIGKILL, which is what the system sends when it is out of memory."
+    if code < 0:
+        return f"Crashed with {signal.Signals(-code).name} ({signal.strsignal(-code)})."
+    return f"The process exited with status {code} before the run had ended."
+
+
+@contextlib.contextmanager
+def handling(handlers: dict[int, Callable[[int, Any], None]]) -> Iterator[dict[int, Any]]:
+    """Yields the handlers that were in place before."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {n: signal.signal(n, handler) for n, handler in handlers.items() if is_main}
+    try:
+        yield previous
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
