@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,3 +51,11 @@ def short_path(path: Path) -> str:
     """The path as the user would type it from the current folder."""
     absolute = Path(os.path.normpath(path.absolute()))
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else path)
+
+
+def show_metrics(metrics: Mapping[str, Mapping[str, float | None]]) -> None:
+    """A row for each eval spec and a column for each metric."""
+    names = list(dict.fromkeys(name for scores in metrics.values() for name in scores))
+    if names:
+        rows = [[spec, *map(scores.get, names)] for spec, scores in metrics.items()]
+        show_table(["", *names], rows)

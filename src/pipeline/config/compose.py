@@ -63,13 +63,18 @@ class Composer:
             return self._compose(quoted, mode)
 
     def validate(self, composed: DictConfig) -> Config:
-        # Lets ${hydra:...} resolve outside a job.
-        previous = HydraConfig.instance().cfg
-        HydraConfig.instance().set_config(composed.copy())
-        try:
+        with self.resolving(composed):
             return validate(composed, list(composed.hydra.overrides.task))
+
+    @contextmanager
+    def resolving(self, composed: DictConfig) -> Iterator[None]:
+        """Lets ${hydra:...} resolve outside a job."""
+        holder = HydraConfig.instance()
+        previous, holder.cfg = holder.cfg, composed
+        try:
+            yield
         finally:
-            HydraConfig.instance().cfg = previous
+            holder.cfg = previous
 
     def config(self, overrides: Sequence[str]) -> Config:
         return self.validate(self.compose(overrides))

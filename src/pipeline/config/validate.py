@@ -25,6 +25,10 @@ from pipeline.plugin.spec import Spec
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class Incomplete(UserError):
+    """Nothing is wrong but that a required value is missing."""
+
+
 def validate(
     settings: DictConfig | Mapping[str, Any],
     overrides: Sequence[str] = (),
@@ -94,7 +98,8 @@ def parse(
         for details in sorted(error.errors(), key=lambda e: e["type"].endswith("_type")):
             problems.setdefault(*_explain(details, options, given, key, list(siblings)))
         lines = [f"{place}: {problem}" for place, problem in problems.items()]
-        raise UserError("\n".join(lines)) from error
+        only_missing = all(details["type"] == "missing" for details in error.errors())
+        raise (Incomplete if only_missing else UserError)("\n".join(lines)) from error
 
 
 def _mapping(node: Any, key: str) -> Mapping[str, Any]:

@@ -104,7 +104,7 @@ class Evaluator:
         for metric in self._metrics:
             metric.reset(like.device)
         rows = 0
-        with _eval_mode(model):
+        with eval_mode(model):
             for batch in self.split.batches(plan):
                 dtype = like.dtype if batch.inputs.is_floating_point() else None
                 outputs = (forward or model)(batch.inputs.to(like.device, dtype)).float()
@@ -153,7 +153,7 @@ def _answers(
 
 
 @contextmanager
-def _eval_mode(model: torch.nn.Module) -> Iterator[None]:
+def eval_mode(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

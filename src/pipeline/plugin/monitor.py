@@ -97,6 +97,8 @@ class MonitorSpec(Spec):
     """Builds a monitor."""
 
     kind: ClassVar[str] = "monitor"
+    reads_parameters: ClassVar[bool] = False
+    """Set it if the monitor reads the model's weights or gradients, which FSDP shards."""
 
     @abstractmethod
     def build(self, context: MonitorContext) -> Monitor: ...

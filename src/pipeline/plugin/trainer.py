@@ -56,6 +56,14 @@ class TrainerSpec(Spec):
         """How many ranks to start on this machine. With one, training stays in this process."""
         return 1
 
+    def rank_count(self) -> int:
+        """Ranks over all machines."""
+        return self.process_count()
+
+    def device_type(self) -> str:
+        """Where the kept weights are scored: `cpu`, `cuda` or `mps`."""
+        return "cpu"
+
     @abstractmethod
     def fit(self, context: FitContext) -> None:
         """Calls `supervisor.start` once, then `supervisor.step` after each update until True."""

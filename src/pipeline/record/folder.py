@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from pipeline.console import short_path
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
-from pipeline.record.files import without_credentials, write_text
+from pipeline.record.files import PARTIAL_SUFFIX, without_credentials, write_text
 from pipeline.record.result import FORMAT, Result
 
 if TYPE_CHECKING:
@@ -46,6 +46,27 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         return self.result_file.is_file()
+
+    def require_vacant(self) -> None:
+        """Refuses a folder in which a new run would overwrite anything."""
+        if self.holds_run():
+            raise UserError(
+                f"{self} holds a run already. Continue it with `pipeline resume {self}`, "
+                "or choose another hydra.run.dir."
+            )
+        if (self.path / ".owner.lock").exists():
+            return  # What is there is left of a start that was killed.
+        ours = [self.config_file, self.schema_file, self.journal_file, self.weights_file()]
+        ours += [self.checkpoints, self.exports, self.plots, self.path / "sweep.json"]
+        if taken := [path for path in ours if path.exists()] or [self.path] * self.path.is_file():
+            raise UserError(f"{short_path(taken[0])} is in the way. Choose another hydra.run.dir.")
+
+    def begin(self, config: Config, result: Result) -> None:
+        """The two files appear in the same instant, since a resume needs both."""
+        staged = self.path / f".result{PARTIAL_SUFFIX}"
+        write_text(staged, _as_text(result))
+        self.write_config(config)
+        staged.replace(self.result_file)
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -83,7 +104,7 @@ class RunFolder:
             raise UserError(f"{short_path(self.result_file)} is damaged: {error}") from error
 
     def write_result(self, result: Result) -> None:
-        write_text(self.result_file, without_credentials(result.model_dump_json(indent=2)) + "\n")
+        write_text(self.result_file, _as_text(result))
 
     def update(self, **fields: Any) -> Result:
         """Changes some fields of result.json; safe beside the tracker doing the same."""
@@ -118,3 +139,7 @@ class RunFolder:
         if not self.schema_file.is_file():
             raise UserError(f"{self} has no schema.json: it ended before training began.")
         return Schema.model_validate_json(self.schema_file.read_bytes())
+
+
+def _as_text(result: Result) -> str:
+    return without_credentials(result.model_dump_json(indent=2)) + "\n"

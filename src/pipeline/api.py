@@ -1,0 +1,77 @@
+"""Starts one run as a Hydra job, for the command and for Python alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.utils import run_job
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.config.compose import Composer
+from pipeline.config.settings import Config
+from pipeline.errors import UserError
+
+if TYPE_CHECKING:
+    from pipeline.saved import Run
+
+
+def train(overrides: Sequence[str] = ()) -> Run:
+    """Does what `pipeline train OVERRIDES` does, and returns the finished run."""
+    if isinstance(overrides, str):
+        raise UserError('Give the overrides as a list: train(["optimizer=sgd", "seed=1"]).')
+    composer = Composer()
+    path = run_composed(composer, composer.compose(overrides))
+    from pipeline.saved import load
+
+    return load(path)
+
+
+def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
+    """The last checks that need no heavy import, and a head start for MLflow."""
+    config = composer.validate(composed)
+    if composed.hydra.job.chdir:
+        raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
+    from pipeline import tracking
+    from pipeline.record.folder import RunFolder
+    from pipeline.training.machine import launched_ranks
+
+    with composer.resolving(composed):
+        path = Path(str(composed.hydra.run.dir)).expanduser()
+    if launched_ranks()[0] == 0:
+        RunFolder(path).require_vacant()
+        tracking.warm_up(config.tracking)
+    OmegaConf.update(composed, "hydra.run.dir", str(path))
+    return config, path
+
+
+def run_composed(composer: Composer, composed: DictConfig) -> Path:
+    config, path = prepare(composer, composed)
+    from pipeline import run
+
+    composed.hydra.mode = RunMode.RUN
+    callbacks = Callbacks(composed)
+    name = composed.hydra.job.config_name
+    callbacks.on_run_start(config=composed, config_name=name)
+    existed = path.exists()
+    try:
+        job = run_job(
+            task_function=lambda _: run.train(config, path).objective,
+            config=composed,
+            job_dir_key="hydra.run.dir",
+            job_subdir_key=None,
+            hydra_context=HydraContext(composer.hydra.config_loader, callbacks),
+        )
+    finally:
+        # Hydra makes the folder up front; it is still empty if the run was refused.
+        if not existed:
+            with suppress(OSError):
+                path.rmdir()
+    callbacks.on_run_end(config=composed, config_name=name, job_return=job)
+    if isinstance(error := job._return_value, Exception):
+        raise error
+    return path

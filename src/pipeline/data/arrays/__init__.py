@@ -1,0 +1,1 @@
+"""Data that is already numbers in memory."""

@@ -1,0 +1,70 @@
+"""Which settings may change when a run is resumed."""
+
+import json
+from typing import Any
+
+from pipeline.config.settings import Config, flatten
+from pipeline.errors import UserError
+from pipeline.record.checkpoints import Checkpoint
+from pipeline.record.files import without_credentials
+from pipeline.record.folder import RunFolder
+from pipeline.record.result import Result
+
+LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+# Each stands for the keys below it too. The data's fingerprint guards its paths.
+CHANGEABLE = (
+    *LIMITS,
+    *("trainer.threads", "trainer.accelerator", "trainer.compile", "data.path"),
+    *("checkpoint", "monitor", "exporter", "export_name", "tracking.tags"),
+)
+_PATHS = ("data.validation", "data.test")
+Change = dict[str, Any]
+
+
+def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
+    """How the config differs from the stored one. Refuses what would make it another run."""
+    old = flatten(folder.read_config().as_dict())
+    new = flatten(json.loads(without_credentials(json.dumps(config.as_dict()))))
+    changes = [
+        {"key": key, "old": old.get(key), "new": new.get(key)}
+        for key in old | new
+        if old.get(key) != new.get(key) and {} not in (old.get(key), new.get(key))
+    ]
+    if refused := [change for change in changes if not _is_changeable(change)]:
+        named = [change for change in refused if change["key"].endswith(".name")] or refused
+        listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
+        raise UserError(
+            f"A resume cannot change {listed}. To train on from these weights with other "
+            f"settings, give `pipeline train` the override model.init_from={folder}."
+        )
+    return changes
+
+
+def _is_changeable(change: Change) -> bool:
+    if change["key"] in _PATHS:
+        return isinstance(change["old"], str) and isinstance(change["new"], str)
+    return any(f"{change['key']}.".startswith(f"{key}.") for key in CHANGEABLE)
+
+
+def goes_further(
+    result: Result, config: Config, changes: list[Change], checkpoint: Checkpoint | None
+) -> bool:
+    """Whether the changes lift what ended training. Refuses limits that leave nothing to do."""
+    keys = [change["key"] for change in changes]
+    step, epoch = (checkpoint["step"], checkpoint["epoch"]) if checkpoint else (0, 0)
+    limits = [config.trainer.max_steps, config.trainer.epoch_limit]
+    reached = [
+        f"{key}={limit}"
+        for key, limit, done in zip(LIMITS, limits, (step, epoch), strict=True)
+        if limit and done >= limit
+    ]
+    stopper = f"monitor.{(result.stopped or {}).get('by')}."
+    lifted = any(key in LIMITS or key.startswith(stopper) for key in keys)
+    if lifted and reached:
+        raise UserError(f"{reached[0]} is reached already, at step {step:,}. Raise it to go on.")
+    if result.status in ("finished", "pruned") and keys and not lifted:
+        raise UserError(
+            f"{keys[0]} cannot change, because the run has ended. Raise {' or '.join(LIMITS)} "
+            "to train on, or use `pipeline export` for further formats."
+        )
+    return lifted

@@ -1,0 +1,104 @@
+"""Builds what a run trains with, and has the trainer fit it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from pipeline.config.settings import Config
+from pipeline.data.randomness import isolated_randomness, seed_everything
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.own_steps import evaluators_for
+from pipeline.models.build import build_model, check_model, data_context
+from pipeline.models.loss import build_loss
+from pipeline.plugin.custom import Custom
+from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.monitor import MonitorSpec
+from pipeline.plugin.trainer import FitContext
+from pipeline.record.checkpoints import Checkpoint
+from pipeline.record.folder import RunFolder
+from pipeline.training.machine import allowed_cores, launched_ranks
+from pipeline.training.selection import direction_of
+from pipeline.training.signals import Signals
+from pipeline.training.supervisor import Supervisor
+
+PRUNER = "pruner"
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: Config
+    data: Data
+    model: torch.nn.Module
+    evaluators: dict[str, Evaluator]
+    checkpoint: Checkpoint | None
+
+    @contextmanager
+    def supervised(
+        self, folder: RunFolder, pruner: MonitorSpec | None, signals: Signals
+    ) -> Iterator[Supervisor]:
+        monitors = {**self.config.monitor, **({PRUNER: pruner} if pruner else {})}
+        supervisor = Supervisor(
+            folder, self.config, self.model, self.evaluators, monitors, self.checkpoint, signals
+        )
+        with closing(supervisor), signals.held():
+            yield supervisor
+            supervisor.finish()
+
+    def fit(self, folder: RunFolder, pruner: MonitorSpec | None, signals: Signals) -> None:
+        with self.supervised(folder, pruner, signals) as supervisor:
+            context = FitContext(folder.path, self.config, self.data, self.model, supervisor)
+            self.config.trainer.fit(context)
+        signals.raise_if_received()
+
+
+def data_key(config: Config) -> str:
+    """Runs with the same key can share one loaded Data."""
+    # A user's DataModule is given the batch size when it is built.
+    unused = set() if isinstance(config.data, Custom) else {"batch_size", "shuffle"}
+    settings = config.data.model_dump(mode="json", exclude=unused)
+    return json.dumps([settings, config.model.init_from, config.model.new_head], sort_keys=True)
+
+
+def load_data(config: Config, context: DataContext | None = None) -> Data:
+    # Data that a user's code draws at random is then the same for every seed and on a resume.
+    with isolated_randomness(config.data.split_seed):
+        return config.data.load(context or data_context(config))
+
+
+def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> Parts:
+    """Builds the model from the seed, and checks that all the parts fit together."""
+    seed_everything(config.seed)
+    model = build_model(config, data.schema, warm_start=checkpoint is None)
+    if checkpoint:
+        model.load_state_dict(checkpoint["model"])
+    loss = build_loss(config.model, data.schema)
+    check_model(model, data, loss)
+    with isolated_randomness(config.seed):
+        config.trainer.check_fit(config, data, model)
+        evaluators = evaluators_for(config, data, model, loss)
+    direction_of(config.objective, config, evaluators)
+    if is_follower(config):  # The same weights as the first rank, but dropout of its own.
+        seed_everything(config.seed + 1_000_003 * launched_ranks()[0])
+    return Parts(config, data, model, evaluators, checkpoint)
+
+
+def is_follower(config: Config) -> bool:
+    return launched_ranks()[0] > 0 and config.trainer.rank_count() > 1
+
+
+def thread_count(config: Config, available: int) -> int:
+    share = allowed_cores() // max(1, config.trainer.process_count())
+    return config.trainer.threads or max(1, min(available, share))
+
+
+@contextmanager
+def threads(config: Config) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(thread_count(config, previous))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)

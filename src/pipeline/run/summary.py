@@ -1,0 +1,41 @@
+"""What a run prints before and after training."""
+
+from pipeline import tracking
+from pipeline.config.settings import Config
+from pipeline.console import say, short_path, show_metrics
+from pipeline.record.folder import RunFolder
+from pipeline.run.parts import Parts
+
+
+def show_start(folder: RunFolder, parts: Parts) -> None:
+    config, data = parts.config, parts.data
+    if parts.checkpoint:
+        say(f"Resuming {folder} from step {parts.checkpoint['step']:,}")
+        return
+    sizes = [f"{s.rows:,} {name}" for name, s in data.splits.items() if s.rows is not None]
+    task = f"{data.schema.outputs} classes" if data.schema.labels else data.schema.task
+    parameters = sum(parameter.numel() for parameter in parts.model.parameters())
+    ranks = config.trainer.rank_count()
+    device = config.trainer.device_type() + (f" x {ranks}" if ranks > 1 else "")
+    facts = [data.source or config.data.name, task, sizes and f"rows: {', '.join(sizes)}"]
+    say(f"run    {folder}")
+    say(f"data   {'; '.join(str(fact) for fact in facts if fact)}")
+    for note in data.notes:
+        say(f"       {note}")
+    say(f"model  {config.model.name}, {parameters:,} parameters, on {device}")
+
+
+def show_end(folder: RunFolder, config: Config) -> None:
+    result = folder.read_result()
+    reason = result.stopped["reason"].rstrip(".") if result.stopped else "done"
+    say(f"\nTrained {result.steps:,} steps in {result.training_seconds:.1f} s: {reason}.")
+    if result.metrics:
+        say(f"The weights of step {result.best_step or result.steps:,} are kept:\n")
+        show_metrics(result.metrics)
+    places = [("weights", short_path(folder.weights_file()))]
+    for name, paths in result.exports.items():
+        label = "" if name == config.export_name else f" ({name})"
+        places += [(key + label, short_path(folder.path / path)) for key, path in paths.items()]
+    places.append(("open", tracking.where(folder, config.tracking)))
+    width = max(len(label) for label, _ in places)
+    say("\n" + "\n".join(f"{label:<{width}}  {place}" for label, place in places))

@@ -1,0 +1,1 @@
+"""The trainer, and the supervisor through which any trainer reports its steps."""

@@ -1,0 +1,168 @@
+"""The one callback: it reports Lightning's updates to the supervisor, and saves their state."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from pipeline.errors import Interrupted, UserError
+from pipeline.optim.build import evaluating
+from pipeline.plugin.monitor import EvalReport, StepReport
+from pipeline.plugin.scheduler import SchedulerContext
+from pipeline.plugin.trainer import FitContext
+from pipeline.training.feed import Feed
+from pipeline.training.module import Supervised
+from pipeline.training.plugins import reshard_state
+from pipeline.training.ranks import Ranks
+
+
+class Paused(Exception):
+    """Carries an interruption out past Lightning, which would turn it into exit(1)."""
+
+
+class Bridge(pl.Callback):
+    def __init__(self, context: FitContext) -> None:
+        self.config, self.supervisor = context.config, context.supervisor
+        self.scheduler: LRScheduler | None = None
+        self._loss: Any = None
+        self._rows, self._weight = 0, 0.0
+
+    def attach(self, trainer: pl.Trainer, feed: Feed) -> None:
+        """Winds Lightning's counters to where the run stands. Its own restart is not exact."""
+        self.trainer, self.feed = trainer, feed
+        if (saved := self.supervisor.resumed) is None:
+            return
+        epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        epochs.epoch_progress.increment_by(self.supervisor.epoch)
+        batches.batch_progress.increment_by(self.supervisor.position)
+        updates = batches.automatic_optimization.optim_progress.optimizer.step
+        for counter in (updates, batches.manual_optimization.optim_step_progress):
+            counter.increment_by(saved["global_step"])
+        batches.on_load_checkpoint({"_batches_that_stepped": self.supervisor.steps})
+        batches.restarting = True
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.supervisor.signals.install()  # In place of Lightning's, which exits without saving.
+        self.supervisor.ranks = Ranks(distributed=trainer.world_size > 1)
+        total_steps = self._total_steps()
+        if trainer.lr_scheduler_configs and self.config.picked("scheduler"):
+            raise UserError(
+                f"scheduler: {type(module).__name__} has a schedule of its own. "
+                "Pick an optimizer too, which replaces both."
+            )
+        if trainer.optimizers:
+            context = SchedulerContext(
+                trainer.optimizers[0], total_steps, self.supervisor.direction
+            )
+            self.scheduler = self.config.scheduler.build(context)
+        if self.supervisor.resumed is not None:
+            self._restore(self.supervisor.resumed)
+        self.supervisor.start(
+            total_steps=total_steps,
+            state=self._state,
+            evaluating=self._evaluating,
+            on_evaluation=self._on_evaluation,
+        )
+
+    # Checkpoints wait for these two hooks, by when all hooks of the step before have run.
+    def on_train_epoch_start(self, *_: Any) -> None:
+        try:
+            self.supervisor.settle()
+        except Interrupted as interruption:
+            raise Paused from interruption
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        self.on_train_epoch_start()
+        groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
+        self._lr = groups[0].get("lr")
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        window, ends_epoch = trainer.accumulate_grad_batches, trainer.is_last_batch
+        if isinstance(module, Supervised):
+            loss = module.losses[0] if window == 1 else module.losses[0] / window
+            module.losses.clear()
+        else:
+            loss = (outputs or {}).get("loss", torch.zeros((), device=module.device))
+            loss = loss.detach().float().mean()
+        rows, weight = self.feed.sizes.popleft()
+        self._loss = loss if self._loss is None else self._loss + loss
+        self._rows, self._weight = self._rows + rows, self._weight + weight
+        if (index + 1) % window and not ends_epoch:
+            return
+
+        if hasattr(self.scheduler, "after_update"):
+            self.scheduler.after_update()  # type: ignore[union-attr]
+        elif self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+        report = StepReport(
+            step=self.supervisor.steps + 1,
+            epoch=self.supervisor.epoch,
+            position=index + 1,
+            raw_loss=self.supervisor.ranks.mean(self._loss),
+            lr=None if self._lr is None else float(self._lr),
+            rows=self._rows,
+            weight=self._weight,
+            ends_epoch=ends_epoch,
+        )
+        self._loss, self._rows, self._weight = None, 0, 0.0
+        if self.supervisor.step(report, settle=False):
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.supervisor.stop("a Lightning callback or module asked to stop")
+        self.supervisor.finish()
+
+    def _total_steps(self) -> int | None:
+        spec, batches = self.config.trainer, self.feed.split.batch_count(self.feed.plan)
+        limits = [spec.max_steps]
+        if spec.epoch_limit and batches is not None:
+            limits.append(spec.epoch_limit * -(-batches // self.trainer.accumulate_grad_batches))
+        return min(filter(None, limits), default=None)
+
+    def _evaluating(self) -> ExitStack:
+        stack = ExitStack()
+        for optimizer in self.trainer.optimizers:
+            stack.enter_context(evaluating(optimizer))
+        return stack
+
+    def _on_evaluation(self, report: EvalReport) -> None:
+        spec, _, objective = self.config.objective.partition("/")
+        if report.spec == spec and isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(report.metrics[objective])
+        for metric, value in report.metrics.items():  # For users' callbacks to monitor.
+            self.trainer.callback_metrics[f"{report.spec}/{metric}"] = torch.tensor(value)
+
+    def _stateful(self) -> dict[str, Any]:
+        trainer = self.trainer
+        parts = {f"optimizer {i}": optimizer for i, optimizer in enumerate(trainer.optimizers)}
+        return {
+            **({} if self.scheduler is None else {"scheduler": self.scheduler}),
+            **{f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)},
+            **parts,
+            "precision": trainer.precision_plugin,
+            **{c.state_key: c for c in trainer.callbacks if c is not self},  # type: ignore[attr-defined]
+        }
+
+    def _state(self) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        self.trainer.lightning_module.on_save_checkpoint(own)
+        return {
+            "global_step": self.trainer.global_step,
+            "parts": {name: part.state_dict() for name, part in self._stateful().items()},
+            "module": own,
+            "callback_metrics": dict(self.trainer.callback_metrics),
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            if state := saved["parts"].get(name):
+                part.load_state_dict(state)
+        for optimizer in self.trainer.optimizers:
+            reshard_state(optimizer)
+        if saved["module"]:
+            self.trainer.lightning_module.on_load_checkpoint(saved["module"])
+        self.trainer.callback_metrics.update(saved["callback_metrics"])

@@ -1,0 +1,39 @@
+"""What this process may use, and how it was started. Imports nothing heavy."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+
+
+def allowed_cores() -> int:
+    """The cores within this process's affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for files in _CPU_QUOTAS:
+        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def die_with_parent(parent: int | None = None) -> None:
+    """Has Linux kill this process when its parent dies, even by kill -9."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if parent is not None and os.getppid() != parent:
+        os._exit(1)
+
+
+def launched_ranks() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as torchrun or srun gave them."""
+    for rank, size in [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]:
+        if rank in os.environ and size in os.environ:
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1

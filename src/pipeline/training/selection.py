@@ -1,0 +1,71 @@
+"""Keeps the weights that were best on the objective, and on each spec that exports."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from pipeline.config.settings import TRAINING_LOSS, Config
+from pipeline.errors import UserError, suggest
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.plugin.monitor import EvalReport
+from pipeline.record.folder import RunFolder
+from pipeline.record.tensors import write_weights
+from pipeline.training.ranks import whole
+
+
+def direction_of(
+    key: str, config: Config, evaluators: Mapping[str, Evaluator]
+) -> Literal["min", "max"]:
+    spec, _, metric = key.partition("/")
+    if key == config.objective and config.direction:
+        return config.direction
+    if key == TRAINING_LOSS:
+        return "min"
+    if spec not in evaluators:
+        raise UserError(f"'{key}' is never computed, because '{spec}' has no rows.")
+    return evaluators[spec].direction(metric)
+
+
+def further_exports(config: Config) -> list[str]:
+    """The specs, other than the objective's, whose best weights are exported."""
+    own = config.objective.partition("/")[0]
+    return [name for name, spec in config.eval.items() if spec.export and name != own]
+
+
+def copy_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    weights = whole(model.state_dict())
+    return {name: value.detach().to("cpu", copy=True) for name, value in weights.items()}
+
+
+class Selection:
+    def __init__(self, config: Config, evaluators: Mapping[str, Evaluator]) -> None:
+        self.best: dict[str, dict[str, Any]] = {}
+        """By spec: the step, the value and the weights."""
+        self.spec, _, self._metric = config.objective.partition("/")
+        self._sign = 1 if direction_of(config.objective, config, evaluators) == "min" else -1
+        self._others = [name for name in further_exports(config) if name in evaluators]
+
+    def consider(self, report: EvalReport, model: torch.nn.Module) -> None:
+        if report.spec != self.spec and report.spec not in self._others:
+            return
+        if self._metric in report.metrics:
+            value = self._sign * report.metrics[self._metric]
+        elif report.spec == self.spec:
+            hint = suggest(self._metric, report.metrics, f"{self.spec}/")
+            raise UserError(f"objective: '{self.spec}' has no metric '{self._metric}'. {hint}")
+        else:
+            value = report.metrics["loss"]
+        if not math.isnan(value) and value < self.best.get(report.spec, {}).get("value", math.inf):
+            weights = copy_weights(model)
+            self.best[report.spec] = {"step": report.step, "value": value, "weights": weights}
+
+    def missing(self) -> list[str]:
+        """The specs with no best weights yet, for which the latest must stand in."""
+        return [name for name in [self.spec, *self._others] if name not in self.best]
+
+    def write(self, folder: RunFolder, latest: Mapping[str, torch.Tensor]) -> None:
+        for name in [self.spec, *self._others]:
+            weights = self.best[name]["weights"] if name in self.best else latest
+            write_weights(folder.weights_file(None if name == self.spec else name), weights)

@@ -1,0 +1,237 @@
+"""All that happens around a trainer's updates: monitors, evaluations, limits and checkpoints."""
+
+import copy
+import functools
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from pipeline.config.settings import TRAINING_LOSS, Config
+from pipeline.data.randomness import get_random_state, isolated_randomness, set_random_state
+from pipeline.errors import Interrupted
+from pipeline.evaluation.evaluator import Evaluator
+from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
+from pipeline.record.checkpoints import Checkpoint, write_checkpoint
+from pipeline.record.folder import RunFolder
+from pipeline.record.journal import Journal
+from pipeline.training.losses import Losses
+from pipeline.training.ranks import Ranks, whole
+from pipeline.training.selection import Selection, copy_weights, direction_of
+from pipeline.training.signals import Signals
+
+
+class Supervisor:
+    """A trainer calls `start`, then `step` after each update until it returns True."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        model: torch.nn.Module,
+        evaluators: Mapping[str, Evaluator],
+        monitors: Mapping[str, MonitorSpec],
+        checkpoint: Checkpoint | None,
+        signals: Signals,
+    ) -> None:
+        saved = self._saved = checkpoint or {}
+        self.steps: int = saved.get("step", 0)
+        self.epoch: int = saved.get("epoch", 0)
+        self.position: int = saved.get("position", 0)
+        """Where the next batch lies. On a resume, the trainer goes on from here."""
+        self.resumed: dict[str, Any] | None = saved.get("trainer")
+        """On a resume, what the trainer's `state` returned. The weights are loaded already."""
+        self.direction = direction_of(config.objective, config, evaluators)
+        self.ranks = Ranks()
+        self.signals = signals
+
+        self._folder, self._config, self._model = folder, config, model
+        self._evaluators = {name: e for name, e in evaluators.items() if not e.spec.held_out}
+        self._monitor_specs = monitors
+        self._monitors: dict[str, Monitor] = {}
+        self._journal: Journal | None = None
+        self._losses = Losses(saved.get("losses"))
+        self._selection = Selection(config, evaluators)
+        self._selection.best = saved.get("best", {})
+        self._last: StepReport | None = None
+        self._stopped: dict[str, str] | None = None
+        self._stopping = self._save_due = self._finished = False
+        self._signal = 0
+
+    def start(
+        self,
+        *,
+        total_steps: int | None = None,
+        state: Callable[[], dict[str, Any]] = dict,
+        evaluating: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        on_evaluation: Callable[[EvalReport], None] | None = None,
+    ) -> None:
+        """`state` gives what the trainer needs for an exact resume. `evaluating` is entered
+        whenever the model's weights are scored or kept."""
+        self._trainer_state, self._evaluating, self._notify = state, evaluating, on_evaluation
+        if self.ranks.rank == 0:
+            self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
+            for name, spec in self._monitor_specs.items():
+                self._start_monitor(name, spec, total_steps)
+        if self.ranks.rank < len(self._saved.get("random", [])):
+            set_random_state(self._saved["random"][self.ranks.rank])
+        self._saved_at = time.monotonic()
+        self._began = self._saved_at - self._saved.get("seconds", 0.0)
+        self._saved = {}
+
+    def step(self, report: StepReport, *, settle: bool = True) -> bool:
+        """Returns whether to stop. With `settle=False`, call `settle` before the next update."""
+        self._last, self.steps = report, report.step
+        self.epoch = report.epoch + report.ends_epoch
+        self.position = 0 if report.ends_epoch else report.position
+        self._losses.add(report)
+        for monitor in self._monitors.values():
+            monitor.on_step(report)
+        if report.step % self._config.tracking.log_every_n_steps == 0:
+            self._log_loss(report)
+        if report.ends_epoch:
+            self._report_epoch_loss(report)
+        for name in self._evaluators:
+            if self._is_due(name, report):
+                self._evaluate(name, report)
+        self._decide()
+        if settle:
+            self.settle()
+        return self._stopping
+
+    def settle(self) -> None:
+        """Saves a checkpoint if one is due, and raises if a signal has come."""
+        if self._stopping or not (self._save_due or self._signal):
+            return
+        self._save_due = False
+        self._save(self._snapshot())
+        if self._signal:
+            raise Interrupted(self._signal)
+
+    def stop(self, reason: str, by: str = "trainer") -> None:
+        """Ends training at the next `step`. The first reason given is the one recorded."""
+        self._stopped = self._stopped or {"by": by, "reason": reason}
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Records metrics at the latest step."""
+        if self._journal and metrics:
+            self._journal.log(self.steps, metrics)
+
+    def finish(self) -> None:
+        """Scores the last weights and stores the kept ones. The run calls it if `fit` did not."""
+        if self._finished:
+            return
+        self._finished, self._notify = True, None
+        self.stop("the trainer ended")
+        self._losses.require_finite()
+        # From before the closing figures, so that a raised limit goes on as if never stopped.
+        checkpoint = self._snapshot()
+        if last := self._last:
+            self._log_loss(last)
+            self._report_epoch_loss(last)
+            for name in self._evaluators:
+                if not self._is_due(name, last):
+                    self._evaluate(name, last)
+        reports = {name: monitor.on_end() for name, monitor in self._monitors.items()}
+        summaries = {name: dict(report) for name, report in reports.items() if report}
+        checkpoint["closed_journal"] = self._journal.sync() if self._journal else 0
+        self._save(checkpoint, stopped=self._stopped, monitors=summaries)
+
+    def close(self) -> None:
+        for monitor in self._monitors.values():
+            monitor.close()
+        if self._journal:
+            self._journal.close()
+
+    def _start_monitor(self, name: str, spec: MonitorSpec, total_steps: int | None) -> None:
+        context = MonitorContext(
+            path=self._folder.path,
+            config=self._config,
+            model=self._model,
+            total_steps=total_steps,
+            log=self.log,
+            stop=functools.partial(self.stop, by=name),
+            direction=lambda key: direction_of(key, self._config, self._evaluators),
+        )
+        monitor = self._monitors[name] = spec.build(context)
+        if name in self._saved.get("monitors", {}):
+            monitor.load_state_dict(self._saved["monitors"][name])
+        monitor.on_start(self.steps)
+
+    def _log_loss(self, report: StepReport) -> None:
+        if (mean := self._losses.take_mean("window")) is not None:
+            self.log({TRAINING_LOSS: mean} | ({} if report.lr is None else {"train/lr": report.lr}))
+
+    def _report_epoch_loss(self, report: StepReport) -> None:
+        if (mean := self._losses.take_mean("epoch")) is not None:
+            self._epoch_loss = mean
+            self._announce(EvalReport("train", report.step, report.epoch, {"loss": mean}))
+
+    def _is_due(self, name: str, report: StepReport) -> bool:
+        every = self._evaluators[name].spec.every_n_steps
+        return report.step % every == 0 if every else report.ends_epoch
+
+    def _evaluate(self, name: str, step: StepReport) -> None:
+        with isolated_randomness(0), self._evaluating():
+            forward = self.ranks.share_forward(self._model)
+            scores = self._evaluators[name].score(self._model, forward=forward)
+            # The first rank's figures decide, should the ranks' differ in a last digit.
+            scores = {key: v for key, v in self.ranks.gather(scores)[0].items() if key != "rows"}
+            report = EvalReport(name, step.step, step.epoch, scores)
+            self._selection.consider(report, self._model)
+        self.log({f"{name}/{metric}": value for metric, value in scores.items()})
+        self._announce(report)
+
+    def _announce(self, report: EvalReport) -> None:
+        for monitor in self._monitors.values():
+            monitor.on_evaluation(report)
+        if self._notify:
+            self._notify(report)
+
+    def _decide(self) -> None:
+        trainer, options = self._config.trainer, self._config.checkpoint
+        if trainer.max_steps and self.steps >= trainer.max_steps:
+            self.stop(f"reached {trainer.max_steps} steps", by="max_steps")
+        if (epochs := trainer.epoch_limit) and self.epoch >= epochs:
+            self.stop(f"reached {epochs} epochs", by="max_epochs")
+        due = bool(options.every_n_steps and self.steps % options.every_n_steps == 0) or bool(
+            options.every_seconds and time.monotonic() - self._saved_at >= options.every_seconds
+        )
+        flags = self.ranks.highest(self._stopped is not None, due, self.signals.received)
+        self._stopping, self._save_due, self._signal = bool(flags[0]), bool(flags[1]), flags[2]
+
+    def _snapshot(self) -> Checkpoint:
+        return {
+            "step": self.steps,
+            "epoch": self.epoch,
+            "position": self.position,
+            "seconds": time.monotonic() - self._began,
+            "model": whole(self._model.state_dict()),
+            "trainer": whole(self._trainer_state()),
+            "random": self.ranks.gather(get_random_state()),
+            "losses": self._losses.state_dict(),
+            "best": dict(self._selection.best),
+            "monitors": {n: copy.deepcopy(m.state_dict()) for n, m in self._monitors.items()},
+            "journal": self._journal.sync() if self._journal else 0,
+        }
+
+    def _save(self, checkpoint: Checkpoint, **outcome: Any) -> None:
+        """The checkpoint goes last: whatever it implies is on disk before it is."""
+        latest = {}
+        if self._selection.missing():
+            with self._evaluating():
+                latest = copy_weights(self._model)
+        if self.ranks.rank == 0:
+            self._selection.write(self._folder, latest)
+            if outcome and self._config.objective == TRAINING_LOSS and self._last:
+                outcome["objective"] = self._epoch_loss
+            self._folder.update(
+                steps=self.steps,
+                best_step=self._selection.best.get(self._selection.spec, checkpoint)["step"],
+                training_seconds=round(checkpoint["seconds"], 3),
+                **outcome,
+            )
+            write_checkpoint(self._folder, checkpoint, self._config.checkpoint.keep)
+        self._saved_at = time.monotonic()
