@@ -56,7 +56,7 @@ def store_configs(registry: Registry, overlays: list[str]) -> None:
         for name, component in registry.components[kind].items():
             node = spec_node(name, component.spec)
             if implied := component.spec.implies:
-                node["defaults"] = [{f"override /{k}": choice} for k, choice in implied.items()]
+                node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
             package = f"{kind}.{name}" if kind in LIST_KINDS else None
             store.store(name, node, group=kind, package=package, provider="pipeline")
     for (group, name), (target, options) in CHOICES.items():
