@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pipeline.config.settings import Config
-from pipeline.console import short_path
+from pipeline.console import say, short_path
 from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext
 from pipeline.plugin.model import ModelSpec
@@ -23,6 +23,20 @@ def data_context(config: Config) -> DataContext:
     source = config.model.init_from
     run = None if source is None else _source_run(source)
     return DataContext(run.read_schema(), config.model.new_head) if run else DataContext()
+
+
+def pin_source(config: Config) -> Config:
+    """Replaces `latest`, a run ID or a sweep with the folder that it means now, for the record."""
+    source = config.model.init_from
+    if (
+        source is None
+        or (run := _source_run(source)) is None
+        or run.path == Path(source).absolute()
+    ):
+        return config
+    say(f"model.init_from={source} is {run}")
+    model = config.model.model_copy(update={"init_from": short_path(run.path)})
+    return config.model_copy(update={"model": model})
 
 
 def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> None:
@@ -63,7 +77,8 @@ def _source_run(source: str) -> RunFolder | None:
     if source.endswith(".safetensors"):
         raise UserError(f"model.init_from: there is no file '{source}'.")
     try:
-        run = find_run(source)
+        # Otherwise `latest` could be the very sweep that asks.
+        run = find_run(source, ended=True)
     except UserError as error:
         raise UserError(f"model.init_from: {error}") from error
     if not run.weights_file().is_file():

@@ -23,14 +23,15 @@ def run_folders(root: Path) -> Iterator[RunFolder]:
             yield from run_folders(child)
 
 
-def find_folder(name: str | Path) -> Path:
-    """The folder of a run, a sweep or a comparison."""
+def find_folder(name: str | Path, *, ended: bool = False) -> Path:
+    """A run, a sweep or a comparison. With `ended`, `latest` passes over those still running."""
     path = Path(name).expanduser()
     for candidate in (path, RUNS / path):
         if _is_ours(candidate):
             return candidate
     if str(name) == "latest":
         found = [child for child in RUNS.glob("*") if _is_ours(child)]
+        found = [child for child in found if not (ended and _is_running(child))]
         if not found:
             raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
         return max(found, key=_started_at)
@@ -42,9 +43,9 @@ def find_folder(name: str | Path) -> Path:
     raise UserError(f"'{name}' is not a run. Give a run folder, an MLflow run ID or `latest`.")
 
 
-def find_run(name: str | Path) -> RunFolder:
+def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
     """A single run. A sweep stands for its winner."""
-    path = find_folder(name)
+    path = find_folder(name, ended=ended)
     if (path / SWEEP_FILE).is_file():
         winner = json.loads((path / SWEEP_FILE).read_bytes()).get("winner")
         if not winner:
@@ -59,8 +60,19 @@ def _is_ours(path: Path) -> bool:
     return any((path / marker).is_file() for marker in _MARKERS)
 
 
+def _marker(path: Path) -> Path:
+    return next(path / name for name in _MARKERS if (path / name).is_file())
+
+
+def _is_running(path: Path) -> bool:
+    try:
+        return bool(json.loads(_marker(path).read_bytes())["status"] == "running")
+    except (ValueError, KeyError, TypeError):
+        return False
+
+
 def _started_at(path: Path) -> float:
-    marker = next(path / name for name in _MARKERS if (path / name).is_file())
+    marker = _marker(path)
     try:
         return float(json.loads(marker.read_bytes())["started_at"])
     except (ValueError, KeyError, TypeError):

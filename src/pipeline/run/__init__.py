@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.config.settings import Config
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.models.warm_start import pin_source
 from pipeline.plugin.data import Data, DataContext
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.record.checkpoints import read_checkpoint
@@ -35,7 +36,7 @@ def train(
     export: bool = True,
 ) -> Result:
     """Starts a new run. Mistakes in the config or the data are found before the run exists."""
-    folder = RunFolder(path)
+    folder, config = RunFolder(path), pin_source(config)
     with threads(config):
         parts = build(config, data or load_data(config))
         if is_follower(config):
