@@ -20,11 +20,12 @@ FILES = {
     "x_test": "t10k-images-idx3-ubyte.gz",
     "y_test": "t10k-labels-idx1-ubyte.gz",
 }
+# Of the unpacked files, since mirrors pack them differently.
 SHA256 = {
-    "x": "b0564c3eedabfbf835052cff8503ea422014ce006caf5b757f851416ee8300c7",
-    "y": "0ae29f65d86684f32d1b9c85147786c547b9c6aebcaf235f0400a0cce308b056",
-    "x_test": "cc1d090a38ace84dfa1aa66e3ada7c336ef481a96936906477e6dd344da56eaa",
-    "y_test": "8d3605d196f4be44669e46906da9733c8131fef761fdbfec72c424d5222f1a05",
+    "x": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+    "y": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+    "x_test": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+    "y_test": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
 # Debian's and Ubuntu's package dataset-fashion-mnist.
 SYSTEM_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -68,9 +69,10 @@ def _download(url: str, file: Path, sha256: str) -> None:
     try:
         with urlopen(url, timeout=30) as response:
             content = response.read()
-    except (OSError, ValueError, HTTPException) as error:
+        unpacked = gzip.decompress(content)
+    except (OSError, EOFError, ValueError, HTTPException, zlib.error) as error:
         raise UserError(f"Cannot download {url}: {error}. {fix}") from error
-    if hashlib.sha256(content).hexdigest() != sha256:
+    if hashlib.sha256(unpacked).hexdigest() != sha256:
         raise UserError(f"The download of {url} has the wrong checksum. {fix}")
     file.parent.mkdir(parents=True, exist_ok=True)
     # Trials may download at the same time.

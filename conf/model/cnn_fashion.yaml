@@ -1,0 +1,3 @@
+defaults: [cnn]
+
+channels: [16, 32]

@@ -1,0 +1,4 @@
+defaults: [adamw]
+
+lr: 0.01
+weight_decay: 0.05

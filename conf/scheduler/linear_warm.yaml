@@ -1,0 +1,3 @@
+defaults: [linear]
+
+warmup_steps: 50
