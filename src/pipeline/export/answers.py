@@ -88,7 +88,3 @@ def to_feeds(schema: Schema, rows: Any) -> Arrays:
 
         return onnx_feeds(schema, rows)
     return {"input": np.asarray(rows, schema.input_dtype)}
-
-
-def target_names(schema: Schema) -> list[str]:
-    return []

@@ -17,9 +17,10 @@ from mlflow.models import ModelSignature, infer_signature
 from mlflow.types.schema import AnyType, ColSpec
 from mlflow.types.schema import Schema as Columns
 
+from pipeline.data.table.columns import Preprocessing
 from pipeline.errors import RunError
 from pipeline.export import onnx_graph, standalone, torch_program
-from pipeline.export.answers import Answering, target_names, to_feeds
+from pipeline.export.answers import Answering, to_feeds
 from pipeline.export.conversion import quiet
 from pipeline.export.verify import require_sample, verify
 from pipeline.plugin.exporter import ExportContext, Reloaded
@@ -34,6 +35,7 @@ def write(context: ExportContext) -> Path:
         data.mkdir()
         packages = ["mlflow", "numpy", "pandas", *_write_network(context, data)]
         about = _about(context)
+        kinds = {column["name"]: column["kind"] for column in about["columns"]}
         (data / standalone.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
         # Named by its content, so that models from two releases can share a process.
         source = Path(standalone.__file__).read_bytes()
@@ -42,9 +44,9 @@ def write(context: ExportContext) -> Path:
         example = _as_input(schema, context.sample[:1])
         with _contained():
             signature = infer_signature(example, standalone.ServedModel(data).predict(example))
-            if about["columns"]:
+            if kinds:
                 # `double` refuses integers, `long` gaps, and `string` a column that is all gaps.
-                columns = Columns([ColSpec(AnyType(), name) for name in about["columns"]])
+                columns = Columns([ColSpec(AnyType(), name) for name in kinds])
                 signature = ModelSignature(columns, signature.outputs)
             mlflow.pyfunc.save_model(
                 path,
@@ -55,7 +57,7 @@ def write(context: ExportContext) -> Path:
                 input_example=example,
                 # Without a local tag such as +cpu, which an index would not have.
                 pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in packages],
-                metadata={"columns": about["columns"]} if about["columns"] else None,
+                metadata={"columns": kinds} if kinds else None,
             )
     return path
 
@@ -88,18 +90,18 @@ def _write_network(context: ExportContext, folder: Path) -> list[str]:
 
 
 def _about(context: ExportContext) -> dict[str, Any]:
-    schema, columns = context.schema, {}
-    if schema.form == "table":
-        from pipeline.data.table.encode import input_columns
-
-        columns = input_columns(schema)
+    schema = context.schema
     outputs = context.model(context.inputs[:2])
-    return {
-        "columns": columns,
+    about: dict[str, Any] = {
+        "columns": [],
         "labels": schema.labels,
-        "targets": target_names(schema),
         "answers_in_columns": Answering(context.model, schema).fits_task(outputs),
     }
+    if schema.form == "table":
+        column_keys = {"__all__": {"name", "kind", "lenient", "date_format"}}
+        keys = {"columns": column_keys, "notation": True}
+        about |= Preprocessing.of(schema).model_dump(include=keys)
+    return about
 
 
 def _as_input(schema: Schema, rows: Any) -> Any:

@@ -3,7 +3,9 @@ that model's requirements, and nothing from this package."""
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,7 @@ def with_text_labels(answers: Arrays, labels: Sequence[object]) -> Arrays:
     return answers
 
 
-def answer_columns(answers: Arrays, labels: Sequence[object], targets: Sequence[str]) -> Arrays:
+def answer_columns(answers: Arrays, labels: Sequence[object]) -> Arrays:
     """One value per row in each column."""
     if "probabilities" in answers:
         chances = zip(labels, answers["probabilities"].T, strict=True)
@@ -78,8 +80,7 @@ def answer_columns(answers: Arrays, labels: Sequence[object], targets: Sequence[
             columns[name] = values
         elif name != "logits":
             flat = values.reshape(len(values), np.prod(values.shape[1:])).T
-            suffixes = targets if len(targets) == len(flat) else range(len(flat))
-            columns |= {f"{name}_{suffix}": v for suffix, v in zip(suffixes, flat, strict=True)}
+            columns |= {f"{name}_{index}": column for index, column in enumerate(flat)}
     return columns
 
 
@@ -98,18 +99,53 @@ class ServedModel:
         import pandas as pd
 
         if columns := self.about["columns"]:
-            feeds = {name: _feed(model_input[name], kind) for name, kind in columns.items()}
+            notation = self.about["notation"]
+            feeds = {c["name"]: _feed(model_input[c["name"]], c | notation) for c in columns}
         else:
             feeds = {"input": np.asarray(model_input)}
         answers = self.model(feeds)
         if not self.about["answers_in_columns"]:
             return answers
-        table = answer_columns(answers, self.about["labels"], self.about["targets"])
+        table = answer_columns(answers, self.about["labels"])
         return pd.DataFrame(table, index=model_input.index if columns else None)
 
 
-def _feed(column: Any, kind: str) -> NDArray[Any]:
-    raise NotImplementedError
+def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
+    """A pandas column of any type, as float32 with NaN for a gap or as text with ""."""
+    if column["kind"] == "number" and cells.dtype.kind in "biuf":
+        return np.asarray(cells.to_numpy(np.float32, na_value=np.nan))
+    codes, distinct = cells.factorize()  # A gap has the code -1.
+    if column["kind"] == "number":
+        values = np.array([*(_number(cell, column) for cell in distinct), np.nan], np.float32)
+    else:
+        values = np.array([*(_text(cell, column) for cell in distinct), ""], object)
+    return np.asarray(values[codes])
+
+
+def _number(cell: Any, column: dict[str, Any]) -> float:
+    if not isinstance(cell, str):
+        return float(cell)
+    text = cell.strip()
+    if text in column["missing"] or (column["lenient"] and not re.search(r"\d", text)):
+        return np.nan
+    # Where the training file had decimal commas, 1.234 may be over a thousand.
+    fraction = r"(\.\d*)?" if column["decimal"] in (None, "point") else ""
+    if not re.fullmatch(rf"[+-]?\d+{fraction}([eE][+-]?\d+)?", text):
+        raise ValueError(f"The column {column['name']!r} holds {cell!r}. Give it as a number.")
+    return float(text)
+
+
+def _text(cell: Any, column: dict[str, Any]) -> str:
+    import pandas as pd
+
+    if isinstance(cell, date):
+        return cell.isoformat()
+    is_float = isinstance(cell, float | np.floating)
+    text = np.format_float_positional(cell, trim="-") if is_float else str(cell).strip()
+    if form := column["date_format"]:
+        moment = pd.to_datetime(text, format=form, utc=True, errors="coerce")
+        return text if moment is pd.NaT else str(moment.isoformat())
+    return text
 
 
 def _load_pyfunc(path: str) -> ServedModel:

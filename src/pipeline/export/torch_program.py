@@ -26,8 +26,10 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
         "It needs a `forward` that takes one batch of any size and does not branch on its values. "
         "Change the model, or set exporter=[]; `pipeline predict` works without exports.",
     ):
+        model = Answering(context.model, context.schema).eval()
+        model(example)  # Lazy layers settle on their first call.
         program = torch.export.export(
-            Answering(context.model, context.schema).eval(),
+            model,
             (example,),
             dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
             strict=False,

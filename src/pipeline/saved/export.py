@@ -36,7 +36,8 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
                 exports = folder.read_result().exports
                 folder.update(exports=exports | {name: exports.get(name, {}) | paths})
     if written:
-        tracking.update(folder, config.tracking)
+        asked = {key: dict(spec).get("register_as") for key, spec in config.exporter.items()}
+        tracking.update(folder, config.tracking, {key: to for key, to in asked.items() if to})
     if failures:
         raise RunError("\n".join(failures))
     return written

@@ -1,0 +1,70 @@
+"""`pipeline predict`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.cli.arguments import RUN_HELP, command_parser
+from pipeline.console import say, terminal
+from pipeline.errors import UserError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+EXAMPLES = """\
+  pipeline predict latest new.csv -o predictions.csv
+  pipeline predict latest photos/ -o predictions.parquet"""
+
+
+def main(argv: list[str]) -> None:
+    parser = command_parser("predict", EXAMPLES)
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    parser.add_argument(
+        "input",
+        metavar="INPUT",
+        help="a table, an .npy or .npz file, an image or a folder of them, or lines of text",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="a .csv, .tsv, .parquet or .jsonl file"
+    )
+    arguments = parser.parse_args(argv)
+    source, output = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
+
+    from pipeline.record.locate import find_run
+    from pipeline.saved.output import check_output, write_predictions
+
+    folder = find_run(arguments.run)
+    check_output(output, source)
+    if not source.exists():
+        raise UserError(f"There is no file '{source}'.")
+
+    from rich import progress
+
+    from pipeline.saved.inputs import expected_rows
+    from pipeline.saved.predict import Predictor
+
+    predictor = Predictor(folder)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        "{task.completed:,.0f} rows",
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=terminal(),
+        transient=True,
+        disable=not sys.stdout.isatty(),
+    )
+    total = None if bar.disable else expected_rows(source, predictor.schema)
+    task = bar.add_task("", total=total)
+
+    def counted() -> Iterator[pa.Table]:
+        for table in predictor.tables(source):
+            yield table
+            bar.advance(task, len(table))
+
+    with bar:
+        write_predictions(output, counted())
+    rows = int(bar.tasks[0].completed)
+    say(f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {output}")

@@ -1,0 +1,109 @@
+"""Scores a stored run. Its training record stays as it is."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.config.settings import Config
+from pipeline.console import warn
+from pipeline.data.arrays.specs import Arrays
+from pipeline.errors import UserError
+from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.schema import Schema
+from pipeline.record.files import without_credentials, write_text
+from pipeline.record.folder import RunFolder
+from pipeline.saved.config import Absent, override_key, read_config
+
+SCORES_FILE = "evaluations.jsonl"
+Scores = dict[str, dict[str, float]]
+
+
+def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
+    config = read_config(folder, overrides, ("eval", "data"))
+    if not config.eval:
+        raise UserError(f"{folder} has no eval spec. Add one with +eval.NAME.path=FILE.")
+    for spec in config.eval.values():
+        spec.check(config)
+
+    from pipeline.evaluation.own_steps import evaluators_for
+    from pipeline.models.loss import build_loss
+    from pipeline.saved.network import rebuild_or_stand_in
+
+    model = rebuild_or_stand_in(folder, config)
+    schema = folder.read_schema()
+    config, data = _what_can_be_scored(folder, config, schema, list(map(override_key, overrides)))
+    evaluators = evaluators_for(config, data, model, build_loss(config.model, schema))
+    if not evaluators:
+        raise UserError(f"{folder} has no rows to score. Add some with +eval.NAME.path=FILE.")
+    return {name: evaluator.score(model) for name, evaluator in evaluators.items()}
+
+
+def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> Path | None:
+    """Adds a line to the folder's file of scores, unless the folder is read-only."""
+    metrics = {
+        name: {key: value if math.isfinite(value) else None for key, value in values.items()}
+        for name, values in scores.items()
+    }
+    fields = {"time": round(time.time(), 3), "overrides": list(overrides), "metrics": metrics}
+    path = folder.path / SCORES_FILE
+    try:
+        with FileLock(folder.path / ".evaluations.lock"):
+            earlier = path.read_text(encoding="utf-8") if path.exists() else ""
+            write_text(path, f"{earlier}{without_credentials(json.dumps(fields))}\n")
+    except OSError as error:
+        warn(f"the scores were not kept in {folder}: {error.strerror}.")
+        return None
+    return path
+
+
+def _what_can_be_scored(
+    folder: RunFolder, config: Config, schema: Schema, typed: list[str]
+) -> tuple[Config, Data]:
+    """Leaves out, with a warning, the specs whose rows are gone and that the user did not name."""
+    data = Data(schema, {}, "", None)
+    problems = {}
+    if on_splits := [name for name, spec in config.eval.items() if spec.path is None]:
+        try:
+            data = _training_data(folder, config, schema, any(k.startswith("data") for k in typed))
+        except UserError as error:
+            problems = dict.fromkeys(on_splits, str(error))
+    for name, spec in config.eval.items():
+        if isinstance(spec, Absent):
+            problems[name] = spec.why_absent
+        elif spec.path is not None and not Path(spec.path).exists():
+            problems[name] = f"There is no file '{spec.path}'. Set eval.{name}.path to its place."
+    kept = {name: spec for name, spec in config.eval.items() if name not in problems}
+    for name, problem in problems.items():
+        if not kept or any(f"{key}.".startswith(f"eval.{name}.") for key in typed):
+            raise UserError(f"eval.{name}: {problem}")
+    for problem in dict.fromkeys(problems.values()):
+        names = [name for name in problems if problems[name] == problem]
+        warn(f"skipped {' and '.join(names)}. {problem.splitlines()[0]}")
+    source = config.data
+    if isinstance(source, Absent) and schema.form in ("array", "image"):
+        source = Arrays(path="", batch_size=source.batch_size)  # Reads further .npz files.
+    return config.model_copy(update={"eval": kept, "data": source}), data
+
+
+def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
+    other_rows = "score other rows with +eval.NAME.path=FILE"
+    try:
+        data = config.data.load(DataContext(schema))
+    except UserError as error:
+        moved = "If it has moved, set data.path; or" if "path" in dict(config.data) else "Or"
+        raise UserError(
+            f"The run's data cannot be loaded: {error}\n{moved} {other_rows}."
+        ) from error
+    if folder.read_result().data_fingerprint not in ("", data.fingerprint):
+        problem = (
+            "The data differs from what the run was trained on, "
+            "so its splits may hold rows that the model has seen."
+        )
+        if not was_changed:
+            raise UserError(f"{problem}\nRestore it, or {other_rows}.")
+        warn(f"t{problem[1:]}")
+    return data

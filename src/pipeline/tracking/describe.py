@@ -1,0 +1,83 @@
+"""A folder's params, tags and summary, fitted to MLflow's limits without loss or collision."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.config.settings import flatten
+from pipeline.tracking import provenance
+from pipeline.tracking.subject import Subject
+
+MAX_KEY = 250
+MAX_VALUE = 6000
+TAGGED_PACKAGES = ("experiment-pipeline", "torch", "pytorch-lightning", "hydra-core", "mlflow")
+
+
+def legal_key(name: str) -> str:
+    """`MAP@k` becomes `MAP_k-` and a digest of the name, which keeps it apart from `MAP#k`."""
+    parts = re.sub(r"[^\w./ -]", "_", name).split("/")
+    legal = re.sub(r"^\.\.", "_", "/".join(p if p.strip(".") else "_" for p in parts))
+    if legal == name and len(name) <= MAX_KEY:
+        return name
+    return f"{legal[: MAX_KEY - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def fitted(values: Mapping[str, object]) -> dict[str, str]:
+    """A long value goes on in KEY.part2, KEY.part3 and so on."""
+    pieces = {}
+    for key, value in values.items():
+        text = str(value)
+        for part, start in enumerate(range(0, len(text) or 1, MAX_VALUE), 1):
+            name = key if part == 1 else f"{key}.part{part}"
+            pieces[legal_key(name)] = text[start : start + MAX_VALUE]
+    return pieces
+
+
+def params(subject: Subject) -> dict[str, str]:
+    """The settings that the run began with, even if it is first sent after a resume."""
+    record = subject.record()
+    if subject.is_group:
+        typed = (text.partition("=") for text in record.get("overrides", []))
+        values: dict[str, Any] = {key.lstrip("+"): value for key, _, value in typed}
+    else:
+        values = flatten(subject.folder.read_settings())
+        values |= {change["key"]: change["old"] for change in reversed(record.get("changes", []))}
+    return fitted({key: value for key, value in values.items() if not key.startswith("tracking.")})
+
+
+def tags(subject: Subject) -> dict[str, str]:
+    record, notes, facts = subject.record(), subject.notes(), provenance.read(subject.path)
+    values = {
+        "mlflow.runName": notes.run_name[:MAX_KEY],
+        "mlflow.user": facts.get("user"),
+        "mlflow.source.name": "pipeline",
+        "mlflow.source.type": "LOCAL",
+        "pipeline.key": notes.key,
+        "pipeline.folder": subject.path,
+        "pipeline.status": record.get("status"),
+        "pipeline.objective": record.get("objective_name") or None,
+        "pipeline.stopped": (record.get("stopped") or {}).get("reason"),
+        "pipeline.error": record.get("error"),
+        "pipeline.winner": record.get("winner"),
+        "data.fingerprint": record.get("data_fingerprint") or None,
+        "version.python": facts.get("python"),
+    }
+    for key in ("commit", "branch", "dirty"):
+        values[f"mlflow.source.git.{key}"] = facts.get("git", {}).get(key)
+    values |= {f"version.{name}": facts.get("packages", {}).get(name) for name in TAGGED_PACKAGES}
+    values |= {f"plugin.{name}": origin for name, origin in facts.get("plugins", {}).items()}
+    for change in record.get("changes", []):
+        key = f"changed.{change['key']}"
+        values[key] = f"{values.get(key, change['old'])} -> {change['new']} (step {change['step']})"
+    return fitted({key: value for key, value in (values | notes.tags).items() if value is not None})
+
+
+def summary(record: Mapping[str, Any]) -> dict[str, float]:
+    """The kept weights' figures. MLflow shows a history's last value, which is not theirs."""
+    if record.get("status") not in ("finished", "pruned") and not record.get("winner"):
+        return {}
+    values = {"objective": record.get("objective"), "best/step": record.get("best_step")}
+    for spec, metrics in record.get("metrics", {}).items():
+        values |= {f"best/{spec}/{name}": value for name, value in metrics.items()}
+    return {key: float(value) for key, value in values.items() if value is not None}

@@ -1,0 +1,194 @@
+"""Brings one MLflow run level with its folder. Any call may be cut short and made again."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from filelock import FileLock
+from mlflow import MlflowException
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
+
+from pipeline.record.journal import Entry, read_journal
+from pipeline.tracking import artifacts, describe, store
+from pipeline.tracking.subject import Subject, digest, subjects
+
+STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
+ENTRIES_PER_BATCH = 1000
+
+
+class Sender:
+    def __init__(self, subject: Subject, uri: str) -> None:
+        self.subject = subject
+        self.uri = uri
+        self._is_open = False
+
+    def begin(self) -> None:
+        with self._turn():
+            pass
+
+    def send_journal(self) -> None:
+        with self._turn():
+            self._send_journal()
+
+    def finish(self) -> None:
+        with self._turn(running=False):
+            subject = self.subject
+            if subject.record().get("run_id") != self._run_id:
+                subject.update_record(run_id=self._run_id)
+            record_digest = subject.record_digest()
+            if self._run.info.lifecycle_stage != "deleted":
+                self._deliver()
+            subject.note(settled=record_digest)
+
+    @contextmanager
+    def _turn(self, running: bool = True) -> Iterator[None]:
+        with FileLock(self.subject.path / ".sender.lock"):
+            try:
+                if not self._is_open:
+                    self._open(running)
+                yield
+            except BaseException:
+                # What arrived is unknown, so the next turn asks MLflow.
+                self._is_open = False
+                raise
+
+    def _open(self, running: bool) -> None:
+        subject, notes = self.subject, self.subject.notes()
+        self._client = store.connect(self.uri)
+        self._run = run = self._find() or self._create()
+        self._run_id: str = run.info.run_id
+        self._tags: dict[str, str] = dict(run.data.tags)
+        self._steps: dict[str, set[int]] = {}
+        self._last: tuple[int, Entry] | None = None
+        if (notes.run_id, notes.experiment_id) != (self._run_id, run.info.experiment_id):
+            subject.note(run_id=self._run_id, experiment_id=run.info.experiment_id, delivered={})
+        # A running group writes its own record, and takes the ID from the notes.
+        if not subject.is_group and subject.record().get("run_id") != self._run_id:
+            subject.update_record(run_id=self._run_id)
+        if run.info.lifecycle_stage != "deleted":
+            if running and run.info.status != "RUNNING":
+                self._client.update_run(self._run_id, "RUNNING")
+            self._send_settings()
+        self._is_open = True
+
+    def _find(self) -> Run | None:
+        notes = self.subject.notes()
+        if notes.run_id:
+            try:
+                return self._client.get_run(notes.run_id)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        if not notes.experiment_id:
+            return None
+        experiment = store.experiment_id(self._client, notes.experiment)
+        found = self._client.search_runs([experiment], f"tags.`pipeline.key` = '{notes.key}'")
+        return found[0] if found else None
+
+    def _create(self) -> Run:
+        experiment = store.experiment_id(self._client, self.subject.notes().experiment)
+        tags = describe.tags(self.subject) | self._parent_tag()
+        # From here on the run may exist, whether or not an answer comes.
+        self.subject.note(experiment_id=experiment)
+        started_at = self.subject.record().get("started_at")
+        return self._client.create_run(experiment, _milliseconds(started_at), tags)
+
+    def _parent_tag(self) -> dict[str, str]:
+        parent = self.subject.parent()
+        if parent is None or parent.notes().uri != self.subject.notes().uri:
+            return {}
+        if not parent.notes().run_id:
+            Sender(parent, self.uri).begin()
+        return {"mlflow.parentRunId": str(parent.notes().run_id)}
+
+    def _send_settings(self) -> None:
+        known = self._run.data.params
+        params = [Param(*item) for item in describe.params(self.subject).items()]
+        self._client.log_batch(self._run_id, params=[p for p in params if p.key not in known])
+        self._send_tags(describe.tags(self.subject) | self._parent_tag())
+        record = self.subject.record()
+        has_data = self._run.inputs and self._run.inputs.dataset_inputs
+        if (fingerprint := record.get("data_fingerprint")) and not has_data:
+            source = record.get("data_source") or "data"
+            name = source.rpartition("/")[2][: describe.MAX_KEY] or "data"
+            data = Dataset(name, fingerprint[:32], "local", json.dumps({"uri": source}))
+            context = InputTag("mlflow.data.context", "training")
+            self._client.log_inputs(self._run_id, [DatasetInput(data, [context])])
+
+    def _send_tags(self, tags: dict[str, str]) -> None:
+        changed = [RunTag(*item) for item in tags.items() if item not in self._tags.items()]
+        self._client.log_batch(self._run_id, tags=changed)
+        self._tags |= tags
+
+    def _send_journal(self) -> None:
+        journal = self.subject.folder.journal_file
+        offset = self._resume_offset()
+        entries = read_journal(journal, offset)
+        while batch := list(islice(entries, ENTRIES_PER_BATCH)):
+            self._send_metrics(batch)
+            self._last = (batch[-2].end if len(batch) > 1 else offset, batch[-1])
+            offset = batch[-1].end
+
+    def _resume_offset(self) -> int:
+        """Past the last line sent, unless a resume has since cut the journal back."""
+        if self._last is None:
+            return 0
+        start, last = self._last
+        try:
+            found = next(read_journal(self.subject.folder.journal_file, start), None)
+        except (ValueError, TypeError):
+            return 0
+        return last.end if found and (found.time, found.end) == (last.time, last.end) else 0
+
+    def _send_metrics(self, entries: Iterable[Entry], model_id: str | None = None) -> None:
+        """Sends the (key, step) pairs that MLflow lacks."""
+        metrics, renamed = [], {}
+        for entry in entries:
+            for name, value in entry.metrics.items():
+                if (key := describe.legal_key(name)) != name:
+                    renamed[f"name.{key}"] = name
+                if entry.step not in (steps := self._steps_sent(key)):
+                    steps.add(entry.step)
+                    when = _milliseconds(entry.time)
+                    metrics.append(Metric(key, value, when, entry.step, model_id=model_id))
+        self._send_tags(describe.fitted(renamed))
+        self._client.log_batch(self._run_id, metrics)
+
+    def _steps_sent(self, key: str) -> set[int]:
+        if key not in self._steps:
+            exists = key in self._run.data.metrics
+            history = self._client.get_metric_history(self._run_id, key) if exists else []
+            self._steps[key] = {metric.step for metric in history}
+        return self._steps[key]
+
+    def _deliver(self) -> None:
+        subject, record = self.subject, self.subject.record()
+        journal, delivered = subject.folder.journal_file, subject.notes().delivered
+        if journal.is_file() and delivered.get(journal.name) != (current := digest(journal)):
+            self._send_journal()
+            subject.note(delivered=delivered | {journal.name: current})
+        model_id, refusal = None, None
+        try:
+            artifacts.upload_files(self._client, self._run, subject)
+            model_id = artifacts.log_models(self._client, self._run, subject)
+        except Exception as error:
+            if isinstance(store.cause(error), TimeoutError):
+                raise
+            # An artifact store or a registry that refuses must not leave the run RUNNING.
+            refusal = error
+        ended_at = record.get("ended_at") or time.time()
+        step = sum(1 for _ in subjects(subject.path)) - 1 if subject.is_group else record["steps"]
+        self._send_metrics([Entry(step, ended_at, describe.summary(record), 0)], model_id)
+        self._send_tags(describe.tags(subject))
+        if "pipeline.error" in self._tags and not record.get("error"):
+            self._client.delete_tag(self._run_id, "pipeline.error")
+        status = STATUSES.get(record.get("status", ""), "FAILED")
+        self._client.set_terminated(self._run_id, status, _milliseconds(ended_at))
+        if refusal:
+            raise refusal
+
+
+def _milliseconds(seconds: float | None) -> int:
+    return round((seconds or time.time()) * 1000)
