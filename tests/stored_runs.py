@@ -43,7 +43,9 @@ class StoredRun:
     def outputs(self, x):
         """The network's outputs on raw arrays, by the schema's formula."""
         shape = (-1,) + (1,) * (x.ndim - 2)
-        mean, scale = (np.reshape(v, shape) for v in (self.schema.input_mean, self.schema.input_scale))
+        mean, scale = (
+            np.reshape(v, shape) for v in (self.schema.input_mean, self.schema.input_scale)
+        )
         with torch.no_grad():
             return self.model(torch.tensor((x - mean) / scale, dtype=torch.float32)).numpy()
 

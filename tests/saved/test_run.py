@@ -154,7 +154,7 @@ def test_eval_with_data_that_has_moved_or_changed(cli):
 @pytest.mark.parametrize(
     ("command", "override", "problem"),
     [
-        ("eval", "model.dropout=0.5", "only eval and data can change"),
+        ("eval", "model.dropout=0.5", "Only these can change: eval, data."),
         ("eval", "eval.test.metric=[f1]", "Did you mean 'eval.test.metrics'?"),
         ("eval", "+eval.new.path=absent.npz", "no file 'absent.npz'"),
         ("export", "exporter=[onx]", "Did you mean 'onnx'?"),

@@ -30,7 +30,8 @@ def write(context: ExportContext, folder: Path) -> Path:
 def reload(path: Path, schema: Schema) -> Reloaded:
     with explained("ONNX Runtime cannot load the converted model", _FIX):
         model = OnnxModel(path)
-    return lambda rows, _: model(to_feeds(schema, rows))
+    run = explained("ONNX Runtime cannot run the converted model", _FIX)(model)
+    return lambda rows, _: run(to_feeds(schema, rows))
 
 
 def without_front(path: Path) -> bytes:
@@ -97,9 +98,12 @@ def _prepend(front: onnx.ModelProto, model: onnx.ModelProto) -> None:
     front = compose.add_prefix(front, "front/", rename_inputs=False)
     # Names are unique in a graph, so a column named like an output gets an underscore.
     outputs = {output.name for output in graph.output}
-    renamed = {i.name: f"{i.name}_" for i in front.graph.input if i.name in outputs}
+    taken, renamed = outputs | {value.name for value in front.graph.input}, {}
     for value in front.graph.input:
-        value.name = renamed.get(value.name, value.name)
+        if (column := value.name) in outputs:
+            while value.name in taken:
+                value.name += "_"
+            renamed[column] = value.name
     for node in front.graph.node:
         node.input[:] = [renamed.get(name, name) for name in node.input]
     seam = helper.make_node("Identity", [front.graph.output[0].name], [NETWORK_INPUT])

@@ -32,8 +32,8 @@ class OnnxModel:
         self._outputs = [value.name for value in self._session.get_outputs()]
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
-        # The input for a column that is named like an output has an underscore added.
-        given = {name: feeds[name if name in feeds else name[:-1]] for name in self.inputs}
+        # By position, since the input for a column that is named like an output is renamed.
+        given = dict(zip(self.inputs, feeds.values(), strict=True))
         return dict(zip(self._outputs, self._session.run(None, given), strict=True))
 
 

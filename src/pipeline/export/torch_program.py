@@ -13,6 +13,10 @@ from pipeline.plugin.exporter import ExportContext, Reloaded
 from pipeline.plugin.schema import Schema
 
 OPSET = 20
+_FIX = (
+    "An export needs a `forward` that takes one batch of any size and does not branch on its "
+    "values. Change the model, or set exporter=[]; `pipeline predict` works without exports."
+)
 
 
 @once
@@ -21,11 +25,7 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
     values = to_tensor(context.schema, context.sample)
     # Tracing would take a batch size of one for a constant.
     example = values[torch.arange(3) % len(values)]
-    with explained(
-        "torch.export cannot trace the model",
-        "It needs a `forward` that takes one batch of any size and does not branch on its values. "
-        "Change the model, or set exporter=[]; `pipeline predict` works without exports.",
-    ):
+    with explained("torch.export cannot trace the model", _FIX):
         model = Answering(context.model, context.schema).eval()
         model(example)  # Lazy layers settle on their first call.
         program = torch.export.export(
@@ -56,4 +56,5 @@ def write(context: ExportContext, folder: Path) -> Path:
 def reload(path: Path, schema: Schema) -> Reloaded:
     with quiet():
         model = TorchModel(path)
-    return lambda rows, _: model(to_feeds(schema, rows))
+    run = explained("the traced model does not run", _FIX)(model)
+    return lambda rows, _: run(to_feeds(schema, rows))

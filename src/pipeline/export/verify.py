@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from pipeline.errors import RunError
 from pipeline.export.answers import Answering, to_arrays
+from pipeline.export.standalone import Arrays
 from pipeline.plugin.exporter import ExportContext, Reloaded
 
 BATCH_SIZES = (1, 2, 37)
 TOLERANCE = 1e-4
+
+Array = NDArray[Any]
 
 
 def require_sample(context: ExportContext) -> None:
@@ -26,22 +29,26 @@ def require_sample(context: ExportContext) -> None:
 def verify(reloaded: Reloaded, context: ExportContext) -> None:
     """Raises RunError unless the two agree on real rows at each batch size."""
     require_sample(context)
-    for size in BATCH_SIZES:
-        indices = np.arange(size) % len(context.sample)
+    answering = Answering(context.model, context.schema)
+    batches = [np.arange(size) % len(context.sample) for size in BATCH_SIZES]
+    with torch.no_grad():
+        outputs = [context.model(context.inputs[indices]) for indices in batches]
+    answers = [to_arrays(answering.decode(output), context.schema) for output in outputs]
+    for indices, output, expected in zip(batches, outputs, answers, strict=True):
         is_array = isinstance(context.sample, np.ndarray)
         rows = context.sample[indices] if is_array else context.sample.take(indices)
         with torch.no_grad():
-            outputs = context.model(context.inputs[indices])
             given = reloaded(rows, context.inputs[indices])
+        # The largest batch sets the scale: one row's answer may happen to lie near zero.
         try:
             if isinstance(given, Mapping):
-                _compare_answers(given, outputs, context)
+                _compare_answers(given, expected, answers[-1])
             else:
-                _compare("output", np.asarray(given), np.asarray(outputs))
+                _compare("output", np.asarray(given), np.asarray(output), np.asarray(outputs[-1]))
         except _Mismatch as mismatch:
             raise RunError(
-                f"the reloaded export differs from the trained model at batch size {size}: "
-                f"{mismatch}."
+                "the reloaded export differs from the trained model at batch size "
+                f"{len(indices)}: {mismatch}."
             ) from None
 
 
@@ -49,42 +56,41 @@ class _Mismatch(Exception):
     pass
 
 
-def _compare_answers(given: Mapping[str, Any], outputs: Any, context: ExportContext) -> None:
-    decoded = Answering(context.model, context.schema).decode(outputs)
-    expected = to_arrays(decoded, context.schema)
+def _compare_answers(given: Mapping[str, Any], expected: Arrays, typical: Arrays) -> None:
     if "prediction" not in given:
         raise _Mismatch("it gives no `prediction`")
     for name in sorted(given.keys() & expected.keys(), key="prediction".__eq__):
         if name == "prediction" and "logits" in expected:
-            _compare_choices(np.asarray(given[name]), expected[name], expected["logits"])
+            _compare_choices(np.asarray(given[name]), expected, _allowed(typical["logits"]))
         else:
-            _compare(name, np.asarray(given[name]), expected[name])
+            _compare(name, np.asarray(given[name]), expected[name], typical[name])
 
 
-def _compare(name: str, given: NDArray[Any], expected: NDArray[Any]) -> None:
+def _compare(name: str, given: Array, expected: Array, typical: Array) -> None:
     _compare_shapes(name, given, expected)
     if np.isnan(expected).any():
         raise RunError("the trained model answers NaN on its own training rows.")
-    allowed = TOLERANCE * _scale(expected)
+    allowed = _allowed(typical)
     differs = ~np.isclose(given, expected, rtol=0, atol=allowed)
     if differs.any():
         gap = np.abs(given[differs].astype(float) - expected[differs]).max()
         raise _Mismatch(f"`{name}` is off by {gap:.3g}, where {allowed:.3g} is allowed")
 
 
-def _compare_choices(given: NDArray[Any], expected: NDArray[Any], logits: NDArray[Any]) -> None:
+def _compare_choices(given: Array, answers: Arrays, allowed: float) -> None:
+    expected = answers["prediction"]
     _compare_shapes("prediction", given, expected)
     # Rounding may decide a near tie either way.
-    lead = np.diff(np.sort(logits)[..., -2:])[..., 0]
-    wrong = (given != expected) & ~(lead <= 2 * TOLERANCE * _scale(logits))
+    lead = np.diff(np.sort(answers["logits"])[..., -2:])[..., 0]
+    wrong = (given != expected) & ~(lead <= 2 * allowed)
     if wrong.any():
         raise _Mismatch(f"it predicts {given[wrong].item(0)!r}, not {expected[wrong].item(0)!r}")
 
 
-def _compare_shapes(name: str, given: NDArray[Any], expected: NDArray[Any]) -> None:
+def _compare_shapes(name: str, given: Array, expected: Array) -> None:
     if given.shape != expected.shape:
         raise _Mismatch(f"`{name}` has shape {given.shape}, not {expected.shape}")
 
 
-def _scale(values: NDArray[Any]) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
+def _allowed(typical: Array) -> float:
+    return TOLERANCE * float(np.abs(typical[np.isfinite(typical)]).max(initial=0))

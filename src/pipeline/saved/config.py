@@ -44,7 +44,7 @@ def read_config(
     for key in touched:
         if key.partition(".")[0] not in changeable:
             raise UserError(
-                f"{key}: the run is already trained, so only {' and '.join(changeable)} can change."
+                f"{key}: the run is already trained. Only these can change: {', '.join(changeable)}."
             )
 
     def component(kind: str, key: str, node: Any) -> Spec:

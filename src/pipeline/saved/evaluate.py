@@ -29,6 +29,7 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
     for spec in config.eval.values():
         spec.check(config)
 
+    from pipeline.data.randomness import isolated_randomness
     from pipeline.evaluation.own_steps import evaluators_for
     from pipeline.models.loss import build_loss
     from pipeline.saved.network import rebuild_or_stand_in
@@ -39,7 +40,11 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
     evaluators = evaluators_for(config, data, model, build_loss(config.model, schema))
     if not evaluators:
         raise UserError(f"{folder} has no rows to score. Add some with +eval.NAME.path=FILE.")
-    return {name: evaluator.score(model) for name, evaluator in evaluators.items()}
+    scores = {}
+    for name, evaluator in evaluators.items():
+        with isolated_randomness(0):
+            scores[name] = evaluator.score(model)
+    return scores
 
 
 def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> Path | None:
@@ -90,9 +95,13 @@ def _what_can_be_scored(
 
 
 def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
+    from pipeline.data.randomness import isolated_randomness
+
     other_rows = "score other rows with +eval.NAME.path=FILE"
     try:
-        data = config.data.load(DataContext(schema))
+        # As in training, so that rows which a user's code draws at random are the same ones.
+        with isolated_randomness(config.data.split_seed):
+            data = config.data.load(DataContext(schema))
     except UserError as error:
         moved = "If it has moved, set data.path; or" if "path" in dict(config.data) else "Or"
         raise UserError(

@@ -18,7 +18,7 @@ from pipeline.data.arrays.files import _ROLES
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
 
-CHUNK_VALUES = 2**20
+CHUNK_VALUES = 2**22
 
 
 class Chunk(NamedTuple):
@@ -36,9 +36,11 @@ def read_chunks(source: Any, schema: Schema) -> Iterator[Chunk]:
         hint = " To predict on text itself, give it in a list." if schema.form == "text" else ""
         raise UserError(f"There is no file '{source}'.{hint}")
     source = list(source) if isinstance(source, Iterator) else source
-    size = max(1, CHUNK_VALUES // math.prod(schema.input_shape))
+    size = max(1, CHUNK_VALUES // max(math.prod(schema.input_shape), schema.outputs, 64))
     if schema.form == "table":
-        return map(Chunk, _tables(source, schema, size))
+        # A few columns may widen to thousands of inputs or classes.
+        tables = _tables(source, schema)
+        return (Chunk(t[first : first + size]) for t in tables for first in range(0, len(t), size))
     if is_path and source.suffix.lower() in (".npy", ".npz"):
         return _checked(_array_file(source, size), schema)
     if schema.form == "image" and (is_path or _holds_names(source)):
@@ -72,20 +74,19 @@ def _holds_names(source: Any) -> bool:
     return is_list and all(isinstance(item, str | bytes | os.PathLike) for item in source)
 
 
-def _tables(source: Any, schema: Schema, size: int) -> Iterator[pa.Table]:
+def _tables(source: Any, schema: Schema) -> Iterable[pa.Table]:
     from pipeline.data.table.encode import find_columns, input_columns
     from pipeline.data.table.reader import read_for_prediction
 
     if isinstance(source, Path):
-        yield from read_for_prediction(source, schema)
-        return
-    if not isinstance(source, pa.Table):
-        frame, wanted = _frame(source), list(input_columns(schema))
-        if frame.shape == (0, 0):
-            return
-        places = find_columns(wanted, [str(name) for name in frame.columns], "the rows")
-        source = pa.table([_column(frame.iloc[:, place]) for place in places], names=wanted)
-    yield from (source[first : first + size] for first in range(0, len(source), size))
+        return read_for_prediction(source, schema)
+    if isinstance(source, pa.Table):
+        return [source]
+    frame, wanted = _frame(source), list(input_columns(schema))
+    if frame.shape == (0, 0):
+        return []
+    places = find_columns(wanted, [str(name) for name in frame.columns], "the rows")
+    return [pa.table([_column(frame.iloc[:, place]) for place in places], names=wanted)]
 
 
 def _frame(source: Any) -> Any:
@@ -175,6 +176,8 @@ def _checked(parts: Iterable[NDArray[Any]], schema: Schema) -> Iterator[Chunk]:
         if not np.isfinite(values).all():
             row = passed + np.argwhere(~np.isfinite(values))[0, 0]
             raise UserError(f"Row {row} has NaN or infinity. Fill the gaps first.")
+        if schema.task == "next_token" and not 0 <= values.min() <= values.max() < schema.outputs:
+            raise UserError(f"The model takes tokens from 0 to {schema.outputs - 1}.")
         passed += len(values)
         yield Chunk(values.reshape(len(values), *schema.input_shape))
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from pipeline.config.settings import Config
+from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
 from pipeline.export.standalone import ONNX_FILE, OnnxModel
@@ -41,6 +42,8 @@ def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Mo
 def rebuild_or_stand_in(folder: RunFolder, config: Config) -> nn.Module:
     """The torch export never stands in, because loading one can unpickle."""
     kept_weights(folder)
+    if (status := folder.read_result().status) in ("running", "interrupted"):
+        warn(f"{folder} is {status}, so these are its best weights so far.")
     try:
         return rebuild(folder, config)
     except (UserError, ImportError) as error:
@@ -52,12 +55,13 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config) -> nn.Module:
 
 
 def _onnx_file(folder: RunFolder, config: Config) -> Path | None:
+    """One that result.json lists for the kept weights. Any other may hold older weights."""
     others = tuple(f"_{spec}" for spec in config.eval if folder.weights_file(spec).is_file())
-    for name in folder.read_result().exports:
+    for name, paths in folder.read_result().exports.items():
         if name == config.export_name or not name.endswith(others):
-            for place in (ONNX_FILE, f"mlflow/data/model/{ONNX_FILE}"):
-                if (folder.exports / name / place).is_file():
-                    return folder.exports / name / place
+            for exporter, inside in (("onnx", ""), ("mlflow", f"data/model/{ONNX_FILE}")):
+                if exporter in paths and (file := folder.path / paths[exporter] / inside).is_file():
+                    return file
     return None
 
 
