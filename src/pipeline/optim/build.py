@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -10,15 +11,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from pipeline.console import warn
+from pipeline.console import say, warn
 from pipeline.errors import UserError
 from pipeline.optim.closure import adapt_step, is_schedule_free
+from pipeline.optim.custom import CustomOptimizer
 from pipeline.optim.groups import freeze as freeze
 from pipeline.optim.groups import parameter_groups
 from pipeline.optim.penalty import Penalty
 from pipeline.optim.probe import Traits, Trial, construct, with_decay
 from pipeline.optim.refusals import check_state, label, refuse_setup, traits_of
-from pipeline.plugin.custom import Custom
+from pipeline.optim.scheduler_specs import WarmedUp
 from pipeline.plugin.optimizer import OptimizerSpec
 from pipeline.plugin.scheduler import SchedulerContext
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 def build_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
     """An optimizer whose `step(closure)` runs the closure, and applies every configured decay."""
+    spec = spec.model_copy(update=_implied(spec, model))
     groups = parameter_groups(spec, model)
     traits = traits_of(spec, groups) or Traits()
     penalty = None
@@ -38,6 +41,10 @@ def build_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
         penalty = Penalty(spec.regularization, strengths) if strengths else None
         spec, groups = with_decay(spec, groups, 0.0)
     optimizer = construct(spec, groups)
+    if traits.needs_graph:
+        optimizer.needs_graph = True  # type: ignore[attr-defined]
+        # The reference cycle that it warns of ends at each `zero_grad`.
+        warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
     if penalty or traits.gradient_first:
         adapt_step(
             optimizer,
@@ -52,12 +59,23 @@ def check_optimizer(
     config: Config, model: nn.Module, *, accumulates: bool, scales_loss: bool, ranks: int
 ) -> None:
     """Raises UserError for what would fail or go wrong in training. Changes nothing."""
-    spec = config.optimizer
+    implied = _implied(config.optimizer, model)
+    spec = config.optimizer.model_copy(update=implied)
     groups = parameter_groups(spec, model)
     traits = traits_of(spec, groups)
     if traits is None:
         return
     refuse_setup(spec, traits, accumulates, scales_loss, ranks)
+    if traits.needs_graph and (
+        scales_loss
+        or ranks > 1
+        or getattr(config.trainer, "compile", False)
+        or hasattr(model, "training_step")
+    ):
+        raise UserError(
+            f"{label(spec)} differentiates the gradients. That needs a plain nn.Module on one "
+            "device, without trainer.compile or 16-mixed."
+        )
     sharded = ranks > 1 and "fsdp" in str(getattr(config.trainer, "strategy", "")).lower()
     if sharded and (traits.replays or spec.marks_hidden_matrices):
         raise UserError(
@@ -66,9 +84,27 @@ def check_optimizer(
         )
     if spec.marks_hidden_matrices and not any(group["use_muon"] for group in groups):
         warn(f"this model has no hidden matrices, so {label(spec)} is only its fallback, AdamW.")
-    check_state(spec, groups)
-    if isinstance(config.scheduler, Custom):
+    check_state(spec, groups, traits)
+    if isinstance(config.scheduler, WarmedUp):
         config.scheduler.build(SchedulerContext(Trial(spec, groups).optimizer, total_steps=10**6))
+    if isinstance(spec, CustomOptimizer):
+        if "matrices_only" in implied:
+            say(f"{label(spec)} takes only matrices, so AdamW trains the other parameters.")
+        if slot := spec.unnamed_wrapped():
+            say(f"{label(spec)} wraps AdamW. Name another with +optimizer.{slot}=module.Class.")
+
+
+def _implied(spec: OptimizerSpec, model: nn.Module) -> dict[str, bool]:
+    """The settings that a class of Muon's kind asks for, in the error that it raises without."""
+    if isinstance(spec, CustomOptimizer) and not spec.marks_hidden_matrices:
+        try:
+            Trial(spec, parameter_groups(spec, model)).run()
+        except Exception as error:  # Any other is reported by `traits_of`.
+            if "use_muon" in str(error):
+                return {"use_muon": True}
+            if isinstance(error, ValueError) and "only supports 2D" in str(error):
+                return {"matrices_only": True}
+    return {}
 
 
 @contextmanager

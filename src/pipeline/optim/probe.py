@@ -33,6 +33,8 @@ class Traits:
     """The loss's value steers it, as in a line search."""
     decays: bool = True
     """It applies `weight_decay` itself."""
+    needs_graph: bool = False
+    """It differentiates the gradients, to estimate curvature."""
 
 
 def construct(spec: OptimizerSpec, groups: Groups) -> Optimizer:
@@ -52,25 +54,38 @@ def with_decay(spec: OptimizerSpec, groups: Groups, decay: float) -> tuple[Optim
     return spec.model_copy(update=change), [group | change for group in groups]
 
 
-def observe(spec: OptimizerSpec, groups: Groups) -> Traits:
-    if decayed := any(group.get("weight_decay") for group in groups):
-        spec, groups = with_decay(spec, groups, 0.0)
-    plain = Trial(spec, groups).run()
+def observe(spec: OptimizerSpec, groups: Groups, needs_graph: bool = False) -> Traits:
+    def trial(decay: float = 0.0, **how: Any) -> Trial:
+        settings = with_decay(spec, groups, decay) if decayed else (spec, groups)
+        return Trial(*settings, needs_graph).run(**how)
 
-    def matches(trial: Trial, **how: Any) -> bool:
+    def matches(**how: Any) -> bool:
         try:
-            return trial.run(**how).ends_as(plain)
+            return trial(**how).ends_as(plain)
         except Exception:
             return False
 
+    decayed = any(group.get("weight_decay") for group in groups)
+    try:
+        plain = trial()
+    except RuntimeError as error:
+        if needs_graph or "does not require grad" not in str(error):
+            raise
+        return observe(spec, groups, needs_graph=True)
+    if hasattr(plain.optimizer, "backward") and plain.ends_as(Trial(spec, groups)):
+        raise UserError(
+            f"{type(plain.optimizer).__name__} moves no weight unless it runs the backward pass "
+            "itself. Choose another class, or call it from your own LightningModule."
+        )
     replays = plain.evaluated_elsewhere or max(plain.calls) > 1
-    gradient_first = min(plain.calls) == 0 or (
-        replays and not matches(Trial(spec, groups), gradient_first=False)
+    return Traits(
+        gradient_first=min(plain.calls) == 0 or (replays and not matches(gradient_first=False)),
+        replays=replays,
+        # The second comparison rules out an optimizer that never repeats itself.
+        reads_loss=not matches(true_loss=False) and matches(),
+        decays=not decayed or not trial(decay=0.5).ends_as(plain),
+        needs_graph=needs_graph,
     )
-    # The second comparison rules out an optimizer that never repeats itself.
-    reads_loss = not matches(Trial(spec, groups), true_loss=False) and matches(Trial(spec, groups))
-    decays = not decayed or not Trial(*with_decay(spec, groups, 0.5)).run().ends_as(plain)
-    return Traits(gradient_first, replays, reads_loss, decays)
 
 
 @contextmanager
@@ -100,7 +115,9 @@ def _stand_in(group: dict[str, Any], generator: torch.Generator) -> dict[str, An
         shape = [min(side, LARGEST_SIDE) or LARGEST_SIDE for side in param.shape]
         values = torch.randn(shape, generator=generator) / 4
         params.append(torch.nn.Parameter(values.to(param.device, param.dtype)))
-    return group | {"params": params, "param_names": [name for name, _ in kinds.values()]}
+    group = group | {"params": params, "param_names": [name for name, _ in kinds.values()]}
+    # At an extreme rate every trial would end alike: unmoved, or as NaN.
+    return group | ({"lr": min(max(group["lr"], 1e-3), 1.0)} if "lr" in group else {})
 
 
 @dataclass
@@ -109,6 +126,7 @@ class Trial:
 
     spec: OptimizerSpec
     groups: Groups
+    needs_graph: bool = False
     calls: list[int] = field(default_factory=list)
     """How often each update called the closure."""
     evaluated_elsewhere: bool = False
@@ -166,14 +184,14 @@ class Trial:
             self._evaluate()
         self.optimizer.step(*[closure] * takes_closure(self.optimizer))
 
-    @torch.no_grad()
+    @torch.enable_grad()
     def _evaluate(self) -> Tensor:
         losses = []
         for group in self.groups:
             for name, param in zip(group["param_names"], group["params"], strict=True):
-                offset = param - 1
+                offset = (param if self.needs_graph else param.detach()) - 1
                 height = (1 + offset.abs().square()).sqrt()
-                losses.append((height - 1).sum().float())
+                losses.append((height - 1).sum().float().detach())
                 grad = offset / height
                 param.grad = grad.to_sparse(1) if name in group.get("sparse", ()) else grad
         return torch.stack(losses).sum()

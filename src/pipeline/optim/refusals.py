@@ -8,6 +8,7 @@ import torch
 
 from pipeline.console import warn
 from pipeline.errors import UserError
+from pipeline.optim.custom import CustomOptimizer
 from pipeline.optim.probe import Groups, Traits, Trial, observe
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerSpec
@@ -34,7 +35,8 @@ def traits_of(spec: OptimizerSpec, groups: Groups) -> Traits | None:
         if not _is_refusal(error, spec):
             return None
         raise UserError(
-            f"{label(spec)} cannot train this model with these settings. {cause}. {_fix(cause)}"
+            f"{label(spec)} cannot train this model with these settings. {cause}. "
+            + _fix(spec, cause)
         ) from error
     for group in groups:
         if group.get("sparse") and group.get("weight_decay"):
@@ -67,11 +69,15 @@ def _is_refusal(error: Exception, spec: OptimizerSpec) -> bool:
     )
 
 
-def _fix(cause: str) -> str:
-    if "use_muon" in cause:
-        return "Add optimizer.use_muon=true."
-    if "does not require grad" in cause:
-        return "It differentiates the gradients, and training keeps no graph of them."
+def _fix(spec: OptimizerSpec, cause: str) -> str:
+    if "dense gradients" in cause:
+        return "Every trained layer must be an embedding with sparse=True."
+    if "process group" in cause:
+        return "Choose a class that also runs in one process."
+    if cause.startswith(("ImportError", "ModuleNotFoundError")):
+        return "Install what it names."
+    if isinstance(spec, CustomOptimizer) and (slot := spec.unnamed_wrapped()):
+        return f"It was given AdamW to wrap. Try +optimizer.{slot}=torch.optim.SGD."
     return "Change its arguments, or choose another optimizer."
 
 
@@ -98,9 +104,9 @@ def refuse_setup(
         )
 
 
-def check_state(spec: OptimizerSpec, groups: Groups) -> None:
+def check_state(spec: OptimizerSpec, groups: Groups, traits: Traits) -> None:
     """Refuses state that no checkpoint can hold, and warns of state that does not come back."""
-    plain = Trial(spec, groups).run()
+    plain = Trial(spec, groups, traits.needs_graph).run()
     try:
         saved = plain.saved_state()
     except Exception as error:
@@ -110,9 +116,9 @@ def check_state(spec: OptimizerSpec, groups: Groups) -> None:
         ) from error
     try:
         torch.load(saved, weights_only=True)
-        exact = Trial(spec, groups).run(resume=True).ends_as(plain)
+        exact = Trial(spec, groups, traits.needs_graph).run(resume=True).ends_as(plain)
     except pickle.UnpicklingError:
-        warn(f"this run cannot be resumed: the state of {label(spec)} is not plain data.")
+        pass  # The first checkpoint warns of this, and names the objects.
     except Exception as error:
         warn(f"this run cannot be resumed: {label(spec)} fails on its own saved state ({error}).")
     else:

@@ -17,8 +17,6 @@ from pipeline.plugin.scheduler import SchedulerContext, SchedulerSpec
 if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-    from pipeline.config.settings import Config
-
 
 def _half_cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1))) / 2
@@ -146,13 +144,6 @@ class Plateau(WarmedUp):
     min_lr: float = Field(0.0, ge=0)
     """The rate is not cut below this."""
 
-    def check(self, config: Config) -> None:
-        if config.objective.partition("/")[0] not in config.eval:
-            raise UserError(
-                f"scheduler=plateau follows evaluations, and the objective is {config.objective}. "
-                "Keep a validation set and its objective, or choose scheduler=cosine."
-            )
-
     def build(self, context: SchedulerContext) -> LRScheduler:
         from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -172,6 +163,7 @@ class CustomScheduler(Custom, WarmedUp):
 
         target = locate(self.import_path, "scheduler._target_")
         arguments = self.arguments
+        arguments.pop("_partial_", None)  # Hydra configs say so to mean "add the optimizer later".
         accepted = inspect.signature(target).parameters
         for name in ("total_steps", "T_max", "num_training_steps"):
             if name in accepted and not {name, "epochs"} & set(arguments):

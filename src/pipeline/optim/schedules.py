@@ -6,6 +6,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pipeline.errors import UserError
+
 
 class Schedule(LRScheduler):
     """Multiplies each group's rate by a function of the updates so far."""
@@ -13,6 +15,11 @@ class Schedule(LRScheduler):
     def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
         self.optimizer = optimizer
         self.factor = factor
+        if any(group.get("lr") is None for group in optimizer.param_groups):
+            raise UserError(
+                "scheduler: this optimizer has no learning rate to schedule. "
+                "Set optimizer.lr, or use scheduler=constant without a warm-up."
+            )
         self.base_lrs = [g.setdefault("initial_lr", g["lr"]) for g in optimizer.param_groups]
         self._seek(0)
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.errors import UserError
+from pipeline.optim.custom import CustomOptimizer
 from pipeline.optim.rule_spec import UpdateRuleSpec
-from pipeline.plugin.custom import Custom, call, locate
 from pipeline.plugin.hooks import hookimpl
-from pipeline.plugin.optimizer import OptimizerSpec, log_interval
+from pipeline.plugin.optimizer import OptimizerSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -173,69 +171,17 @@ class Muon(OptimizerSpec):
         return True
 
     def build(self, params: Groups) -> Optimizer:
-        from pipeline.optim.muon import MuonWithAdamW
+        import torch
+
+        from pipeline.optim.combined import Paired
 
         muon = self.model_dump(include={"lr", "weight_decay", "momentum", "nesterov", "ns_steps"})
         adamw = self.model_dump(include={"lr", "weight_decay", "betas"})
-        return MuonWithAdamW(
-            params, muon | {"adjust_lr_fn": "match_rms_adamw"}, adamw | {"fused": _fused(params)}
+        return Paired(
+            params,
+            lambda own: torch.optim.Muon(own, **muon, adjust_lr_fn="match_rms_adamw"),
+            lambda own: torch.optim.AdamW(own, **adamw, fused=_fused(own)),
         )
-
-
-class CustomOptimizer(Custom, OptimizerSpec):
-    """Any optimizer class, by its import path."""
-
-    lr: float | None = Field(None, ge=0)  # type: ignore[assignment]
-    """Null: the class's own default."""
-    weight_decay: float | None = Field(None, ge=0)  # type: ignore[assignment]
-    """Null: the class's own default."""
-    use_muon: bool = False
-    """For classes that want each parameter group to say whether it holds hidden matrices."""
-
-    @model_validator(mode="after")
-    def _penalty_has_strength(self) -> Self:
-        if self.regularization != "l2" and self.weight_decay is None:
-            raise ValueError(f"regularization={self.regularization} needs a weight_decay")
-        return self
-
-    @property
-    def marks_hidden_matrices(self) -> bool:
-        return self.use_muon
-
-    def search_space(self) -> dict[str, str]:
-        rate = inspect.signature(locate(self.import_path, "optimizer._target_")).parameters.get(
-            "lr"
-        )
-        default = rate.default if rate and isinstance(rate.default, int | float) else None
-        return {"lr": log_interval(self.lr or default or 0.001)}
-
-    def build(self, params: Groups) -> Optimizer:
-        return self._construct(self.import_path, self.arguments, "optimizer", params)
-
-    def _construct(self, path: str, arguments: dict[str, Any], key: str, params: Groups) -> Any:
-        target = locate(path, f"{key}._target_")
-        accepted = inspect.signature(target).parameters
-        first = next(iter(accepted), "")
-        if first == "model":
-            raise UserError(
-                f"{key}._target_: {path} takes the whole model, and optimizers here are given "
-                "parameter groups. Choose another class."
-            )
-        if first in ("optimizer", "base", "base_optimizer"):
-            inner = arguments.pop(first, None)
-            if not isinstance(inner, dict) or "_target_" not in inner:
-                raise UserError(
-                    f"{path} wraps another optimizer. Name one, as in "
-                    f"+{key}.{first}._target_=torch.optim.AdamW."
-                )
-            inner = dict(inner)
-            wrapped = self._construct(str(inner.pop("_target_")), inner, f"{key}.{first}", params)
-            return call(target, key, arguments, wrapped)
-        if self.lr is not None:
-            arguments["lr"] = self.lr
-        if self.weight_decay is not None and "weight_decay" in accepted:
-            arguments["weight_decay"] = self.weight_decay
-        return call(target, key, arguments, params)
 
 
 @hookimpl
