@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.api import train as train
+    from pipeline.config.settings import Config as Config
     from pipeline.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
     from pipeline.data.images.specs import ImageDataSpec as ImageDataSpec
     from pipeline.errors import UserError as UserError
+    from pipeline.online.trainer import OnlineTrainer as OnlineTrainer
     from pipeline.optim.rule_spec import UpdateRuleSpec as UpdateRuleSpec
+    from pipeline.plugin.data import Data as Data
     from pipeline.plugin.data import DataContext as DataContext
     from pipeline.plugin.data import DataSpec as DataSpec
+    from pipeline.plugin.data import Plan as Plan
     from pipeline.plugin.evaluation import EvalContext as EvalContext
     from pipeline.plugin.evaluation import EvalSpec as EvalSpec
     from pipeline.plugin.exporter import ExportContext as ExportContext
@@ -34,6 +38,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
+    "Config": "config.settings",
+    "Data": "plugin.data",
     "DataContext": "plugin.data",
     "DataSpec": "plugin.data",
     "EvalContext": "plugin.evaluation",
@@ -48,7 +54,9 @@ _HOMES = {
     "Monitor": "plugin.monitor",
     "MonitorContext": "plugin.monitor",
     "MonitorSpec": "plugin.monitor",
+    "OnlineTrainer": "online.trainer",
     "OptimizerSpec": "plugin.optimizer",
+    "Plan": "plugin.data",
     "Run": "saved",
     "RunContext": "plugin.hooks",
     "SchedulerContext": "plugin.scheduler",

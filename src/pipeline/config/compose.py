@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import yaml
 from hydra import version
@@ -15,7 +16,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.overrides import parse_override, quote_plain_text
@@ -64,7 +65,8 @@ class Composer:
 
     def validate(self, composed: DictConfig) -> Config:
         with self.resolving(composed):
-            return validate(composed, list(composed.hydra.overrides.task))
+            typed = OmegaConf.to_container(composed.hydra.overrides.task, resolve=False)
+            return validate(composed, cast(list[str], typed))
 
     @contextmanager
     def resolving(self, composed: DictConfig) -> Iterator[None]:

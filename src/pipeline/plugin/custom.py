@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.spec import Options
@@ -16,10 +16,13 @@ from pipeline.plugin.spec import Options
 class Custom(Options):
     """Mixin for a `custom` spec: keys that the spec does not know go to the class."""
 
-    model_config = ConfigDict(extra="allow")
-
     import_path: str = Field(alias="_target_")
     """The class or function to call, such as my_module.MyClass. Add its arguments with +."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        cls.model_config["extra"] = "allow"  # Here, since pydantic lets the last base win.
 
     @property
     def arguments(self) -> dict[str, Any]:

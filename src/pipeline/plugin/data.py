@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from pipeline.errors import UserError
 from pipeline.plugin.spec import InputPath, Spec
@@ -114,6 +114,13 @@ class DataSpec(Spec):
     """A fraction of the rows, or a path."""
     test: Fraction | InputPath = 0.1
     """A fraction of the rows, or a path."""
+
+    @field_validator("validation", "test", mode="before")
+    @classmethod
+    def _refuse_other_numbers(cls, value: Any) -> Any:
+        if isinstance(value, int | float) and not 0 <= value < 1:  # Or it would pass for a path.
+            raise ValueError("should be a fraction from 0 to below 1, or a path")
+        return value
 
     @abstractmethod
     def load(self, context: DataContext) -> Data:

@@ -26,6 +26,7 @@ BUILT_IN_MODULES = (
     "pipeline.data.images.specs",
     "pipeline.data.text.specs",
     "pipeline.data.custom.specs",
+    "pipeline.online.specs",
     "pipeline.models.specs",
     "pipeline.training.specs",
     "pipeline.optim.specs",
@@ -75,6 +76,7 @@ class Registry:
                 return
             others = self.manager.get_plugins()
             self.manager.register(plugin, f"{origin} #{len(others)}")
+            self.manager.check_pending()  # A misspelt hook.
             own_hook = self.manager.subset_hook_caller("pipeline_components", others)
             specs = [item for found in own_hook() for item in _checked(found)]
         except (Exception, SystemExit) as error:

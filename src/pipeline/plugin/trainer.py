@@ -37,6 +37,9 @@ class TrainerSpec(Spec):
     """Fits the model, reporting each step to the supervisor."""
 
     kind: ClassVar[str] = "trainer"
+    converges: ClassVar[bool] = False
+    """Set it if the trainer solves to an optimum. Its last weights are then kept unless a
+    monitor stopped it, and `early_stopping` acts only when configured."""
 
     max_steps: int | None = Field(None, ge=1)
     """Stop after this many updates."""

@@ -136,6 +136,9 @@ class Supervisor:
                     self._evaluate(name, last)
         reports = {name: monitor.on_end() for name, monitor in self._monitors.items()}
         summaries = {name: dict(report) for name, report in reports.items() if report}
+        stopped_by_monitor = self._stopped and self._stopped["by"] in self._monitors
+        if self._config.trainer.converges and not stopped_by_monitor:
+            self._selection.best.pop(self._selection.spec, None)
         checkpoint["closed_journal"] = self._journal.sync() if self._journal else 0
         self._save(checkpoint, stopped=self._stopped, monitors=summaries)
 
