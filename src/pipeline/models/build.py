@@ -21,17 +21,21 @@ from pipeline.plugin.schema import Schema
 def build_model(config: Config, schema: Schema, *, warm_start: bool = True) -> nn.Module:
     """Draws on torch's global random state, which the caller seeds."""
     spec = config.model
-    categories = () if spec.reads_category_codes else schema.categories
-    if categories:
-        width = schema.input_shape[0] + sum(embedding_width(size) - 1 for size in categories)
-        network = _network(spec, (width,), schema)
-    if categories and not is_lightning_module(network):
-        model: nn.Module = Embedded(categories, network)
-    else:
+    model = _embedded(spec, schema)
+    if model is None:
         model = _network(spec, schema.input_shape, schema)
     if warm_start and spec.init_from is not None:
         load_first_weights(model, spec, schema)
     return model
+
+
+def _embedded(spec: ModelSpec, schema: Schema) -> nn.Module | None:
+    """None if there is nothing to embed, or if the model must get the codes themselves."""
+    if spec.reads_category_codes or not schema.categories:
+        return None
+    width = schema.input_shape[0] + sum(embedding_width(size) - 1 for size in schema.categories)
+    network = _network(spec, (width,), schema)
+    return None if is_lightning_module(network) else Embedded(schema.categories, network)
 
 
 def _network(spec: ModelSpec, input_shape: tuple[int, ...], schema: Schema) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import nn
 
 from pipeline.console import short_path
 from pipeline.errors import UserError
+from pipeline.models.dense import Embedded
 from pipeline.models.loss import Loss
 from pipeline.plugin.data import Data, Plan
 
@@ -35,15 +36,15 @@ def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
     if is_lightning_module(model) or data.schema.task is None:
         return
     batch = next(data.splits["train"].batches(Plan(TRIAL_ROWS, training=True)))
-    name = type(getattr(model, "network", model)).__name__
+    network = model.network if isinstance(model, Embedded) else model
+    name = type(network).__name__
     wanted = [*batch.inputs.shape[: 2 if data.schema.task == "next_token" else 1]]
     wanted.append(data.schema.outputs)
     needs = f"outputs of shape {_shape(wanted)}, {_OUTPUT_MEANING[data.schema.task]}"
     given = [_describe(batch.inputs)]
-    if network := getattr(model, "network", None):
-        hook = network.register_forward_pre_hook(lambda _, args: given.append(_describe(args[0])))
+    hook = network.register_forward_pre_hook(lambda _, args: given.append(_describe(args[0])))
     try:
-        with _trial(model):
+        with hook, _trial(model):
             outputs = model(batch.inputs.cpu())
     except (RuntimeError, ValueError, IndexError) as error:
         if not _is_misfit(error):
@@ -52,9 +53,6 @@ def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
             f"model: {name} cannot read this data. It gets {given[-1]}, and must give {needs}.\n"
             f"{_cause(error)}"
         ) from error
-    finally:
-        if network:
-            hook.remove()
     if not isinstance(outputs, torch.Tensor) or list(outputs.shape) != wanted:
         raise UserError(f"model: {name} gave {_describe(outputs)}. This data needs {needs}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -71,6 +72,10 @@ def _chosen(setting: str | dict[str, Any]) -> Criterion:
     if "." not in name:
         raise UserError(f"{key}: give '{name}' with its module, such as torch.nn.L1Loss.")
     target = locate(name, key)
+    # A config has no way to write the tensors that torch's losses want here.
+    for option in ("weight", "pos_weight"):
+        if name.startswith("torch.nn.") and isinstance(arguments.get(option), list | int | float):
+            arguments[option] = torch.tensor(arguments[option], dtype=torch.float32)
     criterion: Criterion
     if inspect.isclass(target):
         criterion = call(target, "model.loss", arguments)

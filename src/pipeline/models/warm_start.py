@@ -21,6 +21,8 @@ SHOWN_MISMATCHES = 10
 
 def data_context(config: Config) -> DataContext:
     source = config.model.init_from
+    if source is None and config.model.new_head:
+        raise UserError("model.new_head needs weights to start from. Add model.init_from=RUN.")
     run = None if source is None else _source_run(source)
     return DataContext(run.read_schema(), config.model.new_head) if run else DataContext()
 
@@ -43,7 +45,10 @@ def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> Non
     assert spec.init_from is not None
     run = _source_run(spec.init_from)
     file = run.weights_file() if run else Path(spec.init_from)
-    saved, own = read_weights(file), model.state_dict()
+    saved, own = read_weights(file), model.state_dict(keep_vars=True)
+    # safetensors' save_model stores a tied weight under only one of its names.
+    stored = {id(own[name]): saved[name] for name in own if name in saved}
+    saved = {name: stored[id(value)] for name, value in own.items() if id(value) in stored} | saved
     head = _head_names(model, schema.outputs)
     fresh = head if spec.new_head else set()
     problems = {

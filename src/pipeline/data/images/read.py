@@ -1,6 +1,7 @@
 """Turns image files into raw rows: uint8 [rows, channels, height, width] at the model's size."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -33,6 +34,9 @@ def visible_files(folder: Path) -> list[Path]:
     """Every file below the folder that is not hidden, in the same order on any system."""
     files = []
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        here = Path(parent)
+        if here.is_symlink() and here.parent.resolve().is_relative_to(here.resolve()):
+            raise UserError(f"The link '{parent}' leads to a folder that holds it. Remove it.")
         folders[:] = sorted(name for name in folders if not is_hidden(name))
         files += [Path(parent, name) for name in sorted(names) if not is_hidden(name)]
     return files
@@ -51,14 +55,14 @@ def read_images(paths: Sequence[Path | str], schema: Schema) -> Pixels:
 
     # Pillow decodes outside the interpreter lock.
     threads = max(1, min(torch.get_num_threads(), len(paths)))
-    with ThreadPoolExecutor(threads) as pool:
+    with _quiet(), ThreadPoolExecutor(threads) as pool:
         list(pool.map(fill, [range(first, len(paths), threads) for first in range(threads)]))
     return rows
 
 
 def read_header(path: Path) -> tuple[int, int, int]:
     """The channels, height and width of the upright image."""
-    with _opened(path) as image:
+    with _quiet(), _opened(path) as image:
         width, height = image.size[::-1] if _lies_sideways(image) else image.size
         return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
 
@@ -97,6 +101,11 @@ def _lies_sideways(image: Image.Image) -> bool:
     # Pillow reports a TIFF's size as upright already.
     turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
     return turned and image.format != "TIFF"
+
+
+def _quiet() -> warnings.catch_warnings:
+    """Pillow warns of damaged metadata and of large images, and reads them all the same."""
+    return warnings.catch_warnings(action="ignore")
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from pipeline.plugin.data import Data, DataContext, DataSpec, Split
 from pipeline.plugin.hooks import hookimpl
@@ -27,8 +27,8 @@ class ImageOptions(DataSpec):
     """In training, pad each side by this many pixels and crop at a random place."""
     flip: bool = False
     """In training, mirror half of the images left to right."""
-    class_weights: Literal["balanced"] | None = None
-    """`balanced` gives each class the same total weight in the training loss."""
+    class_weights: Literal["balanced"] | list[PositiveFloat] | None = None
+    """`balanced`, or a weight for each label in sorted order. They count in training only."""
 
     def load_split(self, path: str, schema: Schema) -> Split:
         from pipeline.data.images.load import load_extra_split

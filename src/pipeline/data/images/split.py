@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data.class_weights import class_weights
 from pipeline.data.images.read import Pixels, read_images
 from pipeline.data.images.specs import ImageOptions
 from pipeline.data.splits import IndexedSplit, batch_seed
@@ -24,12 +25,11 @@ class ImageSplit(IndexedSplit):
     def __init__(
         self, images: NDArray[Any], targets: NDArray[np.int64], schema: Schema, spec: ImageOptions
     ) -> None:
-        class_weights = None
+        by_row = None
         if spec.class_weights:
-            counts = np.bincount(targets)
-            rarity = len(targets) / (np.count_nonzero(counts) * counts[targets])
-            class_weights = rarity.astype(np.float32)
-        super().__init__(len(images), class_weights=class_weights)
+            counts = np.bincount(targets, minlength=schema.outputs)
+            by_row = class_weights(spec.class_weights, schema, counts)[targets]
+        super().__init__(len(images), class_weights=by_row)
         self.images, self.targets = images, torch.from_numpy(targets)
         self.schema, self.crop, self.flip = schema, spec.crop, spec.flip
         self.mean = torch.tensor(schema.input_mean).view(-1, 1, 1)

@@ -1,0 +1,1 @@
+"""Training on examples that arrive one at a time, from Python."""

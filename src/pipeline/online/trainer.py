@@ -1,0 +1,221 @@
+"""The context manager: a run whose examples the caller pushes in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from pipeline.api import prepare
+from pipeline.config.compose import Composer
+from pipeline.config.settings import Config
+from pipeline.console import say, warn
+from pipeline.data.arrays.load import SAMPLE_ROWS
+from pipeline.data.randomness import (
+    get_random_state,
+    isolated_randomness,
+    seed_everything,
+    set_random_state,
+)
+from pipeline.errors import Interrupted, RunError, UserError
+from pipeline.evaluation.evaluator import build_evaluators
+from pipeline.models.build import build_model, check_model, is_lightning_module
+from pipeline.models.loss import build_loss
+from pipeline.models.warm_start import pin_source
+from pipeline.online.examples import Classes, Examples
+from pipeline.online.specs import Online
+from pipeline.online.updates import Updates
+from pipeline.optim.build import check_optimizer
+from pipeline.plugin.data import Data
+from pipeline.record.folder import RunFolder
+from pipeline.record.tensors import write_sample
+from pipeline.run.conclude import conclude
+from pipeline.run.lifecycle import create, owning
+from pipeline.run.parts import Parts, threads
+from pipeline.run.summary import show_start
+from pipeline.saved import Run
+from pipeline.training.selection import direction_of
+from pipeline.training.specs import Lightning
+
+TRAINER_KEYS = (
+    "max_steps",
+    "threads",
+    "accelerator",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+)
+
+
+class OnlineTrainer:
+    """Trains on examples as they come, in a `with` block, and leaves a normal tracked run.
+
+    `overrides` are those of `pipeline train`. `classes` is a list of labels, or a count n for
+    the labels 0 to n - 1; leave it out for regression. The run begins with the first example.
+    """
+
+    def __init__(
+        self, overrides: Sequence[str] = (), classes: Classes = None, minibatch_size: int = 500
+    ) -> None:
+        if isinstance(overrides, str):
+            raise UserError('Give the overrides as a list: OnlineTrainer(["optimizer=sgd"]).')
+        composer = Composer()
+        ours = ["data=online", f"data.batch_size={minibatch_size}", "monitor=[phase]"]
+        config, path = prepare(composer, composer.compose([*ours, *overrides]))
+        self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)
+        self._examples = Examples(self._config, classes)
+        self._stack = ExitStack()
+        self._random = get_random_state()
+        self._is_open = self._was_opened = self._has_begun = self._stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a monitor or `trainer.max_steps` has ended training."""
+        return self._stopped
+
+    @property
+    def run(self) -> Run:
+        """What `pipeline.load` gives. Its metrics and exports are there after the block."""
+        if not self._has_begun:
+            raise UserError("There is no run, because no example has been trained on.")
+        return Run(self._folder)
+
+    def __enter__(self) -> Self:
+        if self._was_opened:
+            raise UserError("An OnlineTrainer makes one run. Make a new one for each `with` block.")
+        self._is_open = self._was_opened = True
+        return self
+
+    def train_on_example(self, x: Any, y: Any, weight: float = 1.0) -> None:
+        """Keeps a copy of the example, and updates the model if that fills a minibatch.
+
+        A refused example raises UserError and changes nothing. Once `stopped`, none is used.
+        """
+        if not self._is_open:
+            raise UserError(
+                "This OnlineTrainer is not open: give it examples inside its `with` block, and "
+                "make a new one after an update has failed."
+            )
+        if self._stopped:
+            return
+        self._examples.add(x, y, weight)
+        if self._examples.count and not self._has_begun:
+            with self._at_work():
+                self._begin()
+        if len(self._examples) == self._config.data.batch_size:
+            with self._signals.held(), self._at_work():
+                self._update()
+            self._signals.raise_if_received()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        was_open, self._is_open = self._is_open, False
+        if skipped := self._examples.skipped:
+            warn(f"skipped {skipped:,} example(s) with no target, or no positive finite weight.")
+        if not was_open:
+            return
+        if not self._has_begun:
+            if error is None:
+                warn("there was no example to train on, so there is no run.")
+            return
+        # The caller's fault or Ctrl-C ends the run too, but what was learned is kept first.
+        with suppress(*([RunError] if error else [])), self._at_work():
+            self._finish(f"{kind.__name__} in the block" if kind else "the examples ended")
+            if error is None:
+                conclude(self._folder, self._parts, export=True)
+        self._stack.__exit__(kind, error, traceback)
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """Keeps the caller's random state and ours apart. A fault in here ends the run."""
+        callers = get_random_state()
+        set_random_state(self._random)
+        try:
+            with torch.inference_mode(False):
+                yield
+        except BaseException:
+            self._is_open = False
+            with self._stack:
+                raise
+        finally:
+            self._random = get_random_state()
+            set_random_state(callers)
+
+    def _begin(self) -> None:
+        config, schema = self._config, self._examples.schema
+        self._stack.enter_context(threads(config))
+        rows, first = self._examples.peek()
+        data = Data(schema, {"train": first}, "", rows.x, "online examples")
+        seed_everything(config.seed)
+        model, loss = build_model(config, schema), build_loss(config.model, schema)
+        if is_lightning_module(model):
+            raise UserError("model: online training takes an nn.Module, not a LightningModule.")
+        check_model(model, data, loss)
+        with isolated_randomness(config.seed):
+            check_optimizer(config, model, accumulates=False, scales_loss=False, ranks=1)
+            evaluators = build_evaluators(config, data, loss)
+        direction = direction_of(config.objective, config, evaluators)
+        self._updates = Updates(config, model, loss, direction)
+        parts = self._parts = Parts(config, replace(data, splits={}), model, evaluators, None)
+
+        self._stack.enter_context(create(self._folder, parts))
+        self._has_begun = True
+        self._signals = self._stack.enter_context(owning(self._folder, config))
+        show_start(self._folder, parts)
+        self._training = self._stack.enter_context(ExitStack())
+        self._supervisor = self._training.enter_context(
+            parts.supervised(self._folder, None, self._signals)
+        )
+        # The caller may wait long for an example, and Ctrl-C must reach it there.
+        self._signals.holding = False
+        self._updates.start(self._supervisor)
+
+    def _update(self) -> None:
+        rows, minibatch = self._examples.take()
+        if not self._supervisor.steps:
+            write_sample(self._folder, rows.x[:SAMPLE_ROWS])
+        # An earlier signal was the caller's to handle, and so is one that comes now.
+        self._signals.received = 0
+        with suppress(Interrupted):
+            self._stopped = self._updates.train_on(minibatch)
+        if self._stopped and self._is_open:
+            say("Training has stopped, and further examples are not used.")
+
+    def _finish(self, reason: str) -> None:
+        self._supervisor.stop(reason)
+        with self._signals.held():
+            self._signals.received = 0
+            if len(self._examples):
+                self._update()
+            self._folder.update(data_fingerprint=self._examples.digest.hexdigest())
+            self._training.close()
+        self._signals.raise_if_received()
+
+
+def _for_a_stream(config: Config) -> Config:
+    """Refuses what cannot be honoured, and drops the default eval specs that have no file."""
+    if not isinstance(config.data, Online):
+        raise UserError(f"data={config.data.name}: online examples come from train_on_example.")
+    if not isinstance(config.trainer, Lightning):
+        raise UserError(f"trainer={config.trainer.name} cannot train online. Leave it out.")
+    changed = config.trainer.model_dump(exclude_defaults=True, exclude={"name", *TRAINER_KEYS})
+    if changed:
+        raise UserError(
+            f"trainer.{next(iter(changed))} does not apply to online training, which makes one "
+            f"pass on one device. These do: {', '.join(TRAINER_KEYS)}."
+        )
+    for name, spec in config.eval.items():
+        if spec.path is None and (name != spec.split or config.objective.startswith(f"{name}/")):
+            raise UserError(
+                f"eval.{name}: online examples are not kept, so there are no rows to score. "
+                f"Set eval.{name}.path to an .npz file."
+            )
+    scored = {name: spec for name, spec in config.eval.items() if spec.path is not None}
+    return config.model_copy(update={"eval": scored})
