@@ -1,0 +1,121 @@
+"""Reads the optimizers' names, and sorts the overrides by whom they are for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hydra.core.override_parser.types import Override
+
+from pipeline.config.compose import Composer
+from pipeline.config.settings import Config
+from pipeline.errors import UserError
+from pipeline.sweep.space import choices, read_arguments
+
+TUNABLE = ("optimizer", "scheduler")
+_NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)")
+
+
+@dataclass
+class Contender:
+    label: str
+    choice: str
+    """In Hydra's `optimizer` group."""
+    overrides: list[str] = field(default_factory=list)
+    """Of the optimizer and the scheduler: fixed values, and sweeps to search."""
+
+
+@dataclass
+class Arguments:
+    contenders: list[Contender]
+    experiments: list[str] = field(default_factory=list)
+    """An override for each."""
+    shared: list[str] = field(default_factory=list)
+    launcher: list[str] = field(default_factory=list)
+
+
+def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence[str]) -> Arguments:
+    loader = composer.hydra.config_loader
+    known = loader.get_group_options("optimizer")
+    arguments = Arguments([_contender(name, known) for name in names])
+    _check_labels([contender.label for contender in arguments.contenders])
+    by_length = sorted(arguments.contenders, key=lambda contender: -len(contender.label))
+    own: list[tuple[Contender, str]] = []
+    for override in read_arguments(None, overrides, loader):
+        key, text = override.key_or_group, str(override.input_line)
+        if owner := next((c for c in by_length if key.startswith(f"{c.label}.")), None):
+            own.append((owner, _addressed(override, owner.label)))
+        elif key == "optimizer._target_":
+            own.append((_sole_custom(arguments.contenders), text))
+        elif key == "experiment" and not override.is_delete():
+            arguments.experiments = list(dict.fromkeys(t.lstrip("+") for t in choices(override)))
+        else:
+            _share(arguments, override)
+    for owner, text in own:  # Last, so that they win over those for all.
+        owner.overrides.append(text)
+    return arguments
+
+
+def _contender(name: str, known: Sequence[str]) -> Contender:
+    if not (match := _NAME.fullmatch(name)):
+        raise UserError(
+            f"'{name}' is not an optimizer's name. Give names with spaces between them, each a "
+            "plugin, a preset, a class such as torch.optim.RMSprop, or LABEL:NAME."
+        )
+    label, choice = match["label"] or name, match["choice"]
+    if "." in choice and choice not in known:
+        return Contender(label, "custom", [f"optimizer._target_={choice}"])
+    return Contender(label, choice)
+
+
+def _check_labels(labels: Sequence[str]) -> None:
+    if len(labels) < 2:
+        raise UserError("Name two optimizers or more, as in `pipeline compare adamw sgd`.")
+    for label in labels:
+        if labels.count(label) > 1:
+            raise UserError(
+                f"'{label}' is named twice. To compare two settings of it, give one a label: "
+                f"pipeline compare {label} other:{label} other.weight_decay=0.1"
+            )
+        if label in (*Config.model_fields, "hydra"):
+            raise UserError(f"'{label}' is a config key. Give it a label, as in mine:{label}.")
+
+
+def _sole_custom(contenders: Sequence[Contender]) -> Contender:
+    found = [contender for contender in contenders if contender.label == "custom"]
+    if not found:
+        raise UserError(
+            "optimizer._target_: name the class itself, as in "
+            "`pipeline compare adamw torch.optim.RMSprop`."
+        )
+    return found[0]
+
+
+def _addressed(override: Override, label: str) -> str:
+    """`sgd.momentum=0` means optimizer.momentum, and `sgd.scheduler=cosine` the scheduler."""
+    signs, _, rest = str(override.input_line).partition(f"{label}.")
+    is_whole_key = re.match(r"scheduler[.=]|optimizer\.", rest)
+    return f"{signs}{rest}" if is_whole_key else f"{signs}optimizer.{rest}"
+
+
+def _share(arguments: Arguments, override: Override) -> None:
+    key, text = override.key_or_group, str(override.input_line)
+    if key == "optimizer":
+        raise UserError(f"'{text}': name the optimizers alone, as in `pipeline compare adamw sgd`.")
+    if override.is_hydra_override():
+        if not re.match(r"hydra[./]launcher", key):
+            raise UserError(
+                f"{key}: of Hydra's settings, a comparison takes those of the launcher. "
+                "Use -o DIR, --trials N and --seeds K for the rest."
+            )
+        arguments.launcher.append(text)
+    elif key.partition(".")[0] in TUNABLE:
+        for contender in arguments.contenders:
+            contender.overrides.append(text)
+    elif override.is_sweep_override():
+        hint = "Use --seeds K." if key == "seed" else "Write a recipe for each: experiment=a,b."
+        raise UserError(
+            f"'{text}' has several values, and only the optimizer and the scheduler are tuned. "
+            + hint
+        )
+    else:
+        arguments.shared.append(text)

@@ -1,0 +1,100 @@
+"""A page as plain data. Only the template writes markup, so whatever users named stays text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pipeline.console import format_value, short_path
+from pipeline.errors import UserError
+from pipeline.record.files import without_credentials, write_text
+from pipeline.report.chart import Chart, draw
+
+REPORT_FILE = "report.html"
+Tone = Literal["", "good", "bad", "plain", "warning"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    tone: Tone = ""
+    """Shows the text as a badge."""
+    colour: int | None = None
+    """Puts a series' colour before the text."""
+    interval: tuple[float, float, float] | None = None
+    """Draws the low end, the estimate and the high end, each from -1 to 1, around a zero line."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    style: Literal["plain", "caption", "warning", "code"] = "plain"
+
+
+@dataclass(frozen=True)
+class Charts:
+    charts: Sequence[Chart]
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    png_base64: str
+
+
+Block = Table | Text | Charts | Picture
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    """A section with none is left out."""
+    is_folded: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    kind: str
+    title: str
+    facts: dict[str, object] = field(default_factory=dict)
+    sections: Sequence[Section] = ()
+
+
+def status_cell(status: str) -> Cell:
+    tones: dict[str, Tone] = {"finished": "good", "failed": "bad", "pruned": "plain"}
+    return Cell(status, tones.get(status, "warning"))
+
+
+def write_page(page: Page, file: Path) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pipeline.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"draw": draw, "cell": _as_cell, "kind": lambda x: type(x).__name__}
+    html = environment.get_template("page.html").render(page=page)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, html)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {short_path(file)}: {error.strerror}. Name another file with -o."
+        ) from error
+
+
+def _as_cell(value: object) -> Cell:
+    return value if isinstance(value, Cell) else Cell(without_credentials(format_value(value)))

@@ -1,0 +1,125 @@
+"""The page of a sweep."""
+
+from collections import Counter
+from pathlib import Path
+
+from pipeline.console import format_value
+from pipeline.record.folder import RunFolder
+from pipeline.record.journal import read_history
+from pipeline.report.chart import Chart, Dot, Line
+from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text, status_cell
+from pipeline.report.run import when
+from pipeline.sweep.summary import Summary, Trial, read_summary
+
+MAX_ROWS = 200
+MAX_CURVES = 100
+MAX_DOTS = 2000
+COLOURED = 6
+UNSET = "(default)"
+
+
+def sweep_page(path: Path) -> Page:
+    summary = read_summary(path)
+    counts = Counter(trial.status for trial in summary.trials)
+    facts = {
+        "status": status_cell(summary.status),
+        "trials": ", ".join(f"{count} {status}" for status, count in counts.most_common()) or None,
+        f"best {summary.objective_name}": summary.objective,
+        "winner": summary.winner and f"trial {summary.winner}",
+        "started": when(summary.started_at),
+    }
+    sections = [
+        Section("Ranking", _ranking(summary)),
+        Section("Learning curves", _curves(path, summary)),
+        Section("The objective against each setting", _effects(summary)),
+        Section("Failures", _failures(summary)),
+    ]
+    return Page("Sweep", path.resolve().name, facts, sections)
+
+
+def _ranking(summary: Summary) -> list[Block]:
+    if not summary.ranking:
+        return [Text("No trial has finished.", "warning")]
+    keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
+    rows = []
+    for index, row in enumerate(summary.ranking[:MAX_ROWS]):
+        spread = "" if row.sd is None else f" ± {format_value(row.sd)}"
+        rows.append(
+            [
+                Cell(str(index + 1), colour=index if index < COLOURED else None),
+                *(str(row.settings.get(key, UNSET)) for key in keys),
+                format_value(row.mean) + spread,
+                f"{len(row.trials)} of {len(row.trials) + row.missing}",
+                row.trials[0],
+            ]
+        )
+    header = ["rank", *keys, summary.objective_name, "seeds finished", "best trial"]
+    better = "Lower" if summary.direction == "min" else "Higher"
+    caption = f"{better} is better. Seeds are folded into mean ± standard deviation."
+    blocks: list[Block] = [Table(header, rows), Text(caption, "caption")]
+    blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")
+    if summary.reproduce:
+        blocks += [Text("To train the winner again:"), Text(summary.reproduce, "code")]
+    return blocks
+
+
+def _curves(path: Path, summary: Summary) -> list[Block]:
+    leaders = {row.trials[0]: index for index, row in enumerate(summary.ranking[:COLOURED])}
+    trials = sorted(summary.trials, key=lambda trial: leaders.get(trial.folder, COLOURED))
+    lines: dict[str, list[Line]] = {summary.objective_name: [], "train/loss": []}
+    for trial in trials[:MAX_CURVES]:
+        history = read_history(RunFolder(path / trial.folder).journal_file)
+        for key in lines.keys() & history.keys():
+            lines[key].append(Line(_label(trial), history[key], leaders.get(trial.folder)))
+    charts = [Chart(key, "step", found, of_many_runs=True) for key, found in lines.items() if found]
+    if not charts:
+        return []
+    caption = "The best trial of each leading point is in colour. Point at a line for its settings."
+    return [Charts(charts), Text(caption, "caption"), *_left_out(len(trials), MAX_CURVES, "curves")]
+
+
+def _effects(summary: Summary) -> list[Block]:
+    trials = [trial for trial in summary.trials if trial.is_done]
+    keys = dict.fromkeys(key for trial in trials for key in trial.settings)
+    if not (keys and summary.ranking):
+        return []
+    charts = [_effect(key, trials[:MAX_DOTS], summary) for key in keys]
+    caption = "A dot for each trial. The winner is ringed, pruned trials are orange, and × failed."  # noqa: RUF001
+    return [Charts(charts), Text(caption, "caption"), *_left_out(len(trials), MAX_DOTS, "trials")]
+
+
+def _effect(key: str, trials: list[Trial], summary: Summary) -> Chart:
+    # In a grid over optimizers, only some trials have a key such as optimizer.momentum.
+    values = [trial.settings.get(key, UNSET) for trial in trials]
+    is_number = key != "seed" and all(type(value) in (int, float) for value in values)
+    names = [] if is_number else list(dict.fromkeys(map(str, values)))
+    dots = []
+    for trial, value in zip(trials, values, strict=True):
+        has_failed = trial.status == "failed" or trial.objective is None
+        outcome = "failed" if has_failed else format_value(trial.objective)
+        dots.append(
+            Dot(
+                f"{_label(trial)}: {outcome}",
+                value if is_number else names.index(str(value)),
+                None if has_failed else trial.objective,
+                colour=5 if has_failed else int(trial.status == "pruned"),
+                is_best=trial.folder == summary.winner,
+            )
+        )
+    title = f"{summary.objective_name} by {key}"
+    return Chart(title, key, dots=dots, categories=names, x_is_setting=True, of_many_runs=True)
+
+
+def _failures(summary: Summary) -> list[Block]:
+    rows = [[t.folder, _label(t), t.error] for t in summary.trials if t.status == "failed"]
+    table = Table(["trial", "settings", "cause"], rows[:MAX_ROWS])
+    return [table, *_left_out(len(rows), MAX_ROWS, "failures")] if rows else []
+
+
+def _label(trial: Trial) -> str:
+    return " ".join(f"{key}={value}" for key, value in trial.settings.items()) or trial.folder
+
+
+def _left_out(count: int, limit: int, what: str) -> list[Block]:
+    note = Text(f"{limit} of {count:,} {what} are shown. sweep.json lists every trial.", "caption")
+    return [note] if count > limit else []
