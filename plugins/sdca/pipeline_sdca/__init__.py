@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from pipeline import Config, Data
 
+DEFAULT_PASSES = 1000
+
 
 class SDCA(TrainerSpec):
     """Solves a linear model to its optimum, with no learning rate. A step is one pass."""
@@ -20,6 +22,8 @@ class SDCA(TrainerSpec):
     implies: ClassVar[dict[str, str]] = {"model": "linear"}
     converges: ClassVar[bool] = True
 
+    max_epochs: int | None = Field(None, ge=1)
+    """Stop after this many passes; 1000 when neither limit is set."""
     loss: Literal["logistic", "hinge", "smoothed_hinge", "squared"] | None = None
     """Null: logistic for classes, squared for regression."""
     l2: float | None = Field(None, gt=0)
@@ -29,15 +33,17 @@ class SDCA(TrainerSpec):
     tolerance: float = Field(1e-4, ge=0)
     """Stop when the duality gap is at most this fraction of the objective."""
 
+    @property
+    def epoch_limit(self) -> int | None:
+        return self.max_epochs or (None if self.max_steps else DEFAULT_PASSES)
+
     def check(self, config: Config) -> None:
-        typed = {text.lstrip("+").partition("=")[0] for text in config.overrides}
         refusals = {
             f"model={config.model.name}": (config.model.name != "linear", "trains model=linear"),
             "optimizer": (config.picked("optimizer"), "is its own optimizer; see trainer.l2"),
             "scheduler": (config.picked("scheduler"), "has no learning rate"),
             "model.loss": (config.model.loss, "takes its loss from trainer.loss"),
             "model.init_from": (config.model.init_from, "reaches one optimum from any start"),
-            "data.batch_size": ("data.batch_size" in typed, "updates row by row"),
             "exporter.train_step": ("train_step" in config.exporter, "has no gradient step"),
         }
         problems = [
@@ -52,7 +58,9 @@ class SDCA(TrainerSpec):
         from .rows import check_rows
 
         if data.schema.task not in ("classification", "regression"):
-            raise UserError(f"data={config.data.name}: trainer=sdca needs classes or values to fit.")
+            raise UserError(
+                f"data={config.data.name}: trainer=sdca needs classes or values to fit."
+            )
         if data.schema.task == "regression" and self.loss not in (None, "squared"):
             raise UserError(f"trainer.loss={self.loss} is for classes. Use trainer.loss=squared.")
         check_rows(data)

@@ -8,7 +8,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 LOGISTIC, HINGE, SMOOTHED_HINGE, SQUARED, SOFTMAX = range(5)
@@ -16,6 +18,23 @@ Floats = NDArray[np.float64]
 Matrix = tuple[NDArray[np.uint32], NDArray[np.uint32], NDArray[Any]]
 """CSR: where each row starts, the columns, and the values."""
 compiled = njit(cache=True, error_model="numpy")
+AHEAD = 8
+"""How many rows before its turn a row is fetched."""
+
+
+@intrinsic
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Has the processor fetch `array.flat[index]` into its cache, without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(start, [arguments[1]]), ir.IntType(8).as_pointer())
+        flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # To read, to keep, and data.
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in (address, *flags)])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *flags])
+
+    return types.void(array, types.intp), emit
 
 
 @compiled
@@ -30,10 +49,23 @@ def ascend(
     sums: Floats,
     weights: Floats,
 ) -> None:
+    """Updates the last three in place. `sums` are the weights before l1 shrinks them."""
     starts, columns, values = matrix
     outputs = len(weights)
     scores, changes = np.empty(outputs), np.empty(outputs)
-    for row in order:
+    for place, row in enumerate(order):
+        if place + 2 * AHEAD < len(order):
+            # In a shuffled order, waiting for memory would take most of the time.
+            _prefetch(starts, order[place + 2 * AHEAD])
+            soon = order[place + AHEAD]
+            for at in (starts[soon], starts[soon + 1]):
+                _prefetch(columns, at)
+                _prefetch(values, at)
+            _prefetch(gains, soon)
+            _prefetch(targets, soon * outputs)
+            _prefetch(duals, soon * outputs)
+        if gains[row] == 0:
+            continue
         first, end = starts[row], starts[row + 1]
         squares = 0.0
         for k in range(outputs):

@@ -11,8 +11,8 @@ from scipy import sparse
 
 from pipeline import Data, Plan, UserError
 
-# Four gibibytes, at eight bytes each.
-MAX_VALUES = 2**29
+# Two gibibytes at eight bytes each, and twice that while they are read.
+MAX_VALUES = 2**28
 BATCH_VALUES = 2**20
 
 
@@ -33,7 +33,8 @@ def check_rows(data: Data) -> None:
             "trainer=sdca needs the same rows at each pass, so it cannot honour augmentation, "
             "such as data.crop or data.flip, or a loader that shuffles. Turn that off."
         )
-    _check_size(_expand(inputs, data.schema.categories).nnz * (split.rows or 0) // len(inputs))
+    values = _values(_expand(inputs, data.schema.categories), data)
+    _check_size(values * (split.rows or 0) // len(inputs))
 
 
 def read_rows(data: Data) -> Rows:
@@ -42,7 +43,7 @@ def read_rows(data: Data) -> Rows:
         blocks.append(_expand(batch.inputs, data.schema.categories))
         targets.append(batch.targets)
         weights.append(torch.ones(batch.rows) if batch.weights is None else batch.weights)
-        values += blocks[-1].nnz
+        values += _values(blocks[-1], data)
         _check_size(values)
     matrix = sparse.vstack(blocks, format="csr")
     return Rows(matrix, torch.cat(targets).numpy(), torch.cat(weights).double().numpy())
@@ -67,7 +68,7 @@ def _plan(data: Data) -> Plan:
 def _expand(inputs: torch.Tensor, categories: tuple[int, ...]) -> Any:
     flat = inputs.flatten(1).float().numpy()
     rows, plain = len(flat), flat.shape[1] - len(categories)
-    ones, starts = np.ones(rows, np.float32), np.arange(rows + 1)
+    ones, starts = np.ones(rows, np.float32), np.arange(rows + 1, dtype=np.int32)
     codes = [*flat[:, plain:].T.astype(np.int32), np.zeros(rows, np.int32)]
     one_hot = (
         sparse.csr_array((ones, column, starts), shape=(rows, size))
@@ -76,9 +77,14 @@ def _expand(inputs: torch.Tensor, categories: tuple[int, ...]) -> Any:
     return sparse.hstack([sparse.csr_array(flat[:, :plain]), *one_hot], format="csr")
 
 
+def _values(block: Any, data: Data) -> int:
+    """The inputs that are not zero, and a target and a dual variable for each row and output."""
+    return int(block.nnz + 2 * block.shape[0] * data.schema.outputs)
+
+
 def _check_size(values: int) -> None:
     if values > MAX_VALUES:
         raise UserError(
-            f"trainer=sdca holds the training rows in memory, up to {MAX_VALUES:,} values that "
-            "are not zero, and this data has more. Use trainer=lightning model=linear."
+            f"trainer=sdca holds the training rows in memory, up to {MAX_VALUES:,} values, "
+            "and this data has more. Use trainer=lightning model=linear."
         )

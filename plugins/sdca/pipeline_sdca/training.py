@@ -24,32 +24,31 @@ def fit(spec: SDCA, context: FitContext) -> None:
     classes = data.schema.outputs if data.schema.task == "classification" else None
     loss = spec.loss or ("logistic" if classes else "squared")
     solver = Solver(rows, classes, loss, spec.l2 or 1 / count, spec.l1)
-    state = {"duals": torch.from_numpy(solver.duals), "sums": torch.from_numpy(solver.sums)}
-    for name, saved in (supervisor.resumed or {}).items():
-        state[name].copy_(saved)
+    if supervisor.resumed:
+        solver.restore({name: value.numpy() for name, value in supervisor.resumed.items()})
     context.model.load_state_dict(model_state(solver.weights, data))
-    limits = filter(None, (spec.max_steps, spec.epoch_limit))
-    supervisor.start(total_steps=min(limits), state=lambda: state)
+    supervisor.start(
+        total_steps=min(filter(None, (spec.max_steps, spec.max_epochs)), default=None),
+        state=lambda: {name: torch.from_numpy(value) for name, value in solver.state().items()},
+    )
 
-    while True:
+    stopping = False
+    while not stopping:
         epoch = supervisor.epoch
         random = np.random.default_rng([config.seed, epoch])
         solver.ascend(random.permutation(count) if config.data.shuffle else np.arange(count))
         context.model.load_state_dict(model_state(solver.weights, data))
-        objective, dual = solver.bounds()
-        gap = (objective - dual) / objective if objective else 0.0
-        if gap <= spec.tolerance:
-            supervisor.converged(f"the relative duality gap fell to {gap:.2g}")
-        report = StepReport(epoch + 1, epoch, 1, objective, None, count, weight, ends_epoch=True)
+        if solver.gap <= spec.tolerance:
+            supervisor.stop(f"the relative duality gap fell to {solver.gap:.2g}")
+        report = StepReport(epoch + 1, epoch, 1, solver.objective, None, count, weight, True)
         stopping = supervisor.step(report, settle=False)
-        supervisor.log({"sdca/objective": objective, "sdca/dual": dual, "sdca/gap": gap})
+        supervisor.log({f"sdca/{n}": getattr(solver, n) for n in ("objective", "dual", "gap")})
         supervisor.settle()
-        if stopping:
-            break
-    if gap > spec.tolerance:
+    supervisor.finish()
+    if solver.gap > spec.tolerance and supervisor.steps in (spec.max_steps, spec.epoch_limit):
         print(
-            f"warning: sdca stopped short of the optimum, with a relative duality gap of {gap:.2g} "
-            f"against trainer.tolerance={spec.tolerance:g}. Allow more passes with "
-            "trainer.max_epochs, or raise trainer.l2, which needs fewer.",
+            f"warning: sdca stopped short of the optimum, with a relative duality gap of "
+            f"{solver.gap:.2g} against trainer.tolerance={spec.tolerance:g}. Allow more passes "
+            "with trainer.max_epochs, or raise trainer.l2, which needs fewer.",
             file=sys.stderr,
         )
