@@ -2,20 +2,25 @@ import json
 import multiprocessing
 import socket
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
+import psutil
 import pytest
 
 from pipeline import tracking
 from pipeline.config.settings import TrackingOptions
-from pipeline.tracking import link
+from pipeline.tracking.subject import Subject
 
 DEFAULTS = TrackingOptions()
 
 
 def write_group(path, name="sweep.json", **fields):
     path.mkdir(parents=True, exist_ok=True)
-    (path / name).write_text(json.dumps({"format": 1, "status": "running"} | fields))
+    file = path / name
+    known = json.loads(file.read_text()) if file.exists() else {"format": 1, "status": "running"}
+    file.write_text(json.dumps(known | fields))
 
 
 def finish(folder, options=DEFAULTS):
@@ -27,14 +32,13 @@ def finish(folder, options=DEFAULTS):
 def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, store, new_run):
     def trial(folder):
         finish(folder)
-        assert link.service().address == shared
+        assert psutil.Process().children() == []
 
     comparison, sweep = project / "runs/c", project / "runs/c/sgd"
     write_group(comparison, "comparison.json")
     write_group(sweep, overrides=["seed=0,1"])
     trials = [new_run(f"c/sgd/{index}") for index in range(8)]
     tracking.preload(DEFAULTS)
-    shared = link.service().address
     with tracking.mirror_group(comparison, DEFAULTS) as outer:
         with tracking.mirror_group(sweep, DEFAULTS) as inner:
             forks = multiprocessing.get_context("fork")
@@ -55,9 +59,67 @@ def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, sto
     assert len(store.search_runs([parent.info.experiment_id], query)) == 8
 
 
-def test_a_trial_on_another_host_leaves_sqlite_to_the_sweep(project, store, new_run, monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
+    from pipeline.tracking import service
+    from pipeline.tracking.sender import Sender
+
+    uri = f"sqlite:///{project}/new/mlflow.db"
+    forks = multiprocessing.get_context("fork")
+    together = forks.Barrier(8)
+
+    def send(folder):
+        subject = Subject(folder.path)
+        subject.enrol(TrackingOptions(uri=uri, experiment="crowded"))
+        together.wait()
+        assert service._attempt(uri, Sender(subject, uri).finish) is None
+
+    folders = [new_run(str(index), status="finished") for index in range(8)]
+    workers = [forks.Process(target=send, args=(folder,)) for folder in folders]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert [worker.exitcode for worker in workers] == [0] * 8
+    with closing(sqlite3.connect(project / "new/mlflow.db")) as database:
+        query = "select e.name, status from runs join experiments e using (experiment_id)"
+        assert database.execute(query).fetchall() == [("crowded", "FINISHED")] * 8
+
+
+def test_a_launchers_own_worker_uses_the_sweeps_sender(project, store, new_run):
+    script = (
+        "import psutil\n"
+        "from pipeline import tracking\n"
+        "from pipeline.config.settings import TrackingOptions\n"
+        "from pipeline.record.folder import RunFolder\n"
+        "tracking.warm_up(TrackingOptions())\n"
+        "with tracking.mirror(RunFolder('runs/sweep/0'), TrackingOptions()): pass\n"
+        "assert psutil.Process().children() == []\n"
+    )
+    write_group(project / "runs/sweep")
+    trial = new_run("sweep/0", status="finished")
+    with tracking.mirror_group(project / "runs/sweep", DEFAULTS):
+        subprocess.run([sys.executable, "-c", script], check=True)
+    assert store.get_run(trial.read_result().run_id).info.status == "FINISHED"
+
+
+def test_a_slurm_job_on_another_host_leaves_sqlite_to_sync(store, new_run, cli, monkeypatch):
+    folder = new_run()
+    with monkeypatch.context() as patch:
+        patch.setenv("SLURM_SUBMIT_HOST", "login-1.cluster")
+        finish(folder)
+    assert folder.read_result().run_id is None
+    assert "pipeline sync runs/one" in tracking.where(folder, DEFAULTS)
+    assert cli("sync").out == "Runs: 1 sent.\n"
+    assert store.get_run(folder.read_result().run_id).info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("status", ["running", "interrupted"])
+def test_a_trial_on_another_host_leaves_sqlite_to_the_sweep(
+    status, project, store, new_run, monkeypatch
+):
     sweep = project / "runs/sweep"
-    write_group(sweep)
+    write_group(sweep, status=status)
     trial = new_run("sweep/0")
     with tracking.mirror_group(sweep, DEFAULTS) as group:
         with monkeypatch.context() as patch:

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -10,12 +11,14 @@ from pathlib import Path
 import mlflow
 import psutil
 import pytest
+from mlflow.utils.validation import _validate_metric_name
 
 from pipeline import tracking
 from pipeline.config.settings import TrackingOptions
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.tracking import link
+from pipeline.tracking.describe import legal_key
 
 DEFAULTS = TrackingOptions()
 
@@ -122,6 +125,15 @@ def test_odd_names_long_params_and_nan_all_arrive(store, new_run):
     )
     parts = sorted(key for key in data.params if key.startswith("data.exclude"))
     assert "".join(data.params[key] for key in parts) == text
+
+
+def test_any_name_gets_a_key_of_its_own_that_mlflow_accepts():
+    draw = random.Random(0)
+    names = {"".join(draw.choices("a1_-./ @:\\é²\n", k=draw.randint(1, 6))) for _ in range(5000)}
+    keys = {legal_key(name) for name in names}
+    assert len(keys) == len(names)
+    for key in keys:
+        _validate_metric_name(key)
 
 
 def test_direct_calls_land_in_the_run_and_the_users_state_is_put_back(store, new_run):

@@ -163,6 +163,16 @@ def test_sync_moves_a_run_to_another_store(network, server, new_run, log_steps, 
     assert history(server, folder) == LOSSES
 
 
+@pytest.mark.parametrize("uri", ["sqlite:///notes.txt", "nonsense://store", "localhost:5000"])
+def test_an_unusable_store_costs_one_warning_and_is_left_as_it_was(uri, new_run, capsys):
+    Path("notes.txt").write_text("not a database\n" * 99)
+    with tracking.mirror(new_run(), TrackingOptions(uri=uri)):
+        pass
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert uri.rpartition("/")[2] in warning
+    assert Path("notes.txt").read_text() == "not a database\n" * 99
+
+
 def test_a_sweep_in_an_outage_warns_once_and_is_nested_by_a_later_sync(
     project, network, server, new_run, cli, capsys
 ):

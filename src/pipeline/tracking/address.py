@@ -1,6 +1,7 @@
 """What a tracking URI points at, worked out without importing MLflow."""
 
 import os
+import socket
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -36,6 +37,13 @@ def artifact_root(uri: str) -> str | None:
 
 def is_http(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
+
+
+def is_out_of_reach(uri: str, home: str | None = None) -> bool:
+    """SQLite's locks do not hold across hosts, so only `home` writes, or the job's submitter."""
+    homes = (home, os.environ.get("SLURM_SUBMIT_HOST"))
+    here = socket.gethostname().partition(".")[0]
+    return bool(sqlite_file(uri)) and any(h and h.partition(".")[0] != here for h in homes)
 
 
 def with_credentials(stored: str, given: str | None) -> str:

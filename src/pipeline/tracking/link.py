@@ -1,4 +1,4 @@
-"""Starts the sender's process and passes it requests."""
+"""Starts the sender's process, or finds the one that a sweep shares, and passes it requests."""
 
 import atexit
 import json
@@ -6,14 +6,19 @@ import os
 import secrets
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from multiprocessing.connection import Client
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import IO, Literal, cast
 
 Action = Literal["begin", "finish"]
+SHARED = "PIPELINE_SENDER"
+READY = "listening at "
+_UNREACHABLE = (OSError, EOFError, ValueError, AuthenticationError)
 
 
 @dataclass
@@ -30,7 +35,7 @@ class _Service:
     """Lives until its standard input closes, which the death of this process ensures."""
 
     def __init__(self) -> None:
-        self.key = secrets.token_hex().encode()
+        self._key = secrets.token_hex()
         # -P keeps the project's files from shadowing modules; a session of its own spares it
         # the terminal's Ctrl-C.
         self._process = subprocess.Popen(
@@ -38,28 +43,30 @@ class _Service:
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         self._owner = os.getpid()
         self._lifeline = cast(IO[bytes], self._process.stdin)
-        self._lifeline.write(self.key + b"\n")
+        self.tell(self._key)
         atexit.register(self.stop)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._lifeline.close)
 
-    def prepare(self, uri: str) -> None:
+    def tell(self, text: str) -> None:
         """Goes by standard input, so as not to wait for the process to have started."""
         with suppress(OSError, ValueError):  # In a fork the line is closed, and the store is ready.
-            self._lifeline.write(json.dumps(uri).encode() + b"\n")
+            self._lifeline.write(json.dumps(text).encode() + b"\n")
 
     @cached_property
-    def address(self) -> str:
+    def endpoint(self) -> str:
+        """The address and the key, as JSON."""
+        line = ""
         with cast(IO[bytes], self._process.stdout) as output:
-            line = output.readline()
-        if not line:
-            raise ConnectionError("`python -m pipeline.tracking.service` did not start")
-        return str(json.loads(line))
+            for line in (raw.decode(errors="replace").strip() for raw in output):
+                if line.startswith(READY):
+                    return json.dumps([json.loads(line.removeprefix(READY)), self._key])
+        raise ConnectionError(f"the process that talks to MLflow did not start: {line}")
 
     def stop(self) -> None:
         if self._owner == os.getpid():
@@ -77,6 +84,24 @@ def service() -> _Service:
     return _service
 
 
+@contextmanager
+def shared() -> Iterator[None]:
+    """Processes started in the block use this one's sender, and so import no MLflow."""
+    if SHARED in os.environ:
+        yield
+        return
+    os.environ[SHARED] = service().endpoint
+    try:
+        yield
+    finally:
+        os.environ.pop(SHARED, None)
+
+
+def _connect(endpoint: str) -> "Connection[Request, str | None]":
+    address, key = json.loads(endpoint)
+    return Client(address, authkey=key.encode())
+
+
 class Link:
     """The conversation about one folder."""
 
@@ -84,17 +109,27 @@ class Link:
         global _service
         self._details = (uri, path, patient)
         self._unanswered = 0
+        self.is_shared = False
+        # A shared sender may be on another host, and any sender may have been killed.
+        with suppress(KeyError, *_UNREACHABLE):
+            self._connection, self.is_shared = _connect(os.environ[SHARED]), True
+            return
         try:
-            self._connection = Client(service().address, authkey=service().key)
-        except (OSError, EOFError, ValueError):  # It was killed.
+            self._connection = _connect(service().endpoint)
+        except _UNREACHABLE:
             service().stop()
             _service = None
-            self._connection = Client(service().address, authkey=service().key)
+            self._connection = _connect(service().endpoint)
+
+    def tell(self, action: Action) -> None:
+        self._connection.send(Request(action, *self._details))
+        self._unanswered += 1
 
     def ask(self, action: Action, timeout: float | None = None) -> str | None:
         """Returns what went wrong, if anything."""
-        self._connection.send(Request(action, *self._details))
-        self._unanswered += 1
+        if self._unanswered and not self._connection.poll():
+            return "timed out"  # It is still stuck on the request before.
+        self.tell(action)
         error: str | None = None
         while self._unanswered:
             if not self._connection.poll(timeout):

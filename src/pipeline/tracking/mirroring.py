@@ -1,5 +1,6 @@
 """Mirrors a folder while its owner works. Whatever goes wrong here is one warning."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.tracking import address, provenance
 from pipeline.tracking.catch_up import deliver, failure, sync
 from pipeline.tracking.fluent import lend_run
-from pipeline.tracking.link import Link, service
+from pipeline.tracking.link import SHARED, Link, service, shared
 from pipeline.tracking.subject import Subject
 
 BEGIN_SECONDS = 60
@@ -19,16 +20,16 @@ BEGIN_SECONDS = 60
 
 def warm_up(options: TrackingOptions) -> None:
     """Has MLflow imported and the store made ready on another core. Writes nothing."""
-    with suppress(OSError):
-        service().prepare(address.resolve(options.uri, Path.cwd()))
+    uri = address.resolve(options.uri, Path.cwd())
+    if SHARED not in os.environ and not address.is_out_of_reach(uri):
+        with suppress(OSError):
+            service().tell(uri)
 
 
 def preload(options: TrackingOptions) -> None:
-    """Call before forking: the forks then share one sender and one capture of provenance."""
-    warm_up(options)
+    """Call before forking: the forks then share one capture of provenance."""
     with suppress(OSError):
         provenance.capture_for_forks(Path.cwd(), options.git_diff)
-        _ = service().address
 
 
 class Mirror:
@@ -56,8 +57,7 @@ class Mirror:
             self._link = stack.enter_context(closing(Link(subject.path, uri)))
             # A user's first direct call needs the run to exist.
             self._warn(failure(uri, self._link.ask("begin", BEGIN_SECONDS)))
-            if not subject.is_group:
-                stack.enter_context(lend_run(uri, self.run_id))
+            stack.enter_context(shared() if subject.is_group else lend_run(uri, self.run_id))
 
     def finish(self) -> None:
         subject = self._subject
@@ -68,6 +68,9 @@ class Mirror:
                 self._warn(next(iter(sync(subject.path, self._options).errors.values()), None))
             if self._link:
                 with suppress(OSError, EOFError):  # If the sender was killed, another takes over.
+                    if self._link.is_shared and not subject.is_group and subject.in_live_group():
+                        # The next trial need not wait: the group checks every delivery at its end.
+                        return self._link.tell("finish")
                     return self._warn(failure(subject.notes().uri, self._link.ask("finish")))
             self._warn(deliver(subject, self._options.uri))
 
@@ -90,7 +93,7 @@ class Mirror:
             return
         self._warned = True
         with suppress(OSError):
-            if (parent := self._subject.parent()) and parent.is_live():
+            if self._subject.in_live_group():
                 return  # The group warns once for all its members.
         warn(
             f"tracking is behind ({without_credentials(error)}). The folder keeps everything; "
@@ -132,6 +135,8 @@ def where(folder: RunFolder, options: TrackingOptions) -> str:
     """A link or a command that opens the run, or the group, in MLflow."""
     subject = Subject(folder.path)
     if not subject.is_settled():
+        if subject.in_live_group():
+            return f"pipeline ui {folder}"
         return f"not all there yet; run `pipeline sync {folder}`"
     notes = subject.notes()
     return notes.page(notes.uri) if address.is_http(notes.uri) else f"pipeline ui {folder}"

@@ -12,7 +12,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run,
 
 from pipeline.record.journal import Entry, read_journal
 from pipeline.tracking import artifacts, describe, store
-from pipeline.tracking.subject import Subject, digest, subjects
+from pipeline.tracking.subject import Subject, subjects
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
 ENTRIES_PER_BATCH = 1000
@@ -25,12 +25,14 @@ class Sender:
         self._is_open = False
 
     def begin(self) -> None:
+        """Only makes sure that the run exists, since training waits for this."""
         with self._turn():
             pass
 
     def send_journal(self) -> None:
         with self._turn():
             self._send_journal()
+            self._flush()
 
     def finish(self) -> None:
         with self._turn(running=False):
@@ -62,15 +64,18 @@ class Sender:
         self._tags: dict[str, str] = dict(run.data.tags)
         self._steps: dict[str, set[int]] = {}
         self._last: tuple[int, Entry] | None = None
+        self._has_settings = False
+        # Each call to the store has a fixed cost, so these go together in `_flush`.
+        self._metrics: list[Metric] = []
+        self._params: list[Param] = []
+        self._changed_tags: dict[str, str] = {}
         if (notes.run_id, notes.experiment_id) != (self._run_id, run.info.experiment_id):
             subject.note(run_id=self._run_id, experiment_id=run.info.experiment_id, delivered={})
         # A running group writes its own record, and takes the ID from the notes.
         if not subject.is_group and subject.record().get("run_id") != self._run_id:
             subject.update_record(run_id=self._run_id)
-        if run.info.lifecycle_stage != "deleted":
-            if running and run.info.status != "RUNNING":
-                self._client.update_run(self._run_id, "RUNNING")
-            self._send_settings()
+        if running and run.info.status != "RUNNING" and run.info.lifecycle_stage != "deleted":
+            self._client.update_run(self._run_id, "RUNNING")
         self._is_open = True
 
     def _find(self) -> Run | None:
@@ -88,26 +93,33 @@ class Sender:
         return found[0] if found else None
 
     def _create(self) -> Run:
-        experiment = store.experiment_id(self._client, self.subject.notes().experiment)
         tags = describe.tags(self.subject) | self._parent_tag()
+        name, parent = self.subject.notes().experiment, self._parent()
+        if parent and parent.notes().experiment == name and parent.is_live():
+            experiment = str(parent.notes().experiment_id)
+        else:
+            experiment = store.experiment_id(self._client, name)
         # From here on the run may exist, whether or not an answer comes.
         self.subject.note(experiment_id=experiment)
         started_at = self.subject.record().get("started_at")
         return self._client.create_run(experiment, _milliseconds(started_at), tags)
 
-    def _parent_tag(self) -> dict[str, str]:
+    def _parent(self) -> Subject | None:
         parent = self.subject.parent()
-        if parent is None or parent.notes().uri != self.subject.notes().uri:
+        return parent if parent and parent.notes().uri == self.subject.notes().uri else None
+
+    def _parent_tag(self) -> dict[str, str]:
+        if (parent := self._parent()) is None:
             return {}
         if not parent.notes().run_id:
             Sender(parent, self.uri).begin()
         return {"mlflow.parentRunId": str(parent.notes().run_id)}
 
-    def _send_settings(self) -> None:
-        known = self._run.data.params
-        params = [Param(*item) for item in describe.params(self.subject).items()]
-        self._client.log_batch(self._run_id, params=[p for p in params if p.key not in known])
-        self._send_tags(describe.tags(self.subject) | self._parent_tag())
+    def _add_settings(self) -> None:
+        self._has_settings = True
+        params = describe.params(self.subject).items()
+        self._params = [Param(k, value) for k, value in params if k not in self._run.data.params]
+        self._add_tags(describe.tags(self.subject) | self._parent_tag())
         record = self.subject.record()
         has_data = self._run.inputs and self._run.inputs.dataset_inputs
         if (fingerprint := record.get("data_fingerprint")) and not has_data:
@@ -117,17 +129,26 @@ class Sender:
             context = InputTag("mlflow.data.context", "training")
             self._client.log_inputs(self._run_id, [DatasetInput(data, [context])])
 
-    def _send_tags(self, tags: dict[str, str]) -> None:
-        changed = [RunTag(*item) for item in tags.items() if item not in self._tags.items()]
-        self._client.log_batch(self._run_id, tags=changed)
+    def _add_tags(self, tags: dict[str, str]) -> None:
+        self._changed_tags |= dict(tags.items() - self._tags.items())
         self._tags |= tags
 
+    def _flush(self) -> None:
+        if not self._has_settings:
+            self._add_settings()
+        tags = [RunTag(*item) for item in self._changed_tags.items()]
+        self._client.log_batch(self._run_id, self._metrics, self._params, tags)
+        self._metrics, self._params, self._changed_tags = [], [], {}
+
     def _send_journal(self) -> None:
+        """Sends whole batches, and leaves the rest for `_flush`."""
         journal = self.subject.folder.journal_file
         offset = self._resume_offset()
         entries = read_journal(journal, offset)
         while batch := list(islice(entries, ENTRIES_PER_BATCH)):
-            self._send_metrics(batch)
+            self._add_metrics(batch)
+            if len(batch) == ENTRIES_PER_BATCH:
+                self._flush()
             self._last = (batch[-2].end if len(batch) > 1 else offset, batch[-1])
             offset = batch[-1].end
 
@@ -142,19 +163,16 @@ class Sender:
             return 0
         return last.end if found and (found.time, found.end) == (last.time, last.end) else 0
 
-    def _send_metrics(self, entries: Iterable[Entry], model_id: str | None = None) -> None:
-        """Sends the (key, step) pairs that MLflow lacks."""
-        metrics, renamed = [], {}
+    def _add_metrics(self, entries: Iterable[Entry], model_id: str | None = None) -> None:
+        """Queues the (key, step) pairs that MLflow lacks."""
         for entry in entries:
             for name, value in entry.metrics.items():
                 if (key := describe.legal_key(name)) != name:
-                    renamed[f"name.{key}"] = name
+                    self._add_tags(describe.fitted({f"name.{key}": name}))
                 if entry.step not in (steps := self._steps_sent(key)):
                     steps.add(entry.step)
                     when = _milliseconds(entry.time)
-                    metrics.append(Metric(key, value, when, entry.step, model_id=model_id))
-        self._send_tags(describe.fitted(renamed))
-        self._client.log_batch(self._run_id, metrics)
+                    self._metrics.append(Metric(key, value, when, entry.step, model_id=model_id))
 
     def _steps_sent(self, key: str) -> set[int]:
         if key not in self._steps:
@@ -165,10 +183,7 @@ class Sender:
 
     def _deliver(self) -> None:
         subject, record = self.subject, self.subject.record()
-        journal, delivered = subject.folder.journal_file, subject.notes().delivered
-        if journal.is_file() and delivered.get(journal.name) != (current := digest(journal)):
-            self._send_journal()
-            subject.note(delivered=delivered | {journal.name: current})
+        self._send_journal()
         model_id, refusal = None, None
         try:
             artifacts.upload_files(self._client, self._run, subject)
@@ -180,8 +195,9 @@ class Sender:
             refusal = error
         ended_at = record.get("ended_at") or time.time()
         step = sum(1 for _ in subjects(subject.path)) - 1 if subject.is_group else record["steps"]
-        self._send_metrics([Entry(step, ended_at, describe.summary(record), 0)], model_id)
-        self._send_tags(describe.tags(subject))
+        self._add_metrics([Entry(step, ended_at, describe.summary(record), 0)], model_id)
+        self._add_tags(describe.tags(subject))
+        self._flush()
         if "pipeline.error" in self._tags and not record.get("error"):
             self._client.delete_tag(self._run_id, "pipeline.error")
         status = STATUSES.get(record.get("status", ""), "FAILED")

@@ -19,11 +19,13 @@ from multiprocessing.connection import Connection, Listener
 from typing import NoReturn
 
 from pipeline.record.files import without_credentials
-from pipeline.tracking.link import Request
+from pipeline.tracking.link import READY, Request
 from pipeline.tracking.subject import Subject
 
 JOURNAL_SECONDS = 2.0
+TRIAL_JOURNAL_SECONDS = 10.0
 OUTAGE_SECONDS = 15.0
+SLOW_SECONDS = 15.0
 STALL_SECONDS = 30.0
 # MLflow loads these if they are installed, which doubles its time and memory to import.
 UNUSED_PACKAGES = ("numpy", "pandas", "pyarrow", "scipy")
@@ -37,12 +39,13 @@ def main() -> NoReturn:
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    key = sys.stdin.buffer.readline().strip()
+    key = json.loads(sys.stdin.buffer.readline()).encode()
     # An abstract socket leaves no file behind after a kill.
     address = f"\0pipeline-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     listener = Listener(address, backlog=128, authkey=key)
-    print(json.dumps(os.fsdecode(listener.address)), flush=True)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    print(f"\n{READY}{json.dumps(os.fsdecode(listener.address))}", flush=True)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     _adopt(dict(os.environ), patient=False)
     _warm_ups.submit(_import_mlflow)
     threading.Thread(target=_accept, args=(listener,)).start()
@@ -81,15 +84,19 @@ def _serve(connection: "Connection[str | None, Request]") -> None:
         request = connection.recv()
         # Waits for MLflow's import, and for a warm-up to find out whether the store answers.
         _warm_ups.submit(_adopt, request.environment, request.patient).result()
-        from pipeline.tracking.sender import Sender
-
+        try:
+            from pipeline.tracking.sender import Sender
+        except Exception as fault:
+            return connection.send(f"cannot import MLflow: {fault}")
         if request.patient:
             _stalls.pop(request.uri, None)
         sender = Sender(Subject(request.path), request.uri)
         if request.action == "begin":
             error = _attempt(request.uri, sender.begin)
             connection.send(error)
-            while not connection.poll(OUTAGE_SECONDS if error else JOURNAL_SECONDS):
+            # A sweep fills every core, and most of its trials are over before anyone looks.
+            pause = TRIAL_JOURNAL_SECONDS if sender.subject.parent() else JOURNAL_SECONDS
+            while not connection.poll(OUTAGE_SECONDS if error else pause):
                 error = _attempt(request.uri, sender.send_journal, pauses=(0,))
             connection.recv()
         connection.send(_attempt(request.uri, sender.finish))
@@ -117,6 +124,7 @@ def _attempt(
         return message
     for pause in pauses:
         time.sleep(pause)
+        started = time.monotonic()
         try:
             work()
             return None
@@ -124,9 +132,10 @@ def _attempt(
             found = cause(error)
             text = without_credentials(str(found) or type(found).__name__)
             message = " ".join(text.split())[:300]
-            if isinstance(found, TimeoutError):
+            if isinstance(found, TimeoutError) or time.monotonic() - started > SLOW_SECONDS:
                 _stalls[uri] = (time.monotonic() + STALL_SECONDS, message)
-            if isinstance(found, TimeoutError | ConnectionRefusedError):
+                break
+            if isinstance(found, ConnectionRefusedError):
                 break
     return message
 

@@ -28,9 +28,13 @@ def prepare(uri: str) -> None:
 
 def connect(uri: str) -> MlflowClient:
     with _opening:
+        if not address.is_http(uri):
+            from mlflow.store.db import utils
+
+            utils.MAX_RETRY_COUNT = 1  # Its ten tries at a database that is down take 100 s.
         if database := address.sqlite_file(uri):
             if not _holds_data(database):
-                _create(database, _blank_database(address.artifact_root(uri)))
+                _create(database, address.artifact_root(uri))
             _reconnect_if_replaced(uri, database)
         return MlflowClient(uri)
 
@@ -65,12 +69,12 @@ def _holds_data(database: Path) -> bool:
     return database.exists() and database.stat().st_size > 0
 
 
-def _create(database: Path, content: bytes) -> None:
+def _create(database: Path, artifacts: str | None) -> None:
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(database.with_name(f".{database.name}.lock")):
         if not _holds_data(database):
             with replacing(database) as partial:
-                partial.write_bytes(content)
+                partial.write_bytes(_blank_database(artifacts))
 
 
 @functools.lru_cache(maxsize=1)

@@ -146,14 +146,15 @@ class Subject:
         return self.note(**fields | {key: value for key, value in chosen.items() if value})
 
     def must_wait_for_sync(self) -> bool:
-        """SQLite's locks do not hold across hosts, so only a running group's own host writes."""
-        parent, notes = self.parent(), self.notes()
-        return (
-            parent is not None
-            and address.sqlite_file(notes.uri) is not None
-            and parent.notes().host != notes.host
-            and parent.record().get("status") == "running"
-        )
+        """A cluster's trials outlive an interrupted sweep, so its host stays the only writer."""
+        parent = self.parent()
+        is_open = parent and parent.record().get("status") in ("running", "interrupted")
+        home = parent.notes().host if parent and is_open else None
+        return address.is_out_of_reach(self.notes().uri, home)
+
+    def in_live_group(self) -> bool:
+        parent = self.parent()
+        return parent is not None and parent.is_live()
 
     def is_settled(self) -> bool:
         return self.is_noted() and self.notes().settled == self.record_digest()
