@@ -69,6 +69,8 @@ def table_run(*overrides, labels=("no", "yes", "maybe")):
         "day": days.strftime("%d/%m/%Y"),
         "member": random.random(rows) < 0.5,
         "prediction": random.normal(size=rows),
+        "prediction_": random.normal(size=rows),
+        "größe/m²": random.normal(size=rows),
         "label": np.resize(np.array(labels), rows),
     }
     pd.DataFrame(table).to_csv("data.csv", index=False)

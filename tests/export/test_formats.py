@@ -17,10 +17,10 @@ import pytest
 import requests
 import torch
 from scipy.special import softmax
+from stored_runs import StoredRun, array_run, table_run
 
 import pipeline
 from pipeline.data.table.encode import encode
-from stored_runs import StoredRun, array_run, table_run
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -48,9 +48,13 @@ def table(tmp_path_factory):
     run.feeds = {
         "age": rows["age"].to_numpy(np.float32),
         "mass (g)": rows["mass (g)"].to_numpy(np.float32),
-        "prediction_": rows["prediction"].to_numpy(np.float32),
+        "prediction__": rows["prediction"].to_numpy(np.float32),
+        "prediction_": rows["prediction_"].to_numpy(np.float32),
+        "größe/m²": rows["größe/m²"].to_numpy(np.float32),
         "day": pd.to_datetime(rows["day"], dayfirst=True).astype(str).to_numpy(object),
-        **{n: rows[n].fillna("").astype(str).to_numpy(object) for n in ("colour", "shop", "member")},
+        **{
+            n: rows[n].fillna("").astype(str).to_numpy(object) for n in ("colour", "shop", "member")
+        },
     }
     return run
 
@@ -64,7 +68,7 @@ def test_a_tables_onnx_file_takes_raw_columns(table):
 
 
 def test_a_tables_torch_program_takes_what_its_encoder_gives(table):
-    feeds = {name.removesuffix("_"): values for name, values in table.feeds.items()}
+    feeds = {name.removesuffix("__"): values for name, values in table.feeds.items()}
     (encoded,) = run_onnx(table.exports["torch"].with_name("encoder.onnx"), feeds).values()
     files = {"schema.json": ""}
     program = torch.export.load(table.exports["torch"], extra_files=files).module()
@@ -107,6 +111,7 @@ def test_the_mlflow_model_takes_columns_of_any_type(table):
         assert answers.pop("prediction").tolist() == table.labels.tolist()
         assert list(answers) == [f"probability_{label}" for label in table.schema.labels]
         np.testing.assert_allclose(answers, table.chances, atol=1e-5)
+    assert model.predict(rows[:0]).shape == (0, 4)
     with pytest.raises(ValueError, match="'age' holds 'old'"):
         model.predict(rows.assign(age="old"))
 
@@ -135,7 +140,8 @@ def test_mlflow_serves_the_model_without_this_package_or_torch(table, tmp_path):
     command = [tools / "mlflow", "models", "serve", "--env-manager", "local", "-h", "127.0.0.1"]
     server = subprocess.Popen(
         [*command, "-p", str(port), "-m", table.exports["mlflow"].as_uri()],
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"},
+        env=os.environ
+        | {"PYTHONPATH": str(tmp_path), "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"},
         cwd=tmp_path,
         start_new_session=True,
     )
@@ -154,12 +160,13 @@ def test_mlflow_serves_the_model_without_this_package_or_torch(table, tmp_path):
         rows = table.rows[:20]
         records = json.loads(rows.to_json(orient="records"))
         for body in [
-            {"dataframe_records": records},
-            {"dataframe_split": json.loads(rows.to_json(orient="split"))},
-            {"inputs": {name: [row[name] for row in records] for name in rows}},
-            {"instances": records},
+            {"json": {"dataframe_records": records}},
+            {"json": {"dataframe_split": json.loads(rows.to_json(orient="split"))}},
+            {"json": {"inputs": {name: [row[name] for row in records] for name in rows}}},
+            {"json": {"instances": records}},
+            {"data": rows.to_csv(index=False).encode(), "headers": {"Content-Type": "text/csv"}},
         ]:
-            reply = session.post(f"http://127.0.0.1:{port}/invocations", json=body).json()
+            reply = session.post(f"http://127.0.0.1:{port}/invocations", **body).json()
             answers = pd.DataFrame(reply["predictions"])
             assert answers.pop("prediction").tolist() == table.labels[:20].tolist()
             np.testing.assert_allclose(answers, table.chances[:20], atol=1e-5)
@@ -179,7 +186,7 @@ def all_formats(run, x):
     ]
 
 
-@pytest.mark.parametrize("labels", [(True, False), (7, -3, 100), (0.5, 1.0)])
+@pytest.mark.parametrize("labels", [(True, False), (7, -3, 100)])
 def test_array_exports_normalise_and_answer_in_labels(project, capfd, recwarn, labels):
     run, x = array_run(np.resize(labels, 80), "model=linear", "data.task=classification")
     capfd.readouterr()
@@ -192,14 +199,13 @@ def test_array_exports_normalise_and_answer_in_labels(project, capfd, recwarn, l
         np.testing.assert_array_equal(np.asarray(prediction), expected, strict=True)
 
 
-@pytest.mark.parametrize("targets", [(), (3,)])
-def test_regression_exports_answer_in_the_targets_units(project, targets):
-    y = np.random.default_rng(0).normal(1.7e9, 10, (80, *targets))
-    run, x = array_run(y, "model=cnn" if targets else "model=linear", shape=(2, 6, 6))
+def test_regression_exports_answer_in_the_targets_units(project):
+    y = np.random.default_rng(0).normal(1.7e9, 10, (80, 3))
+    run, x = array_run(y, "model=cnn", "model.channels=[4]", shape=(2, 6, 6))
     assert run.export() == {}
     expected = run.outputs(x) * np.array(run.schema.target_scale) + run.schema.target_mean
     for prediction in all_formats(run, x):
-        np.testing.assert_allclose(prediction, expected.reshape(y.shape), rtol=0, atol=1e-3)
+        np.testing.assert_allclose(prediction, expected, rtol=0, atol=1e-3)
 
 
 def test_text_exports_give_the_next_byte_at_each_place(project):

@@ -1,15 +1,14 @@
 """Verification, failures, and what is left on disk."""
 
-
 import mlflow.pyfunc
 import numpy as np
 import pytest
 import torch
+from stored_runs import array_run
 from torch import nn
 
 from pipeline import ExporterSpec
 from pipeline.export.write import write_exports
-from stored_runs import array_run
 
 
 class Plain(ExporterSpec):
@@ -52,7 +51,10 @@ def on_disk(run):
 
 @pytest.mark.parametrize("size", [1, 2, 37])
 def test_a_mismatch_at_any_batch_size_keeps_the_earlier_export(run, size):
-    assert export(run, plain=Plain(error=5e-5, at_size=size)) == ({"plain": "export/final/plain"}, {})
+    assert export(run, plain=Plain(error=5e-5, at_size=size)) == (
+        {"plain": "export/final/plain"},
+        {},
+    )
     paths, errors = export(run, plain=Plain(text="bad", error=2e-4, at_size=size))
     assert paths == {}
     assert f"differs from the trained model at batch size {size}" in errors["plain"]
@@ -62,7 +64,10 @@ def test_a_mismatch_at_any_batch_size_keeps_the_earlier_export(run, size):
 @pytest.mark.parametrize(
     ("answer", "problem"),
     [
-        (lambda outputs: {"prediction": np.array(["b", "a"])[outputs.argmax(1).numpy()]}, "predicts"),
+        (
+            lambda outputs: {"prediction": np.array(["b", "a"])[outputs.argmax(1).numpy()]},
+            "predicts",
+        ),
         (lambda outputs: {"label": outputs}, "no `prediction`"),
         (lambda outputs: outputs[0], "has shape"),
         (lambda outputs: outputs * np.nan, "off by nan"),
@@ -105,11 +110,12 @@ def test_the_next_export_mends_a_kill_between_two_renames(run):
     assert on_disk(run) == {"final/plain/text": "newer"}
 
 
-def test_without_a_sample_each_format_says_so(run):
+def test_without_a_sample_the_cause_is_given_once(run):
     (run.path / "sample.npy").unlink()
     errors = run.export()
     assert list(errors) == ["torch", "onnx", "mlflow"]
-    assert all("no sample input" in error for error in errors.values())
+    assert "no sample input" in errors.pop("torch")
+    assert set(errors.values()) == {"for the same reason as torch."}
 
 
 def test_a_model_that_answers_nan_is_not_exported(run):
@@ -130,15 +136,28 @@ def test_a_model_that_cannot_be_traced_is_tried_once_and_its_line_is_shown(run, 
     errors = run.export()
     assert len(calls) == 2  # One plain call, and one trace.
     assert list(errors) == ["torch", "onnx", "mlflow"]
-    assert "if x.sum() > 0" in errors["onnx"]
-    assert errors["onnx"].count("\n") < 6
+    assert "if x.sum() > 0" in errors["torch"]
+    assert errors["torch"].count("\n") < 6
     assert capfd.readouterr() == ("", "")
 
 
-def test_the_mlflow_model_falls_back_on_torch(run):
+def test_rounding_in_an_answer_near_zero_is_no_mismatch(run):
+    class Rounded(Plain):
+        def reload(self, path, context):
+            return lambda rows, inputs: context.model(inputs) + 1e-7
+
+    class ZeroOnTheFirstRow(nn.Module):
+        def forward(self, x):
+            return (x - x[0])[:, :2]
+
+    run.model = ZeroOnTheFirstRow()
+    assert export(run, rounded=Rounded())[1] == {}
+
+
+def test_len_of_the_batch_is_traced_and_the_mlflow_model_falls_back_on_torch(run):
     class Exotic(nn.Module):
         def forward(self, x):
-            return torch.special.i0e(x[:, :2])
+            return torch.special.i0e(x.view(len(x), -1)[:, :2])
 
     run.model = Exotic()
     errors = run.export()

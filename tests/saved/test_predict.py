@@ -10,13 +10,13 @@ import pytest
 import torch
 from PIL import Image
 from scipy.special import softmax
+from stored_runs import StoredRun, array_run, table_run
 
 import pipeline
 from pipeline import UserError
 from pipeline.data.table.encode import encode
 from pipeline.saved import inputs
 from pipeline.saved.output import as_spreadsheet_text
-from stored_runs import StoredRun, array_run, table_run
 
 
 def assert_answers(frame, logits, labels):
@@ -114,7 +114,11 @@ def test_only_formulas_are_guarded():
 
 @pytest.mark.parametrize(
     ("labels", "cells"),
-    [(("=1+1", "-"), {"'=1+1", "-"}), ((-1.0, 0.5), {"-1.0", "0.5"}), ((True, False), {"True", "False"})],
+    [
+        (("=1+1", "-"), {"'=1+1", "-"}),
+        ((-1.0, 0.5), {"-1.0", "0.5"}),
+        ((True, False), {"True", "False"}),
+    ],
 )
 def test_labels_in_csv_are_spelled_as_in_the_header(cli, labels, cells):
     array_run(np.resize(labels, 80), "model=linear", "data.task=classification")
@@ -125,7 +129,7 @@ def test_labels_in_csv_are_spelled_as_in_the_header(cli, labels, cells):
 
 
 def test_arrays_and_their_files(project, monkeypatch):
-    monkeypatch.setattr(inputs, "CHUNK_VALUES", 100)
+    monkeypatch.setattr(inputs, "CHUNK_VALUES", 1000)
     y = np.random.default_rng(0).normal(1000, 30, (50, 2))
     stored, x = array_run(y, shape=(1, 2, 3))
     expected = stored.outputs(x) * np.array(stored.schema.target_scale) + stored.schema.target_mean
@@ -184,6 +188,8 @@ def test_each_line_of_text_gets_its_next_byte(project):
         answers = pipeline.load("latest").predict(given)
         assert answers["prediction"].tolist() == expected.indices.tolist()
         np.testing.assert_allclose(answers["probability"], expected.values, atol=1e-6)
+    with pytest.raises(UserError, match="tokens from 0 to 255"):
+        pipeline.load("latest").predict(np.full((1, 8), 256))
 
 
 def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):

@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from mlflow import MlflowClient
+from mlflow.pyfunc import load_model
 from sklearn.metrics import accuracy_score, log_loss, root_mean_squared_error
+from stored_runs import StoredRun, array_run, table_run
 
 import pipeline
 from pipeline import UserError, tracking
 from pipeline.record.tensors import write_weights
-from stored_runs import StoredRun, array_run, table_run
 
 PLUGINS = """
 import numpy as np
@@ -88,21 +90,58 @@ def test_a_run_without_weights_says_how_to_finish_it(project):
         pipeline.load("latest").predict(x)
 
 
+def test_the_weights_of_an_unfinished_run_come_with_a_warning(cli):
+    stored, _ = array_run(np.arange(40) % 2)
+    stored.folder.update(status="interrupted")
+    outcome = cli("predict", "latest", "data.npz", "-o", "out.csv")
+    assert (outcome.code, "best weights so far" in outcome.err) == (0, True)
+
+
+def test_a_trained_run_is_scored_as_before_and_registered_later(cli, shared_store):
+    Path("drawn.py").write_text(
+        "import torch\n"
+        "def rows():\n"
+        "    x = torch.randn(100, 3)\n"
+        "    return torch.utils.data.TensorDataset(x, x.sum(1))\n"
+    )
+    data = ["data=custom", "data._target_=drawn.rows"]
+    trained = pipeline.train([*data, "model=linear", "trainer.max_steps=2", "exporter=[]"])
+    trained.path.rename("moved")
+    run = pipeline.load("moved")
+    assert cli("eval", "moved").code == 0
+    assert last_scores(run) == run.metrics
+
+    outcome = cli("export", "moved", "exporter=[mlflow]", "exporter.mlflow.register_as=sums")
+    assert (outcome.code, outcome.err) == (0, "")
+    client = MlflowClient(shared_store, shared_store)
+    (version,) = client.search_model_versions("name = 'sums'")
+    assert version.run_id == run.run_id
+    place = client.get_model_version_download_uri("sums", version.version)
+    x = np.eye(3, dtype=np.float32)
+    np.testing.assert_allclose(load_model(place).predict(x), run.predict(x), atol=1e-5)
+
+
 def test_absent_plugins_do_not_matter_and_onnx_stands_in_for_the_model(plugins, cli):
     random = np.random.default_rng(0)
     x, y = random.normal(50, 20, (60, 5)), random.normal(500, 30, 60)
     np.savez("data.npz", x=x, y=y)
-    stored = StoredRun("data=rows", "model=net", "optimizer=steps", "+monitor=watch", "exporter=[onnx]")
-    expected = stored.outputs(x)[:, 0] * stored.schema.target_scale[0] + stored.schema.target_mean[0]
+    stored = StoredRun(
+        "data=rows", "model=net", "optimizer=steps", "+monitor=watch", "exporter=[onnx]"
+    )
+    expected = (
+        stored.outputs(x)[:, 0] * stored.schema.target_scale[0] + stored.schema.target_mean[0]
+    )
     assert stored.export() == {}
     shutil.rmtree("plugins")
-    np.testing.assert_allclose(pipeline.load("latest").predict(x)["prediction"], expected, atol=1e-3)
+    np.testing.assert_allclose(
+        pipeline.load("latest").predict(x)["prediction"], expected, atol=1e-3
+    )
     outcome = cli("eval", "latest", "+eval.all.path=data.npz")
     assert "skipped validation and test" in outcome.err
     assert last_scores(stored)["all"]["rmse"] == pytest.approx(root_mean_squared_error(y, expected))
     outcome = cli("export", "latest")
     assert (outcome.code, "needs the plugin model=net" in outcome.err) == (2, True)
-    stored.exports["onnx"].unlink()
+    stored.folder.update(exports={"final": {}})  # As when a later export of newer weights fails.
     with pytest.raises(UserError, match=r"(?s)needs the plugin model=net.*no ONNX export"):
         pipeline.load("latest").predict(x)
 
@@ -124,7 +163,11 @@ def test_eval_scores_new_rows_and_keeps_the_training_record(cli):
     record = {path: path.read_bytes() for path in stored.path.iterdir()}
     outcome = cli("eval", "latest", "+eval.all.path=data.csv")
     assert (outcome.code, outcome.err) == (0, "")
-    assert [line.split()[0] for line in outcome.out.splitlines()[1:4]] == ["validation", "test", "all"]
+    assert [line.split()[0] for line in outcome.out.splitlines()[1:4]] == [
+        "validation",
+        "test",
+        "all",
+    ]
     answers, labels = pipeline.load("latest").predict(rows), pd.read_csv("data.csv")["label"]
     scores = last_scores(stored)["all"]
     assert scores["accuracy"] == pytest.approx(accuracy_score(labels, answers.pop("prediction")))
@@ -170,7 +213,9 @@ def test_bad_overrides_are_named(cli, command, override, problem):
 
 def test_export_adds_formats_and_names_for_each_set_of_weights(cli, monkeypatch):
     mirrored = []
-    monkeypatch.setattr(tracking, "update", lambda folder, *_: mirrored.append(folder.read_result()))
+    monkeypatch.setattr(
+        tracking, "update", lambda folder, *_: mirrored.append(folder.read_result())
+    )
     stored, x = array_run(np.arange(40) % 2, "model=linear", "exporter=[]", "+eval=eval_on_train")
     stored.folder.update(exports={"final": {"other": "export/final/other"}})
     flipped = {name: -value for name, value in stored.model.state_dict().items()}

@@ -103,11 +103,19 @@ class ServedModel:
             feeds = {c["name"]: _feed(model_input[c["name"]], c | notation) for c in columns}
         else:
             feeds = {"input": np.asarray(model_input)}
-        answers = self.model(feeds)
+        if len(model_input):
+            answers = self.model(feeds)
+        else:  # An empty batch makes some of ONNX Runtime's operators abort the process.
+            blank = self.model({name: _blank_row(values) for name, values in feeds.items()})
+            answers = {name: values[:0] for name, values in blank.items()}
         if not self.about["answers_in_columns"]:
             return answers
         table = answer_columns(answers, self.about["labels"])
         return pd.DataFrame(table, index=model_input.index if columns else None)
+
+
+def _blank_row(like: NDArray[Any]) -> NDArray[Any]:
+    return np.full((1, *like.shape[1:]), "" if like.dtype == object else 0, like.dtype)
 
 
 def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:

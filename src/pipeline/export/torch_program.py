@@ -1,6 +1,7 @@
 """The `torch` format: one traced program, from which the other formats are made too."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,12 +29,16 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
     with explained("torch.export cannot trace the model", _FIX):
         model = Answering(context.model, context.schema).eval()
         model(example)  # Lazy layers settle on their first call.
-        program = torch.export.export(
-            model,
-            (example,),
-            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-            strict=False,
-        )
+        any_batch = ({0: torch.export.Dim.DYNAMIC},)
+        export = partial(torch.export.export, model, (example,), dynamic_shapes=any_batch)
+        try:
+            program = export(strict=False)
+        except Exception as error:
+            # Only the slower tracer, which reads bytecode, sees that len(x) is the batch size.
+            try:
+                program = export(strict=True)
+            except Exception:
+                raise error from error.__cause__
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
     return program

@@ -40,7 +40,8 @@ def write_exports(
         try:
             paths[key] = _export(spec, context, taken).relative_to(folder.path).as_posix()
         except (RunError, UserError) as error:
-            errors[key] = str(error)
+            first = next((other for other, text in errors.items() if text == str(error)), None)
+            errors[key] = f"for the same reason as {first}." if first else str(error)
         except Exception as error:
             trace = traceback.format_exc().rstrip()
             errors[key] = f"{type(error).__name__}: {error}\n{trace}"
