@@ -21,6 +21,7 @@ from pipeline.optim.penalty import Penalty
 from pipeline.optim.probe import Traits, Trial, construct, with_decay
 from pipeline.optim.refusals import check_state, label, refuse_setup, traits_of
 from pipeline.optim.scheduler_specs import WarmedUp
+from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerSpec
 from pipeline.plugin.scheduler import SchedulerContext
 
@@ -76,6 +77,12 @@ def check_optimizer(
             f"{label(spec)} differentiates the gradients. That needs a plain nn.Module on one "
             "device, without trainer.compile or 16-mixed."
         )
+    sparse = [name for group in groups for name in group.get("sparse", ())]
+    if sparse and getattr(config.trainer, "gradient_clip_val", None):
+        raise UserError(
+            f"trainer.gradient_clip_val cannot clip the sparse gradients of {sparse[0]}. "
+            "Leave it out, or build the embedding with sparse=False."
+        )
     sharded = ranks > 1 and "fsdp" in str(getattr(config.trainer, "strategy", "")).lower()
     if sharded and (traits.replays or spec.marks_hidden_matrices):
         raise UserError(
@@ -85,7 +92,9 @@ def check_optimizer(
     if spec.marks_hidden_matrices and not any(group["use_muon"] for group in groups):
         warn(f"this model has no hidden matrices, so {label(spec)} is only its fallback, AdamW.")
     check_state(spec, groups, traits)
-    if isinstance(config.scheduler, WarmedUp):
+    if isinstance(config.scheduler, Custom) or (
+        isinstance(spec, Custom) and isinstance(config.scheduler, WarmedUp)
+    ):
         config.scheduler.build(SchedulerContext(Trial(spec, groups).optimizer, total_steps=10**6))
     if isinstance(spec, CustomOptimizer):
         if "matrices_only" in implied:

@@ -10,8 +10,12 @@ from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.optim.custom import CustomOptimizer
 from pipeline.optim.probe import Groups, Traits, Trial, observe
+from pipeline.optim.specs import SGD, Adagrad, Adam, AdamW
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerSpec
+
+# A test holds that these need no trials, which would cost each run of a sweep some time.
+PLAIN = (SGD, Adam, AdamW, Adagrad)
 
 
 def label(spec: OptimizerSpec) -> str:
@@ -21,6 +25,8 @@ def label(spec: OptimizerSpec) -> str:
 def traits_of(spec: OptimizerSpec, groups: Groups) -> Traits | None:
     """None after a fault in the user's own code, which training then meets with its traceback."""
     sparse = [name for group in groups for name in group.get("sparse", ())]
+    if type(spec) in PLAIN and not sparse:
+        return Traits()
     try:
         traits = observe(spec, groups)
     except UserError:
@@ -106,6 +112,8 @@ def refuse_setup(
 
 def check_state(spec: OptimizerSpec, groups: Groups, traits: Traits) -> None:
     """Refuses state that no checkpoint can hold, and warns of state that does not come back."""
+    if type(spec) in PLAIN:
+        return
     plain = Trial(spec, groups, traits.needs_graph).run()
     try:
         saved = plain.saved_state()

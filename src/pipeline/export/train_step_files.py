@@ -1,0 +1,118 @@
+"""Writes the training step's files, and checks each against the step run eagerly."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from pipeline.console import warn
+from pipeline.data.randomness import isolated_randomness
+from pipeline.errors import RunError
+from pipeline.export.conversion import explained
+from pipeline.export.standalone import ENCODER_FILE
+from pipeline.export.torch_program import OPSET
+from pipeline.export.train_step import Step, Tensors, trace
+from pipeline.export.verify import require_sample
+from pipeline.models.check import is_lightning_module
+from pipeline.plugin.exporter import ExportContext
+
+if TYPE_CHECKING:
+    from pipeline.export.train_step_spec import TrainStep
+
+CHECKED_BATCH_SIZES = (11, 37, 4)
+_FIX = "Leave this format out with '~exporter.train_step'."
+
+
+def write(spec: TrainStep, context: ExportContext) -> Path:
+    require_sample(context)
+    if is_lightning_module(context.model):
+        raise RunError(f"a LightningModule's own training_step cannot be traced. {_FIX}")
+    folder = context.path / "train_step"
+    folder.mkdir()
+    step = Step(context, spec.row_weights)
+    with explained("the training step cannot be traced", f"{_FIX}"):
+        program = trace(step)
+    if spec.onnx is not False:
+        try:
+            _write_onnx(program, step, folder / "step.onnx")
+        except RunError as error:
+            if spec.onnx:
+                raise
+            (folder / "step.onnx").unlink(missing_ok=True)
+            warn(f"exporter=train_step writes step.pt2 alone: {str(error).splitlines()[0]}")
+    with explained("the training step cannot be saved", _FIX):
+        program.example_inputs = None  # They hold training rows, and would be stored as a pickle.
+        torch.export.save(program, folder / "step.pt2")
+        reloaded = torch.export.load(folder / "step.pt2").module()
+    _verify(reloaded, step)
+
+    np.savez(folder / "state.npz", allow_pickle=False, **_arrays(step.state))
+    groups = [{"lr": group["lr"], "parameters": group["param_names"]} for group in step.groups]
+    description = {"groups": groups, "labels": context.schema.labels}
+    (folder / "step.json").write_text(json.dumps(description, indent=2) + "\n")
+    if context.schema.form == "table":
+        from pipeline.data.table import onnx_front
+
+        encoder = onnx_front.build(context.schema, OPSET)
+        (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
+    return folder
+
+
+def _write_onnx(program: torch.export.ExportedProgram, step: Step, path: Path) -> None:
+    import onnxruntime
+
+    outputs = list(program.call_spec.out_spec.context)
+    with explained("the step cannot be converted to ONNX", "Set exporter.train_step.onnx=false."):
+        converted = torch.onnx.export(
+            program,
+            input_names=[*step.state, *step.example(2)],
+            output_names=outputs,
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+        assert converted is not None
+        model = converted.model_proto
+        for node in model.graph.node:
+            del node.metadata_props[:]
+        del model.graph.metadata_props[:]
+        path.write_bytes(model.SerializeToString())
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(given: Tensors) -> Tensors:
+        results = session.run(outputs, _arrays(given))
+        return dict(zip(outputs, map(torch.from_numpy, results), strict=True))
+
+    _verify(run, step)
+
+
+def _arrays(tensors: Tensors) -> dict[str, np.ndarray]:
+    return {name: value.numpy() for name, value in tensors.items()}
+
+
+def _verify(exported: Callable[[Tensors], Tensors], step: Step) -> None:
+    """By the losses of a few steps. Weights would not do: Adam magnifies a zero's rounding."""
+    with explained("the exported step does not run", _FIX):
+        given = _losses(exported, step, seed=0)
+        expected, again = (_losses(step, step, seed) for seed in (0, 1))
+    if expected != again:  # Dropout draws other masks in another runtime.
+        agrees = np.array_equal(np.isfinite(given), np.isfinite(expected))
+    else:
+        agrees = np.allclose(given, expected, rtol=1e-3, atol=1e-5)
+    if not agrees:
+        raise RunError(f"the exported step gives the losses {given}, and PyTorch {expected}.")
+
+
+def _losses(run: Callable[[Tensors], Tensors], step: Step, seed: int) -> list[float]:
+    state, losses = step.state, []
+    with isolated_randomness(seed):
+        for rows in CHECKED_BATCH_SIZES:
+            results = run(state | step.example(rows))
+            state = {name: results[f"new/{name}"] for name in state}
+            losses.append(float(results["loss"]))
+    return losses
