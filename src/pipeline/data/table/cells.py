@@ -1,5 +1,6 @@
 """Reads a column's cells as text, numbers or dates, whatever type they arrive in."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.data.table.columns import Column, Notation, kind_override
+from pipeline.data.table.columns import Column, Notation, kind_override, list_override
 from pipeline.errors import UserError
 
 Floats = NDArray[np.float64]
@@ -89,7 +90,7 @@ def read_values(cells: pa.ChunkedArray, column: Column, notation: Notation) -> F
         return numbers
     distinct = Distinct.of(cells, notation.missing)
     if column.kind == "date":
-        values = parse_dates(distinct.text, column.date_format)
+        values = parse_dates(distinct.text, notation.dates, column.date_format)
     else:
         values = parse_numbers(distinct.text, column, notation)
     odd = np.isnan(values) & distinct.filled
@@ -107,7 +108,7 @@ def odd_cell(column: Column, cell: str) -> BadCell:
         column.name,
         cell,
         f"which is not a {column.kind}{form}. Correct the cell, or train with one of these:\n"
-        f'  "data.missing=[{cell[:60]!r}]" to count it as missing\n'
+        f"  {list_override('data.missing', cell[:200])} to count it as missing\n"
         f"  {kind_override(column.name, column.kind)} to count all such cells as missing\n"
         f"  {kind_override(column.name, 'category')} to read the column as categories",
     )
@@ -115,6 +116,8 @@ def odd_cell(column: Column, cell: str) -> BadCell:
 
 def plain_numbers(cells: pa.ChunkedArray, notation: Notation) -> Floats | None:
     """The quick way, for a column that Arrow reads right without help."""
+    if cells.type == pa.float64():
+        return _without_marks(cells.to_numpy(), notation)
     is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
     kind = pa.int64() if is_text and notation.decimal in ("comma", "unclear") else pa.float64()
     try:
@@ -125,13 +128,16 @@ def plain_numbers(cells: pa.ChunkedArray, notation: Notation) -> Floats | None:
     return _without_marks(numbers, notation)
 
 
-def numeric_marks(missing: Iterable[str]) -> list[float]:
+@functools.cache
+def numeric_marks(missing: tuple[str, ...]) -> list[float]:
     """Numbers that stand for a missing value, such as -999."""
     return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d+)?", mark)]
 
 
 def _without_marks(numbers: Floats, notation: Notation) -> Floats:
-    gaps = np.isin(numbers, [np.inf, -np.inf, *numeric_marks(notation.missing)])
+    gaps = np.isinf(numbers)
+    for mark in numeric_marks(notation.missing):
+        gaps |= numbers == mark
     return np.where(gaps, np.nan, numbers) if gaps.any() else numbers
 
 
@@ -164,11 +170,11 @@ def parse_numbers(text: pa.Array, column: Column, notation: Notation) -> Floats:
     return np.asarray(numbers, dtype=np.float64)
 
 
-def parse_dates(text: pa.Array, date_format: str | None) -> Floats:
+def parse_dates(text: pa.Array, *formats: str | None) -> Floats:
     import pandas as pd
 
     days = np.full(len(text), np.nan)
-    for form in filter(None, (date_format, "ISO8601")):
+    for form in dict.fromkeys(filter(None, (*formats, "ISO8601"))):
         wanted = np.isnan(days) & matches(text, f"^{ISO_DATE}$" if form == "ISO8601" else ".")
         dates = pd.to_datetime(
             text.filter(wanted).to_pandas(), format=form, utc=True, errors="coerce", cache=False

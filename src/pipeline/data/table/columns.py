@@ -1,10 +1,12 @@
 """What was decided for each column, as `Schema.preprocessing` stores it."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from pydantic import BaseModel, ConfigDict
 
 from pipeline.errors import UserError
@@ -27,6 +29,8 @@ class Notation(Stored):
     missing: tuple[str, ...]
     decimal: Literal["point", "comma", "unclear"] | None = None
     """None: no number shows it, so 1.234 is read with a point and 1,234 is refused."""
+    dates: str | None = None
+    """The date format that the user gave. It is tried before a column's own."""
     delimiter: str | None = None
     encoding: str = "utf-8"
 
@@ -102,4 +106,10 @@ def kind_override(name: str, kind: str) -> str:
     """The override that sets a column's kind, as it is typed in a shell."""
     if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         return f"+data.columns.{name}={kind}"
-    return f'"+data.columns.{kind}=[{name!r}]"'
+    return list_override(f"+data.columns.{kind}", name)
+
+
+def list_override(key: str, item: str) -> str:
+    """Quoted for Hydra and for a shell, so that the item stays text."""
+    quoted = QuotedString(item.replace("${", r"\${"), Quote.double).with_quotes()
+    return shlex.quote(f"{key}=[{quoted}]")

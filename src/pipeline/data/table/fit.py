@@ -11,7 +11,8 @@ import pyarrow as pa
 from pipeline.data.table.cells import Distinct, Floats, read_values
 from pipeline.data.table.columns import ONE_HOT_LIMIT, Column, Notation
 from pipeline.data.table.encode import model_precision
-from pipeline.data.table.infer import infer_column
+from pipeline.data.table.infer import infer_column, stray_text
+from pipeline.data.table.notes import Notes
 from pipeline.data.table.specs import Table
 
 MAX_CATEGORIES = 50_000
@@ -27,20 +28,20 @@ class Useless(Exception):
     """The column has nothing to learn from, for the reason given."""
 
 
-def fit_columns(
-    rows: pa.Table, spec: Table, notation: Notation
-) -> tuple[list[Column], dict[str, str]]:
-    """The columns to use, and why each of the others is ignored."""
-    columns, ignored, kinds = [], {}, spec.chosen_kinds()
+def fit_columns(rows: pa.Table, spec: Table, notation: Notation, notes: Notes) -> list[Column]:
+    """The columns to use. `notes` gets the reason for each of the others."""
+    columns, kinds = [], spec.chosen_kinds()
     for name, cells in zip(rows.column_names, rows.columns, strict=True):
         chosen = kinds.get(name)
         try:
-            if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+            if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
                 raise Useless("lists, records or bytes")
             if PANDAS_INDEX.fullmatch(name) and not chosen:
                 raise Useless("an index")
-            column = infer_column(name, cells, notation, chosen, spec.date_format)
+            column = infer_column(name, cells, notation, chosen)
             if column.kind == "category":
+                if not chosen and (cell := stray_text(cells, notation)):
+                    notes.mostly_numbers[name] = cell
                 fitted = _fit_categories(Distinct.of(cells, notation.missing), bool(chosen))
             else:
                 values = read_values(cells, column, notation)
@@ -49,16 +50,16 @@ def fit_columns(
                 fitted = _fit_values(column, model_precision(column, values), spec.numeric)
             columns.append(column.model_copy(update=fitted))
         except Useless as reason:
-            ignored[name] = str(reason)
-    return columns, ignored
+            notes.ignored[name] = str(reason)
+    return columns
 
 
 def _is_id(name: str, values: Floats, rows: pa.Table) -> bool:
-    """Whole numbers that never repeat, and that are named like an ID or just count the rows."""
+    """Whole numbers that hardly repeat, and that are named like an ID or just count the rows."""
     if len(values) < MIN_ID_ROWS or rows.num_columns == 1 or (values != np.rint(values)).any():
         return False
     if ID_NAME.search(name):
-        return len(np.unique(values)) == len(values)
+        return len(np.unique(values)) > 0.9 * len(values)
     # Other splits and skipped rows leave holes in the count, but most steps are of one.
     steps = np.diff(values)
     return bool(0 <= values[0] <= 10 and steps.min() == 1 and np.median(steps) == 1)

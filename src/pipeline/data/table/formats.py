@@ -5,11 +5,12 @@ import io
 import itertools
 import json
 import unicodedata
+import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,14 +27,17 @@ MAX_COLUMNS = 10_000
 CHUNK_CELLS = 2**18
 HEAD_CHARACTERS = 2**20
 JSON_KEY_ROWS = 10_000
+# Real text may have a line or two that look like rows, but hardly this much.
+SWALLOWED_DELIMITERS = 12
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
 class TableFile(ABC):
     """Holds no open handle, so it can cross a fork."""
 
-    def __init__(self, path: Path, notation: Notation) -> None:
-        self.path, self.notation = path, notation
+    def __init__(self, path: Path, notation: Notation, member: str | None) -> None:
+        """`member` is the table's name inside a zip file."""
+        self.path, self.notation, self.member = path, notation, member
         self.raw_names: list[str] = []
 
     @property
@@ -74,7 +78,7 @@ class TableFile(ABC):
             yield
         except BadCell as error:
             raise UserError(f"'{self.path}'{self._row_of(error)}: {error}") from error
-        except (UnicodeError, pa.ArrowException, csv.Error, OSError) as error:
+        except (UnicodeError, pa.ArrowException, csv.Error, zipfile.BadZipFile, OSError) as error:
             raise UserError(f"Cannot read '{self.path}': {self._cause(error)}") from error
 
     def _cause(self, error: Exception) -> str:
@@ -107,7 +111,10 @@ class TableFile(ABC):
                 f"{MAX_COLUMNS:,}. Save wider data as an npz file, for data=arrays."
             )
 
-    def _bytes(self) -> pa.NativeFile:
+    def _bytes(self) -> IO[bytes] | pa.NativeFile:
+        if self.member:
+            with zipfile.ZipFile(self.path) as archive:
+                return archive.open(self.member)
         return pa.input_stream(str(self.path), COMPRESSIONS.get(self.path.suffix.lower()))
 
     def _text(self) -> io.TextIOWrapper:
@@ -150,11 +157,28 @@ class DelimitedFile(TableFile):
         if self.notation.encoding == "utf-8" and not self.layout.spaced_quotes:
             with suppress(pa.ArrowInvalid):
                 for batch in self._regular_rows(positions):
+                    self._check_quotes(batch)
                     done += len(batch)
                     yield pa.table(batch)
                 return
         rest = itertools.islice(self._rows(), done, None)
-        yield from self._from_cells([row[position] for position in positions] for row in rest)
+        for piece in self._from_cells([row[position] for position in positions] for row in rest):
+            self._check_quotes(piece.to_batches()[0])
+            yield piece
+
+    def _check_quotes(self, rows: pa.RecordBatch) -> None:
+        """Both readers let a stray quote take the rows below it into one cell."""
+        gaps = len(self.raw_names) - 1
+        for cells in rows.columns:
+            if gaps and b"\n" in cells.buffers()[2].to_pybytes():
+                for cell in cells.filter(pc.match_substring(cells, "\n")).to_pylist():
+                    first, *below = cell.split("\n")
+                    counts = {line.count(self.layout.delimiter) for line in below[:-1]}
+                    if counts == {gaps} and gaps * (len(below) - 1) >= SWALLOWED_DELIMITERS:
+                        raise UserError(
+                            f"'{self.path}': the quote before {first.strip()[:60]!r} is not closed "
+                            "on its line, and takes in the rows below. Close or remove it."
+                        )
 
     def _regular_rows(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
         names = [str(position) for position in range(len(self.raw_names))]
@@ -241,4 +265,12 @@ class ParquetFile(TableFile):
         # Without these settings Arrow holds whole row groups, or the whole file, in memory.
         with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**16) as file:
             for batch in file.iter_batches(self.chunk_rows, columns=names):
-                yield pa.table(batch).select(names)
+                yield pa.table([_plain(batch[name]) for name in names], names=names)
+
+
+def _plain(cells: pa.Array) -> pa.Array:
+    """Arrow's compute functions do not take its newer types."""
+    if isinstance(cells, pa.ExtensionArray):
+        cells = cells.storage
+    views = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+    return cells.cast(views[cells.type]) if cells.type in views else cells

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.table import cells as reading
 from pipeline.data.table.cells import BadCell, Distinct, matches
-from pipeline.data.table.columns import ONE_HOT_LIMIT, Column, Notation
+from pipeline.data.table.columns import Column, Notation
 
 DATE_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y"),
@@ -28,20 +28,18 @@ LOOKS_LIKE_A_DATE = (
     r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4})([T ]\d\d?:.*)?$"
 )
 ANY_NUMBER = f"{reading.POINT_NUMBER}|{reading.COMMA_NUMBER}"
+# Up to this many different numbers may be sizes or grades, and more are amounts.
+MOST_CODES = 10
 UNIT = re.compile(r"[-+\d.,]+\s*([^\W\d][^\s\\]{0,7}|°\w?)")
 
 
 def infer_column(
-    name: str,
-    cells: pa.ChunkedArray,
-    notation: Notation,
-    chosen: str | None,
-    date_format: str | None,
+    name: str, cells: pa.ChunkedArray, notation: Notation, chosen: str | None
 ) -> Column:
     """A column with a few odd cells is still one of numbers or dates: reading it names them."""
     return (
         infer_number(name, cells, notation, chosen)
-        or _infer_date(name, cells, notation, chosen, date_format)
+        or _infer_date(name, cells, notation, chosen)
         or Column(name=name, kind="category")
     )
 
@@ -54,14 +52,22 @@ def infer_number(
     if reading.plain_numbers(cells, notation) is not None:
         return Column(name=name, kind="number", lenient=bool(chosen))
     text, counts = _filled_cells(cells, notation)
-    unit = _unit(text) if chosen or len(text) > ONE_HOT_LIMIT else ""
+    unit = _unit(text) if chosen or len(text) > MOST_CODES else ""
     if chosen or _nearly_all(matches(reading.bare_numbers(text, unit), ANY_NUMBER), counts):
         return Column(name=name, kind="number", unit=unit, lenient=bool(chosen))
     return None
 
 
+def stray_text(cells: pa.ChunkedArray, notation: Notation) -> str | None:
+    """A cell that is no number, in a column of categories that may have been meant as numbers."""
+    text, counts = _filled_cells(cells, notation)
+    fits = matches(text, ANY_NUMBER)
+    mixed = MOST_CODES < fits.sum() < len(fits) and 2 * counts[fits].sum() >= counts.sum()
+    return text[np.where(fits, 0, counts).argmax()].as_py() if mixed else None
+
+
 def _infer_date(
-    name: str, cells: pa.ChunkedArray, notation: Notation, chosen: str | None, given: str | None
+    name: str, cells: pa.ChunkedArray, notation: Notation, chosen: str | None
 ) -> Column | None:
     if chosen not in (None, "date"):
         return None
@@ -69,7 +75,7 @@ def _infer_date(
         return Column(name=name, kind="date", lenient=bool(chosen))
     text, counts = _filled_cells(cells, notation)
     fits = matches(text, LOOKS_LIKE_A_DATE)
-    if given:
+    if given := notation.dates:
         fits |= ~np.isnan(reading.parse_dates(text, given))
     if chosen or _nearly_all(fits, counts):
         form = _date_format(name, text, given)

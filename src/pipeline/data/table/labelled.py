@@ -1,6 +1,5 @@
 """The rows of a file that have a target and a usable weight."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -19,9 +18,10 @@ from pipeline.data.targets import MOST_INFERRED_CLASSES
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
 
-# Past either limit a table streams. Neither depends on the machine, so a run resumes anywhere.
+# Past either limit a table streams, which changes its split. So that a resumed run decides the
+# same, neither depends on the machine or on which columns are read.
 MEMORY_CELLS = 10_000_000
-MEMORY_BYTES = 2**29
+MEMORY_FILE_BYTES = 2**28
 
 
 class LabelledRows:
@@ -54,12 +54,12 @@ class LabelledRows:
         self._check_count()
 
     def _head(self) -> tuple[pa.Table, bool]:
-        limit = {None: 1, True: 0, False: math.inf}[self.spec.stream]
-        held, cells, size = [], 0, 0
+        large = self.file.path.stat().st_size > MEMORY_FILE_BYTES
+        held, cells = [], 0
         for chunk in self.file.chunks(self.names):
             held.append(chunk)
-            cells, size = cells + len(chunk) * chunk.num_columns, size + chunk.nbytes
-            if max(cells / MEMORY_CELLS, size / MEMORY_BYTES) > limit:
+            cells += len(chunk) * len(self.file.raw_names)
+            if self.spec.stream or (self.spec.stream is None and (large or cells > MEMORY_CELLS)):
                 return pa.concat_tables(held), False
         if not held:
             raise UserError(f"'{self.file.path}' has a header but no rows.")
@@ -90,11 +90,10 @@ class LabelledRows:
             stay_text = are_codes and len(labels) <= MOST_INFERRED_CLASSES
         if column and not stay_text:
             return column, False
-        is_flag = bool(matches(labels, "^(true|false)$").all())
-        if task == "regression" and not is_flag:
+        if task == "regression" and len(labels):
             cell = labels[is_number.argmin()].as_py()
             raise BadCell(name, cell, "but data.task=regression needs a number.")
-        return Column(name=name, kind="category"), is_flag
+        return Column(name=name, kind="category"), bool(matches(labels, "^(true|false)$").all())
 
     def _usable(self, chunks: Iterable[pa.Table]) -> Iterator[pa.Table]:
         self.skipped.clear()

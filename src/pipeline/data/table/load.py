@@ -9,21 +9,23 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pipeline.data.class_weights import class_weights
 from pipeline.data.partition import HELD_BACK, partition
 from pipeline.data.splits import TensorSplit, Weights
 from pipeline.data.table import stream
-from pipeline.data.table.columns import MISSING_MARKS, Column, Notation, Preprocessing
+from pipeline.data.table.columns import MISSING_MARKS, Notation, Preprocessing
 from pipeline.data.table.encode import Inputs, encode, typed_columns
-from pipeline.data.table.labelled import MEMORY_BYTES, LabelledRows, distinct_targets
-from pipeline.data.table.notes import describe
+from pipeline.data.table.labelled import LabelledRows, distinct_targets
+from pipeline.data.table.notes import Notes
 from pipeline.data.table.reader import open_table
-from pipeline.data.table.schema import class_weights, feature_names, fit_inputs, fit_labels
+from pipeline.data.table.schema import feature_names, fit_inputs, fit_labels
 from pipeline.data.table.specs import Table
 from pipeline.data.targets import TARGET_FIELDS, encode_targets, infer_task
 from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.schema import Schema
 
 SAMPLE_ROWS = 64
+MEMORY_INPUT_BYTES = 2**29
 Parts = Iterable[tuple[str, pa.Table]]
 
 
@@ -31,7 +33,8 @@ def load(spec: Table, context: DataContext) -> Data:
     known = context.schema
     schema = None if context.new_targets else known
     file = open_table(spec.path, [spec.target], _notation(spec, known), spec.skip_rows)
-    features, ignored = feature_names(spec, file, known)
+    found = Notes()
+    features = feature_names(spec, file, known, found)
     with file.explaining():
         source = LabelledRows(spec, file, features, schema)
         parts: Parts
@@ -51,13 +54,13 @@ def load(spec: Table, context: DataContext) -> Data:
             if known:
                 inputs = known.model_dump(exclude=set(TARGET_FIELDS))
             else:
-                inputs = fit_inputs(spec, file, train.select(features), ignored)
+                inputs = fit_inputs(spec, file, train.select(features), found)
             if source.target.unit:
                 inputs["preprocessing"]["target_unit"] = source.target.unit
             schema = Schema(**inputs, **outputs)
         splits = _encode_splits(parts, source, schema)
-        sample = _sample(typed_columns(train, _columns(spec, schema), file.notation))
-    notes = describe(schema, spec.target, ignored) + source.notes()
+        sample = _sample(typed_columns(train, Preprocessing.of(schema).columns, file.notation))
+    notes = found.lines(schema, spec.target) + source.notes()
     paths = [file.path]
     for name in HELD_BACK:
         if isinstance(path := getattr(spec, name), str):
@@ -95,19 +98,14 @@ def _notation(spec: Table, known: Schema | None) -> Notation:
     return Notation(
         missing=tuple(marks | dict.fromkeys(spec.missing)),
         decimal=spec.decimal,
+        dates=spec.date_format,
         delimiter=spec.delimiter,
         encoding=spec.encoding,
     )
 
 
-def _columns(spec: Table, schema: Schema) -> list[Column]:
-    """A later file may write its dates in another way than the first, if the spec says so."""
-    update = {"date_format": spec.date_format} if spec.date_format else {}
-    return [column.model_copy(update=update) for column in Preprocessing.of(schema).columns]
-
-
 def _encode_splits(parts: Parts, source: LabelledRows, schema: Schema) -> dict[str, Split]:
-    spec, columns = source.spec, _columns(source.spec, schema)
+    spec, columns = source.spec, Preprocessing.of(schema).columns
 
     def encoded(rows: pa.Table) -> tuple[Inputs, NDArray[Any], Weights | None]:
         values, which = distinct_targets(rows[spec.target])
@@ -117,7 +115,8 @@ def _encode_splits(parts: Parts, source: LabelledRows, schema: Schema) -> dict[s
             np.array(rows[spec.weight]) if spec.weight else None,
         )
 
-    too_wide = spec.stream is None and 4 * source.count * schema.input_shape[0] > MEMORY_BYTES
+    input_bytes = 4 * source.count * schema.input_shape[0]
+    too_wide = spec.stream is None and input_bytes > MEMORY_INPUT_BYTES
     splits: dict[str, Split] = {}
     if source.whole is not None and not too_wide:
         for name, rows in parts:
@@ -125,7 +124,7 @@ def _encode_splits(parts: Parts, source: LabelledRows, schema: Schema) -> dict[s
             by_row = None
             if name == "train" and spec.class_weights:
                 counts = np.bincount(targets.ravel().clip(0).astype(int), minlength=schema.outputs)
-                by_row = class_weights(spec, schema, counts)[targets]
+                by_row = class_weights(spec.class_weights, schema, counts)[targets]
             splits[name] = TensorSplit(inputs, targets, weights, by_row)
         return splits
     streams: dict[str, stream.StreamedSplit] = {}
@@ -134,7 +133,8 @@ def _encode_splits(parts: Parts, source: LabelledRows, schema: Schema) -> dict[s
             streams[name] = stream.StreamedSplit(schema, spec.shuffle_pool, bool(spec.weight))
         streams[name].append(*encoded(rows))
     if "train" in streams and spec.class_weights:
-        streams["train"].class_weights = class_weights(spec, schema, streams["train"].class_counts)
+        train = streams["train"]
+        train.class_weights = class_weights(spec.class_weights, schema, train.class_counts)
     return dict(streams)
 
 

@@ -1,43 +1,69 @@
 """Tells the user what was decided for each column."""
 
+import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from pipeline.data.table.columns import Column, Preprocessing
+from pipeline.data.table.columns import Column, Preprocessing, kind_override
 from pipeline.plugin.schema import Schema
 
 MOST_NAMES = 40
+MOST_DOUBTS = 10
 
 
-def describe(schema: Schema, target: str, ignored: dict[str, str]) -> list[str]:
-    groups: dict[str, list[str]] = {"target": [f"{target} ({_task(schema)})"]}
-    for column in Preprocessing.of(schema).columns:
-        details = ", ".join(_details(column))
-        entry = f"{column.name} ({details})" if details else column.name
-        groups.setdefault(column.kind, []).append(entry)
-    groups["ignore"] = [f"{name} ({reason})" for name, reason in ignored.items()]
-    lines = ["Columns (change one with +data.columns.NAME=number, category, date or ignore):"]
-    for kind in ("target", "number", "category", "date", "ignore"):
-        lines += _wrap(kind, groups.get(kind, []))
-    alike: dict[str, list[str]] = {}
-    for label in map(str, schema.labels):
-        alike.setdefault(label.casefold().rstrip("."), []).append(label)
-    if twins := next((labels for labels in alike.values() if len(labels) > 1), None):
-        lines.append(f"The labels {twins[0]!r} and {twins[1]!r} count as different classes.")
-    return lines
+@dataclass
+class Notes:
+    ignored: dict[str, str] = field(default_factory=dict)
+    """Why each column was left out."""
+    mostly_numbers: dict[str, str] = field(default_factory=dict)
+    """Columns that were not read as numbers, each with a cell that stood in the way."""
+
+    def lines(self, schema: Schema, target: str) -> list[str]:
+        columns = Preprocessing.of(schema).columns
+        groups: dict[str, list[str]] = {"target": [f"{target} ({_task(schema)})"]}
+        for column in columns:
+            details = ", ".join(_details(column))
+            entry = f"{column.name} ({details})" if details else column.name
+            groups.setdefault(column.kind, []).append(entry)
+        groups["ignore"] = [f"{name} ({reason})" for name, reason in self.ignored.items()]
+        # A name with spaces needs the longer form, so the example shows it if there is one.
+        example = next((c.name for c in columns if not c.name.isidentifier()), "NAME")
+        lines = [f"Columns (change one with {kind_override(example, 'ignore')}, or another kind):"]
+        for kind in ("target", "number", "category", "date", "ignore"):
+            lines += _wrap(kind, groups.get(kind, []))
+        doubts = _lookalikes(target, map(str, schema.labels))
+        doubts += [
+            f"{name!r} is mostly numbers, but also holds {cell[:60]!r}. To count such cells as "
+            f"missing, set {kind_override(name, 'number')}"
+            for name, cell in self.mostly_numbers.items()
+        ]
+        doubts += [line for column in columns for line in _lookalikes(column.name, column.values)]
+        return lines + doubts[:MOST_DOUBTS]
+
+
+def _lookalikes(name: str, values: Iterable[str]) -> list[str]:
+    """Values that differ in case or punctuation alone are often, but not always, one value."""
+    seen: dict[str, str] = {}
+    for value in values:
+        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+        first = seen.setdefault(re.sub(r"['\u2019]|(?<=.)\.$", "", plain), value)
+        if first != value:
+            return [f"{name!r} holds both {first!r} and {value!r}, which count as different."]
+    return []
 
 
 def _task(schema: Schema) -> str:
     if schema.task == "regression":
         return "regression"
-    if len(schema.labels) > 4:
-        return f"{len(schema.labels):,} classes"
-    return f"classes {', '.join(map(str, schema.labels))}"
+    labels = ", ".join(map(str, schema.labels))
+    return f"classes {labels}" if len(labels) <= 40 else f"{len(schema.labels):,} classes"
 
 
 def _details(column: Column) -> Iterable[str]:
     if column.kind == "category":
-        yield f"{len(column.values):,}{' embedded' * column.embedded}"
+        yield f"{len(column.values):,}{', embedded' * column.embedded}"
     yield from filter(None, (column.unit, column.date_format))
     if column.has_gaps:
         yield "gaps"
@@ -48,6 +74,6 @@ def _wrap(kind: str, entries: list[str]) -> list[str]:
         entries = [*entries[:MOST_NAMES], f"and {len(entries) - MOST_NAMES:,} more"]
     # Lines break between columns, and not at the spaces inside their names.
     text = ", ".join(entry.replace(" ", "\0") for entry in entries)
-    lines = textwrap.wrap(text, 88, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(text, 70, break_long_words=False, break_on_hyphens=False)
     heads = [kind] + [""] * len(lines)
     return [f"  {h:<9} {line}".replace("\0", " ") for h, line in zip(heads, lines, strict=False)]

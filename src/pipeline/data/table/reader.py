@@ -1,5 +1,6 @@
 """Opens a table file by its suffix."""
 
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ FORMATS: dict[str, type[formats.TableFile]] = {
     **dict.fromkeys((".parquet", ".pq"), formats.ParquetFile),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), formats.JsonLinesFile),
 }
-OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".zip", ".xz", ".feather", ".npy", ".npz", ".pkl"}
+OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".xz", ".feather", ".npy", ".npz", ".pkl"}
 
 
 def read_for_prediction(path: str | Path, schema: Schema) -> Iterator[pa.Table]:
@@ -38,18 +39,35 @@ def open_table(
 ) -> formats.TableFile:
     """With `like_training`, `notation` is another file's, and gives way to what this one shows."""
     path = Path(path)
-    if path.is_dir():
-        raise UserError(f"'{path}' is a folder. Give one CSV, TSV, Parquet or JSON Lines file.")
     if not path.exists():
         nearby = [str(other) for other in path.parent.glob("*.*")]
         hint = suggest(str(path), nearby) if nearby else "Check the path."
         raise UserError(f"There is no file '{path}'. {hint}")
-    suffix = (
-        Path(path.stem) if path.suffix.lower() in formats.COMPRESSIONS else path
-    ).suffix.lower()
+    if not path.is_file():
+        what = "a folder" if path.is_dir() else "a pipe or a device"
+        raise UserError(f"'{path}' is {what}. Give one CSV, TSV, Parquet or JSON Lines file.")
+    member = _only_member(path) if path.suffix.lower() == ".zip" else None
+    inner = member or (path.stem if path.suffix.lower() in formats.COMPRESSIONS else path.name)
+    suffix = Path(inner).suffix.lower()
+    if FORMATS.get(suffix) is formats.ParquetFile and member:
+        raise UserError(f"'{path}' holds a Parquet file. Unpack it first.")
     if suffix in OTHER_FORMATS:
         raise UserError(f"'{path}' is a {suffix} file. Save it as CSV, Parquet or JSON Lines.")
-    file = FORMATS.get(suffix, formats.DelimitedFile)(path, notation)
+    file = FORMATS.get(suffix, formats.DelimitedFile)(path, notation, member)
     with file.explaining():
         file.read_header(expected, skip_rows, like_training)
     return file
+
+
+def _only_member(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            files = [item for item in archive.infolist() if not item.is_dir()]
+            # macOS adds hidden files of its own.
+            names = [item.filename for item in files if Path(item.filename).name[0] != "."]
+            if len(names) == 1:
+                archive.open(names[0]).close()  # Fails on a password or an unknown compression.
+                return names[0]
+    except (zipfile.BadZipFile, OSError, RuntimeError) as error:
+        raise UserError(f"Cannot read '{path}': {error}.") from error
+    raise UserError(f"'{path}' holds {len(names)} files. Unpack it, and give the one to read.")

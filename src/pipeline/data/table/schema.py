@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.data.splits import Weights
 from pipeline.data.table.columns import Preprocessing, kind_override
 from pipeline.data.table.fit import fit_columns
 from pipeline.data.table.formats import TableFile
 from pipeline.data.table.labelled import LabelledRows
+from pipeline.data.table.notes import Notes
 from pipeline.data.table.specs import Table
 from pipeline.data.targets import MOST_INFERRED_CLASSES, fit_targets
 from pipeline.errors import UserError, suggest
@@ -19,10 +19,8 @@ from pipeline.plugin.schema import Schema, Task
 MAX_INPUTS = 50_000
 
 
-def feature_names(
-    spec: Table, file: TableFile, known: Schema | None
-) -> tuple[list[str], dict[str, str]]:
-    """The columns that may become inputs, and why each of the others does not."""
+def feature_names(spec: Table, file: TableFile, known: Schema | None, notes: Notes) -> list[str]:
+    """The columns that may become inputs. `notes` gets the reason for each of the others."""
     kinds, names = spec.chosen_kinds(), list(filter(None, file.names))
     roles = {"target": [spec.target], "weight": [spec.weight] if spec.weight else []}
     for key, used in (roles | {"exclude": spec.exclude, "columns": list(kinds)}).items():
@@ -41,24 +39,22 @@ def feature_names(
                 f"The trained model reads '{taken[0]}', so it cannot be the target or the weight, "
                 "or be excluded. Train a new model, without model.init_from."
             )
-        return features, {}
+        return features
     ignored = {f"column {n}": "no name" for n, name in enumerate(file.names, 1) if not name}
     ignored |= {name: reserved[name] for name in names if name in reserved and name != spec.target}
-    return [name for name in names if name not in ignored and name != spec.target], ignored
+    notes.ignored |= ignored
+    return [name for name in names if name not in ignored and name != spec.target]
 
 
-def fit_inputs(
-    spec: Table, file: TableFile, train: pa.Table, ignored: dict[str, str]
-) -> dict[str, Any]:
-    """The input fields of a Schema. Adds the columns that prove useless to `ignored`."""
-    columns, useless = fit_columns(train, spec, file.notation)
-    ignored |= useless
+def fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> dict[str, Any]:
+    """The input fields of a Schema."""
+    columns = fit_columns(train, spec, file.notation, notes)
     if not columns:
-        reasons = ", ".join(f"'{name}' ({reason})" for name, reason in ignored.items())
+        reasons = ", ".join(f"'{name}' ({reason})" for name, reason in notes.ignored.items())
         fix = "Add one, or keep one with +data.columns.NAME=number or category."
         raise UserError(
             f"'{file.path}' has no feature column to learn from. "
-            + (f"Ignored: {reasons}. {fix}" if ignored else "It holds only the target.")
+            + (f"Ignored: {reasons}. {fix}" if reasons else "It holds only the target.")
         )
     width = sum(column.width for column in columns)
     if width > MAX_INPUTS:
@@ -93,15 +89,3 @@ def fit_labels(
             f"too many for classes. Name another column or, if it holds amounts, set {fix}."
         )
     return fit_targets(values, task)
-
-
-def class_weights(spec: Table, schema: Schema, counts: NDArray[np.int64]) -> Weights:
-    """A weight for each class, given how many training rows each has."""
-    given, labels = spec.class_weights, [str(label) for label in schema.labels]
-    if schema.task != "classification":
-        raise UserError("data.class_weights needs classes, but the task is regression.")
-    if isinstance(given, list):
-        if len(given) != len(labels):
-            raise UserError(f"data.class_weights needs a weight for each of {labels}, in order.")
-        return np.array(given, np.float32)
-    return (counts.sum() / np.count_nonzero(counts) / counts.clip(1)).astype(np.float32)

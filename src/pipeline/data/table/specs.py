@@ -22,7 +22,7 @@ class Table(DataSpec):
     """A CSV, TSV, Parquet or JSON Lines file of numbers, categories and dates."""
 
     path: InputPath
-    """The file. Text formats may be compressed as .gz, .bz2 or .zst."""
+    """The file. Text formats may be compressed as .gz, .bz2, .zst or .zip."""
     target: str
     """The column to predict."""
     exclude: list[str] = Field(default_factory=list)
