@@ -7,4 +7,4 @@ defaults:
   - override /scheduler: linear_warm
 
 trainer:
-  max_epochs: 20
+  max_epochs: 10

@@ -189,6 +189,28 @@ def test_balanced_classes_weigh_the_same_in_training_only(pets):
     batch = everything(split, training=True)
     assert batch.targets.bincount(batch.weights).tolist() == pytest.approx([12, 12])
     assert everything(split).weights is None
+    batch = everything(load(pets, class_weights=[1, 5]).splits["train"], training=True)
+    assert batch.targets.bincount(batch.weights).tolist() == [16, 40]
+    with pytest.raises(UserError, match=r"each of \['cat', 'dog'\]"):
+        load(pets, class_weights=[1, 2, 3])
+
+
+def test_a_linked_folder_is_read_unless_it_loops(pets, tmp_path):
+    (pets / "dog").rename(tmp_path / "dogs")
+    (pets / "dog").symlink_to(tmp_path / "dogs")
+    assert load(pets).schema.labels == ("cat", "dog")
+    (pets / "cat" / "all").symlink_to(pets)
+    with pytest.raises(UserError, match=r"cat/all' leads to a folder that holds it"):
+        load(pets)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_image_is_read_quietly_and_a_huge_one_is_refused(pets, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 40)
+    assert load(pets).splits["train"].rows == 24
+    save(noise(0, 9, 9), pets / "cat" / "huge.png")
+    with pytest.raises(UserError, match=r"huge\.png.*exceeds limit"):
+        load(pets)
 
 
 def test_a_given_schema_keeps_its_size_and_scaling(pets):

@@ -74,6 +74,15 @@ def test_next_token_is_the_mean_over_positions_then_rows(weights):
     assert got.item() == pytest.approx(np.average(rows, weights=weights), rel=1e-5)
 
 
+def test_weights_in_the_config_reach_a_torch_loss_as_a_tensor():
+    logits, targets = torch.randn(20, 2), torch.arange(20) % 2
+    loss = loss_for(
+        "classification", 2, {"_target_": "torch.nn.CrossEntropyLoss", "weight": [1, 3]}
+    )
+    expected = log_loss(targets, logits.double().softmax(1), sample_weight=1 + 2 * targets)
+    assert loss(logits, targets, None).item() == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_loss_that_averages_by_itself_refuses_weights(own_losses):
     loss = loss_for("regression", 1, "losses.whole_batch")
     assert loss(torch.zeros(2, 1), torch.ones(2, 1), None) == 1

@@ -63,7 +63,9 @@ class OnlineTrainer:
         if isinstance(overrides, str):
             raise UserError('Give the overrides as a list: OnlineTrainer(["optimizer=sgd"]).')
         composer = Composer()
-        ours = ["data=online", f"data.batch_size={minibatch_size}", "monitor=[phase]"]
+        ours = ["data=online", f"data.batch_size={minibatch_size}"]
+        if not any(text.startswith("monitor=") for text in overrides):
+            ours.append("+monitor=[phase]")
         config, path = prepare(composer, composer.compose([*ours, *overrides]))
         self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)
         self._examples = Examples(self._config, classes)
