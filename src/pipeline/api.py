@@ -15,6 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from pipeline.config.compose import Composer
 from pipeline.config.settings import Config
 from pipeline.errors import UserError
+from pipeline.record.folder import RunFolder
+from pipeline.training.machine import launched_ranks
 
 if TYPE_CHECKING:
     from pipeline.saved import Run
@@ -37,8 +39,6 @@ def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
     if composed.hydra.job.chdir:
         raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
     from pipeline import tracking
-    from pipeline.record.folder import RunFolder
-    from pipeline.training.machine import launched_ranks
 
     with composer.resolving(composed):
         path = Path(str(composed.hydra.run.dir)).expanduser()
@@ -58,6 +58,7 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
     name = composed.hydra.job.config_name
     callbacks.on_run_start(config=composed, config_name=name)
     existed = path.exists()
+    RunFolder(path).make()
     try:
         job = run_job(
             task_function=lambda _: run.train(config, path).objective,
@@ -67,7 +68,7 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
             hydra_context=HydraContext(composer.hydra.config_loader, callbacks),
         )
     finally:
-        # Hydra makes the folder up front; it is still empty if the run was refused.
+        # Hydra needs the folder up front; it is still empty if the run was refused.
         if not existed:
             with suppress(OSError):
                 path.rmdir()

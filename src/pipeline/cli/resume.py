@@ -1,9 +1,11 @@
 """`pipeline resume`."""
 
+from pipeline import tracking
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.config.overrides import quote_plain_text
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
+from pipeline.training.machine import launched_ranks
 
 
 def main(argv: list[str]) -> int | None:
@@ -24,7 +26,9 @@ def main(argv: list[str]) -> int | None:
 
         return resume_sweep(path, overrides)
     folder = RunFolder(path)
-    folder.read_config(overrides)  # A mistake shows before the slow imports.
+    config = folder.read_config(overrides)  # A mistake shows before the slow imports.
+    if launched_ranks()[0] == 0:
+        tracking.warm_up(config.tracking)
     from pipeline import run
 
     run.resume(folder, overrides)

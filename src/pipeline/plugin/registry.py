@@ -34,6 +34,7 @@ BUILT_IN_MODULES = (
     "pipeline.monitors.specs",
     "pipeline.evaluation.specs",
     "pipeline.export.specs",
+    "pipeline.export.train_step_spec",
 )
 # Published beside the product, but installed separately.
 SEPARATE_PACKAGES = {("trainer", "sdca"): "pip install ./plugins/sdca, in a clone of the project"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import shlex
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from pipeline.console import short_path
-from pipeline.errors import UserError
+from pipeline.errors import RunError, UserError
 from pipeline.plugin.schema import Schema
 from pipeline.record.files import PARTIAL_SUFFIX, without_credentials, write_text
 from pipeline.record.result import FORMAT, Result
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.config.settings import Config
 
 RESULT_FILE = "result.json"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class RunFolder:
@@ -61,6 +63,25 @@ class RunFolder:
         if taken := [path for path in ours if path.exists()] or [self.path] * self.path.is_file():
             raise UserError(f"{short_path(taken[0])} is in the way. Choose another hydra.run.dir.")
 
+    def make(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot make the folder {self}: {error.strerror}. Choose another hydra.run.dir."
+            ) from error
+
+    @contextmanager
+    def _explaining_disk_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            ours = str(error.filename).startswith(str(self.path))
+            if error.errno in _NO_ROOM or (ours and isinstance(error, PermissionError)):
+                message = f"Cannot write to {self}: {error.strerror}. What was saved is safe."
+                raise RunError(message) from error
+            raise
+
     def begin(self, config: Config, result: Result) -> None:
         """The two files appear in the same instant, since a resume needs both."""
         staged = self.path / f".result{PARTIAL_SUFFIX}"
@@ -72,15 +93,15 @@ class RunFolder:
     def owned(self) -> Iterator[None]:
         """Keeps other processes out. The system frees the lock when its holder dies."""
         lock = FileLock(self.path / ".owner.lock")
-        try:
-            # Waits out another process's glance through `is_live`.
-            lock.acquire(timeout=1)
-        except Timeout:
-            raise UserError(f"{self} is in use by another process. Wait, or stop it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+        with self._explaining_disk_faults():
+            try:
+                lock.acquire(timeout=1)  # Waits out another process's glance through `is_live`.
+            except Timeout:
+                raise UserError(f"{self} is in use by another process. Wait, or stop it.") from None
+            try:
+                yield
+            finally:
+                lock.release()
 
     def is_live(self) -> bool:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import time
 import traceback
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 def create(folder: RunFolder, parts: Parts) -> Iterator[None]:
     """Writes a new run's first files, and owns its folder."""
     folder.require_vacant()
-    folder.path.mkdir(parents=True, exist_ok=True)
+    folder.make()
     with folder.owned():
         folder.require_vacant()
         folder.write_schema(parts.data.schema)
@@ -82,17 +81,8 @@ def owning(folder: RunFolder, config: Config) -> Iterator[Signals]:
             if folder.read_result().status == "running":  # A signal while MLflow was opening.
                 _record_failure(folder, error)
             _say_how_to_go_on(folder, config)
-            if _is_disk_fault(error):
-                raise RunError(
-                    f"Cannot write to {folder}: {error}. What was saved is safe."
-                ) from error
             raise
     show_end(folder, config)
-
-
-def _is_disk_fault(error: BaseException) -> bool:
-    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-    return isinstance(error, OSError) and error.errno in codes
 
 
 def _set_status(folder: RunFolder, status: Status, error: str | None = None) -> None:

@@ -138,11 +138,10 @@ class Bridge(pl.Callback):
 
     def _stateful(self) -> dict[str, Any]:
         trainer = self.trainer
-        parts = {f"optimizer {i}": optimizer for i, optimizer in enumerate(trainer.optimizers)}
-        return {
+        return {  # Optimizers load first, so that a schedule has the last word on the rate.
+            **{f"optimizer {i}": optimizer for i, optimizer in enumerate(trainer.optimizers)},
             **({} if self.scheduler is None else {"scheduler": self.scheduler}),
             **{f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)},
-            **parts,
             "precision": trainer.precision_plugin,
             **{c.state_key: c for c in trainer.callbacks if c is not self},  # type: ignore[attr-defined]
         }

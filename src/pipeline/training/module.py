@@ -50,6 +50,10 @@ class Supervised(pl.LightningModule):
         self.losses.append(loss.detach())
         return loss
 
+    def backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        # Optimizers that estimate the Hessian differentiate the gradients again.
+        loss.backward(create_graph=self.needs_graph)
+
     def _training_batch_norms(self) -> tuple[nn.Module, ...]:
         return tuple(m for m in self.network.modules() if isinstance(m, _BatchNorm) and m.training)
 
@@ -61,4 +65,6 @@ class Supervised(pl.LightningModule):
         return inputs.to(device, non_blocking=True), targets.to(device), weights, scale
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.optimizer_spec, self.network)
+        optimizer = build_optimizer(self.optimizer_spec, self.network)
+        self.needs_graph = getattr(optimizer, "needs_graph", False)
+        return optimizer

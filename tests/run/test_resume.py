@@ -1,0 +1,187 @@
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from faults import plan_fault
+from mlflow import MlflowClient
+from plain_training import assert_same_run, save_rows
+
+import pipeline
+
+# 81 training rows make 11 batches, and so 4 updates an epoch with a short last one.
+AWKWARD = [
+    *("data.batch_size=8", "trainer.accumulate_grad_batches=3", "model.hidden=[16]"),
+    *("model.dropout=0.2", "model.batch_norm=true", "optimizer.lr=0.05"),
+    *("tracking.log_every_n_steps=3", "checkpoint.every_n_steps=5", "trainer.max_epochs=12"),
+    *("monitor=[early_stopping,phase,fault]", "monitor.phase.minibatches_per_phase=7"),
+    "monitor.early_stopping.patience=4",
+]
+
+
+@pytest.fixture
+def options(project):
+    plan_fault("never", "raise")
+    return [*save_rows(), *AWKWARD]
+
+
+def reference(options):
+    return pipeline.train([*options, "hydra.run.dir=whole"]).path
+
+
+def assert_mirrored(path, status="FINISHED"):
+    run = pipeline.load(path)
+    client = MlflowClient()
+    assert client.get_run(run.run_id).info.status == status
+    for key, points in run.history.items():
+        logged = client.get_metric_history(run.run_id, key)
+        assert sorted((metric.step, metric.value) for metric in logged) == points
+
+
+@pytest.mark.parametrize(
+    ("step", "more"),
+    [
+        (2, []),
+        (7, ["scheduler=cosine", "scheduler.warmup_steps=6"]),
+        (12, ["checkpoint.every_n_steps=4", "scheduler=plateau", "scheduler.patience=0"]),
+        (17, ["eval.validation.every_n_steps=3", "trainer.precision=16-mixed"]),
+        (11, ["data.validation=0", "scheduler=one_cycle"]),
+    ],
+)
+def test_a_failed_run_resumes_exactly(cli, options, step, more):
+    whole = reference([*options, *more])
+    plan_fault(step, "raise")
+    assert cli("train", *options, *more, "hydra.run.dir=cut").code == 1
+    assert cli("resume", "cut").code == 0
+    assert_same_run("cut", whole)
+    assert not Path("cut/traceback.txt").exists()
+    assert len(list(Path("cut/checkpoints").iterdir())) == 2
+
+
+@pytest.mark.parametrize("point", [3, 14, "export"])
+def test_a_killed_run_resumes_exactly_in_the_same_mlflow_run(cli, spawn, options, point):
+    options = [*options[:2], *options[3:], "exporter=[faulty]"]
+    whole = reference(options)
+    plan_fault(point, "SIGKILL")
+    assert spawn("train", *options, "hydra.run.dir=cut").wait() == -signal.SIGKILL
+    assert cli("resume", "cut").code == 0
+    assert_same_run("cut", whole)
+    assert_mirrored("cut")
+    assert [file.read_text() for file in Path("cut/export").rglob("*.txt")] == ["whole"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_says_how_to_go_on(cli, spawn, options, number):
+    plan_fault(7, "wait")
+    command = spawn("train", *options, "hydra.run.dir=cut")
+    command.wait_until(Path("waiting").exists)
+    for second in (["resume", "cut"], ["train", "hydra.run.dir=cut"]):
+        assert cli(*second).code == 2
+    children = psutil.Process(command.pid).children(recursive=True)
+    os.killpg(command.pid, number)
+    Path("waiting").unlink()
+    assert command.wait() == 128 + number
+    assert "saved at step 7. To go on: pipeline resume cut" in command.output
+    assert "Traceback" not in command.output
+    assert not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE]
+    stopped = pipeline.load("cut").result
+    assert stopped.status == "interrupted"
+    assert_mirrored("cut", "KILLED")
+
+    assert cli("resume", "cut").code == 0
+    assert pipeline.load("cut").run_id == stopped.run_id
+    assert_same_run("cut", reference(options))
+    assert_mirrored("cut")
+
+
+def test_a_raised_limit_goes_on_as_if_never_stopped(cli, options):
+    whole = reference([*options, "trainer.max_steps=15"])
+    short = pipeline.train([*options, "trainer.max_steps=6", "hydra.run.dir=short"])
+    before = (short.path / "result.json").read_text()
+    assert "Nothing is left to do" in cli("resume", "short").out
+    assert cli("resume", "short", "trainer.max_steps=5").code == 2
+    assert (short.path / "result.json").read_text() == before
+
+    shutil.move("short", "moved")
+    assert cli("resume", "moved", "trainer.max_steps=15").code == 0
+    assert_same_run("moved", whole)
+    change = {"key": "trainer.max_steps", "old": 6, "new": 15, "step": 6}
+    assert pipeline.load("moved").result.changes == [change]
+
+
+@pytest.fixture
+def cut(cli, options):
+    plan_fault(12, "raise")
+    cli("train", *options, "hydra.run.dir=cut")
+    return Path("cut")
+
+
+def test_other_settings_are_applied_or_refused_by_name(cli, cut):
+    for override in ["optimizer.lr=0.1", "seed=1", "data.batch_size=4", "optimizer=sgd"]:
+        outcome = cli("resume", cut, override)
+        assert outcome.code == 2
+        assert f"cannot change {override.partition('=')[0]}" in outcome.err
+    assert cli("resume", cut, "~monitor.early_stopping").code == 0
+    assert pipeline.load(cut).steps == 48
+    assert "early_stopping" not in (cut / "config.yaml").read_text()
+
+
+def test_changed_data_is_refused_and_moved_data_is_not(cli, cut):
+    shutil.move("rows.npz", "moved.npz")
+    rows = dict(np.load("moved.npz"))
+    rows["x"][50, 2] += 0.001
+    np.savez("rows.npz", **rows)
+    outcome = cli("resume", cut)
+    assert outcome.code == 2
+    assert "The data has changed" in outcome.err
+    assert cli("resume", cut, "data.path=moved.npz").code == 0
+
+
+@pytest.mark.parametrize("damage", ["cut short", "one flipped bit"])
+def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
+    newest = max((cut / "checkpoints").iterdir())
+    content = bytearray(newest.read_bytes())
+    content[content.index(b"optimizer 0")] ^= 1
+    newest.write_bytes(content[:1000] if damage == "cut short" else content)
+    outcome = cli("resume", cut)
+    assert f"{newest} is damaged" in outcome.err
+    assert "from step 5" in outcome.out
+    assert_same_run(cut, reference(options))
+
+
+def test_a_newer_format_is_refused_by_name(cli, cut):
+    result = json.loads((cut / "result.json").read_text())
+    (cut / "result.json").write_text(json.dumps(result | {"format": 2}))
+    for command in ("resume", "eval", "export", "report"):
+        outcome = cli(command, cut)
+        assert outcome.code == 2
+        assert "format 2" in outcome.err
+
+
+def test_a_full_disk_fails_visibly_and_harms_nothing(cli, spawn, cut, options):
+    saved = {file: file.read_bytes() for file in (cut / "checkpoints").iterdir()}
+    plan_fault(13, "wait")
+    command = spawn("resume", cut)
+    command.wait_until(Path("waiting").exists)
+    # Past this size a write fails, as it does on a full disk.
+    limit = min(map(len, saved.values())) // 2
+    resource.prlimit(command.pid, resource.RLIMIT_FSIZE, (limit, limit))
+    Path("waiting").unlink()
+    assert command.wait() == 1
+    assert "Cannot write to cut" in command.output
+    assert {file: file.read_bytes() for file in (cut / "checkpoints").iterdir()} == saved
+    assert cli("resume", cut).code == 0
+    assert_same_run(cut, reference(options))
+
+
+@pytest.mark.parametrize("folder", ["rows.npz/run", "/proc/run"])
+def test_a_folder_that_cannot_be_made_is_named(cli, options, folder):
+    outcome = cli("train", *options, f"hydra.run.dir={folder}")
+    assert outcome.code == 2
+    assert folder in outcome.err
+    assert "Traceback" not in outcome.err
