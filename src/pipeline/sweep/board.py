@@ -51,6 +51,7 @@ class Board:
         if self._under_way.pop(trial.folder, None) is None:
             return
         self._ended[trial.status] += 1
+        self._ledger.save_now_and_then()
         if self._live is None or trial.status == "failed":
             score = f"{trial.objective_name} {format_value(trial.objective)}"
             has_score = trial.status != "failed" and trial.objective is not None
@@ -62,18 +63,20 @@ class Board:
             say("  ".join(filter(None, parts)))
 
     def tick(self) -> None:
-        if self._live and time.monotonic() - self._drawn_at >= REDRAW_SECONDS:
+        if time.monotonic() - self._drawn_at < REDRAW_SECONDS:
+            return
+        for trial in list(self._under_way.values()):
+            self._ledger.refresh(trial)
+            if trial.is_done:
+                self.ended(trial)
+        if self._live:
             self._live.update(self._render(), refresh=True)
-            self._drawn_at = time.monotonic()
+        self._drawn_at = time.monotonic()
 
     def _render(self) -> RenderableType:
         from rich.console import Group
         from rich.table import Table
 
-        for trial in list(self._under_way.values()):
-            self._ledger.refresh(trial)
-            if trial.is_done and trial.status != "failed":  # A failed one may await its retry.
-                self.ended(trial)
         running = [trial for trial in self._under_way.values() if trial.status == "running"]
         trials = self._ledger.trials.values()
         scored = [t for t in trials if t.status == "finished" and t.objective is not None]

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from pipeline.config.settings import TrackingOptions
 from pipeline.config.sweeping import GridOptions
+from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.record.folder import RunFolder
 from pipeline.sweep.batches import Batches
 from pipeline.sweep.driver import Driver, SweepContext
 from pipeline.sweep.jobs import Job, read_options
 from pipeline.sweep.outcome import conclude, show_outcome
-from pipeline.sweep.ranking import settings_of
+from pipeline.sweep.ranking import label, settings_of
 from pipeline.sweep.space import grid, read_arguments
 from pipeline.sweep.summary import Trial
 
@@ -36,7 +37,7 @@ def run_all(
     driver.check(jobs)
     summary = driver.ledger.summary
     with driver.tracked(options):
-        driver.run(jobs, len(jobs))
+        driver.run(jobs, len(jobs), len({trial.folder for trial in trials}))
         driver.settle()
         exported = conclude(driver.ledger, options, export)
         if all(trial.is_done for trial in trials):
@@ -47,7 +48,7 @@ def run_all(
 
 
 def _plan(driver: Driver, points: Sequence[Sequence[str]]) -> tuple[list[Trial], list[Job]]:
-    """A point is known by its whole config, so an edited recipe makes new points."""
+    """A point is known by its overrides, or by its config when it is spelled another way."""
     ledger = driver.ledger
     if not points:
         raise UserError(f"{RunFolder(ledger.path)}: there is no point to run.")
@@ -56,19 +57,28 @@ def _plan(driver: Driver, points: Sequence[Sequence[str]]) -> tuple[list[Trial],
     by_overrides = {_spelling(trial.overrides): trial for trial in ledger.trials.values()}
     trials: list[Trial] = []
     jobs: dict[str, Job] = {}
+    edited = []
     for point in points:
         trial = by_overrides.get(_spelling(point))
         job = driver.job(point, trial.number if trial else None)
-        if not (trial and driver.is_resume):
-            trial = by_hash.get(job.config_hash())
-        if trial is None:
-            job = job if job.number == ledger.next_number else driver.job(point)
+        if trial and trial.config_hash != job.config_hash():
+            edited.append(trial)
+        if not (trial := trial or by_hash.get(job.config_hash())):
             trial = by_hash[job.config_hash()] = ledger.add(job)
         trial.overrides = list(point)
         trials.append(trial)
         retry = trial.status == "failed" and driver.is_resume and ledger.summary.kind == "grid"
         if retry or not trial.is_done:
             jobs[trial.folder] = dataclasses.replace(job, number=trial.number, folder=trial.folder)
+    if edited:
+        problem = f"the config of {RunFolder(ledger.path)} has been edited since it began"
+        if not driver.is_resume:
+            example = label(edited[0].overrides, driver.task.varying) or edited[0].folder
+            raise UserError(
+                f"Old and new trials would not be comparable: {problem} (as at {example}). "
+                "Undo the edit, or choose another folder."
+            )
+        warn(f"{problem}. Trials that have not begun will use the new one.")
     for trial in list(ledger.trials.values()):
         if trial.status == "pending" and trial.folder not in jobs:
             del ledger.trials[trial.folder]

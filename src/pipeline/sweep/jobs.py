@@ -46,12 +46,15 @@ class JobComposer:
         self._bases: dict[tuple[str, ...], DictConfig] = {}
 
     def compose(self, overrides: Sequence[str], number: int) -> DictConfig:
-        """What `load_sweep_config` gives, with the job's number."""
+        """What `load_sweep_config` gives, with the job's number. Good until the next call."""
         parsed = [parse_override(text) for text in overrides]
         groups = tuple(str(item.input_line) for item in parsed if _may_choose_group(item))
         if groups not in self._bases:
             self._bases[groups] = self._loader.load_sweep_config(self._master, list(groups))
-        composed = copy.deepcopy(self._bases[groups])
+        base = self._bases[groups]
+        # Hydra's own node is most of a config, so it is passed on rather than copied.
+        composed = copy.deepcopy(base, {id(base.hydra): base.hydra})
+        composed.hydra._set_parent(composed)
         values = [item for item in parsed if not _may_choose_group(item)]
         ConfigLoaderImpl._apply_overrides_to_config(values, composed)
         job = composed.hydra.job
@@ -62,7 +65,7 @@ class JobComposer:
 
     def job(self, overrides: Sequence[str], number: int) -> Job:
         composed = self.compose(overrides, number)
-        with _as_current(composed):
+        with as_current(composed):
             config = validate(composed, overrides)
             folder = Path(composed.hydra.sweep.subdir)
         if folder.is_absolute() or ".." in folder.parts or not folder.parts:
@@ -77,7 +80,7 @@ def _may_choose_group(override: Override) -> bool:
 
 
 @contextmanager
-def _as_current(composed: DictConfig) -> Iterator[None]:
+def as_current(composed: DictConfig) -> Iterator[None]:
     """Lets ${hydra:...} resolve outside a job. `set_config` would copy the whole node."""
     holder: Any = HydraConfig.instance()
     previous, holder.cfg = holder.cfg, composed

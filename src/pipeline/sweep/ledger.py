@@ -25,8 +25,7 @@ class Ledger:
         self.next_number = max((trial.number for trial in self.summary.trials), default=-1) + 1
         self._saved_at = 0.0
         self.was_saved = False
-        for trial in self.summary.trials:
-            self.refresh(trial)
+        self.refresh_all()
 
     def add(self, job: Job) -> Trial:
         if other := self.trials.get(job.folder):
@@ -60,9 +59,26 @@ class Ledger:
         result = folder.read_result()
         for name in ("status", "objective", "objective_name", "direction", "steps", "error"):
             setattr(trial, name, getattr(result, name))
-        if trial.status == "running" and not folder.is_live():
-            # Its process was killed along with the sweep, through no fault of its own.
-            trial.status = folder.update(status="interrupted").status
+
+    def refresh_all(self) -> None:
+        for trial in self.trials.values():
+            self.refresh(trial)
+            folder = self.folder(trial)
+            if trial.status == "running" and not folder.is_live():
+                # Its process was killed along with the sweep, through no fault of its own.
+                with contextlib.suppress(UserError), folder.owned():
+                    if folder.read_result().status == "running":
+                        folder.update(status="interrupted")
+                self.refresh(trial)
+
+    def reopen(self, trial: Trial) -> None:
+        """A failed trial goes on from its checkpoint, or starts anew if it never began."""
+        folder = self.folder(trial)
+        if folder.read_result().data_fingerprint:
+            folder.update(status="interrupted")
+        else:
+            folder.result_file.unlink()
+        self.refresh(trial)
 
     def save(self) -> None:
         self.summary.trials = list(self.trials.values())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import psutil
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from pipeline.plugin.data import Data
 
 # A run imports these on first use.
-LATE_IMPORTS = ("pipeline.run", "pipeline.training.lightning", "torch._dynamo")
+LATE_IMPORTS = (
+    *("pipeline.run", "pipeline.training.lightning", "torch._dynamo", "safetensors.torch"),
+    *("pipeline.monitors.progress", "pipeline.monitors.stopping", "torch.utils.serialization"),
+)
 MAX_DATA_SETS = 8
 MEMORY_SHARE = 0.25
 
@@ -27,9 +31,20 @@ def import_training(config: Config) -> None:
     # Makes torch.cuda.is_available() leave CUDA unstarted, for the forks to start.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     tracking.warm_up(config.tracking)
-    for module in LATE_IMPORTS:
-        importlib.import_module(module)
+    import_modules(LATE_IMPORTS)
     tracking.preload(config.tracking)
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Without the collector, which would search the growing heap again and again for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for name in names:
+            importlib.import_module(name)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class DataCache:

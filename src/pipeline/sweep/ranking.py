@@ -83,9 +83,9 @@ def show_ranking(summary: Summary) -> None:
     has_seeds = any(len(row.trials) + row.missing > 1 for row in shown)
     rows = []
     for place, row in enumerate(shown, 1):
-        score = format_value(row.mean) + (
-            f" ± {format_value(row.sd)}" if row.sd is not None else ""
-        )
+        score = format_value(row.mean)
+        if row.sd is not None:
+            score += f" ± {row.sd:.4f}" if row.sd >= 0.0001 else f" ± {row.sd:.1g}"
         count = len(row.trials)
         seeds = f"{count} of {count + row.missing}" if row.missing else count
         # As typed: format_value would pad 0.01 to 0.0100.

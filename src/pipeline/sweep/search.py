@@ -69,7 +69,8 @@ def sweep_search(context: SweepContext, arguments: list[str]) -> None:
     driver.check(examples if count else [])
     with driver.tracked(config.tracking):
         sampler = Sampler(space, options)
-        driver.run(_jobs(driver, unfinished, sampler, new_points, fixed, seeds), count)
+        jobs = _jobs(driver, unfinished, sampler, new_points, fixed, seeds)
+        driver.run(jobs, count, len(ledger.trials) + new_points * len(seeds))
         driver.settle()
         exported = conclude(ledger, config.tracking, options.export)
         if all(trial.is_done for trial in ledger.trials.values()):

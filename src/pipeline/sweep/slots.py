@@ -10,9 +10,8 @@ from pipeline.config.sweeping import LocalOptions
 
 @dataclass(frozen=True)
 class Slot:
-    threads: int
-    """For each rank."""
     cores: int
+    """For all its ranks."""
     gpus: tuple[str, ...] = ()
     """As CUDA_VISIBLE_DEVICES names them."""
     hides_other_gpus: bool = False
@@ -25,9 +24,9 @@ class Slots:
         self._trials, self._cores, self._gpus = max(1, trials), cores, gpus
         self._taken: list[Slot] = []
 
-    def may_have_room(self, config: Config | None) -> bool:
+    def may_have_room(self, config: Config) -> bool:
         """Whether another trial like this one could start."""
-        return not self._taken or (config is not None and self._find(config) is not None)
+        return self._find(config) is not None
 
     def take(self, config: Config) -> Slot | None:
         """None while there is no room. A trial too large for the machine runs alone."""
@@ -61,7 +60,7 @@ class Slots:
             has_room = sum(slot.cores for slot in self._taken) + ranks * threads <= self._cores
         if self._taken and not has_room:
             return None
-        return Slot(threads, ranks * threads, tuple(gpus), on_gpus and not isinstance(named, list))
+        return Slot(ranks * threads, tuple(gpus), on_gpus and not isinstance(named, list))
 
 
 def visible_gpus() -> list[str]:

@@ -17,6 +17,7 @@ from pipeline.config.store import PRIMARY_CONFIG
 from pipeline.config.sweeping import PLUGINS
 from pipeline.console import say
 from pipeline.errors import RunError, UserError
+from pipeline.plugin.registry import KINDS
 from pipeline.record.files import without_credentials
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import run_folders
@@ -27,19 +28,20 @@ from pipeline.sweep.jobs import read_options
 from pipeline.sweep.ledger import open_ledger
 from pipeline.sweep.outcome import conclude, show_outcome
 from pipeline.sweep.ranking import key_of
+from pipeline.sweep.space import MAX_TRIALS, choices, read_arguments
 from pipeline.sweep.summary import Summary, Trial, read_summary
 
-KINDS = {"GridSweeper": "grid", "SearchSweeper": "search"}
+SWEEPERS = {"GridSweeper": "grid", "SearchSweeper": "search"}
 
 
 def multirun(composer: Composer, overrides: Sequence[str], *, is_resume: bool = False) -> int:
     """Returns the exit status."""
-    master = composer.compose(overrides, RunMode.MULTIRUN)
+    master = _compose_master(composer, overrides)
     if master.hydra.sweeper._target_.endswith("core_plugins.basic_sweeper.BasicSweeper"):
         # The same grid from the same options, but checked first and resumable.
         master.hydra.sweeper._target_ = f"{PLUGINS}.GridSweeper"
     module, _, name = master.hydra.sweeper._target_.rpartition(".")
-    kind = KINDS[name] if module == PLUGINS else "other"
+    kind = SWEEPERS[name] if module == PLUGINS else "other"
     arguments = _task_overrides(overrides)
     with _opened(composer, master, overrides, kind) as driver:
         driver.is_resume = is_resume
@@ -98,6 +100,17 @@ def resume_sweep(path: Path, overrides: Sequence[str] = ()) -> int:
         return 0
 
 
+def _compose_master(composer: Composer, overrides: Sequence[str]) -> DictConfig:
+    """With each swept group at its first choice, whose keys the default may not have."""
+    pinned = list(overrides)
+    for index, text in enumerate(overrides):
+        if key_of(text) in (*KINDS, "experiment"):
+            with composer.explained([text], RunMode.MULTIRUN):
+                [group] = read_arguments(None, [text], composer.hydra.config_loader)
+            pinned[index] = choices(group)[0]
+    return composer.compose(pinned, RunMode.MULTIRUN)
+
+
 @contextlib.contextmanager
 def _opened(
     composer: Composer, master: DictConfig, overrides: Sequence[str], kind: str
@@ -125,7 +138,7 @@ def _opened(
             if (
                 ledger.summary.status == "interrupted"
                 and ledger.was_saved
-                and kind in KINDS.values()
+                and kind in SWEEPERS.values()
             ):
                 say(f"The sweep is unfinished. Go on with: pipeline resume {RunFolder(path)}")
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
@@ -137,7 +150,7 @@ def _host_sweeper(driver: Driver, arguments: list[str]) -> None:
     swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
     task = dataclasses.replace(driver.task, varying=tuple(swept))
     if isinstance(driver.pool, Batches):
-        task = driver.pool.fit(task, count=1_000_000)
+        task = driver.pool.fit(task, total=MAX_TRIALS)
     sweeper = Plugins.instance().instantiate_sweeper(
         hydra_context=driver.context, task_function=task, config=driver.master
     )

@@ -13,6 +13,7 @@ from pipeline.record.locate import SWEEP_FILE
 from pipeline.record.result import Status
 
 FORMAT = 1
+DONE = ("finished", "failed", "pruned")
 
 
 class Trial(BaseModel):
@@ -33,7 +34,7 @@ class Trial(BaseModel):
 
     @property
     def is_done(self) -> bool:
-        return self.status in ("finished", "failed", "pruned")
+        return self.status in DONE
 
 
 class Rank(BaseModel):

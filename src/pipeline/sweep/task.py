@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import multiprocessing.connection
 import os
 import signal
+import sys
 import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 from hydra.core.hydra_config import HydraConfig
@@ -29,7 +29,9 @@ from pipeline.record.result import Result
 from pipeline.sweep.preload import import_training
 from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import label, point_of
-from pipeline.sweep.worker import LOG_FILE, Worker, explain_exit, handling
+from pipeline.sweep.summary import DONE
+from pipeline.sweep.worker import LOG_FILE, Worker, explain_exit
+from pipeline.training.machine import launched_ranks
 
 if TYPE_CHECKING:
     from pipeline.plugin.data import Data
@@ -42,19 +44,28 @@ class TrialTask:
     project: Path
     varying: tuple[str, ...] = ()
     """The keys that name a trial in MLflow."""
+    sweep_name: str | None = None
+    """A tracking.run_name that all trials share names their parent."""
     export: bool = False
     pruner: PrunerSpec | None = None
-    threads: int | None = None
+    cores: int | None = None
+    """The trial's share of this machine."""
     in_process: bool = False
     """Hydra's basic launcher keeps the terminal, and so a debugger."""
     sweep_pid: int | None = None
-    """The trial stops when this process is gone. A cluster's jobs outlive the sweep."""
+    """The trial ends when this process is gone. None on a cluster, whose jobs outlive it."""
+    lease: Path | None = None
+    """The trial saves and stops when this file is gone, whichever host it is on."""
 
     def __call__(self, settings: DictConfig) -> float | None:
         hydra = HydraConfig.get()
         folder = RunFolder(hydra.runtime.output_dir)
+        # A recalled job of an earlier start may still be saving.
+        while launched_ranks()[0] == 0 and folder.is_live():
+            time.sleep(1)
         # A requeued job may find its work done.
-        if not (folder.holds_run() and folder.read_result().status in ("finished", "pruned")):
+        is_done = folder.holds_run() and folder.read_result().status in DONE
+        if not (is_done or self._is_recalled()):
             with contextlib.chdir(self.project):
                 config = validate(settings, filter_overrides(hydra.overrides.task))
                 if self.in_process:
@@ -84,8 +95,15 @@ class TrialTask:
 
     def adapted(self, config: Config) -> Config:
         """With the thread share and the MLflow name, unless the user has set them."""
-        threads = config.trainer.threads or self.threads
-        name = config.tracking.run_name or label(config.overrides, self.varying) or None
+        import torch
+
+        threads = config.trainer.threads
+        if self.cores and not threads:  # No more than a run alone would take.
+            share = self.cores // max(1, config.trainer.process_count())
+            threads = max(1, min(share, torch.get_num_threads()))
+        name = config.tracking.run_name
+        if name in (None, self.sweep_name):
+            name = label(config.overrides, self.varying) or name
         return config.model_copy(
             update={
                 "trainer": config.trainer.model_copy(update={"threads": threads}),
@@ -93,29 +111,39 @@ class TrialTask:
             }
         )
 
+    def _is_recalled(self) -> bool:
+        return self.lease is not None and not self.lease.exists()
+
     def _train_in_fork(self, config: Config, folder: RunFolder) -> None:
         """The launcher's own worker survives a crash, and can answer a preemption."""
         import_training(config)
         worker = Worker(lambda: self.train(config, folder), folder.path / LOG_FILE)
-        preempted = []
-
-        def on_preemption(number: int, _frame: Any) -> None:
-            preempted.append(number)
-            worker.send(signal.SIGTERM)
-
+        warned, stopping = [], False
         # submitit's own handler would requeue the job at once, with no time for a checkpoint.
-        by_submitit = callable(signal.getsignal(signal.SIGUSR2))
+        if by_submitit := callable(requeue := signal.getsignal(signal.SIGUSR2)):
+            signal.signal(signal.SIGUSR2, lambda *_: warned.append(True))
         try:
-            with handling({signal.SIGUSR2: on_preemption} if by_submitit else {}):
-                while worker.is_alive():
-                    multiprocessing.connection.wait([worker.sentinel], 0.5)
-                    if self.sweep_pid and not _is_running(self.sweep_pid):
-                        os._exit(1)
+            while worker.is_alive():
+                if self.sweep_pid and not _is_running(self.sweep_pid):
+                    os._exit(1)
+                if not stopping and (stopping := bool(warned) or self._is_recalled()):
+                    worker.send(signal.SIGTERM)
+                Worker.wait([worker])
         finally:
-            code = worker.close()
-        record_end(folder, self.adapted(config), None if preempted else explain_exit(code))
-        if preempted:
+            cause = explain_exit(worker.close())
+        record_end(folder, self.adapted(config), cause)
+        if by_submitit:
+            signal.signal(signal.SIGUSR2, requeue)
+            if not (folder.holds_run() and folder.read_result().status in DONE):
+                self._hand_back(requeue=bool(warned))
+
+    def _hand_back(self, requeue: bool) -> None:
+        if self._is_recalled():
+            return
+        if requeue:
             signal.raise_signal(signal.SIGUSR2)
+        # Slurm stopped it, and will requeue it unless it was cancelled. A result would say: done.
+        sys.exit(128 + signal.SIGTERM)
 
 
 def uri_override(options: TrackingOptions) -> list[str]:
@@ -133,21 +161,18 @@ def _is_running(pid: int) -> bool:
 
 def record_end(folder: RunFolder, config: Config, error: str | None) -> None:
     """Ends a run that could not end itself: as failed, or with no error as interrupted."""
-    if folder.holds_run():
-        status = folder.read_result().status
-        if status not in ("running", "interrupted") or folder.is_live():
-            return
-        if error is None and status == "interrupted":
-            return
-    elif error is None:
+    status = folder.read_result().status if folder.holds_run() else None
+    if status in DONE or (error is None and status != "running") or launched_ranks()[0] > 0:
         return
-    else:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        folder.write_config(config)
-        begun = Result(started_at=time.time(), project=str(Path.cwd()))
-        folder.write_result(begun.model_copy(update={"overrides": list(config.overrides)}))
-    folder.update(status="failed" if error else "interrupted", error=error, ended_at=time.time())
-    tracking.update(folder, config.tracking)
+    with contextlib.suppress(UserError):  # Another process has taken it over.
+        with folder.owned():
+            if status is None:
+                begun = Result(started_at=time.time(), project=str(Path.cwd()))
+                begun.overrides, begun.objective_name = list(config.overrides), config.objective
+                folder.begin(config, begun)
+            ending = "failed" if error else "interrupted"
+            folder.update(status=ending, error=error, ended_at=time.time())
+        tracking.update(folder, config.tracking)
 
 
 def objective_of(folder: RunFolder) -> float | None:

@@ -2,21 +2,21 @@
 
 import contextlib
 import faulthandler
-import multiprocessing
+import gc
+import multiprocessing.connection
 import os
 import signal
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from pipeline.console import terminal
 from pipeline.training.machine import die_with_parent
 
 LOG_FILE = "output.log"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+WAIT_SECONDS = 0.25
 
 
 class Worker:
@@ -25,15 +25,24 @@ class Worker:
         self._process = fork.Process(target=_main, args=(work, log, os.getpid()))
         # The child must not meet a signal while it still has the parent's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        # Its collector would otherwise touch, and so copy, every page of objects.
+        gc.freeze()
         try:
             with warnings.catch_warnings():
                 # Python warns of any thread, even the idle pools of Arrow and BLAS.
                 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
                 self._process.start()
         finally:
+            gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.sentinel = self._process.sentinel
         self.pid = self._process.pid or 0
+
+    @staticmethod
+    def wait(workers: Iterable["Worker"]) -> None:
+        """Until one of them ends, or for a moment."""
+        sentinels = [worker.sentinel for worker in workers]
+        multiprocessing.connection.wait(sentinels, WAIT_SECONDS)
 
     def is_alive(self) -> bool:
         return self._process.is_alive()
@@ -67,6 +76,8 @@ def _main(work: Callable[[], object], log: Path, parent: int) -> None:
     terminal.cache_clear()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Slurm warns every process of a job, and only the parent may ask for the requeue.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         work()
@@ -86,10 +97,8 @@ def explain_exit(code: int) -> str | None:
 
 
 @contextlib.contextmanager
-def handling(handlers: dict[int, Callable[[int, Any], None]]) -> Iterator[dict[int, Any]]:
-    """Yields the handlers that were in place before."""
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.signal(n, handler) for n, handler in handlers.items() if is_main}
+def handling(handlers):  # type: ignore[no-untyped-def]
+    previous = {n: signal.signal(n, handler) for n, handler in handlers.items()}
     try:
         yield previous
     finally:

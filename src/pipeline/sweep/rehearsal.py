@@ -1,0 +1,99 @@
+"""Builds the trials' parts before any trains, to find the mistakes that no schema shows."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pipeline.console import warn
+from pipeline.errors import UserError
+from pipeline.plugin.data import Data
+from pipeline.sweep.jobs import Job
+from pipeline.sweep.preload import DataCache, import_modules, import_training, one_thread
+from pipeline.sweep.ranking import SEED, settings_of
+from pipeline.sweep.worker import Worker
+
+
+def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | None:
+    """A fault in the user's own code is no mistake in the config: its trial will record it."""
+    import_training(jobs[0].config)
+    from pipeline import run
+
+    by_data: dict[str, list[Job]] = {}
+    for job in distinct(jobs):
+        by_data.setdefault(run.data_key(job.config), []).append(job)
+    warnings: dict[str, None] = {}
+    for group in by_data.values():
+        try:
+            data = cache.get(group[0].config)
+        except UserError as error:
+            return group[0], str(error)
+        if data and (mistake := _rehearse(group, data, warnings)):
+            return mistake
+    for warning in warnings:
+        warn(warning)
+    return None
+
+
+def distinct(jobs: Sequence[Job]) -> Iterator[Job]:
+    """Every combination of choices and sizes. A rate is tried once, and a seed is no setting."""
+    seen: set[str] = set()
+    for job in jobs:
+        settings = [item for item in settings_of(job.overrides).items() if item[0] != SEED]
+        traits = {repr(item) for item in settings if isinstance(item[1], float)}
+        traits.add(repr([item for item in settings if not isinstance(item[1], float)]))
+        if not traits <= seen:
+            seen |= traits
+            yield job
+
+
+def _rehearse(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[Job, str] | None:
+    """In a fork, so that what the user's code does there reaches no trial."""
+    with TemporaryDirectory() as scratch:
+        log, findings = Path(scratch, "log"), Path(scratch, "findings")
+        worker = Worker(lambda: findings.write_text(json.dumps(_build(jobs, data))), log)
+        try:
+            while worker.is_alive():
+                Worker.wait([worker])
+        finally:
+            worker.close()
+        if not findings.exists():
+            return None
+        mistake, libraries = json.loads(findings.read_text())
+        for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
+            if line.startswith("warning: "):
+                warnings[line.removeprefix("warning: ")] = None
+    if mistake:
+        return jobs[mistake[0]], mistake[1]
+    for name in libraries:
+        with contextlib.suppress(ImportError):  # Some entries of sys.modules are made by hand.
+            import_modules([name])
+    return None
+
+
+def _build(jobs: list[Job], data: Data) -> tuple[tuple[int, str] | None, list[str]]:
+    """The first mistake, or else the libraries that each trial would have to import."""
+    import torch
+
+    from pipeline import run
+
+    known = set(sys.modules)
+    for index, job in enumerate(jobs):
+        try:
+            with one_thread():
+                run.build(job.config, data)
+        except UserError as error:
+            return (index, str(error)), []
+        except Exception:
+            continue
+    # One of them may have started CUDA, which a parent of forks must not.
+    new = [] if torch.cuda.is_initialized() else [n for n in list(sys.modules) if n not in known]
+    return None, list(filter(_is_library, new))
+
+
+def _is_library(name: str) -> bool:
+    """The user's own modules are left to each trial, as they may keep state or draw numbers."""
+    file = Path(vars(sys.modules[name]).get("__file__") or "")
+    return name.startswith("pipeline.") or bool({"site-packages", "dist-packages"} & {*file.parts})

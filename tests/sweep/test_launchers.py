@@ -1,0 +1,73 @@
+import signal
+import sys
+import types
+
+import psutil
+import pytest
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+
+SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "model.dropout=0.2"]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    ["hydra/launcher=basic hydra/sweeper=basic", "hydra/launcher=joblib hydra.launcher.n_jobs=2"],
+)
+def test_hydras_own_launchers_run_the_same_sweep(spawn, cli, sweep, children, launcher):
+    command = spawn(*sweep.command("monitor.trap.does=raise,nothing", *launcher.split()))
+    assert command.wait() == 1, command.output
+    assert sweep.statuses == ["failed", "finished"]
+    assert [status for _, status in children(sweep)[1]] == ["FINISHED", "FAILED"]
+    sweep.mend()
+    assert cli("resume", "sweep", "hydra/launcher=local").code == 0
+    sweep.assert_equal(0, sweep.path / "1")
+
+
+def test_a_preempted_job_requeues_and_a_stopped_sweep_recalls_it(spawn, cli, sweep, project):
+    command = spawn(*sweep.command(*SUBMITIT))
+    command.wait_until(lambda: sweep.is_waiting(0))
+    # The requeued job loads the plugin anew, and is to be held at a later step.
+    plugin = project / "plugins/trap.py"
+    plugin.write_text(plugin.read_text().replace("!= spec.at", "!= spec.at + 3"))
+    trial = sweep.process(0)
+    (sweep.path / "0/waiting").unlink()
+    for process in (trial.parent(), trial):  # Slurm warns every process of the job.
+        process.send_signal(signal.SIGUSR2)
+    command.wait_until(lambda: sweep.is_waiting(0))
+    assert sweep.starts(0) == [0, 5]
+
+    family = psutil.Process(command.pid).children(recursive=True)
+    command.send(signal.SIGTERM)
+    assert command.wait() == 143, command.output
+    sweep.await_end(family)
+    assert sweep.statuses == ["interrupted"]
+
+    sweep.mend()
+    assert cli("resume", "sweep", "hydra/launcher=local").code == 0
+    assert sweep.starts(0) == [0, 5, 8]
+    assert cli("train", *sweep.quick, "model.dropout=0.2", "hydra.run.dir=alone").code == 0
+    sweep.assert_equal(0, "alone")
+
+
+def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, sweep, monkeypatch):
+    returned = []
+
+    class Theirs(BasicSweeper):
+        __module__ = "hydra_plugins.theirs"
+
+        def sweep(self, arguments):
+            returned.extend(job.return_value for job in super().sweep(arguments)[0])
+
+    module = types.ModuleType(Theirs.__module__)
+    module.Theirs = Theirs
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(Plugins.instance().class_name_to_class, f"{module.__name__}.Theirs", Theirs)
+    node = {"_target_": f"{module.__name__}.Theirs", "max_batch_size": None}
+    ConfigStore.instance().store("theirs", node, group="hydra/sweeper")
+
+    done = cli(*sweep.command("hydra/sweeper=theirs", "optimizer.lr=0.0001,0.1"))
+    assert done.code == 0, done
+    assert returned == [sweep.result(trial)["objective"] for trial in (0, 1)]
+    assert sweep.summary["winner"] == "1"

@@ -1,0 +1,80 @@
+import statistics
+
+import pytest
+
+SEARCH = ["hydra/sweeper=search", "hydra.launcher.n_jobs=1"]
+RATES = "optimizer.lr=tag(log,interval(1e-4,1e-1))"
+
+
+def test_a_search_optimises_the_mean_of_seeds_and_its_budget_can_be_raised(cli, sweep, project):
+    (project / "experiments").mkdir()
+    (project / "experiments/tune.yaml").write_text(
+        "defaults:\n"
+        "  - override /hydra/sweeper: search\n"
+        "hydra:\n"
+        "  sweeper:\n"
+        "    n_trials: 2\n"
+        "    n_seeds: 2\n"
+        "    params:\n"
+        "      optimizer.lr: tag(log, interval(1e-4, 1e-1))\n"
+        "      data.batch_size: range(16, 65, 16)\n"
+    )
+    done = cli(*sweep.command("experiment=tune", "optimizer=choice(sgd,adamw)"))
+    assert done.code == 0, done
+    first = sweep.summary["trials"]
+    assert [trial["settings"]["seed"] for trial in first] == [0, 1, 0, 1]
+    assert all(trial["settings"].get("data.batch_size", 16) % 16 == 0 for trial in first)
+
+    assert cli("resume", "sweep", "hydra.sweeper.n_trials=3").code == 0
+    assert cli("resume", "sweep").code == 0
+    assert [t["overrides"] for t in sweep.summary["trials"][:4]] == [t["overrides"] for t in first]
+    assert [sweep.starts(trial) for trial in range(6)] == [[0]] * 6
+    losses = [trial["objective"] for trial in sweep.summary["trials"]]
+    assert len(losses) == 6
+    assert sweep.summary["objective"] == min(statistics.fmean(losses[n : n + 2]) for n in (0, 2, 4))
+
+    other = cli(*sweep.command("experiment=tune", "model.dropout=0.5"))
+    assert (other.code, "a search with other settings" in other.err) == (2, True)
+
+
+@pytest.mark.parametrize(("faults", "code"), [("raise,nothing", 0), ("raise,oom", 1)])
+def test_a_search_fails_only_when_no_trial_finished(cli, sweep, faults, code):
+    done = cli(*sweep.command(*SEARCH, f"monitor.trap.does={faults}"))
+    assert done.code == code
+    assert "Every point of the space has been tried" in done.out
+    assert len(sweep.statuses) == 2
+
+
+def test_trials_that_lag_are_pruned_as_they_train(cli, sweep, children):
+    pruning = ["hydra.sweeper.pruner=halving", "eval.validation.every_n_steps=2"]
+    space = [RATES, "hydra.sweeper.sampler=quasi_random", "hydra.sweeper.n_trials=4"]
+    done = cli(*sweep.command(*SEARCH, *pruning, *space))
+    assert done.code == 0
+
+    # After so few steps a higher rate is ahead, so a trial lives only if its rate is a record.
+    rates = [trial["settings"]["optimizer.lr"] for trial in sweep.summary["trials"]]
+    lives = [rate == max(rates[: n + 1]) for n, rate in enumerate(rates)]
+    assert not all(lives)
+    assert sweep.statuses == ["finished" if alive else "pruned" for alive in lives]
+    assert [sweep.result(n)["steps"] for n in range(4)] == [12 if alive else 4 for alive in lives]
+    assert len(sweep.summary["ranking"]) == sum(lives)
+    assert [status for _, status in children(sweep)[1]].count("FINISHED") == sum(lives)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("seed=0,1", "nothing to search"),
+        ("optimizer.lr=interval(-1,1)", "optimizer.lr"),
+        ("optimizer.lr=tag(log,interval(0,1))", "ends above 0"),
+        ("optimizer.lr=interval(1,0.1)", "the lower one first"),
+        ("optimizer=choice(sgd,nope)", "nope"),
+        (f"{RATES} seed=0,1 hydra.sweeper.n_seeds=2", "not both"),
+        (f"{RATES} hydra.sweeper.sampler=tep", "tpe"),
+    ],
+)
+def test_a_mistake_in_the_space_is_reported_first(cli, sweep, overrides, message):
+    done = cli(*sweep.command(*SEARCH, *overrides.split()))
+    assert done.code == 2
+    assert message in done.err
+    assert not sweep.path.exists()
