@@ -1,4 +1,5 @@
 import io
+import logging
 import math
 import re
 import sys
@@ -21,7 +22,7 @@ class Harness:
         self.spec = spec
         self.context = MonitorContext(
             path=path,
-            config=SimpleNamespace(objective=objective),
+            config=SimpleNamespace(objective=objective, trainer=SimpleNamespace(converges=False)),
             model=model,
             total_steps=100,
             log=lambda metrics: self.logged.append((self.step, dict(metrics))),
@@ -208,7 +209,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
 def test_tensorboard_names_its_extra(monkeypatch):
     monkeypatch.setattr(specs, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"experiment-pipeline\[tensorboard\]"):
-        Harness(specs.TensorBoard())
+        specs.TensorBoard().check_fit(None)
 
 
 def test_progress_prints_occasional_plain_lines_to_a_log(clock, capsys):
@@ -241,6 +242,29 @@ def test_the_bar_gives_way_to_other_output_and_restores_the_streams(clock, monke
         run.train(0.75)
         assert "0:01:39 left" in screen.getvalue()[-40:]
         print("(Pdb) ", end="")
-        assert screen.getvalue().endswith("\r\x1b[2K(Pdb) ")
+        assert screen.getvalue().endswith("\r\r\x1b[J(Pdb) ")
         run.monitor.close()
         assert sys.stdout is screen
+
+
+def test_the_bar_gives_way_to_logging(clock, monkeypatch):
+    screen = Terminal()
+    handler = logging.StreamHandler(screen)
+    monkeypatch.setattr(sys, "stdout", screen)
+    monkeypatch.setattr(logging.root, "handlers", [handler])
+    monkeypatch.setenv("TERM", "xterm")
+    run = Harness(specs.Progress())
+    clock.seconds += 1
+    run.train()
+    logging.getLogger("plugin").error("hello")
+    run.monitor.close()
+    assert screen.getvalue().endswith("\x1b[Jhello\n")
+    assert handler.stream is screen
+
+
+def test_progress_forgets_earlier_epochs_and_a_slow_start(clock, capsys):
+    monitor = Harness(specs.Progress()).monitor
+    for step, seconds in enumerate([60, 10, 10], 1):
+        clock.seconds += seconds
+        monitor.on_step(StepReport(step, step - 1, 1, 1 / step, ends_epoch=True))
+    assert "loss 0.3333  0.10 steps/s" in capsys.readouterr().out.splitlines()[-1]

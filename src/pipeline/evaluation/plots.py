@@ -1,4 +1,4 @@
-"""A confusion matrix or a residual plot. Drawn with Pillow, because every trial pays for them."""
+"""A confusion matrix or a residual plot. Pillow draws one far sooner than Matplotlib would."""
 
 import functools
 from collections import Counter

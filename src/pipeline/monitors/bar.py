@@ -5,6 +5,7 @@ This one is erased by the first write to stdout or stderr, and returns with the 
 """
 
 import io
+import logging
 import shutil
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -27,8 +28,12 @@ class LiveBar:
         self.line_is_open = False
         """Other output has begun a line and not ended it."""
         self._redirects = ExitStack()
-        self._redirects.enter_context(redirect_stdout(cast(TextIO, _Erasing(sys.stdout, self))))
-        self._redirects.enter_context(redirect_stderr(cast(TextIO, _Erasing(sys.stderr, self))))
+        for stream, redirect in [(sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)]:
+            erasing = cast(TextIO, _Erasing(stream, self))
+            self._redirects.enter_context(redirect(erasing))
+            for handler in logging.root.handlers:
+                if isinstance(handler, logging.StreamHandler) and handler.stream is stream:
+                    self._redirects.callback(handler.setStream, handler.setStream(erasing))
 
     def draw(self, done: int, total: int | None, status: str, scores: str) -> None:
         # The last column stays free, or some terminals would wrap.
@@ -50,12 +55,13 @@ class LiveBar:
             line.truncate(width, overflow="ellipsis")
         with self._console.capture() as captured:
             self._console.print(Text("\n").join(lines), end="", soft_wrap=True)
-        self._stream.write(self._eraser + "\n" * self.line_is_open + captured.get())
+        # The cursor rests at the bar's start, so erasing never takes what a C library printed.
+        back = "\r" + "\x1b[A" * wraps if self._in_terminal else ""
+        self._stream.write(self._eraser + "\n" * self.line_is_open + captured.get() + back)
         self._stream.flush()
         self.line_is_open = False
         # Notebooks follow a carriage return, and no other cursor movement.
-        blank = "\x1b[2K" + "\x1b[A\x1b[2K" * wraps if self._in_terminal else " " * width + "\r"
-        self._eraser = f"\r{blank}"
+        self._eraser = "\r\x1b[J" if self._in_terminal else f"\r{' ' * width}\r"
 
     def erase(self) -> None:
         if self._eraser:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 BAR_SECONDS = 0.15
 RECENT_STEPS = 20
+SPEED_SECONDS = 5
 
 
 class ProgressMonitor(Monitor):
@@ -28,7 +29,7 @@ class ProgressMonitor(Monitor):
         self._bar: LiveBar | None = None
         self._recent: deque[StepReport] = deque(maxlen=RECENT_STEPS)
         self._evaluation: EvalReport | None = None
-        self._marks: deque[tuple[float, int]] = deque(maxlen=40)
+        self._marks: deque[tuple[float, int]] = deque()
         """When the latest steps were shown, which gives the speed."""
         self._due = 0.0
 
@@ -64,14 +65,20 @@ class ProgressMonitor(Monitor):
 
     def _show(self, bar: LiveBar | None, ended: bool = False) -> None:
         now, last = time.monotonic(), self._recent[-1]
+        while len(self._marks) > 1 and now - self._marks[1][0] > SPEED_SECONDS:
+            self._marks.popleft()
         since, first_step = self._marks[0]
         speed = (last.step - first_step) / max(now - since, 1e-9)
         self._marks.append((now, last.step))
         self._due = now + self._interval
+        # No further back than an epoch, for trainers whose step is a whole pass.
+        recent = (
+            r for r in self._recent if (r.epoch + 1, r.position) > (last.epoch, last.position)
+        )
         parts = [
             f"epoch {last.epoch + 1}",
             f"step {last.step}" + (f"/{self._total}" if self._total else ""),
-            f"loss {format_value(Totals().add(self._recent).loss)}",
+            f"loss {format_value(Totals().add(recent).loss)}",
             f"{speed:.{0 if speed >= 10 else 2}f} steps/s",
         ]
         if self._total and speed and not ended:

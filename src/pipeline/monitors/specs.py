@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
@@ -55,11 +56,21 @@ class EarlyStopping(MonitorSpec):
                 f"selects nothing. Use validation/{metric} or another spec."
             )
 
+    def check_fit(self, direction: Callable[[str], str]) -> None:
+        if self.metric:
+            direction(self.metric)
+
     def build(self, context: MonitorContext) -> Monitor:
         from pipeline.monitors.stopping import EarlyStoppingMonitor
 
+        if context.config.trainer.converges and not self._is_configured(context.config):
+            return Monitor()  # It would cut the trainer short of its optimum.
         metric = self.metric or context.config.objective
         return EarlyStoppingMonitor(context, metric, self.patience, self.min_delta)
+
+    def _is_configured(self, config: Config) -> bool:
+        typed = any(f"monitor.{self.name}." in text for text in config.overrides)
+        return typed or bool(self.model_dump(exclude_defaults=True, exclude={"name"}))
 
 
 class TimeLimit(MonitorSpec):
@@ -86,17 +97,10 @@ class Phase(MonitorSpec):
         return PhaseMonitor(context, self.minibatches_per_phase)
 
 
-class _ReadsWeights(MonitorSpec):
-    def check(self, config: Config) -> None:
-        if "fsdp" in str(getattr(config.trainer, "strategy", "")).lower():
-            raise UserError(
-                f"monitor.{self.name} reads whole weights, and under FSDP a rank holds only a "
-                "shard. Leave the monitor out, or use trainer.strategy=ddp."
-            )
-
-
-class Summaries(_ReadsWeights):
+class Summaries(MonitorSpec):
     """Logs the norms of the gradient, the weights and the update."""
+
+    reads_parameters: ClassVar[bool] = True
 
     every_n_steps: int = Field(100, ge=1)
     """Updates between summaries."""
@@ -109,25 +113,25 @@ class Summaries(_ReadsWeights):
         return SummariesMonitor(context, self.every_n_steps, self.per_parameter)
 
 
-class TensorBoard(_ReadsWeights):
+class TensorBoard(MonitorSpec):
     """Writes TensorBoard event files under tensorboard/ in the run folder."""
+
+    reads_parameters: ClassVar[bool] = True
 
     every_n_steps: int = Field(50, ge=1)
     """Updates between points of the training loss and the rate."""
     histograms_every_n_steps: int | None = Field(200, ge=1)
     """Updates between histograms of weights and gradients; also at the end. Null: none."""
 
-    def check(self, config: Config) -> None:
-        if self.histograms_every_n_steps:
-            super().check(config)
-
-    def build(self, context: MonitorContext) -> Monitor:
+    def check_fit(self, direction: Callable[[str], str]) -> None:
         # Not in `check`: a saved run must open where the extra is absent.
         if find_spec("tensorboard") is None:
             raise UserError(
                 f"monitor.{self.name} needs an extra. Install it with: "
                 "pip install 'experiment-pipeline[tensorboard]'"
             )
+
+    def build(self, context: MonitorContext) -> Monitor:
         from pipeline.monitors.tensorboard import TensorBoardMonitor
 
         return TensorBoardMonitor(context, self.every_n_steps, self.histograms_every_n_steps)
