@@ -43,6 +43,7 @@ def server_port(tmp_path_factory):
         cwd=home,
         env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
         start_new_session=True,
+        stdout=subprocess.DEVNULL,
     )
 
     def listens():

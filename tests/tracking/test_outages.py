@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -92,6 +93,7 @@ def test_nothing_is_done_twice_when_every_kind_of_write_loses_its_answer(
     network.loses_answer = loses_answer
     settings = {"exporter": {"mlflow": {"register_as": "doubler"}}}
     folder = new_run(settings=settings, status="finished", objective=0.5, data_fingerprint="f")
+    folder.update(ended_at=time.time())
     log_steps(folder, range(1, 5))
     add_model(folder)
     assert any(cli("sync").code == 0 for _ in range(10))
@@ -101,7 +103,8 @@ def test_nothing_is_done_twice_when_every_kind_of_write_loses_its_answer(
     assert len(server.search_runs([run.info.experiment_id])) == 1
     batches = [json.loads(body) for path, body in network.requests if path.endswith("log-batch")]
     sent = Counter((m["key"], m["step"]) for batch in batches for m in batch.get("metrics", []))
-    assert set(sent.values()) == {1}
+    assert [sent["train/loss", step] for step, _ in LOSSES] == [1] * 4
+    assert history(server, folder, "objective") == [(0, 0.5)]
     assert history(server, folder) == LOSSES
     assert len(run.inputs.dataset_inputs) == 1
     (output,) = run.outputs.model_outputs
@@ -127,6 +130,21 @@ def test_a_later_export_is_added_and_a_refusing_registry_leaves_the_rest(
     network.refuses = None
     assert cli("sync").code == 0
     assert len(server.search_model_versions("name = 'late'")) == 1
+
+
+def test_a_later_export_is_registered_in_the_default_store_with_its_figures(
+    project, new_run, history, capsys, monkeypatch
+):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    folder = new_run(status="finished", objective=0.5, ended_at=time.time())
+    tracking.update(folder, DEFAULTS)
+    add_model(folder)
+    tracking.update(folder, DEFAULTS, {"mlflow": "local"})
+    assert "tracking is behind" not in capsys.readouterr().err
+    client = mlflow.MlflowClient(f"sqlite:///{project}/runs/mlflow.db")
+    model = client.get_logged_model(client.get_model_version("local", 1).source.split("/")[-1])
+    assert [(metric.key, metric.value) for metric in model.metrics] == [("objective", 0.5)]
+    assert history(client, folder, "objective") == [(0, 0.5)]
 
 
 def test_credentials_are_used_but_never_stored_or_shown(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import mlflow
 import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
@@ -30,15 +31,14 @@ def upload_files(client: MlflowClient, run: Run, subject: Subject) -> None:
         subject.note(delivered=delivered)
 
 
-def log_models(client: MlflowClient, run: Run, subject: Subject) -> str | None:
-    """Returns the ID of the kept weights' model. Each step first asks whether it was done."""
-    ids: dict[str, str] = {}
+def log_models(client: MlflowClient, run: Run, subject: Subject) -> LoggedModel | None:
+    """Returns the kept weights' model. Each step first asks whether it was done."""
+    models: dict[str, LoggedModel] = {}
     for export, exporter, path in _models(subject):
         settings = subject.folder.read_settings()
         name = MAIN_MODEL if export == settings.get("export_name") else export
-        name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in ids else name)
-        model = _log_model(client, run, name, path)
-        ids[name] = model.model_id
+        name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in models else name)
+        model = models[name] = _log_model(client, run, name, path)
         if model.model_id not in [output.model_id for output in _outputs(run)]:
             step = subject.record().get("best_step") or 0
             client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
@@ -46,7 +46,7 @@ def log_models(client: MlflowClient, run: Run, subject: Subject) -> str | None:
         # Another eval spec's weights would become the registry's latest version.
         if name == MAIN_MODEL and (wanted := subject.notes().register_as.get(exporter, configured)):
             _register(client, model, wanted)
-    return ids.get(MAIN_MODEL)
+    return models.get(MAIN_MODEL)
 
 
 def _outputs(run: Run) -> list[LoggedModelOutput]:
@@ -98,6 +98,8 @@ def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:
             raise
     versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
     if not any((v.name, v.source) == (name, model.model_uri) for v in versions):
+        # A SQL registry looks the model up in the global store, not in this client's.
+        mlflow.set_tracking_uri(client.tracking_uri)
         client.create_model_version(
             name, model.model_uri, model.source_run_id, model_id=model.model_id
         )

@@ -184,10 +184,10 @@ class Sender:
     def _deliver(self) -> None:
         subject, record = self.subject, self.subject.record()
         self._send_journal()
-        model_id, refusal = None, None
+        model, refusal = None, None
         try:
             artifacts.upload_files(self._client, self._run, subject)
-            model_id = artifacts.log_models(self._client, self._run, subject)
+            model = artifacts.log_models(self._client, self._run, subject)
         except Exception as error:
             if isinstance(store.cause(error), TimeoutError):
                 raise
@@ -195,7 +195,12 @@ class Sender:
             refusal = error
         ended_at = record.get("ended_at") or time.time()
         step = sum(1 for _ in subjects(subject.path)) - 1 if subject.is_group else record["steps"]
-        self._add_metrics([Entry(step, ended_at, describe.summary(record), 0)], model_id)
+        summary = describe.summary(record)
+        if model and not model.metrics:
+            # An export that came later needs them too. The run keeps one of two equal points.
+            for name in summary:
+                self._steps_sent(describe.legal_key(name)).discard(step)
+        self._add_metrics([Entry(step, ended_at, summary, 0)], model.model_id if model else None)
         self._add_tags(describe.tags(subject))
         self._flush()
         if "pipeline.error" in self._tags and not record.get("error"):
