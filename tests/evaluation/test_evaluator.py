@@ -252,6 +252,20 @@ def test_direction_follows_from_the_metric():
         built.direction("rms")
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_directions_that_torchmetrics_leaves_open_are_known(count):
+    built = evaluator(classes(count), metrics=["specificity", "negative_predictive_value", "eer"])
+    assert list(built.directions.values())[:4] == ["min", "max", "max", "min"]
+
+
+def test_a_figure_at_a_fixed_recall_is_reported_without_its_threshold():
+    _, logits, targets = problem = classes(2)
+    entry = {"name": "precision_at_fixed_recall", "min_recall": 0.8, "as": "found"}
+    precision, recall, _ = sk.precision_recall_curve(targets, probabilities(logits)[:, 1])
+    assert score(problem, metrics=[entry])["found"] == pytest.approx(precision[recall >= 0.8].max())
+    assert evaluator(problem, metrics=[entry]).direction("found") == "max"
+
+
 def test_sampling_keeps_rows_0_n_2n():
     schema, logits, targets = classes(3)
     sampled = score((schema, logits, targets), WEIGHTS, sample_1_of_n=4)

@@ -17,12 +17,16 @@ from pipeline.plugin.schema import Schema
 
 MAX_VALUES = 100
 TRIAL_ROWS = 16
-# Torchmetrics leaves these open.
-KNOWN_DIRECTIONS: dict[str, Direction] = {
-    "KendallRankCorrCoef": "max",
-    "PearsonCorrCoef": "max",
-    "TweedieDevianceScore": "min",
-}
+# These give a figure and the threshold that reaches it.
+WITH_THRESHOLD = (
+    "PrecisionAtFixedRecall",
+    "RecallAtFixedPrecision",
+    "SensitivityAtSpecificity",
+    "SpecificityAtSensitivity",
+)
+# Torchmetrics leaves their directions open.
+RISING = ("CorrCoef", "NegativePredictiveValue", "Specificity", *WITH_THRESHOLD)
+FALLING = ("EER", "TweedieDevianceScore")
 
 
 def is_from_torchmetrics(kind: type) -> bool:
@@ -41,9 +45,13 @@ class Metric:
         self._is_binary = any(base.__name__.startswith("Binary") for base in type(metric).__mro__)
         if self._is_binary and schema.outputs != 2:
             raise UserError(f"{place}: '{key}' is for two classes, not {schema.outputs}.")
-        self.direction: Direction | None = KNOWN_DIRECTIONS.get(type(metric).__name__)
-        if metric.higher_is_better is not None:
-            self.direction = "max" if metric.higher_is_better else "min"
+        stock_name = type(metric).__name__ if self._is_stock else ""
+        self._has_threshold = stock_name.endswith(WITH_THRESHOLD)
+        self.direction: Direction | None = None
+        if metric.higher_is_better or stock_name.endswith(RISING):
+            self.direction = "max"
+        elif metric.higher_is_better is not None or stock_name.endswith(FALLING):
+            self.direction = "min"
         for part in metric.modules():
             if isinstance(part, torchmetrics.Metric):
                 part.distributed_available_fn = lambda: False  # Each rank sees every row.
@@ -82,7 +90,7 @@ class Metric:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             try:
-                values = self._spread(self._key, self._metric.compute())
+                values = self._values()
                 remarks = [str(item.message) for item in caught]
             except ValueError as error:
                 if not self._is_stock:
@@ -108,7 +116,7 @@ class Metric:
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.update(predictions, targets, None)
-                return list(self._spread(self._key, self._metric.compute()))
+                return list(self._values())
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             if not self._is_stock:
                 raise
@@ -116,6 +124,10 @@ class Metric:
                 f"{self._place}: '{self._key}' does not fit {self._schema.task} on this data: "
                 f"{error}"
             ) from error
+
+    def _values(self) -> dict[str, float]:
+        result = self._metric.compute()
+        return self._spread(self._key, result[0] if self._has_threshold else result)
 
     def _spread(self, key: str, result: Any) -> dict[str, float]:
         if isinstance(result, Mapping):
