@@ -1,6 +1,5 @@
 """Starts the sender's process, or finds the one that a sweep shares, and passes it requests."""
 
-import atexit
 import json
 import os
 import secrets
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import IO, Literal, cast
 
@@ -49,7 +49,8 @@ class _Service:
         self._owner = os.getpid()
         self._lifeline = cast(IO[bytes], self._process.stdin)
         self.tell(self._key)
-        atexit.register(self.stop)
+        # Unlike atexit, this also fires in a worker of multiprocessing.
+        Finalize(None, self.stop, exitpriority=0)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._lifeline.close)
 
