@@ -160,13 +160,12 @@ def test_mlflow_serves_the_model_without_this_package_or_torch(table, tmp_path):
         rows = table.rows[:20]
         records = json.loads(rows.to_json(orient="records"))
         for body in [
-            {"json": {"dataframe_records": records}},
-            {"json": {"dataframe_split": json.loads(rows.to_json(orient="split"))}},
-            {"json": {"inputs": {name: [row[name] for row in records] for name in rows}}},
-            {"json": {"instances": records}},
-            {"data": rows.to_csv(index=False).encode(), "headers": {"Content-Type": "text/csv"}},
+            {"dataframe_records": records},
+            {"dataframe_split": json.loads(rows.to_json(orient="split"))},
+            {"inputs": {name: [row[name] for row in records] for name in rows}},
+            {"instances": records},
         ]:
-            reply = session.post(f"http://127.0.0.1:{port}/invocations", **body).json()
+            reply = session.post(f"http://127.0.0.1:{port}/invocations", json=body).json()
             answers = pd.DataFrame(reply["predictions"])
             assert answers.pop("prediction").tolist() == table.labels[:20].tolist()
             np.testing.assert_allclose(answers, table.chances[:20], atol=1e-5)

@@ -29,7 +29,8 @@ class Plain(ExporterSpec):
     def reload(self, path, context):
         def predict(rows, inputs):
             assert len(rows) == len(inputs)
-            return context.model(inputs) * (1 + self.error * (len(rows) == self.at_size))
+            scale = context.model(context.inputs).abs().max()
+            return context.model(inputs) + scale * self.error * (len(rows) == self.at_size)
 
         return predict
 

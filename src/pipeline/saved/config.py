@@ -43,9 +43,8 @@ def read_config(
     fields = dict(parse(TopLevelOptions, top_level, "", project, siblings=changeable))
     for key in touched:
         if key.partition(".")[0] not in changeable:
-            raise UserError(
-                f"{key}: the run is already trained. Only these can change: {', '.join(changeable)}."
-            )
+            keys = ", ".join(changeable)
+            raise UserError(f"{key}: the run is already trained. Only these can change: {keys}.")
 
     def component(kind: str, key: str, node: Any) -> Spec:
         if not isinstance(node, Mapping):
