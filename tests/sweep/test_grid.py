@@ -44,7 +44,9 @@ def test_failures_are_recorded_and_the_rest_go_on(cli, sweep, children):
     assert done.code == 1
     assert sweep.statuses == ["failed"] * 4 + ["finished"]
     listed = done.out.partition("4 of 5 trials failed:")[2]
-    for trial, cause in enumerate(["a fault of the user's", "diverged", "SIGSEGV", "out of memory"]):
+    for trial, cause in enumerate(
+        ["a fault of the user's", "diverged", "SIGSEGV", "out of memory"]
+    ):
         assert cause.lower() in sweep.result(trial)["error"].lower()
         assert cause.lower() in listed.lower()
     assert "trap.py" in (sweep.path / "0/output.log").read_text()
