@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pipeline.compare.plan import Workload
 from pipeline.compare.record import Experiment, Standing
-from pipeline.compare.verdict import NO_DIFFERENCE
+from pipeline.compare.verdict import NARROW_SDS, NO_DIFFERENCE, is_narrow
 from pipeline.plugin.optimizer import log_interval
 
 
@@ -26,18 +26,28 @@ def caveats(workload: Workload, experiment: Experiment) -> list[str]:
                 f"{label} ran {standing.pace.steps:,} steps and {first} ran {base.pace.steps:,}: "
                 "a monitor or a callback stopped one of them."
             )
-        judged, seeds = standing.against_first, len(standing.seeds)
-        if judged and judged.verdict == NO_DIFFERENCE and seeds:
-            scores = [(a.test, b.test) for a, b in zip(standing.seeds, base.seeds, strict=False)]
-            if standing.test and scores and all(own == other for own, other in scores):
-                found.append(f"{label} and {first} scored exactly the same on every seed.")
+        if standing is not base and standing.test:
+            found += _of_gap(label, standing, first, base)
     return found
+
+
+def _of_gap(label: str, standing: Standing, first: str, base: Standing) -> Iterator[str]:
+    own, other = ([run.test for run in side.seeds] for side in (standing, base))
+    is_called = standing.against_first and standing.against_first.verdict != NO_DIFFERENCE
+    if own == other:
+        yield f"{label} and {first} scored exactly the same on every seed."
+    elif is_called and len(standing.trials) > 1 and is_narrow(own, other):
+        yield (
+            f"{label} and {first} are under {NARROW_SDS} standard deviations of the seeds apart, "
+            "which luck in the tuning can cause. Repeat the comparison with another seed=N."
+        )
 
 
 def _of_tuning(label: str, standing: Standing) -> Iterator[str]:
     trials, winner = standing.trials, standing.winner
     if crashed := [run for run in trials if run.failure == "crashed"]:
-        yield f"{len(crashed)} of {label}'s {len(trials)} trials crashed: {_cause(crashed[0].error)}"
+        cause = _cause(crashed[0].error)
+        yield f"{len(crashed)} of {label}'s {len(trials)} trials crashed: {cause}"
     if winner is None:
         yield f"{label} failed in every trial. If its rates were too high, search lower ones."
     elif len(trials) == 1:

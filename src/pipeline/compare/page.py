@@ -39,7 +39,9 @@ def comparison_page(path: Path, comparison: Comparison) -> Page:
             Section(f"{experiment.name}: every run", _runs(experiment), is_folded=True),
         ]
     sections.append(Section("How to read this", [Text(METHOD), Text(tables.COVERAGE)]))
-    return Page("Optimizer comparison", title, sections=sections)
+    request = comparison.request
+    facts: dict[str, object] = {"trials each": request.trials, "seeds": request.seeds}
+    return Page("Optimizer comparison", title, facts, sections)
 
 
 def _overall(comparison: Comparison) -> list[Block]:

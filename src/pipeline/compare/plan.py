@@ -12,7 +12,7 @@ from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override, quote
 from pipeline.config.settings import Config, flatten
 from pipeline.errors import UserError
-from pipeline.sweep.space import dimension
+from pipeline.sweep.space import Choice, Span, dimension
 
 STOPPERS = ("early_stopping", "time_limit")
 OWN = "own_defaults"
@@ -77,8 +77,16 @@ def even_points(space: Sequence[str], count: int) -> list[list[str]]:
     # The first Sobol point is a corner.
     rows = qmc.Sobol(len(space), scramble=False).random_base2(count.bit_length())[1 : count + 1]
     shares = (rows.argsort(axis=0).argsort(axis=0) + 0.5) / count
-    points = (tuple(d.at(float(u)) for d, u in zip(dimensions, row, strict=True)) for row in shares)
-    return [list(point) for point in dict.fromkeys(points)]
+    columns = [[_value(d, float(u), count) for u in shares[:, n]] for n, d in enumerate(dimensions)]
+    return [list(point) for point in dict.fromkeys(zip(*columns, strict=True))]
+
+
+def _value(axis: Choice | Span, share: float, count: int) -> str:
+    """Rates that lie far apart get two digits, which is all that they mean."""
+    text = axis.at(share)
+    if isinstance(axis, Span) and axis.log and (axis.high / axis.low) ** (1 / count) > 1.25:
+        return axis.override(float(f"{float(text.rpartition('=')[2]):.2g}"))
+    return text
 
 
 def _entry(composer: Composer, shared: list[str], contender: Contender, trials: int) -> Entry:
@@ -109,6 +117,7 @@ def _entry(composer: Composer, shared: list[str], contender: Contender, trials: 
         config = composer.config([*base, *points[0]])
     except UserError as error:
         raise UserError(f"{contender.label}: {error}{_scope_hint(str(error))}") from error
+    base = [text for text in base if parse_override(text).key_or_group not in space]
     set_aside = [key for key in resets if key not in latest]
     return Entry(contender.label, base, list(space.values()), points, config, set_aside)
 

@@ -1,18 +1,15 @@
 """Starts or resumes a comparison, and owns its folder."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-from hydra.types import RunMode
 
 from pipeline import tracking
 from pipeline.compare.page import comparison_page
 from pipeline.compare.plan import plan
 from pipeline.compare.record import Comparison, Request, read_comparison, write_comparison
-from pipeline.compare.rehearsal import rehearse
 from pipeline.compare.request import sort_arguments
 from pipeline.compare.stages import Stages
 from pipeline.compare.standings import has_crashed
@@ -22,13 +19,12 @@ from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override
 from pipeline.config.settings import TrackingOptions
 from pipeline.config.store import new_folder_name
-from pipeline.config.sweeping import PLUGINS
 from pipeline.console import say
-from pipeline.errors import Interrupted, RunError, UserError
+from pipeline.errors import RunError, UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, RUNS, run_folders
 from pipeline.report.page import REPORT_FILE, write_page
-from pipeline.sweep.worker import STOP_SIGNALS, handling
+from pipeline.training.signals import Signals
 
 CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
 
@@ -71,15 +67,12 @@ def _compare(path: Path, comparison: Comparison) -> None:
     request, composer = comparison.request, Composer(comparison.request.config_dir)
     arguments = sort_arguments(composer, request.optimizers, request.overrides)
     workloads = plan(composer, arguments, request.trials)
-    master = composer.compose(arguments.launcher, RunMode.MULTIRUN)
     show_plan(path, workloads, request.seeds)
-    if master.hydra.launcher._target_.startswith(PLUGINS):  # A cluster's data may not be here.
-        rehearse(workloads)
     comparison.baseline = arguments.contenders[0].label
     comparison.project = str(composer.registry.project)
     with _recorded(path, comparison, workloads[0].config.tracking):
         for folder in _crashed(path):  # The cause may have been mended since.
-            folder.update(status="interrupted")
+            shutil.rmtree(folder.path)
         experiments = Stages(composer, path, arguments.launcher).run(workloads, request.seeds)
         comparison.experiments, comparison.status = experiments, "finished"
         comparison.verdicts = {
@@ -98,11 +91,7 @@ def _crashed(path: Path) -> list[RunFolder]:
 def _recorded(path: Path, comparison: Comparison, options: TrackingOptions) -> Iterator[None]:
     """Keeps comparison.json and MLflow's parent run in step with how the block ends."""
     folder = RunFolder(path)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"-o: cannot create {folder}: {error.strerror}.") from error
-    with folder.owned(), handling(dict.fromkeys(STOP_SIGNALS, _interrupt)):
+    with _owning(folder), Signals().handled():
         comparison.status, comparison.error, comparison.ended_at = "running", None, None
         comparison.verdicts, comparison.experiments = {}, []
         write_comparison(path, comparison)
@@ -125,5 +114,20 @@ def _recorded(path: Path, comparison: Comparison, options: TrackingOptions) -> I
                 write_comparison(path, comparison)
 
 
-def _interrupt(number: int, _frame: Any) -> None:
-    raise Interrupted(number)
+@contextlib.contextmanager
+def _owning(folder: RunFolder) -> Iterator[None]:
+    """Keeps other processes out. A comparison that is refused before any run leaves nothing."""
+    path = folder.path
+    before = set(path.iterdir()) if path.exists() else None
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"-o: cannot create {folder}: {error.strerror}.") from error
+    with folder.owned():
+        try:
+            yield
+        except UserError:
+            if not any(run_folders(path)):
+                for entry in {path} if before is None else set(path.iterdir()) - before:
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            raise

@@ -49,7 +49,7 @@ def show_outcome(path: Path, comparison: Comparison) -> None:
         say(f"\n{tables.about_target(experiment)}")
         show_table(pace.header, pace.rows)
         for warning in experiment.warnings:
-            warn(warning)
+            warn(f"{experiment.name}: {warning}" if len(comparison.experiments) > 1 else warning)
     say(f"\n{tables.about_intervals(comparison)}\n{tables.COVERAGE}\n")
     for label in comparison.verdicts:
         say(tables.sentence(comparison, label))

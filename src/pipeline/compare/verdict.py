@@ -1,12 +1,14 @@
 """The statistics: intervals, paired differences and verdicts."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
 ERROR_RATE = 0.05
+NARROW_SDS = 2
 Verdict = Literal["better", "worse", "no detectable difference", "mixed"]
 NO_DIFFERENCE: Verdict = "no detectable difference"
 Scores = Sequence[float | None]
@@ -63,6 +65,20 @@ def judge(
     )
 
 
+def is_narrow(scores: Scores, first: Scores) -> bool:
+    """Whether the gap is small enough to be the luck of the tuning, which no interval covers.
+
+    Each trial has one seed, so a setting that is worse by about the seeds' spread can win.
+    """
+    sides = [[score for score in side if score is not None] for side in (scores, first)]
+    if min(map(len, sides)) < 2:
+        return False
+    means = [statistics.fmean(side) for side in sides]
+    spreads = [_sd(side, mean) for side, mean in zip(sides, means, strict=True)]
+    # The steadier one's spread counts, since one wild run would excuse any gap.
+    return abs(means[0] - means[1]) < NARROW_SDS * min(spreads)
+
+
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
     """Adds no error of its own, since the correction spans every experiment."""
     found = set(verdicts) - {NO_DIFFERENCE}
@@ -80,11 +96,14 @@ def _student(values: Sequence[float], least_sd: float, comparisons: int) -> tupl
 
     count = len(values)
     mean = math.fsum(values) / count
-    sd = math.hypot(*(value - mean for value in values)) / math.sqrt(count - 1)
-    error = max(sd, least_sd, 1e-12 * abs(mean), 1e-300) / math.sqrt(count)
+    error = max(_sd(values, mean), least_sd, 1e-12 * abs(mean), 1e-300) / math.sqrt(count)
     margin = error * float(stdtrit(count - 1, 1 - ERROR_RATE / 2 / comparisons))
     p_value = min(1.0, 2 * comparisons * float(stdtr(count - 1, -abs(mean) / error)))
     return Interval(mean=mean, low=mean - margin, high=mean + margin), p_value
+
+
+def _sd(values: Sequence[float], mean: float) -> float:
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
 
 
 def _ranks(values: Sequence[float]) -> list[float]:

@@ -98,6 +98,8 @@ class Drawing:
     lines: list[tuple[Line, str, str]] = field(default_factory=list)
     """Each with the pixels of its course and of its band."""
     dots: list[tuple[Dot, float, float]] = field(default_factory=list)
+    beyond: list[tuple[float, float]] = field(default_factory=list)
+    """Where a value lies off the scale. The last such place of a line is marked."""
     size: tuple[int, int] = (WIDTH, HEIGHT)
     frame: tuple[int, int, int, int] = (LEFT, RIGHT, TOP, BOTTOM)
 
@@ -111,6 +113,7 @@ def draw(chart: Chart) -> Drawing:
     ys += heights
     # Where the runs start from, or most of them end, tells what size is ordinary.
     ordinary = heights or [course[0][1] for course in courses if course]
+    limit = math.inf
     if ordinary and chart.of_many_runs:
         limit = OUTLIER_RATIO * max(1.0, statistics.median_low(map(abs, ordinary)))
         ys = [y for y in ys if abs(y) <= limit]
@@ -131,9 +134,12 @@ def draw(chart: Chart) -> Drawing:
         outline = [*band, *((step, high) for step, _, high in reversed(band))]
         # A lone point is drawn as a line of no length, whose round cap shows.
         drawing.lines.append((line, pixels(course * (1 + (len(course) == 1))), pixels(outline)))
+        drawing.beyond += [(x.pixel(a), y.pixel(b)) for a, b in course if abs(b) > limit][-1:]
     drawing.lines.sort(key=lambda drawn: drawn[0].colour is not None)
     for dot in chart.dots:
         drawing.dots.append((dot, x.pixel(dot.x), TOP if dot.y is None else y.pixel(dot.y)))
+        if dot.y is not None and abs(dot.y) > limit:
+            drawing.beyond.append(drawing.dots[-1][1:])
     return drawing
 
 

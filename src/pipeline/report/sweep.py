@@ -41,6 +41,7 @@ def _ranking(summary: Summary) -> list[Block]:
     if not summary.ranking:
         return [Text("No trial has finished.", "warning")]
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
+    has_seeds = any(len(row.trials) + row.missing > 1 for row in summary.ranking)
     rows = []
     for index, row in enumerate(summary.ranking[:MAX_ROWS]):
         spread = "" if row.sd is None else f" ± {format_value(row.sd)}"
@@ -49,13 +50,14 @@ def _ranking(summary: Summary) -> list[Block]:
                 Cell(str(index + 1), colour=index if index < COLOURED else None),
                 *(str(row.settings.get(key, UNSET)) for key in keys),
                 format_value(row.mean) + spread,
-                f"{len(row.trials)} of {len(row.trials) + row.missing}",
+                *[f"{len(row.trials)} of {len(row.trials) + row.missing}"] * has_seeds,
                 row.trials[0],
             ]
         )
-    header = ["rank", *keys, summary.objective_name, "seeds finished", "best trial"]
+    last = ["seeds finished", "best trial"] if has_seeds else ["trial"]
+    header = ["rank", *keys, summary.objective_name, *last]
     better = "Lower" if summary.direction == "min" else "Higher"
-    caption = f"{better} is better. Seeds are folded into mean ± standard deviation."
+    caption = f"{better} is better." + " Seeds are folded into mean ± sd." * has_seeds
     blocks: list[Block] = [Table(header, rows), Text(caption, "caption")]
     blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")
     if summary.reproduce:
@@ -89,7 +91,6 @@ def _effects(summary: Summary) -> list[Block]:
 
 
 def _effect(key: str, trials: list[Trial], summary: Summary) -> Chart:
-    # In a grid over optimizers, only some trials have a key such as optimizer.momentum.
     values = [trial.settings.get(key, UNSET) for trial in trials]
     is_number = key != "seed" and all(type(value) in (int, float) for value in values)
     names = [] if is_number else list(dict.fromkeys(map(str, values)))
