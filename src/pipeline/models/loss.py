@@ -66,7 +66,9 @@ def build_loss(spec: ModelSpec, schema: Schema) -> Loss:
 def _chosen(setting: str | dict[str, Any]) -> Criterion:
     if isinstance(setting, dict) and "_target_" not in setting:
         raise UserError("model.loss: name the loss with +model.loss._target_=module.Name.")
-    arguments = dict(setting) if isinstance(setting, dict) else {"_target_": setting}
+    arguments: dict[str, Any] = (
+        dict(setting) if isinstance(setting, dict) else {"_target_": setting}
+    )
     key = "model.loss._target_" if isinstance(setting, dict) else "model.loss"
     name = str(arguments.pop("_target_"))
     if "." not in name:
