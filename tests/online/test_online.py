@@ -150,7 +150,7 @@ def test_a_file_of_validation_rows_steers_the_rate_and_stops_the_stream():
     overrides = (
         "eval.validation.path=contrary.npz eval.validation.every_n_steps=1 optimizer.lr=0.1 "
         "monitor.early_stopping.patience=3 tracking.log_every_n_steps=1 "
-        "scheduler=plateau scheduler.patience=0"
+        "scheduler=plateau scheduler.patience=0 eval.test.path=contrary.npz"
     )
     with OnlineTrainer([*QUICK, *overrides.split()], 3, minibatch_size=30) as trainer:
         feed(trainer, x, y)
@@ -161,6 +161,7 @@ def test_a_file_of_validation_rows_steers_the_rate_and_stops_the_stream():
     outputs = trainer.run.model(torch.tensor(x))
     loss = functional.cross_entropy(outputs, torch.tensor((y + 1) % 3))
     assert result.metrics["validation"]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert result.metrics["test"] == result.metrics["validation"]
 
 
 def test_bad_examples_change_nothing_and_one_good_one_is_enough(capsys):
