@@ -1,0 +1,3 @@
+defaults: [mlp]
+
+dropout: 0.2

@@ -1,0 +1,3 @@
+defaults: [adamw]
+
+lr: 0.003
