@@ -17,7 +17,7 @@ def to_tensor(schema: Schema, rows: Any) -> torch.Tensor:
         from pipeline.data.table.encode import encode
 
         rows = encode(schema, rows)
-    return torch.from_numpy(np.require(rows, schema.input_dtype, "CW"))
+    return torch.from_numpy(np.require(rows, schema.input_dtype, ("C", "W")))
 
 
 class Answering(nn.Module):

@@ -99,7 +99,7 @@ def _about(context: ExportContext) -> dict[str, Any]:
     }
     if schema.form == "table":
         column_keys = {"__all__": {"name", "kind", "lenient", "date_format"}}
-        keys = {"columns": column_keys, "notation": True}
+        keys: dict[str, Any] = {"columns": column_keys, "notation": True}
         about |= Preprocessing.of(schema).model_dump(include=keys)
     return about
 
