@@ -8,7 +8,9 @@ os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", OMP_NUM_
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import processes
+
 from pipeline.cli import main
+from pipeline.tracking.link import shared
 
 
 @dataclass
@@ -59,6 +61,7 @@ def spawn(project):
         started.append(processes.Command(argv, project / f"output-{len(started)}.txt", environment))
         return started[-1]
 
-    yield start
+    with shared():  # One sender to MLflow for them all.
+        yield start
     for command in started:
         command.kill_group()

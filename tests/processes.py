@@ -15,6 +15,7 @@ def _run(argv, output, folder, environment):
     from pipeline.cli import main
 
     os.setsid()
+    multiprocessing.set_start_method(None, force=True)  # As in a new process, for loader workers.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -15,8 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from pipeline.config.compose import Composer
 from pipeline.config.settings import Config
 from pipeline.errors import UserError
+from pipeline.machine import launched_ranks
 from pipeline.record.folder import RunFolder
-from pipeline.training.machine import launched_ranks
 
 if TYPE_CHECKING:
     from pipeline.saved import Run

@@ -40,11 +40,15 @@ def test_the_defaults(project):
         ("monitor=[phase,progress]", ["phase", "progress"]),
         ("+monitor=phase", ["progress", "early_stopping", "phase"]),
         ("~monitor.early_stopping", ["progress"]),
+        ("+monitor=progress", ["progress", "early_stopping"]),
+        ("+monitor=summaries monitor=[phase]", ["phase", "summaries"]),
+        ("+monitor=phase +monitor=summaries", ["progress", "early_stopping", "phase", "summaries"]),
     ],
 )
 def test_lists_work_alike_in_a_new_run_and_on_a_stored_one(project, override, monitors):
-    assert list(config(override).monitor) == monitors
-    assert list(validate(apply_overrides(config().as_dict(), [override])).monitor) == monitors
+    assert list(config(*override.split()).monitor) == monitors
+    changed = apply_overrides(config().as_dict(), override.split())
+    assert list(validate(changed).monitor) == monitors
 
 
 @pytest.mark.parametrize(

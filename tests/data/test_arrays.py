@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.utils.class_weight import compute_sample_weight
 
 from pipeline import DataContext, UserError
 from pipeline.data.arrays.specs import Arrays, Digits
@@ -67,7 +68,17 @@ def test_the_task(tmp_path, targets, asked, task):
 def test_scaling_is_fitted_on_the_training_rows_alone(tmp_path):
     data = load(tmp_path, {"validation": 0}, X_train=X, y_train=LABELS, X_test=X + 9, y_test=LABELS)
     np.testing.assert_allclose(data.schema.input_mean, X.mean(0))
-    np.testing.assert_allclose(data.splits["test"].inputs, (X + 9 - X.mean(0)) / X.std(0), atol=1e-5)
+    np.testing.assert_allclose(
+        data.splits["test"].inputs, (X + 9 - X.mean(0)) / X.std(0), atol=1e-5
+    )
+
+
+def test_class_weights_count_in_training_alone(tmp_path):
+    options = {"class_weights": "balanced", "validation": 0, "test": 0}
+    train = load(tmp_path, options, x=X, y=np.arange(60) < 15).splits["train"]
+    batch = next(train.batches(Plan(60, training=True)))
+    np.testing.assert_allclose(batch.weights, compute_sample_weight("balanced", batch.targets))
+    assert next(train.batches(Plan(60))).weights is None
 
 
 def test_rows_without_a_target_or_a_weight_are_skipped_with_a_count(tmp_path):

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from optim import plain
 from safetensors.torch import load_file
 
 import pipeline
-from optim import plain
 
 PLUGINS = Path(__file__).parents[2] / "plugins"
 CRASH = """

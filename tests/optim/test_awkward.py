@@ -6,8 +6,8 @@ import pytest
 import pytorch_optimizer
 import schedulefree
 import torch
-
 from optim.plain import Net, assert_same, loop, loss_of
+
 from pipeline import UserError
 from pipeline.optim.build import build_optimizer, check_optimizer
 from pipeline.optim.specs import LBFGS, Adagrad, AdamW, CustomOptimizer
@@ -85,7 +85,7 @@ def test_lbfgs_searches_along_the_penalised_loss(lab):
     [
         ["optimizer=sam"],
         custom("pytorch_optimizer.SAM", "optimizer.lr=0.03", "+optimizer.momentum=0.9")
-        + ["+optimizer.base_optimizer=torch.optim.SGD"],  # noqa: RUF005
+        + ["+optimizer.base_optimizer=torch.optim.SGD"],
     ],
     ids=["calls the closure twice", "wants a gradient first and calls it once"],
 )

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from optim.plain import Net, assert_same, batches, loop, loss_of
 from torch import nn
 
-from optim.plain import Net, assert_same, batches, loop, loss_of
 from pipeline import UserError
 from pipeline.optim.build import build_optimizer
 from pipeline.optim.groups import parameter_groups

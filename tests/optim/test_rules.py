@@ -5,8 +5,8 @@ import io
 import pytest
 import pytorch_optimizer
 import torch
-
 from optim.plain import Net, assert_same, loop
+
 from pipeline import UpdateRuleSpec
 from pipeline.optim.groups import parameter_groups
 from pipeline.optim.specs import SGD, Adam, AdamW

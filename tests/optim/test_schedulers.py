@@ -4,9 +4,8 @@ import math
 
 import pytest
 import torch
-from torch.optim import lr_scheduler
-
 from optim.plain import Net, assert_same, loop
+from torch.optim import lr_scheduler
 
 # 41 rows make three updates an epoch, the last of them from a short window.
 RUN = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0", "data.batch_size=8"]

@@ -13,6 +13,9 @@ from plain_training import assert_same_run, last_weights
 import pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
+AVERAGING = (
+    "trainer.callbacks=[{_target_:pytorch_lightning.callbacks.EMAWeightAveraging,decay:0.9}]"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +105,14 @@ def test_lightning_callbacks_see_each_validation():
     assert run.result.stopped["by"] == "trainer"
 
 
+def test_averaged_weights_are_scored_and_kept(mine):
+    run = pipeline.train([*own("Loaders", "Classifier"), AVERAGING, "trainer.accelerator=cpu"])
+    averaging = pl.callbacks.EMAWeightAveraging(decay=0.9)
+    module, _ = stock_lightning(mine, "Classifier", callbacks=[averaging])
+    assert run.result.best_step == run.steps
+    torch.testing.assert_close(run.model.state_dict(), module.state_dict())
+
+
 def test_the_other_lightning_package_gets_the_one_line_fix(cli):
     Path("theirs.py").write_text(
         "from torch import nn\n"
@@ -127,6 +138,7 @@ def test_the_other_lightning_package_gets_the_one_line_fix(cli):
         ),
         ("Loaders", "OnPlateau", ["checkpoint.every_n_steps=7"]),
         ("Loaders", "Manual", ["+model.dropout=0.3"]),
+        ("Loaders", None, [AVERAGING]),
     ],
 )
 def test_users_code_resumes_exactly(cli, data, model, more):

@@ -7,6 +7,7 @@ import pytest
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
+from joblib.externals.loky import get_reusable_executor
 
 SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "model.dropout=0.2"]
 
@@ -15,9 +16,10 @@ SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "
     "launcher",
     ["hydra/launcher=basic hydra/sweeper=basic", "hydra/launcher=joblib hydra.launcher.n_jobs=2"],
 )
-def test_hydras_own_launchers_run_the_same_sweep(spawn, cli, sweep, children, launcher):
-    command = spawn(*sweep.command("monitor.trap.does=raise,nothing", *launcher.split()))
-    assert command.wait() == 1, command.output
+def test_hydras_own_launchers_run_the_same_sweep(cli, sweep, children, launcher):
+    done = cli(*sweep.command("monitor.trap.does=raise,nothing", *launcher.split()))
+    get_reusable_executor(reuse=True).shutdown(kill_workers=True)
+    assert done.code == 1, done
     assert sweep.statuses == ["failed", "finished"]
     assert [status for _, status in children(sweep)[1]] == ["FINISHED", "FAILED"]
     sweep.mend()
@@ -55,7 +57,7 @@ def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, s
     returned = []
 
     class Theirs(BasicSweeper):
-        __module__ = "hydra_plugins.theirs"
+        __module__, __qualname__ = "hydra_plugins.theirs", "Theirs"
 
         def sweep(self, arguments):
             returned.extend(job.return_value for job in super().sweep(arguments)[0])
@@ -68,6 +70,6 @@ def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, s
     ConfigStore.instance().store("theirs", node, group="hydra/sweeper")
 
     done = cli(*sweep.command("hydra/sweeper=theirs", "optimizer.lr=0.0001,0.1"))
-    assert done.code == 0, done
+    assert done.code == 0, done.err
     assert returned == [sweep.result(trial)["objective"] for trial in (0, 1)]
     assert sweep.summary["winner"] == "1"

@@ -61,6 +61,17 @@ def test_a_dead_server_costs_one_warning_and_sync_delivers_the_rest(
     assert network.requests == []
 
 
+def test_a_server_that_comes_back_is_caught_up_during_the_run(
+    network, server, new_run, log_steps, history, wait_until
+):
+    network.down()
+    folder = new_run()
+    with tracking.mirror(folder, DEFAULTS):
+        log_steps(folder, range(1, 5))
+        network.up()
+        wait_until(lambda: folder.read_result().run_id and history(server, folder) == LOSSES)
+
+
 def test_a_hanging_server_is_waited_for_once(
     network, server, new_run, log_steps, history, cli, capsys, monkeypatch
 ):

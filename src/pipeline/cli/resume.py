@@ -3,9 +3,9 @@
 from pipeline import tracking
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.config.overrides import quote_plain_text
+from pipeline.machine import launched_ranks
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
-from pipeline.training.machine import launched_ranks
 
 
 def main(argv: list[str]) -> int | None:

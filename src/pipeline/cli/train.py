@@ -8,7 +8,7 @@ from hydra.types import RunMode
 
 from pipeline.cli import COMMANDS
 from pipeline.config.compose import Composer
-from pipeline.config.overrides import quote_plain_text
+from pipeline.config.overrides import for_hydra
 from pipeline.config.store import PRIMARY_CONFIG
 from pipeline.config.validate import Incomplete
 from pipeline.console import say
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int | None:
     parser.prog = "pipeline train"
     arguments = parser.parse_intermixed_args(argv)
     composer = Composer(arguments.config_dir or arguments.config_path, arguments.config_name)
-    overrides = [quote_plain_text(text) for text in arguments.overrides]
+    overrides = for_hydra(arguments.overrides)
     if arguments.help:
         _show_help(composer)
     elif arguments.cfg or arguments.info or arguments.hydra_help or arguments.shell_completion:

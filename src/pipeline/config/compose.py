@@ -19,12 +19,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config.overrides import parse_override, quote_plain_text
+from pipeline.config.overrides import for_hydra, parse_override
 from pipeline.config.settings import LIST_KINDS, Config
 from pipeline.config.sources import experiments_source
 from pipeline.config.store import PRIMARY_CONFIG, store_configs
 from pipeline.config.validate import validate
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.custom import Custom
 from pipeline.plugin.registry import KINDS, discover
 
 
@@ -53,7 +54,7 @@ class Composer:
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The whole Hydra config, with its `hydra` node."""
-        quoted = [quote_plain_text(text) for text in overrides]
+        quoted = for_hydra(overrides)
         for text in quoted:
             if parse_override(text).is_sweep_override() and mode is RunMode.RUN:
                 raise UserError(
@@ -64,9 +65,16 @@ class Composer:
             return self._compose(quoted, mode)
 
     def validate(self, composed: DictConfig) -> Config:
+        typed = cast(list[str], OmegaConf.to_container(composed.hydra.overrides.task))
         with self.resolving(composed):
-            typed = OmegaConf.to_container(composed.hydra.overrides.task, resolve=False)
-            return validate(composed, cast(list[str], typed))
+            config = validate(composed, typed)
+        # A user's module may have its own optimizer, which gives way to a recipe's pick too.
+        if isinstance(config.model, Custom) and not config.picked("optimizer"):
+            loader = self.hydra.config_loader
+            defaults = loader.compute_defaults_list(PRIMARY_CONFIG, typed, RunMode.RUN)
+            if choice := defaults.overrides.override_choices.get("optimizer"):
+                return config.model_copy(update={"overrides": (f"optimizer={choice}", *typed)})
+        return config
 
     @contextmanager
     def resolving(self, composed: DictConfig) -> Iterator[None]:

@@ -49,6 +49,26 @@ def quote_plain_text(text: str) -> str:
     return f"{key}=[{joined}]" if is_list else f"{key}={joined}"
 
 
+def for_hydra(overrides: Sequence[str]) -> list[str]:
+    """Quoted where needed, and with one override for each list: Hydra would drop the others."""
+    texts = [quote_plain_text(text) for text in overrides]
+    for kind in LIST_KINDS:
+        own = [parse_override(text) for text in texts if text.lstrip("+").startswith(f"{kind}=")]
+        if len(own) < 2 or any(override.is_sweep_override() for override in own):
+            continue
+        chosen = [override for override in own if not override.is_add()][-1:]
+        added = [override for override in own if override.is_add()]
+        names = dict.fromkeys(name for override in chosen + added for name in _names(override))
+        texts = [text for text in texts if parse_override(text) not in own]
+        texts.insert(0, f"{'' if chosen else '+'}{kind}=[{','.join(names)}]")
+    return texts
+
+
+def _names(override: Override) -> list[str]:
+    value = override.value()
+    return [str(name) for name in (value if isinstance(value, list) else [value])]
+
+
 def _parses(text: str) -> bool:
     try:
         parse_override(text)
@@ -60,7 +80,7 @@ def _parses(text: str) -> bool:
 def apply_overrides(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """A changed copy of stored settings. Groups are applied first, as Hydra does."""
     settings = copy.deepcopy(settings)
-    parsed = [parse_override(quote_plain_text(text)) for text in overrides]
+    parsed = [parse_override(text) for text in for_hydra(overrides)]
     for override in sorted(parsed, key=lambda override: override.key_or_group not in KINDS):
         if override.is_sweep_override():
             raise UserError(f"'{override.input_line}' is a sweep; give one value here.")
@@ -72,8 +92,7 @@ def apply_overrides(settings: dict[str, Any], overrides: Sequence[str]) -> dict[
 
 
 def _choose(settings: dict[str, Any], override: Override) -> None:
-    kind, value = override.key_or_group, override.value()
-    names = [str(name) for name in (value if isinstance(value, list) else [value])]
+    kind, names = override.key_or_group, _names(override)
 
     def node(name: str) -> dict[str, Any]:
         return spec_node(name, discover().find(kind, name).spec)

@@ -84,7 +84,7 @@ class OwnSteps(Evaluator):
     def _own_scores(self, module: Any, stage: str) -> dict[str, float]:
         from lightning_fabric.utilities import move_data_to_device
 
-        step, log, rows = getattr(module, f"{stage}_step"), _Log(), 0
+        step, log, rows = getattr(module, f"{stage}_step"), EpochLog(), 0
         takes_index = len(inspect.signature(step).parameters) > 1
         plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=module.device)
         with eval_mode(module), log.in_place_of(module):
@@ -116,7 +116,7 @@ def _call_hooks(module: Any, stage: str, *moments: str) -> None:
         getattr(module, f"on_{stage}_{moment}")()
 
 
-class _Log:
+class EpochLog:
     """Stands in for `self.log`, and reduces over the epoch as Lightning would."""
 
     def __init__(self) -> None:
@@ -135,15 +135,19 @@ class _Log:
         self._reductions[name] = getattr(reduction, "__name__", reduction)
 
     @contextmanager
-    def in_place_of(self, module: Any) -> Iterator[None]:
-        module.log = self
-        module.log_dict = lambda values, *_, **options: [
-            self(name, value, **options) for name, value in values.items()
-        ]
+    def in_place_of(self, *holders: Any) -> Iterator[None]:
+        originals = [(holder.log, holder.log_dict) for holder in holders]
+        for holder in holders:
+            holder.log, holder.log_dict = self, self._log_dict
         try:
             yield
         finally:
-            del module.log, module.log_dict
+            for holder, original in zip(holders, originals, strict=True):
+                holder.log, holder.log_dict = original
+
+    def _log_dict(self, values: Mapping[str, Any], *_: Any, **options: Any) -> None:
+        for name, value in values.items():  # A MetricCollection too.
+            self(name, value, **options)
 
     def compute(self) -> dict[str, float]:
         scores = {}

@@ -2,10 +2,10 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pipeline.export.answers import Answering, to_tensor
@@ -99,32 +99,18 @@ class Step:
         return {name: grad * factor for name, grad in grads.items()}
 
 
-class _Named(nn.Module):
-    def __init__(self, graph: nn.Module, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        super().__init__()
-        self.graph, self.inputs, self.outputs = graph, inputs, outputs
-
-    def forward(self, given: Tensors) -> Tensors:
-        results = self.graph(*(given[name] for name in self.inputs))
-        return dict(zip(self.outputs, results, strict=True))
-
-
 def trace(step: Step) -> torch.export.ExportedProgram:
     """torch.export cannot follow a backward pass, so `make_fx` first unrolls it into plain ops."""
     # `make_fx` takes equal sizes for the same size, so the batch gets one that nothing else has.
     taken = {size for value in (step.state | step.example(2)).values() for size in value.shape}
     given = step.state | step.example(next(n for n in itertools.count(5) if n not in taken))
-    outputs = [*(f"new/{name}" for name in step.state), "loss"]
-
-    def flat(*values: Tensor) -> list[Tensor]:
-        return list(step(dict(zip(given, values, strict=True))).values())
-
-    graph = make_fx(flat, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*given.values())
+    graph = make_fx(lambda given: step(given), None, "symbolic", _allow_non_fake_inputs=True)(given)
     rows = {0: torch.export.Dim.DYNAMIC}
     shapes = {name: None if name in (*step.state, "lr") else rows for name in given}
-    program = torch.export.export(
-        _Named(graph, list(given), outputs), (given,), dynamic_shapes=(shapes,), strict=False
-    ).run_decompositions({})
+    program = torch.export.export(graph, (given,), dynamic_shapes=(shapes,), strict=False)
+    # The ONNX converter takes batch norm to be in eval mode, so it gets the plain arithmetic.
+    norms = get_decompositions([torch.ops.aten._native_batch_norm_legit_functional])
+    program = program.run_decompositions(norms)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
     return program

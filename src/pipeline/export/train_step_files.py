@@ -96,23 +96,33 @@ def _arrays(tensors: Tensors) -> dict[str, np.ndarray]:
 
 
 def _verify(exported: Callable[[Tensors], Tensors], step: Step) -> None:
-    """By the losses of a few steps. Weights would not do: Adam magnifies a zero's rounding."""
+    """Compares all but the trained weights, in which Adam magnifies a zero gradient's rounding.
+
+    Those show in the next step's loss, for which each side goes on from its own state.
+    """
     with explained("the exported step does not run", _FIX):
-        given = _losses(exported, step, seed=0)
-        expected, again = (_losses(step, step, seed) for seed in (0, 1))
-    if expected != again:  # Dropout draws other masks in another runtime.
-        agrees = np.array_equal(np.isfinite(given), np.isfinite(expected))
-    else:
-        agrees = np.allclose(given, expected, rtol=1e-3, atol=1e-5)
-    if not agrees:
-        raise RunError(f"the exported step gives the losses {given}, and PyTorch {expected}.")
+        given = _loop(exported, step, seed=0)
+        expected, again = (_loop(step, step, seed) for seed in (0, 1))
+    for name, value in expected.items():
+        if np.array_equal(value, again[name]):
+            allowed = 1e-5 + 1e-3 * np.abs(value).max(initial=0)
+            agrees = np.allclose(given[name], value, rtol=0, atol=allowed)
+        else:  # Dropout draws other masks in another runtime.
+            agrees = np.array_equal(np.isfinite(given[name]), np.isfinite(value))
+        if not agrees:
+            raise RunError(f"the exported step differs from PyTorch in {name}.")
 
 
-def _losses(run: Callable[[Tensors], Tensors], step: Step, seed: int) -> list[float]:
-    state, losses = step.state, []
+def _loop(run: Callable[[Tensors], Tensors], step: Step, seed: int) -> dict[str, np.ndarray]:
+    """The state after the first step, and each step's loss."""
+    state, seen = step.state, {}
     with isolated_randomness(seed):
-        for rows in CHECKED_BATCH_SIZES:
+        for count, rows in enumerate(CHECKED_BATCH_SIZES, 1):
             results = run(state | step.example(rows))
             state = {name: results[f"new/{name}"] for name in state}
-            losses.append(float(results["loss"]))
-    return losses
+            if count == 1:
+                seen = {
+                    n: v for n, v in state.items() if n.removeprefix("model/") not in step.slots
+                }
+            seen[f"the loss of step {count}"] = results["loss"]
+    return _arrays({name: value.double() for name, value in seen.items()})

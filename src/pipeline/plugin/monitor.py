@@ -100,5 +100,9 @@ class MonitorSpec(Spec):
     reads_parameters: ClassVar[bool] = False
     """Set it if the monitor reads the model's weights or gradients, which FSDP shards."""
 
+    def check_fit(self, direction: Callable[[str], Literal["min", "max"]]) -> None:
+        """Raises UserError if it cannot watch this run, as `direction` does for a metric that is
+        never computed. No run exists yet."""
+
     @abstractmethod
     def build(self, context: MonitorContext) -> Monitor: ...

@@ -127,14 +127,15 @@ class RunFolder:
     def write_result(self, result: Result) -> None:
         write_text(self.result_file, _as_text(result))
 
-    def update(self, **fields: Any) -> Result:
+    def update(self, **fields: Any) -> None:
         """Changes some fields of result.json; safe beside the tracker doing the same."""
         with FileLock(self.path / ".result.lock"):
             self.write_result(Result.model_validate(self.read_result().model_dump() | fields))
-            return self.read_result()
 
     def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True)
+        text = yaml.dump(
+            config.as_dict(), None, yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+        )
         write_text(self.config_file, without_credentials(text))
 
     def read_settings(self) -> dict[str, Any]:

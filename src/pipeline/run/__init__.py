@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.config.settings import Config
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.machine import launched_ranks
 from pipeline.models.warm_start import pin_source
 from pipeline.plugin.data import Data, DataContext
 from pipeline.plugin.monitor import MonitorSpec
@@ -23,7 +24,6 @@ from pipeline.run.parts import data_key as data_key
 from pipeline.run.parts import load_data as load_data
 from pipeline.run.ranks import fit_on_ranks
 from pipeline.run.summary import show_start
-from pipeline.training.machine import launched_ranks
 from pipeline.training.signals import Signals
 
 

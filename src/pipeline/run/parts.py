@@ -11,6 +11,7 @@ from pipeline.config.settings import Config
 from pipeline.data.randomness import isolated_randomness, seed_everything
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.own_steps import evaluators_for
+from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, data_context
 from pipeline.models.loss import build_loss
 from pipeline.plugin.custom import Custom
@@ -19,7 +20,6 @@ from pipeline.plugin.monitor import MonitorSpec
 from pipeline.plugin.trainer import FitContext
 from pipeline.record.checkpoints import Checkpoint
 from pipeline.record.folder import RunFolder
-from pipeline.training.machine import allowed_cores, launched_ranks
 from pipeline.training.selection import direction_of
 from pipeline.training.signals import Signals
 from pipeline.training.supervisor import Supervisor
@@ -80,6 +80,8 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
         config.trainer.check_fit(config, data, model)
         evaluators = evaluators_for(config, data, model, loss)
     direction_of(config.objective, config, evaluators)
+    for monitor in config.monitor.values():
+        monitor.check_fit(lambda key: direction_of(key, config, evaluators))
     if is_follower(config):  # The same weights as the first rank, but dropout of its own.
         seed_everything(config.seed + 1_000_003 * launched_ranks()[0])
     return Parts(config, data, model, evaluators, checkpoint)

@@ -13,13 +13,13 @@ import torch
 import torch.distributed
 
 from pipeline.errors import Interrupted, RunError, UserError
+from pipeline.machine import die_with_parent
 from pipeline.plugin.data import DataContext
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.run.lifecycle import record_traceback
 from pipeline.run.parts import Parts, build, load_data
-from pipeline.training.machine import die_with_parent
 from pipeline.training.signals import HANDLED, Signals
 
 LOOPBACK = "127.0.0.1"

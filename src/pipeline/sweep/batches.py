@@ -19,10 +19,10 @@ from omegaconf import DictConfig
 from pipeline.config.overrides import quote
 from pipeline.console import say, warn
 from pipeline.errors import RunError
+from pipeline.machine import allowed_cores
 from pipeline.record.folder import RunFolder
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.task import TrialTask
-from pipeline.training.machine import allowed_cores
 
 TICK_SECONDS = 1
 LEASE = ".lease-"

@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 from pipeline.config.sweeping import LocalOptions
 from pipeline.console import say
 from pipeline.errors import RunError, UserError
+from pipeline.machine import allowed_cores
 from pipeline.plugin.data import Data
 from pipeline.record.folder import RunFolder
 from pipeline.sweep.jobs import Job, JobComposer, as_current, read_options
@@ -23,7 +24,6 @@ from pipeline.sweep.preload import DataCache, import_training
 from pipeline.sweep.slots import Slot, Slots, visible_gpus
 from pipeline.sweep.task import TrialTask, objective_of, record_end
 from pipeline.sweep.worker import LOG_FILE, Worker, explain_exit
-from pipeline.training.machine import allowed_cores
 from pipeline.training.signals import Signals
 
 

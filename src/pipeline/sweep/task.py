@@ -23,6 +23,7 @@ from pipeline.config.overrides import quote
 from pipeline.config.settings import Config, TrackingOptions
 from pipeline.config.validate import validate
 from pipeline.errors import RunError, UserError
+from pipeline.machine import die_with_parent, launched_ranks
 from pipeline.record.files import without_credentials
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
@@ -31,7 +32,6 @@ from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import label, point_of
 from pipeline.sweep.summary import DONE
 from pipeline.sweep.worker import LOG_FILE, Worker, explain_exit
-from pipeline.training.machine import launched_ranks
 
 if TYPE_CHECKING:
     from pipeline.plugin.data import Data
@@ -116,6 +116,8 @@ class TrialTask:
 
     def _train_in_fork(self, config: Config, folder: RunFolder) -> None:
         """The launcher's own worker survives a crash, and can answer a preemption."""
+        if os.getppid() == self.sweep_pid:  # joblib's worker, which would idle on for minutes.
+            die_with_parent()
         import_training(config)
         worker = Worker(lambda: self.train(config, folder), folder.path / LOG_FILE)
         warned, stopping = [], False

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pipeline.console import terminal
-from pipeline.training.machine import die_with_parent
+from pipeline.machine import die_with_parent
 
 LOG_FILE = "output.log"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -94,13 +94,3 @@ def explain_exit(code: int) -> str | None:
     if code < 0:
         return f"Crashed with {signal.Signals(-code).name} ({signal.strsignal(-code)})."
     return f"The process exited with status {code} before the run had ended."
-
-
-@contextlib.contextmanager
-def handling(handlers):  # type: ignore[no-untyped-def]
-    previous = {n: signal.signal(n, handler) for n, handler in handlers.items()}
-    try:
-        yield previous
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

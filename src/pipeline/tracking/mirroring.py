@@ -20,16 +20,22 @@ BEGIN_SECONDS = 60
 
 def warm_up(options: TrackingOptions) -> None:
     """Has MLflow imported and the store made ready on another core. Writes nothing."""
-    uri = address.resolve(options.uri, Path.cwd())
-    if SHARED not in os.environ and not address.is_out_of_reach(uri):
+    if _needs_own_sender(options):
         with suppress(OSError):
-            service().tell(uri)
+            service().tell(address.resolve(options.uri, Path.cwd()))
 
 
 def preload(options: TrackingOptions) -> None:
-    """Call before forking: the forks then share one capture of provenance."""
+    """Call before forking: the forks then share one sender and one capture of provenance."""
     with suppress(OSError):
         provenance.capture_for_forks(Path.cwd(), options.git_diff)
+        if _needs_own_sender(options):
+            _ = service().endpoint
+
+
+def _needs_own_sender(options: TrackingOptions) -> bool:
+    uri = address.resolve(options.uri, Path.cwd())
+    return SHARED not in os.environ and not address.is_out_of_reach(uri)
 
 
 class Mirror:

@@ -1,13 +1,17 @@
 """The one callback: it reports Lightning's updates to the supervisor, and saves their state."""
 
-from contextlib import ExitStack
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from pipeline.errors import Interrupted, UserError
+from pipeline.evaluation.own_steps import EpochLog
 from pipeline.optim.build import evaluating
 from pipeline.plugin.monitor import EvalReport, StepReport
 from pipeline.plugin.scheduler import SchedulerContext
@@ -64,6 +68,7 @@ class Bridge(pl.Callback):
             state=self._state,
             evaluating=self._evaluating,
             on_evaluation=self._on_evaluation,
+            validating=self._validating,
         )
 
     # Checkpoints wait for these two hooks, by when all hooks of the step before have run.
@@ -116,6 +121,10 @@ class Bridge(pl.Callback):
         self.supervisor.stop("a Lightning callback or module asked to stop")
         self.supervisor.finish()
 
+    @property
+    def _callbacks(self) -> list[pl.Callback]:
+        return [c for c in self.trainer.callbacks if c is not self]  # type: ignore[attr-defined]
+
     def _total_steps(self) -> int | None:
         spec, batches = self.config.trainer, self.feed.split.batch_count(self.feed.plan)
         limits = [spec.max_steps]
@@ -128,6 +137,25 @@ class Bridge(pl.Callback):
         for optimizer in self.trainer.optimizers:
             stack.enter_context(evaluating(optimizer))
         return stack
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
+        """Users' callbacks get their validation hooks, in which some swap in averaged weights."""
+        trainer, module = self.trainer, self.trainer.lightning_module
+        # These act at the end of a training epoch when Lightning itself does not validate.
+        served = (Checkpoint, EarlyStopping, ProgressBar)
+        callbacks = [c for c in self._callbacks if not isinstance(c, served)]
+        log = EpochLog()
+
+        def call(*moments: str) -> None:
+            with log.in_place_of(module, *callbacks):
+                for moment, callback in itertools.product(moments, callbacks):
+                    getattr(callback, f"on_validation_{moment}")(trainer, module)
+
+        call("start", "epoch_start")
+        yield
+        call("epoch_end", "end")
+        self.supervisor.log(log.compute())
 
     def _on_evaluation(self, report: EvalReport) -> None:
         spec, _, objective = self.config.objective.partition("/")
@@ -143,12 +171,16 @@ class Bridge(pl.Callback):
             **({} if self.scheduler is None else {"scheduler": self.scheduler}),
             **{f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)},
             "precision": trainer.precision_plugin,
-            **{c.state_key: c for c in trainer.callbacks if c is not self},  # type: ignore[attr-defined]
+            **{callback.state_key: callback for callback in self._callbacks},
         }
 
     def _state(self) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        self.trainer.lightning_module.on_save_checkpoint(own)
+        module, own = self.trainer.lightning_module, {}
+        if self._callbacks or not isinstance(module, Supervised):
+            own["state_dict"] = module.state_dict()
+            for callback in self._callbacks:
+                callback.on_save_checkpoint(self.trainer, module, own)
+            module.on_save_checkpoint(own)
         return {
             "global_step": self.trainer.global_step,
             "parts": {name: part.state_dict() for name, part in self._stateful().items()},
@@ -162,6 +194,9 @@ class Bridge(pl.Callback):
                 part.load_state_dict(state)
         for optimizer in self.trainer.optimizers:
             reshard_state(optimizer)
-        if saved["module"]:
-            self.trainer.lightning_module.on_load_checkpoint(saved["module"])
+        if own := saved["module"]:
+            module = self.trainer.lightning_module
+            module.on_load_checkpoint(own)
+            for callback in self._callbacks:
+                callback.on_load_checkpoint(self.trainer, module, own)
         self.trainer.callback_metrics.update(saved["callback_metrics"])

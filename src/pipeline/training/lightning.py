@@ -59,6 +59,10 @@ def fit(spec: Lightning, context: FitContext) -> None:
                 raise stop.__cause__ from None
             supervisor.signals.raise_if_received()
             raise
+        except RuntimeError as error:
+            if "DataLoader worker" in str(error):  # Slurm signals every process of a job.
+                supervisor.signals.raise_if_received()
+            raise
     if spec.rank_count() > 1:
         torch.distributed.destroy_process_group()
 

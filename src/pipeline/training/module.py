@@ -29,6 +29,13 @@ class Supervised(pl.LightningModule):
         self.losses: list[torch.Tensor] = []
         """One for each pass over the current batch; an optimizer such as SAM makes several."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets these dozens of times a step, and nn.Module's checks of each add up.
+        if name in ("_current_fx_name", "log", "log_dict"):
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, inputs: torch.Tensor) -> Any:
         return self.network(inputs)
 

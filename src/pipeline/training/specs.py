@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from pipeline.errors import UserError
+from pipeline.machine import launched_ranks
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.spec import Spec
 from pipeline.plugin.trainer import FitContext, TrainerSpec
-from pipeline.training.machine import launched_ranks
 
 if TYPE_CHECKING:
     import torch

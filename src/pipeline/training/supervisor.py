@@ -66,11 +66,13 @@ class Supervisor:
         total_steps: int | None = None,
         state: Callable[[], dict[str, Any]] = dict,
         evaluating: Callable[[], AbstractContextManager[Any]] = nullcontext,
-        on_evaluation: Callable[[EvalReport], None] | None = None,
+        on_evaluation: Callable[[EvalReport], None] = lambda report: None,
+        validating: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         """`state` gives what the trainer needs for an exact resume. `evaluating` is entered
-        whenever the model's weights are scored or kept."""
-        self._trainer_state, self._evaluating, self._notify = state, evaluating, on_evaluation
+        whenever the model's weights are scored or kept; `validating`, only for scoring."""
+        self._trainer_state, self._notify = state, on_evaluation
+        self._evaluating, self._validating = evaluating, validating
         if self.ranks.rank == 0:
             self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
             for name, spec in self._monitor_specs.items():
@@ -123,7 +125,7 @@ class Supervisor:
         """Scores the last weights and stores the kept ones. The run calls it if `fit` did not."""
         if self._finished:
             return
-        self._finished, self._notify = True, None
+        self._finished = True
         self.stop("the trainer ended")
         self._losses.require_finite()
         # From before the closing figures, so that a raised limit goes on as if never stopped.
@@ -170,28 +172,29 @@ class Supervisor:
     def _report_epoch_loss(self, report: StepReport) -> None:
         if (mean := self._losses.take_mean("epoch")) is not None:
             self._epoch_loss = mean
-            self._announce(EvalReport("train", report.step, report.epoch, {"loss": mean}))
+            epoch_report = EvalReport("train", report.step, report.epoch, {"loss": mean})
+            self._notify(epoch_report)
+            self._announce(epoch_report)
 
     def _is_due(self, name: str, report: StepReport) -> bool:
         every = self._evaluators[name].spec.every_n_steps
         return report.step % every == 0 if every else report.ends_epoch
 
     def _evaluate(self, name: str, step: StepReport) -> None:
-        with isolated_randomness(0), self._evaluating():
+        with isolated_randomness(0), self._evaluating(), self._validating():
             forward = self.ranks.share_forward(self._model)
             scores = self._evaluators[name].score(self._model, forward=forward)
             # The first rank's figures decide, should the ranks' differ in a last digit.
             scores = {key: v for key, v in self.ranks.gather(scores)[0].items() if key != "rows"}
             report = EvalReport(name, step.step, step.epoch, scores)
             self._selection.consider(report, self._model)
+            self._notify(report)
         self.log({f"{name}/{metric}": value for metric, value in scores.items()})
         self._announce(report)
 
     def _announce(self, report: EvalReport) -> None:
         for monitor in self._monitors.values():
             monitor.on_evaluation(report)
-        if self._notify:
-            self._notify(report)
 
     def _decide(self) -> None:
         trainer, options = self._config.trainer, self._config.checkpoint

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.data.class_weights import class_weights
 from pipeline.data.partition import HELD_BACK, partition
 from pipeline.data.splits import TensorSplit
 from pipeline.data.targets import TARGET_FIELDS, encode_targets, fit_targets, infer_task
@@ -57,9 +58,15 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
 
     skipped = main.skipped + sum(rows.skipped for rows in fixed.values())
     note = f"Skipped {skipped:,} rows with a missing target or a weight that is not positive."
+    splits = {name: encode_split(rows, schema, source) for name, rows in parts.items()}
+    if spec.class_weights:
+        labels = splits["train"].targets.numpy()
+        counts = np.bincount(labels, minlength=schema.outputs) if schema.labels else labels
+        by_row = class_weights(spec.class_weights, schema, counts)[labels]
+        splits["train"] = TensorSplit(splits["train"].inputs.numpy(), labels, train.weight, by_row)
     return Data(
         schema,
-        {name: encode_split(rows, schema, source) for name, rows in parts.items()},
+        dict(splits),
         fingerprint(main, *fixed.values()),
         sample=train.x[:: max(1, len(train.x) // SAMPLE_ROWS)][:SAMPLE_ROWS].astype(np.float32),
         source=source,

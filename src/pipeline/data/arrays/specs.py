@@ -2,7 +2,9 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import PositiveFloat
 
 from pipeline.plugin.data import Data, DataContext, DataSpec, Split
 from pipeline.plugin.hooks import hookimpl
@@ -17,6 +19,8 @@ class ArrayDataSpec(DataSpec):
 
     standardize: bool = True
     """Scale the inputs by the training rows' mean and deviation, per feature or channel."""
+    class_weights: Literal["balanced"] | list[PositiveFloat] | None = None
+    """`balanced`, or a weight for each label in sorted order. They count in training only."""
 
     @abstractmethod
     def arrays(self) -> Mapping[str, Any]:

@@ -1,6 +1,8 @@
 """Reads users' Datasets and loaders so that each batch depends on the plan alone."""
 
+import functools
 import itertools
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import batch_seed, rank_part, row_order
+from pipeline.machine import die_with_parent
 from pipeline.plugin.data import Batch, Plan, Split
 
 SHUFFLE_POOL = 2048
@@ -78,6 +81,19 @@ def _load_indexed(
         yield batch, rows, share
 
 
+def _shield_workers(loader: Any) -> None:
+    if isinstance(loader, DataLoader):
+        loader.worker_init_fn = functools.partial(_start_worker, loader.worker_init_fn)
+
+
+def _start_worker(users_start: Callable[[int], None] | None, number: int) -> None:
+    # In a group of its own, a worker outlasts Ctrl-C until the run has saved.
+    os.setpgid(0, 0)
+    die_with_parent()
+    if users_start:
+        users_start(number)
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -114,6 +130,7 @@ class DatasetSplit(UserSplit):
 
     def __init__(self, dataset: Any, indices: np.ndarray[Any, Any], workers: int) -> None:
         self.loader = DataLoader(dataset, num_workers=workers)
+        _shield_workers(self.loader)
         self.indices, self.rows = indices, len(indices)
 
     def raw_batches(self, plan: Plan) -> Iterator[Raw]:
@@ -159,6 +176,7 @@ class LoaderSplit(UserSplit):
 
     def __init__(self, loader: Any, transform: Callable[[Any], Any]) -> None:
         self.loader, self.transform = loader, transform
+        _shield_workers(loader)
         self.is_indexed = (
             type(loader) is DataLoader
             and loader.batch_sampler is not None

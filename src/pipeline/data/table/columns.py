@@ -17,6 +17,8 @@ MISSING_MARKS = (
     *("NaN", "nan", "NULL", "null", "None"),
 )
 ONE_HOT_LIMIT = 64
+# The names that Hydra takes as a key on the command line.
+PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 
 
 class Stored(BaseModel):
@@ -104,7 +106,7 @@ def _aliases(value: str) -> list[str]:
 
 def kind_override(name: str, kind: str) -> str:
     """The override that sets a column's kind, as it is typed in a shell."""
-    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+    if PLAIN_KEY.fullmatch(name):
         return f"+data.columns.{name}={kind}"
     return list_override(f"+data.columns.{kind}", name)
 

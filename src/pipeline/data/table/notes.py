@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pipeline.data.table.columns import Column, Preprocessing, kind_override
+from pipeline.data.table.columns import PLAIN_KEY, Column, Preprocessing, kind_override
 from pipeline.plugin.schema import Schema
 
 MOST_NAMES = 40
@@ -28,9 +28,9 @@ class Notes:
             entry = f"{column.name} ({details})" if details else column.name
             groups.setdefault(column.kind, []).append(entry)
         groups["ignore"] = [f"{name} ({reason})" for name, reason in self.ignored.items()]
-        # A name with spaces needs the longer form, so the example shows it if there is one.
-        example = next((c.name for c in columns if not c.name.isidentifier()), "NAME")
-        lines = [f"Columns (change one with {kind_override(example, 'ignore')}, or another kind):"]
+        plain = all(PLAIN_KEY.fullmatch(column.name) for column in columns)
+        override = kind_override("NAME" if plain else "THE NAME", "KIND")
+        lines = [f"Columns by kind (change one with {override}):"]
         for kind in ("target", "number", "category", "date", "ignore"):
             lines += _wrap(kind, groups.get(kind, []))
         doubts = _lookalikes(target, map(str, schema.labels))

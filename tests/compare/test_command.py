@@ -1,0 +1,127 @@
+import json
+import shlex
+
+import pytest
+from scipy import stats
+
+from pipeline.config.compose import Composer
+from pipeline.record.folder import RunFolder
+
+# With 12 steps in an epoch of the digits.
+SHORT = ["trainer.max_epochs=1", "hydra.launcher.n_jobs=1"]
+MOODY = """
+import os, signal
+from pathlib import Path
+from pipeline import hookimpl
+from pipeline.optim.specs import SGD
+
+class Moody(SGD):
+    def build(self, params):
+        if Path("broken").exists():
+            raise KeyError("not mended yet")
+        return super().build(params)
+
+@hookimpl
+def pipeline_components():
+    return {"moody": Moody}
+
+@hookimpl
+def pipeline_run_started(context):
+    if context.config.seed == 2 and Path("interrupt").exists():
+        Path("interrupt").unlink()
+        os.kill(os.getppid(), signal.SIGINT)
+"""
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_a_comparison_over_two_experiments(cli, project, shared_store):
+    from mlflow import MlflowClient
+
+    (project / "experiments").mkdir()
+    (project / "experiments/small.yaml").write_text("model: {hidden: [64]}\noptimizer: {lr: 9}")
+    (project / "experiments/acc.yaml").write_text("objective: validation/accuracy")
+    words = ["adamw", "still:sgd", "twin:adamw", "experiment=small,acc", "still.lr=0", *SHORT]
+    words += ["optimizer.lr=0.01"]
+    outcome = cli("compare", *words, "--seeds", 3, "-o", "my results")
+    assert outcome.code == 0, outcome.err
+    assert "24 runs" in outcome.out.splitlines()[0]
+    assert "still is worse than adamw (worse on small, acc)." in outcome.out
+    folder = project / "my results"
+    record = read(folder / "comparison.json")
+    assert record["status"] == "finished"
+    assert record["verdicts"] == {"still": "worse", "twin": "no detectable difference"}
+    assert [found["metric"] for found in record["experiments"]] == ["test/loss", "test/accuracy"]
+
+    standings, scores = record["experiments"][0]["optimizers"], {}
+    for label, standing in standings.items():
+        runs = [RunFolder(folder / run["folder"]) for run in standing["seeds"]]
+        assert [run.read_settings()["seed"] for run in runs] == [1, 2, 3]
+        assert {run.read_result().steps for run in runs} == {12}
+        scores[label] = [run.read_result().metrics["test"]["loss"] for run in runs]
+    low, high = stats.ttest_rel(scores["still"], scores["adamw"]).confidence_interval(1 - 0.05 / 4)
+    difference = standings["still"]["against_first"]["difference"]
+    assert (difference["low"], difference["high"]) == pytest.approx((low, high))
+
+    winner = RunFolder(folder / standings["still"]["winner"]["folder"]).read_config()
+    again = Composer().config(shlex.split(standings["still"]["reproduce"])[2:])
+    assert (again.optimizer, again.model, again.seed) == (winner.optimizer, winner.model, 0)
+
+    client = MlflowClient(shared_store)
+    parent = client.get_run(record["run_id"])
+    assert parent.info.status == "FINISHED"
+    assert "report.html" in [file.path for file in client.list_artifacts(record["run_id"])]
+    stage = client.get_run(read(folder / "seeds/sweep.json")["run_id"])
+    assert stage.data.tags["mlflow.parentRunId"] == record["run_id"]
+
+    page = (folder / "report.html").read_text()
+    assert "pipeline resume" in cli("compare", *words, "-o", "my results").err
+    folder.rename(project / "moved")
+    assert cli("report", "moved", "-o", "again.html").code == 0
+    assert (project / "again.html").read_text() == page
+    assert cli("report", "moved/seeds").code == cli("report", "moved/seeds/0").code == 0
+
+
+def test_resume_after_a_crash_and_after_ctrl_c(cli, project):
+    (project / "plugins").mkdir()
+    (project / "plugins/moody.py").write_text(MOODY)
+    (project / "broken").touch()
+    (project / "interrupt").touch()
+    outcome = cli("compare", "sgd", "moody", *SHORT, "--trials", 2, "--seeds", 2, "-o", "c")
+    assert outcome.code == 1
+    assert "Every trial of moody on digits crashed: KeyError: 'not mended yet'" in outcome.err
+    record = project / "c/comparison.json"
+    assert (read(record)["status"], read(record)["verdicts"]) == ("failed", {})
+    assert "no verdicts yet" in cli("report", "c").err
+    assert "keeps its settings" in cli("resume", "c", "trainer.max_epochs=2").err
+    first_trial = (project / "c/tuning/0/result.json").read_bytes()
+
+    (project / "broken").unlink()
+    outcome = cli("resume", "c")
+    assert (outcome.code, read(record)["status"]) == (130, "interrupted")
+    assert "pipeline resume c" in outcome.out
+
+    assert cli("resume", "c", "hydra.launcher.n_jobs=2").code == 0
+    assert read(record)["verdicts"] == {"moody": "no detectable difference"}
+    assert (project / "c/tuning/0/result.json").read_bytes() == first_trial
+    # The two share every seed, so their weights and batches, and so every digit of each score.
+    sgd, moody = read(record)["experiments"][0]["optimizers"].values()
+    scores = [run["test"] for run in sgd["seeds"]]
+    assert scores == [run["test"] for run in moody["seeds"]]
+    assert scores[0] != scores[1]
+    best = min(sgd["trials"], key=lambda run: run["validation"])
+    rerun = RunFolder(project / "c" / sgd["seeds"][0]["folder"]).read_settings()
+    assert rerun["optimizer"]["lr"] == best["settings"]["optimizer.lr"]
+
+    finished = record.read_bytes()
+    assert "moody: no detectable difference from sgd." in cli("resume", "c").out
+    assert record.read_bytes() == finished
+
+
+def test_a_refused_optimizer_stops_all_before_any_run(cli, project):
+    outcome = cli("compare", "adamw", "lbfgs", "trainer.accumulate_grad_batches=2", "-o", "c")
+    assert outcome.code == 2
+    assert "accumulate_grad_batches=1" in outcome.err
+    assert not (project / "c").exists()

@@ -1,0 +1,141 @@
+import math
+
+import pytest
+
+from pipeline.compare.plan import even_points, plan
+from pipeline.compare.request import sort_arguments
+from pipeline.config.compose import Composer
+
+
+def planned(words, trials=3):
+    composer, words = Composer(), words.split()
+    overrides = [word for word in words if "=" in word]
+    names = [word for word in words if word not in overrides]
+    return plan(composer, sort_arguments(composer, names, overrides), trials)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def values(points, index=0):
+    return [float(point[index].partition("=")[2]) for point in points]
+
+
+def test_points_are_even_in_each_dimension_and_hold_the_default():
+    points = even_points(["a=tag(log,interval(1e-9,1e9))", "b=interval(0.0,0.9)", "c=1,2,3"], 9)
+    assert sorted(map(math.log10, values(points))) == pytest.approx(range(-8, 9, 2))
+    assert sorted(values(points, 1)) == pytest.approx([0.05 + n / 10 for n in range(9)])
+    assert sorted(values(points, 2)) == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+    assert even_points(["a=tag(log, interval(3.33e-05, 0.03))"], 1) == [["a=0.001"]]
+    assert len(even_points(["a=tag(log,interval(0.001,1))"], 200)) == 200
+    assert len(even_points(["a=x,y"], 9)) == 2
+
+
+def test_no_recipe_reaches_an_optimizer_and_nothing_stops_early(project):
+    write(project / "conf/optimizer/tuned.yaml", "defaults: [adamw]\nweight_decay: 0.7")
+    write(project / "conf/config.yaml", "optimizer: {eps: 0.5}")
+    write(
+        project / "experiments/r.yaml",
+        "defaults: [{override /optimizer: tuned}, {override /scheduler: cosine}]\n"
+        "optimizer: {lr: 7, momentum: 0.1, groups: [{pattern: '*.bias', weight_decay: 0}]}\n"
+        "monitor: {early_stopping: {patience: 1}, clock: {name: time_limit}}\n"
+        "trainer: {max_steps: 11}",
+    )
+    [workload] = planned("adamw sgd tuned experiment=r", trials=1)
+    adamw, sgd, tuned = (entry.config.optimizer for entry in workload.entries)
+    assert adamw == type(adamw)(name="adamw")
+    assert sgd == type(sgd)(name="sgd")
+    assert tuned == type(adamw)(name="adamw", weight_decay=0.7)
+    for entry in workload.entries:
+        assert list(entry.config.monitor) == ["progress"]
+        assert (entry.config.scheduler.name, entry.config.trainer.max_steps) == ("cosine", 11)
+        assert workload.differences(entry) == []
+        assert "optimizer.lr" in entry.set_aside
+
+
+def test_overrides_for_all_and_for_one(project):
+    [workload] = planned(
+        "sgd plain:sgd plain.momentum=0 plain.weight_decay=0.2 optimizer.weight_decay=0.1 "
+        "sgd.momentum=0.5,0.8,0.9 plain.lr=0.5 plain.scheduler=cosine"
+    )
+    sgd, plain = workload.entries
+    assert [text.partition("=")[0] for text in sgd.space] == ["optimizer.lr", "optimizer.momentum"]
+    assert sorted(values(sgd.points, 1)) == [0.5, 0.8, 0.9]
+    assert sgd.config.optimizer.weight_decay == 0.1
+    own = plain.config.optimizer
+    assert (plain.points, own.lr, own.momentum, own.weight_decay) == ([[]], 0.5, 0, 0.2)
+    assert workload.differences(plain) == ["scheduler"]
+
+
+def test_classes_by_import_path(project):
+    [workload] = planned(
+        "torch.optim.RMSprop rms:torch.optim.RMSprop custom rms.alpha=0.5,0.9 "
+        "torch.optim.RMSprop.centered=true optimizer._target_=torch.optim.Adadelta",
+        trials=1,
+    )
+    first, second, third = (entry.config.optimizer for entry in workload.entries)
+    assert (first.import_path, first.lr) == ("torch.optim.RMSprop", 0.01)
+    assert (first.arguments, second.arguments) == ({"centered": True}, {"alpha": 0.9})
+    assert (third.import_path, third.lr) == ("torch.optim.Adadelta", 1.0)
+
+
+def test_a_plugin_declares_its_space_and_may_imply_a_schedule(project):
+    write(
+        project / "plugins/wide.py",
+        "from pipeline import hookimpl\n"
+        "from pipeline.optim.specs import SGD\n"
+        "class Wide(SGD):\n"
+        "    implies = {'scheduler': 'cosine'}\n"
+        "    def search_space(self): return {'momentum': 'interval(0.0,0.6)'}\n"
+        "@hookimpl\n"
+        "def pipeline_components(): return {'wide': Wide}\n",
+    )
+    [workload] = planned("adamw wide")
+    assert sorted(values(workload.entries[1].points)) == [0.1, 0.3, 0.5]
+    assert workload.differences(workload.entries[1]) == ["scheduler"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "two optimizers or more"),
+        ("adamw", "two optimizers or more"),
+        ("adamw,sgd", "spaces between them"),
+        ("adamw adamw", "named twice"),
+        ("adamw model:sgd", "is a config key"),
+        ("adamww sgd", "Did you mean 'adamw'"),
+        ("custom sgd", "name the class itself"),
+        ("nowhere.Thing sgd", "no module 'nowhere'"),
+        ("adamw sgd optimizer=adam", "name the optimizers alone"),
+        ("adamw sgd optimizer._target_=a.B", "name the class itself"),
+        ("adamw sgd optimizer.momentum=0.5", "write NAME.KEY"),
+        ("sgd adamw sgd.momentun=0.5", "momentum"),
+        ("sgd adamw sgd.lr=tag(log,interval(0,1))", "ends above 0"),
+        ("adamw sgd seed=0,1", "--seeds"),
+        ("adamw sgd data.batch_size=16,32", "experiment=a,b"),
+        ("adamw sgd hydra.sweep.dir=x", "-o DIR"),
+        ("adamw sgd experiment=none_such", "none_such"),
+        ("adamw sgd data.test=0", "needs test rows"),
+        ("adamw sgd eval=[validation]", "needs test rows"),
+        ("adamw sgd data.validation=0", "picked on validation data"),
+        ("adamw sgd +eval=eval_on_train objective=eval_on_train/loss", "picked on validation"),
+        ("adamw sgd --seeds 1", "--seeds"),
+        ("adamw sgd --trials 0", "--trials"),
+        ("adamw sgd --trials 99999999", "--trials"),
+    ],
+)
+def test_refusals_name_the_fix_and_leave_nothing(cli, project, words, message):
+    outcome = cli("compare", *words.split())
+    assert outcome.code == 2
+    assert message in outcome.err
+    assert not (project / "runs").exists()
+
+
+def test_a_folder_in_use_is_left_alone(cli, project):
+    write(project / "notes/a.txt", "mine")
+    for taken in ("notes", "notes/a.txt"):
+        outcome = cli("compare", "adamw", "sgd", "-o", taken)
+        assert (outcome.code, "not an empty folder" in outcome.err) == (2, True)
+    assert [file.name for file in (project / "notes").iterdir()] == ["a.txt"]

@@ -1,0 +1,122 @@
+import math
+from contextlib import closing
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+
+from pipeline.record.folder import RunFolder
+from pipeline.record.journal import Journal
+from pipeline.record.result import Result
+from pipeline.sweep.summary import Rank, Summary, Trial, write_summary
+
+LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}}"
+
+
+class Document(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(file.read_text(encoding="utf-8"))
+        # Nothing may run, and nothing may be fetched.
+        for tag, attributes in self.tags:
+            assert tag not in ("script", "link", "iframe", "a")
+            assert not any(name.startswith("on") for name in attributes)
+            assert attributes.get("src", "data:").startswith("data:")
+        self.text = " ".join(self.texts)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts += [text.strip()] * bool(text.strip())
+
+    def count(self, name):
+        return sum(tag == name for tag, _ in self.tags)
+
+
+def write_run(path, losses=(2.0, 1.0, 0.5), **fields):
+    folder = RunFolder(path)
+    path.mkdir(parents=True)
+    folder.write_result(Result(objective_name="validation/loss", **fields))
+    folder.config_file.write_text(yaml.safe_dump({"tracking": {"run_name": LABEL}, "seed": 4}))
+    with closing(Journal(folder.journal_file)) as journal:
+        for step, loss in enumerate(losses):
+            journal.log(step, {"train/loss": loss, "validation/loss": loss, LABEL: 1})
+    return folder
+
+
+def test_a_run(cli, project):
+    metrics = {"test": {"rows": 180, "loss": 0.1234, LABEL: None}}
+    exports = {"final": {"onnx": "export/final/model.onnx"}}
+    folder = write_run(project / "runs/a", status="finished", metrics=metrics, exports=exports)
+    folder.plots.mkdir()
+    (folder.plots / "test.png").write_bytes(b"\x89PNG")
+    assert cli("report", "latest").out == "runs/a/report.html\n"
+    page = Document(folder.path / "report.html")
+    assert {LABEL, "finished", "180", "0.1234", "export/final/model.onnx"} <= set(page.texts)
+    assert (page.count("polyline"), page.count("img")) == (3, 1)
+
+
+@pytest.mark.parametrize("losses", [(), (1.0, math.inf, math.nan)])
+def test_a_failed_run(cli, project, losses):
+    folder = write_run(project / "a", losses, status="failed", error=f"Bad {LABEL}")
+    folder.traceback_file.write_text(f"Traceback {LABEL}", encoding="utf-8")
+    assert cli("report", "a", "-o", "new/page.html").code == 0
+    page = Document(project / "new/page.html")
+    assert {f"Bad {LABEL}", f"Traceback {LABEL}", "failed"} <= set(page.texts)
+
+
+def test_a_sweep(cli, project):
+    outcomes = [("finished", 0.5), ("finished", 0.25), ("failed", None), ("pruned", 0.9)]
+    trials = [
+        Trial(
+            number=n,
+            folder=str(n),
+            overrides=[],
+            settings={"optimizer.lr": 10.0**-n, "tag": LABEL if n % 2 else [1, 2]},
+            status=status,
+            objective=objective,
+            error=f"Cause {LABEL}" if status == "failed" else None,
+        )
+        for n, (status, objective) in enumerate([*outcomes, ("pending", None)])
+    ]
+    for trial in trials[:4]:
+        write_run(project / "s" / trial.folder)
+    ranking = [
+        Rank(settings=trials[1].settings, mean=0.25, sd=0.0125, trials=["1"], missing=1),
+        Rank(settings=trials[0].settings, mean=0.5, sd=None, trials=["0"]),
+    ]
+    summary = Summary(trials=trials, ranking=ranking, winner="1", reproduce=f"train {LABEL}")
+    summary.objective_name = "validation/loss"
+    write_summary(project / "s", summary)
+    assert cli("report", "s").code == 0
+    page = Document(project / "s/report.html")
+    assert page.texts.index("0.2500 ± 0.0125") < page.texts.index("0.5000")
+    assert {LABEL, f"Cause {LABEL}", f"train {LABEL}", "1 of 2"} <= set(page.texts)
+    assert {"validation/loss by optimizer.lr", "validation/loss by tag"} <= set(page.texts)
+    assert (page.count("polyline"), page.count("circle"), page.count("path")) == (8, 6, 2)
+
+
+def test_a_sweep_with_nothing_finished(cli, project):
+    write_summary(project, Summary(trials=[Trial(number=0, folder="0", overrides=[])]))
+    assert cli("report", ".").code == 0
+    assert "No trial has finished." in Document(project / "report.html").texts
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("nowhere", "is not a run"),
+        ("a -o a/result.json", "does not end in .html"),
+        ("a -o a/result.json/page.html", "Cannot write"),
+        ("c", "comparison.json is damaged"),
+    ],
+)
+def test_refusals(cli, project, words, message):
+    folder = write_run(project / "a")
+    (project / "c").mkdir()
+    (project / "c/comparison.json").write_text("{")
+    outcome = cli("report", *words.split())
+    assert (outcome.code, message in outcome.err) == (2, True)
+    assert folder.read_result().status == "running"
