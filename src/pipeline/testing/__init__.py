@@ -1,0 +1,50 @@
+"""The checks of `pipeline check`, for plugin authors' own test suites."""
+
+import contextlib
+import importlib
+import io
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.config.compose import Composer
+from pipeline.config.settings import LIST_KINDS
+from pipeline.errors import UserError, suggest
+from pipeline.plugin.registry import KINDS
+from pipeline.testing.report import Outcome, Report
+from pipeline.testing.subject import Subject
+
+__all__ = ["Outcome", "Report", "assert_passes", "check"]
+
+
+def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
+    """Tests a plugin, given as "KIND=NAME", against its contract. Leaves no run behind."""
+    kind, _, name = plugin.lstrip("+").partition("=")
+    if kind not in KINDS:
+        raise UserError(f"There is no kind of plugin '{kind}'. {suggest(kind, KINDS)}")
+    if not name or "," in name:
+        raise UserError(
+            f"Name one plugin, as in {kind}=NAME. `pipeline plugins {kind}` lists them."
+        )
+    if isinstance(overrides, str):
+        raise UserError('Give the overrides as a list: check("optimizer=sgd", ["optimizer.lr=1"]).')
+    choice = f"{'+' if kind in LIST_KINDS else ''}{kind}={name}"
+    with tempfile.TemporaryDirectory() as scratch:
+        subject = Subject(Composer(), kind, name, [choice, *overrides], Path(scratch))
+
+        from pipeline.sweep.preload import one_thread
+        from pipeline.testing.options import Options
+
+        report = Report(f"{kind}={name}")
+        # What the plugin prints, over dozens of trials, would bury the report.
+        with one_thread(), contextlib.redirect_stdout(io.StringIO()):
+            Options(subject).run(report)
+            importlib.import_module(f"pipeline.testing.{kind}").Checks(subject).run(report)
+    return report
+
+
+def assert_passes(plugin: str, overrides: Sequence[str] = ()) -> None:
+    """Raises AssertionError, with the whole report, if a check fails."""
+    __tracebackhide__ = True
+    if (report := check(plugin, overrides)).failures:
+        raise AssertionError(f"\n{report}")

@@ -1,0 +1,79 @@
+"""Small problems on which an optimizer is driven as the trainer drives it."""
+
+import io
+from collections import OrderedDict
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.data.randomness import seed_everything
+from pipeline.optim.build import build_optimizer, evaluating
+from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.testing.suite import require
+
+ROWS, FEATURES = 64, 8
+
+
+def network(width: int = 16) -> nn.Module:
+    layers = {
+        "first": nn.Linear(FEATURES, width),
+        "bend": nn.Tanh(),
+        "hidden": nn.Linear(width, width),
+        "bend_again": nn.Tanh(),
+        "head": nn.Linear(width, 2),
+    }
+    return nn.Sequential(OrderedDict(layers))
+
+
+def through_checkpoint(state: dict[str, Any]) -> Any:
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    unsafe = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
+    require(not unsafe, f"Its state holds {unsafe}, which a checkpoint cannot.")
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+class Problem:
+    """Least squares on fixed rows. Two problems of one shape start from the same weights."""
+
+    def __init__(
+        self,
+        spec: OptimizerSpec,
+        shape: str = "network",
+        width: int = 16,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        seed_everything(0)
+        self.inputs = torch.randn(ROWS, FEATURES)
+        self.targets = (self.inputs @ torch.randn(FEATURES, 2) / FEATURES**0.5 + 0.5).to(dtype)
+        self.inputs = self.inputs.to(dtype)
+        self.model = nn.Linear(FEATURES, 2) if shape == "convex" else network(width)
+        if shape == "sparse":
+            self.inputs = torch.arange(ROWS)
+            self.model = nn.Sequential(nn.Embedding(ROWS, FEATURES, sparse=True), self.model)
+        self.optimizer = build_optimizer(spec, self.model.to(dtype))
+        self.loss_scale = 1.0
+
+    def closure(self) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.loss_scale * self._loss()
+        torch.autograd.backward(loss, create_graph=getattr(self.optimizer, "needs_graph", False))
+        return loss
+
+    def train(self, steps: int) -> Self:
+        for _ in range(steps):
+            self.optimizer.step(self.closure)  # type: ignore[arg-type]
+        return self
+
+    def score(self) -> float:
+        with evaluating(self.optimizer), torch.no_grad():
+            return float(self._loss())
+
+    def weights(self, layer: str = "") -> Tensor:
+        return nn.utils.parameters_to_vector(self.model.get_submodule(layer).parameters()).detach()
+
+    def _loss(self) -> Tensor:
+        return nn.functional.mse_loss(self.model(self.inputs), self.targets)
