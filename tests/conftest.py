@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", OMP_NUM_THREADS="1")
+os.environ["COLUMNS"] = "200"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import processes

@@ -12,7 +12,7 @@ from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.config.compose import Composer
+from pipeline.config.compose import Composer, as_current
 from pipeline.config.settings import Config
 from pipeline.errors import UserError
 from pipeline.machine import launched_ranks
@@ -40,7 +40,7 @@ def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
         raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
     from pipeline import tracking
 
-    with composer.resolving(composed):
+    with as_current(composed):
         path = Path(str(composed.hydra.run.dir)).expanduser()
     if launched_ranks()[0] == 0:
         RunFolder(path).require_vacant()

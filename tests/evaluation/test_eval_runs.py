@@ -104,7 +104,9 @@ def test_each_spec_has_its_own_rows_metrics_cadence_and_export(rows):
     client = MlflowClient()
     plots = {item.path for item in client.list_artifacts(run.run_id, "plots")}
     assert plots == {f"plots/{name}.png" for name in run.metrics}
-    assert sum("test/recall" in key for key in client.get_run(run.run_id).data.metrics) == 2
+    assert (
+        sum(key.startswith("test/recall") for key in client.get_run(run.run_id).data.metrics) == 2
+    )
 
 
 def test_evaluating_never_changes_training(rows):

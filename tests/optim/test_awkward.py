@@ -84,8 +84,10 @@ def test_lbfgs_searches_along_the_penalised_loss(lab):
     "overrides",
     [
         ["optimizer=sam"],
-        custom("pytorch_optimizer.SAM", "optimizer.lr=0.03", "+optimizer.momentum=0.9")
-        + ["+optimizer.base_optimizer=torch.optim.SGD"],
+        [
+            *custom("pytorch_optimizer.SAM", "optimizer.lr=0.03", "+optimizer.momentum=0.9"),
+            "+optimizer.base_optimizer=torch.optim.SGD",
+        ],
     ],
     ids=["calls the closure twice", "wants a gradient first and calls it once"],
 )

@@ -89,6 +89,15 @@ def test_accumulation_and_clipping_match_one_rank(rows, launch, strategy):
     assert_matches_one_rank("two", options)
 
 
+@pytest.mark.parametrize("optimizer", ["adagrad", "mine"])
+def test_other_optimizers_take_sharded_weights(cli, rows, launch, optimizer):
+    assert cli("new", "optimizer", "mine").code == 0
+    options = [*rows, f"optimizer={optimizer}", "model.dropout=0", "trainer.max_steps=3"]
+    assert launch("train", *options, *TWO, "trainer.strategy=fsdp", "hydra.run.dir=two") == [0, 0]
+    one = pipeline.train([*options, "trainer.accelerator=cpu"])
+    assert pipeline.load("two").objective == pytest.approx(one.objective, rel=1e-3)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_stop_together_and_resume_exactly(rows, launch, strategy):
     options = [

@@ -4,7 +4,6 @@ import types
 
 import psutil
 import pytest
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from joblib.externals.loky import get_reusable_executor
@@ -54,9 +53,9 @@ def test_a_preempted_job_requeues_and_a_stopped_sweep_recalls_it(spawn, cli, swe
 
 
 def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, sweep, monkeypatch):
-    returned = []
+    returned, plugins = [], Plugins.instance()  # Its scan imports Hydra's own plugins anew.
 
-    class Theirs(BasicSweeper):
+    class Theirs(sys.modules["hydra._internal.core_plugins.basic_sweeper"].BasicSweeper):
         __module__, __qualname__ = "hydra_plugins.theirs", "Theirs"
 
         def sweep(self, arguments):
@@ -65,7 +64,7 @@ def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, s
     module = types.ModuleType(Theirs.__module__)
     module.Theirs = Theirs
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setitem(Plugins.instance().class_name_to_class, f"{module.__name__}.Theirs", Theirs)
+    monkeypatch.setitem(plugins.class_name_to_class, f"{module.__name__}.Theirs", Theirs)
     node = {"_target_": f"{module.__name__}.Theirs", "max_batch_size": None}
     ConfigStore.instance().store("theirs", node, group="hydra/sweeper")
 

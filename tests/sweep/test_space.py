@@ -27,7 +27,9 @@ SPACE = [
 def test_a_grid_has_hydras_points_in_hydras_order():
     texts = ["a=1,2", "+b=range(0,1,0.25)", "c=[1,2],[3]", "d='x,y',z", "e=sort(3,1)", "~f", "g=1"]
     theirs = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(texts), None)
-    assert grid(read_arguments(None, texts)) == theirs[0]
+    # Hydra spells a deletion with a value, which the key need not have.
+    expected = [[text.removesuffix("=null") for text in point] for point in theirs[0]]
+    assert grid(read_arguments(None, texts)) == expected
 
 
 def test_the_command_line_wins_over_params():

@@ -161,7 +161,8 @@ def test_a_store_that_moved_with_its_runs_is_followed(project, new_run, cli, mon
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     folder = new_run()
     finish(folder)
-    run_id = folder.update(status="interrupted").run_id
+    folder.update(status="interrupted")
+    run_id = folder.read_result().run_id
     (project / "runs").rename(project / "archive")
     assert cli("sync", project / "archive").out == "Runs: 1 sent.\n"
     with closing(sqlite3.connect(project / "archive/mlflow.db")) as database:

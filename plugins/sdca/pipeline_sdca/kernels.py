@@ -5,6 +5,7 @@ one of them moves the row's own score.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ Floats = NDArray[np.float64]
 Matrix = tuple[NDArray[np.uint32], NDArray[np.uint32], NDArray[Any]]
 """CSR: where each row starts, the columns, and the values."""
 compiled = njit(cache=True, error_model="numpy")
+# Its stubs forget that callers leave out the first argument.
+untyped_intrinsic: Callable[[Any], Callable[..., None]] = intrinsic
 AHEAD = 8
 """How many rows before its turn a row is fetched."""
 
 
-@intrinsic
+@untyped_intrinsic
 def _prefetch(_: Any, array: Any, index: Any) -> Any:
     """Has the processor fetch `array.flat[index]` into its cache, without waiting for it."""
 

@@ -102,4 +102,5 @@ class Solver:
 
 
 def _shrink(values: Floats, threshold: float) -> Floats:
-    return values - values.clip(-threshold, threshold)
+    shrunk: Floats = values - values.clip(-threshold, threshold)
+    return shrunk

@@ -20,7 +20,8 @@ def main(argv: list[str]) -> int | None:
     if (path / COMPARISON_FILE).is_file():
         from pipeline.compare.start import resume_comparison
 
-        return resume_comparison(path, overrides)
+        resume_comparison(path, overrides)
+        return None
     if (path / SWEEP_FILE).is_file():
         from pipeline.sweep.start import resume_sweep
 

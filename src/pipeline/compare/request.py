@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.sweep.space import choices, read_arguments
 
 TUNABLE = ("optimizer", "scheduler")
+NAME_THE_CLASS = "name the class itself, as in `pipeline compare adamw torch.optim.RMSprop`."
 _NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)")
 
 
@@ -52,6 +53,9 @@ def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence
             _share(arguments, override)
     for owner, text in own:  # Last, so that they win over those for all.
         owner.overrides.append(text)
+    for contender in arguments.contenders:
+        if contender.choice == "custom" and "_target_=" not in " ".join(contender.overrides):
+            raise UserError(f"{contender.label}: {NAME_THE_CLASS}")
     return arguments
 
 
@@ -83,10 +87,7 @@ def _check_labels(labels: Sequence[str]) -> None:
 def _sole_custom(contenders: Sequence[Contender]) -> Contender:
     found = [contender for contender in contenders if contender.label == "custom"]
     if not found:
-        raise UserError(
-            "optimizer._target_: name the class itself, as in "
-            "`pipeline compare adamw torch.optim.RMSprop`."
-        )
+        raise UserError(f"optimizer._target_: {NAME_THE_CLASS}")
     return found[0]
 
 

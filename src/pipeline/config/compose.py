@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import yaml
 from hydra import version
@@ -27,6 +27,17 @@ from pipeline.config.validate import validate
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.registry import KINDS, discover
+
+
+@contextmanager
+def as_current(composed: DictConfig) -> Iterator[None]:
+    """Lets ${hydra:...} resolve outside a job. `set_config` would copy the whole node."""
+    holder: Any = HydraConfig.instance()
+    previous, holder.cfg = holder.cfg, composed
+    try:
+        yield
+    finally:
+        holder.cfg = previous
 
 
 class Composer:
@@ -66,7 +77,7 @@ class Composer:
 
     def validate(self, composed: DictConfig) -> Config:
         typed = cast(list[str], OmegaConf.to_container(composed.hydra.overrides.task))
-        with self.resolving(composed):
+        with as_current(composed):
             config = validate(composed, typed)
         # A user's module may have its own optimizer, which gives way to a recipe's pick too.
         if isinstance(config.model, Custom) and not config.picked("optimizer"):
@@ -75,16 +86,6 @@ class Composer:
             if choice := defaults.overrides.override_choices.get("optimizer"):
                 return config.model_copy(update={"overrides": (f"optimizer={choice}", *typed)})
         return config
-
-    @contextmanager
-    def resolving(self, composed: DictConfig) -> Iterator[None]:
-        """Lets ${hydra:...} resolve outside a job."""
-        holder = HydraConfig.instance()
-        previous, holder.cfg = holder.cfg, composed
-        try:
-            yield
-        finally:
-            holder.cfg = previous
 
     def config(self, overrides: Sequence[str]) -> Config:
         return self.validate(self.compose(overrides))

@@ -93,7 +93,7 @@ class Config(TopLevelOptions):
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys, as overrides name them."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict) and value:
             flat |= flatten(value, f"{prefix}{key}.")

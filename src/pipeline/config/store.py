@@ -15,13 +15,13 @@ from pipeline.plugin.registry import KINDS, Registry
 from pipeline.plugin.spec import Spec
 
 PRIMARY_CONFIG = "pipeline"
-# Hydra lets a group override only those above it, so `model` leads: see Spec.implies.
+# Hydra lets a group override only those above it, which decides the order: see Spec.implies.
 DEFAULT_CHOICES: dict[str, str | list[str]] = {
     "model": "mlp",
+    "scheduler": "constant",
+    "optimizer": "adamw",
     "data": "digits",
     "trainer": "lightning",
-    "optimizer": "adamw",
-    "scheduler": "constant",
     "monitor": ["progress", "early_stopping"],
     "eval": ["validation", "test"],
     "exporter": ["torch", "onnx", "mlflow"],

@@ -99,8 +99,8 @@ class TensorSplit(IndexedSplit):
         class_weights: Weights | None = None,
     ) -> None:
         super().__init__(len(inputs), weights, class_weights)
-        self.inputs = torch.from_numpy(np.require(inputs, requirements="CW"))
-        self.targets = torch.from_numpy(np.require(targets, requirements="CW"))
+        self.inputs = torch.from_numpy(np.require(inputs, requirements=["C", "W"]))
+        self.targets = torch.from_numpy(np.require(targets, requirements=["C", "W"]))
 
     def index_device(self, plan: Plan) -> torch.device:
         device = torch.device(plan.device)

@@ -57,11 +57,12 @@ def build_metric(entry: MetricEntry, schema: Schema, has_weights: bool, place: s
 
 
 def _find(name: str, schema: Schema, place: str) -> Callable[..., Any]:
-    own, other = torchmetrics.classification, torchmetrics.regression
-    if schema.task == "regression":
-        own, other = other, own
+    modules = [torchmetrics.classification, torchmetrics.regression]
+    own, other = reversed(modules) if schema.task == "regression" else modules
     classes = _classes(own)
-    found = {_plain(known): target for known, target in classes.items()}
+    found: dict[str, Callable[..., Any]] = {
+        _plain(known): target for known, target in classes.items()
+    }
     if _plain(name) in found:
         return found[_plain(name)]
     elsewhere = [*_classes(other), *(key for keys in DIRECTIONS.values() for key in keys)]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -76,7 +76,7 @@ class OwnSteps(Evaluator):
             if batch and self._schema.task and _overrides(model, "forward"):
                 # A forward with another purpose is no fault.
                 with suppress(Exception), eval_mode(model):
-                    shape = model(batch.inputs.to(model.device)).shape
+                    shape = model(batch.inputs.to(cast(torch.device, model.device))).shape
                     rows, *_, outputs = shape
                     self._forward_fits = (rows, outputs) == (batch.rows, self._schema.outputs)
         return self._forward_fits

@@ -2,7 +2,9 @@
 
 import functools
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -108,8 +110,12 @@ class Residuals:
         canvas = _Canvas(right + 48, bottom + 64)
         shown = f"{len(self.points):,} of " if self._stride > 1 else ""
         canvas.heading(f"{title}: residuals", f"{shown}{self._rows:,} rows, in the target's units")
-        to_x = functools.partial(np.interp, xp=x_ticks[[0, -1]], fp=(left, right))
-        to_y = functools.partial(np.interp, xp=y_ticks[[0, -1]], fp=(bottom, top))
+        to_x: Callable[..., Any] = functools.partial(
+            np.interp, xp=x_ticks[[0, -1]], fp=(left, right)
+        )
+        to_y: Callable[..., Any] = functools.partial(
+            np.interp, xp=y_ticks[[0, -1]], fp=(bottom, top)
+        )
         for tick, x in zip(x_ticks, to_x(x_ticks), strict=True):
             canvas.draw.line((x, top, x, bottom), GRID)
             canvas.text(x, bottom + 8, f"{tick:,.10g}", "ma")

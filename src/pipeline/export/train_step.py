@@ -110,7 +110,7 @@ def trace(step: Step) -> torch.export.ExportedProgram:
     program = torch.export.export(graph, (given,), dynamic_shapes=(shapes,), strict=False)
     # The ONNX converter takes batch norm to be in eval mode, so it gets the plain arithmetic.
     norms = get_decompositions([torch.ops.aten._native_batch_norm_legit_functional])
-    program = program.run_decompositions(norms)
-    for node in program.graph.nodes:
+    plain: torch.export.ExportedProgram = program.run_decompositions(norms)
+    for node in plain.graph.nodes:
         node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
-    return program
+    return plain

@@ -59,8 +59,8 @@ class TensorBoardMonitor(Monitor):
 
     def _write_histograms(self) -> None:
         model = self._context.model
-        kinds = {"weights": dict(model.named_parameters()), "gradients": gradients(model)}
-        for kind, tensors in kinds.items():
+        weights = {name: param.detach() for name, param in model.named_parameters()}
+        for kind, tensors in {"weights": weights, "gradients": gradients(model)}.items():
             for name, tensor in tensors.items():
                 # A histogram has no bin for NaN or infinity.
                 values = tensor.detach()[tensor.isfinite()].float()

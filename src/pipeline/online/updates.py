@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pipeline.data.splits import TensorSplit
 from pipeline.models.loss import Loss
 from pipeline.optim.build import build_optimizer, evaluating, freeze
+from pipeline.optim.schedules import after_update
 from pipeline.plugin.data import Batch, Plan
 from pipeline.plugin.monitor import EvalReport, StepReport
 from pipeline.plugin.scheduler import SchedulerContext
@@ -54,10 +55,7 @@ class Updates:
             return losses[-1]
 
         self._optimizer.step(closure)  # type: ignore[arg-type]
-        if hasattr(self._scheduler, "after_update"):
-            self._scheduler.after_update()  # type: ignore[union-attr]
-        elif self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
+        after_update(self._scheduler)
         step = self._supervisor.steps + 1
         rate = None if rate is None else float(rate)
         report = StepReport(step, 0, step, losses[0], rate, batch.rows, batch.weight)

@@ -182,7 +182,8 @@ class Trial:
         self.optimizer.zero_grad()
         if gradient_first:
             self._evaluate()
-        self.optimizer.step(*[closure] * takes_closure(self.optimizer))
+        arguments: list[Any] = [closure] * takes_closure(self.optimizer)
+        self.optimizer.step(*arguments)
 
     @torch.enable_grad()
     def _evaluate(self) -> Tensor:

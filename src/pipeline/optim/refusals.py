@@ -9,7 +9,7 @@ import torch
 from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.optim.custom import CustomOptimizer
-from pipeline.optim.probe import Groups, Traits, Trial, observe
+from pipeline.optim.probe import Groups, Traits, Trial, observe, with_decay
 from pipeline.optim.specs import SGD, Adagrad, Adam, AdamW
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerSpec
@@ -27,6 +27,12 @@ def traits_of(spec: OptimizerSpec, groups: Groups) -> Traits | None:
     sparse = [name for group in groups for name in group.get("sparse", ())]
     if type(spec) in PLAIN and not sparse:
         return Traits()
+    if decayed := [g["sparse"][0] for g in groups if g.get("sparse") and g.get("weight_decay")]:
+        traits_of(*with_decay(spec, groups, 0.0))  # Sparse gradients may be beyond it altogether.
+        raise UserError(
+            f"optimizer.weight_decay cannot apply to the sparse gradients of {decayed[0]}. Add "
+            f"'optimizer.groups=[{{pattern: {decayed[0]}, weight_decay: 0}}]'."
+        )
     try:
         traits = observe(spec, groups)
     except UserError:
@@ -44,12 +50,6 @@ def traits_of(spec: OptimizerSpec, groups: Groups) -> Traits | None:
             f"{label(spec)} cannot train this model with these settings. {cause}. "
             + _fix(spec, cause)
         ) from error
-    for group in groups:
-        if group.get("sparse") and group.get("weight_decay"):
-            raise UserError(
-                f"optimizer.weight_decay cannot apply to the sparse gradients of {sparse[0]}. Add "
-                f"'optimizer.groups=[{{pattern: {sparse[0]}, weight_decay: 0}}]'."
-            )
     if spec.decoupled_decay and not traits.decays:
         raise UserError(
             f"{label(spec)} declares decoupled_decay but ignores weight_decay. "

@@ -9,6 +9,14 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from pipeline.errors import UserError
 
 
+def after_update(scheduler: LRScheduler | None) -> None:
+    """A plateau scheduler steps after evaluations instead, though its warm-up counts updates."""
+    if isinstance(scheduler, WarmPlateau):
+        scheduler.after_update()
+    elif scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.step()
+
+
 class Schedule(LRScheduler):
     """Multiplies each group's rate by a function of the updates so far."""
 

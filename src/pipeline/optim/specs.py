@@ -26,6 +26,12 @@ def _fused(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool |
     return True if fits and not any(group.get("sparse") for group in params) else None
 
 
+def _fused_if_whole(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
+    """Only Adam's fused kernel takes the sharded parameters of FSDP."""
+    sharded = any(hasattr(param, "device_mesh") for group in params for param in group["params"])
+    return None if sharded else _fused(params, devices)
+
+
 class SGD(UpdateRuleSpec):
     """Stochastic gradient descent with momentum."""
 
@@ -58,7 +64,7 @@ class SGD(UpdateRuleSpec):
         import torch
 
         settings = self.model_dump(include={"lr", "weight_decay", "momentum", "nesterov"})
-        optimizer = torch.optim.SGD(params, **settings, fused=_fused(params))
+        optimizer = torch.optim.SGD(params, **settings, fused=_fused_if_whole(params))
         if self.momentum:
             # The fused kernel makes its buffers in the first step only: none for a parameter that
             # had no gradient then, and unset memory if loss scaling skipped that step.
@@ -120,7 +126,7 @@ class Adagrad(OptimizerSpec):
         import torch
 
         settings = self.model_dump(exclude={"name", "groups", "regularization"})
-        return torch.optim.Adagrad(params, **settings, fused=_fused(params, ("cpu",)))
+        return torch.optim.Adagrad(params, **settings, fused=_fused_if_whole(params, ("cpu",)))
 
 
 class LBFGS(OptimizerSpec):

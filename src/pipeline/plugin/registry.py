@@ -39,6 +39,11 @@ BUILT_IN_MODULES = (
 # Published beside the product, but installed separately.
 SEPARATE_PACKAGES = {("trainer", "sdca"): "pip install ./plugins/sdca, in a clone of the project"}
 FOLDER_PACKAGE = "pipeline_project_plugins"
+PACKAGE_FILE = "pyproject.toml"
+
+
+def module_name(plugin: str) -> str:
+    return plugin.lower().replace("-", "_")
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,11 @@ class Registry:
         raise UserError(self.explain_unknown(kind, name, list(self.components[kind])))
 
     def explain_unknown(self, kind: str, name: str, choices: list[str]) -> str:
+        package = f"plugins/{module_name(name)}"
         if command := SEPARATE_PACKAGES.get((kind, name)):
             lines = [f"{kind}={name} is a separate package. Install it with: {command}."]
+        elif (self.project / package / PACKAGE_FILE).is_file():
+            lines = [f"{kind}: there is no '{name}'. Install its package: pip install -e {package}"]
         else:
             lines = [f"{kind}: there is no '{name}'. {suggest(name, choices)}"]
         lines += [f"The plugin {origin} did not load: {e}" for origin, e in self.failures.items()]
@@ -126,7 +134,7 @@ def _python_files(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.glob("[!.]*")):
         if path.suffix == ".py" and path.is_file():
             yield path
-        elif path.is_dir() and not (path / "pyproject.toml").exists():
+        elif path.is_dir() and not (path / PACKAGE_FILE).exists():
             yield from _python_files(path)
 
 

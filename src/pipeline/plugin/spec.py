@@ -53,7 +53,8 @@ class Spec(Options):
 
     kind: ClassVar[str]
     implies: ClassVar[dict[str, str]] = {}
-    """Other groups' defaults when this spec is chosen, such as {"model": "linear"}."""
+    """Other groups' defaults when this spec is chosen, such as {"model": "linear"}. A kind may
+    imply those before it in: model, scheduler, optimizer, data, trainer."""
 
     name: str = ""
 

@@ -62,10 +62,10 @@ class Axis:
     @classmethod
     def fit(cls, values: Sequence[float], start: float, end: float, may_log: bool) -> "Axis":
         low, high = min(values, default=0.0), max(values, default=1.0)
-        is_log = may_log and low > 0 and high / low >= LOG_RATIO
+        is_log = may_log and low > 1e-200 and high / low >= LOG_RATIO
         if is_log:
             low, high = math.log10(low), math.log10(high)
-        is_flat = math.isclose(low, high, abs_tol=1e-300)
+        is_flat = math.isclose(low, high, rel_tol=1e-9, abs_tol=1e-300)
         margin = max(abs(low), 1e-3) / 10 if is_flat else (high - low) / 25
         return cls(low - margin, high + margin, is_log, start, end)
 
@@ -87,7 +87,7 @@ class Axis:
             step = next(unit * n for n in (1, 2, 5, 10, 20) if span / (unit * n) <= MAX_TICKS)
             counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
             values = [count * step for count in counts]
-        return [(self.pixel(value), f"{value:,.7g}") for value in values]
+        return [(self.pixel(value), f"{value:,.12g}") for value in values]
 
 
 @dataclass

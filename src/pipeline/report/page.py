@@ -1,6 +1,6 @@
 """A page as plain data. Only the template writes markup, so whatever users named stays text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -66,7 +66,7 @@ class Section:
 class Page:
     kind: str
     title: str
-    facts: dict[str, object] = field(default_factory=dict)
+    facts: Mapping[str, object] = field(default_factory=dict)
     sections: Sequence[Section] = ()
 
 

@@ -25,7 +25,7 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
     """How the config differs from the stored one. Refuses what would make it another run."""
     old = flatten(folder.read_config().as_dict())
     new = flatten(json.loads(without_credentials(json.dumps(config.as_dict()))))
-    changes = [
+    changes: list[Change] = [
         {"key": key, "old": old.get(key), "new": new.get(key)}
         for key in old | new
         if old.get(key) != new.get(key) and {} not in (old.get(key), new.get(key))

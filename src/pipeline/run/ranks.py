@@ -35,7 +35,7 @@ def fit_on_ranks(
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     # The ranks meet at a port that is ours already, so parallel runs cannot race for it.
-    store = torch.distributed.TCPStore(
+    store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     shared = {

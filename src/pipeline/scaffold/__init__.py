@@ -6,7 +6,7 @@ from string import Template
 
 from pipeline.console import short_path
 from pipeline.errors import UserError, suggest
-from pipeline.plugin.registry import KINDS, discover
+from pipeline.plugin.registry import KINDS, discover, module_name
 
 TEMPLATES = Path(__file__).parent / "templates"
 LONGEST_NAME = 32
@@ -17,7 +17,7 @@ _UNUSABLE = re.compile(r"(true|false|null|inf|nan|train|conftest.*|test[-_].*)",
 def write_plugin(kind: str, name: str, *, package: bool) -> list[Path]:
     """Returns the new files. Overwrites nothing."""
     _check_name(kind, name)
-    module = name.lower().replace("-", "_")
+    module = module_name(name)
     words = {
         "kind": kind,
         "name": name,

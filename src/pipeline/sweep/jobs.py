@@ -3,18 +3,17 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from pipeline.config.compose import as_current
 from pipeline.config.overrides import parse_override
 from pipeline.config.settings import Config, TopLevelOptions
 from pipeline.config.validate import parse, validate
@@ -77,17 +76,6 @@ def _may_choose_group(override: Override) -> bool:
     key = override.key_or_group
     is_value = "." in key or key in TopLevelOptions.model_fields
     return override.package is not None or not (is_value or isinstance(override.value(), dict))
-
-
-@contextmanager
-def as_current(composed: DictConfig) -> Iterator[None]:
-    """Lets ${hydra:...} resolve outside a job. `set_config` would copy the whole node."""
-    holder: Any = HydraConfig.instance()
-    previous, holder.cfg = holder.cfg, composed
-    try:
-        yield
-    finally:
-        holder.cfg = previous
 
 
 def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> SomeOptions:

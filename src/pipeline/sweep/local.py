@@ -13,13 +13,14 @@ from hydra.core.utils import JobReturn, JobStatus, run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from pipeline.config.compose import as_current
 from pipeline.config.sweeping import LocalOptions
 from pipeline.console import say
 from pipeline.errors import RunError, UserError
 from pipeline.machine import allowed_cores
 from pipeline.plugin.data import Data
 from pipeline.record.folder import RunFolder
-from pipeline.sweep.jobs import Job, JobComposer, as_current, read_options
+from pipeline.sweep.jobs import Job, JobComposer, read_options
 from pipeline.sweep.preload import DataCache, import_training
 from pipeline.sweep.slots import Slot, Slots, visible_gpus
 from pipeline.sweep.task import TrialTask, objective_of, record_end

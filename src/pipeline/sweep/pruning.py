@@ -56,7 +56,7 @@ class Pruner(Monitor):
         if report.spec != self.watched:
             return
         self.evaluations += 1
-        self.best = min(self.best, self.sign * report.metrics[self.metric])
+        self.best = min(self.best, self.sign * float(report.metrics[self.metric]))
         if report.step == self.context.total_steps:
             return
         if self.spec.judged_seed not in (None, self.context.config.seed):

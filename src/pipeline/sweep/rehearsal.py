@@ -77,13 +77,13 @@ def _build(jobs: list[Job], data: Data) -> tuple[tuple[int, str] | None, list[st
     """The first mistake, or else the libraries that each trial would have to import."""
     import torch
 
-    from pipeline import run
+    from pipeline.run.parts import build
 
     known = set(sys.modules)
     for index, job in enumerate(jobs):
         try:
             with one_thread():
-                run.build(job.config, data)
+                build(job.config, data)
         except UserError as error:
             return (index, str(error)), []
         except Exception:

@@ -72,6 +72,7 @@ def _main(work: Callable[[], object], log: Path, parent: int) -> None:
         os.dup2(file.fileno(), 2)
     # A notebook or the live table may have replaced these.
     sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+    faulthandler.disable()  # Enabling it again would keep the parent's file.
     faulthandler.enable(2)
     terminal.cache_clear()
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -28,7 +28,7 @@ class Checks(RunSuite):
 
     @checks(
         "fits the data's shapes",
-        "Take context.input_shape and give context.outputs, or check it on other data with data=...",
+        "Take context.input_shape and give context.outputs, or name other data with data=NAME.",
         vital=True,
     )
     def fits(self) -> str:

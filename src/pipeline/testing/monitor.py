@@ -1,7 +1,9 @@
 """The contract of a monitor."""
 
+from pipeline.plugin.monitor import MonitorContext, StepReport
 from pipeline.testing.short_runs import RunSuite, require_same_weights
 from pipeline.testing.suite import checks
+from pipeline.training.signals import Signals
 
 
 class Checks(RunSuite):
@@ -22,7 +24,7 @@ class Checks(RunSuite):
         "Draw from a generator of your own.",
     )
     def only_watches(self) -> None:
-        def stop_alike(report, context, _) -> None:  # type: ignore[no-untyped-def]
+        def stop_alike(report: StepReport, context: MonitorContext, _: Signals) -> None:
             if report.step == len(self.whole.reports):
                 context.stop("as the watched run did")
 

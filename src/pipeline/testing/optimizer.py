@@ -45,7 +45,7 @@ class Checks(Suite):
 
     @checks(
         "builds and takes a step",
-        "Return a torch.optim.Optimizer from `build`, or (parameter, state) from a rule's `update`.",
+        "Return a torch.optim.Optimizer from `build`, or (parameter, state) from `update`.",
         vital=True,
     )
     def builds(self) -> None:

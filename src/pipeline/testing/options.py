@@ -16,7 +16,7 @@ HEAVY_IMPORT = re.compile(r"^(?:import|from) (torch\w*|pytorch_lightning|lightni
 class Options(Suite):
     @checks(
         "has options that config.yaml can hold",
-        "Use numbers, text, and lists or dicts of them, and have validators accept their own output.",
+        "Use numbers, text, and lists or dicts of them, and let validators take their own output.",
     )
     def round_trip(self) -> None:
         spec = self.subject.spec

@@ -7,12 +7,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar
+from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, LambdaCallback, ProgressBar
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from pipeline.errors import Interrupted, UserError
 from pipeline.evaluation.own_steps import EpochLog
 from pipeline.optim.build import evaluating
+from pipeline.optim.schedules import after_update
 from pipeline.plugin.monitor import EvalReport, StepReport
 from pipeline.plugin.scheduler import SchedulerContext
 from pipeline.plugin.trainer import FitContext
@@ -49,6 +50,7 @@ class Bridge(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.supervisor.signals.install()  # In place of Lightning's, which exits without saving.
+        self._surround_other_callbacks(trainer)
         self.supervisor.ranks = Ranks(distributed=trainer.world_size > 1)
         total_steps = self._total_steps()
         if trainer.lr_scheduler_configs and self.config.picked("scheduler"):
@@ -99,10 +101,7 @@ class Bridge(pl.Callback):
         if (index + 1) % window and not ends_epoch:
             return
 
-        if hasattr(self.scheduler, "after_update"):
-            self.scheduler.after_update()  # type: ignore[union-attr]
-        elif self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step()
+        after_update(self.scheduler)
         report = StepReport(
             step=self.supervisor.steps + 1,
             epoch=self.supervisor.epoch,
@@ -121,9 +120,16 @@ class Bridge(pl.Callback):
         self.supervisor.stop("a Lightning callback or module asked to stop")
         self.supervisor.finish()
 
-    @property
-    def _callbacks(self) -> list[pl.Callback]:
-        return [c for c in self.trainer.callbacks if c is not self]  # type: ignore[attr-defined]
+    def _surround_other_callbacks(self, trainer: Any) -> None:
+        """A step ends, and may be evaluated, only once they have seen it, as in Lightning."""
+        self._callbacks: list[pl.Callback] = [c for c in trainer.callbacks if c is not self]
+        if not self._callbacks:
+            return
+        step_end = LambdaCallback(on_train_batch_end=self.on_train_batch_end)
+        self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign,assignment]
+        savers = [c for c in self._callbacks if isinstance(c, Checkpoint)]
+        others = [c for c in self._callbacks if c not in savers]
+        trainer.callbacks = [self, *others, step_end, *savers]
 
     def _total_steps(self) -> int | None:
         spec, batches = self.config.trainer, self.feed.split.batch_count(self.feed.plan)

@@ -50,7 +50,8 @@ def survey(chunks: Iterable[pa.Table], spec: Table) -> tuple[pa.Table, pa.Chunke
     """A uniform sample of the training rows, in order, and the different targets of all rows."""
     random = np.random.default_rng([spec.split_seed, 1])
     held: list[pa.Table] = []
-    keys, threshold, targets = np.empty(0), 1.0, []
+    targets: list[pa.Array] = []
+    keys, threshold = np.empty(0), 1.0
     for name, rows in assign(chunks, spec):
         if not targets or len(targets[0]) <= MOST_CLASSES:
             targets = [pc.unique(pa.chunked_array([*targets, *rows[spec.target].chunks]))]
@@ -159,6 +160,6 @@ class StreamedSplit(Split):
         targets = records[:, -2].astype(np.int64) if self.has_classes else records[:, -2:-1].copy()
         weights = records[:, -1] if self.weighted else None
         if plan.training and self.class_weights is not None:
-            weights = records[:, -1] * self.class_weights[targets]
+            weights = records[:, -1] * self.class_weights[targets.astype(np.int64)]
         inputs = torch.from_numpy(records[:, :-2].copy())
         return share_batch(inputs, torch.from_numpy(targets), weights, plan)
