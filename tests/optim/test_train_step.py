@@ -113,6 +113,13 @@ def test_a_hundred_steps_of_an_mlp_with_groups_batch_norm_and_clipping(data):
     assert_matches(loop_program(folder, batches), run.model, losses)
 
 
+def test_a_hundred_steps_of_sgd_on_classes_follow_the_mean_gradient(data):
+    run, folder = export("classes.npz", "model=linear", "optimizer=sgd")
+    batches = batches_of(100, [0.03], inputs=data, targets=np.load("classes.npz")["y"])
+    losses = loop_torch(run, torch.optim.SGD(run.model.parameters(), momentum=0.9), batches)
+    assert_matches(loop_onnx(folder, batches), run.model, losses)
+
+
 def test_a_hundred_steps_of_weighted_linear_regression_with_l1_and_a_frozen_bias(data):
     run, folder = export(
         "values.npz",

@@ -108,9 +108,12 @@ def trace(step: Step) -> torch.export.ExportedProgram:
     rows = {0: torch.export.Dim.DYNAMIC}
     shapes = {name: None if name in (*step.state, "lr") else rows for name in given}
     program = torch.export.export(graph, (given,), dynamic_shapes=(shapes,), strict=False)
-    # The ONNX converter takes batch norm to be in eval mode, so it gets the plain arithmetic.
-    norms = get_decompositions([torch.ops.aten._native_batch_norm_legit_functional])
-    plain: torch.export.ExportedProgram = program.run_decompositions(norms)
+    # The ONNX converter takes batch norm to be in eval mode, and the rows that cross-entropy
+    # averages over to be one. So it gets the plain arithmetic of both.
+    aten = torch.ops.aten
+    misread = [aten._native_batch_norm_legit_functional, aten.nll_loss_forward]
+    table = get_decompositions([*misread, aten.nll_loss2d_forward])
+    plain: torch.export.ExportedProgram = program.run_decompositions(table)
     for node in plain.graph.nodes:
         node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
     return plain

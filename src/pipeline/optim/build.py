@@ -18,7 +18,7 @@ from pipeline.optim.custom import CustomOptimizer
 from pipeline.optim.groups import freeze as freeze
 from pipeline.optim.groups import parameter_groups
 from pipeline.optim.penalty import Penalty
-from pipeline.optim.probe import Traits, Trial, construct, with_decay
+from pipeline.optim.probe import Traits, Trial, construct, ignores_closure, with_decay
 from pipeline.optim.refusals import check_state, label, refuse_setup, traits_of
 from pipeline.optim.scheduler_specs import WarmedUp
 from pipeline.plugin.custom import Custom
@@ -33,7 +33,7 @@ def build_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
     """An optimizer whose `step(closure)` runs the closure, and applies every configured decay."""
     spec = spec.model_copy(update=_implied(spec, model))
     groups = parameter_groups(spec, model)
-    traits = traits_of(spec, groups) or Traits()
+    traits = traits_of(spec, groups) or Traits(gradient_first=ignores_closure(spec, groups))
     penalty = None
     if not spec.decoupled_decay and (spec.regularization != "l2" or not traits.decays):
         strengths = {

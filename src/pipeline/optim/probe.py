@@ -88,6 +88,14 @@ def observe(spec: OptimizerSpec, groups: Groups, needs_graph: bool = False) -> T
     )
 
 
+def ignores_closure(spec: OptimizerSpec, groups: Groups) -> bool:
+    """Of an optimizer that fails on gradients: it must get them, for its fault to show."""
+    try:
+        return not any(Trial(spec, groups).run(gradient_first=False).calls)
+    except Exception:
+        return False
+
+
 @contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
     """Rewinds the random state afterwards, so that trials and training all draw the same."""

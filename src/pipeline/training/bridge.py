@@ -126,7 +126,7 @@ class Bridge(pl.Callback):
         if not self._callbacks:
             return
         step_end = LambdaCallback(on_train_batch_end=self.on_train_batch_end)
-        self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign,assignment]
+        self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign]
         savers = [c for c in self._callbacks if isinstance(c, Checkpoint)]
         others = [c for c in self._callbacks if c not in savers]
         trainer.callbacks = [self, *others, step_end, *savers]

@@ -1,0 +1,76 @@
+"""A sound optimizer, and one flaw for each check. Tests copy this into a project's plugins/."""
+
+import itertools
+
+import torch
+
+from pipeline import OptimizerSpec, UpdateRuleSpec, hookimpl
+
+CALLS = itertools.count()
+
+
+class Descent(torch.optim.Optimizer):
+    def __init__(self, params, flaw):
+        super().__init__(params, {})
+        self.flaw, self.hidden_steps = flaw, 0
+        self.first_rates = [group["lr"] for group in self.param_groups]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.hidden_steps += 1
+        for index, group in enumerate(self.param_groups):
+            rate = group["lr"]
+            if self.flaw == "one_rate":
+                rate = self.param_groups[0]["lr"]
+            if self.flaw == "copied_rate":
+                rate = self.first_rates[index]
+            if self.flaw == "unsaved":
+                rate /= self.hidden_steps**0.1
+            if self.flaw == "shared_state":
+                rate *= 1 + next(CALLS) * 1e-6
+            for param in group["params"]:
+                self.update(param, rate, is_network=len(group["params"]) > 2)
+
+    def update(self, param, rate, is_network):
+        grad = param.grad
+        if grad is None:
+            if self.flaw == ("decays_unused" if param.requires_grad else "decays_frozen"):
+                param.mul_(0.99)
+            return
+        if self.flaw == "crash":
+            raise KeyError("momentum")
+        if self.flaw == ("climbs_networks" if is_network else "climbs"):
+            grad = -grad
+        if self.flaw == "no_eps":
+            grad = grad / grad.norm()
+        param.sub_(grad, alpha=rate)
+
+
+class Flawed(OptimizerSpec):
+    """Gradient descent, but for the flaw."""
+
+    lr: float = 0.05
+    flaw: str = "none"
+
+    def build(self, params):
+        return Descent(params, self.flaw)
+
+    def search_space(self):
+        return {"rate": "1,2"} if self.flaw == "space" else super().search_space()
+
+
+class InPlace(UpdateRuleSpec):
+    """Changes its state where it lies."""
+
+    lr: float = 0.01
+
+    def init(self, param):
+        return {"velocity": torch.zeros_like(param)}
+
+    def update(self, param, grad, state, lr, step):
+        return param - lr * state["velocity"].mul_(0.5).add_(grad), state
+
+
+@hookimpl
+def pipeline_components():
+    return {"flawed": Flawed, "in_place": InPlace}

@@ -1,0 +1,90 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pipeline.testing import assert_passes, check
+from pipeline.testing.optimizer import Checks
+from pipeline.testing.suite import Check
+
+FLAWS = {
+    "crash": "builds and takes a step",
+    "climbs": "lowers the loss on a convex problem",
+    "climbs_networks": "lowers the loss on a small network",
+    "shared_state": "is deterministic",
+    "unsaved": "resumes exactly from its saved state",
+    "one_rate": "follows each group's rate",
+    "copied_rate": "follows a scheduler",
+    "decays_frozen": "leaves frozen parameters alone",
+    "decays_unused": "leaves parameters with no gradient alone",
+    "no_eps": "stays finite on zero gradients",
+    "space": "declares a search space for `compare`",
+}
+PURE = "has a pure update rule"
+
+
+@pytest.fixture(autouse=True)
+def _plugins(project):
+    Path("plugins").mkdir()
+    shutil.copy(Path(__file__).with_name("broken_optimizers.py"), "plugins")
+
+
+def failed(report):
+    return [outcome.name for outcome in report.failures]
+
+
+def test_every_check_has_a_flaw_here():
+    names = {found.name for found in vars(Checks).values() if isinstance(found, Check)}
+    assert names == {*FLAWS.values(), PURE}
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_each_flaw_fails_its_own_check(flaw):
+    names = failed(check("optimizer=flawed", [f"optimizer.flaw={flaw}"]))
+    # What does not repeat itself cannot resume exactly either.
+    assert names == [FLAWS[flaw], *[FLAWS["unsaved"]] * (flaw == "shared_state")]
+
+
+def test_a_rule_that_works_in_place_fails():
+    assert failed(check("optimizer=in_place")) == [PURE]
+    with pytest.raises(AssertionError, match=r"changed state\['velocity'\] in place"):
+        assert_passes("optimizer=in_place")
+
+
+def test_the_command_shows_the_facts_and_leaves_no_run(cli):
+    outcome = cli("check", "optimizer=flawed")
+    assert outcome.code == 0, outcome.out
+    assert "All 12 checks passed." in outcome.out
+    assert "0.0 bytes a parameter, 0.00x AdamW's" in outcome.out
+    assert not Path("runs").exists()
+
+
+def test_the_facts_of_known_optimizers():
+    sgd, adam = check("optimizer=sgd").facts, check("optimizer=adam").facts
+    assert sgd["state size"] == "4.0 bytes a parameter, 0.50x AdamW's"
+    assert (sgd["bf16 weights"], sgd["sparse gradients"]) == ("yes", "yes")
+    assert adam["sparse gradients"].startswith("no: ")
+
+
+def test_a_failure_exits_1_with_the_line_and_the_fix(cli):
+    outcome = cli("check", "optimizer=flawed", "optimizer.flaw=crash")
+    assert outcome.code == 1
+    assert "KeyError: 'momentum'" in outcome.out
+    assert "plugins/broken_optimizers.py:" in outcome.out
+    assert "Fix: " in outcome.out
+    assert "KeyError: 'momentum'" in cli("train", "optimizer=flawed", "optimizer.flaw=crash").err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("optimiser=sgd", "Did you mean 'optimizer'"),
+        ("optimizer", "Name one plugin"),
+        ("optimizer=flawd", "Did you mean 'flawed'"),
+        ("optimizer=sgd optimizer.lrr=1", "optimizer.lr"),
+        ("model=mlp data=table data.path=none.csv data.target=y", "none.csv"),
+    ],
+)
+def test_a_mistake_in_the_command_exits_2(cli, words, message):
+    outcome = cli("check", *words.split())
+    assert (outcome.code, message in outcome.err) == (2, True), outcome
