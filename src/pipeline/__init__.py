@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from pipeline.errors import UserError as UserError
     from pipeline.online.trainer import OnlineTrainer as OnlineTrainer
     from pipeline.optim.rule_spec import UpdateRuleSpec as UpdateRuleSpec
+    from pipeline.plugin.data import Batch as Batch
     from pipeline.plugin.data import Data as Data
     from pipeline.plugin.data import DataContext as DataContext
     from pipeline.plugin.data import DataSpec as DataSpec
     from pipeline.plugin.data import Plan as Plan
+    from pipeline.plugin.data import Split as Split
     from pipeline.plugin.evaluation import EvalContext as EvalContext
     from pipeline.plugin.evaluation import EvalSpec as EvalSpec
     from pipeline.plugin.exporter import ExportContext as ExportContext
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from pipeline.plugin.optimizer import OptimizerSpec as OptimizerSpec
     from pipeline.plugin.scheduler import SchedulerContext as SchedulerContext
     from pipeline.plugin.scheduler import SchedulerSpec as SchedulerSpec
+    from pipeline.plugin.schema import Schema as Schema
     from pipeline.plugin.trainer import FitContext as FitContext
     from pipeline.plugin.trainer import TrainerSpec as TrainerSpec
     from pipeline.saved import Run as Run
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
+    "Batch": "plugin.data",
     "Config": "config.settings",
     "Data": "plugin.data",
     "DataContext": "plugin.data",
@@ -61,6 +65,8 @@ _HOMES = {
     "RunContext": "plugin.hooks",
     "SchedulerContext": "plugin.scheduler",
     "SchedulerSpec": "plugin.scheduler",
+    "Schema": "plugin.schema",
+    "Split": "plugin.data",
     "StepReport": "plugin.monitor",
     "TrainerSpec": "plugin.trainer",
     "UpdateRuleSpec": "optim.rule_spec",

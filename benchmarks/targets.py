@@ -1,0 +1,121 @@
+"""Measures the product against what users run today. `make bench` runs this.
+
+    python benchmarks/targets.py [ADULT.csv] [accelerator=gpu] [--repeats 3] [--only run sweep ...]
+
+The workload is Adult, a 2x128 MLP, batch 128, 5 epochs, validation after each and no exports.
+Without a path, a generated table of Adult's shape stands in for it. It needs Linux.
+"""
+
+import argparse
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import predict
+import scaling
+from measure import HERE, PIPELINE, in_turn, megabytes, seconds, show, show_ratio
+
+PARTS = ("startup", "run", "sweep", "steps", "predict", "scaling")
+ADULT_ROWS = 32_561
+RATES, SEEDS = "0.0003,0.001,0.003,0.01", "0,1,2,3,4,5,6,7"
+
+
+def commands(table: Path, accelerator: str, rates: str, seeds: str) -> dict[str, list[object]]:
+    ours = [*PIPELINE, "train", "data=table", f"data.path={table}", "data.target=income"]
+    ours += ["model.hidden=[128,128]", "trainer.max_epochs=5", "exporter=[]"]
+    stock = [HERE / "baselines/stock.py", f"path={table}", f"accelerator={accelerator}"]
+    device = "cuda" if accelerator == "gpu" else "cpu"
+    return {
+        "pipeline": [
+            *ours,
+            f"trainer.accelerator={accelerator}",
+            f"optimizer.lr={rates}",
+            f"seed={seeds}",
+        ],
+        "stock": [*stock, f"lr={rates}", f"seed={seeds}"],
+        "plain": [HERE / "baselines/plain.py", table, device, rates, seeds],
+    }
+
+
+def measure(title: str, sides: dict[str, list[object]], repeats: int, speedup: float) -> None:
+    times = in_turn({n: functools.partial(seconds, *c) for n, c in sides.items()}, repeats)
+    show(title, times, "s")
+    show_ratio(times, "stock", "pipeline", at_least=speedup)
+    show_ratio(times, "pipeline", "plain")
+
+
+def startup(repeats: int) -> None:
+    sides = {
+        "import torch": lambda: seconds("-c", "import torch"),
+        "--help": lambda: seconds(*PIPELINE, "train", "--help"),
+        "plugins": lambda: seconds(*PIPELINE, "plugins"),
+        "a config error": lambda: seconds(*PIPELINE, "train", "optimizer.lrr=1", status=2),
+    }
+    times = in_turn(sides, 2 * repeats + 1)
+    show("Start-up", times, "s")
+    for name in list(sides)[1:]:
+        show_ratio(times, name, "import torch", at_most=0.5)
+
+
+def one_run(table: Path, accelerator: str, repeats: int) -> None:
+    sides = commands(table, accelerator, "0.001", "0")
+    peaks = {name: [megabytes(*command)] for name, command in sides.items()}
+    measure("One run, on a new store", sides, 2 * repeats + 1, speedup=1.4)
+    show("Its peak memory", peaks, "MB")
+    show_ratio(peaks, "pipeline", "stock", at_most=1)
+
+
+def sweep(table: Path, accelerator: str, repeats: int, scratch: Path) -> None:
+    # Stock's workers crash on a new store, so it gets a ready one. Ours makes its own.
+    store = f"sqlite:///{scratch}/stock.db"
+    seconds("-c", f"import mlflow; mlflow.MlflowClient({store!r})", folder=scratch)
+    sides = commands(table, accelerator, RATES, SEEDS)
+    sides["pipeline"] += ["-m"]
+    cores = len(os.sched_getaffinity(0))
+    sides["stock"] += [
+        f"store={store}",
+        "hydra/launcher=joblib",
+        f"hydra.launcher.n_jobs={cores}",
+        "-m",
+    ]
+    if accelerator == "gpu":
+        sides["4 trials a GPU"] = [*sides["pipeline"], "hydra.launcher.trials_per_gpu=4"]
+    measure("A sweep of 32 trials", sides, repeats, speedup=2.5)
+    show("Its peak memory", {name: [megabytes(*command)] for name, command in sides.items()}, "MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", metavar="ADULT.csv | accelerator=gpu")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    accelerator = "gpu" if "accelerator=gpu" in options.words else "cpu"
+    paths = [word for word in options.words if word != f"accelerator={accelerator}"]
+    if paths and not Path(paths[0]).is_file():
+        parser.error(f"there is no file '{paths[0]}'")
+    repeats = options.repeats
+    with tempfile.TemporaryDirectory() as scratch:
+        table = Path(paths[0]).absolute() if paths else Path(scratch, "generated.csv")
+        if not paths:
+            seconds(HERE / "generate.py", table, ADULT_ROWS)
+        print(f"{table.name} on the {accelerator}, {len(os.sched_getaffinity(0))} cores; medians")
+        # In a process of its own, since it imports torch.
+        steps = [HERE / "steps.py", f"--repeats={2 * repeats + 1}", f"--accelerator={accelerator}"]
+        parts = {
+            "startup": lambda: startup(repeats),
+            "run": lambda: one_run(table, accelerator, repeats),
+            "sweep": lambda: sweep(table, accelerator, repeats, Path(scratch)),
+            "steps": lambda: subprocess.run([sys.executable, *steps], check=True),
+            "predict": lambda: predict.compare(2 * repeats + 1),
+            "scaling": lambda: scaling.compare(repeats),
+        }
+        for name in options.only:
+            parts[name]()
+
+
+if __name__ == "__main__":
+    main()
