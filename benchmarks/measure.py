@@ -50,7 +50,7 @@ def _started(arguments: Sequence[object], folder: Path | None, status: int):
         with log.open("w") as file:
             process = psutil.Popen(command, cwd=log.parent, stdout=file, stderr=subprocess.STDOUT)
             yield process
-        if process.wait() != status:
+        if process.wait() != status or "tracking is behind" in log.read_text():
             sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
 
 

@@ -150,7 +150,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="pytorch_lightning")
+    warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
     # One sender to MLflow serves every run, so that no timed step meets its start.
     with tempfile.TemporaryDirectory() as project, contextlib.chdir(project), shared():
         for name in options.only:

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from pipeline.config.compose import Composer, as_current
 from pipeline.config.settings import Config
 from pipeline.errors import UserError
-from pipeline.machine import launched_ranks
+from pipeline.machine import import_modules, launched_ranks
 from pipeline.record.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
 
 def run_composed(composer: Composer, composed: DictConfig) -> Path:
     config, path = prepare(composer, composed)
+    import_modules(["pipeline.run"])
     from pipeline import run
 
     composed.hydra.mode = RunMode.RUN

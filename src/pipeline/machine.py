@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import gc
+import importlib
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -29,6 +32,23 @@ def die_with_parent(parent: int | None = None) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if parent is not None and os.getppid() != parent:
         os._exit(1)
+
+
+def import_modules(names: Iterable[str]) -> None:
+    """Without the collector, which would search the growing heap again and again for nothing."""
+    if not (new := [name for name in names if name not in sys.modules]):
+        return
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for name in new:
+            importlib.import_module(name)
+    finally:
+        # This moves all that is new to the oldest generation, unsearched.
+        gc.freeze()
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def launched_ranks() -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """The `pipeline` command. Each subcommand is a module here with a `main(argv)`."""
 
+import atexit
+import gc
 import importlib
 import sys
 import traceback
@@ -25,6 +27,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
+    if argv is None:
+        atexit.register(gc.freeze)  # Or Python's last collections take a second, over torch.
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (UserError, RunError) as error:

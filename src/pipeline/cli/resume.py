@@ -3,7 +3,7 @@
 from pipeline import tracking
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.config.overrides import quote_plain_text
-from pipeline.machine import launched_ranks
+from pipeline.machine import import_modules, launched_ranks
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
 
@@ -30,6 +30,7 @@ def main(argv: list[str]) -> int | None:
     config = folder.read_config(overrides)  # A mistake shows before the slow imports.
     if launched_ranks()[0] == 0:
         tracking.warm_up(config.tracking)
+    import_modules(["pipeline.run"])
     from pipeline import run
 
     run.resume(folder, overrides)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import importlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import psutil
@@ -14,6 +12,7 @@ import psutil
 from pipeline import tracking
 from pipeline.config.settings import Config
 from pipeline.errors import UserError
+from pipeline.machine import import_modules
 
 if TYPE_CHECKING:
     from pipeline.plugin.data import Data
@@ -33,18 +32,6 @@ def import_training(config: Config) -> None:
     tracking.warm_up(config.tracking)
     import_modules(LATE_IMPORTS)
     tracking.preload(config.tracking)
-
-
-def import_modules(names: Iterable[str]) -> None:
-    """Without the collector, which would search the growing heap again and again for nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        for name in names:
-            importlib.import_module(name)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class DataCache:

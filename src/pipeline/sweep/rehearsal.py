@@ -9,9 +9,10 @@ from tempfile import TemporaryDirectory
 
 from pipeline.console import warn
 from pipeline.errors import UserError
+from pipeline.machine import import_modules
 from pipeline.plugin.data import Data
 from pipeline.sweep.jobs import Job
-from pipeline.sweep.preload import DataCache, import_modules, import_training, one_thread
+from pipeline.sweep.preload import DataCache, import_training, one_thread
 from pipeline.sweep.ranking import SEED, settings_of
 from pipeline.sweep.worker import Worker
 

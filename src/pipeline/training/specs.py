@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from pipeline.errors import UserError
-from pipeline.machine import launched_ranks
+from pipeline.machine import import_modules, launched_ranks
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.spec import Spec
 from pipeline.plugin.trainer import FitContext, TrainerSpec
@@ -59,6 +59,7 @@ class Lightning(TrainerSpec):
                     )
 
     def check_fit(self, config: Config, data: Data, model: torch.nn.Module) -> None:
+        import_modules(["pipeline.training.lightning", "torch._dynamo"])
         from pipeline.training.checks import check_fit
 
         launched, wanted = launched_ranks()[1], self.rank_count()

@@ -30,6 +30,12 @@ Parts = Iterable[tuple[str, pa.Table]]
 
 
 def load(spec: Table, context: DataContext) -> Data:
+    data = _load(spec, context)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
+    return data
+
+
+def _load(spec: Table, context: DataContext) -> Data:
     known = context.schema
     schema = None if context.new_targets else known
     file = open_table(spec.path, [spec.target], _notation(spec, known), spec.skip_rows)
