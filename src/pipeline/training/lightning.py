@@ -24,6 +24,7 @@ from pipeline.training.module import Supervised
 from pipeline.training.plugins import (
     ClippingMixedPrecision,
     JournalLogger,
+    NoProfiler,
     ShardedStrategy,
     cluster_environment,
 )
@@ -116,6 +117,7 @@ def _trainer(
         default_root_dir=context.path / "lightning",
         enable_checkpointing=any(isinstance(c, pl.callbacks.Checkpoint) for c in callbacks),
         enable_progress_bar=any(isinstance(c, pl.callbacks.ProgressBar) for c in callbacks),
+        profiler=NoProfiler(),
         enable_model_summary=False,
         limit_val_batches=0,
         num_sanity_val_steps=0,

@@ -1,5 +1,6 @@
 """The one LightningModule, which trains any network on (input, target) batches."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,13 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from pipeline.optim.build import build_optimizer
 from pipeline.plugin.optimizer import OptimizerSpec
 
 Scaled = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, float]
+_TORCH_OWN = (SGD, Adam, AdamW)
 
 
 class Supervised(pl.LightningModule):
@@ -57,6 +60,17 @@ class Supervised(pl.LightningModule):
         self.losses.append(loss.detach())
         return loss
 
+    # Lightning inspects this method in every step; a ready signature halves the time of that.
+    training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        if type(optimizer) not in _TORCH_OWN:
+            return optimizer.zero_grad()
+        # The same, without the profiler's and the compiler's wrappers.
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
     def backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         # Optimizers that estimate the Hessian differentiate the gradients again.
         loss.backward(create_graph=self.needs_graph)
@@ -71,7 +85,7 @@ class Supervised(pl.LightningModule):
         weights = None if weights is None else weights.to(device, non_blocking=True)
         return inputs.to(device, non_blocking=True), targets.to(device), weights, scale
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> Optimizer:
         optimizer = build_optimizer(self.optimizer_spec, self.network)
         self.needs_graph = getattr(optimizer, "needs_graph", False)
         return optimizer

@@ -1,7 +1,8 @@
-"""Lightning's precision, strategy and logger plugins, as this trainer needs them."""
+"""Lightning's precision, strategy, profiler and logger plugins, as this trainer needs them."""
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import MixedPrecision, Precision
+from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 
 from pipeline.training.supervisor import Supervisor
+
+_NOTHING = nullcontext()
 
 
 class ClippingMixedPrecision(MixedPrecision):
@@ -64,6 +68,13 @@ def reshard_state(optimizer: torch.optim.Optimizer) -> None:
 def cluster_environment() -> ClusterEnvironment:
     """Both say that the ranks exist already, so Lightning never replays the command line."""
     return TorchElasticEnvironment() if "RANK" in os.environ else SLURMEnvironment(False)
+
+
+class NoProfiler(PassThroughProfiler):
+    """Lightning enters this two dozen times in a step, and its own makes a generator each time."""
+
+    def profile(self, action_name: str) -> Any:
+        return _NOTHING
 
 
 class JournalLogger(Logger):
