@@ -44,7 +44,7 @@ SCENARIOS = {
     "early stopping": f"{ARRAYS} scheduler=plateau eval.validation.every_n_steps=7 "
     "monitor.early_stopping.patience=25",
     "augmentation": "data=images data.path=images data.crop=2 data.flip=true model=cnn",
-    "loader workers": "data=custom data._target_=mine.Noisy data.workers=2",
+    "loader workers": "data=custom data._target_=mine.Noisy data.workers=2 +data.count=800",
     "streamed table": "data=table data.path=people.csv data.target=label data.stream=true "
     "data.shuffle_pool=100",
     "exports": f"{ARRAYS} exporter=[torch,onnx]",
