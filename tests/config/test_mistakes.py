@@ -68,3 +68,10 @@ def test_an_unknown_command_suggests_the_nearest(cli):
     outcome = cli("trian")
     assert outcome.code == 2
     assert "'train'" in outcome.err
+
+
+def test_a_recipe_with_another_suffix_is_named(cli, project):
+    (project / "experiments").mkdir()
+    (project / "experiments/mine.yml").write_text("seed: 1")
+    outcome = cli("train", "experiment=mine")
+    assert (outcome.code, "Rename experiments/mine.yml" in outcome.err) == (2, True)

@@ -114,6 +114,9 @@ class Composer:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         if not group:
             return f"There is no config file '{name}.yaml' in conf/ or in --config-dir."
+        folder = "experiments" if group == "experiment" else f"conf/{group}"
+        if misnamed := [f for f in Path(folder).glob("*.[yY]*[lL]") if f.stem == name]:
+            return f"{group}: Hydra reads only files that end in .yaml. Rename {misnamed[0]}."
         choices = self.hydra.config_loader.get_group_options(group)
         if group in KINDS:
             return self.registry.explain_unknown(group, name, choices)

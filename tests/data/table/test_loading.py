@@ -220,3 +220,14 @@ def test_a_run_learns_a_table_and_answers_in_the_targets_units(project):
     run = pipeline.train([*data, "model=linear", "optimizer=lbfgs"])
     answers = run.predict(people(20, 1))["prediction"]
     np.testing.assert_allclose(answers, [1000 + 50 * row["age"] for row in people(20, 1)], atol=20)
+
+
+def test_the_named_columns_may_be_in_another_letter_case(tmp_path):
+    rows = people()
+    upper = [{name.upper(): value for name, value in row.items()} for row in rows]
+    options = {"weight": "age", "exclude": ["city"]}
+    clean = load(write(tmp_path / "clean.csv", rows), **options)
+    assert_same(load(write(tmp_path / "upper.csv", upper), **options), clean)
+    twins = write(tmp_path / "twins.csv", [row | {"Label": "no"} for row in upper])
+    with pytest.raises(UserError, match="no column 'label'"):
+        load(twins)

@@ -19,7 +19,7 @@ import pyarrow.parquet
 
 from pipeline.data.table.cells import BadCell
 from pipeline.data.table.columns import Notation
-from pipeline.data.table.encode import find_columns
+from pipeline.data.table.encode import find_columns, name_key
 from pipeline.data.table.layout import DELIMITERS, find_decimal, find_layout
 from pipeline.errors import UserError
 
@@ -39,10 +39,19 @@ class TableFile(ABC):
         """`member` is the table's name inside a zip file."""
         self.path, self.notation, self.member = path, notation, member
         self.raw_names: list[str] = []
+        self._spellings: dict[str, str] = {}
 
     @property
     def names(self) -> list[str]:
-        return [unicodedata.normalize("NFC", name).strip() for name in self.raw_names]
+        names = (unicodedata.normalize("NFC", name).strip() for name in self.raw_names)
+        return [self._spellings.get(name, name) for name in names]
+
+    def accept_spellings(self, typed: Iterable[str | None]) -> None:
+        """Lets `income` mean the column `Income`, where no other column comes as near."""
+        for name in filter(None, typed):
+            alike = [other for other in self.names if name_key(other) == name_key(name)]
+            if len(alike) == 1:
+                self._spellings[alike[0]] = name
 
     @property
     def chunk_rows(self) -> int:

@@ -39,6 +39,7 @@ def _load(spec: Table, context: DataContext) -> Data:
     known = context.schema
     schema = None if context.new_targets else known
     file = open_table(spec.path, [spec.target], _notation(spec, known), spec.skip_rows)
+    file.accept_spellings([*spec.exclude, spec.weight, spec.target])
     found = Notes()
     features = feature_names(spec, file, known, found)
     with file.explaining():
@@ -87,6 +88,7 @@ def _read_split(spec: Table, path: str, schema: Schema) -> tuple[Split, list[str
     given = _notation(spec, schema).model_dump(exclude_none=True)
     notation = stored.notation.model_copy(update=given)
     file = open_table(path, [*names, spec.target], notation, like_training=True)
+    file.accept_spellings([spec.weight])
     notes = []
     if spec.weight and spec.weight not in file.names:
         notes.append(f"{file.path.name} has no '{spec.weight}', so its rows count equally.")
