@@ -69,6 +69,13 @@ def test_overrides_for_all_and_for_one(project):
     assert workload.differences(plain) == ["scheduler"]
 
 
+def test_experiments_may_be_listed_repeated_or_globbed(project):
+    for name in ("a1", "a2", "b"):
+        write(project / f"experiments/{name}.yaml", "seed: 1")
+    workloads = planned("adamw sgd experiment=b experiment=glob(a*)", trials=1)
+    assert [workload.name for workload in workloads] == ["b", "a1", "a2"]
+
+
 def test_classes_by_import_path(project):
     [workload] = planned(
         "torch.optim.RMSprop rms:torch.optim.RMSprop custom rms.alpha=0.5,0.9 "

@@ -59,6 +59,8 @@ def test_swapping_the_sides_or_the_direction_mirrors_the_verdict():
         ([None] * 5, [None] * 5, NO_DIFFERENCE),
         ([0.1, 0.1, None, None, None], STEADY, NO_DIFFERENCE),
         ([5.0, 5.1, 4.9, 5.2, None], STEADY, "worse"),
+        ([5.0, 5.1, 4.9, 5.2, 23.0], STEADY, "worse"),
+        ([5.0, 5.1, 4.9, 5.2, 7000.0], STEADY, "worse"),
         ([1e200, 1.0, 1.0, 1.0, 1.0], STEADY, NO_DIFFERENCE),
     ],
 )

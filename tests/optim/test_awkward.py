@@ -140,7 +140,7 @@ def test_one_that_never_calls_the_closure_accumulates_and_decays(lab, own_classe
 def test_a_schedule_free_optimizer_is_scored_and_kept_at_its_average(lab, wrapped):
     net = Net()
     if wrapped:
-        overrides = custom("schedulefree.ScheduleFreeWrapper", "+optimizer.base=torch.optim.SGD")
+        overrides = custom("schedulefree.ScheduleFreeWrapper")
         optimizer = schedulefree.ScheduleFreeWrapper(torch.optim.SGD(net.parameters(), 0.05))
     else:
         overrides = custom("schedulefree.AdamWScheduleFree")
@@ -234,7 +234,6 @@ def test_a_wrapper_wraps_adamw_unless_told_otherwise(capsys):
         ("pytorch_optimizer.Ranger21", {}, r"Add \+optimizer.num_iterations"),
         ("pytorch_optimizer.SafeFP16Optimizer", {}, "runs the backward pass itself"),
         ("pytorch_optimizer.SAM", {"base_optimizer": {"lr": 1}}, "name the class"),
-        ("schedulefree.ScheduleFreeWrapper", {}, r"Try \+optimizer.base=torch.optim.SGD"),
     ],
 )
 def test_a_class_that_cannot_train_gets_a_message(target, arguments, message):

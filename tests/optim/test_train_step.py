@@ -120,6 +120,32 @@ def test_a_hundred_steps_of_sgd_on_classes_follow_the_mean_gradient(data):
     assert_matches(loop_onnx(folder, batches), run.model, losses)
 
 
+def test_adams_eps_survives_where_a_gradient_is_zero(data):
+    np.savez("padded.npz", x=np.pad(data, [(0, 0), (0, 1)]), y=np.load("classes.npz")["y"])
+    run, folder = export("padded.npz", "model=linear")
+    batches = batches_of(
+        5, [0.001], **dict(zip(("inputs", "targets"), np.load("padded.npz").values(), strict=True))
+    )
+    losses = loop_torch(run, torch.optim.AdamW(run.model.parameters()), batches)
+    assert_matches(loop_onnx(folder, batches), run.model, losses)
+
+
+def test_a_small_constant_survives_in_the_models_own_export(data, project):
+    (project / "unit.py").write_text(
+        "import torch\n"
+        "class Unit(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x / (x.norm(dim=1, keepdim=True) + 1e-8))\n"
+    )
+    own = ["model=custom", "model._target_=unit.Unit", "data.standardize=false"]
+    run = pipeline.train(
+        [*own, "data=arrays", "data.path=classes.npz", "trainer.max_steps=2", "exporter=[onnx]"]
+    )
+    session = onnxruntime.InferenceSession(run.exports["final"]["onnx"])
+    (logits,) = session.run(["logits"], {"input": np.zeros((1, 5), np.float32)})
+    np.testing.assert_allclose(logits[0], run.model.bias.detach())
+
+
 def test_a_hundred_steps_of_weighted_linear_regression_with_l1_and_a_frozen_bias(data):
     run, folder = export(
         "values.npz",

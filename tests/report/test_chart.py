@@ -41,6 +41,12 @@ def test_a_long_curve_is_thinned_and_keeps_its_ends():
     assert (len(thinned), [thinned[0], thinned[-1]]) == (MAX_POINTS, expected)
 
 
+def test_one_poor_accuracy_does_not_make_the_scale_logarithmic():
+    dots = [Dot("", x, y) for x, y in enumerate([0.03, 0.8, 0.9, 1.0])]
+    heights = [y for _, _, y in draw(Chart("", "", dots=dots)).dots]
+    assert heights[1] - heights[2] == pytest.approx(heights[2] - heights[3], abs=0.2)
+
+
 def test_a_run_that_blew_up_is_marked_and_flattens_nothing():
     dots = [Dot("", x, y) for x, y in enumerate([0.2, 0.3, 0.5, 1e12])]
     drawing = draw(Chart("", "", dots=dots, of_many_runs=True))

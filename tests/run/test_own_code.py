@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -32,12 +33,12 @@ def own(data=None, model=None):
     return [*(text for pick in picks for text in pick), "exporter=[]", "trainer.max_epochs=4"]
 
 
-def stock_lightning(mine, name, **options):
+def stock_lightning(mine, name, data="Loaders", **options):
     torch.manual_seed(0)
     module = getattr(mine, name)()
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = pl.Trainer(max_epochs=4, accelerator="cpu", **quiet, **options)
-    trainer.fit(module, mine.Loaders())
+    trainer.fit(module, getattr(mine, data)())
     return module, trainer.callback_metrics
 
 
@@ -86,6 +87,41 @@ def test_its_optimizer_holds_unless_the_user_picks_one(override, rate):
     Path("experiments/e.yaml").write_text("defaults: [{override /optimizer: adamw}]")
     options = [*own("Loaders", "Classifier"), "tracking.log_every_n_steps=1", override]
     assert pipeline.train(options).history["train/lr"][0] == (1, rate)
+
+
+def test_modules_and_datamodules_find_their_trainer(mine):
+    run = pipeline.train([*own("Hooked", "Inquisitive"), "trainer.accelerator=cpu"])
+    module, logged = stock_lightning(mine, "Inquisitive", "Hooked")
+    torch.testing.assert_close(last_weights(run.path), module.state_dict(), rtol=0, atol=0)
+    assert run.history["validation/loss"][-1][1] == pytest.approx(float(logged["val_loss"]))
+    assert (
+        run.metrics["validation"]["epoch"] == dict(run.history["val_epoch"])[run.result.best_step]
+    )
+
+
+def test_without_a_validation_loader_the_last_weights_are_kept():
+    result = pipeline.train(own("OnlyTraining")).result
+    assert (result.objective_name, result.best_step, result.best_epoch) == ("train/loss", 28, 3)
+
+
+def test_a_loss_that_would_broadcast_is_refused(cli):
+    np.savez("values.npz", x=np.eye(40, 6), y=np.linspace(0, 1, 40))
+    Path("flat.py").write_text(
+        "import mine\n"
+        "class Flat(mine.Classifier):\n"
+        "    def training_step(self, batch, _):\n"
+        "        return mine.functional.mse_loss(self(batch[0])[:, 0], batch[1])\n"
+    )
+    outcome = cli(
+        "train", *own(model="X"), "model._target_=flat.Flat", "data=arrays", "data.path=values.npz"
+    )
+    assert (outcome.code, "as [rows, targets]" in outcome.err) == (2, True), outcome
+
+
+def test_lightnings_early_stopping_waits_for_the_first_evaluation():
+    stopping = "{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:validation/loss}"
+    options = [f"trainer.callbacks=[{stopping}]", "eval.validation.every_n_steps=20"]
+    assert pipeline.train([*own("Loaders"), *options]).steps == 28
 
 
 def test_a_module_without_targets_or_a_validation_step():
@@ -139,6 +175,7 @@ def test_the_other_lightning_package_gets_the_one_line_fix(cli):
         ("Loaders", "OnPlateau", ["checkpoint.every_n_steps=7"]),
         ("Loaders", "Manual", ["+model.dropout=0.3"]),
         ("Loaders", None, [AVERAGING]),
+        ("Hooked", "Inquisitive", []),
     ],
 )
 def test_users_code_resumes_exactly(cli, data, model, more):

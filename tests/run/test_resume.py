@@ -114,6 +114,12 @@ def test_a_raised_limit_goes_on_as_if_never_stopped(cli, options):
     assert pipeline.load("moved").result.changes == [change]
 
 
+def test_an_export_that_a_resume_leaves_behind_is_named(cli, options):
+    run = pipeline.train([*options, "trainer.max_steps=2", "exporter=[faulty]"])
+    outcome = cli("resume", run.path, "trainer.max_steps=4", "exporter=[]")
+    assert "from before the resume: export/final/half.txt" in outcome.err
+
+
 @pytest.fixture
 def cut(cli, options):
     plan_fault(12, "raise")

@@ -127,3 +127,36 @@ class CountsValidations(pl.Callback):
     def on_validation_end(self, trainer, module):
         with open("validations.txt", "a") as file:  # noqa: PTH123
             print(float(trainer.callback_metrics["val_loss"]), file=file)
+
+
+class OnlyTraining(pl.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(*rows(100, 0)), 16 // self.trainer.world_size)
+
+
+class Hooked(Loaders):
+    classes = range(3)
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return batch[0].flip(1).to(device), batch[1].to(device)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        shift = self.trainer.current_epoch + 1 if self.trainer.training else 0
+        return batch[0] + shift / 10, batch[1]
+
+
+class Inquisitive(Classifier):
+    """Makes a layer late, and reads its trainer wherever it can."""
+
+    def setup(self, stage):
+        self.layers[3] = nn.Linear(8, len(self.trainer.datamodule.classes))
+        self.scale = nn.Parameter(torch.ones(()))
+        nn.init.constant_(self.layers[3].weight, 0.1)
+        nn.init.zeros_(self.layers[3].bias)
+
+    def forward(self, x):
+        return self.layers(x) * self.scale
+
+    def on_validation_epoch_end(self):
+        if self.trainer.validating and self.optimizers().param_groups:
+            self.log("val_epoch", float(self.current_epoch))

@@ -166,3 +166,15 @@ def test_a_list_of_points_returns_failures_as_results(sweep):
         trials = run_points(Composer(), points, sweep.path, sweep.quick)
         assert [trial.status for trial in trials] == ["failed", "finished"]
     assert sweep.starts(0) == sweep.starts(1) == [0]
+
+
+def test_glob_expands_a_group_and_an_edited_plugin_is_named_on_a_resume(cli, sweep, project):
+    assert cli(*sweep.command("optimizer=glob(adam*)")).code == 0
+    assert [trial["settings"]["optimizer"] for trial in sweep.summary["trials"]] == [
+        "adam",
+        "adamw",
+    ]
+    assert "changed since" not in cli("resume", "sweep").err
+    with (project / "plugins/trap.py").open("a") as file:
+        file.write("# Edited.\n")
+    assert "monitor.trap changed since sweep began" in cli("resume", "sweep").err

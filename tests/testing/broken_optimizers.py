@@ -24,8 +24,8 @@ class Descent(torch.optim.Optimizer):
                 rate = self.param_groups[0]["lr"]
             if self.flaw == "copied_rate":
                 rate = self.first_rates[index]
-            if self.flaw == "unsaved":
-                rate /= self.hidden_steps**0.1
+            if self.flaw == "unsaved" and self.hidden_steps % 50 == 0:
+                rate /= 2
             if self.flaw == "shared_state":
                 rate *= 1 + next(CALLS) * 1e-6
             for param in group["params"]:
@@ -41,6 +41,8 @@ class Descent(torch.optim.Optimizer):
             raise KeyError("momentum")
         if self.flaw == ("climbs_networks" if is_network else "climbs"):
             grad = -grad
+        if self.flaw == "biases_only" and is_network and param.ndim > 1:
+            return
         if self.flaw == "no_eps":
             grad = grad / grad.norm()
         param.sub_(grad, alpha=rate)

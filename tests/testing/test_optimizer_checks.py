@@ -11,6 +11,7 @@ FLAWS = {
     "crash": "builds and takes a step",
     "climbs": "lowers the loss on a convex problem",
     "climbs_networks": "lowers the loss on a small network",
+    "biases_only": "lowers the loss on a small network",
     "shared_state": "is deterministic",
     "unsaved": "resumes exactly from its saved state",
     "one_rate": "follows each group's rate",
@@ -57,6 +58,11 @@ def test_the_command_shows_the_facts_and_leaves_no_run(cli):
     assert "All 12 checks passed." in outcome.out
     assert "0.0 bytes a parameter, 0.00x AdamW's" in outcome.out
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("name", ["Muon", "LBFGS", "SparseAdam", "Adafactor"])
+def test_torchs_unusual_classes_raise_no_false_alarm(name):
+    assert_passes("optimizer=custom", [f"optimizer._target_=torch.optim.{name}"])
 
 
 def test_the_facts_of_known_optimizers():

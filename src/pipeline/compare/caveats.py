@@ -33,7 +33,10 @@ def caveats(workload: Workload, experiment: Experiment) -> list[str]:
 
 def _of_gap(label: str, standing: Standing, first: str, base: Standing) -> Iterator[str]:
     own, other = ([run.test for run in side.seeds] for side in (standing, base))
-    is_called = standing.against_first and standing.against_first.verdict != NO_DIFFERENCE
+    judged = standing.against_first
+    is_called = judged and judged.verdict != NO_DIFFERENCE
+    if judged and judged.p_value and not judged.difference and None not in (*own, *other):
+        yield f"One seed of {label} or {first} was far worse than the rest, so ranks decided."
     if own == other:
         yield f"{label} and {first} scored exactly the same on every seed."
     elif is_called and len(standing.trials) > 1 and is_narrow(own, other):
@@ -51,8 +54,7 @@ def _of_tuning(label: str, standing: Standing) -> Iterator[str]:
     if winner is None:
         yield f"{label} failed in every trial. If its rates were too high, search lower ones."
     elif len(trials) == 1:
-        if standing.space:
-            yield f"{label} had one trial, so it was not tuned."
+        yield f"{label} had one trial, so it was not tuned."
     elif len({run.validation for run in trials}) == 1:
         yield f"Every trial of {label} scored the same: its space makes no difference."
     else:

@@ -64,7 +64,7 @@ class Experiment(BaseModel):
     direction: Literal["min", "max"]
     test_rows: int
     target: float | None = None
-    """The best value of the objective that at least half of the optimizers reach on every seed."""
+    """The best value of the objective that most of the optimizers reach on every seed."""
     verdicts: dict[str, Verdict] = {}
     optimizers: dict[str, Standing]
     warnings: list[str] = []

@@ -41,14 +41,16 @@ def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence
     _check_labels([contender.label for contender in arguments.contenders])
     by_length = sorted(arguments.contenders, key=lambda contender: -len(contender.label))
     own: list[tuple[Contender, str]] = []
-    for override in read_arguments(None, overrides, loader):
+    # Read apart, since Hydra would keep only the last of `experiment=a experiment=b`.
+    recipes = [text for text in overrides if text.lstrip("+").startswith("experiment=")]
+    named = (t for text in recipes for t in choices(*read_arguments(None, [text], loader)))
+    arguments.experiments = list(dict.fromkeys(text.lstrip("+") for text in named))
+    for override in read_arguments(None, [t for t in overrides if t not in recipes], loader):
         key, text = override.key_or_group, str(override.input_line)
         if owner := next((c for c in by_length if key.startswith(f"{c.label}.")), None):
             own.append((owner, _addressed(override, owner.label)))
         elif key == "optimizer._target_":
             own.append((_sole_custom(arguments.contenders), text))
-        elif key == "experiment" and not override.is_delete():
-            arguments.experiments = list(dict.fromkeys(t.lstrip("+") for t in choices(override)))
         else:
             _share(arguments, override)
     for owner, text in own:  # Last, so that they win over those for all.

@@ -129,5 +129,5 @@ def _median_trial(experiment: Experiment, standing: Standing) -> float | str:
     """What an untuned setting is likely to give, and so how sensitive the optimizer is."""
     sign = 1 if experiment.direction == "min" else -1
     values = [math.inf if r.validation is None else sign * r.validation for r in standing.trials]
-    middle = statistics.median_low(values)
+    middle = statistics.median(values)
     return sign * middle if math.isfinite(middle) else "failed"

@@ -24,8 +24,9 @@ def show_plan(path: Path, workloads: Sequence[Workload], seeds: int) -> None:
     )
     for workload in workloads:
         config = workload.config
+        schedulers = " or ".join(dict.fromkeys(e.config.scheduler.name for e in workload.entries))
         say(
-            f"\n{workload.name}: {_budget(config)} a run, scheduler {config.scheduler.name}, "
+            f"\n{workload.name}: {_budget(config)} a run, scheduler {schedulers}, "
             f"tuned on {config.objective}, early stopping off"
         )
         rows = [[e.label, len(e.points), "  ".join(e.space) or "nothing"] for e in workload.entries]

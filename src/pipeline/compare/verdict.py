@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 ERROR_RATE = 0.05
 NARROW_SDS = 2
+WILD_SPREADS = 10
 Verdict = Literal["better", "worse", "no detectable difference", "mixed"]
 NO_DIFFERENCE: Verdict = "no detectable difference"
 Scores = Sequence[float | None]
@@ -26,7 +27,7 @@ class Judgement(BaseModel):
 
     verdict: Verdict
     difference: Interval | None = None
-    """This one's score less the first's. Null when a seed failed, and ranks decided."""
+    """This one's score less the first's. Null when a seed failed or was wild, and ranks decided."""
     p_value: float | None = None
     """Two-sided, and multiplied by the number of comparisons."""
     wins: int = 0
@@ -49,7 +50,8 @@ def judge(
     # Leaving failed seeds out would flatter the optimizer that had them.
     merits = [-math.inf if score is None else sign * score for score in (*scores, *first)]
     finished = [score for score in (*scores, *first) if score is not None]
-    is_whole, count = len(finished) == len(merits), len(scores)
+    count = len(scores)
+    is_whole = len(finished) == len(merits) and not has_wild_seed(scores, first, direction, rows)
     values = finished if is_whole else [sign * rank for rank in _ranks(merits)]
     differences = [own - other for own, other in zip(values[:count], values[count:], strict=True)]
     least_sd = _resolution(finished, rows) if is_whole else 1.0
@@ -63,6 +65,19 @@ def judge(
         p_value=p_value,
         wins=sum(sign * difference > 0 for difference in differences),
     )
+
+
+def has_wild_seed(
+    scores: Scores, first: Scores, direction: Literal["min", "max"], rows: int
+) -> bool:
+    """Whether a run all but diverged. It would widen the interval more than it moves the mean,
+    and so hide how much worse its optimizer is."""
+    sign = 1 if direction == "min" else -1
+    sides = [sorted(sign * s for s in side if s is not None) for side in (scores, first)]
+    if min(map(len, sides)) < 3:
+        return False
+    spread = max(_resolution([*sides[0], *sides[1]], rows), *(side[-2] - side[0] for side in sides))
+    return any(side[-1] - side[-2] > WILD_SPREADS * spread for side in sides)
 
 
 def is_narrow(scores: Scores, first: Scores) -> bool:

@@ -48,7 +48,7 @@ class TrackingOptions(Options):
 class TopLevelOptions(Options):
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the batch order and dropout; not the split."""
-    objective: str = Field(DEFAULT_OBJECTIVE, pattern=r"^[^/]+/.+$")
+    objective: str = DEFAULT_OBJECTIVE
     """SPEC/METRIC, which picks the weights to keep. With train/loss the last ones are kept."""
     direction: Literal["min", "max"] | None = None
     """Which way the objective improves. Null: as its metric says."""

@@ -127,7 +127,10 @@ def _has_validation(fields: Mapping[str, Any]) -> bool:
 
 
 def _check_objective(config: Config) -> None:
-    name = config.objective.partition("/")[0]
+    name, _, metric = config.objective.partition("/")
+    if not metric:
+        likely = f"validation/{name.removeprefix('val_')}"
+        raise UserError(f"objective: write it as SPEC/METRIC, such as {likely}.")
     if config.objective == TRAINING_LOSS:
         return
     if name not in config.eval:

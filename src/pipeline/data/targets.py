@@ -68,6 +68,7 @@ def encode_targets(values: NDArray[Any], schema: Schema, source: str) -> NDArray
     if unknown := [label for label in present.tolist() if label not in index_of]:
         raise UserError(
             f"{source} has labels that the model does not know: {unknown[:5]}. "
-            "With model.init_from, set model.new_head=true to train on other labels."
+            "Correct or remove those rows; or, to train on them from model.init_from, set "
+            "model.new_head=true."
         )
     return np.array([index_of[label] for label in present.tolist()], dtype=np.int64)[codes]

@@ -50,6 +50,11 @@ class OwnSteps(Evaluator):
     def direction(self, metric: str) -> Direction:
         if metric not in self.directions and (_FALLS.search(metric) or _RISES.search(metric)):
             return "min" if _FALLS.search(metric) else "max"
+        if metric not in self.directions:
+            raise UserError(
+                f"{self.name}/{metric}: if your module logs this, make it the objective and say "
+                "which way it improves, with direction=max or direction=min."
+            )
         return super().direction(metric)
 
     @torch.no_grad()
@@ -84,10 +89,13 @@ class OwnSteps(Evaluator):
     def _own_scores(self, module: Any, stage: str) -> dict[str, float]:
         from lightning_fabric.utilities import move_data_to_device
 
+        from pipeline.data.custom.idle_trainer import in_stage
+
         step, log, rows = getattr(module, f"{stage}_step"), EpochLog(), 0
         takes_index = len(inspect.signature(step).parameters) > 1
         plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=module.device)
-        with eval_mode(module), log.in_place_of(module):
+        scoring = in_stage(module.trainer, "test" if self.spec.held_out else "validation")
+        with eval_mode(module), log.in_place_of(module), scoring:
             _call_hooks(module, stage, "start", "epoch_start")
             for index, batch in enumerate(self.split.batches(plan)):
                 raw = [batch.inputs, batch.targets] if batch.original is None else batch.original
@@ -102,7 +110,7 @@ class OwnSteps(Evaluator):
         logged = log.compute()
         returned_loss = {"loss": logged.pop("returned")} if "returned" in logged else {}
         named = {_STAGE_PREFIX.sub("", name): value for name, value in logged.items()}
-        if module._trainer and self.spec.split == stage == "validation" and not self.spec.path:
+        if self.spec.split == stage == "validation" and not self.spec.path:
             # Under their own names too, for the module's schedules and callbacks to find.
             module.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in logged.items()})
             module.logger.log_metrics(

@@ -1,5 +1,7 @@
 """Runs the libraries' converters once each, quietly, and words their failures."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import io
@@ -9,10 +11,14 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipeline.errors import RunError
 from pipeline.plugin.exporter import ExportContext
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.export import ExportedProgram
 
 Value = TypeVar("Value")
 _NOT_THE_USERS = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<")
@@ -35,6 +41,24 @@ def once(convert: Callable[[ExportContext], Value]) -> Callable[[ExportContext],
         return outcome
 
     return shared
+
+
+def to_onnx(program: ExportedProgram, opset: int, **names: Any) -> ModelProto:
+    """Without the converter's rewrites, which take `x + 1e-8` for `x + 0` and drop it."""
+    import onnxscript.optimizer
+    import torch
+
+    converted = torch.onnx.export(
+        program, opset_version=opset, dynamo=True, optimize=False, verbose=False, **names
+    )
+    assert converted is not None
+    onnxscript.optimizer.inline(converted.model)
+    onnxscript.optimizer.fold_constants(converted.model)
+    onnxscript.optimizer.remove_unused_nodes(converted.model)
+    model: ModelProto = converted.model_proto
+    for holder in (model.graph, *model.graph.node):
+        del holder.metadata_props[:]  # Paths and source lines of this machine.
+    return model
 
 
 @contextlib.contextmanager

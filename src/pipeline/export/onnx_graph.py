@@ -4,13 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 from onnx import compose, helper, numpy_helper
 from onnx.utils import Extractor
 
 from pipeline.errors import RunError
 from pipeline.export.answers import to_feeds
-from pipeline.export.conversion import explained, once
+from pipeline.export.conversion import explained, once, to_onnx
 from pipeline.export.standalone import ONNX_FILE, OnnxModel, has_text_labels
 from pipeline.export.torch_program import OPSET, trace
 from pipeline.plugin.exporter import ExportContext, Reloaded
@@ -48,11 +47,8 @@ def _convert(context: ExportContext) -> bytes:
         raise RunError(f"the weights pass the 2 GB that one ONNX file can hold. {_FIX}")
     names = list(program.call_spec.out_spec.context)
     with explained("the model cannot be converted to ONNX", _FIX):
-        converted = torch.onnx.export(
-            program, input_names=["input"], opset_version=OPSET, dynamo=True, verbose=False
-        )
-    assert converted is not None
-    model = compose.add_prefix(converted.model_proto, PREFIX, inplace=True)
+        converted = to_onnx(program, OPSET, input_names=["input"])
+    model = compose.add_prefix(converted, PREFIX, inplace=True)
     graph = model.graph
     _name_batch_dimension(graph)
     labels = context.schema.labels
@@ -66,9 +62,6 @@ def _convert(context: ExportContext) -> bytes:
             graph.node.append(helper.make_node("Identity", [output.name], [name]))
         output.name = name
     _prepend(_front(context.schema, graph.input[0]), model)
-    for node in graph.node:
-        del node.metadata_props[:]
-    del graph.metadata_props[:]
     helper.set_model_props(model, {"schema.json": context.schema.model_dump_json()})
     return bytes(model.SerializeToString())
 

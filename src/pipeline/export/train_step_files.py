@@ -13,7 +13,7 @@ import torch
 from pipeline.console import warn
 from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
-from pipeline.export.conversion import explained
+from pipeline.export.conversion import explained, to_onnx
 from pipeline.export.standalone import ENCODER_FILE
 from pipeline.export.torch_program import OPSET
 from pipeline.export.train_step import Step, Tensors, trace
@@ -24,6 +24,7 @@ from pipeline.plugin.exporter import ExportContext
 if TYPE_CHECKING:
     from pipeline.export.train_step_spec import TrainStep
 
+Runner = Callable[[Tensors], Tensors]
 CHECKED_BATCH_SIZES = (11, 37, 4)
 _FIX = "Leave this format out with '~exporter.train_step'."
 
@@ -39,12 +40,14 @@ def write(spec: TrainStep, context: ExportContext) -> Path:
         program = trace(step)
     if spec.onnx is not False:
         try:
-            _write_onnx(program, step, folder / "step.onnx")
+            converted = _write_onnx(program, step, folder / "step.onnx")
         except RunError as error:
             if spec.onnx:
                 raise
             (folder / "step.onnx").unlink(missing_ok=True)
             warn(f"exporter=train_step writes step.pt2 alone: {str(error).splitlines()[0]}")
+        else:
+            _verify(converted, step)
     with explained("the training step cannot be saved", _FIX):
         program.example_inputs = None  # They hold training rows, and would be stored as a pickle.
         torch.export.save(program, folder / "step.pt2")
@@ -63,24 +66,13 @@ def write(spec: TrainStep, context: ExportContext) -> Path:
     return folder
 
 
-def _write_onnx(program: torch.export.ExportedProgram, step: Step, path: Path) -> None:
+def _write_onnx(program: torch.export.ExportedProgram, step: Step, path: Path) -> Runner:
     import onnxruntime
 
     outputs = list(program.call_spec.out_spec.context)
     with explained("the step cannot be converted to ONNX", "Set exporter.train_step.onnx=false."):
-        converted = torch.onnx.export(
-            program,
-            input_names=[*step.state, *step.example(2)],
-            output_names=outputs,
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-        assert converted is not None
-        model = converted.model_proto
-        for node in model.graph.node:
-            del node.metadata_props[:]
-        del model.graph.metadata_props[:]
+        inputs = [*step.state, *step.example(2)]
+        model = to_onnx(program, OPSET, input_names=inputs, output_names=outputs)
         path.write_bytes(model.SerializeToString())
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
@@ -88,14 +80,14 @@ def _write_onnx(program: torch.export.ExportedProgram, step: Step, path: Path) -
         results = session.run(outputs, _arrays(given))
         return dict(zip(outputs, map(torch.from_numpy, results), strict=True))
 
-    _verify(run, step)
+    return run
 
 
 def _arrays(tensors: Tensors) -> dict[str, np.ndarray]:
     return {name: value.numpy() for name, value in tensors.items()}
 
 
-def _verify(exported: Callable[[Tensors], Tensors], step: Step) -> None:
+def _verify(exported: Runner, step: Step) -> None:
     """Compares all but the trained weights, in which Adam magnifies a zero gradient's rounding.
 
     Those show in the next step's loss, for which each side goes on from its own state.
@@ -113,7 +105,7 @@ def _verify(exported: Callable[[Tensors], Tensors], step: Step) -> None:
             raise RunError(f"the exported step differs from PyTorch in {name}.")
 
 
-def _loop(run: Callable[[Tensors], Tensors], step: Step, seed: int) -> dict[str, np.ndarray]:
+def _loop(run: Runner, step: Step, seed: int) -> dict[str, np.ndarray]:
     """The state after the first step, and each step's loss."""
     state, seen = step.state, {}
     with isolated_randomness(seed):

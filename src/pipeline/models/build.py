@@ -16,17 +16,31 @@ from pipeline.models.warm_start import load_first_weights
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.schema import Schema
+from pipeline.record.result import Result
 
 
-def build_model(config: Config, schema: Schema, *, warm_start: bool = True) -> nn.Module:
+def build_model(
+    config: Config, schema: Schema, *, warm_start: bool = True, datamodule: Any = None
+) -> nn.Module:
     """Draws on torch's global random state, which the caller seeds."""
     spec = config.model
     model = _embedded(spec, schema)
     if model is None:
         model = _network(spec, schema.input_shape, schema)
+    if is_lightning_module(model):
+        from pipeline.models.own_module import complete
+
+        complete(model, datamodule, config.seed)
     if warm_start and spec.init_from is not None:
         load_first_weights(model, spec, schema)
     return model
+
+
+def set_to_kept_step(model: nn.Module, result: Result) -> None:
+    if is_lightning_module(model):
+        from pipeline.models.own_module import as_at
+
+        as_at(model, result.best_epoch or 0, result.best_step or 0)
 
 
 def _embedded(spec: ModelSpec, schema: Schema) -> nn.Module | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 def build_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
     """An optimizer whose `step(closure)` runs the closure, and applies every configured decay."""
-    spec = spec.model_copy(update=_implied(spec, model))
+    spec = spec.model_copy(update=implied_settings(spec, model))
     groups = parameter_groups(spec, model)
     traits = traits_of(spec, groups) or Traits(gradient_first=ignores_closure(spec, groups))
     penalty = None
@@ -60,7 +60,7 @@ def check_optimizer(
     config: Config, model: nn.Module, *, accumulates: bool, scales_loss: bool, ranks: int
 ) -> None:
     """Raises UserError for what would fail or go wrong in training. Changes nothing."""
-    implied = _implied(config.optimizer, model)
+    implied = implied_settings(config.optimizer, model)
     spec = config.optimizer.model_copy(update=implied)
     groups = parameter_groups(spec, model)
     traits = traits_of(spec, groups)
@@ -99,12 +99,13 @@ def check_optimizer(
     if isinstance(spec, CustomOptimizer):
         if "matrices_only" in implied:
             say(f"{label(spec)} takes only matrices, so AdamW trains the other parameters.")
-        if slot := spec.unnamed_wrapped():
-            say(f"{label(spec)} wraps AdamW. Name another with +optimizer.{slot}=module.Class.")
+        if slot := cast(CustomOptimizer, config.optimizer).unnamed_wrapped():
+            base = implied.get(slot, "AdamW")
+            say(f"{label(spec)} wraps {base}. Name another with +optimizer.{slot}=module.Class.")
 
 
-def _implied(spec: OptimizerSpec, model: nn.Module) -> dict[str, bool]:
-    """The settings that a class of Muon's kind asks for, in the error that it raises without."""
+def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
+    """The settings that a class asks for, in the error that it raises without."""
     if isinstance(spec, CustomOptimizer) and not spec.marks_hidden_matrices:
         try:
             Trial(spec, parameter_groups(spec, model)).run()
@@ -113,6 +114,9 @@ def _implied(spec: OptimizerSpec, model: nn.Module) -> dict[str, bool]:
                 return {"use_muon": True}
             if isinstance(error, ValueError) and "only supports 2D" in str(error):
                 return {"matrices_only": True}
+            # A wrapper that shares AdamW's state hides from it that a parameter is new.
+            if isinstance(error, KeyError) and (slot := spec.unnamed_wrapped()):
+                return {slot: "torch.optim.SGD"}
     return {}
 
 

@@ -87,6 +87,8 @@ class Data:
     source: str = ""
     notes: list[str] = field(default_factory=list)
     """What was decided or skipped, as lines to show before training."""
+    datamodule: Any = None
+    """The user's LightningDataModule, for their module to find as `trainer.datamodule`."""
 
 
 @dataclass(frozen=True)

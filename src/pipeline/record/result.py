@@ -19,6 +19,8 @@ class Result(BaseModel):
     """MLflow's; null until MLflow has been reached."""
     steps: int = 0
     best_step: int | None = None
+    best_epoch: int | None = None
+    """From 0."""
     objective: float | None = None
     objective_name: str = ""
     direction: Literal["min", "max"] = "min"

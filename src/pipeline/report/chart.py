@@ -121,7 +121,9 @@ def draw(chart: Chart) -> Drawing:
         xs = [-0.4, len(chart.categories) - 0.6]
     x = Axis.fit(xs, LEFT, RIGHT, chart.x_is_setting)
     has_crosses = len(heights) < len(chart.dots)
-    y = Axis.fit(ys, BOTTOM, TOP + 12 * has_crosses, may_log=True)
+    # A log scale spreads out the low values, which helps only if most are low.
+    is_mostly_low = bool(ys) and statistics.median_low(ys) < max(ys) / 3
+    y = Axis.fit(ys, BOTTOM, TOP + 12 * has_crosses, is_mostly_low)
 
     def pixels(points: Sequence[Sequence[float]]) -> str:
         return " ".join(f"{x.pixel(point[0])},{y.pixel(point[1])}" for point in points)

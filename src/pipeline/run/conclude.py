@@ -4,12 +4,14 @@ from contextlib import closing
 
 import torch
 
+from pipeline.console import warn
 from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.export.write import write_exports
-from pipeline.models.build import build_model
+from pipeline.models.build import build_model, set_to_kept_step
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
+from pipeline.record.result import Result
 from pipeline.record.tensors import read_weights
 from pipeline.run.parts import Parts
 from pipeline.training.selection import further_exports
@@ -18,12 +20,22 @@ from pipeline.training.selection import further_exports
 def conclude(folder: RunFolder, parts: Parts, export: bool) -> None:
     with isolated_randomness(parts.config.seed):
         # A fresh model, free of whatever the trainer wrapped, sharded or compiled.
-        model = build_model(parts.config, parts.data.schema, warm_start=False)
+        data, before = parts.data, folder.read_result()
+        model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
         model.load_state_dict(read_weights(folder.weights_file()))
+        set_to_kept_step(model, before)
         _score(folder, parts, model.to(parts.config.trainer.device_type()), plots=export)
         folder.update(exports={})
         if export and parts.config.exporter:
             _export(folder, parts, model)
+    if stale := sorted(_exported(before) - _exported(folder.read_result())):
+        warn(
+            f"these exports in {folder} hold the weights from before the resume: {', '.join(stale)}"
+        )
+
+
+def _exported(result: Result) -> set[str]:
+    return {path for paths in result.exports.values() for path in paths.values()}
 
 
 def _score(folder: RunFolder, parts: Parts, model: torch.nn.Module, plots: bool) -> None:

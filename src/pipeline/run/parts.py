@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.config.settings import Config
+from pipeline.config.settings import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.data.randomness import isolated_randomness, seed_everything
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.own_steps import evaluators_for
@@ -71,7 +71,10 @@ def load_data(config: Config, context: DataContext | None = None) -> Data:
 def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> Parts:
     """Builds the model from the seed, and checks that all the parts fit together."""
     seed_everything(config.seed)
-    model = build_model(config, data.schema, warm_start=checkpoint is None)
+    config = _fitted_to_data(config, data)
+    model = build_model(
+        config, data.schema, warm_start=checkpoint is None, datamodule=data.datamodule
+    )
     if checkpoint:
         model.load_state_dict(checkpoint["model"])
     loss = build_loss(config.model, data.schema)
@@ -85,6 +88,14 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
     if is_follower(config):  # The same weights as the first rank, but dropout of its own.
         seed_everything(config.seed + 1_000_003 * launched_ranks()[0])
     return Parts(config, data, model, evaluators, checkpoint)
+
+
+def _fitted_to_data(config: Config, data: Data) -> Config:
+    """Only loading shows that a user's own data has no validation rows."""
+    is_default = config.objective == DEFAULT_OBJECTIVE and config.eval["validation"].path is None
+    if is_default and isinstance(config.data, Custom) and "validation" not in data.splits:
+        return config.model_copy(update={"objective": TRAINING_LOSS})
+    return config
 
 
 def is_follower(config: Config) -> bool:

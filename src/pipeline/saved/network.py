@@ -10,7 +10,7 @@ from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
 from pipeline.export.standalone import ONNX_FILE, OnnxModel
-from pipeline.models.build import build_model
+from pipeline.models.build import build_model, set_to_kept_step
 from pipeline.plugin.schema import Schema
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import read_weights
@@ -36,6 +36,7 @@ def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Mo
             f"The weights of {folder} do not fit the model as its code is now. Restore the code "
             f"that the run was trained with.\n{error}"
         ) from error
+    set_to_kept_step(model, folder.read_result())
     return model.eval()
 
 

@@ -76,18 +76,26 @@ class Board:
     def _render(self) -> RenderableType:
         from rich.console import Group
         from rich.table import Table
+        from rich.text import Text
 
         running = [trial for trial in self._under_way.values() if trial.status == "running"]
         trials = self._ledger.trials.values()
         scored = [t for t in trials if t.status == "finished" and t.objective is not None]
         scored.sort(key=lambda t: (t.objective or 0) * (1 if t.direction == "min" else -1))
         name = next((t.objective_name for t in [*scored, *running]), "") or "objective"
-        table = Table("trial", "settings", "status", "step", name, box=None, pad_edge=False)
+        table = Table(box=None, pad_edge=False)
+        for title in ("trial", "status", "step", name):
+            table.add_column(title, no_wrap=True)
+        # The one column that gives way, on one line: wrapped rows would push others off the screen.
+        table.add_column("settings")
         rows = [(t, t.steps, t.objective) for t in scored[:BEST_ROWS]]
         rows += [(trial, *self._latest(trial)) for trial in running]
         for trial, step, value in rows[: max(1, terminal().height - 4)]:
-            cells = [trial.folder, label(trial.overrides, self._varying), trial.status, step, value]
-            table.add_row(*map(format_value, cells), style=None if trial.is_done else "cyan")
+            cells = map(format_value, [trial.folder, trial.status, step, value])
+            settings = Text(
+                label(trial.overrides, self._varying), no_wrap=True, overflow="ellipsis"
+            )
+            table.add_row(*cells, settings, style=None if trial.is_done else "cyan")
         return Group(self._headline(len(running)), table)
 
     def _headline(self, running: int) -> str:

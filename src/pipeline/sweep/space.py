@@ -28,7 +28,7 @@ def read_arguments(
     for text in texts:
         override = parse_override(text)
         if text.partition("=")[2].startswith("glob("):  # Only this one needs to list the groups.
-            override = OverridesParser.create(loader).parse_override(text)
+            override = OverridesParser.create(loader).parse_overrides([text])[0]
         # `+monitor=a +monitor=b` adds two.
         adds_entry = override.is_add() and override.key_or_group in LIST_KINDS
         latest[text if adds_entry else override.get_key_element()] = override

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from pipeline.config.overrides import parse_override
 from pipeline.data.randomness import get_random_state, set_random_state
 from pipeline.errors import UserError, suggest
+from pipeline.optim.build import implied_settings
 from pipeline.optim.groups import parameter_groups
 from pipeline.optim.refusals import traits_of
 from pipeline.optim.rule_spec import UpdateRuleSpec
@@ -15,13 +16,15 @@ from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerSpec
 from pipeline.sweep.space import dimension
 from pipeline.testing.optimizer_facts import optimizer_facts
-from pipeline.testing.problems import Problem, network, through_checkpoint
+from pipeline.testing.problems import Problem, through_checkpoint
 from pipeline.testing.subject import Subject
 from pipeline.testing.suite import Skip, Suite, checks, require
 
 LEARNING_STEPS = 150
 # Enough for rectified and lookahead optimizers, which change their ways after five or six.
 STEPS = 8
+# Long enough to meet what is done only now and then, such as a new preconditioner.
+RESUMED_STEPS = 110
 LEAST_GAIN = 0.01
 SKIP_NO_GRADIENT = (
     "Begin each parameter's update, decay included, with `if p.grad is None: continue`."
@@ -45,11 +48,19 @@ class Checks(Suite):
 
     @checks(
         "builds and takes a step",
-        "Return a torch.optim.Optimizer from `build`, or (parameter, state) from `update`.",
+        "Return a torch.optim.Optimizer from `build`, and call its closure under "
+        "`with torch.enable_grad():`. A rule's `update` returns (parameter, state).",
         vital=True,
     )
     def builds(self) -> None:
-        Problem(self.spec).train(2)
+        try:
+            Problem(self.spec).train(2)
+        except UserError as error:
+            if "sparse=True" in str(error):
+                raise Skip(
+                    "it takes only sparse gradients, and these problems are dense"
+                ) from error
+            raise
 
     @checks(
         "lowers the loss on a convex problem",
@@ -63,7 +74,12 @@ class Checks(Suite):
         "Keep state for each parameter apart, in its own shape, and check the default lr.",
     )
     def small_network(self) -> str:
-        return self._learns(Problem(self.spec))
+        problem = Problem(self.spec)
+        start = {name: p.detach().clone() for name, p in problem.model.named_parameters()}
+        change = self._learns(problem)
+        still = [name for name, p in problem.model.named_parameters() if _same(p, start[name])]
+        require(not still, f"It never moved {', '.join(still)}.")
+        return change
 
     @checks(
         "is deterministic",
@@ -85,17 +101,22 @@ class Checks(Suite):
         resumed.model.load_state_dict(whole.model.state_dict())
         resumed.optimizer.load_state_dict(through_checkpoint(whole.optimizer.state_dict()))
         random_state = get_random_state()
-        expected = whole.train(STEPS).weights()
+        expected = whole.train(RESUMED_STEPS).weights()
         set_random_state(random_state)
-        found = resumed.train(STEPS).weights()
+        found = resumed.train(RESUMED_STEPS).weights()
         gap = _distance(found, expected)
-        require(_same(found, expected), f"{STEPS} steps after a resume, a weight is {gap:.3g} off.")
+        require(_same(found, expected), f"After a resume, a weight ends {gap:.3g} off.")
 
     @checks("follows each group's rate", READ_THE_RATE)
     def group_rates(self) -> None:
         def trained(rate: float) -> Problem:
             groups = [{"pattern": "head", "lr": rate}]
-            return Problem(self._changed(groups=groups, weight_decay=0)).train(STEPS)
+            try:
+                return Problem(self._changed(groups=groups, weight_decay=0)).train(STEPS)
+            except UserError as error:
+                if "parameter groups" in str(error):
+                    raise Skip("it refuses groups") from error
+                raise
 
         start = Problem(self.spec)
         rate, halted = start.optimizer.param_groups[0].get("lr") or 1.0, trained(0)
@@ -128,7 +149,8 @@ class Checks(Suite):
     @checks("leaves parameters with no gradient alone", SKIP_NO_GRADIENT)
     def no_gradient(self) -> None:
         problem = Problem(self._changed(weight_decay=0.1))
-        traits = traits_of(self.spec, parameter_groups(self.spec, network()))
+        spec = self.spec.model_copy(update=implied_settings(self.spec, problem.model))
+        traits = traits_of(spec, parameter_groups(spec, problem.model))
         # A line search moves all weights as one vector, along what it has learned of each.
         if not (traits and traits.reads_loss):
             problem.train(STEPS)

@@ -56,6 +56,11 @@ class Mirror:
             if subject.is_group:
                 stack.enter_context(subject.group_lock())
             project = Path(subject.record().get("project") or Path.cwd())
+            if not subject.in_live_group() and (edited := provenance.edited_plugins(subject.path)):
+                warn(
+                    f"{', '.join(edited)} changed since {subject.folder} began. If it is in use "
+                    "here, the results will mix the old code with the new."
+                )
             provenance.write(subject.path, project, self._options.git_diff)
             uri = address.with_credentials(subject.enrol(self._options).uri, self._options.uri)
             if subject.must_wait_for_sync():

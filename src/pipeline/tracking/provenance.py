@@ -45,6 +45,12 @@ def write(folder: Path, project: Path, git_diff: bool) -> None:
             write_text(target / name, text)
 
 
+def edited_plugins(folder: Path) -> list[str]:
+    """Those whose code or version is not what the folder began with."""
+    before, now = read(folder).get("plugins", {}), _plugins()
+    return [name for name, origin in before.items() if now.get(name, origin) != origin]
+
+
 def read(folder: Path) -> dict[str, Any]:
     file = folder / FOLDER / FACTS_FILE
     return dict(json.loads(file.read_bytes())) if file.is_file() else {}

@@ -30,6 +30,7 @@ class Paused(Exception):
 class Bridge(pl.Callback):
     def __init__(self, context: FitContext) -> None:
         self.config, self.supervisor = context.config, context.supervisor
+        self.datamodule = context.data.datamodule
         self.scheduler: LRScheduler | None = None
         self._loss: Any = None
         self._rows, self._weight = 0, 0.0
@@ -47,6 +48,20 @@ class Bridge(pl.Callback):
             counter.increment_by(saved["global_step"])
         batches.on_load_checkpoint({"_batches_that_stepped": self.supervisor.steps})
         batches.restarting = True
+
+    # Between these two only, or Lightning would set the DataModule up again, and tear it down.
+    def setup(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
+        trainer.datamodule = self.datamodule
+        self._weights_before_setup = module.state_dict()
+
+    def on_fit_end(self, trainer: Any, module: pl.LightningModule) -> None:
+        trainer.datamodule = None
+
+    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        """A module's `setup` may have made its layers anew, over a resume or a warm start."""
+        weights = vars(self).pop("_weights_before_setup")
+        if not isinstance(module, Supervised):
+            module.load_state_dict(weights, strict=False)
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.supervisor.signals.install()  # In place of Lightning's, which exits without saving.
@@ -123,6 +138,10 @@ class Bridge(pl.Callback):
     def _surround_other_callbacks(self, trainer: Any) -> None:
         """A step ends, and may be evaluated, only once they have seen it, as in Lightning."""
         self._callbacks: list[pl.Callback] = [c for c in trainer.callbacks if c is not self]
+        # Lightning's would refuse an epoch that ends before its metric's first evaluation.
+        self._lenient = [c for c in self._callbacks if isinstance(c, EarlyStopping) and c.strict]
+        for callback in self._lenient:
+            callback.strict = False
         if not self._callbacks:
             return
         step_end = LambdaCallback(on_train_batch_end=self.on_train_batch_end)
@@ -167,6 +186,8 @@ class Bridge(pl.Callback):
         spec, _, objective = self.config.objective.partition("/")
         if report.spec == spec and isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(report.metrics[objective])
+        for callback in self._lenient if report.spec == spec else ():
+            callback.strict = True
         for metric, value in report.metrics.items():  # For users' callbacks to monitor.
             self.trainer.callback_metrics[f"{report.spec}/{metric}"] = torch.tensor(value)
 

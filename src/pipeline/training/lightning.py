@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
@@ -13,9 +10,11 @@ import torch
 from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
-from pipeline.errors import Interrupted
+from pipeline.data.custom.idle_trainer import quiet
+from pipeline.errors import Interrupted, UserError
 from pipeline.models.loss import build_loss
 from pipeline.optim.build import build_optimizer, freeze
+from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Plan
 from pipeline.training.bridge import Bridge, Paused
 from pipeline.training.checks import build_callbacks, uses_our_optimizer
@@ -33,6 +32,8 @@ if TYPE_CHECKING:
     from pipeline.plugin.trainer import FitContext
     from pipeline.training.specs import Lightning
 
+BROADCAST = "Using a target size"
+
 
 def fit(spec: Lightning, context: FitContext) -> None:
     config, supervisor = context.config, context.supervisor
@@ -48,7 +49,9 @@ def fit(spec: Lightning, context: FitContext) -> None:
         start=supervisor.position,
         world_size=spec.rank_count(),
     )
-    with _quiet():
+    with quiet():
+        if is_own and not isinstance(config.data, Custom):  # It cannot know our targets' shape.
+            warnings.filterwarnings("error", BROADCAST)
         trainer = _trainer(spec, context, module, bridge)
         feed = Feed(context.data.splits["train"], plan, trainer, is_own)
         bridge.attach(trainer, feed)
@@ -60,6 +63,13 @@ def fit(spec: Lightning, context: FitContext) -> None:
                 raise stop.__cause__ from None
             supervisor.signals.raise_if_received()
             raise
+        except UserWarning as error:
+            if not str(error).startswith(BROADCAST):
+                raise
+            raise UserError(
+                f"{type(module).__name__}: {str(error).partition('. ')[0]}. Built-in data "
+                "gives regression targets as [rows, targets]; give the outputs that shape."
+            ) from error
         except RuntimeError as error:
             if "DataLoader worker" in str(error):  # Slurm signals every process of a job.
                 supervisor.signals.raise_if_received()
@@ -123,21 +133,3 @@ def _trainer(
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
     )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Lightning's tips are about a Trainer that the user did not write."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-            # Said when the loss scaler skips the first update, as it is meant to.
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)`")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

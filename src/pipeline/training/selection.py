@@ -42,7 +42,7 @@ def copy_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 class Selection:
     def __init__(self, config: Config, evaluators: Mapping[str, Evaluator]) -> None:
         self.best: dict[str, dict[str, Any]] = {}
-        """By spec: the step, the value and the weights."""
+        """By spec: the step, its epoch, the value and the weights."""
         self.spec, _, self._metric = config.objective.partition("/")
         self._sign = 1 if direction_of(config.objective, config, evaluators) == "min" else -1
         self._others = [name for name in further_exports(config) if name in evaluators]
@@ -59,7 +59,12 @@ class Selection:
             value = report.metrics["loss"]
         if not math.isnan(value) and value < self.best.get(report.spec, {}).get("value", math.inf):
             weights = copy_weights(model)
-            self.best[report.spec] = {"step": report.step, "value": value, "weights": weights}
+            self.best[report.spec] = {
+                "step": report.step,
+                "epoch": report.epoch,
+                "value": value,
+                "weights": weights,
+            }
 
     def missing(self) -> list[str]:
         """The specs with no best weights yet, for which the latest must stand in."""

@@ -233,9 +233,12 @@ class Supervisor:
             self._selection.write(self._folder, latest)
             if outcome and self._config.objective == TRAINING_LOSS and self._last:
                 outcome["objective"] = self._epoch_loss
+            last = {"step": self.steps, "epoch": self.epoch - (self.position == 0)}
+            best = self._selection.best.get(self._selection.spec, last)
             self._folder.update(
                 steps=self.steps,
-                best_step=self._selection.best.get(self._selection.spec, checkpoint)["step"],
+                best_step=best["step"],
+                best_epoch=max(0, best["epoch"]),
                 training_seconds=round(checkpoint["seconds"], 3),
                 **outcome,
             )

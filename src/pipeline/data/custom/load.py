@@ -26,11 +26,7 @@ from pipeline.plugin.schema import Schema
 if TYPE_CHECKING:
     from pipeline.data.custom.specs import CustomData
 
-LOADER_METHODS = {
-    "train": "train_dataloader",
-    "validation": "val_dataloader",
-    "test": "test_dataloader",
-}
+SPLITS = ("train", *HELD_BACK)
 SURVEYED_ROWS = 2048
 SAMPLE_ROWS = 64
 STREAM_BLOCK = 100
@@ -58,21 +54,29 @@ def load_custom(spec: CustomData, context: DataContext) -> Data:
     for split in splits.values():
         split.convert = functools.partial(_convert, schema) if schema.task else split.convert
     sizes = [split.rows for split in splits.values()]
-    return Data(schema, dict(splits), _fingerprint(sizes, surveyed), sample, spec.import_path)
+    fingerprint = _fingerprint(sizes, surveyed)
+    datamodule = source if _is_datamodule(source) else None
+    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, datamodule=datamodule)
+
+
+def _is_datamodule(source: Any) -> bool:
+    return any(base.__name__ == "LightningDataModule" for base in type(source).__mro__)
 
 
 def _splits(source: Any, spec: CustomData) -> dict[str, UserSplit]:
     if hasattr(source, "train_dataloader"):
-        return _module_splits(source, spec)
+        from pipeline.data.custom.datamodule import module_splits
+
+        return module_splits(source, spec)
     if isinstance(source, Mapping):
-        if unknown := set(source) - set(LOADER_METHODS):
+        if unknown := set(source) - set(SPLITS):
             raise UserError(f"A dict of data takes train, validation and test, not {min(unknown)}.")
         whole = spec.model_copy(update=dict.fromkeys(HELD_BACK, 0.0))
         rest = spec.model_copy(update=dict.fromkeys(set(HELD_BACK) & set(source), 0.0))
         given = {n: _splits(source[n], whole)["train"] for n in HELD_BACK if n in source}
         return (_splits(source["train"], rest) if "train" in source else {}) | given
     if isinstance(source, DataLoader):
-        return {"train": LoaderSplit(source, lambda batch: batch)}
+        return {"train": LoaderSplit(source)}
     if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
         cuts = partition(len(source), spec)
         return {name: DatasetSplit(source, rows, spec.workers) for name, rows in cuts.items()}
@@ -93,40 +97,7 @@ def _stream_splits(source: Any, spec: CustomData) -> dict[str, UserSplit]:
     def keeps(name: str) -> Callable[[int], bool]:
         return lambda number: names[number % len(names)] == name
 
-    return {n: StreamSplit(source, keeps(n)) for n in LOADER_METHODS if n in names}
-
-
-def _module_splits(module: Any, spec: CustomData) -> dict[str, UserSplit]:
-    def overrides(method: str) -> bool:
-        home = getattr(getattr(module, method, None), "__module__", "lightning.")
-        return not home.startswith(("lightning.", "pytorch_lightning.core.hooks"))
-
-    def transform(batch: Any) -> Any:
-        for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
-            # A LightningModule's own hooks are called by Lightning.
-            if overrides(hook) and not isinstance(module, torch.nn.Module):
-                batch = getattr(module, hook)(batch, 0)
-        return batch
-
-    if overrides("prepare_data"):
-        module.prepare_data()
-    splits: dict[str, UserSplit] = {}
-    for name, method in LOADER_METHODS.items():
-        if not overrides(method) or (name != "train" and not getattr(spec, name)):
-            continue
-        if name != "validation" and overrides("setup"):
-            module.setup("fit" if name == "train" else "test")
-        loader = getattr(module, method)()
-        if isinstance(loader, list | tuple) and len(loader) == 1:
-            loader = loader[0]
-        members = loader.values() if isinstance(loader, Mapping) else loader
-        if isinstance(loader, list | tuple | Mapping) and any(
-            isinstance(member, DataLoader) for member in members
-        ):
-            raise UserError(f"{method} returns several loaders. Return one, or a CombinedLoader.")
-        if loader is not None:
-            splits[name] = LoaderSplit(loader, transform)
-    return splits
+    return {n: StreamSplit(source, keeps(n)) for n in SPLITS if n in names}
 
 
 def _first_rows(split: UserSplit, plan: Plan, rows: int) -> list[Any]:

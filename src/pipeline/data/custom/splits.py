@@ -174,7 +174,7 @@ class StreamSplit(UserSplit):
 class LoaderSplit(UserSplit):
     """A user's loader, with its own batch size and order. Ranks take its batches in turn."""
 
-    def __init__(self, loader: Any, transform: Callable[[Any], Any]) -> None:
+    def __init__(self, loader: Any, transform: Callable[[Any, Plan], Any] | None = None) -> None:
         self.loader, self.transform = loader, transform
         _shield_workers(loader)
         self.is_indexed = (
@@ -197,7 +197,13 @@ class LoaderSplit(UserSplit):
             groups = _groups(itertools.islice(batches, 0, None, plan.every_nth), plan.world_size)
             dealt = (_deal(group, [row_count(b) for b in group], plan) for group in groups)
             raws = itertools.islice(dealt, plan.start, None)
-        return ((self.transform(raw), rows, share) for raw, rows, share in raws)
+        for position, (raw, rows, share) in enumerate(raws, plan.start):
+            if self.transform:
+                # Another seed than the one that the batch was loaded under.
+                seed = batch_seed(plan, position * plan.world_size + plan.rank) ^ 1
+                with isolated_randomness(seed):
+                    raw = self.transform(raw, plan)
+            yield raw, rows, share
 
     def _seeded_loader(self, plan: Plan) -> Any:
         samplers = [getattr(self.loader, name, None) for name in ("sampler", "batch_sampler")]

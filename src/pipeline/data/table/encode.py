@@ -69,7 +69,8 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], place: str) -> lis
         found = exact.get(name) or loose.get(name_key(name))
         if not found:
             others = [other for other in names if other and other not in taken]
-            hint = suggest(name, others) if others else "Add it, empty if its values are unknown."
+            if not (hint := suggest(name, others)).endswith("?"):
+                hint = "Add it, empty if its values are unknown."
             raise UserError(f"The column '{name}' is missing from {place}. {hint}")
         if len(found) > 1:
             raise UserError(f"Two columns are named '{name}' in {place}. Rename or remove one.")
