@@ -27,6 +27,7 @@ import pipeline
 from pipeline.tracking.link import shared
 
 ROWS = 25_600
+CORES = torch.get_num_threads()
 
 
 class Workload(NamedTuple):
@@ -119,6 +120,7 @@ def ours(*overrides: str) -> float:
 
 def compare_on(name: str, repeats: int, accelerator: str) -> None:
     workload = WORKLOADS[name]
+    torch.set_num_threads(1 if name == "mlp" else CORES)  # What the product chooses, on every side.
     batches = Batches(workload, "cuda" if accelerator == "gpu" else "cpu")
     overrides = [*workload.overrides.split(), f"data.batch_size={workload.batch_size}"]
     overrides += [f"trainer.accelerator={accelerator}", "~monitor.early_stopping"]

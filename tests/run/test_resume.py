@@ -114,6 +114,18 @@ def test_a_raised_limit_goes_on_as_if_never_stopped(cli, options):
     assert pipeline.load("moved").result.changes == [change]
 
 
+def test_a_run_that_is_killed_as_it_ends_reaches_mlflow_on_a_resume(cli, spawn, options):
+    Path("plugins/late.py").write_text(
+        "import os, pipeline\n"
+        "@pipeline.hookimpl\n"
+        "def pipeline_run_finished():\n"
+        "    os.kill(os.getpid(), 9)\n"
+    )
+    assert spawn("train", *options, "hydra.run.dir=cut").wait() == -signal.SIGKILL
+    assert "Nothing is left to do" in cli("resume", "cut").out
+    assert_mirrored("cut")
+
+
 def test_an_export_that_a_resume_leaves_behind_is_named(cli, options):
     run = pipeline.train([*options, "trainer.max_steps=2", "exporter=[faulty]"])
     outcome = cli("resume", run.path, "trainer.max_steps=4", "exporter=[]")

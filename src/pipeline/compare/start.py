@@ -52,6 +52,7 @@ def resume_comparison(path: Path, overrides: Sequence[str] = ()) -> None:
             "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri."
         )
     if comparison.status == "finished" and not _crashed(path):
+        tracking.settle(RunFolder(path), TrackingOptions())
         return show_outcome(path, comparison)
     if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
         request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]

@@ -46,7 +46,7 @@ class TrainerSpec(Spec):
     max_epochs: int | None = Field(None, ge=1)
     """Stop after this many passes; 100 when neither limit is set."""
     threads: int | None = Field(None, ge=1)
-    """CPU threads for each process. Null: share out the cores that are allowed."""
+    """CPU threads for each process. Null: one for a small dense network, or else the cores."""
 
     @property
     def epoch_limit(self) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from pipeline import tracking
 from pipeline.config.settings import Config
 from pipeline.console import say
 from pipeline.errors import UserError
@@ -61,6 +62,8 @@ def resume(
         checkpoint = read_checkpoint(folder)
         further = goes_further(before, config, changes, checkpoint)
         if before.status in ("finished", "pruned") and not further:
+            if not is_follower(config):  # It may have been killed while it was being delivered.
+                tracking.settle(folder, config.tracking)
             say(
                 f"{folder} is {before.status}, after {before.steps:,} steps. Nothing is left to do."
             )

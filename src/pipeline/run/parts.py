@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from pipeline.config.settings import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.data.randomness import isolated_randomness, seed_everything
@@ -25,6 +26,9 @@ from pipeline.training.signals import Signals
 from pipeline.training.supervisor import Supervisor
 
 PRUNER = "pruner"
+SMALL_MULTIPLICATIONS = 8_000_000
+"""In a batch's forward pass."""
+_DENSE = (nn.Linear, nn.Embedding, nn.BatchNorm1d, nn.LayerNorm)
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,22 @@ class Parts:
             supervisor.finish()
 
     def fit(self, folder: RunFolder, pruner: MonitorSpec | None, signals: Signals) -> None:
+        if self.config.trainer.threads is None and _is_small(self):
+            torch.set_num_threads(1)
         with self.supervised(folder, pruner, signals) as supervisor:
             context = FitContext(folder.path, self.config, self.data, self.model, supervisor)
             self.config.trainer.fit(context)
         signals.raise_if_received()
+
+
+def _is_small(parts: Parts) -> bool:
+    """More threads do not speed such a network up, and on a busy machine slow it tenfold."""
+    layers = [layer for layer in parts.model.modules() if list(layer.parameters(recurse=False))]
+    if parts.data.schema.task == "next_token" or not all(isinstance(m, _DENSE) for m in layers):
+        return False
+    weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, nn.Linear))
+    is_flat = len(parts.data.schema.input_shape) == 1 or not isinstance(parts.config.model, Custom)
+    return is_flat and weights * parts.config.data.batch_size <= SMALL_MULTIPLICATIONS
 
 
 def data_key(config: Config) -> str:

@@ -142,6 +142,12 @@ def update(
     Mirror(folder.path, options).update(register_as or {})
 
 
+def settle(folder: RunFolder, options: TrackingOptions) -> None:
+    """Sends a run or a group that has ended, unless MLflow has all of it."""
+    if not Subject(folder.path).is_settled():
+        update(folder, options)
+
+
 def where(folder: RunFolder, options: TrackingOptions) -> str:
     """A link or a command that opens the run, or the group, in MLflow."""
     subject = Subject(folder.path)
