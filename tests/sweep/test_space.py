@@ -13,7 +13,7 @@ from pipeline.config.sweeping import SearchOptions
 from pipeline.sweep.jobs import JobComposer
 from pipeline.sweep.ranking import settings_of
 from pipeline.sweep.sampling import Sampler
-from pipeline.sweep.space import dimension, grid, quasi_random_points, read_arguments
+from pipeline.sweep.space import dimension, grid, read_arguments, sobol
 from pipeline.sweep.summary import Trial
 
 SPACE = [
@@ -92,6 +92,7 @@ def test_tpe_nears_a_maximum_and_shuns_what_fails():
 
 
 def test_quasi_random_points_cover_evenly_and_only_grow():
-    points = quasi_random_points(SPACE, 8, seed=1)
+    dimensions = [dimension(override) for override in read_arguments(None, SPACE)]
+    points = sobol(dimensions, 8, seed=1)
     assert sorted(settings_of(point)["width"] for point in points) == list(range(8, 65, 8))
-    assert quasi_random_points(SPACE, 11, seed=1)[:8] == points
+    assert sobol(dimensions, 11, seed=1)[:8] == points

@@ -1,15 +1,13 @@
 """The content of comparison.json."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from pipeline.compare.verdict import Interval, Judgement, Verdict
-from pipeline.console import short_path
-from pipeline.errors import UserError
 from pipeline.record.files import without_credentials, write_text
+from pipeline.record.formats import read_record
 from pipeline.record.locate import COMPARISON_FILE
 
 FORMAT = 1
@@ -99,17 +97,7 @@ class Comparison(BaseModel):
 
 
 def read_comparison(folder: Path) -> Comparison:
-    file = folder / COMPARISON_FILE
-    try:
-        fields = json.loads(file.read_bytes())
-        if fields["format"] > FORMAT:
-            raise UserError(
-                f"{short_path(file)} has format {fields['format']}, and this release reads up to "
-                f"format {FORMAT}. Upgrade experiment-pipeline."
-            )
-        return Comparison.model_validate(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{short_path(file)} is damaged: {error}") from error
+    return read_record(folder / COMPARISON_FILE, Comparison, "comparison")
 
 
 def write_comparison(folder: Path, comparison: Comparison) -> None:

@@ -11,6 +11,7 @@ from pipeline.console import short_path, warn
 from pipeline.errors import UserError
 from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
+from pipeline.record.formats import require_known_format
 from pipeline.record.result import FORMAT
 
 Checkpoint = dict[str, Any]
@@ -49,11 +50,7 @@ def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None
                 "loading. Delete the checkpoints to train this run from its start."
             )
         checkpoint: Checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        if checkpoint["format"] > FORMAT:
-            raise UserError(
-                f"{short_path(path)} has format {checkpoint['format']}, and this release reads up "
-                f"to format {FORMAT}. Upgrade experiment-pipeline."
-            )
+        require_known_format(path, checkpoint["format"], FORMAT)
         return checkpoint
     return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import json
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,8 @@ from pipeline.console import short_path
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.schema import Schema
 from pipeline.record.files import PARTIAL_SUFFIX, without_credentials, write_text
-from pipeline.record.result import FORMAT, Result
+from pipeline.record.formats import read_record
+from pipeline.record.result import Result
 
 if TYPE_CHECKING:
     from pipeline.config.settings import Config
@@ -111,18 +111,7 @@ class RunFolder:
             return True
 
     def read_result(self) -> Result:
-        try:
-            fields = json.loads(self.result_file.read_bytes())
-            if fields["format"] > FORMAT:
-                raise UserError(
-                    f"{self} has format {fields['format']}, and this release reads up to format "
-                    f"{FORMAT}. Upgrade experiment-pipeline."
-                )
-            return Result.model_validate(fields)
-        except FileNotFoundError:
-            raise UserError(f"{self} is not a run folder: it has no {RESULT_FILE}.") from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{short_path(self.result_file)} is damaged: {error}") from error
+        return read_record(self.result_file, Result, "run folder")
 
     def write_result(self, result: Result) -> None:
         write_text(self.result_file, _as_text(result))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -148,8 +148,3 @@ def sobol(dimensions: Sequence[Choice | Span], count: int, seed: int) -> list[li
         return [[] for _ in range(count)]
     rows = qmc.Sobol(len(dimensions), seed=seed).random_base2((count - 1).bit_length())[:count]
     return [[d.at(float(u)) for d, u in zip(dimensions, row, strict=True)] for row in rows]
-
-
-def quasi_random_points(space: Iterable[str], count: int, seed: int = 0) -> list[list[str]]:
-    """Override lists that cover a space such as ["optimizer.lr=tag(log, interval(1e-4, 1))"]."""
-    return sobol([dimension(item) for item in read_arguments(None, list(space))], count, seed)

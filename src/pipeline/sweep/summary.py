@@ -1,14 +1,12 @@
 """The content of sweep.json."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from pipeline.console import short_path
-from pipeline.errors import UserError
 from pipeline.record.files import without_credentials, write_text
+from pipeline.record.formats import read_record
 from pipeline.record.locate import SWEEP_FILE
 from pipeline.record.result import Status
 
@@ -78,19 +76,7 @@ class Summary(BaseModel):
 
 
 def read_summary(folder: Path) -> Summary:
-    file = folder / SWEEP_FILE
-    try:
-        fields = json.loads(file.read_bytes())
-        if fields["format"] > FORMAT:
-            raise UserError(
-                f"{short_path(file)} has format {fields['format']}, and this release reads up to "
-                f"format {FORMAT}. Upgrade experiment-pipeline."
-            )
-        return Summary.model_validate(fields)
-    except FileNotFoundError:
-        raise UserError(f"{short_path(folder)} is not a sweep: it has no {SWEEP_FILE}.") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{short_path(file)} is damaged: {error}") from error
+    return read_record(folder / SWEEP_FILE, Summary, "sweep")
 
 
 def write_summary(folder: Path, summary: Summary) -> None:
