@@ -1,6 +1,6 @@
 """Times the training loop against a real MLflow server, near and behind a slow network.
 
-    python benchmarks/server_latency.py [--latency 0.2] [--steps 3000] [--repeats 5]
+    python benchmarks/server_latency.py [--latency 0.2] [--steps 8000] [--repeats 12]
 
 Both sides go through a relay on loopback; one relay holds each request back. The whole run is
 timed too, since its start and its last delivery do wait for the server.
@@ -8,19 +8,21 @@ timed too, since its start and its last delivery do wait for the server.
 
 import argparse
 import contextlib
+import functools
 import http.client
 import io
 import multiprocessing
 import os
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from measure import in_turn, show, show_ratio
 
 import pipeline
 from pipeline.record.locate import find_run
@@ -86,21 +88,24 @@ def timed_run(uri: str, steps: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=float, default=0.2, help="seconds for each request")
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--repeats", type=int, default=12)
     arguments = parser.parse_args()
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     with tempfile.TemporaryDirectory() as home, contextlib.chdir(home), mlflow_server() as port:
         sides = {"near": start_relay(port, 0), "slow": start_relay(port, arguments.latency)}
         timed_run(sides["near"], 20)  # Pays for the imports.
-        times: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
-        for _ in range(arguments.repeats):
-            for name, uri in sides.items():
-                times[name].append(timed_run(uri, arguments.steps))
+        runs = {
+            name: functools.partial(timed_run, uri, arguments.steps) for name, uri in sides.items()
+        }
+        # Each side goes first in half of the rounds, since a run meets what the last one left.
+        first = in_turn(runs, arguments.repeats // 2)
+        second = in_turn(dict(reversed(runs.items())), arguments.repeats - arguments.repeats // 2)
+        times = {name: first[name] + second[name] for name in runs}
     print(f"{arguments.steps:,} steps, {arguments.latency * 1000:.0f} ms for each request; medians")
-    for index, measure in enumerate(("training loop", "whole run")):
-        near, slow = (statistics.median(run[index] for run in times[name]) for name in sides)
-        print(f"{measure:<14} near {near:6.2f} s   slow {slow:6.2f} s   ratio {slow / near:.3f}")
+    for index, (title, target) in enumerate([("The training loop", 1.05), ("The whole run", None)]):
+        figures = {name: [both[index] for both in times[name]] for name in times}
+        show(title, figures, "s")
+        show_ratio(figures, "slow", "near", at_most=target)
 
 
 if __name__ == "__main__":
