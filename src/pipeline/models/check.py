@@ -18,6 +18,8 @@ from pipeline.plugin.data import Data, Plan
 
 # Unlike most layer sizes, so that a swapped axis does not pass by luck.
 TRIAL_ROWS = 3
+# PyTorch only warns, in these words, when it broadcasts targets of the wrong shape.
+BROADCAST = "Using a target size"
 _MISFIT = re.compile(r"shape|size|dimension|channels|dtype|\dD .*input|scalar type", re.IGNORECASE)
 _OUTPUT_MEANING = {
     "classification": "one logit per class",
@@ -67,8 +69,7 @@ def _check_loss(
 ) -> None:
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            # PyTorch only warns when it broadcasts targets of the wrong shape.
-            warnings.filterwarnings("error", "Using a target size")
+            warnings.filterwarnings("error", BROADCAST)
             loss(outputs, targets, weights)
     except (RuntimeError, ValueError, IndexError, UserWarning) as error:
         if not _is_misfit(error):

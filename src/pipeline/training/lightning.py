@@ -12,6 +12,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from pipeline.data.custom.idle_trainer import quiet
 from pipeline.errors import Interrupted, UserError
+from pipeline.models.check import BROADCAST
 from pipeline.models.loss import build_loss
 from pipeline.optim.build import build_optimizer, freeze
 from pipeline.plugin.custom import Custom
@@ -31,8 +32,6 @@ from pipeline.training.plugins import (
 if TYPE_CHECKING:
     from pipeline.plugin.trainer import FitContext
     from pipeline.training.specs import Lightning
-
-BROADCAST = "Using a target size"
 
 
 def fit(spec: Lightning, context: FitContext) -> None:

@@ -48,9 +48,11 @@ class TableFile(ABC):
 
     def accept_spellings(self, typed: Iterable[str | None]) -> None:
         """Lets `income` mean the column `Income`, where no other column comes as near."""
+        by_key: dict[str, list[str]] = {}
+        for name in self.names:
+            by_key.setdefault(name_key(name), []).append(name)
         for name in filter(None, typed):
-            alike = [other for other in self.names if name_key(other) == name_key(name)]
-            if len(alike) == 1:
+            if len(alike := by_key.get(name_key(name), [])) == 1:
                 self._spellings[alike[0]] = name
 
     @property
