@@ -32,6 +32,8 @@ class Progress(MonitorSpec):
 class EarlyStopping(MonitorSpec):
     """Stops when a metric has ceased to improve."""
 
+    stops_training: ClassVar[bool] = True
+
     metric: str | None = None
     """SPEC/METRIC, or train/loss for each epoch's mean. Null: the objective."""
     patience: int = Field(10, ge=1)
@@ -75,6 +77,8 @@ class EarlyStopping(MonitorSpec):
 
 class TimeLimit(MonitorSpec):
     """Stops cleanly after a time, and still exports."""
+
+    stops_training: ClassVar[bool] = True
 
     seconds: float = Field(3600, gt=0)
     """Training time, counted over all resumes."""

@@ -99,6 +99,8 @@ class MonitorSpec(Spec):
     kind: ClassVar[str] = "monitor"
     reads_parameters: ClassVar[bool] = False
     """Set it if the monitor reads the model's weights or gradients, which FSDP shards."""
+    stops_training: ClassVar[bool] = False
+    """Set it if the monitor ends runs early, which a fair comparison must know."""
 
     def check_fit(self, direction: Callable[[str], Literal["min", "max"]]) -> None:
         """Raises UserError if it cannot watch this run, as `direction` does for a metric that is

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field
 
@@ -16,12 +18,70 @@ if TYPE_CHECKING:
 
     from pipeline.config.settings import Config
     from pipeline.plugin.data import Data
-    from pipeline.training.supervisor import Supervisor
+    from pipeline.plugin.monitor import EvalReport, StepReport
 
 DEFAULT_EPOCHS = 100
 
 
-@dataclass(frozen=True)
+class Supervisor(Protocol):
+    """Runs the monitors, evaluations and checkpoints of one run, and says when to stop."""
+
+    steps: int
+    epoch: int
+    position: int
+    """Batches done in this epoch. On a resume, go on from these three."""
+    resumed: dict[str, Any] | None
+    """On a resume, what `state` returned. The weights are loaded already."""
+    direction: Literal["min", "max"]
+    """Which way the objective improves."""
+    random: AbstractContextManager[Any]
+    """Within it, the global generators are this run's. `fit` is called within it."""
+
+    def start(
+        self,
+        *,
+        total_steps: int | None = None,
+        state: Callable[[], dict[str, Any]] = ...,
+        evaluating: Callable[[], AbstractContextManager[Any]] = ...,
+        validating: Callable[[], AbstractContextManager[Any]] = ...,
+        on_evaluation: Callable[[EvalReport], None] = ...,
+        own_evaluations: Collection[str] = (),
+        distributed: bool = False,
+    ) -> None:
+        """Call it once, before the first update.
+
+        `state` gives what the trainer needs for an exact resume. `evaluating` is entered whenever
+        the weights are scored or kept; `validating`, only for scoring. The eval specs in
+        `own_evaluations` are scored only when the trainer calls `evaluate`. `distributed` says
+        that torch.distributed has several ranks, each of which makes every call.
+        """
+
+    def step(self, report: StepReport, *, save: bool = True) -> bool:
+        """Call it after each update. Returns whether to stop.
+
+        With `save=False`, call `save_if_due` before the next update.
+        """
+
+    def save_if_due(self) -> None:
+        """Writes a checkpoint if one is due. After Ctrl-C it saves and raises KeyboardInterrupt."""
+
+    def evaluate(self, spec: str, scores: Mapping[str, float] | None = None) -> bool:
+        """Scores an eval spec now, or takes the trainer's `scores`. Returns whether to stop."""
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Records metrics at the latest step."""
+
+    def stop(self, reason: str) -> None:
+        """Ends training at the next `step`. The first reason given is the one recorded."""
+
+    def finish(self, keep_last: bool = False) -> None:
+        """Scores the last weights and stores the best, or with `keep_last` the last.
+
+        The run calls it if `fit` did not.
+        """
+
+
+@dataclass(frozen=True, eq=False)
 class FitContext:
     path: Path
     """The run folder."""
@@ -30,7 +90,6 @@ class FitContext:
     model: torch.nn.Module
     """Train it in place: evaluations and checkpoints read its weights."""
     supervisor: Supervisor
-    """Runs the monitors, evaluations and checkpoints, and says when to stop."""
 
 
 class TrainerSpec(Spec):
@@ -40,6 +99,10 @@ class TrainerSpec(Spec):
     converges: ClassVar[bool] = False
     """Set it if the trainer solves to an optimum. Its last weights are then kept unless a
     monitor stopped it, and `early_stopping` acts only when configured."""
+    imports: ClassVar[tuple[str, ...]] = ()
+    """Slow modules that `fit` needs, which a sweep imports once for all its trials."""
+    stack_size: ClassVar[int] = 1
+    """The most runs that `fit_together` is given."""
 
     max_steps: int | None = Field(None, ge=1)
     """Stop after this many updates."""
@@ -67,6 +130,46 @@ class TrainerSpec(Spec):
         """Where the kept weights are scored: `cpu`, `cuda` or `mps`."""
         return "cpu"
 
+    def can_use_gpus(self) -> bool:
+        """Whether a sweep should give its trials GPUs, if there are any. Imports no torch."""
+        return False
+
+    def gpu_numbers(self) -> list[int] | None:
+        """The GPUs that the config names. The kept weights are scored on the first."""
+        return None
+
+    def gradient_clipping(self) -> tuple[Literal["norm", "value"], float] | None:
+        """What is limited, and to how much."""
+        return None
+
+    def is_compiled(self) -> bool:
+        return False
+
+    def is_sharded(self) -> bool:
+        """Whether each rank holds only a part of the parameters."""
+        return False
+
+    def stack_key(self, config: Config) -> str | None:
+        """A sweep's trials with the same key may go to `fit_together`. Imports no torch."""
+        return None
+
     @abstractmethod
     def fit(self, context: FitContext) -> None:
         """Calls `supervisor.start` once, then `supervisor.step` after each update until True."""
+
+    def fit_together(
+        self, contexts: Sequence[FitContext]
+    ) -> Iterator[tuple[FitContext, BaseException | None]]:
+        """Fits several runs, and yields each as it ends, with what it raised.
+
+        One run's exception, a KeyboardInterrupt too, must not end the others: on Ctrl-C each
+        supervisor saves and raises in its turn.
+        """
+        for context in contexts:
+            try:
+                with context.supervisor.random:
+                    context.config.trainer.fit(context)
+            except (Exception, KeyboardInterrupt) as error:
+                yield context, error
+            else:
+                yield context, None

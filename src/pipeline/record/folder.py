@@ -1,28 +1,35 @@
-"""One run's folder: what is where, and who may write."""
+"""The folder of a run or a group of runs: what is where, and who may write."""
 
 from __future__ import annotations
 
 import errno
+import json
 import shlex
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from pipeline.console import short_path
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.schema import Schema
+from pipeline.processes import Killed
 from pipeline.record.files import PARTIAL_SUFFIX, without_credentials, write_text
 from pipeline.record.formats import read_record
 from pipeline.record.result import Result
+from pipeline.record.status import State
 
 if TYPE_CHECKING:
     from pipeline.config.settings import Config
 
 RESULT_FILE = "result.json"
+SWEEP_FILE = "sweep.json"
+COMPARISON_FILE = "comparison.json"
+KILLED = "The process was killed: by a signal, for lack of memory, or with its machine."
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -46,6 +53,11 @@ class RunFolder:
         """The kept weights, or those that were best on another eval spec."""
         return self.path / (f"model_{spec}.safetensors" if spec else "model.safetensors")
 
+    @property
+    def record_file(self) -> Path | None:
+        files = (self.path / name for name in (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE))
+        return next((file for file in files if file.is_file()), None)
+
     def holds_run(self) -> bool:
         return self.result_file.is_file()
 
@@ -59,7 +71,7 @@ class RunFolder:
         if (self.path / ".owner.lock").exists():
             return  # What is there is left of a start that was killed.
         ours = [self.config_file, self.schema_file, self.journal_file, self.weights_file()]
-        ours += [self.checkpoints, self.exports, self.plots, self.path / "sweep.json"]
+        ours += [self.checkpoints, self.exports, self.plots, self.path / SWEEP_FILE]
         if taken := [path for path in ours if path.exists()] or [self.path] * self.path.is_file():
             raise UserError(f"{short_path(taken[0])} is in the way. Choose another hydra.run.dir.")
 
@@ -84,6 +96,8 @@ class RunFolder:
 
     def begin(self, config: Config, result: Result) -> None:
         """The two files appear in the same instant, since a resume needs both."""
+        result.started_at, result.project = time.time(), result.project or str(Path.cwd())
+        result.overrides, result.objective_name = list(config.overrides), config.objective
         staged = self.path / f".result{PARTIAL_SUFFIX}"
         write_text(staged, _as_text(result))
         self.write_config(config)
@@ -110,6 +124,40 @@ class RunFolder:
         except Timeout:
             return True
 
+    def read_state(self) -> State:
+        return read_record(self.record_file or self.result_file, State, "run folder")
+
+    def mark_if_killed(self) -> bool:
+        """Records the end of a run or group that says it is running, but has no process."""
+        file = self.record_file
+        if not file or self.read_state().status != "running" or self.is_live():
+            return False
+        # A resume may just have taken the folder.
+        with suppress(UserError), self.owned(), self._record_lock():
+            if (state := self.read_state()).status == "running":
+                state.fail(Killed(KILLED))
+                written = [path for path in (file, self.journal_file) if path.exists()]
+                state.ended_at = max(path.stat().st_mtime for path in written)
+                write_text(file, json.dumps(state.model_dump(), indent=2) + "\n")
+                return True
+        return False
+
+    def record_failure(self, config: Config, error: BaseException) -> bool:
+        """Ends a run that could not end itself, or could not begin. Returns whether it did."""
+        before = self.read_result() if self.holds_run() else None
+        is_running = before and before.status == "running"
+        is_news = not isinstance(error, KeyboardInterrupt) and not (before and before.is_done)
+        if not (is_running or is_news):
+            return False
+        self.make()
+        with suppress(UserError), self.owned():  # Another process may have taken it over.
+            if not before:
+                self.begin(config, Result())
+            with self.editing() as result:
+                result.fail(error)
+            return True
+        return False
+
     def read_result(self) -> Result:
         return read_record(self.result_file, Result, "run folder")
 
@@ -117,9 +165,19 @@ class RunFolder:
         write_text(self.result_file, _as_text(result))
 
     def update(self, **fields: Any) -> None:
-        """Changes some fields of result.json; safe beside the tracker doing the same."""
-        with FileLock(self.path / ".result.lock"):
+        with self._record_lock():
             self.write_result(Result.model_validate(self.read_result().model_dump() | fields))
+
+    @contextmanager
+    def editing(self) -> Iterator[Result]:
+        with self._record_lock():
+            result = self.read_result()
+            yield result
+            self.write_result(result)
+
+    def _record_lock(self) -> BaseFileLock:
+        """The tracker writes `run_id` while the owner writes the rest."""
+        return FileLock(self.path / ".result.lock")
 
     def write_config(self, config: Config) -> None:
         text = yaml.dump(

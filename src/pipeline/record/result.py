@@ -2,21 +2,19 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-FORMAT = 1
-Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
+from pipeline.record.status import State
+from pipeline.record.status import Status as Status
+
+FORMAT = 2
 
 
-class Result(BaseModel):
+class Result(State):
     """JSON has no NaN, so a number that is not finite is stored as null."""
 
-    model_config = ConfigDict(extra="allow", defer_build=True)
-
     format: int = FORMAT
-    status: Status = "running"
-    run_id: str | None = None
-    """MLflow's; null until MLflow has been reached."""
+    """Also that of config.yaml, so it is raised only when that file is written."""
     steps: int = 0
     best_step: int | None = None
     best_epoch: int | None = None
@@ -24,23 +22,17 @@ class Result(BaseModel):
     objective: float | None = None
     objective_name: str = ""
     direction: Literal["min", "max"] = "min"
-    metrics: dict[str, dict[str, int | float | None]] = {}
+    metrics: dict[str, dict[str, int | float | None]] = Field(default_factory=dict)
     """Those of the kept weights, by eval spec."""
-    exports: dict[str, dict[str, str]] = {}
+    exports: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Paths within the run folder, by export name and exporter."""
-    error: str | None = None
     stopped: dict[str, str] | None = None
     """What ended training, as {"by": a monitor or a limit, "reason": ...}."""
-    monitors: dict[str, dict[str, Any]] = {}
+    monitors: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """What each monitor reported at the end."""
     training_seconds: float = 0.0
-    started_at: float = 0.0
-    ended_at: float | None = None
-    """Seconds since 1970."""
-    project: str = ""
-    """The folder that the run began in, against which relative paths are read."""
-    overrides: list[str] = []
-    changes: list[dict[str, Any]] = []
+    overrides: list[str] = Field(default_factory=list)
+    changes: list[dict[str, Any]] = Field(default_factory=list)
     """Settings changed on a resume, each as {"key", "old", "new", "step"}."""
     data_fingerprint: str = ""
     data_source: str = ""

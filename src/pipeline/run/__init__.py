@@ -84,6 +84,7 @@ def resume(
         folder.update(
             status="running",
             error=None,
+            failure_kind=None,
             ended_at=None,
             stopped=None if further else before.stopped,
             changes=[*before.changes, *(change | {"step": step} for change in changes)],

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from pipeline import tracking
 from pipeline.config.settings import Config
 from pipeline.console import say
-from pipeline.errors import RunError, UserError
 from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.registry import discover
 from pipeline.record.files import PARTIAL_SUFFIX, without_credentials, write_text
 from pipeline.record.folder import RunFolder
-from pipeline.record.result import Result, Status
+from pipeline.record.result import Result
 from pipeline.record.tensors import write_sample
 from pipeline.run.parts import PRUNER
 from pipeline.run.summary import show_end
@@ -74,7 +73,8 @@ def owning(folder: RunFolder, config: Config) -> Iterator[Signals]:
                     raise
                 else:
                     stopped = folder.read_result().stopped or {}
-                    _set_status(folder, "pruned" if stopped.get("by") == PRUNER else "finished")
+                    with folder.editing() as result:
+                        result.end("pruned" if stopped.get("by") == PRUNER else "finished")
                 finally:
                     hooks.pipeline_run_finished(context=context())
         except BaseException as error:
@@ -85,21 +85,12 @@ def owning(folder: RunFolder, config: Config) -> Iterator[Signals]:
     show_end(folder, config)
 
 
-def _set_status(folder: RunFolder, status: Status, error: str | None = None) -> None:
-    folder.update(status=status, error=error, ended_at=time.time())
-
-
 def _record_failure(folder: RunFolder, error: BaseException) -> None:
     # The disk may be the very cause, and the first error is the one to show.
     with suppress(OSError):
-        if isinstance(error, KeyboardInterrupt):
-            _set_status(folder, "interrupted")
-            return
-        explained = isinstance(error, UserError | RunError)
-        _set_status(
-            folder, "failed", str(error) if explained else f"{type(error).__name__}: {error}"
-        )
-        if not folder.traceback_file.exists():  # A rank's is more to the point.
+        with folder.editing() as result:
+            result.fail(error)
+        if result.status == "failed" and not folder.traceback_file.exists():
             record_traceback(folder, error)
 
 

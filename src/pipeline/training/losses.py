@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import RunError
 from pipeline.plugin.monitor import StepReport
+from pipeline.record.status import Diverged
 
 READ_EVERY = 50
 NON_FINITE_STEPS = 10
@@ -65,8 +65,8 @@ class Losses:
             if report.step - totals.non_finite_since + 1 >= NON_FINITE_STEPS:
                 raise self._divergence()
 
-    def _divergence(self) -> RunError:
-        return RunError(
+    def _divergence(self) -> Diverged:
+        return Diverged(
             f"Training diverged: the loss is not finite from step {self._totals.non_finite_since} "
             "on. Lower optimizer.lr, or set trainer.gradient_clip_val."
         )

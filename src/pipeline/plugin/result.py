@@ -1,0 +1,24 @@
+"""What a plugin may read of result.json."""
+
+from typing import Any, Literal, Protocol
+
+Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
+FailureKind = Literal["diverged", "error", "killed"]
+
+
+class RunResult(Protocol):
+    status: Status
+    failure_kind: FailureKind | None
+    error: str | None
+    run_id: str | None
+    steps: int
+    best_step: int | None
+    objective: float | None
+    metrics: dict[str, dict[str, int | float | None]]
+    exports: dict[str, dict[str, str]]
+    stopped: dict[str, str] | None
+    overrides: list[str]
+    project: str
+
+    def __getattr__(self, name: str) -> Any:
+        """The other keys of result.json."""

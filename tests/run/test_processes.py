@@ -1,0 +1,91 @@
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import child_work
+import psutil
+import pytest
+
+from pipeline.errors import Interrupted, RunError
+from pipeline.processes import Child, Killed, fork_is_safe, wait
+
+both_ways = pytest.mark.parametrize("fork", [True, False], ids=["fork", "spawn"])
+
+
+def ended(child):
+    while child.is_alive():
+        wait([child])
+    return child.error()
+
+
+def is_gone(pid):
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.02)
+    return False
+
+
+@both_ways
+def test_a_child_has_its_environment_its_log_and_a_connection(fork, tmp_path):
+    log = tmp_path / "new" / "output.log"
+    with Child(child_work.echo, log, {"GREETING": "hello"}, fork) as child:
+        child.connection.send("world")
+        assert child.connection.recv() == "hello world"
+        assert ended(child) is None
+    assert log.read_text() == "echoed\n"
+    assert "GREETING" not in os.environ
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("number", "kind"),
+    [(signal.SIGKILL, Killed), (signal.SIGTERM, Interrupted), (signal.SIGBUS, RunError)],
+)
+def test_the_way_that_a_child_ended_is_an_error_type(fork, number, kind, tmp_path):
+    with Child(functools.partial(child_work.die, number), tmp_path / "log", fork=fork) as child:
+        assert type(ended(child)) is kind
+
+
+@both_ways
+def test_closing_a_child_ends_what_it_started(fork):
+    with Child(child_work.start_a_sleeper, fork=fork) as child:
+        sleeper = child.connection.recv()
+    assert is_gone(sleeper)
+
+
+@pytest.mark.parametrize("starter", ["start", "start_from_a_thread"])
+def test_a_child_dies_with_its_parent_and_not_before(starter):
+    with Child(getattr(child_work, starter), fork=False) as parent:
+        pid = parent.connection.recv()
+        assert psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        os.kill(parent.pid, signal.SIGKILL)
+        assert is_gone(pid)
+
+
+def test_a_spawned_child_does_not_run_the_users_script_again(tmp_path):
+    script = "from pipeline.processes import Child\nprint('begun', flush=True)\n"
+    script += "child = Child(id, fork=False)\nwhile child.is_alive(): child.connection.poll(1)\n"
+    (tmp_path / "script.py").write_text(script + "print(child.error())")
+    output = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
+    assert output == "begun\nNone\n"
+
+
+def test_a_fork_is_unsafe_after_cuda_has_started_and_off_linux(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    assert fork_is_safe()
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert not fork_is_safe()
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert not fork_is_safe()
