@@ -9,7 +9,7 @@ import torch
 from optim.plain import Net, assert_same, loop, loss_of
 
 from pipeline import UserError
-from pipeline.optim.build import build_optimizer, check_optimizer
+from pipeline.optim.build import build_update, check_optimizer
 from pipeline.optim.specs import LBFGS, Adagrad, AdamW, CustomOptimizer
 
 
@@ -176,7 +176,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(lab, own):
 
 
 def test_a_class_that_asks_for_use_muon_gets_marked_groups():
-    optimizer = build_optimizer(CustomOptimizer(_target_="pytorch_optimizer.Muon"), Net())
+    optimizer = build_update(CustomOptimizer(_target_="pytorch_optimizer.Muon"), Net()).optimizer
     marked = [group["param_names"] for group in optimizer.param_groups if group["use_muon"]]
     assert marked == [["first.weight", "second.weight"]]
 
@@ -217,10 +217,12 @@ def test_a_wrapper_wraps_adamw_unless_told_otherwise(capsys):
     spec = CustomOptimizer(_target_="pytorch_optimizer.Lookahead", _partial_=True)
     check(spec)
     assert "wraps AdamW" in capsys.readouterr().out
-    assert type(build_optimizer(spec, Net()).optimizer) is torch.optim.AdamW
+    assert type(build_update(spec, Net()).optimizer.optimizer) is torch.optim.AdamW
     inner = {"_target_": "torch.optim.SGD", "momentum": 0.5}
     spec = CustomOptimizer(_target_="pytorch_optimizer.Lookahead", optimizer=inner, lr=0.25)
-    assert {"momentum": 0.5, "lr": 0.25}.items() < build_optimizer(spec, Net()).defaults.items()
+    assert {"momentum": 0.5, "lr": 0.25}.items() < build_update(
+        spec, Net()
+    ).optimizer.defaults.items()
 
 
 @pytest.mark.parametrize(

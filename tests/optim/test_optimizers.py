@@ -6,11 +6,11 @@ from optim.plain import Net, assert_same, batches, loop, loss_of
 from torch import nn
 
 from pipeline import UserError
-from pipeline.optim.build import build_optimizer
+from pipeline.optim.build import build_update
 from pipeline.optim.groups import parameter_groups
-from pipeline.optim.probe import Traits, observe
-from pipeline.optim.refusals import PLAIN
+from pipeline.optim.probe import observe
 from pipeline.optim.specs import SGD, Adagrad, Adam, AdamW, CustomOptimizer, Muon
+from pipeline.plugin.optimizer import OptimizerNeeds
 
 PENALTIES = {"l2": lambda p: p, "l1": torch.sign, "l1l2": lambda p: p.sign() + p}
 REFERENCES = {
@@ -36,8 +36,8 @@ def penalised(net, optimizer, kind, strength, clip=None):
 @pytest.mark.parametrize("spec", REFERENCES)
 def test_regularization_adds_to_the_gradient(spec, kind):
     net, reference = Net(), Net()
-    optimizer = build_optimizer(spec(lr=0.05, weight_decay=0.1, regularization=kind), net)
-    loop(net, optimizer, optimizer.step)
+    update = build_update(spec(lr=0.05, weight_decay=0.1, regularization=kind), net)
+    loop(net, update.optimizer, update.apply)
     penalised(reference, REFERENCES[spec](reference.parameters()), kind, 0.1)
     assert_same(dict(net.state_dict()), reference, 1e-5)
 
@@ -81,7 +81,7 @@ def test_groups_set_rates_and_decay_or_freeze(lab):
 )
 def test_groups_that_cannot_be_meant_are_refused(groups, message):
     with pytest.raises(UserError, match=message):
-        build_optimizer(AdamW(groups=groups), Net())
+        build_update(AdamW(groups=groups), Net())
 
 
 def test_a_tied_parameter_is_in_one_group_under_either_name():
@@ -118,16 +118,16 @@ def test_a_last_batch_of_one_row_uses_the_running_statistics(lab):
     assert_same(weights, net)
 
 
-@pytest.mark.parametrize("spec", PLAIN)
-def test_the_plain_optimizers_are_fused_and_would_pass_their_trials(spec):
+@pytest.mark.parametrize("spec", [SGD, Adam, AdamW, Adagrad])
+def test_the_plain_optimizers_are_fused_and_declare_what_a_probe_finds(spec):
     spec, net = spec(weight_decay=0.1), Net()
-    assert observe(spec, parameter_groups(spec, net)) == Traits()
-    assert build_optimizer(spec, net).param_groups[0]["fused"]
+    assert observe(spec, parameter_groups(spec, net)) == spec.needs == OptimizerNeeds()
+    assert build_update(spec, net).optimizer.param_groups[0]["fused"]
 
 
 @pytest.mark.parametrize("lr", [0, 1e-12, 1e30])
 def test_an_extreme_rate_is_not_taken_for_an_ignored_decay(lr):
-    assert build_optimizer(Muon(lr=lr), Net()).param_groups[0]["lr"] == lr
+    assert build_update(Muon(lr=lr), Net()).optimizer.param_groups[0]["lr"] == lr
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,20 @@
 
 import copy
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from pipeline.compat.torch import decompositions
 from pipeline.export.answers import Answering, to_tensor
 from pipeline.models.loss import build_loss
 from pipeline.optim.groups import parameter_groups
 from pipeline.optim.rule import apply_rule, initial_state
 from pipeline.optim.rule_spec import UpdateRuleSpec
+from pipeline.optim.update import Update, clipper
 from pipeline.plugin.exporter import ExportContext
 
 Tensors = dict[str, Tensor]
@@ -29,8 +32,8 @@ class Step:
         self.scaling = Answering(self.model, context.schema)
         self.loss = build_loss(config.model, context.schema)
         self.groups = parameter_groups(rule, self.model)
-        self.clip: float | None = getattr(config.trainer, "gradient_clip_val", None)
-        self.clips_values = getattr(config.trainer, "gradient_clip_algorithm", None) == "value"
+        limits = config.trainer.model_dump()
+        self.clip = clipper(limits.get("gradient_clip_val"), limits.get("gradient_clip_algorithm"))
 
         stored = self.model.state_dict()
         tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
@@ -62,41 +65,46 @@ class Step:
     def __call__(self, given: Tensors) -> Tensors:
         # Copies, since batch norm updates its buffers in place.
         new = {name: given[name].detach().clone() for name in self.state}
-        loss, grads = self._gradients(new, given)
         new["step"] = given["step"] + 1
-        step, rates = new["step"].double(), given["lr"].double()
-        for index, group in enumerate(self.groups):
-            for name in filter(grads.__contains__, group["param_names"]):
-                keys = {slot: f"optimizer/{name}/{slot}" for slot in self.slots[name]}
-                state = {slot: given[key] for slot, key in keys.items()}
-                param, decay = given[f"model/{name}"], group["weight_decay"]
-                new[f"model/{name}"], state = apply_rule(
-                    self.rule, param, grads[name], state, rates[index], step, decay
-                )
-                new |= {key: state[slot] for slot, key in keys.items()}
+        optimizer = _Rule(self, new, given["lr"].double())
+        loss = Update(optimizer, clip=self.clip).step(lambda: self._loss(new, given))
         return {f"new/{n}": v.detach().to(given[n].dtype) for n, v in new.items()} | {"loss": loss}
 
-    @torch.enable_grad()
-    def _gradients(self, state: Tensors, batch: Tensors) -> tuple[Tensor, Tensors]:
+    def _loss(self, state: Tensors, batch: Tensors) -> Tensor:
         tensors = {n.removeprefix("model/"): v for n, v in state.items() if n.startswith("model/")}
-        params = [tensors[name].requires_grad_() for name in self.trained]
         inputs, targets = self.scaling.normalise(batch["inputs"]), batch["targets"]
         if self.context.schema.task == "regression":
             targets = ((targets - self.scaling.target_mean) / self.scaling.target_scale).float()
         outputs = torch.func.functional_call(self.model, tensors, (inputs,))
-        loss = self.loss(outputs, targets, batch.get("weights"))
-        found = torch.autograd.grad(loss, params, allow_unused=True)
-        grads = {n: g for n, g in zip(self.trained, found, strict=True) if g is not None}
-        return loss.detach(), self._clipped(grads)
+        return self.loss(outputs, targets, batch.get("weights"))
 
-    def _clipped(self, grads: Tensors) -> Tensors:
-        if not self.clip:
-            return grads
-        if self.clips_values:
-            return {name: grad.clamp(-self.clip, self.clip) for name, grad in grads.items()}
-        norm = torch.stack([grad.square().sum() for grad in grads.values()]).sum().sqrt()
-        factor = (self.clip / (norm + 1e-6)).clamp(max=1)
-        return {name: grad * factor for name, grad in grads.items()}
+
+class _Rule:
+    """The update rule as an optimizer that replaces the tensors in `state`, for tracing."""
+
+    def __init__(self, step: Step, state: Tensors, rates: Tensor) -> None:
+        self.rule, self.slots, self.state = step.rule, step.slots, state
+        self.param_groups: list[dict[str, Any]] = []
+        for index, group in enumerate(step.groups):
+            params = [state[f"model/{name}"].requires_grad_() for name in group["param_names"]]
+            self.param_groups.append(group | {"params": params, "lr": rates[index]})
+
+    def zero_grad(self) -> None:
+        """The parameters are new copies, without gradients."""
+
+    def step(self, closure: Callable[[], Tensor]) -> None:
+        closure()
+        count = self.state["step"].double()
+        for group in self.param_groups:
+            lr, decay = group["lr"], group["weight_decay"]
+            for name, param in zip(group["param_names"], group["params"], strict=True):
+                if param.grad is not None:
+                    keys = {slot: f"optimizer/{name}/{slot}" for slot in self.slots[name]}
+                    own = {slot: self.state[key] for slot, key in keys.items()}
+                    self.state[f"model/{name}"], own = apply_rule(
+                        self.rule, param.detach(), param.grad, own, lr, count, decay
+                    )
+                    self.state |= {key: own[slot] for slot, key in keys.items()}
 
 
 def trace(step: Step) -> torch.export.ExportedProgram:
@@ -110,9 +118,9 @@ def trace(step: Step) -> torch.export.ExportedProgram:
     program = torch.export.export(graph, (given,), dynamic_shapes=(shapes,), strict=False)
     # The ONNX converter takes batch norm to be in eval mode, and the rows that cross-entropy
     # averages over to be one. So it gets the plain arithmetic of both.
-    aten = torch.ops.aten
-    misread = [aten._native_batch_norm_legit_functional, aten.nll_loss_forward]
-    table = get_decompositions([*misread, aten.nll_loss2d_forward])
+    table = decompositions(
+        ["_native_batch_norm_legit_functional", "nll_loss_forward", "nll_loss2d_forward"]
+    )
     plain: torch.export.ExportedProgram = program.run_decompositions(table)
     for node in plain.graph.nodes:
         node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.

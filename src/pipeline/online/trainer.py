@@ -161,7 +161,7 @@ class OnlineTrainer:
             raise UserError("model: online training takes an nn.Module, not a LightningModule.")
         check_model(model, data, loss)
         with isolated_randomness(config.seed):
-            check_optimizer(config, model, accumulates=False, scales_loss=False, ranks=1)
+            check_optimizer(config, model)
             evaluators = build_evaluators(config, data, loss)
         direction = direction_of(config.objective, config, evaluators)
         self._updates = Updates(config, model, loss, direction)

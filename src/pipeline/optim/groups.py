@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipeline.compat.torch import Convolution
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.optimizer import OptimizerSpec, ParameterGroup
 
@@ -80,7 +81,7 @@ def _assign(spec: OptimizerSpec, names: dict[Tensor, list[str]]) -> dict[Tensor,
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     """The layers' matrices, but for embeddings and the output layer (the last one defined)."""
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+    layers = [m for m in model.modules() if isinstance(m, (nn.Linear, Convolution))]
     outer = [m for m in model.modules() if isinstance(m, _EMBEDDINGS)] + layers[-1:]
     excluded = {param for module in outer for param in module.parameters()}
     return {

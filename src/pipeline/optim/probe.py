@@ -4,18 +4,20 @@ import io
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipeline.errors import UserError
-from pipeline.optim.closure import is_schedule_free, takes_closure
-from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.optim.custom import CustomOptimizer
+from pipeline.optim.groups import parameter_groups
+from pipeline.optim.update import Update
+from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 
 Groups = list[dict[str, Any]]
 # Rectified optimizers stand still for their first few steps.
@@ -23,18 +25,8 @@ STEPS = 6
 LARGEST_SIDE = 8
 
 
-@dataclass(frozen=True)
-class Traits:
-    gradient_first: bool = False
-    """It expects a backward pass before `step`, and may never call the closure."""
-    replays: bool = False
-    """It needs the gradient at weights of its own choosing."""
-    reads_loss: bool = False
-    """The loss's value steers it, as in a line search."""
-    decays: bool = True
-    """It applies `weight_decay` itself."""
-    needs_graph: bool = False
-    """It differentiates the gradients, to estimate curvature."""
+def is_schedule_free(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
 
 
 def construct(spec: OptimizerSpec, groups: Groups) -> Optimizer:
@@ -54,51 +46,82 @@ def with_decay(spec: OptimizerSpec, groups: Groups, decay: float) -> tuple[Optim
     return spec.model_copy(update=change), [group | change for group in groups]
 
 
-def observe(spec: OptimizerSpec, groups: Groups, needs_graph: bool = False) -> Traits:
-    def trial(decay: float = 0.0, **how: Any) -> Trial:
-        settings = with_decay(spec, groups, decay) if decayed else (spec, groups)
-        return Trial(*settings, needs_graph).run(**how)
+def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
+    """The settings that a class needs and the config leaves out, found by trying each."""
+    if not isinstance(spec, CustomOptimizer) or spec.marks_hidden_matrices:
+        return {}
+    groups = parameter_groups(spec, model)
+    candidates: list[dict[str, Any]] = [{"use_muon": True}, {"matrices_only": True}]
+    try:
+        Probe(spec, groups)
+        candidates.pop()  # It accepts parameters that are not matrices.
+        _first_run(spec, groups)
+        return {}
+    except Exception as error:
+        # A wrapper that shares AdamW's state hides from it that a parameter is new.
+        if isinstance(error, KeyError) and (slot := spec.unnamed_wrapped()):
+            candidates.append({slot: "torch.optim.SGD"})
+    # The user's model may have no hidden matrix, and then `matrices_only` would hide any fault.
+    with _same_randomness(torch.device("cpu")):
+        layers = nn.Sequential(*(nn.Linear(LARGEST_SIDE, LARGEST_SIDE) for _ in range(2)))
+    for settings in candidates:
+        changed = spec.model_copy(update=settings | {"groups": []})
+        with suppress(Exception):
+            _first_run(changed, parameter_groups(changed, layers))
+            return settings
+    return {}
+
+
+def _first_run(spec: OptimizerSpec, groups: Groups) -> "Probe":
+    """With plain gradients, or with their graph if the optimizer fails without it."""
+    try:
+        return Probe(spec, groups).run()
+    except Exception:
+        with suppress(Exception):
+            return Probe(spec, groups, gradient_graph=True).run()
+        raise
+
+
+def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
+    def settings(decay: float) -> tuple[OptimizerSpec, Groups]:
+        return with_decay(spec, groups, decay) if decayed else (spec, groups)
 
     def matches(**how: Any) -> bool:
         try:
-            return trial(**how).ends_as(plain)
+            return Probe(*settings(0.0), plain.gradient_graph).run(**how).ends_as(plain)
         except Exception:
             return False
 
     decayed = any(group.get("weight_decay") for group in groups)
-    try:
-        plain = trial()
-    except RuntimeError as error:
-        if needs_graph or "does not require grad" not in str(error):
-            raise
-        return observe(spec, groups, needs_graph=True)
-    if hasattr(plain.optimizer, "backward") and plain.ends_as(Trial(spec, groups)):
+    plain = _first_run(*settings(0.0))
+    if hasattr(plain.optimizer, "backward") and plain.ends_as(Probe(spec, groups)):
         raise UserError(
             f"{type(plain.optimizer).__name__} moves no weight unless it runs the backward pass "
             "itself. Choose another class, or call it from your own LightningModule."
         )
-    replays = plain.evaluated_elsewhere or max(plain.calls) > 1
-    return Traits(
-        gradient_first=min(plain.calls) == 0 or (replays and not matches(gradient_first=False)),
-        replays=replays,
-        # The second comparison rules out an optimizer that never repeats itself.
+    repeats = plain.evaluated_elsewhere or max(plain.calls) > 1
+    return OptimizerNeeds(
+        gradient_first=min(plain.calls) == 0 or (repeats and not matches(gradient_first=False)),
+        repeats_closure=repeats,
+        # The second comparison rules out an optimizer that is not deterministic.
         reads_loss=not matches(true_loss=False) and matches(),
-        decays=not decayed or not trial(decay=0.5).ends_as(plain),
-        needs_graph=needs_graph,
+        gradient_graph=plain.gradient_graph,
+        applies_decay=not decayed
+        or not Probe(*settings(0.5), plain.gradient_graph).run().ends_as(plain),
     )
 
 
 def ignores_closure(spec: OptimizerSpec, groups: Groups) -> bool:
-    """Of an optimizer that fails on gradients: it must get them, for its fault to show."""
+    """Whether `step` never calls the closure. Such an optimizer's fault needs gradients to show."""
     try:
-        return not any(Trial(spec, groups).run(gradient_first=False).calls)
+        return not any(Probe(spec, groups).run(gradient_first=False).calls)
     except Exception:
         return False
 
 
 @contextmanager
-def _undisturbed(device: torch.device) -> Iterator[None]:
-    """Rewinds the random state afterwards, so that trials and training all draw the same."""
+def _same_randomness(device: torch.device) -> Iterator[None]:
+    """Restores the random state afterwards, so that each probe and training draw the same."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [] if device.type == "cpu" else [device]
     try:
@@ -122,19 +145,19 @@ def _stand_in(group: dict[str, Any], generator: torch.Generator) -> dict[str, An
     for _, param in kinds.values():
         shape = [min(side, LARGEST_SIDE) or LARGEST_SIDE for side in param.shape]
         values = torch.randn(shape, generator=generator) / 4
-        params.append(torch.nn.Parameter(values.to(param.device, param.dtype)))
+        params.append(nn.Parameter(values.to(param.device, param.dtype)))
     group = group | {"params": params, "param_names": [name for name, _ in kinds.values()]}
-    # At an extreme rate every trial would end alike: unmoved, or as NaN.
+    # At an extreme rate every probe would end alike: unmoved, or as NaN.
     return group | ({"lr": min(max(group["lr"], 1e-3), 1.0)} if "lr" in group else {})
 
 
 @dataclass
-class Trial:
-    """A few updates on a smooth bowl."""
+class Probe:
+    """A few steps on a smooth convex loss."""
 
     spec: OptimizerSpec
     groups: Groups
-    needs_graph: bool = False
+    gradient_graph: bool = False
     calls: list[int] = field(default_factory=list)
     """How often each update called the closure."""
     evaluated_elsewhere: bool = False
@@ -149,7 +172,7 @@ class Trial:
         self, gradient_first: bool = True, true_loss: bool = True, resume: bool = False
     ) -> Self:
         """With `resume`, a new optimizer takes over halfway, from the saved state."""
-        with _undisturbed(self.params[0].device):
+        with _same_randomness(self.params[0].device):
             for step in range(STEPS):
                 if resume and step == STEPS // 2:
                     state = torch.load(self.saved_state(), weights_only=True)
@@ -161,7 +184,7 @@ class Trial:
                 self._update(gradient_first, true_loss)
         return self
 
-    def ends_as(self, other: "Trial") -> bool:
+    def ends_as(self, other: "Probe") -> bool:
         return _equal(self.params, other.params)
 
     def saved_state(self) -> io.BytesIO:
@@ -171,7 +194,7 @@ class Trial:
         return file
 
     def _rebuild(self) -> None:
-        with _undisturbed(self.params[0].device):
+        with _same_randomness(self.params[0].device):
             self.optimizer = construct(self.spec, self.groups)
 
     def _weights(self) -> list[Tensor]:
@@ -179,7 +202,7 @@ class Trial:
 
     def _update(self, gradient_first: bool, true_loss: bool) -> None:
         start = self._weights()
-        self.calls.append(0)
+        self.calls.append(-1 if gradient_first else 0)  # The step's own first call is not counted.
 
         def closure() -> Tensor:
             self.calls[-1] += 1
@@ -188,17 +211,13 @@ class Trial:
             return loss if true_loss else torch.full_like(loss, 1e-4)
 
         self.optimizer.zero_grad()
-        if gradient_first:
-            self._evaluate()
-        arguments: list[Any] = [closure] * takes_closure(self.optimizer)
-        self.optimizer.step(*arguments)
+        Update(self.optimizer, OptimizerNeeds(gradient_first=gradient_first)).apply(closure)
 
-    @torch.enable_grad()
     def _evaluate(self) -> Tensor:
         losses = []
         for group in self.groups:
             for name, param in zip(group["param_names"], group["params"], strict=True):
-                offset = (param if self.needs_graph else param.detach()) - 1
+                offset = (param if self.gradient_graph else param.detach()) - 1
                 height = (1 + offset.abs().square()).sqrt()
                 losses.append((height - 1).sum().float().detach())
                 grad = offset / height

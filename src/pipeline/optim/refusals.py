@@ -1,61 +1,141 @@
 """Says before training, and in plain words, what an optimizer cannot do."""
 
+from __future__ import annotations
+
 import pickle
 import traceback
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
-from pipeline.console import warn
+from pipeline.console import say, warn
 from pipeline.errors import UserError
 from pipeline.optim.custom import CustomOptimizer
-from pipeline.optim.probe import Groups, Traits, Trial, observe, with_decay
-from pipeline.optim.specs import SGD, Adagrad, Adam, AdamW
+from pipeline.optim.groups import parameter_groups
+from pipeline.optim.probe import Groups, Probe, implied_settings, observe, with_decay
+from pipeline.optim.scheduler_specs import WarmedUp
 from pipeline.plugin.custom import Custom
-from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
+from pipeline.plugin.scheduler import SchedulerContext
 
-# A test holds that these need no trials, which would cost each run of a sweep some time.
-PLAIN = (SGD, Adam, AdamW, Adagrad)
+if TYPE_CHECKING:
+    from pipeline.config.settings import Config
+
+
+class SparseOnly(UserError):
+    """The optimizer takes only sparse gradients."""
+
+
+def check_optimizer(
+    config: Config,
+    model: nn.Module,
+    *,
+    accumulates: bool = False,
+    scales_loss: bool = False,
+    ranks: int = 1,
+    own_backward: bool = False,
+) -> None:
+    """Raises UserError for what would fail or go wrong in training. Changes nothing."""
+    implied = implied_settings(config.optimizer, model)
+    spec = config.optimizer.model_copy(update=implied)
+    groups = parameter_groups(spec, model)
+    needs = needs_of(spec, groups)
+    if needs is None:
+        return
+    # Until the Lightning trainer declares these.
+    compiled = getattr(config.trainer, "compile", False)
+    clips = bool(getattr(config.trainer, "gradient_clip_val", None))
+    sharded = ranks > 1 and getattr(config.trainer, "strategy", "") == "fsdp"
+    own_backward = own_backward or hasattr(model, "training_step")
+    if needs.repeats_closure or needs.reads_loss:
+        _check_closure(spec, needs, accumulates, scales_loss, ranks)
+    if needs.gradient_graph and (scales_loss or ranks > 1 or compiled or own_backward):
+        raise UserError(
+            f"{label(spec)} differentiates the gradients. That needs a plain nn.Module on one "
+            "device, without trainer.compile or 16-mixed."
+        )
+    if clips and (sparse := _sparse(groups)):
+        raise UserError(
+            f"trainer.gradient_clip_val cannot clip the sparse gradients of {sparse[0]}. "
+            "Leave it out, or build the embedding with sparse=False."
+        )
+    if sharded and (needs.repeats_closure or spec.marks_hidden_matrices):
+        raise UserError(
+            f"{label(spec)} works on whole parameters, and FSDP gives each rank flat pieces of "
+            "them. Use trainer.strategy=ddp."
+        )
+    if spec.marks_hidden_matrices and not any(group["use_muon"] for group in groups):
+        warn(f"this model has no hidden matrices, so {label(spec)} is only its fallback, AdamW.")
+    if spec.needs is None:
+        _check_state(spec, groups, needs)
+    if isinstance(config.scheduler, Custom) or (
+        isinstance(spec, Custom) and isinstance(config.scheduler, WarmedUp)
+    ):
+        config.scheduler.build(SchedulerContext(Probe(spec, groups).optimizer, total_steps=10**6))
+    if isinstance(config.optimizer, CustomOptimizer):
+        if "matrices_only" in implied:
+            say(f"{label(spec)} takes only matrices, so AdamW trains the other parameters.")
+        if slot := config.optimizer.unnamed_wrapped():
+            base = implied.get(slot, "AdamW")
+            say(f"{label(spec)} wraps {base}. Name another with +optimizer.{slot}=module.Class.")
 
 
 def label(spec: OptimizerSpec) -> str:
     return f"optimizer={spec.name}" + (f" ({spec.import_path})" if isinstance(spec, Custom) else "")
 
 
-def traits_of(spec: OptimizerSpec, groups: Groups) -> Traits | None:
-    """None after a fault in the user's own code, which training then meets with its traceback."""
-    sparse = [name for group in groups for name in group.get("sparse", ())]
-    if type(spec) in PLAIN and not sparse:
-        return Traits()
+def needs_of(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds | None:
+    """As declared, or else as observed. None after a fault in the user's own code, which
+    training then meets with its traceback."""
+    sparse = _sparse(groups)
+    if spec.needs and not sparse:
+        return spec.needs
     if decayed := [g["sparse"][0] for g in groups if g.get("sparse") and g.get("weight_decay")]:
-        traits_of(*with_decay(spec, groups, 0.0))  # Sparse gradients may be beyond it altogether.
+        needs_of(*with_decay(spec, groups, 0.0))  # Sparse gradients may be beyond it altogether.
         raise UserError(
             f"optimizer.weight_decay cannot apply to the sparse gradients of {decayed[0]}. Add "
             f"'optimizer.groups=[{{pattern: {decayed[0]}, weight_decay: 0}}]'."
         )
     try:
-        traits = observe(spec, groups)
+        needs = observe(spec, groups)
     except UserError:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-        if sparse and traits_of(spec, [group | {"sparse": []} for group in groups]):
+        if sparse and needs_of(spec, [group | {"sparse": []} for group in groups]):
             raise UserError(
                 f"{label(spec)} cannot take the sparse gradients of {', '.join(sparse)} ({cause}). "
                 "Use optimizer=adagrad or optimizer=sgd, or build the embedding with sparse=False."
             ) from error
         if not _is_refusal(error, spec):
             return None
-        raise UserError(
-            f"{label(spec)} cannot train this model with these settings. {cause}. "
-            + _fix(spec, cause)
-        ) from error
-    if spec.decoupled_decay and not traits.decays:
+        problem = f"{label(spec)} cannot train this model with these settings. {cause}."
+        if _takes_sparse(spec, groups):
+            fix = "Every trained layer must be an embedding with sparse=True."
+            raise SparseOnly(f"{problem} {fix}") from error
+        raise UserError(f"{problem} {_fix(spec, error)}") from error
+    # In 16 bits a small decay is lost to rounding, which says nothing of the optimizer.
+    is_precise = all(p.element_size() >= 4 for group in groups for p in group["params"])
+    if spec.decoupled_decay and not needs.applies_decay and is_precise:
         raise UserError(
             f"{label(spec)} declares decoupled_decay but ignores weight_decay. "
             "Read it from each parameter group, or set optimizer.weight_decay=0."
         )
-    return traits
+    return spec.needs or needs
+
+
+def _sparse(groups: Groups) -> list[str]:
+    return [name for group in groups for name in group.get("sparse", ())]
+
+
+def _takes_sparse(spec: OptimizerSpec, groups: Groups) -> bool:
+    with suppress(Exception):
+        Probe(spec, [group | {"sparse": group["param_names"]} for group in groups]).run()
+        return True
+    return False
 
 
 def _is_refusal(error: Exception, spec: OptimizerSpec) -> bool:
@@ -75,46 +155,38 @@ def _is_refusal(error: Exception, spec: OptimizerSpec) -> bool:
     )
 
 
-def _fix(spec: OptimizerSpec, cause: str) -> str:
-    if "dense gradients" in cause:
-        return "Every trained layer must be an embedding with sparse=True."
-    if "process group" in cause:
-        return "Choose a class that also runs in one process."
-    if cause.startswith(("ImportError", "ModuleNotFoundError")):
+def _fix(spec: OptimizerSpec, error: Exception) -> str:
+    if isinstance(error, ImportError):
         return "Install what it names."
     if isinstance(spec, CustomOptimizer) and (slot := spec.unnamed_wrapped()):
         return f"It was given AdamW to wrap. Try +optimizer.{slot}=torch.optim.SGD."
     return "Change its arguments, or choose another optimizer."
 
 
-def refuse_setup(
-    spec: OptimizerSpec, traits: Traits, accumulates: bool, scales_loss: bool, ranks: int
+def _check_closure(
+    spec: OptimizerSpec, needs: OptimizerNeeds, accumulates: bool, scales_loss: bool, ranks: int
 ) -> None:
-    if not (traits.replays or traits.reads_loss):
-        return
-    habit = f"{label(spec)} evaluates the loss itself within each update"
+    cause = f"{label(spec)} evaluates the loss itself within each update"
     if accumulates:
         raise UserError(
-            f"{habit}, and would see only the last of the accumulated batches. "
+            f"{cause}, and would see only the last of the accumulated batches. "
             "Set trainer.accumulate_grad_batches=1, and raise data.batch_size instead."
         )
     if scales_loss:
         raise UserError(
-            f"{habit}, which the loss scaling of 16-mixed does not allow. "
+            f"{cause}, which the loss scaling of 16-mixed does not allow. "
             "Use trainer.precision=bf16-mixed or trainer.precision=32."
         )
-    if ranks > 1 and traits.reads_loss:
+    if ranks > 1 and needs.reads_loss:
         raise UserError(
-            f"{habit} and steers by its value, so {ranks} ranks with different rows would take "
+            f"{cause} and uses its value, so {ranks} ranks with different rows would take "
             "different steps. Set trainer.devices=1 and trainer.num_nodes=1."
         )
 
 
-def check_state(spec: OptimizerSpec, groups: Groups, traits: Traits) -> None:
+def _check_state(spec: OptimizerSpec, groups: Groups, needs: OptimizerNeeds) -> None:
     """Refuses state that no checkpoint can hold, and warns of state that does not come back."""
-    if type(spec) in PLAIN:
-        return
-    plain = Trial(spec, groups, traits.needs_graph).run()
+    plain = Probe(spec, groups, needs.gradient_graph).run()
     try:
         saved = plain.saved_state()
     except Exception as error:
@@ -124,7 +196,7 @@ def check_state(spec: OptimizerSpec, groups: Groups, traits: Traits) -> None:
         ) from error
     try:
         torch.load(saved, weights_only=True)
-        exact = Trial(spec, groups, traits.needs_graph).run(resume=True).ends_as(plain)
+        exact = Probe(spec, groups, needs.gradient_graph).run(resume=True).ends_as(plain)
     except pickle.UnpicklingError:
         pass  # The first checkpoint warns of this, and names the objects.
     except Exception as error:

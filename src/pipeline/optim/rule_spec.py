@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 
 class UpdateRuleSpec(OptimizerSpec):
     """An optimizer given as one parameter's update. Groups, decay and checkpoints come with it."""
+
+    needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        # A `build` that stands for an earlier rule, such as SGD's fused one, ignores a new rule.
+        builder = next(base for base in cls.__mro__ if "build" in vars(base))
+        if "update" in vars(cls) and builder is not cls and "update" in vars(builder):
+            cls.build = UpdateRuleSpec.build  # type: ignore[method-assign]
 
     def init(self, param: Tensor) -> dict[str, Tensor]:
         """The parameter's state before its first update."""

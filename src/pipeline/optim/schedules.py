@@ -6,7 +6,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pipeline.compat.torch import allow_scheduler_step
 from pipeline.errors import UserError
+from pipeline.plugin.monitor import EvalReport
 
 
 def after_update(scheduler: LRScheduler | None) -> None:
@@ -15,6 +17,12 @@ def after_update(scheduler: LRScheduler | None) -> None:
         scheduler.after_update()
     elif scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
         scheduler.step()
+
+
+def after_evaluation(scheduler: LRScheduler | None, report: EvalReport, objective: str) -> None:
+    spec, _, metric = objective.partition("/")
+    if report.spec == spec and isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.step(report.metrics[metric])
 
 
 class Schedule(LRScheduler):
@@ -59,8 +67,7 @@ class Replayed(Schedule):
         super().__init__(optimizer, lambda updates: min(1, (updates + 1) / max(warmup, 1)))
         self.warmup = warmup
         self.build = build
-        # torch warns when a scheduler steps first, as it does in a replay.
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        allow_scheduler_step(optimizer)
         self.load_state_dict({"updates": 0})
 
     def step(self, epoch: int | None = None) -> None:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeline.optim.custom import CustomOptimizer
+from pipeline.optim.from_model import FromModel
 from pipeline.optim.rule_spec import UpdateRuleSpec
 from pipeline.plugin.hooks import hookimpl
-from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +35,8 @@ def _fused_if_whole(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) 
 
 class SGD(UpdateRuleSpec):
     """Stochastic gradient descent with momentum."""
+
+    needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
 
     lr: float = Field(0.03, ge=0)
     """The learning rate."""
@@ -77,6 +80,8 @@ class SGD(UpdateRuleSpec):
 class Adam(UpdateRuleSpec):
     """Scales each step by running averages of the gradient and its square."""
 
+    needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
+
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """How slowly the two averages forget."""
     eps: float = Field(1e-8, gt=0)
@@ -112,6 +117,8 @@ class AdamW(Adam):
 
 class Adagrad(OptimizerSpec):
     """Divides each gradient by the root of the sum of its squares so far."""
+
+    needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
 
     lr: float = Field(0.01, ge=0)
     """The learning rate."""
@@ -200,4 +207,5 @@ def pipeline_components() -> dict[str, type[OptimizerSpec]]:
         "lbfgs": LBFGS,
         "muon": Muon,
         "custom": CustomOptimizer,
+        "from_model": FromModel,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -32,12 +33,32 @@ class ParameterGroup(Options):
         return self
 
 
+@dataclass(frozen=True, kw_only=True)
+class OptimizerNeeds:
+    """How an optimizer must be stepped. The defaults describe torch's SGD and Adam."""
+
+    gradient_first: bool = False
+    """It expects a backward pass before `step`, and may never call the closure."""
+    repeats_closure: bool = False
+    """It calls the closure for the gradient at weights of its own choosing, as SAM does."""
+    reads_loss: bool = False
+    """It uses the loss's value, as a line search does."""
+    gradient_graph: bool = False
+    """It differentiates the gradients, so the backward pass needs `create_graph=True`."""
+    applies_decay: bool = True
+    """It applies each group's `weight_decay`. If not, the decay is added to the gradients."""
+
+
 class OptimizerSpec(Spec):
     """Builds a torch optimizer."""
 
     kind: ClassVar[str] = "optimizer"
     decoupled_decay: ClassVar[bool] = False
     """True if decay shrinks the weights directly, as in AdamW. Removes the `regularization` key."""
+    needs: ClassVar[OptimizerNeeds | None] = None
+    """How to step what `build` returns. None: found out from a few steps on small tensors."""
+    from_model: ClassVar[bool] = False
+    """True if the model builds its own optimizer, so that `build` is not called."""
 
     lr: float = Field(0.001, ge=0)
     """The learning rate."""
@@ -53,8 +74,12 @@ class OptimizerSpec(Spec):
         super().__pydantic_init_subclass__(**kwargs)
         if cls.decoupled_decay:
             cls.__pydantic_fields__.pop("regularization", None)
+        # A declaration holds only for the `build` that it was written for.
+        nearest = next(base for base in cls.__mro__ if {"build", "needs"} & set(vars(base)))
+        if "needs" not in vars(nearest):
+            cls.needs = None
 
-    @field_validator("lr", "weight_decay")
+    @field_validator("lr", "weight_decay", check_fields=False)
     @classmethod
     def _refuse_negative(cls, value: float | None) -> float | None:
         # A subclass that gives a field a new default drops its range, but not its validators.
@@ -66,8 +91,8 @@ class OptimizerSpec(Spec):
     def build(self, params: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """`params` is a list of parameter groups, as any torch optimizer takes them.
 
-        Each group carries its `lr`, `weight_decay` and `param_names`. Before training this is
-        also called on small stand-in tensors, to learn how the optimizer uses its closure.
+        Each group carries its `lr`, `weight_decay` and `param_names`. Unless `needs` is declared,
+        this is also called on small stand-in tensors before training.
         """
 
     def search_space(self) -> dict[str, str]:

@@ -8,9 +8,7 @@ from pydantic import ValidationError
 from pipeline.config.overrides import parse_override
 from pipeline.data.randomness import get_random_state, set_random_state
 from pipeline.errors import UserError, suggest
-from pipeline.optim.build import implied_settings
-from pipeline.optim.groups import parameter_groups
-from pipeline.optim.refusals import traits_of
+from pipeline.optim.refusals import SparseOnly
 from pipeline.optim.rule_spec import UpdateRuleSpec
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerSpec
@@ -45,6 +43,11 @@ class Checks(Suite):
         super().__init__(subject)
         # The user's groups name the layers of another model.
         self.spec = cast(OptimizerSpec, subject.spec).model_copy(update={"groups": []})
+        if self.spec.from_model:
+            raise UserError(
+                "optimizer=from_model is no optimizer of its own. Check the module's class with "
+                "`pipeline check optimizer=custom optimizer._target_=module.Class`."
+            )
 
     @checks(
         "builds and takes a step",
@@ -55,12 +58,8 @@ class Checks(Suite):
     def builds(self) -> None:
         try:
             Problem(self.spec).train(2)
-        except UserError as error:
-            if "sparse=True" in str(error):
-                raise Skip(
-                    "it takes only sparse gradients, and these problems are dense"
-                ) from error
-            raise
+        except SparseOnly as error:
+            raise Skip("it takes only sparse gradients, and these problems are dense") from error
 
     @checks(
         "lowers the loss on a convex problem",
@@ -114,9 +113,7 @@ class Checks(Suite):
             try:
                 return Problem(self._changed(groups=groups, weight_decay=0)).train(STEPS)
             except UserError as error:
-                if "parameter groups" in str(error):
-                    raise Skip("it refuses groups") from error
-                raise
+                raise Skip(f"it refuses groups: {error}") from error
 
         start = Problem(self.spec)
         rate, halted = start.optimizer.param_groups[0].get("lr") or 1.0, trained(0)
@@ -149,10 +146,8 @@ class Checks(Suite):
     @checks("leaves parameters with no gradient alone", SKIP_NO_GRADIENT)
     def no_gradient(self) -> None:
         problem = Problem(self._changed(weight_decay=0.1))
-        spec = self.spec.model_copy(update=implied_settings(self.spec, problem.model))
-        traits = traits_of(spec, parameter_groups(spec, problem.model))
         # A line search moves all weights as one vector, along what it has learned of each.
-        if not (traits and traits.reads_loss):
+        if not problem.update.needs.reads_loss:
             problem.train(STEPS)
         problem.model.get_submodule("hidden").forward = lambda inputs: inputs
         self._stays(problem, "A layer that the loss does not use")

@@ -50,13 +50,15 @@ class _Cost:
         problem, passes, steps = Problem(spec, width=WIDTH).train(2), [], []
 
         def closure() -> Any:
-            began, loss = time.perf_counter(), problem.closure()
+            began = time.perf_counter()
+            problem.optimizer.zero_grad()
+            problem.update.backward(loss := problem.loss())
             passes.append(time.perf_counter() - began)
             return loss
 
         for _ in range(TIMED_STEPS):
             began, earlier = time.perf_counter(), len(passes)
-            problem.optimizer.step(closure)
+            problem.update.apply(closure)
             steps.append(time.perf_counter() - began - sum(passes[earlier:]))
         self.seconds, self.passes = statistics.median(steps), len(passes) / TIMED_STEPS
         self.parameters = len(problem.weights())

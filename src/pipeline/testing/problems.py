@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.randomness import seed_everything
-from pipeline.optim.build import build_optimizer, evaluating
+from pipeline.optim.build import build_update, evaluating
 from pipeline.plugin.optimizer import OptimizerSpec
 from pipeline.testing.suite import require
 
@@ -54,26 +54,21 @@ class Problem:
         if shape == "sparse":
             self.inputs = torch.arange(ROWS)
             self.model = nn.Sequential(nn.Embedding(ROWS, FEATURES, sparse=True), self.model)
-        self.optimizer = build_optimizer(spec, self.model.to(dtype))
+        self.update = build_update(spec, self.model.to(dtype))
+        self.optimizer = self.update.optimizer
         self.loss_scale = 1.0
-
-    def closure(self) -> Tensor:
-        self.optimizer.zero_grad()
-        loss = self.loss_scale * self._loss()
-        torch.autograd.backward(loss, create_graph=getattr(self.optimizer, "needs_graph", False))
-        return loss
 
     def train(self, steps: int) -> Self:
         for _ in range(steps):
-            self.optimizer.step(self.closure)  # type: ignore[arg-type]
+            self.update.step(lambda: self.loss_scale * self.loss())
         return self
 
     def score(self) -> float:
         with evaluating(self.optimizer), torch.no_grad():
-            return float(self._loss())
+            return float(self.loss())
 
     def weights(self, layer: str = "") -> Tensor:
         return nn.utils.parameters_to_vector(self.model.get_submodule(layer).parameters()).detach()
 
-    def _loss(self) -> Tensor:
+    def loss(self) -> Tensor:
         return nn.functional.mse_loss(self.model(self.inputs), self.targets)

@@ -6,7 +6,8 @@ from typing import cast
 import torch
 
 from pipeline.errors import UserError
-from pipeline.optim.schedules import after_update
+from pipeline.optim.schedules import after_evaluation, after_update
+from pipeline.plugin.monitor import EvalReport
 from pipeline.plugin.scheduler import SchedulerContext, SchedulerSpec
 from pipeline.testing.problems import through_checkpoint
 from pipeline.testing.suite import Suite, checks, require
@@ -29,9 +30,9 @@ class _Schedule:
             rates.append([float(group["lr"]) for group in self.optimizer.param_groups])
             self.optimizer.step()
             after_update(self.scheduler)
-            is_plateau = isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-            if is_plateau and step % STEPS_IN_EVALUATION == 0:
-                self.scheduler.step(1.0)  # type: ignore[union-attr,arg-type]
+            if step % STEPS_IN_EVALUATION == 0:
+                report = EvalReport("validation", step, 0, {"loss": 1.0})
+                after_evaluation(self.scheduler, report, "validation/loss")
         return rates
 
 

@@ -1,0 +1,44 @@
+"""`optimizer=from_model`: the optimizer that a LightningModule builds for itself."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import model_validator
+
+from pipeline.errors import UserError
+from pipeline.plugin.optimizer import OptimizerSpec, ParameterGroup
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+
+class FromModel(OptimizerSpec):
+    """The LightningModule's own `configure_optimizers`. The default for a module that has one."""
+
+    from_model: ClassVar[bool] = True
+
+    # The module decides all of these, so they are not config keys.
+    lr: ClassVar[None] = None  # type: ignore[assignment,misc]
+    weight_decay: ClassVar[None] = None  # type: ignore[assignment,misc]
+    regularization: ClassVar[None] = None  # type: ignore[assignment,misc]
+    groups: ClassVar[list[ParameterGroup]] = []  # type: ignore[misc]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_keys(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (keys := [key for key in values if key != "name"]):
+            raise ValueError(
+                f"from_model has no '{keys[0]}', since the module sets up its own optimizer. "
+                "Pass the value to the module, or choose another, such as optimizer=adamw"
+            )
+        return values
+
+    def build(self, params: list[dict[str, Any]]) -> Optimizer:
+        raise UserError(
+            "optimizer=from_model needs a LightningModule with its own `configure_optimizers`, "
+            "under trainer=lightning. Choose an optimizer, such as optimizer=adamw."
+        )
+
+    def search_space(self) -> dict[str, str]:
+        return {}
