@@ -1,54 +1,81 @@
 import math
+import subprocess
+import sys
+from xml.etree import ElementTree
 
-import numpy as np
+import matplotlib
 import pytest
+import torch
 
-from pipeline.report.chart import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, Axis, Chart, Dot, Line, draw
+from pipeline.charts.draw import MAX_POINTS, as_svg, drawn, save_chart
+from pipeline.charts.kinds import Chart, Dot, Heatmap, Line
+from pipeline.evaluation.plots import Residuals
 
 
-def pixels(text):
-    return [tuple(map(float, pair.split(","))) for pair in text.split()]
-
-
-def test_each_tick_stands_where_its_label_says():
-    random = np.random.default_rng(0)
-    for _ in range(500):
-        middle = random.choice([-1, 0, 1, 1]) * 10 ** random.uniform(-12, 12)
-        values = middle + abs(middle or 1) * 10 ** random.uniform(-10, 8) * random.random(2)
-        axis = Axis.fit(values.tolist(), 0, 400, may_log=True)
-        ticks = axis.ticks()
-        assert 2 <= len(ticks) <= 8
-        for pixel, label in ticks:
-            assert axis.pixel(float(label.replace(",", ""))) == pytest.approx(pixel, abs=0.2)
+def texts(chart, tag="text"):
+    return [element.text for element in ElementTree.fromstring(as_svg(chart)).iter(tag)]
 
 
 @pytest.mark.parametrize(
     "heights",
-    [[], [0.0], [3.0, 3.0], [math.nan, math.inf], [1e-320, 1.0], [-1e299, 1e299], [0, 5e-324]],
+    [[], [0.0], [3.0, 3.0], [math.nan, math.inf], [1e-320, 1], [-1e299, 1e299], [1, 2, 1e199]],
 )
 @pytest.mark.parametrize("of_many_runs", [False, True])
 def test_any_numbers_stay_in_the_frame(heights, of_many_runs):
-    line = Line("a", list(enumerate(heights)))
-    drawing = draw(Chart("", "", [line], of_many_runs=of_many_runs))
-    assert drawing.y_ticks
-    assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in pixels(drawing.lines[0][1]))
+    chart = Chart("", "", [Line("a", list(enumerate(heights)))], of_many_runs=of_many_runs)
+    assert texts(chart)
+    with drawn(chart) as (axes, _):
+        low, high = axes.get_ylim()
+        assert all(low <= y <= high for y in axes.lines[0].get_ydata())
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_ends():
-    long, ends = [(n, n) for n in range(100_000)], [(0, 0), (99_999, 99_999)]
-    drawing = draw(Chart("", "", [Line("long", long), Line("ends", ends)]))
-    thinned, expected = (pixels(course) for _, course, _ in drawing.lines)
-    assert (len(thinned), [thinned[0], thinned[-1]]) == (MAX_POINTS, expected)
+    with drawn(Chart("", "", [Line("long", [(n, n) for n in range(100_000)])])) as (axes, _):
+        thinned = axes.lines[0].get_ydata()
+    assert (len(thinned), thinned[0], thinned[-1]) == (MAX_POINTS, 0, 99_999)
 
 
-def test_one_poor_accuracy_does_not_make_the_scale_logarithmic():
-    dots = [Dot("", x, y) for x, y in enumerate([0.03, 0.8, 0.9, 1.0])]
-    heights = [y for _, _, y in draw(Chart("", "", dots=dots)).dots]
-    assert heights[1] - heights[2] == pytest.approx(heights[2] - heights[3], abs=0.2)
+@pytest.mark.parametrize(
+    ("heights", "scale"), [([0.03, 0.8, 0.9, 1.0], "linear"), ([0.03, 0.04, 0.05, 1.0], "log")]
+)
+def test_the_scale_is_logarithmic_only_if_most_values_are_low(heights, scale):
+    chart = Chart("", "", dots=[Dot("", x, y) for x, y in enumerate(heights)])
+    with drawn(chart) as (axes, _):
+        assert axes.get_yscale() == scale
+    assert not any("$" in text for text in texts(chart))
 
 
 def test_a_run_that_blew_up_is_marked_and_flattens_nothing():
-    dots = [Dot("", x, y) for x, y in enumerate([0.2, 0.3, 0.5, 1e12])]
-    drawing = draw(Chart("", "", dots=dots, of_many_runs=True))
-    assert drawing.dots[0][2] - drawing.dots[2][2] > 200
-    assert drawing.beyond == [drawing.dots[3][1:]]
+    dots = [Dot(str(y), x, y) for x, y in enumerate([0.2, 0.3, 0.5, 1e12, None])]
+    chart = Chart("", "", dots=dots, of_many_runs=True)
+    with drawn(chart) as (axes, _):
+        assert 0.15 < axes.get_ylim()[0] < axes.get_ylim()[1] < 0.55
+        assert axes.lines[-1].get_xydata().tolist() == [[3, 0.5]]
+    assert "off the scale" in texts(chart)
+    assert texts(chart, "title") == [dot.label for dot in dots]
+
+
+def test_labels_stay_text_and_the_users_settings_stay_theirs(tmp_path):
+    labels = [r"$\nope_^$", "_hidden", "<b>&", "日本\0語"]
+    lines = [Line(label, [(0, n)], n) for n, label in enumerate(labels)]
+    with matplotlib.rc_context({"text.usetex": True}):
+        before = dict(matplotlib.rcParams.copy())
+        assert {*labels[:3], "日本 語"} <= set(texts(Chart("", labels[0], lines)))
+        save_chart(Heatmap(labels[0], "", "", labels, [[1] * 4] * 4), tmp_path / "a.pdf")
+        assert dict(matplotlib.rcParams.copy()) == before
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_plot_never_raises(tmp_path, capsys):
+    residuals = Residuals(None)
+    values = torch.tensor([1, 1e155, 1e308, math.inf, math.nan], dtype=torch.float64)
+    residuals.update(values, -values, None)
+    residuals.save(tmp_path / "a.png", "test")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    residuals.save(tmp_path / "a.png/b.png", "test")
+    assert "could not draw b.png" in capsys.readouterr().err
+
+
+def test_matplotlib_is_imported_only_to_draw():
+    code = "import sys, pipeline.report.run; sys.exit('matplotlib' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

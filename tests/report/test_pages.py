@@ -1,4 +1,5 @@
 import math
+import re
 from contextlib import closing
 from html.parser import HTMLParser
 
@@ -10,14 +11,15 @@ from pipeline.record.journal import Journal
 from pipeline.record.result import Result
 from pipeline.sweep.summary import Rank, Summary, Trial, write_summary
 
-LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}}"
+LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
 
 
 class Document(HTMLParser):
     def __init__(self, file):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(file.read_text(encoding="utf-8"))
+        self.html = file.read_text(encoding="utf-8")
+        self.feed(self.html)
         # Nothing may run, and nothing may be fetched.
         for tag, attributes in self.tags:
             assert tag not in ("script", "link", "iframe", "a")
@@ -32,7 +34,11 @@ class Document(HTMLParser):
         self.texts += [text.strip()] * bool(text.strip())
 
     def count(self, name):
-        return sum(tag == name for tag, _ in self.tags)
+        return sum(name in (tag, attributes.get("class")) for tag, attributes in self.tags)
+
+    def markers(self, kind):
+        groups = re.findall(f'(?s)<g class="{kind}">.*?</g>', self.html)
+        return sum(group.count("<use") for group in groups)
 
 
 def write_run(path, losses=(2.0, 1.0, 0.5), **fields):
@@ -55,7 +61,7 @@ def test_a_run(cli, project):
     assert cli("report", "latest").out == "runs/a/report.html\n"
     page = Document(folder.path / "report.html")
     assert {LABEL, "finished", "180", "0.1234", "export/final/model.onnx"} <= set(page.texts)
-    assert (page.count("polyline"), page.count("img")) == (3, 1)
+    assert (page.count("line"), page.count("img")) == (3, 1)
 
 
 @pytest.mark.parametrize("losses", [(), (1.0, math.inf, math.nan)])
@@ -95,7 +101,7 @@ def test_a_sweep(cli, project):
     assert page.texts.index("0.2500 ± 0.0125") < page.texts.index("0.5000")
     assert {LABEL, f"Cause {LABEL}", f"train {LABEL}", "1 of 2"} <= set(page.texts)
     assert {"validation/loss by optimizer.lr", "validation/loss by tag"} <= set(page.texts)
-    assert (page.count("polyline"), page.count("circle"), page.count("path")) == (8, 6, 2)
+    assert (page.count("line"), page.markers("dots"), page.markers("crosses")) == (8, 6, 2)
 
 
 def test_a_sweep_with_nothing_finished(cli, project):

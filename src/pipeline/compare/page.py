@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipeline.charts.kinds import Chart, Dot, Line
 from pipeline.compare import tables
 from pipeline.compare.record import Comparison, Experiment, Run
 from pipeline.console import format_value
 from pipeline.errors import UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.report.chart import Chart, Dot, Line
 from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text
 
 METHOD = (

@@ -111,9 +111,7 @@ def _score(standing: Standing) -> str:
 def _difference(gap: Interval | None, reach: float) -> Cell:
     if gap is None:
         return Cell("judged by rank")
-    return Cell(
-        _plus_minus(gap, "+"), interval=(gap.low / reach, gap.mean / reach, gap.high / reach)
-    )
+    return Cell(_plus_minus(gap, "+"), interval=(gap.low / reach, gap.high / reach))
 
 
 def _plus_minus(interval: Interval, sign: str = "") -> str:

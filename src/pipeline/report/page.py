@@ -1,14 +1,14 @@
-"""A page as plain data. Only the template writes markup, so whatever users named stays text."""
+"""A page as plain data. The template escapes it, so whatever users named stays text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pipeline.charts.kinds import Chart
 from pipeline.console import format_value, short_path
 from pipeline.errors import UserError
 from pipeline.record.files import without_credentials, write_text
-from pipeline.report.chart import Chart, draw
 
 REPORT_FILE = "report.html"
 Tone = Literal["", "good", "bad", "plain", "warning"]
@@ -21,8 +21,8 @@ class Cell:
     """Shows the text as a badge."""
     colour: int | None = None
     """Puts a series' colour before the text."""
-    interval: tuple[float, float, float] | None = None
-    """Draws the low end, the estimate and the high end, each from -1 to 1, around a zero line."""
+    interval: tuple[float, float] | None = None
+    """Shows a bar between two ends, each from -1 to 1, around a zero line."""
 
     def __str__(self) -> str:
         return self.text
@@ -78,6 +78,8 @@ def status_cell(status: str) -> Cell:
 def write_page(page: Page, file: Path) -> None:
     import jinja2
 
+    from pipeline.charts.draw import as_svg, colour_of
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pipeline.report"),
         autoescape=True,
@@ -85,7 +87,8 @@ def write_page(page: Page, file: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"draw": draw, "cell": _as_cell, "kind": lambda x: type(x).__name__}
+    environment.filters |= {"as_svg": as_svg, "colour": colour_of, "cell": _as_cell}
+    environment.filters["kind"] = lambda block: type(block).__name__
     html = environment.get_template("page.html").render(page=page)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

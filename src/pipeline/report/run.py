@@ -4,11 +4,11 @@ import base64
 import shlex
 from datetime import datetime
 
+from pipeline.charts.kinds import Chart, Line
 from pipeline.config.settings import flatten
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
 from pipeline.record.result import Result
-from pipeline.report.chart import Chart, Line
 from pipeline.report.page import Block, Charts, Page, Picture, Section, Table, Text, status_cell
 
 MAX_CHARTS = 24

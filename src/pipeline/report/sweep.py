@@ -3,10 +3,10 @@
 from collections import Counter
 from pathlib import Path
 
+from pipeline.charts.kinds import Chart, Dot, Line
 from pipeline.console import format_value
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.report.chart import Chart, Dot, Line
 from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text, status_cell
 from pipeline.report.run import when
 from pipeline.sweep.summary import Summary, Trial, read_summary
