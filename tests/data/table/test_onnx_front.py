@@ -69,9 +69,23 @@ def test_the_front_equals_the_encoder_on_raw_values(tmp_path, seed, numeric):
             np.testing.assert_allclose(inputs, encode(schema, table), atol=1e-5)
 
 
-def test_a_date_in_another_form_is_refused_by_name(tmp_path):
+IMPOSSIBLE = ("2020-13-45", "2021-02-29", "1900-02-29", "2020-04-31", "2020-01-01T25:00")
+
+
+def test_a_date_in_another_form_or_not_in_the_calendar_is_refused_by_name(tmp_path):
     draw = random.Random(0)
     _, model = front(tmp_path, draw)
-    table = pa.Table.from_pylist([rows(draw, 1)[0] | {"when": "31/01/2024"}])
-    with pytest.raises(Exception, match="when must be an ISO 8601 date"):
-        model(raw_feeds(table))
+    for when in ("31/01/2024", *IMPOSSIBLE):
+        table = pa.Table.from_pylist([rows(draw, 1)[0] | {"when": when}])
+        with pytest.raises(Exception, match="when must be an ISO 8601 date"):
+            model(raw_feeds(table))
+
+
+def test_both_know_the_same_days_where_an_impossible_one_is_a_gap(tmp_path):
+    draw = random.Random(0)
+    schema, model = front(tmp_path, draw, columns={"when": "date"})
+    years = (1900, 2000, 2023, 2024)
+    days = [f"{y}-{m:02}-{d:02}" for y in years for m in range(14) for d in (0, 1, *range(28, 33))]
+    table = pa.Table.from_pylist([rows(draw, 1)[0] | {"when": day} for day in [*days, *IMPOSSIBLE]])
+    (inputs,) = model(raw_feeds(table)).values()
+    np.testing.assert_allclose(inputs, encode(schema, table), atol=1e-5)

@@ -162,6 +162,20 @@ def test_numbers_as_people_write_them(tmp_path, cells, values):
     np.testing.assert_array_equal(read_column(column_file(tmp_path, cells)), values)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("{0:%b} {0.day} {0:%Y}", "{0:%B %d %Y}", "{0:%b. %d, %Y}", "{0:%b-%d-%Y}"),
+        *("{0:%B} {0.day}th, {0:%Y}", "{0:%a, %b %d, %Y}", "{0:%b %d %Y  12:00AM}", "{0:%B %Y}"),
+    ],
+)
+def test_dates_with_the_month_first(tmp_path, form):
+    days = [dt.datetime(2015, month, 1 if form == "{0:%B %Y}" else 9) for month in range(1, 13)]
+    cells = [form.format(day).replace("Sep ", "Sept ") for day in days]
+    assert read_column(column_file(tmp_path, cells)) == days
+    assert read_column(column_file(tmp_path, [cell.upper() for cell in cells])) == days
+
+
 def test_an_ambiguous_number_needs_the_option(tmp_path):
     path = column_file(tmp_path, ["1.234", "2.500", "17", "30"])
     with pytest.raises(UserError, match=r"data row 1: column 'x' holds '1\.234'.*data\.decimal"):
@@ -216,7 +230,14 @@ def test_marks_can_be_added_and_taken_away(tmp_path):
         ("t.parquet", b"x,label\n", "Cannot read"),
         ("t.zip", b"x,label\n", "not a zip file"),
         ("t.xlsx", b"PK", "Save it as CSV"),
-        ("t.json", b'[{"x": 1, "label": 2}]', "line 1: this is not one JSON object"),
+        ("t.jsonl", b'{"x": 1, "label": 2},', "line 1: this is not one JSON object"),
+        ("t.json", b'\n[{"x": 1, "label": 2},\n]', "line 3: Expecting value"),
+        ("t.json", b"[[1, 2]]", "items that are not objects"),
+        ("t.json", b'{"x": {"0": 1}, "label": {"0": 2}}', 'orient="records"'),
+        ("t.json", b'{"data": [{"x": 1, "label": 2}]}', "holds one JSON object"),
+        ("t.ARFF.gz", b"", "is an ARFF file, a format that is not read"),
+        ("t.dta", b"", "is a Stata file"),
+        ("t.csv", b"x,label\n1,a\n" + b"1" * 131_073 + b",b,\n", "limit of 131,072 characters"),
         ("t.csv", b"c," * formats.MAX_COLUMNS + b"label\n", "the limit is 10,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -231,8 +252,9 @@ def test_a_wrong_path_is_explained(tmp_path):
     write(tmp_path / "people.csv", people())
     with pytest.raises(UserError, match=r"Did you mean '.*people\.csv'"):
         load(tmp_path / "poeple.csv")
+    (tmp_path / "empty").mkdir()
     with pytest.raises(UserError, match="is a folder"):
-        load(tmp_path)
+        load(tmp_path / "empty")
 
 
 @pytest.mark.parametrize("seed", range(10))

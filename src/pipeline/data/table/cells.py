@@ -16,8 +16,11 @@ from pipeline.data.table.columns import Column, Notation, kind_override, list_ov
 from pipeline.errors import UserError
 
 Floats = NDArray[np.float64]
+SECONDS = "seconds"
 SECONDS_IN_A_DAY = 86_400
 ISO_DATE = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?"
+# What strptime has no code for: the end of 1st, and of Sept.
+NOT_IN_STRPTIME = r"(?i)(\d)(?:st|nd|rd|th)\b|\b(sep)t\b"
 # A gap among numbers or dates, though a real value among categories.
 NO_NUMBER = r"(?i)^([-.\x{2013}\x{2014}]+|n\.?a\.?|n/a|[+-]?(nan|inf|infinity)|#[a-z/0]+[!?])$"
 POINT_NUMBER = r"^[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
@@ -86,6 +89,8 @@ def read_values(cells: pa.ChunkedArray, column: Column, notation: Notation) -> F
     """Numbers, or dates as days since 1970 in UTC. NaN stands for a missing value."""
     if column.kind == "date" and is_date(cells.type):
         return _days(cells)
+    if column.unit == SECONDS and pa.types.is_duration(cells.type):
+        return np.asarray(np.asarray(cells) / np.timedelta64(1, "s"))
     if column.kind == "number" and (numbers := plain_numbers(cells, notation)) is not None:
         return numbers
     distinct = Distinct.of(cells, notation.missing)
@@ -174,6 +179,7 @@ def parse_dates(text: pa.Array, *formats: str | None) -> Floats:
     import pandas as pd
 
     days = np.full(len(text), np.nan)
+    text = pc.replace_substring_regex(text, NOT_IN_STRPTIME, r"\1\2")
     for form in dict.fromkeys(filter(None, (*formats, "ISO8601"))):
         wanted = np.isnan(days) & matches(text, f"^{ISO_DATE}$" if form == "ISO8601" else ".")
         dates = pd.to_datetime(

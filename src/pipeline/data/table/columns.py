@@ -35,6 +35,11 @@ class Notation(Stored):
     """The date format that the user gave. It is tried before a column's own."""
     delimiter: str | None = None
     encoding: str = "utf-8"
+    sheet: str | None = None
+    names: tuple[str, ...] = ()
+    """The columns of a file that has no header."""
+    targets: tuple[str, ...] = ()
+    """Those of `names` that a file to predict on may lack."""
 
 
 class Column(Stored):

@@ -1,4 +1,4 @@
-"""The file formats, each read in chunks of Arrow columns. The cells of a text file stay text."""
+"""What all table files share, and the JSON and Parquet formats. Text cells stay text."""
 
 import csv
 import io
@@ -14,22 +14,22 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet
 
 from pipeline.data.table.cells import BadCell
 from pipeline.data.table.columns import Notation
 from pipeline.data.table.encode import find_columns, name_key
-from pipeline.data.table.layout import DELIMITERS, find_decimal, find_layout
+from pipeline.data.table.layout import Header, Request
 from pipeline.errors import UserError
 
 MAX_COLUMNS = 10_000
 CHUNK_CELLS = 2**18
-HEAD_CHARACTERS = 2**20
 JSON_KEY_ROWS = 10_000
-# Real text may have a line or two that look like rows, but hardly this much.
-SWALLOWED_DELIMITERS = 12
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_JSON_FORMS = (
+    "Save the rows as an array of objects, or as one object on each line. "
+    'In pandas, that is to_json(orient="records").'
+)
 
 
 class TableFile(ABC):
@@ -46,6 +46,14 @@ class TableFile(ABC):
         names = (unicodedata.normalize("NFC", name).strip() for name in self.raw_names)
         return [self._spellings.get(name, name) for name in names]
 
+    @property
+    def types(self) -> list[pa.DataType]:
+        return [pa.string()] * len(self.raw_names)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path]
+
     def accept_spellings(self, typed: Iterable[str | None]) -> None:
         """Lets `income` mean the column `Income`, where no other column comes as near."""
         by_key: dict[str, list[str]] = {}
@@ -60,9 +68,7 @@ class TableFile(ABC):
         return max(1024, CHUNK_CELLS // len(self.raw_names))
 
     @abstractmethod
-    def read_header(
-        self, expected: Sequence[str], skip_rows: int | None, like_training: bool
-    ) -> None:
+    def read_header(self, request: Request) -> None:
         """Sets `raw_names`, and what the file shows of its notation."""
 
     @abstractmethod
@@ -88,7 +94,7 @@ class TableFile(ABC):
         try:
             yield
         except BadCell as error:
-            raise UserError(f"'{self.path}'{self._row_of(error)}: {error}") from error
+            raise UserError(f"{self.place_of(error) or repr(str(self.path))}: {error}") from error
         except (UnicodeError, pa.ArrowException, csv.Error, zipfile.BadZipFile, OSError) as error:
             raise UserError(f"Cannot read '{self.path}': {self._cause(error)}") from error
 
@@ -103,14 +109,19 @@ class TableFile(ABC):
             return f"a quote is never closed, or a cell is over the limit of {limit:,} characters."
         return f"{str(error).splitlines()[0].rstrip('.')}."
 
-    def _row_of(self, error: BadCell) -> str:
+    def place_of(self, error: BadCell) -> str | None:
         passed = 0
         for rows in self.chunks([error.column]):
             text = pc.utf8_trim_whitespace(rows.column(0).cast(pa.string()))
             if (index := pc.index(text, error.cell).as_py()) >= 0:
-                return f", data row {passed + index + 1}"
+                return f"'{self.path}', data row {passed + index + 1}"
             passed += len(rows)
-        return ""
+        return None
+
+    def _set_header(self, header: Header) -> None:
+        if header.problem:
+            raise UserError(f"'{self.path}' {header.problem}")
+        self._set_names(header.names)
 
     def _set_names(self, names: Iterable[str]) -> None:
         self.raw_names = list(names)
@@ -141,104 +152,18 @@ class TableFile(ABC):
             yield pa.table(columns, names=[""] * len(columns))
 
 
-class DelimitedFile(TableFile):
-    def read_header(
-        self, expected: Sequence[str], skip_rows: int | None, like_training: bool
-    ) -> None:
-        with self._text() as text:
-            lines = text.readlines(HEAD_CHARACTERS)
-        given = self.notation.delimiter or ""
-        delimiters = given + DELIMITERS if like_training or not given else given
-        self.layout = find_layout(lines, expected, delimiters, skip_rows)
-        self._set_names(self.layout.names)
-        delimiter, decimal = self.layout.delimiter, self.notation.decimal
-        if like_training or not decimal:
-            first = next(self.pieces(list(range(len(self.raw_names)))), None)
-            inherited = decimal if delimiter == given else None
-            # Where semicolons divide the cells, 1.234 is as likely to be a whole number.
-            decimal = find_decimal(first) if first else None
-            decimal = decimal or inherited or ("unclear" if delimiter == ";" else None)
-        self.notation = self.notation.model_copy(
-            update={"decimal": decimal, "delimiter": delimiter}
-        )
+class JsonFile(TableFile):
+    """JSON Lines, or an array of records.
 
-    def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
-        """Arrow reads regular rows. The csv module is slower, but takes or explains the rest."""
-        done = 0
-        if self.notation.encoding == "utf-8" and not self.layout.spaced_quotes:
-            with suppress(pa.ArrowInvalid):
-                for batch in self._regular_rows(positions):
-                    self._check_quotes(batch)
-                    done += len(batch)
-                    yield pa.table(batch)
-                return
-        rest = itertools.islice(self._rows(), done, None)
-        for piece in self._from_cells([row[position] for position in positions] for row in rest):
-            self._check_quotes(piece.to_batches()[0])
-            yield piece
+    Arrow's own reader refuses arrays, and a key whose values change type, as 1.5 and "n/a" do.
+    """
 
-    def _check_quotes(self, rows: pa.RecordBatch) -> None:
-        """Both readers let a stray quote take the rows below it into one cell."""
-        gaps = len(self.raw_names) - 1
-        for cells in rows.columns:
-            if gaps and b"\n" in cells.buffers()[2].to_pybytes():
-                for cell in cells.filter(pc.match_substring(cells, "\n")).to_pylist():
-                    first, *below = cell.split("\n")
-                    counts = {line.count(self.layout.delimiter) for line in below[:-1]}
-                    if counts == {gaps} and gaps * (len(below) - 1) >= SWALLOWED_DELIMITERS:
-                        raise UserError(
-                            f"'{self.path}': the quote before {first.strip()[:60]!r} is not closed "
-                            "on its line, and takes in the rows below. Close or remove it."
-                        )
-
-    def _regular_rows(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
-        names = [str(position) for position in range(len(self.raw_names))]
-        reading = pyarrow.csv.ReadOptions(
-            skip_rows=self.layout.lines_before_data, column_names=names, use_threads=False
-        )
-        parsing = pyarrow.csv.ParseOptions(
-            delimiter=self.layout.delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=len(names) > 1,
-        )
-        converting = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()),
-            include_columns=[names[position] for position in positions],
-            # As nulls, the marks leave a number column quick to read. "None" may be a label.
-            null_values=[mark for mark in self.notation.missing if mark != "None"],
-            strings_can_be_null=True,
-        )
-        with pyarrow.csv.open_csv(self._bytes(), reading, parsing, converting) as batches:
-            yield from batches
-
-    def _rows(self) -> Iterator[list[str]]:
-        width, above = len(self.raw_names), self.layout.lines_before_data
-        with self._text() as text:
-            lines = itertools.islice(text, above, None)
-            rows = csv.reader(lines, delimiter=self.layout.delimiter, skipinitialspace=True)
-            for row in rows:
-                if len(row) >= width and not "".join(row[width:]).strip():
-                    yield row[:width]
-                elif "".join(row).strip():
-                    raise UserError(
-                        f"'{self.path}', line {above + rows.line_num}: the row has {len(row)} "
-                        f"cells, but the header on line {above} has {width}. Correct the row, and "
-                        f"quote cells that hold {self.layout.delimiter!r}. If the header or the "
-                        "delimiter was mistaken, set data.skip_rows or data.delimiter."
-                    )
-                elif width == 1:
-                    yield [""]
-
-
-class JsonLinesFile(TableFile):
-    """Arrow's own reader refuses a key whose values change type, as 1.5 and "n/a" do."""
-
-    def read_header(
-        self, expected: Sequence[str], skip_rows: int | None, like_training: bool
-    ) -> None:
-        records = itertools.islice(self._records(), JSON_KEY_ROWS)
+    def read_header(self, request: Request) -> None:
+        records = list(itertools.islice(self._records(), JSON_KEY_ROWS))
+        if len(records) == 1 and _holds_a_table(records[0], request):
+            raise UserError(f"'{self.path}' holds one JSON object. {_JSON_FORMS}")
         self._set_names(dict.fromkeys(key for record in records for key in record))
-        if like_training:
+        if request.like_training:
             self.notation = self.notation.model_copy(update={"decimal": None})
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
@@ -251,8 +176,13 @@ class JsonLinesFile(TableFile):
 
     def _records(self) -> Iterator[dict[str, Any]]:
         decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+        is_first = True
         with self._text() as text:
             for number, line in enumerate(text, start=1):
+                if is_first and line.lstrip().startswith("["):
+                    yield from self._array(decoder, "\n" * (number - 1) + line + text.read())
+                    return
+                is_first = is_first and not line.strip()
                 record = None
                 with suppress(json.JSONDecodeError):
                     record = decoder.decode(line)
@@ -260,28 +190,52 @@ class JsonLinesFile(TableFile):
                     yield record
                 elif line.strip():
                     raise UserError(
-                        f"'{self.path}', line {number}: this is not one JSON object. JSON Lines "
-                        "has an object on each line, with no comma after it and no brackets around."
+                        f"'{self.path}', line {number}: this is not one JSON object. {_JSON_FORMS}"
                     )
+
+    def _array(self, decoder: json.JSONDecoder, text: str) -> list[dict[str, Any]]:
+        try:
+            records: list[dict[str, Any]] = decoder.decode(text)
+        except json.JSONDecodeError as error:
+            place = f"'{self.path}', line {error.lineno}"
+            raise UserError(f"{place}: {error.msg}. {_JSON_FORMS}") from error
+        if not all(isinstance(record, dict) for record in records):
+            raise UserError(f"'{self.path}' has items that are not objects. {_JSON_FORMS}")
+        return records
+
+
+def _holds_a_table(record: dict[str, Any], request: Request) -> bool:
+    """As in {"data": [...]}, and in what pandas writes by default."""
+    values = [record[name] for name in request.expected if name in record] or record.values()
+    return any(isinstance(value, dict | list) for value in values)
 
 
 class ParquetFile(TableFile):
-    def read_header(
-        self, expected: Sequence[str], skip_rows: int | None, like_training: bool
-    ) -> None:
+    def read_header(self, request: Request) -> None:
         self._set_names(pyarrow.parquet.read_schema(self.path).names)
+
+    @property
+    def types(self) -> list[pa.DataType]:
+        return [_plain_type(kind) for kind in pyarrow.parquet.read_schema(self.path).types]
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         names = [self.raw_names[position] for position in positions]
         # Without these settings Arrow holds whole row groups, or the whole file, in memory.
         with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**16) as file:
             for batch in file.iter_batches(self.chunk_rows, columns=names):
-                yield pa.table([_plain(batch[name]) for name in names], names=names)
+                yield pa.table([plain_cells(batch[name]) for name in names], names=names)
 
 
-def _plain(cells: pa.Array) -> pa.Array:
+def plain_cells(cells: pa.Array) -> pa.Array:
+    return cells.cast(_plain_type(cells.type))
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
     """Arrow's compute functions do not take its newer types."""
-    if isinstance(cells, pa.ExtensionArray):
-        cells = cells.storage
-    views = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
-    return cells.cast(views[cells.type]) if cells.type in views else cells
+    kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+    newer = {
+        pa.string_view(): pa.string(),
+        pa.binary_view(): pa.binary(),
+        pa.float16(): pa.float32(),
+    }
+    return newer.get(kind, kind)

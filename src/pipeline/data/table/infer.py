@@ -15,17 +15,33 @@ DATE_FORMATS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y"),
     *("%d.%m.%y", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y"),
     *("%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y%m%d"),
+    *(
+        form.replace("%b", month)
+        for month in ("%b", "%B")
+        for form in (
+            *("%b %d %Y", "%b. %d, %Y", "%b. %d %Y", "%b %d,%Y", "%b-%d-%Y", "%b/%d/%Y"),
+            *("%b %d %y", "%b %d, %y", "%b-%d-%y", "%b %Y", "%b, %Y", "%b-%Y"),
+            *("%a %b %d %Y", "%a, %b %d, %Y", "%A, %b %d, %Y"),
+        )
+    ),
 )
 TIME_FORMATS = {
     r"\d:\d\d:\d\d [AP]M$": " %I:%M:%S %p",
     r"\d:\d\d [AP]M$": " %I:%M %p",
+    r"\d:\d\d[AP]M$": " %I:%M%p",
     r"\d:\d\d:\d\d UTC$": " %H:%M:%S UTC",
     r"\d:\d\d:\d\d$": " %H:%M:%S",
     r"\d:\d\d$": " %H:%M",
 }
+_MONTH_FIRST = (
+    r"(?i:((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may"
+    r"|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
+    r"[-/.,\s]+(\d\d?(st|nd|rd|th)?[-/,\s]+(\d\d)?|\d\d)\d\d)"
+)
 LOOKS_LIKE_A_DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
-    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4})([T ]\d\d?:.*)?$"
+    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
+    rf"|{_MONTH_FIRST})([T ]+\d\d?:.*)?$"
 )
 ANY_NUMBER = f"{reading.POINT_NUMBER}|{reading.COMMA_NUMBER}"
 # Up to this many different numbers may be sizes or grades, and more are amounts.
@@ -49,6 +65,8 @@ def infer_number(
 ) -> Column | None:
     if chosen not in (None, "number") or (not chosen and pa.types.is_boolean(cells.type)):
         return None
+    if pa.types.is_duration(cells.type):  # Whose own unit differs from one frame to the next.
+        return Column(name=name, kind="number", unit=reading.SECONDS)
     if reading.plain_numbers(cells, notation) is not None:
         return Column(name=name, kind="number", lenient=bool(chosen))
     text, counts = _filled_cells(cells, notation)

@@ -54,7 +54,7 @@ class LabelledRows:
         self._check_count()
 
     def _head(self) -> tuple[pa.Table, bool]:
-        large = self.file.path.stat().st_size > MEMORY_FILE_BYTES
+        large = sum(path.stat().st_size for path in self.file.paths) > MEMORY_FILE_BYTES
         held, cells = [], 0
         for chunk in self.file.chunks(self.names):
             held.append(chunk)

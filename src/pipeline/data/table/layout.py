@@ -1,75 +1,178 @@
-"""Works out the delimiter, the header and the decimal mark from the start of a text file."""
+"""Finds the header, the delimiter and the decimal mark from a table's first rows."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.data.table.cells import COMMA_NUMBER, POINT_NUMBER, bare_numbers, matches
+from pipeline.data.table.columns import Notation
 from pipeline.data.table.encode import name_key
+from pipeline.errors import suggest
 
-DELIMITERS = ",;\t|"
+SPACES = " "
+"""As a delimiter, any run of spaces and tabs."""
+DELIMITERS = f",;\t|{SPACES}"
 HEADER_SEARCH_ROWS = 100
+_NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,]*\d[-\d.,:/ ]*([eE][-+]?\d+)?")
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller knows of a file before it is opened."""
+
+    expected: Sequence[str]
+    """Names that the header should hold, which tells it from a title."""
+    skip_rows: int | None = None
+    like_training: bool = False
+    """The notation is the training file's, and gives way to what this file shows."""
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    rows_before_data: int
+    hits: int
+    """How many of the expected names it has."""
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
-    names: list[str]
-    lines_before_data: int
-    spaced_quotes: bool
-    """Whether a space stands between a delimiter and a quote, as in `1, "a, b"`."""
+    header: Header
+    lines_before_data: int = 0
+    width: int = 0
+    """The usual number of cells in a row."""
+    regular_rows: int = 0
+    rows: int = 0
+
+
+def find_header(rows: Rows, request: Request, notation: Notation) -> Header:
+    """`rows` are the first that are not blank."""
+    expected = {name_key(name) for name in request.expected}
+    known = expected | {name_key(name) for name in notation.names}
+    keys = [{name_key(cell) for cell in row} for row in rows]
+    filled = [sum(map(bool, row)) for row in rows]
+    at = 0
+    if request.skip_rows is None:
+        most = max(filled)
+        at = max(range(len(rows)), key=lambda i: (2 * filled[i] >= most, len(known & keys[i])))
+    names, below, hits = rows[at], rows[at + 1 :], len(expected & keys[at])
+    if notation.names:
+        is_header = 2 * len(known & keys[at]) > filled[at] or hits == len(expected) > 1
+        if not is_header:
+            return _given_names(rows, request, notation)
+    if below and all(len(row) == len(names) + 1 and not row[-1] for row in below):
+        names = [*names, ""]
+    elif below and len(names) == _usual_width(rows)[0] + 1 and not names[-1]:
+        names = names[:-1]
+    if request.skip_rows is None or not hits:
+        return Header(names, at + 1, hits, _missing_header(rows, at, request))
+    return Header(names, at + 1, hits)
+
+
+def _given_names(rows: Rows, request: Request, notation: Notation) -> Header:
+    width, _ = _usual_width(rows)
+    titles = next(index for index, row in enumerate(rows) if len(row) > 1 or width == 1)
+    choices = [list(notation.names)]
+    if request.like_training:
+        choices.append([name for name in notation.names if name not in notation.targets])
+    for names in choices:
+        if width >= len(names) and not any("".join(row[len(names) :]).strip() for row in rows[:5]):
+            return Header(names + [""] * (width - len(names)), titles, len(request.expected))
+    problem = f"has {width} columns, but data.names has {len(notation.names)}."
+    return Header(choices[0], titles, 0, problem)
+
+
+def _missing_header(rows: Rows, at: int, request: Request) -> str | None:
+    """Says so if the row is data: its cells are numbers, or come again in their columns."""
+    row = [cell.strip() for cell in rows[at]]
+    others = [other for other in rows if other != rows[at] and len(other) == len(row)]
+    if not others or not request.expected:
+        return None
+    columns = [set(map(str.strip, cells)) for cells in zip(*others, strict=True)]
+    is_number = [bool(_NUMBER_OR_DATE.fullmatch(cell)) for cell in row]
+    recurs = [cell in column for cell, column in zip(row, columns, strict=True)]
+    is_data = [number or again for number, again in zip(is_number, recurs, strict=True)]
+    expected = {name_key(name) for name in request.expected}
+    if named := [index for index, cell in enumerate(row) if name_key(cell) in expected]:
+        # A label was given as the target's name. pandas, though, names columns 0, 1, 2.
+        is_missing = all(is_data) and len(row) > 1 and not any(is_number[i] for i in named)
+    else:
+        is_typo = suggest(request.expected[0], row).endswith("?")
+        is_missing = 2 * sum(is_data) >= len(row) and (all(is_data) or not is_typo)
+    if not is_missing:
+        return None
+    fix = "Add a header row."
+    if not request.like_training:
+        fix = f"Name its {len(row)} columns, in order, with 'data.names=[NAME,NAME,...]'."
+    shown = ", ".join(cell.strip() for cell in rows[0 if named else at])[:80]
+    return f"has no header: its first row ({shown}) is data. {fix}"
+
+
+def _usual_width(rows: Rows) -> tuple[int, int]:
+    """And how many rows have it. Ties go to the later rows, since titles stand first."""
+    return Counter(len(row) for row in reversed(rows)).most_common(1)[0]
+
+
+def split_lines(lines: Iterable[str], delimiter: str) -> Any:
+    if delimiter == SPACES:
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def find_layout(
-    lines: Sequence[str], expected: Collection[str], delimiters: str, skip_rows: int | None
+    lines: Sequence[str], delimiters: str, request: Request, notation: Notation
 ) -> Layout:
-    """`expected` are names that the header should hold, which tells it from a title."""
-    keys = {name_key(name) for name in expected}
-    found = [_with_delimiter(lines, keys, delimiter, skip_rows) for delimiter in delimiters]
-    return max(found, key=lambda candidate: candidate[0])[1]
+    found = {mark: _with_delimiter(lines, mark, request, notation) for mark in delimiters}
+    spaced = found.pop(SPACES) if SPACES in found and len(found) > 1 else None
+    best = max(
+        found.values(),
+        key=lambda c: (c.header.hits, bool(c.header.hits) or c.width > 1, c.regular_rows, c.width),
+    )
+    # Cells hold spaces too, so spaces divide the columns only where nothing else does.
+    if spaced and _is_table(spaced) and not _is_table(best):
+        is_undivided = best.width == 1 and not best.header.hits
+        if is_undivided or spaced.header.hits > best.header.hits:
+            return spaced
+    return best
+
+
+def _is_table(layout: Layout) -> bool:
+    return len(layout.header.names) == layout.width > 1 and 2 * layout.regular_rows >= layout.rows
 
 
 def _with_delimiter(
-    lines: Sequence[str], expected: set[str], delimiter: str, skip_rows: int | None
-) -> tuple[tuple[int, ...], Layout]:
-    reader = csv.reader(lines[skip_rows:], delimiter=delimiter, skipinitialspace=True)
-    rows: list[list[str]] = []
-    ends = []
+    lines: Sequence[str], delimiter: str, request: Request, notation: Notation
+) -> Layout:
+    skipped = request.skip_rows or 0
+    reader = split_lines(lines[skipped:], delimiter)
+    rows: Rows = []
+    ends = [skipped]
     try:
         for row in reader:
             if len(row) > 1 or "".join(row).strip():
-                rows.append(row)
-                ends.append((skip_rows or 0) + reader.line_num)
+                # numpy.savetxt puts a # before the header.
+                rows.append(row[1:] if delimiter == SPACES and row[0] == "#" else row)
+                ends.append(skipped + reader.line_num)
             if len(rows) == HEADER_SEARCH_ROWS:
                 break
     except csv.Error:  # A very long cell; the rows above it are enough.
         pass
-    if not rows:
-        return (), Layout(delimiter, [], 0, False)
-    # Ties go to the later rows, since titles stand first.
-    width, regular = Counter(len(row) for row in reversed(rows)).most_common(1)[0]
-    hits = [len(expected & {name_key(cell) for cell in row}) for row in rows]
-    filled = [sum(map(bool, row)) for row in rows]
-    header = 0
-    if skip_rows is None:
-        most = max(filled)
-        header = max(range(len(rows)), key=lambda index: (2 * filled[index] >= most, hits[index]))
-    names, below = rows[header], rows[header + 1 :]
-    if below and all(len(row) == len(names) + 1 and not row[-1] for row in below):
-        names = [*names, ""]
-    elif below and len(names) == width + 1 and not names[-1]:
-        names = names[:-1]
-    spaced = bool(
-        re.search(f'{re.escape(delimiter)} +"[^{re.escape(delimiter)}\r\n]', "".join(lines))
-    )
-    layout = Layout(delimiter, names, ends[header], spaced)
-    return (hits[header], bool(hits[header]) or width > 1, regular, width), layout
+    if not any(rows):
+        return Layout(delimiter, Header([], 0, 0))
+    width, regular = _usual_width(rows)
+    if delimiter == SPACES and len(rows[0]) == width - 1 and rows[1][:1] == ["1"]:
+        rows[0].insert(0, "")  # R gives its row numbers no name.
+    header = find_header(rows, request, notation)
+    return Layout(delimiter, header, ends[header.rows_before_data], width, regular, len(rows))
 
 
 def find_decimal(rows: pa.Table) -> Literal["point", "comma"] | None:

@@ -16,6 +16,7 @@ from pipeline.data.table import stream
 from pipeline.data.table.columns import MISSING_MARKS, Notation, Preprocessing
 from pipeline.data.table.encode import Inputs, encode, typed_columns
 from pipeline.data.table.labelled import LabelledRows, distinct_targets
+from pipeline.data.table.layout import Request
 from pipeline.data.table.notes import Notes
 from pipeline.data.table.reader import open_table
 from pipeline.data.table.schema import feature_names, fit_inputs, fit_labels
@@ -38,7 +39,7 @@ def load(spec: Table, context: DataContext) -> Data:
 def _load(spec: Table, context: DataContext) -> Data:
     known = context.schema
     schema = None if context.new_targets else known
-    file = open_table(spec.path, [spec.target], _notation(spec, known), spec.skip_rows)
+    file = open_table(spec.path, Request([spec.target], spec.skip_rows), _notation(spec, known))
     file.accept_spellings([*spec.exclude, spec.weight, spec.target])
     found = Notes()
     features = feature_names(spec, file, known, found)
@@ -68,12 +69,12 @@ def _load(spec: Table, context: DataContext) -> Data:
         splits = _encode_splits(parts, source, schema)
         sample = _sample(typed_columns(train, Preprocessing.of(schema).columns, file.notation))
     notes = found.lines(schema, spec.target) + source.notes()
-    paths = [file.path]
+    paths = file.paths
     for name in HELD_BACK:
         if isinstance(path := getattr(spec, name), str):
-            splits[name], skipped = _read_split(spec, path, schema)
+            splits[name], skipped, files = _read_split(spec, path, schema)
             notes += skipped
-            paths.append(Path(path))
+            paths += files
     splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
     return Data(schema, splits, _fingerprint(paths), sample, spec.path, notes)
 
@@ -82,12 +83,12 @@ def load_split(spec: Table, path: str, schema: Schema) -> Split:
     return _read_split(spec, path, schema)[0]
 
 
-def _read_split(spec: Table, path: str, schema: Schema) -> tuple[Split, list[str]]:
+def _read_split(spec: Table, path: str, schema: Schema) -> tuple[Split, list[str], list[Path]]:
     stored = Preprocessing.of(schema)
     names = [column.name for column in stored.columns]
     given = _notation(spec, schema).model_dump(exclude_none=True)
     notation = stored.notation.model_copy(update=given)
-    file = open_table(path, [*names, spec.target], notation, like_training=True)
+    file = open_table(path, Request([*names, spec.target], like_training=True), notation)
     file.accept_spellings([spec.weight])
     notes = []
     if spec.weight and spec.weight not in file.names:
@@ -97,7 +98,7 @@ def _read_split(spec: Table, path: str, schema: Schema) -> tuple[Split, list[str
         source = LabelledRows(spec, file, names, schema)
         chunks = source.chunks() if source.whole is None else [source.whole]
         splits = _encode_splits((("extra", rows) for rows in chunks), source, schema)
-    return splits["extra"], notes + source.notes()
+    return splits["extra"], notes + source.notes(), file.paths
 
 
 def _notation(spec: Table, known: Schema | None) -> Notation:
@@ -109,6 +110,9 @@ def _notation(spec: Table, known: Schema | None) -> Notation:
         dates=spec.date_format,
         delimiter=spec.delimiter,
         encoding=spec.encoding,
+        sheet=spec.sheet,
+        names=tuple(spec.names or ()),
+        targets=(spec.target,) if spec.names else (),
     )
 
 

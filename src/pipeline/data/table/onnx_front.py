@@ -13,6 +13,12 @@ from pipeline.plugin.schema import Schema
 
 STRING_OPSET = 20
 ML_DOMAIN, ML_OPSET = "ai.onnx.ml", 2
+_LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_HOUR, _MINUTE = r"([01]\d|2[0-3])", r"[0-5]\d"
+_TIME = rf"{_HOUR}:{_MINUTE}(:{_MINUTE}(\.\d+)?)?(Z|[+-]{_HOUR}(:?{_MINUTE})?)?"
+# Only days and times that exist: the arithmetic below would read 2020-13-45 as some other day.
+VALID_DATE = rf"(\d{{4}}-{_DAY}|{_LEAP_YEAR}-02-29)([T ]{_TIME})?"
 
 
 def build(schema: Schema, opset: int) -> onnx.ModelProto:
@@ -125,11 +131,12 @@ def _numbers(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[s
 
 def _days(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[str, str]:
     text = graph.trim(column.name)
-    is_date = graph("RegexFullMatch", text, pattern=ISO_DATE)
+    is_date = graph("RegexFullMatch", text, pattern=VALID_DATE)
     gaps = graph("Not", is_date)
     # ONNX cannot raise an error, but an index out of range does, and it names the node.
     is_mark = graph("Cast", graph.look_up(text, dict.fromkeys(missing, 1)), to=TensorProto.BOOL)
-    is_mark = graph("Or", is_mark, graph("RegexFullMatch", text, pattern=NO_NUMBER))
+    no_date = f"{ISO_DATE}|(?i:{NO_NUMBER})" if column.lenient else NO_NUMBER
+    is_mark = graph("Or", is_mark, graph("RegexFullMatch", text, pattern=no_date))
     odd = graph("Cast", graph("And", gaps, graph("Not", is_mark)), to=TensorProto.INT64)
     stand_in = graph("Gather", ["1970-01-01"], odd, name=f"{column.name} must be an ISO 8601 date")
     date, after_t = graph.split(graph("Where", is_date, text, stand_in), "T", 2)

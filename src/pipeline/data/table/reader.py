@@ -1,61 +1,134 @@
-"""Opens a table file by its suffix."""
+"""Opens a table: a file by its suffix, or a folder or a glob of parts."""
 
+import dataclasses
+import glob
+import itertools
+import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
 from pipeline.data.table import formats
 from pipeline.data.table.columns import Notation, Preprocessing
+from pipeline.data.table.delimited import DelimitedFile
 from pipeline.data.table.encode import typed_columns
+from pipeline.data.table.layout import Request
+from pipeline.data.table.parts import Parts, folder_columns
+from pipeline.data.table.workbook import Workbook
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.schema import Schema
 
 FORMATS: dict[str, type[formats.TableFile]] = {
+    **dict.fromkeys((".csv", ".tsv"), DelimitedFile),
     **dict.fromkeys((".parquet", ".pq"), formats.ParquetFile),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), formats.JsonLinesFile),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), formats.JsonFile),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), Workbook),
 }
-OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".xz", ".feather", ".npy", ".npz", ".pkl"}
+OTHER_FORMATS = {
+    "an ARFF file": (".arff",),
+    "an Arrow file": (".feather", ".arrow"),
+    "an Avro file": (".avro",),
+    "an HDF5 file": (".h5", ".hdf5"),
+    "an ORC file": (".orc",),
+    "an R file": (".rds", ".rda", ".rdata"),
+    "an SPSS file": (".sav",),
+    "an XML or HTML file": (".xml", ".html", ".htm"),
+    "a database": (".db", ".sqlite", ".sqlite3", ".duckdb", ".mdb", ".accdb", ".dbf"),
+    "a document": (".pdf", ".docx", ".numbers"),
+    "a LIBSVM file": (".libsvm", ".svmlight"),
+    "a MATLAB file": (".mat",),
+    "a NumPy file": (".npy", ".npz"),
+    "a pickle": (".pkl", ".pickle"),
+    "a SAS file": (".sas7bdat", ".xpt"),
+    "a Stata file": (".dta",),
+    "an archive": (".xz", ".7z", ".rar", ".tar", ".tgz"),
+}
 
 
 def read_for_prediction(path: str | Path, schema: Schema) -> Iterator[pa.Table]:
     """Every row in order, in chunks of the columns that the model reads, ready for `encode`."""
     preprocessing = Preprocessing.of(schema)
     names = [column.name for column in preprocessing.columns]
-    file = open_table(path, names, preprocessing.notation, like_training=True)
+    file = open_table(path, Request(names, like_training=True), preprocessing.notation)
     with file.explaining():
         for rows in file.chunks(names):
             yield typed_columns(rows, preprocessing.columns, file.notation)
 
 
-def open_table(
-    path: str | Path,
-    expected: Sequence[str],
-    notation: Notation,
-    skip_rows: int | None = None,
-    *,
-    like_training: bool = False,
-) -> formats.TableFile:
-    """With `like_training`, `notation` is another file's, and gives way to what this one shows."""
+def open_table(path: str | Path, request: Request, notation: Notation) -> formats.TableFile:
     path = Path(path)
-    if not path.exists():
+    if path.is_file():
+        return _open_file(path, request, notation)
+    root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    root = path if path.is_dir() else root
+    parts = []
+    for file in _part_files(path, root):
+        from_folders = folder_columns(file, root)
+        expected = [name for name in request.expected if name not in from_folders]
+        own = dataclasses.replace(request, expected=expected)
+        parts.append((_open_file(file, own, notation), from_folders))
+    table = Parts(path, parts)
+    table.read_header(request)
+    return table
+
+
+def _part_files(path: Path, root: Path) -> list[Path]:
+    """In natural order, so that part-2 comes before part-10."""
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if _suffix(file.name) in FORMATS]
+    elif path.exists():
+        raise UserError(f"'{path}' is a pipe or a device. Save the rows in a file.")
+    elif not (files := list(root.glob(str(path.relative_to(root)))) if root != path else []):
         nearby = [str(other) for other in path.parent.glob("*.*")]
         hint = suggest(str(path), nearby) if nearby else "Check the path."
         raise UserError(f"There is no file '{path}'. {hint}")
-    if not path.is_file():
-        what = "a folder" if path.is_dir() else "a pipe or a device"
-        raise UserError(f"'{path}' is {what}. Give one CSV, TSV, Parquet or JSON Lines file.")
+    # Spark leaves _SUCCESS and empty parts, and Excel a lock file.
+    files = [
+        file
+        for file in files
+        if file.is_file()
+        and file.stat().st_size
+        and not any(re.match(r"[._][^=]*$|~\$", part) for part in file.relative_to(root).parts)
+    ]
+    if not files:
+        what = "is a folder with" if path.is_dir() else "matches"
+        raise UserError(f"'{path}' {what} no CSV, TSV, Parquet, JSON or Excel file.")
+    if path.is_dir() and len({FORMATS[_suffix(file.name)] for file in files}) > 1:
+        suffixes = sorted({_suffix(file.name) for file in files})
+        raise UserError(
+            f"'{path}' holds {' and '.join(suffixes)} files. Give one file, or a pattern such as "
+            f"'{path}/*{suffixes[0]}'."
+        )
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+
+
+def _suffix(name: str) -> str:
+    path = Path(name.lower())
+    return Path(path.stem).suffix if path.suffix in formats.COMPRESSIONS else path.suffix
+
+
+def _open_file(path: Path, request: Request, notation: Notation) -> formats.TableFile:
     member = _only_member(path) if path.suffix.lower() == ".zip" else None
-    inner = member or (path.stem if path.suffix.lower() in formats.COMPRESSIONS else path.name)
-    suffix = Path(inner).suffix.lower()
-    if FORMATS.get(suffix) is formats.ParquetFile and member:
+    suffix = _suffix(member or path.name)
+    kind = FORMATS.get(suffix, DelimitedFile)
+    if kind is formats.ParquetFile and member:
         raise UserError(f"'{path}' holds a Parquet file. Unpack it first.")
-    if suffix in OTHER_FORMATS:
-        raise UserError(f"'{path}' is a {suffix} file. Save it as CSV, Parquet or JSON Lines.")
-    file = FORMATS.get(suffix, formats.DelimitedFile)(path, notation, member)
+    for what, suffixes in OTHER_FORMATS.items():
+        if suffix in suffixes:
+            raise UserError(
+                f"'{path}' is {what}, a format that is not read. "
+                "Save it as CSV, Parquet, JSON or an Excel workbook."
+            )
+    if not request.like_training:
+        if notation.sheet and kind is not Workbook:
+            raise UserError(f"data.sheet: '{path}' is not a workbook. Leave data.sheet out.")
+        if notation.names and kind not in (Workbook, DelimitedFile):
+            raise UserError(f"data.names: '{path}' names its own columns. Leave data.names out.")
+    file = kind(path, notation, member)
     with file.explaining():
-        file.read_header(expected, skip_rows, like_training)
+        file.read_header(request)
     return file
 
 

@@ -19,10 +19,10 @@ KINDS = ("number", "category", "date", "ignore")
 
 
 class Table(DataSpec):
-    """A CSV, TSV, Parquet or JSON Lines file of numbers, categories and dates."""
+    """A CSV, Excel, Parquet or JSON table of numbers, categories and dates."""
 
     path: InputPath
-    """The file. Text formats may be compressed as .gz, .bz2, .zst or .zip."""
+    """A file, or a folder or a glob of parts. Text may be compressed: .gz, .bz2, .zst or .zip."""
     target: str
     """The column to predict."""
     exclude: list[str] = Field(default_factory=list)
@@ -44,9 +44,13 @@ class Table(DataSpec):
     date_format: str | None = None
     """A strptime format such as %d/%m/%Y. Null: as the dates show. ISO 8601 always works."""
     delimiter: str | None = Field(None, min_length=1, max_length=1, pattern=r'^[^"\r\n]$')
-    """Null: a comma, semicolon, tab or bar, as the file shows."""
+    """Null: a comma, semicolon, tab, bar or run of spaces, as the file shows."""
     skip_rows: int | None = Field(None, ge=0)
     """Lines above the header. Null: find the header."""
+    names: list[str] | None = Field(None, min_length=1)
+    """The names of all columns, in order, for a file with no header."""
+    sheet: str | None = None
+    """A workbook's sheet. Null: the one that has the target."""
     encoding: str = "utf-8"
     """The encoding of a text file, such as cp1252 or utf-16."""
     stream: bool | None = None
