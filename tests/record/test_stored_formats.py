@@ -1,5 +1,12 @@
-"""What an earlier release stored must go on opening. Add a folder for a new format; edit none."""
+"""What an earlier release stored must go on opening.
 
+Add a folder for a new format with store_fixtures.py; edit none.
+"""
+
+import inspect
+import io
+import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -7,8 +14,13 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import pipeline
+from pipeline.config.validate import TopLevelOptions
+from pipeline.plugin.describe import options
+from pipeline.plugin.registry import discover
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -38,3 +50,78 @@ def test_a_checkpoint_resumes_and_a_sweep_goes_on(cli):
     outcome = cli("resume", "sweep", "seed=0,1,2")
     assert (outcome.code, outcome.err, "1 of 3 trial(s) to run" in outcome.out) == (0, "", True)
     assert cli("report", "sweep").code == 0
+
+
+def assert_weights(run, expected):
+    """Not bit for bit, since another processor may have computed the expected ones."""
+    wanted = load_file(f"expected/{expected}.safetensors")
+    found = load_file(f"{run}/model.safetensors")
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-6)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.mark.parametrize(("run", "rows"), [("image", "photos"), ("text", ["one tw", "thr"])])
+def test_images_and_text_predict_as_they_did_and_train_on(cli, run, rows):
+    answers, expected = pipeline.load(run).predict(rows), pd.read_csv(f"expected/{run}.csv")
+    answers = pd.read_csv(io.StringIO(answers.to_csv(index=False)))
+    pd.testing.assert_frame_equal(answers[expected.columns], expected, atol=1e-5)
+    outcome = cli("resume", run, "trainer.max_steps=6")
+    assert (outcome.code, outcome.err, "from step 3" in outcome.out) == (0, "", True)
+    assert_weights(run, run)
+
+
+def test_a_module_killed_in_mid_epoch_goes_on_with_its_own_optimizer(cli):
+    assert len(pipeline.load("module").predict(np.zeros((3, 1, 8, 8)))) == 3
+    outcome = cli("resume", "module")
+    assert (outcome.code, "from step 16" in outcome.out) == (0, True), outcome
+    assert_weights("module", "module")
+
+
+def test_a_killed_search_goes_on(cli):
+    outcome = cli("resume", "search")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert [t["status"] for t in read_json("search/sweep.json")["trials"]] == ["finished"] * 3
+    assert "from step 4" in Path("search/1/output.log").read_text()
+    assert_weights("search/1", "search")
+    assert len(pipeline.load("search").predict(np.zeros((3, 2)))) == 3
+
+
+def test_a_killed_comparison_goes_on_to_the_verdict_that_it_would_have_had(cli):
+    outcome = cli("resume", "comparison")
+    assert outcome.code == 0, outcome
+    assert "from step 4" in Path("comparison/tuning/1/output.log").read_text()
+    found = read_json("comparison/comparison.json")
+    expected = read_json("expected/comparison-record.json")
+    assert (found["status"], found["verdicts"]) == ("finished", expected["verdicts"])
+    assert cli("report", "comparison").code == 0
+
+
+def test_the_plugins_that_new_wrote_still_work(cli):
+    stored = pipeline.load("scaffolded")
+    assert len(stored.predict(np.zeros((3, 2)))) == 3
+    outcome = cli("resume", "scaffolded", "trainer.max_steps=6")
+    assert (outcome.code, outcome.err, "from step 4" in outcome.out) == (0, "", True)
+    assert list(pipeline.load("scaffolded").exports["final"]) == ["my_exporter"]
+    overrides = ["trainer=my_trainer", "data=my_data", "trainer.max_epochs=3", "exporter=[]"]
+    losses = pipeline.train(overrides).history["validation/loss"]
+    assert losses[-1][1] < losses[0][1]
+
+
+def test_every_config_key_keeps_its_name_and_default():
+    for choice, stored in read_json("expected/names.json")["keys"].items():
+        spec = discover().find(*choice.split("=")).spec if choice else TopLevelOptions
+        now = {option.key: option.default for option in options(spec)}
+        assert {key: now.get(key) for key in stored} == stored, choice
+
+
+def test_every_public_name_keeps_its_members_and_arguments():
+    for name, stored in read_json("expected/names.json")["names"].items():
+        value = pkgutil.resolve_name(name)
+        if inspect.isfunction(value):
+            assert list(inspect.signature(value).parameters)[: len(stored)] == stored, name
+        elif inspect.isclass(value):
+            fields = {field for base in value.__mro__ for field in inspect.get_annotations(base)}
+            assert set(stored) - fields - set(dir(value)) == set(), name

@@ -1,0 +1,182 @@
+"""Stores small runs of the installed release: python store_fixtures.py FOLDER.
+
+`expected/` gets that release's own answers: its predictions, and the weights of unbroken runs.
+Paths are made relative, and what describes the machine is left out.
+"""
+
+import inspect
+import json
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
+MODULE = """import pytorch_lightning as pl
+import torch
+from torch import nn
+
+
+class Net(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.Dropout(0.1), nn.Linear(64, 10))
+
+    def forward(self, x):
+        return self.layers(x)
+
+    def training_step(self, batch, index):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)]
+"""
+KILLER = '''import os
+import signal
+from pathlib import Path
+
+from pipeline import Monitor, MonitorSpec, hookimpl
+
+
+class Killer(Monitor):
+    def on_step(self, report):
+        countdown = Path("countdown.txt")
+        if countdown.exists():
+            left = int(countdown.read_text()) - 1
+            countdown.write_text(str(left))
+            if left == 0:
+                countdown.unlink()
+                os.kill(int(os.environ["COMMAND_PID"]), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Kill(MonitorSpec):
+    """Kills the command after as many steps as countdown.txt says."""
+
+    def build(self, context):
+        return Killer()
+
+
+@hookimpl
+def pipeline_components():
+    return {"kill": Kill}
+'''
+KILLABLE = "exporter=[] +monitor=kill checkpoint.every_n_steps=2"
+TINY = f"{KILLABLE} data=my_data model=linear trainer.max_steps=6 hydra.launcher.n_jobs=1"
+OWN = f"train {KILLABLE} model=custom model._target_=own.Net trainer.max_epochs=3"
+SEARCH = (
+    f"train -m {TINY} hydra/sweeper=search hydra.sweeper.n_trials=3 "
+    "optimizer.lr=interval(0.001,0.1)"
+)
+PLUGINS = (
+    "train data=my_data model=my_model model.width=4 optimizer=my_optimizer scheduler=my_scheduler "
+    "+monitor=my_monitor +eval=my_eval exporter=[my_exporter] trainer.max_steps=4"
+)
+
+
+def _main(argv):
+    from pipeline.cli import main
+
+    os.environ["COMMAND_PID"] = str(os.getpid())
+    sys.exit(main(argv))
+
+
+def command(text, killed_after=None):
+    if killed_after:
+        Path("countdown.txt").write_text(str(killed_after))
+    process = multiprocessing.get_context("fork").Process(target=_main, args=(text.split(),))
+    process.start()
+    process.join()
+    assert process.exitcode == (-9 if killed_after else 0), text
+
+
+def write_project():
+    random = np.random.default_rng(0)
+    for number in range(20):
+        file = Path("photos", ["dark", "light"][number % 2], f"{number}.png")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        pixels = random.integers(0, 128, (4, 4, 3)) + 127 * (number % 2)
+        Image.fromarray(pixels.astype("uint8")).save(file)
+    Path("book.txt").write_text(" ".join(random.choice(["one", "two", "three"], 150)))
+    Path("own.py").write_text(MODULE)
+    for kind in KINDS:
+        command(f"new {kind} my_{kind}")
+    Path("plugins/kill.py").write_text(KILLER)
+    Path("expected").mkdir()
+
+
+def store_runs():
+    short = "trainer.max_steps=3 exporter=[] data.batch_size=4"
+    images = "data=images data.path=photos data.flip=true model=cnn model.channels=[2]"
+    text = "data=text data.path=book.txt data.context_length=8 model.width=2 model.heads=1"
+    for name, words in {"image": f"{images} model.hidden=[]", "text": text}.items():
+        command(f"train {words} {short} hydra.run.dir={name}")
+        command(f"train {words} {short} trainer.max_steps=6 hydra.run.dir=runs/{name}")
+    command(f"{PLUGINS} hydra.run.dir=scaffolded")
+    command(f"{OWN} hydra.run.dir=runs/module")
+    command(f"{OWN} hydra.run.dir=module", killed_after=17)
+    command(f"{SEARCH} hydra.sweep.dir=runs/search")
+    command(f"{SEARCH} hydra.sweep.dir=search", killed_after=11)
+    compare = f"compare adamw sgd {TINY} --trials 2 --seeds 2"
+    command(f"{compare} -o runs/comparison")
+    command(f"{compare} -o comparison", killed_after=11)
+    for name in ("image", "text", "module", "search/1"):
+        shutil.copy(f"runs/{name}/model.safetensors", f"expected/{name.split('/')[0]}.safetensors")
+    shutil.copy("runs/comparison/comparison.json", "expected/comparison-record.json")
+    command("predict image photos -o expected/image.csv")
+
+
+def store_names():
+    import pipeline
+    import pipeline.testing
+    from pipeline.config.validate import TopLevelOptions
+    from pipeline.plugin.describe import options
+    from pipeline.plugin.registry import BUILT_IN, discover
+
+    def members(value):
+        if not inspect.isclass(value):
+            return list(inspect.signature(value).parameters) if inspect.isfunction(value) else []
+        bases = [base for base in value.__mro__ if base.__module__.startswith("pipeline")]
+        names = {name for base in bases for name in [*vars(base), *inspect.get_annotations(base)]}
+        return sorted(name for name in names if not name.startswith(("_", "model_")))
+
+    keys = {"": {option.key: option.default for option in options(TopLevelOptions)}}
+    for kind, components in discover().components.items():
+        for name, found in components.items():
+            if found.origin == BUILT_IN:
+                keys[f"{kind}={name}"] = {o.key: o.default for o in options(found.spec)}
+    names = {
+        f"{module.__name__}.{name}": members(getattr(module, name))
+        for module in (pipeline, pipeline.testing)
+        for name in module.__all__
+    }
+    answers = pipeline.load("text").predict(["one tw", "thr"])
+    answers.to_csv("expected/text.csv", index=False)
+    Path("expected/names.json").write_text(json.dumps({"keys": keys, "names": names}, indent=1))
+
+
+def copy_to(target):
+    dropped = ["runs", "provenance", "plots", "tracking.json", "*.log", ".*", "__pycache__"]
+    for file in Path().rglob("*.json"):
+        file.write_text(file.read_text().replace(str(Path.cwd()), "."))
+    shutil.copytree(".", target, ignore=shutil.ignore_patterns(*dropped), dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).absolute()
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
+    os.environ["MLFLOW_EXPERIMENT_NAME"] = "fixtures"
+    os.chdir(tempfile.mkdtemp())
+    write_project()
+    store_runs()
+    store_names()
+    copy_to(folder)
