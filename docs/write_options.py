@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pipeline.config.settings import LIST_KINDS, TopLevelOptions
 from pipeline.config.sweeping import CHOICES
+from pipeline.plugin.config import LIST_KINDS, TopLevelOptions
 from pipeline.plugin.describe import Option, options, summary
 from pipeline.plugin.registry import BUILT_IN, KINDS, discover
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.api import train as train
-    from pipeline.config.settings import Config as Config
     from pipeline.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
     from pipeline.data.images.specs import ImageDataSpec as ImageDataSpec
     from pipeline.errors import UserError as UserError
     from pipeline.online.trainer import OnlineTrainer as OnlineTrainer
     from pipeline.optim.rule_spec import UpdateRuleSpec as UpdateRuleSpec
+    from pipeline.plugin.config import Config as Config
     from pipeline.plugin.data import Batch as Batch
     from pipeline.plugin.data import Data as Data
     from pipeline.plugin.data import DataContext as DataContext
@@ -30,11 +30,13 @@ if TYPE_CHECKING:
     from pipeline.plugin.monitor import MonitorContext as MonitorContext
     from pipeline.plugin.monitor import MonitorSpec as MonitorSpec
     from pipeline.plugin.monitor import StepReport as StepReport
+    from pipeline.plugin.optimizer import OptimizerNeeds as OptimizerNeeds
     from pipeline.plugin.optimizer import OptimizerSpec as OptimizerSpec
     from pipeline.plugin.scheduler import SchedulerContext as SchedulerContext
     from pipeline.plugin.scheduler import SchedulerSpec as SchedulerSpec
     from pipeline.plugin.schema import Schema as Schema
     from pipeline.plugin.trainer import FitContext as FitContext
+    from pipeline.plugin.trainer import Supervisor as Supervisor
     from pipeline.plugin.trainer import TrainerSpec as TrainerSpec
     from pipeline.saved import Run as Run
     from pipeline.saved import load as load
@@ -42,7 +44,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
     "Batch": "plugin.data",
-    "Config": "config.settings",
+    "Config": "plugin.config",
     "Data": "plugin.data",
     "DataContext": "plugin.data",
     "DataSpec": "plugin.data",
@@ -59,6 +61,7 @@ _HOMES = {
     "MonitorContext": "plugin.monitor",
     "MonitorSpec": "plugin.monitor",
     "OnlineTrainer": "online.trainer",
+    "OptimizerNeeds": "plugin.optimizer",
     "OptimizerSpec": "plugin.optimizer",
     "Plan": "plugin.data",
     "Run": "saved",
@@ -68,6 +71,7 @@ _HOMES = {
     "Schema": "plugin.schema",
     "Split": "plugin.data",
     "StepReport": "plugin.monitor",
+    "Supervisor": "plugin.trainer",
     "TrainerSpec": "plugin.trainer",
     "UpdateRuleSpec": "optim.rule_spec",
     "UserError": "errors",

@@ -13,9 +13,9 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.config.compose import Composer, as_current
-from pipeline.config.settings import Config
 from pipeline.errors import UserError
 from pipeline.machine import import_modules, launched_ranks
+from pipeline.plugin.config import Config
 from pipeline.record.folder import RunFolder
 
 if TYPE_CHECKING:

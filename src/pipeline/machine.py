@@ -1,5 +1,6 @@
 """What this process may use, and how it was started. Imports nothing heavy."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -12,6 +13,22 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+
+
+_is_command = False
+
+
+def tune_process() -> None:
+    """For the `pipeline` command only: a program that calls us keeps its own settings."""
+    global _is_command
+    _is_command = True
+    # OpenMP's idle threads spin for milliseconds, which on a busy machine starves the working one.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    atexit.register(gc.freeze)  # Or Python's last collections take a second, over torch.
+
+
+def is_command() -> bool:
+    return _is_command
 
 
 def allowed_cores() -> int:
@@ -45,8 +62,9 @@ def import_modules(names: Iterable[str]) -> None:
             importlib.import_module(name)
     finally:
         # This moves all that is new to the oldest generation, unsearched.
-        gc.freeze()
-        gc.unfreeze()
+        if _is_command:
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

@@ -138,7 +138,7 @@ def store_runs():
 def store_names():
     import pipeline
     import pipeline.testing
-    from pipeline.config.validate import TopLevelOptions
+    from pipeline.plugin.config import TopLevelOptions
     from pipeline.plugin.describe import options
     from pipeline.plugin.registry import BUILT_IN, discover
 

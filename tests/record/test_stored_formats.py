@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import pipeline
-from pipeline.config.validate import TopLevelOptions
+from pipeline.plugin.config import TopLevelOptions
 from pipeline.plugin.describe import options
 from pipeline.plugin.registry import discover
 

@@ -1,13 +1,12 @@
 """The `pipeline` command. Each subcommand is a module here with a `main(argv)`."""
 
-import atexit
-import gc
 import importlib
 import sys
 import traceback
 from collections.abc import Sequence
 
 from pipeline.errors import Interrupted, RunError, UserError, suggest
+from pipeline.machine import tune_process
 
 COMMANDS = {
     "train": "Train, evaluate, export and track one run, or a sweep with -m",
@@ -28,7 +27,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     if argv is None:
-        atexit.register(gc.freeze)  # Or Python's last collections take a second, over torch.
+        tune_process()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (UserError, RunError) as error:

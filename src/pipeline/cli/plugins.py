@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Sequence
 
 from pipeline.cli.arguments import command_parser
-from pipeline.config.settings import LIST_KINDS
 from pipeline.console import say
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.describe import options, summary
 from pipeline.plugin.registry import BUILT_IN, KINDS, Component, discover
 

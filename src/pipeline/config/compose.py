@@ -20,11 +20,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config.overrides import for_hydra, parse_override
-from pipeline.config.settings import LIST_KINDS, Config
 from pipeline.config.sources import experiments_source
 from pipeline.config.store import PRIMARY_CONFIG, store_configs
 from pipeline.config.validate import validate
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.config import LIST_KINDS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.registry import KINDS, discover
 

@@ -10,9 +10,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from pipeline.config.settings import LIST_KINDS
 from pipeline.config.store import spec_node
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS, discover
 
 _HYDRA_FUNCTION = re.compile(r"(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\(")

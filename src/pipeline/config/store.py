@@ -9,8 +9,8 @@ from omegaconf import MISSING
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from pipeline.config.settings import LIST_KINDS, TopLevelOptions
 from pipeline.config.sweeping import CHOICES
+from pipeline.plugin.config import LIST_KINDS, TopLevelOptions
 from pipeline.plugin.registry import KINDS, Registry
 from pipeline.plugin.spec import Spec
 

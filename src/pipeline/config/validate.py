@@ -10,14 +10,14 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from pipeline.config.settings import (
+from pipeline.errors import UserError, suggest
+from pipeline.plugin.config import (
     DEFAULT_OBJECTIVE,
     LIST_KINDS,
     TRAINING_LOSS,
     Config,
     TopLevelOptions,
 )
-from pipeline.errors import UserError, suggest
 from pipeline.plugin.evaluation import EvalSpec
 from pipeline.plugin.registry import KINDS, Registry, discover
 from pipeline.plugin.spec import Spec

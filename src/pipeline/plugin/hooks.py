@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
+    from pipeline.plugin.result import RunResult
     from pipeline.plugin.spec import Spec
-    from pipeline.record.result import Result
 
 PROJECT_NAME = "experiment_pipeline"
 
@@ -24,7 +24,7 @@ class RunContext:
     path: Path
     """The run folder."""
     config: Config
-    result: Result
+    result: RunResult
     """The content of result.json at this moment."""
 
 

@@ -10,34 +10,27 @@ import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pluggy
 
 from pipeline.console import warn
 from pipeline.errors import UserError, suggest
 from pipeline.plugin import hooks
-from pipeline.plugin.spec import Spec
 
 KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
+"""The config groups."""
+SCHEMA_KINDS = ("task", "form")
+"""Named by a schema, not by the config."""
 BUILT_IN = "built-in"
-BUILT_IN_MODULES = (
-    "pipeline.data.arrays.specs",
-    "pipeline.data.table.specs",
-    "pipeline.data.images.specs",
-    "pipeline.data.text.specs",
-    "pipeline.data.custom.specs",
-    "pipeline.online.specs",
-    "pipeline.models.specs",
-    "pipeline.training.specs",
-    "pipeline.optim.specs",
-    "pipeline.optim.scheduler_specs",
-    "pipeline.monitors.specs",
-    "pipeline.evaluation.specs",
-    "pipeline.export.specs",
-    "pipeline.export.train_step_spec",
-)
+# Like the plugins/ folder, but only these files, since the rest of the package imports torch.
+BUILT_IN_FILES = ("*/**/*specs.py", "export/*_spec.py", "data/**/*form.py", "tasks/[!_]*.py")
 # Published beside the product, but installed separately.
-SEPARATE_PACKAGES = {("trainer", "sdca"): "pip install ./plugins/sdca, in a clone of the project"}
+SEPARATE_PACKAGES = {
+    ("trainer", "sdca"): "sdca",
+    ("model", "huggingface"): "huggingface",
+    ("exporter", "huggingface"): "huggingface",
+}
 FOLDER_PACKAGE = "pipeline_project_plugins"
 PACKAGE_FILE = "pyproject.toml"
 
@@ -48,7 +41,8 @@ def module_name(plugin: str) -> str:
 
 @dataclass(frozen=True)
 class Component:
-    spec: type[Spec]
+    spec: type[Any]
+    """A Spec, a Task or a Form."""
     origin: str
     """`built-in`, a distribution with its version, or a file under plugins/."""
 
@@ -56,7 +50,9 @@ class Component:
 class Registry:
     def __init__(self, project: Path) -> None:
         self.project = project
-        self.components: dict[str, dict[str, Component]] = {kind: {} for kind in KINDS}
+        self.components: dict[str, dict[str, Component]] = {
+            kind: {} for kind in KINDS + SCHEMA_KINDS
+        }
         self.failures: dict[str, str] = {}
         self.manager = pluggy.PluginManager(hooks.PROJECT_NAME)
         self.manager.add_hookspecs(hooks)
@@ -68,7 +64,8 @@ class Registry:
 
     def explain_unknown(self, kind: str, name: str, choices: list[str]) -> str:
         package = f"plugins/{module_name(name)}"
-        if command := SEPARATE_PACKAGES.get((kind, name)):
+        if folder := SEPARATE_PACKAGES.get((kind, name)):
+            command = f"pip install ./plugins/{folder}, in a clone of the project"
             lines = [f"{kind}={name} is a separate package. Install it with: {command}."]
         elif (self.project / package / PACKAGE_FILE).is_file():
             lines = [f"{kind}: there is no '{name}'. Install its package: pip install -e {package}"]
@@ -115,7 +112,9 @@ def discover() -> Registry:
 @functools.lru_cache(maxsize=1)
 def _discover(project: Path, files: tuple[tuple[Path, bytes], ...]) -> Registry:
     registry = Registry(project)
-    for module in BUILT_IN_MODULES:
+    package = Path(__file__).parents[1]
+    for file in sorted(file for pattern in BUILT_IN_FILES for file in package.glob(pattern)):
+        module = ".".join(file.relative_to(package.parent).with_suffix("").parts)
         registry.add(BUILT_IN, functools.partial(importlib.import_module, module))
     for entry in importlib.metadata.entry_points(group=hooks.PROJECT_NAME):
         origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
@@ -147,11 +146,11 @@ def _reset_folder_package(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
-def _checked(found: object) -> Iterator[tuple[str, type[Spec]]]:
+def _checked(found: object) -> Iterator[tuple[str, type[Any]]]:
     if not isinstance(found, dict):
         raise TypeError("pipeline_components must return a dict from names to spec classes")
     for name, spec in found.items():
-        if not (isinstance(spec, type) and issubclass(spec, Spec) and hasattr(spec, "kind")):
+        if not (isinstance(spec, type) and getattr(spec, "kind", None) in KINDS + SCHEMA_KINDS):
             raise TypeError(f"'{name}' must be a subclass of a spec class, such as OptimizerSpec")
         if inspect.isabstract(spec):
             missing = ", ".join(sorted(spec.__abstractmethods__))

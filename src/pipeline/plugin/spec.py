@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 
 def _locate(path: str, info: ValidationInfo) -> str:
     """Falls back to the folder that the run began in, so that a run opens from anywhere."""
     given = Path(path).expanduser()
     project = (info.context or {}).get("project")
-    if project and not given.exists() and (project / given).exists():
+    if project and not _exists(given) and _exists(project / given):
         return str(project / given)
     return str(given)
+
+
+def _exists(path: Path) -> bool:
+    return path.exists() or any(glob.iglob(str(path)))  # noqa: PTH207
 
 
 InputPath = Annotated[str, AfterValidator(_locate)]
@@ -60,3 +65,8 @@ class Spec(Options):
 
     def check(self, config: Config) -> None:
         """Raises UserError if the rest of the config does not fit. Runs before any heavy import."""
+
+    def suggest(self, config: Config) -> dict[str, Any]:
+        """Defaults for other components that depend on this one's options, by key, such as
+        {"scheduler": "linear", "optimizer.lr": 1e-4}. What the user has picked stays."""
+        return {}

@@ -1,0 +1,106 @@
+"""The validated config of one run."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field, SerializeAsAny
+
+from pipeline.plugin.data import DataSpec
+from pipeline.plugin.evaluation import EvalSpec
+from pipeline.plugin.exporter import ExporterSpec
+from pipeline.plugin.model import ModelSpec
+from pipeline.plugin.monitor import MonitorSpec
+from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.plugin.scheduler import SchedulerSpec
+from pipeline.plugin.spec import Options, Spec
+from pipeline.plugin.trainer import TrainerSpec
+
+LIST_KINDS = ("monitor", "eval", "exporter")
+TRAINING_LOSS = "train/loss"
+DEFAULT_OBJECTIVE = "validation/loss"
+FOLDER_NAME = r"^\w[\w.-]*$"
+
+
+class CheckpointOptions(Options):
+    every_n_steps: int | None = Field(None, ge=1)
+    """Save after every n updates."""
+    every_seconds: float | None = Field(60, gt=0)
+    """Save when this much time has passed. A run also saves when it ends or is interrupted."""
+    keep: int = Field(2, ge=2)
+    """How many checkpoints to keep. The older one stands in if the newest is damaged."""
+
+
+class TrackingOptions(Options):
+    uri: str | None = None
+    """Null: MLFLOW_TRACKING_URI, or else SQLite in runs/mlflow.db."""
+    experiment: str | None = None
+    """The MLflow experiment. Null: MLFLOW_EXPERIMENT_NAME, or else the project folder's name."""
+    run_name: str | None = None
+    """Null: the run folder's name."""
+    tags: dict[str, str | bool] = Field(default_factory=dict)
+    """Add one with +tracking.tags.KEY=VALUE."""
+    git_diff: bool = True
+    """Record the uncommitted diff of tracked files."""
+    log_every_n_steps: int = Field(50, ge=1)
+    """`train/loss` is the weighted mean over this many updates."""
+    system_metrics: bool = False
+    """Log CPU, memory and GPU use to MLflow while the run trains."""
+
+
+class TopLevelOptions(Options):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the first weights, the batch order and dropout; not the split."""
+    objective: str = DEFAULT_OBJECTIVE
+    """SPEC/METRIC, which picks the weights to keep. With train/loss the last ones are kept."""
+    direction: Literal["min", "max"] | None = None
+    """Which way the objective improves. Null: as its metric says."""
+    export_name: str = Field("final", pattern=FOLDER_NAME)
+    """The folder under export/ for the kept weights."""
+    baseline: Literal["constant", "boosting", "none"] = "constant"
+    """Scored beside the model: the best constant answer, or gradient boosting too."""
+    checkpoint: CheckpointOptions = Field(default_factory=lambda: CheckpointOptions())
+    tracking: TrackingOptions = Field(default_factory=lambda: TrackingOptions())
+
+
+class Config(TopLevelOptions):
+    data: SerializeAsAny[DataSpec]
+    model: SerializeAsAny[ModelSpec]
+    trainer: SerializeAsAny[TrainerSpec]
+    optimizer: SerializeAsAny[OptimizerSpec]
+    scheduler: SerializeAsAny[SchedulerSpec]
+    monitor: dict[str, SerializeAsAny[MonitorSpec]]
+    eval: dict[str, SerializeAsAny[EvalSpec]]
+    exporter: dict[str, SerializeAsAny[ExporterSpec]]
+    overrides: tuple[str, ...] = Field((), exclude=True)
+    """What the user typed. Stored in result.json, not in config.yaml."""
+
+    def specs(self) -> Iterator[tuple[str, Spec]]:
+        """Each component under its config key, such as `model` or `monitor.progress`."""
+        for kind, value in self:
+            if isinstance(value, Spec):
+                yield kind, value
+            elif kind in LIST_KINDS:
+                yield from ((f"{kind}.{name}", spec) for name, spec in value.items())
+
+    def picked(self, kind: str) -> bool:
+        """Whether the user chose or changed this component, rather than leave the default."""
+        from pipeline.config.store import DEFAULT_CHOICES
+
+        spec: Spec = getattr(self, kind)
+        typed = {text.lstrip("+~").partition("=")[0].partition(".")[0] for text in self.overrides}
+        changed = spec.model_dump(exclude_defaults=True, exclude={"name"})
+        return kind in typed or spec.name != DEFAULT_CHOICES[kind] or bool(changed)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", warnings=False)
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys, as overrides name them."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
