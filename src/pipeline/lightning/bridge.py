@@ -11,15 +11,15 @@ from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, LambdaCallbac
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from pipeline.errors import Interrupted, UserError
-from pipeline.evaluation.own_steps import EpochLog
+from pipeline.lightning.evaluation import EpochLog
+from pipeline.lightning.feed import Feed
+from pipeline.lightning.module import Supervised
+from pipeline.lightning.plugins import reshard_state
 from pipeline.optim.build import evaluating
 from pipeline.optim.schedules import after_update
 from pipeline.plugin.monitor import EvalReport, StepReport
 from pipeline.plugin.scheduler import SchedulerContext
 from pipeline.plugin.trainer import FitContext
-from pipeline.training.feed import Feed
-from pipeline.training.module import Supervised
-from pipeline.training.plugins import reshard_state
 from pipeline.training.ranks import Ranks
 
 

@@ -12,9 +12,9 @@ from pipeline.optim.build import check_optimizer
 from pipeline.plugin.custom import instantiate
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.lightning.specs import Lightning
+    from pipeline.plugin.config import Config
     from pipeline.plugin.data import Data
-    from pipeline.training.specs import Lightning
 
 
 def check_fit(spec: Lightning, config: Config, data: Data, model: torch.nn.Module) -> None:

@@ -1,0 +1,1 @@
+"""The default trainer: Lightning's Trainer, for built-in models and for users' own modules."""
