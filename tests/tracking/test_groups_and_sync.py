@@ -4,14 +4,15 @@ import socket
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import psutil
 import pytest
 
 from pipeline import tracking
-from pipeline.config.settings import TrackingOptions
-from pipeline.tracking.subject import Subject
+from pipeline.plugin.config import TrackingOptions
+from pipeline.record.folder import RunFolder
+from pipeline.tracking.tracked import TrackedFolder
 
 DEFAULTS = TrackingOptions()
 
@@ -21,6 +22,12 @@ def write_group(path, name="sweep.json", **fields):
     file = path / name
     known = json.loads(file.read_text()) if file.exists() else {"format": 1, "status": "running"}
     file.write_text(json.dumps(known | fields))
+
+
+@contextmanager
+def group_mirror(path):
+    with RunFolder(path).owned(), tracking.mirror_group(path, DEFAULTS) as mirrored:
+        yield mirrored
 
 
 def finish(folder, options=DEFAULTS):
@@ -39,8 +46,8 @@ def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, sto
     write_group(sweep, overrides=["seed=0,1"])
     trials = [new_run(f"c/sgd/{index}") for index in range(8)]
     tracking.preload(DEFAULTS)
-    with tracking.mirror_group(comparison, DEFAULTS) as outer:
-        with tracking.mirror_group(sweep, DEFAULTS) as inner:
+    with group_mirror(comparison) as outer:
+        with group_mirror(sweep) as inner:
             forks = multiprocessing.get_context("fork")
             workers = [forks.Process(target=trial, args=(folder,)) for folder in trials]
             for worker in workers:
@@ -69,10 +76,10 @@ def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
     together = forks.Barrier(8)
 
     def send(folder):
-        subject = Subject(folder.path)
-        subject.enrol(TrackingOptions(uri=uri, experiment="crowded"))
+        tracked = TrackedFolder(folder.path)
+        tracked.note_destination(TrackingOptions(uri=uri, experiment="crowded"))
         together.wait()
-        assert service._attempt(uri, Sender(subject, uri).finish) is None
+        assert service._attempt(uri, Sender(tracked, uri).finish) is None
 
     folders = [new_run(str(index), status="finished") for index in range(8)]
     workers = [forks.Process(target=send, args=(folder,)) for folder in folders]
@@ -90,7 +97,7 @@ def test_a_launchers_own_worker_uses_the_sweeps_sender(project, store, new_run):
     script = (
         "import psutil\n"
         "from pipeline import tracking\n"
-        "from pipeline.config.settings import TrackingOptions\n"
+        "from pipeline.plugin.config import TrackingOptions\n"
         "from pipeline.record.folder import RunFolder\n"
         "tracking.warm_up(TrackingOptions())\n"
         "with tracking.mirror(RunFolder('runs/sweep/0'), TrackingOptions()): pass\n"
@@ -98,7 +105,7 @@ def test_a_launchers_own_worker_uses_the_sweeps_sender(project, store, new_run):
     )
     write_group(project / "runs/sweep")
     trial = new_run("sweep/0", status="finished")
-    with tracking.mirror_group(project / "runs/sweep", DEFAULTS):
+    with group_mirror(project / "runs/sweep"):
         subprocess.run([sys.executable, "-c", script], check=True)
     assert store.get_run(trial.read_result().run_id).info.status == "FINISHED"
 
@@ -121,7 +128,7 @@ def test_a_trial_on_another_host_leaves_sqlite_to_the_sweep(
     sweep = project / "runs/sweep"
     write_group(sweep, status=status)
     trial = new_run("sweep/0")
-    with tracking.mirror_group(sweep, DEFAULTS) as group:
+    with group_mirror(sweep) as group:
         with monkeypatch.context() as patch:
             patch.setattr(socket, "gethostname", lambda: "node-7")
             finish(trial)
@@ -130,7 +137,7 @@ def test_a_trial_on_another_host_leaves_sqlite_to_the_sweep(
     assert store.get_parent_run(trial.read_result().run_id).info.run_id == group.run_id
 
 
-def test_sync_settles_dead_runs_and_spares_live_ones(store, new_run, log_steps, history, cli):
+def test_sync_sends_killed_runs_and_spares_live_ones(store, new_run, log_steps, history, cli):
     dead, live = new_run("dead"), new_run("live")
     log_steps(dead, [1, 2])
     with dead.journal_file.open("a") as journal:
@@ -142,7 +149,8 @@ def test_sync_settles_dead_runs_and_spares_live_ones(store, new_run, log_steps, 
     assert (live.read_result().status, live.read_result().run_id) == ("running", None)
     result = dead.read_result()
     assert (result.status, store.get_run(result.run_id).info.status) == ("failed", "FAILED")
-    assert "died" in result.error
+    assert (result.failure_kind, result.is_done) == ("killed", False)
+    assert store.get_run(result.run_id).data.tags["pipeline.failure_kind"] == "killed"
     assert history(store, dead) == [(1, 1), (2, 0.5)]
 
 

@@ -14,7 +14,7 @@ import pytest
 from mlflow.utils.validation import _validate_metric_name
 
 from pipeline import tracking
-from pipeline.config.settings import TrackingOptions
+from pipeline.plugin.config import TrackingOptions
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.tracking import link
@@ -153,10 +153,30 @@ def test_direct_calls_land_in_the_run_and_the_users_state_is_put_back(store, new
     assert dict(os.environ) == environment
 
 
+def test_many_runs_are_open_at_once_and_close_in_any_order(store, new_run, log_steps, history):
+    environment = dict(os.environ)
+    folders = [new_run(str(index)) for index in range(4)]
+    blocks = [tracking.mirror(folder, DEFAULTS, active=False) for folder in folders]
+    mirrors = [block.__enter__() for block in blocks]
+    assert dict(os.environ) == environment
+    for index in (1, 2, 1):
+        with mirrors[index].active():
+            mlflow.log_metric("mine", index)
+    for index in (2, 0, 3, 1):
+        log_steps(folders[index], [index + 1])
+        folders[index].update(status="finished")
+        blocks[index].__exit__(None, None, None)
+    assert (dict(os.environ), mlflow.active_run()) == (environment, None)
+    runs = [run_of(store, folder) for folder in folders]
+    assert [run.data.metrics.get("mine") for run in runs] == [None, 1, 2, None]
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    assert [history(store, folder) for folder in folders] == [[(n, 1 / n)] for n in range(1, 5)]
+
+
 def test_a_killed_sender_is_replaced(store, new_run, log_steps, history, capsys):
     folder = new_run()
     with tracking.mirror(folder, DEFAULTS):
-        link.service().stop()
+        link.sender_process().stop()
         log_steps(folder, [1])
     assert history(store, folder) == [(1, 1)]
     assert capsys.readouterr().err == ""
@@ -224,7 +244,7 @@ def test_the_caller_never_imports_mlflow_and_leaves_no_process(project, store, n
     script = (
         "import sys, psutil\n"
         "from pipeline import tracking\n"
-        "from pipeline.config.settings import TrackingOptions\n"
+        "from pipeline.plugin.config import TrackingOptions\n"
         "from pipeline.record.folder import RunFolder\n"
         "with tracking.mirror(RunFolder('runs/one'), TrackingOptions()): pass\n"
         "assert 'mlflow' not in sys.modules\n"

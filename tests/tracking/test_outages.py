@@ -10,7 +10,8 @@ import mlflow
 import pytest
 
 from pipeline import tracking
-from pipeline.config.settings import TrackingOptions
+from pipeline.plugin.config import TrackingOptions
+from pipeline.record.folder import RunFolder
 
 DEFAULTS = TrackingOptions()
 LOSSES = [(step, 1 / step) for step in range(1, 5)]
@@ -208,8 +209,8 @@ def test_a_sweep_in_an_outage_warns_once_and_is_nested_by_a_later_sync(
     network.down()
     sweep = project / "runs/sweep"
     trials = [new_run(f"sweep/{index}", status="finished") for index in range(2)]
-    (sweep / "sweep.json").write_text('{"status": "finished", "run_id": null}')
-    with tracking.mirror_group(sweep, DEFAULTS) as group:
+    (sweep / "sweep.json").write_text('{"format": 1, "status": "finished", "run_id": null}')
+    with RunFolder(sweep).owned(), tracking.mirror_group(sweep, DEFAULTS) as group:
         for trial in trials:
             with tracking.mirror(trial, DEFAULTS):
                 pass

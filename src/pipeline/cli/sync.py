@@ -22,19 +22,18 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--move", action="store_true", help="make --uri their store from now on")
     arguments = parser.parse_args(argv)
 
-    from pipeline.config.settings import TrackingOptions
     from pipeline.record.locate import find_folder
-    from pipeline.tracking import sync
+    from pipeline.tracking.sync import sync
 
     path = Path(arguments.dir).expanduser()
     if not path.is_dir():
         path = find_folder("latest" if arguments.dir == "runs" else arguments.dir)
-    report = sync(path, TrackingOptions(uri=arguments.uri), move=arguments.move, patient=True)
-    if not (report.sent or report.level or report.live or report.errors):
+    report = sync(path, arguments.uri, move=arguments.move, long_timeout=True)
+    if not (report.sent or report.up_to_date or report.live or report.errors):
         raise UserError(f"There is no run in {path}. Give a run folder, or a folder of them.")
-    for folder in (shlex.quote(short_path(died)) for died in report.died):
-        say(f"Marked {folder} as failed: its process died. Continue: pipeline resume {folder}")
-    counts = {"sent": report.sent, "up to date": report.level, "still running": report.live}
+    for folder in (shlex.quote(short_path(killed)) for killed in report.killed):
+        say(f"The process of {folder} was killed. To go on: pipeline resume {folder}")
+    counts = {"sent": report.sent, "up to date": report.up_to_date, "still running": report.live}
     if summary := ", ".join(f"{len(runs)} {label}" for label, runs in counts.items() if runs):
         say(f"Runs: {summary}.")
     if report.errors:

@@ -40,18 +40,18 @@ def _locate(run: str | None) -> tuple[str, str]:
     """The store, and the page to open in it."""
     from pipeline.record.locate import find_folder
     from pipeline.tracking import address
-    from pipeline.tracking.subject import Subject
+    from pipeline.tracking.tracked import TrackedFolder
 
     uri = address.resolve(None, Path.cwd())
     if run:
-        subject = Subject(find_folder(run))
-        if not (subject.is_noted() and subject.notes().run_id):
-            raise UserError(f"MLflow does not have this run. Run `pipeline sync {subject.folder}`.")
-        stored = address.after_move(subject.notes().uri, subject.path)
-        return address.with_credentials(stored, None), subject.notes().page("")
+        folder = TrackedFolder(find_folder(run))
+        if not (folder.has_notes() and folder.notes().run_id):
+            raise UserError(f"MLflow does not have this run. Run `pipeline sync {folder}`.")
+        stored = address.after_move(folder.notes().uri, folder.path)
+        return address.with_credentials(stored, None), folder.notes().page("")
     with suppress(UserError):
-        latest = Subject(find_folder("latest"))
-        notes = latest.notes() if latest.is_noted() else None
+        latest = TrackedFolder(find_folder("latest"))
+        notes = latest.notes() if latest.has_notes() else None
         # The project's config may name the store, and its latest run says which.
         if notes and notes.experiment_id:
             stored = address.with_credentials(address.after_move(notes.uri, latest.path), None)

@@ -1,44 +1,58 @@
 """Finds what a RUN argument means: a folder, an MLflow run ID or `latest`."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.errors import UserError
+from pipeline.record.folder import COMPARISON_FILE as COMPARISON_FILE
 from pipeline.record.folder import RESULT_FILE, RunFolder
+from pipeline.record.folder import SWEEP_FILE as SWEEP_FILE
+from pipeline.record.status import State
 
 RUNS = Path("runs")
-SWEEP_FILE = "sweep.json"
-COMPARISON_FILE = "comparison.json"
-_MARKERS = (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE)
+_RECORDS = (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE)
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def all_folders(root: Path, members: bool = True) -> Iterator[Path]:
+    """Every run and group at or below `root`, each group before its members."""
+    try:
+        names = sorted(child.name for child in root.iterdir())
+    except OSError:
+        return
+    if any(record in names for record in _RECORDS):
+        yield root
+        if RESULT_FILE in names or not members:
+            return
+    for name in names:
+        # MLflow keeps its copies of the records in artifacts/RUN_ID/artifacts.
+        is_copy = name == "artifacts" and (root.name == RUNS.name or _RUN_ID.fullmatch(root.name))
+        if not (name.startswith(".") or is_copy):
+            yield from all_folders(root / name, members)
 
 
 def run_folders(root: Path) -> Iterator[RunFolder]:
     """Every run at or below `root`, trials included."""
-    if (root / RESULT_FILE).is_file():
-        yield RunFolder(root)
-    elif root.is_dir() and root != RUNS / "artifacts":
-        for child in sorted(root.iterdir()):
-            yield from run_folders(child)
+    return (RunFolder(path) for path in all_folders(root) if (path / RESULT_FILE).is_file())
 
 
 def find_folder(name: str | Path, *, ended: bool = False) -> Path:
     """A run, a sweep or a comparison. With `ended`, `latest` passes over those still running."""
     path = Path(name).expanduser()
     for candidate in (path, RUNS / path):
-        if _is_ours(candidate):
+        if RunFolder(candidate).record_file:
             return candidate
     if str(name) == "latest":
-        found = [child for child in RUNS.glob("*") if _is_ours(child)]
-        found = [child for child in found if not (ended and _is_running(child))]
+        states = {child: _state(child) for child in all_folders(RUNS, members=False)}
+        found = [child for child in states if not (ended and states[child].status == "running")]
         if not found:
             raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
-        return max(found, key=_started_at)
-    if re.fullmatch(r"[0-9a-f]{32}", str(name)):
-        for folder in run_folders(RUNS):
-            if str(name) in folder.result_file.read_text(encoding="utf-8"):
-                return folder.path
+        return max(found, key=lambda child: states[child].started_at)
+    if _RUN_ID.fullmatch(str(name)):
+        for child in all_folders(RUNS):
+            if _state(child).run_id == str(name):
+                return child
         raise UserError(f"No folder under runs/ has the MLflow run ID {name}. Give its folder.")
     raise UserError(f"'{name}' is not a run. Give a run folder, an MLflow run ID or `latest`.")
 
@@ -47,8 +61,7 @@ def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
     """A single run. A sweep stands for its winner."""
     path = find_folder(name, ended=ended)
     if (path / SWEEP_FILE).is_file():
-        winner = json.loads((path / SWEEP_FILE).read_bytes()).get("winner")
-        if not winner:
+        if not (winner := getattr(RunFolder(path).read_state(), "winner", None)):
             raise UserError(f"The sweep {path} has no winner yet. Name one of its trials.")
         path = path / winner
     folder = RunFolder(path)
@@ -56,24 +69,10 @@ def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
     return folder
 
 
-def _is_ours(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in _MARKERS)
-
-
-def _marker(path: Path) -> Path:
-    return next(path / name for name in _MARKERS if (path / name).is_file())
-
-
-def _is_running(path: Path) -> bool:
+def _state(path: Path) -> State:
+    """A damaged record counts as one that began when it was last written."""
+    folder = RunFolder(path)
     try:
-        return bool(json.loads(_marker(path).read_bytes())["status"] == "running")
-    except (ValueError, KeyError, TypeError):
-        return False
-
-
-def _started_at(path: Path) -> float:
-    marker = _marker(path)
-    try:
-        return float(json.loads(marker.read_bytes())["started_at"])
-    except (ValueError, KeyError, TypeError):
-        return marker.stat().st_mtime
+        return folder.read_state()
+    except UserError:
+        return State(status="failed", started_at=(folder.record_file or path).stat().st_mtime)

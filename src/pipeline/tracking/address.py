@@ -39,7 +39,7 @@ def is_http(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
-def is_out_of_reach(uri: str, home: str | None = None) -> bool:
+def is_on_another_host(uri: str, home: str | None = None) -> bool:
     """SQLite's locks do not hold across hosts, so only `home` writes, or the job's submitter."""
     homes = (home, os.environ.get("SLURM_SUBMIT_HOST"))
     here = socket.gethostname().partition(".")[0]

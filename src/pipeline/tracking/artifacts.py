@@ -11,40 +11,40 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 
 from pipeline.tracking import provenance
-from pipeline.tracking.subject import NOTES_FILE, Subject, digest
+from pipeline.tracking.tracked import NOTES_FILE, TrackedFolder, digest
 
 MODEL_FILE = "MLmodel"
 MAIN_MODEL = "model"
 TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
 
 
-def upload_files(client: MlflowClient, run: Run, subject: Subject) -> None:
+def upload_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
     """Sends each file that is new or has changed."""
-    delivered = subject.notes().delivered
+    delivered = folder.notes().delivered
     try:
-        for file in _files(subject):
-            name, current = file.relative_to(subject.path).as_posix(), digest(file)
+        for file in _files(folder):
+            name, current = file.relative_to(folder.path).as_posix(), digest(file)
             if delivered.get(name) != current:
                 client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
                 delivered[name] = current
     finally:
-        subject.note(delivered=delivered)
+        folder.note(delivered=delivered)
 
 
-def log_models(client: MlflowClient, run: Run, subject: Subject) -> LoggedModel | None:
+def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
     """Returns the kept weights' model. Each step first asks whether it was done."""
     models: dict[str, LoggedModel] = {}
-    for export, exporter, path in _models(subject):
-        settings = subject.folder.read_settings()
+    for export, exporter, path in _models(folder):
+        settings = folder.read_settings()
         name = MAIN_MODEL if export == settings.get("export_name") else export
         name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in models else name)
         model = models[name] = _log_model(client, run, name, path)
         if model.model_id not in [output.model_id for output in _outputs(run)]:
-            step = subject.record().get("best_step") or 0
+            step = folder.record().get("best_step") or 0
             client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
         configured = settings.get("exporter", {}).get(exporter, {}).get("register_as")
         # Another eval spec's weights would become the registry's latest version.
-        if name == MAIN_MODEL and (wanted := subject.notes().register_as.get(exporter, configured)):
+        if name == MAIN_MODEL and (wanted := folder.notes().register_as.get(exporter, configured)):
             _register(client, model, wanted)
     return models.get(MAIN_MODEL)
 
@@ -53,20 +53,20 @@ def _outputs(run: Run) -> list[LoggedModelOutput]:
     return run.outputs.model_outputs if run.outputs else []
 
 
-def _models(subject: Subject) -> Iterator[tuple[str, str, Path]]:
-    for export, paths in subject.record().get("exports", {}).items():
+def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
+    for export, paths in folder.record().get("exports", {}).items():
         for exporter, path in paths.items():
-            if (subject.path / path / MODEL_FILE).is_file():
-                yield export, exporter, subject.path / path
+            if (folder.path / path / MODEL_FILE).is_file():
+                yield export, exporter, folder.path / path
 
 
-def _files(subject: Subject) -> Iterator[Path]:
-    models = [path for _, _, path in _models(subject)]
-    files = [file for file in subject.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
-    for folder in (subject.path / provenance.FOLDER, subject.folder.plots, subject.folder.exports):
-        files += folder.rglob("*")
+def _files(folder: TrackedFolder) -> Iterator[Path]:
+    models = [path for _, _, path in _models(folder)]
+    files = [file for file in folder.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
+    for inner in (folder.path / provenance.FOLDER, folder.plots, folder.exports):
+        files += inner.rglob("*")
     for file in sorted(files):
-        hidden = any(part.startswith(".") for part in file.relative_to(subject.path).parts)
+        hidden = any(part.startswith(".") for part in file.relative_to(folder.path).parts)
         in_model = any(file.is_relative_to(model) for model in models)
         if file.is_file() and file.name != NOTES_FILE and not hidden and not in_model:
             yield file

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.config.settings import flatten
+from pipeline.plugin.config import flatten
 from pipeline.tracking import provenance
-from pipeline.tracking.subject import Subject
+from pipeline.tracking.tracked import TrackedFolder
 
 MAX_KEY = 250
 MAX_VALUE = 6000
@@ -34,30 +34,31 @@ def fitted(values: Mapping[str, object]) -> dict[str, str]:
     return pieces
 
 
-def params(subject: Subject) -> dict[str, str]:
+def params(folder: TrackedFolder) -> dict[str, str]:
     """The settings that the run began with, even if it is first sent after a resume."""
-    record = subject.record()
-    if subject.is_group:
+    record = folder.record()
+    if folder.is_group:
         typed = (text.partition("=") for text in record.get("overrides", []))
         values: dict[str, Any] = {key.lstrip("+"): value for key, _, value in typed}
     else:
-        values = flatten(subject.folder.read_settings())
+        values = flatten(folder.read_settings())
         values |= {change["key"]: change["old"] for change in reversed(record.get("changes", []))}
     return fitted({key: value for key, value in values.items() if not key.startswith("tracking.")})
 
 
-def tags(subject: Subject) -> dict[str, str]:
-    record, notes, facts = subject.record(), subject.notes(), provenance.read(subject.path)
+def tags(folder: TrackedFolder) -> dict[str, str]:
+    record, notes, facts = folder.record(), folder.notes(), provenance.read(folder.path)
     values = {
         "mlflow.runName": notes.run_name[:MAX_KEY],
         "mlflow.user": facts.get("user"),
         "mlflow.source.name": "pipeline",
         "mlflow.source.type": "LOCAL",
         "pipeline.key": notes.key,
-        "pipeline.folder": subject.path,
+        "pipeline.folder": folder.path,
         "pipeline.status": record.get("status"),
         "pipeline.objective": record.get("objective_name") or None,
         "pipeline.stopped": (record.get("stopped") or {}).get("reason"),
+        "pipeline.failure_kind": record.get("failure_kind"),
         "pipeline.error": record.get("error"),
         "pipeline.winner": record.get("winner"),
         "data.fingerprint": record.get("data_fingerprint") or None,

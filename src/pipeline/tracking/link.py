@@ -3,99 +3,67 @@
 import json
 import os
 import secrets
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import IO, Literal, cast
 
-Action = Literal["begin", "finish"]
+from pipeline.processes import Child
+from pipeline.record.files import without_credentials
+from pipeline.tracking.service import Action as Action
+from pipeline.tracking.service import Request, serve
+
 SHARED = "PIPELINE_SENDER"
-READY = "listening at "
 _UNREACHABLE = (OSError, EOFError, ValueError, AuthenticationError)
 
 
-@dataclass
-class Request:
-    action: Action
-    uri: str
-    path: Path
-    patient: bool
-    """Someone is waiting for this delivery alone, so give a slow store more time."""
-    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
-
-
-class _Service:
-    """Lives until its standard input closes, which the death of this process ensures."""
-
+class _SenderProcess:
     def __init__(self) -> None:
-        self._key = secrets.token_hex()
-        # -P keeps the project's files from shadowing modules; a session of its own spares it
-        # the terminal's Ctrl-C.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pipeline.tracking.service"],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        self._owner = os.getpid()
-        self._lifeline = cast(IO[bytes], self._process.stdin)
-        self.tell(self._key)
+        self._key, self._owner = secrets.token_hex(), os.getpid()
+        self._child = Child(partial(serve, self._key), Path(os.devnull), fork=False)
         # Unlike atexit, this also fires in a worker of multiprocessing.
         Finalize(None, self.stop, exitpriority=0)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._lifeline.close)
 
-    def tell(self, text: str) -> None:
-        """Goes by standard input, so as not to wait for the process to have started."""
-        with suppress(OSError, ValueError):  # In a fork the line is closed, and the store is ready.
-            self._lifeline.write(json.dumps(text).encode() + b"\n")
+    def warm_up(self, uri: str) -> None:
+        if self._owner == os.getpid():
+            self._child.connection.send(uri)
 
     @cached_property
     def endpoint(self) -> str:
-        """The address and the key, as JSON."""
-        line = ""
-        with cast(IO[bytes], self._process.stdout) as output:
-            for line in (raw.decode(errors="replace").strip() for raw in output):
-                if line.startswith(READY):
-                    return json.dumps([json.loads(line.removeprefix(READY)), self._key])
-        raise ConnectionError(f"the process that talks to MLflow did not start: {line}")
+        """The address and the key, as JSON. Waits for the process to have started."""
+        try:
+            return json.dumps([self._child.connection.recv(), self._key])
+        except EOFError:
+            raise ConnectionError("the process that talks to MLflow did not start") from None
 
     def stop(self) -> None:
         if self._owner == os.getpid():
-            self._lifeline.close()
-            self._process.kill()
-            self._process.wait()
+            self._child.close()
 
 
-_service: _Service | None = None
-
-
-def service() -> _Service:
-    global _service
-    _service = _service or _Service()
-    return _service
+@cache
+def sender_process() -> _SenderProcess:
+    """Kept for later runs of this process, since MLflow takes seconds to import."""
+    return _SenderProcess()
 
 
 @contextmanager
-def shared() -> Iterator[None]:
+def shared_sender() -> Iterator[None]:
     """Processes started in the block use this one's sender, and so import no MLflow."""
     if SHARED in os.environ:
         yield
         return
-    os.environ[SHARED] = service().endpoint
+    os.environ[SHARED] = sender_process().endpoint
     try:
         yield
     finally:
         os.environ.pop(SHARED, None)
+
+
+shared = shared_sender
 
 
 def _connect(endpoint: str) -> "Connection[Request, str | None]":
@@ -104,40 +72,37 @@ def _connect(endpoint: str) -> "Connection[Request, str | None]":
 
 
 class Link:
-    """The conversation about one folder."""
+    """A connection to the sender, for the requests about one folder."""
 
-    def __init__(self, path: Path, uri: str, patient: bool = False) -> None:
-        global _service
-        self._details = (uri, path, patient)
-        self._unanswered = 0
-        self.is_shared = False
+    def __init__(self, path: Path, uri: str, long_timeout: bool = False) -> None:
+        self.uri = uri
+        self._request = partial(Request, uri=uri, path=path, long_timeout=long_timeout)
+        self._answer_is_late = self.is_shared = False
         # A shared sender may be on another host, and any sender may have been killed.
         with suppress(KeyError, *_UNREACHABLE):
             self._connection, self.is_shared = _connect(os.environ[SHARED]), True
             return
         try:
-            self._connection = _connect(service().endpoint)
+            self._connection = _connect(sender_process().endpoint)
         except _UNREACHABLE:
-            service().stop()
-            _service = None
-            self._connection = _connect(service().endpoint)
+            sender_process().stop()
+            sender_process.cache_clear()
+            self._connection = _connect(sender_process().endpoint)
 
     def tell(self, action: Action) -> None:
-        self._connection.send(Request(action, *self._details))
-        self._unanswered += 1
+        self._connection.send(self._request(action, wants_answer=False))
 
     def ask(self, action: Action, timeout: float | None = None) -> str | None:
         """Returns what went wrong, if anything."""
-        if self._unanswered and not self._connection.poll():
-            return "timed out"  # It is still stuck on the request before.
-        self.tell(action)
-        error: str | None = None
-        while self._unanswered:
-            if not self._connection.poll(timeout):
-                return "timed out"
-            error = self._connection.recv()
-            self._unanswered -= 1
-        return error
+        error: str | None = "timed out"
+        if self._answer_is_late and self._connection.poll():
+            self._connection.recv()
+            self._answer_is_late = False
+        if not self._answer_is_late:
+            self._connection.send(self._request(action, wants_answer=True))
+            self._answer_is_late = not self._connection.poll(timeout)
+            error = error if self._answer_is_late else self._connection.recv()
+        return error and f"MLflow at {without_credentials(self.uri)}: {error}"
 
     def close(self) -> None:
         self._connection.close()

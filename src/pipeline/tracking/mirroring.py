@@ -2,95 +2,120 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from pathlib import Path
 
-from pipeline.config.settings import TrackingOptions
+from pipeline.compat.mlflow import active_run
 from pipeline.console import warn
+from pipeline.plugin.config import TrackingOptions
 from pipeline.record.files import without_credentials
 from pipeline.record.folder import RunFolder
 from pipeline.tracking import address, provenance
-from pipeline.tracking.catch_up import deliver, failure, sync
-from pipeline.tracking.fluent import lend_run
-from pipeline.tracking.link import SHARED, Link, service, shared
-from pipeline.tracking.subject import Subject
+from pipeline.tracking.link import SHARED, Link, sender_process, shared_sender
+from pipeline.tracking.sync import request, sync
+from pipeline.tracking.tracked import TrackedFolder
 
 BEGIN_SECONDS = 60
 
 
 def warm_up(options: TrackingOptions) -> None:
-    """Has MLflow imported and the store made ready on another core. Writes nothing."""
+    """Has MLflow imported and the store opened on another core. Writes nothing."""
     if _needs_own_sender(options):
         with suppress(OSError):
-            service().tell(address.resolve(options.uri, Path.cwd()))
+            sender_process().warm_up(address.resolve(options.uri, Path.cwd()))
 
 
 def preload(options: TrackingOptions) -> None:
     """Call before forking: the forks then share one sender and one capture of provenance."""
     with suppress(OSError):
-        provenance.capture_for_forks(Path.cwd(), options.git_diff)
+        provenance.capture_for_trials(Path.cwd(), options.git_diff)
         if _needs_own_sender(options):
-            _ = service().endpoint
+            _ = sender_process().endpoint
 
 
 def _needs_own_sender(options: TrackingOptions) -> bool:
     uri = address.resolve(options.uri, Path.cwd())
-    return SHARED not in os.environ and not address.is_out_of_reach(uri)
+    return SHARED not in os.environ and not address.is_on_another_host(uri)
 
 
 class Mirror:
     def __init__(self, path: Path, options: TrackingOptions) -> None:
-        self._subject = Subject(path)
+        self._folder = TrackedFolder(path)
         self._options = options
         self._link: Link | None = None
+        self._active: tuple[str, str | None] | None = None
         self._warned = False
 
     @property
     def run_id(self) -> str | None:
         """None until MLflow has been reached."""
-        return self._subject.notes().run_id if self._subject.is_noted() else None
+        return self._folder.notes().run_id if self._folder.has_notes() else None
 
-    def begin(self, stack: ExitStack) -> None:
-        subject = self._subject
-        with self._warning():
-            if subject.is_group:
-                stack.enter_context(subject.group_lock())
-            project = Path(subject.record().get("project") or Path.cwd())
-            if not subject.in_live_group() and (edited := provenance.edited_plugins(subject.path)):
-                warn(
-                    f"{', '.join(edited)} changed since {subject.folder} began. If it is in use "
-                    "here, the results will mix the old code with the new."
-                )
-            provenance.write(subject.path, project, self._options.git_diff)
-            uri = address.with_credentials(subject.enrol(self._options).uri, self._options.uri)
-            if subject.must_wait_for_sync():
-                return
-            self._link = stack.enter_context(closing(Link(subject.path, uri)))
-            # A user's first direct call needs the run to exist.
-            self._warn(failure(uri, self._link.ask("begin", BEGIN_SECONDS)))
-            stack.enter_context(shared() if subject.is_group else lend_run(uri, self.run_id))
+    def active(self) -> AbstractContextManager[None]:
+        """A block in which the user's `mlflow.log_*` calls reach this run."""
+        self._create_run()
+        return active_run(*self._active) if self._active else nullcontext()
 
-    def finish(self) -> None:
-        subject = self._subject
+    def _create_run(self) -> None:
+        if self._link and not self._active:
+            with self._warning():
+                self._warn(self._link.ask("begin", BEGIN_SECONDS))
+            self._active = (self._link.uri, self.run_id)
+
+    @contextmanager
+    def following(self, active: bool) -> Iterator[None]:
+        folder = self._folder
+        with ExitStack() as stack:
+            with self._warning():
+                project = Path(folder.record().get("project") or Path.cwd())
+                is_trial = folder.in_live_group()
+                if not is_trial and (edited := provenance.edited_plugins(folder.path)):
+                    warn(
+                        f"{', '.join(edited)} changed since {folder} began. If it is in use "
+                        "here, the results will mix the old code with the new."
+                    )
+                provenance.write(folder.path, project, self._options.git_diff, is_trial)
+                stored = folder.note_destination(self._options).uri
+                if not folder.must_wait_for_sync():
+                    uri = address.with_credentials(stored, self._options.uri)
+                    self._link = stack.enter_context(closing(Link(folder.path, uri)))
+                    self._link.tell("follow")
+                    if folder.is_group:
+                        self._create_run()
+                        stack.enter_context(shared_sender())
+            if active:
+                stack.enter_context(self.active())
+            stack.callback(self._finish)
+            yield
+
+    def _finish(self) -> None:
+        folder = self._folder
         with self._warning():
-            if subject.must_wait_for_sync():
+            if folder.must_wait_for_sync():
                 return
-            if subject.is_group:
-                self._warn(next(iter(sync(subject.path, self._options).errors.values()), None))
+            if folder.is_group:
+                self._warn(next(iter(sync(folder.path, self._options.uri).errors.values()), None))
             if self._link:
                 with suppress(OSError, EOFError):  # If the sender was killed, another takes over.
-                    if self._link.is_shared and not subject.is_group and subject.in_live_group():
+                    if self._link.is_shared and not folder.is_group and folder.in_live_group():
                         # The next trial need not wait: the group checks every delivery at its end.
                         return self._link.tell("finish")
-                    return self._warn(failure(subject.notes().uri, self._link.ask("finish")))
-            self._warn(deliver(subject, self._options.uri))
+                    return self._warn(self._link.ask("finish"))
+            self._warn(request(folder, "finish", self._options.uri))
 
     def update(self, register_as: Mapping[str, str]) -> None:
         with self._warning():
-            notes = self._subject.enrol(self._options)
+            notes = self._folder.note_destination(self._options)
             if register_as:
-                self._subject.note(register_as=notes.register_as | dict(register_as))
-        self.finish()
+                self._folder.note(register_as=notes.register_as | dict(register_as))
+        self._finish()
 
     @contextmanager
     def _warning(self) -> Iterator[None]:
@@ -104,32 +129,31 @@ class Mirror:
             return
         self._warned = True
         with suppress(OSError):
-            if self._subject.in_live_group():
+            if self._folder.in_live_group():
                 return  # The group warns once for all its members.
         warn(
             f"tracking is behind ({without_credentials(error)}). The folder keeps everything; "
-            f"send it later with `pipeline sync {self._subject.folder}`."
+            f"send it later with `pipeline sync {self._folder}`."
         )
 
 
 @contextmanager
-def mirror_group(path: Path, options: TrackingOptions) -> Iterator[Mirror]:
+def mirror(folder: RunFolder, options: TrackingOptions, active: bool = True) -> Iterator[Mirror]:
+    """Follows the journal; leaving sends the rest, and the status that result.json has then.
+
+    Without `active` it leaves the process alone and does not wait, so many can be open at once.
+    """
+    mirrored = Mirror(folder.path, options)
+    with mirrored.following(active):
+        yield mirrored
+
+
+def mirror_group(path: Path, options: TrackingOptions) -> AbstractContextManager[Mirror]:
     """One parent run for the runs and groups inside `path`; leaving delivers them all.
 
-    Write sweep.json or comparison.json before entering, and its last status before leaving.
+    Own the folder and write its record before entering, and its last status before leaving.
     """
-    mirrored = Mirror(path, options)
-    with ExitStack() as stack:
-        mirrored.begin(stack)
-        stack.callback(mirrored.finish)
-        yield mirrored
-
-
-@contextmanager
-def mirror(folder: RunFolder, options: TrackingOptions) -> Iterator[Mirror]:
-    """Follows the journal; leaving sends the rest, and the status that result.json has then."""
-    with mirror_group(folder.path, options) as mirrored:
-        yield mirrored
+    return mirror(RunFolder(path), options, active=False)
 
 
 def update(
@@ -142,18 +166,18 @@ def update(
     Mirror(folder.path, options).update(register_as or {})
 
 
-def settle(folder: RunFolder, options: TrackingOptions) -> None:
+def send_if_behind(folder: RunFolder, options: TrackingOptions) -> None:
     """Sends a run or a group that has ended, unless MLflow has all of it."""
-    if not Subject(folder.path).is_settled():
+    if not TrackedFolder(folder.path).is_delivered():
         update(folder, options)
 
 
-def where(folder: RunFolder, options: TrackingOptions) -> str:
+def where(run: RunFolder, options: TrackingOptions) -> str:
     """A link or a command that opens the run, or the group, in MLflow."""
-    subject = Subject(folder.path)
-    if not subject.is_settled():
-        if subject.in_live_group():
-            return f"pipeline ui {folder}"
-        return f"not all there yet; run `pipeline sync {folder}`"
-    notes = subject.notes()
-    return notes.page(notes.uri) if address.is_http(notes.uri) else f"pipeline ui {folder}"
+    folder = TrackedFolder(run.path)
+    if not folder.is_delivered():
+        if folder.in_live_group():
+            return f"pipeline ui {run}"
+        return f"not all there yet; run `pipeline sync {run}`"
+    notes = folder.notes()
+    return notes.page(notes.uri) if address.is_http(notes.uri) else f"pipeline ui {run}"

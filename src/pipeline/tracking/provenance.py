@@ -3,7 +3,6 @@
 import getpass
 import hashlib
 import json
-import os
 import platform
 import subprocess
 import sys
@@ -19,21 +18,19 @@ FACTS_FILE = "environment.json"
 DIFF_FILE = "git.diff"
 MAX_DIFF_CHARACTERS = 5_000_000
 
-_for_forks: tuple[int, tuple[Path, bool], dict[str, str]] | None = None
+_for_trials: dict[tuple[Path, bool], dict[str, str]] = {}
 
 
-def capture_for_forks(project: Path, git_diff: bool) -> None:
-    """Lets the processes forked from this one share one capture."""
-    global _for_forks
-    _for_forks = (os.getpid(), (project, git_diff), _capture(project, git_diff))
+def capture_for_trials(project: Path, git_diff: bool) -> None:
+    """Lets a group's trials, in this process and in its forks, share one capture."""
+    _for_trials[project, git_diff] = _capture(project, git_diff)
 
 
-def write(folder: Path, project: Path, git_diff: bool) -> None:
+def write(folder: Path, project: Path, git_diff: bool, is_trial: bool) -> None:
     """Writes provenance/, and provenance/resume-N/ for a resume that differs from the last."""
-    if _for_forks and _for_forks[0] != os.getpid() and _for_forks[1] == (project, git_diff):
-        files = _for_forks[2]
-    else:
-        files = _capture(project, git_diff)
+    if not (is_trial and (project, git_diff) in _for_trials):
+        capture_for_trials(project, git_diff)
+    files = _for_trials[project, git_diff]
     target, last, resumes = folder / FOLDER, None, 0
     while (target / FACTS_FILE).is_file():
         last = (target / FACTS_FILE).read_text(encoding="utf-8")

@@ -1,9 +1,8 @@
-"""Brings one MLflow run level with its folder. Any call may be cut short and made again."""
+"""Uploads what MLflow does not have yet of one folder. Any call may be cut short and repeated."""
 
 import json
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from filelock import FileLock
@@ -12,52 +11,45 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run,
 
 from pipeline.record.journal import Entry, read_journal
 from pipeline.tracking import artifacts, describe, store
-from pipeline.tracking.subject import Subject, subjects
+from pipeline.tracking.tracked import TrackedFolder, tracked_folders
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
 ENTRIES_PER_BATCH = 1000
 
 
 class Sender:
-    def __init__(self, subject: Subject, uri: str) -> None:
-        self.subject = subject
+    def __init__(self, folder: TrackedFolder, uri: str) -> None:
+        self.folder = folder
         self.uri = uri
         self._is_open = False
 
+    def follow(self) -> None:
+        """Sends nothing yet: a short run is cheapest to send all at once, at its end."""
+
     def begin(self) -> None:
         """Only makes sure that the run exists, since training waits for this."""
-        with self._turn():
-            pass
+        self._with_run(lambda: None)
 
     def send_journal(self) -> None:
-        with self._turn():
-            self._send_journal()
-            self._flush()
+        self._with_run(self._send_journal, self._flush)
 
     def finish(self) -> None:
-        with self._turn(running=False):
-            subject = self.subject
-            if subject.record().get("run_id") != self._run_id:
-                subject.update_record(run_id=self._run_id)
-            record_digest = subject.record_digest()
-            if self._run.info.lifecycle_stage != "deleted":
-                self._deliver()
-            subject.note(settled=record_digest)
+        self._with_run(self._deliver, running=False)
 
-    @contextmanager
-    def _turn(self, running: bool = True) -> Iterator[None]:
-        with FileLock(self.subject.path / ".sender.lock"):
-            try:
-                if not self._is_open:
-                    self._open(running)
-                yield
-            except BaseException:
-                # What arrived is unknown, so the next turn asks MLflow.
-                self._is_open = False
-                raise
+    def _with_run(self, *steps: Callable[[], None], running: bool = True) -> None:
+        with FileLock(self.folder.path / ".sender.lock"):
+            if self.folder.is_delivered():  # By its group, while this waited for the lock.
+                return
+            # After a failure, what arrived is unknown, so the next call asks MLflow.
+            was_open, self._is_open = self._is_open, False
+            if not was_open:
+                self._open(running)
+            for step in steps:
+                step()
+            self._is_open = True
 
     def _open(self, running: bool) -> None:
-        subject, notes = self.subject, self.subject.notes()
+        folder, notes = self.folder, self.folder.notes()
         self._client = store.connect(self.uri)
         self._run = run = self._find() or self._create()
         self._run_id: str = run.info.run_id
@@ -70,16 +62,15 @@ class Sender:
         self._params: list[Param] = []
         self._changed_tags: dict[str, str] = {}
         if (notes.run_id, notes.experiment_id) != (self._run_id, run.info.experiment_id):
-            subject.note(run_id=self._run_id, experiment_id=run.info.experiment_id, delivered={})
+            folder.note(run_id=self._run_id, experiment_id=run.info.experiment_id, delivered={})
         # A running group writes its own record, and takes the ID from the notes.
-        if not subject.is_group and subject.record().get("run_id") != self._run_id:
-            subject.update_record(run_id=self._run_id)
+        if not folder.is_group:
+            folder.record_run_id(self._run_id)
         if running and run.info.status != "RUNNING" and run.info.lifecycle_stage != "deleted":
             self._client.update_run(self._run_id, "RUNNING")
-        self._is_open = True
 
     def _find(self) -> Run | None:
-        notes = self.subject.notes()
+        notes = self.folder.notes()
         if notes.run_id:
             try:
                 return self._client.get_run(notes.run_id)
@@ -93,20 +84,20 @@ class Sender:
         return found[0] if found else None
 
     def _create(self) -> Run:
-        tags = describe.tags(self.subject) | self._parent_tag()
-        name, parent = self.subject.notes().experiment, self._parent()
+        tags = describe.tags(self.folder) | self._parent_tag()
+        name, parent = self.folder.notes().experiment, self._parent()
         if parent and parent.notes().experiment == name and parent.is_live():
             experiment = str(parent.notes().experiment_id)
         else:
             experiment = store.experiment_id(self._client, name)
         # From here on the run may exist, whether or not an answer comes.
-        self.subject.note(experiment_id=experiment)
-        started_at = self.subject.record().get("started_at")
+        self.folder.note(experiment_id=experiment)
+        started_at = self.folder.record().get("started_at")
         return self._client.create_run(experiment, _milliseconds(started_at), tags)
 
-    def _parent(self) -> Subject | None:
-        parent = self.subject.parent()
-        return parent if parent and parent.notes().uri == self.subject.notes().uri else None
+    def _parent(self) -> TrackedFolder | None:
+        parent = self.folder.parent()
+        return parent if parent and parent.notes().uri == self.folder.notes().uri else None
 
     def _parent_tag(self) -> dict[str, str]:
         if (parent := self._parent()) is None:
@@ -117,10 +108,10 @@ class Sender:
 
     def _add_settings(self) -> None:
         self._has_settings = True
-        params = describe.params(self.subject).items()
+        params = describe.params(self.folder).items()
         self._params = [Param(k, value) for k, value in params if k not in self._run.data.params]
-        self._add_tags(describe.tags(self.subject) | self._parent_tag())
-        record = self.subject.record()
+        self._add_tags(describe.tags(self.folder) | self._parent_tag())
+        record = self.folder.record()
         has_data = self._run.inputs and self._run.inputs.dataset_inputs
         if (fingerprint := record.get("data_fingerprint")) and not has_data:
             source = record.get("data_source") or "data"
@@ -142,7 +133,7 @@ class Sender:
 
     def _send_journal(self) -> None:
         """Sends whole batches, and leaves the rest for `_flush`."""
-        journal = self.subject.folder.journal_file
+        journal = self.folder.journal_file
         offset = self._resume_offset()
         entries = read_journal(journal, offset)
         while batch := list(islice(entries, ENTRIES_PER_BATCH)):
@@ -158,7 +149,7 @@ class Sender:
             return 0
         start, last = self._last
         try:
-            found = next(read_journal(self.subject.folder.journal_file, start), None)
+            found = next(read_journal(self.folder.journal_file, start), None)
         except (ValueError, TypeError):
             return 0
         return last.end if found and (found.time, found.end) == (last.time, last.end) else 0
@@ -182,29 +173,39 @@ class Sender:
         return self._steps[key]
 
     def _deliver(self) -> None:
-        subject, record = self.subject, self.subject.record()
+        self.folder.record_run_id(self._run_id)
+        record_digest = self.folder.record_digest()
+        if self._run.info.lifecycle_stage != "deleted":
+            self._send_everything()
+        self.folder.note(delivered_record=record_digest)
+
+    def _send_everything(self) -> None:
+        folder, record = self.folder, self.folder.record()
         self._send_journal()
         model, refusal = None, None
         try:
-            artifacts.upload_files(self._client, self._run, subject)
-            model = artifacts.log_models(self._client, self._run, subject)
+            artifacts.upload_files(self._client, self._run, folder)
+            model = artifacts.log_models(self._client, self._run, folder)
         except Exception as error:
             if isinstance(store.cause(error), TimeoutError):
                 raise
             # An artifact store or a registry that refuses must not leave the run RUNNING.
             refusal = error
         ended_at = record.get("ended_at") or time.time()
-        step = sum(1 for _ in subjects(subject.path)) - 1 if subject.is_group else record["steps"]
+        step = (
+            sum(1 for _ in tracked_folders(folder.path)) - 1 if folder.is_group else record["steps"]
+        )
         summary = describe.summary(record)
         if model and not model.metrics:
             # An export that came later needs them too. The run keeps one of two equal points.
             for name in summary:
                 self._steps_sent(describe.legal_key(name)).discard(step)
         self._add_metrics([Entry(step, ended_at, summary, 0)], model.model_id if model else None)
-        self._add_tags(describe.tags(subject))
+        self._add_tags(describe.tags(folder))
         self._flush()
-        if "pipeline.error" in self._tags and not record.get("error"):
-            self._client.delete_tag(self._run_id, "pipeline.error")
+        for key in ("error", "failure_kind"):
+            if f"pipeline.{key}" in self._tags and not record.get(key):
+                self._client.delete_tag(self._run_id, f"pipeline.{key}")
         status = STATUSES.get(record.get("status", ""), "FAILED")
         self._client.set_terminated(self._run_id, status, _milliseconds(ended_at))
         if refusal:

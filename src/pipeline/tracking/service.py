@@ -1,10 +1,9 @@
-"""The sender's process: the only one that talks to MLflow, for a command and all its forks.
+"""The sender's process: the only one that talks to MLflow, for a command and all its trials.
 
-Apart from training, it shares no GIL, imports or settings with it, and cannot hang it.
+It shares no GIL, imports or settings with training, and cannot hang it.
 """
 
 import gc
-import json
 import os
 import secrets
 import signal
@@ -14,13 +13,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
-from typing import NoReturn
+from pathlib import Path
+from typing import Literal, NoReturn
 
 from pipeline.record.files import without_credentials
-from pipeline.tracking.link import READY, Request
-from pipeline.tracking.subject import Subject
+from pipeline.tracking.tracked import TrackedFolder
 
 JOURNAL_SECONDS = 2.0
 TRIAL_JOURNAL_SECONDS = 10.0
@@ -30,81 +30,95 @@ STALL_SECONDS = 30.0
 # MLflow loads these if they are installed, which doubles its time and memory to import.
 UNUSED_PACKAGES = ("numpy", "pandas", "pyarrow", "scipy")
 
+Action = Literal["follow", "begin", "finish"]
+"""A method of `Sender`."""
+
 _stalls: dict[str, tuple[float, str]] = {}
 _warm_ups = ThreadPoolExecutor(max_workers=1)
 
 
-def main() -> NoReturn:
+@dataclass
+class Request:
+    action: Action
+    uri: str
+    path: Path
+    wants_answer: bool
+    long_timeout: bool
+    """Someone is waiting for this delivery alone, so give a slow store more time."""
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+
+def serve(key: str, parent: "Connection[str, str]") -> NoReturn:
+    """Tells the parent where it listens, and then warms up each store that the parent names."""
     # Schedulers signal every process of a job, and the run's last status is still to be sent.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    key = json.loads(sys.stdin.buffer.readline()).encode()
     # An abstract socket leaves no file behind after a kill.
     address = f"\0pipeline-{secrets.token_hex(8)}" if sys.platform == "linux" else None
-    listener = Listener(address, backlog=128, authkey=key)
-    print(f"\n{READY}{json.dumps(os.fsdecode(listener.address))}", flush=True)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    _adopt(dict(os.environ), patient=False)
+    listener = Listener(address, backlog=128, authkey=key.encode())
+    parent.send(os.fsdecode(str(address or listener.address)))
+    _set_environment(dict(os.environ), long_timeout=False)
     _warm_ups.submit(_import_mlflow)
     threading.Thread(target=_accept, args=(listener,)).start()
-    for line in sys.stdin.buffer:
-        _warm_ups.submit(_prepare, json.loads(line))
+    with suppress(OSError, EOFError):
+        while True:
+            _warm_ups.submit(_warm_up, parent.recv())
     os._exit(0)
 
 
 def _accept(listener: Listener) -> NoReturn:
     while True:
         with suppress(OSError, EOFError, AuthenticationError):
-            threading.Thread(target=_serve, args=(listener.accept(),)).start()
+            threading.Thread(target=_answer, args=(listener.accept(),)).start()
 
 
 def _import_mlflow() -> None:
     gc.disable()
-    sys.modules.update(dict.fromkeys(UNUSED_PACKAGES))  # type: ignore[arg-type]
+    hidden = [name for name in UNUSED_PACKAGES if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         import pipeline.tracking.sender  # noqa: F401
     finally:
-        for name in UNUSED_PACKAGES:
+        for name in hidden:
             del sys.modules[name]
         gc.freeze()
         gc.enable()
 
 
-def _prepare(uri: str) -> None:
-    from pipeline.tracking.store import prepare
+def _warm_up(uri: str) -> None:
+    from pipeline.tracking.store import warm_up
 
-    _attempt(uri, lambda: prepare(uri), pauses=(0,))
+    _attempt(uri, lambda: warm_up(uri), pauses=(0,))
 
 
-def _serve(connection: "Connection[str | None, Request]") -> None:
-    """Answers each request with an error or None. Between two, it follows the journal."""
+def _answer(connection: "Connection[str | None, Request]") -> None:
+    """Answers requests with an error or None. Between two, it sends the journal's new lines."""
     with connection, suppress(OSError, EOFError):
         request = connection.recv()
         # Waits for MLflow's import, and for a warm-up to find out whether the store answers.
-        _warm_ups.submit(_adopt, request.environment, request.patient).result()
+        _warm_ups.submit(_set_environment, request.environment, request.long_timeout).result()
         try:
             from pipeline.tracking.sender import Sender
         except Exception as fault:
             return connection.send(f"cannot import MLflow: {fault}")
-        if request.patient:
+        if request.long_timeout:
             _stalls.pop(request.uri, None)
-        sender = Sender(Subject(request.path), request.uri)
-        if request.action == "begin":
-            error = _attempt(request.uri, sender.begin)
-            connection.send(error)
-            # A sweep fills every core, and most of its trials are over before anyone looks.
-            pause = TRIAL_JOURNAL_SECONDS if sender.subject.parent() else JOURNAL_SECONDS
+        sender = Sender(TrackedFolder(request.path), request.uri)
+        # A sweep fills every core, and most of its trials are over before anyone looks.
+        pause = TRIAL_JOURNAL_SECONDS if sender.folder.parent() else JOURNAL_SECONDS
+        while True:
+            error = _attempt(request.uri, getattr(sender, request.action))
+            if request.wants_answer:
+                connection.send(error)
             while not connection.poll(OUTAGE_SECONDS if error else pause):
                 error = _attempt(request.uri, sender.send_journal, pauses=(0,))
-            connection.recv()
-        connection.send(_attempt(request.uri, sender.finish))
+            request = connection.recv()
 
 
-def _adopt(environment: dict[str, str], patient: bool) -> None:
-    """Takes on the caller's environment, where credentials may have changed since the start."""
-    timeout = "30" if patient else "8"
+def _set_environment(environment: dict[str, str], long_timeout: bool) -> None:
+    """Takes the caller's environment, where credentials may have changed since the start."""
+    timeout = "30" if long_timeout else "8"
     defaults = {"MLFLOW_HTTP_REQUEST_TIMEOUT": timeout, "MLFLOW_DISABLE_TELEMETRY": "true"}
     # MLflow's own retries take minutes, and would repeat a request that creates a run.
     wanted = defaults | environment | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
@@ -138,7 +152,3 @@ def _attempt(
             if isinstance(found, ConnectionRefusedError):
                 break
     return message
-
-
-if __name__ == "__main__":
-    main()

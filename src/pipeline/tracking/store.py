@@ -3,20 +3,21 @@
 import functools
 import threading
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 
+from pipeline.compat import mlflow as compat
 from pipeline.errors import RunError
 from pipeline.record.files import replacing
 from pipeline.tracking import address
 
 _opening = threading.RLock()
 _inodes: dict[Path, int] = {}
+_blank_database = functools.lru_cache(maxsize=1)(compat.blank_database)
 
 
-def prepare(uri: str) -> None:
+def warm_up(uri: str) -> None:
     """Does the slow part of `connect` and leaves nothing on disk, since no run may follow."""
     database = address.sqlite_file(uri)
     if database and not _holds_data(database):
@@ -29,13 +30,14 @@ def prepare(uri: str) -> None:
 def connect(uri: str) -> MlflowClient:
     with _opening:
         if not address.is_http(uri):
-            from mlflow.store.db import utils
-
-            utils.MAX_RETRY_COUNT = 1  # Its ten tries at a database that is down take 100 s.
+            compat.disable_database_retries()
         if database := address.sqlite_file(uri):
             if not _holds_data(database):
                 _create(database, address.artifact_root(uri))
-            _reconnect_if_replaced(uri, database)
+            # A notebook may delete runs/ between runs, and open connections keep the old file.
+            if _inodes.setdefault(database, inode := database.stat().st_ino) != inode:
+                compat.close_connections(uri, str(address.artifact_root(uri)))
+                _inodes[database] = inode
         return MlflowClient(uri)
 
 
@@ -75,27 +77,3 @@ def _create(database: Path, artifacts: str | None) -> None:
         if not _holds_data(database):
             with replacing(database) as partial:
                 partial.write_bytes(_blank_database(artifacts))
-
-
-@functools.lru_cache(maxsize=1)
-def _blank_database(artifacts: str) -> bytes:
-    """Migrates in memory: a file that MLflow has half migrated can never be opened again."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    engine: Any = SqlAlchemyStore(f"{address.SQLITE}:memory:", artifacts).engine
-    with engine.connect() as connection:
-        content: bytes = connection.connection.driver_connection.serialize()
-    engine.dispose()
-    return content
-
-
-def _reconnect_if_replaced(uri: str, database: Path) -> None:
-    """A notebook may delete runs/ between runs, and open connections keep the old file."""
-    inode = database.stat().st_ino
-    if _inodes.setdefault(database, inode) != inode:
-        from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as Registry
-        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-        SqlAlchemyStore(uri, address.artifact_root(uri)).engine.dispose()
-        Registry(uri).engine.dispose()
-        _inodes[database] = inode

@@ -1,4 +1,4 @@
-"""A folder that becomes one MLflow run, and the tracker's notes on it in tracking.json."""
+"""A folder that becomes one MLflow run, and the notes on its delivery in tracking.json."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
-from pydantic import BaseModel, ConfigDict
+from filelock import FileLock
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from pipeline.config.settings import TrackingOptions
+from pipeline.plugin.config import TrackingOptions
 from pipeline.record.files import without_credentials, write_text
-from pipeline.record.folder import RESULT_FILE, RunFolder
-from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE
+from pipeline.record.folder import RunFolder
+from pipeline.record.locate import all_folders
 from pipeline.tracking import address
 
 NOTES_FILE = "tracking.json"
+_RECORD_KEYS = ("delivered_record", "settled")  # The second is that of format 1.
 
 
 class Notes(BaseModel):
@@ -41,7 +42,7 @@ class Notes(BaseModel):
     run_id: str | None = None
     delivered: dict[str, str] = {}
     """The digest of each file that MLflow has."""
-    settled: str | None = None
+    delivered_record: str | None = Field(None, validation_alias=AliasChoices(*_RECORD_KEYS))
     """The digest of the record when MLflow last had everything."""
 
     def page(self, server: str) -> str:
@@ -53,54 +54,39 @@ def digest(file: Path) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()[:32]
 
 
-class Subject:
-    """A run, or a group of runs: a sweep or a comparison."""
+class TrackedFolder(RunFolder):
+    """The folder of a run, or of a group of runs: a sweep or a comparison."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = RunFolder(os.path.normpath(path.absolute()))
-        self.path = self.folder.path
+        super().__init__(os.path.normpath(path.absolute()))
 
     @property
     def is_group(self) -> bool:
-        return not self.folder.holds_run()
-
-    @property
-    def record_file(self) -> Path | None:
-        files = (self.path / name for name in (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE))
-        return next((file for file in files if file.is_file()), None)
+        return not self.holds_run()
 
     def record(self) -> dict[str, Any]:
-        return dict(json.loads(self.record_file.read_bytes())) if self.record_file else {}
+        return dict(json.loads(file.read_bytes())) if (file := self.record_file) else {}
 
     def record_digest(self) -> str:
-        return digest(self.record_file) if self.record_file else ""
+        return digest(file) if (file := self.record_file) else ""
 
-    def update_record(self, **fields: Any) -> None:
+    def record_run_id(self, run_id: str) -> None:
+        """The one field of the record that tracking writes."""
+        if (record := self.record()).get("run_id") == run_id:
+            return
         if not self.is_group:
-            self.folder.update(**fields)
-        elif self.record_file:
-            text = json.dumps(self.record() | fields, indent=2, ensure_ascii=False)
-            write_text(self.record_file, text + "\n")
+            self.update(run_id=run_id)
+        elif file := self.record_file:
+            text = json.dumps(record | {"run_id": run_id}, indent=2, ensure_ascii=False)
+            write_text(file, text + "\n")
 
-    def group_lock(self) -> BaseFileLock:
-        return FileLock(self.path / ".group.lock", timeout=1)
-
-    def is_live(self) -> bool:
-        if not self.is_group:
-            return self.folder.is_live()
-        try:
-            with self.group_lock().acquire(timeout=0):
-                return self.folder.is_live()
-        except Timeout:
-            return True
-
-    def parent(self) -> Subject | None:
+    def parent(self) -> TrackedFolder | None:
         for path in self.path.parents:
-            if (path / NOTES_FILE).is_file() and (found := Subject(path)).is_group:
-                return found if found.is_noted() else None
+            if (path / NOTES_FILE).is_file() and (found := TrackedFolder(path)).is_group:
+                return found if found.has_notes() else None
         return None
 
-    def is_noted(self) -> bool:
+    def has_notes(self) -> bool:
         try:
             return bool(self.notes())
         except (FileNotFoundError, ValueError):
@@ -111,13 +97,13 @@ class Subject:
 
     def note(self, **fields: Any) -> Notes:
         with FileLock(self.path / ".notes.lock"):
-            known = self.notes().model_dump() if self.is_noted() else {}
+            known = self.notes().model_dump() if self.has_notes() else {}
             notes = Notes.model_validate(known | fields)
             write_text(self.path / NOTES_FILE, without_credentials(notes.model_dump_json(indent=2)))
             return notes
 
-    def enrol(self, options: TrackingOptions) -> Notes:
-        """Notes where this folder goes. The first store holds until `tracking.uri` changes."""
+    def note_destination(self, options: TrackingOptions) -> Notes:
+        """Notes where this folder goes. It keeps its first store until `tracking.uri` changes."""
         record, parent = self.record(), self.parent()
         project = Path(record.get("project") or Path.cwd())
         configured = without_credentials(options.uri or "")
@@ -125,9 +111,9 @@ class Subject:
             "host": socket.gethostname(),
             "configured_uri": configured,
             "tags": {key: str(value) for key, value in options.tags.items()},
-            "settled": None,
+            "delivered_record": None,
         }
-        if self.is_noted():
+        if self.has_notes():
             source: Notes | None = self.notes()
         else:
             source = parent.notes() if parent else None
@@ -148,26 +134,17 @@ class Subject:
     def must_wait_for_sync(self) -> bool:
         """A cluster's trials outlive an interrupted sweep, so its host stays the only writer."""
         parent = self.parent()
-        is_open = parent and parent.record().get("status") in ("running", "interrupted")
+        is_open = parent and not parent.read_state().is_done
         home = parent.notes().host if parent and is_open else None
-        return address.is_out_of_reach(self.notes().uri, home)
+        return address.is_on_another_host(self.notes().uri, home)
 
     def in_live_group(self) -> bool:
         parent = self.parent()
         return parent is not None and parent.is_live()
 
-    def is_settled(self) -> bool:
-        return self.is_noted() and self.notes().settled == self.record_digest()
+    def is_delivered(self) -> bool:
+        return self.has_notes() and self.notes().delivered_record == self.record_digest()
 
 
-def subjects(root: Path) -> Iterator[Subject]:
-    """Every run and group at or below `root`, each group before its members."""
-    subject = Subject(root)
-    if subject.record_file:
-        yield subject
-    if subject.is_group:
-        for child in sorted(root.glob("[!.]*")):
-            # MLflow keeps its copies of result.json in RUN_ID/artifacts.
-            is_copy = child.name == "artifacts" and len(root.name) == 32
-            if child.is_dir() and not is_copy:
-                yield from subjects(child)
+def tracked_folders(root: Path) -> Iterator[TrackedFolder]:
+    return map(TrackedFolder, all_folders(root))

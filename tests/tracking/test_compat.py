@@ -1,0 +1,32 @@
+"""Each of these fails if MLflow renames something private that we use."""
+
+import socket
+import time
+
+import mlflow
+import pytest
+from mlflow.store.db import utils
+
+from pipeline.compat import mlflow as compat
+
+
+def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store, monkeypatch):
+    fluent = mlflow.tracking.fluent
+    monkeypatch.setattr(fluent, "_active_experiment_id", "77")
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", "theirs://")
+    run_id = store.create_run("0").info.run_id
+    with compat.active_run(store.tracking_uri, run_id):
+        mlflow.log_param("a", 1)
+    assert store.get_run(run_id).data.params == {"a": "1"}
+    assert (mlflow.get_tracking_uri(), fluent._active_experiment_id) == ("theirs://", "77")
+    assert mlflow.active_run() is None
+
+
+def test_a_database_that_is_down_is_tried_once(monkeypatch):
+    monkeypatch.setattr(utils, "MAX_RETRY_COUNT", utils.MAX_RETRY_COUNT)
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("It tries again."))
+    compat.disable_database_retries()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(Exception, match="refused"):
+            mlflow.MlflowClient(f"postgresql+psycopg2://a@127.0.0.1:{closed.getsockname()[1]}/a")
