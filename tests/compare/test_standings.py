@@ -10,11 +10,12 @@ from pipeline.compare import tables
 from pipeline.compare.caveats import caveats
 from pipeline.compare.page import comparison_page
 from pipeline.compare.record import Comparison, Request
-from pipeline.compare.standings import conclude, pick_winners, read_run
+from pipeline.compare.standings import judge_experiment, pick_winners, read_run
 from pipeline.errors import RunError, UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
+from pipeline.record.status import Diverged
 from pipeline.report.page import write_page
 
 DIVERGED, CRASHED = "Training diverged: the loss is not finite.", "KeyError: 'x'"
@@ -32,7 +33,7 @@ def analyse(tmp_path):
         folder.path.mkdir()
         result = Result(status="failed", objective_name="validation/m", direction=direction)
         if isinstance(outcome, str):
-            result.error = outcome
+            result.fail(Diverged(outcome) if outcome == DIVERGED else RunError(outcome))
         else:
             with closing(Journal(folder.journal_file)) as journal:
                 for index, value in enumerate(outcome, 1):
@@ -59,7 +60,7 @@ def analyse(tmp_path):
             reruns = [run(outcome, 0.01, direction, test_spec, "test/m") for outcome in seeds]
             experiment.optimizers[label].seeds = reruns
         count = max(len(seeds) for _, seeds in given.values())
-        conclude(tmp_path, experiment, count, len(given) - 1)
+        judge_experiment(tmp_path, experiment, count, len(given) - 1)
         experiment.warnings = caveats(workload, experiment)
         # Whatever happened, it must be possible to show it.
         comparison = Comparison(

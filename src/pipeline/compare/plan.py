@@ -10,11 +10,11 @@ from omegaconf import OmegaConf
 from pipeline.compare.request import Arguments, Contender
 from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override, quote
-from pipeline.config.settings import Config, flatten
 from pipeline.errors import UserError
+from pipeline.plugin.config import Config, flatten
+from pipeline.plugin.monitor import MonitorSpec
 from pipeline.sweep.space import Choice, Span, dimension
 
-STOPPERS = ("early_stopping", "time_limit")
 OWN = "own_defaults"
 
 
@@ -99,7 +99,7 @@ def _entry(composer: Composer, shared: list[str], contender: Contender, trials: 
     nodes: Any = [OmegaConf.to_container(composed[key]) for key in ("optimizer", OWN)]
     resets = _resets(*nodes)
     monitors = composed.get("monitor") or {}
-    base += [f"~monitor.{key}" for key in monitors if _is_stopper(key, monitors[key])]
+    base += [f"~monitor.{key}" for key in monitors if _is_stopper(composer, key, monitors[key])]
     base += [text for key, text in resets.items() if key not in latest]
 
     def settable(text: str) -> str:
@@ -122,8 +122,11 @@ def _entry(composer: Composer, shared: list[str], contender: Contender, trials: 
     return Entry(contender.label, base, list(space.values()), points, config, set_aside)
 
 
-def _is_stopper(key: str, node: Any) -> bool:
-    return node is not None and node.get("name", key) in STOPPERS
+def _is_stopper(composer: Composer, key: str, node: Any) -> bool:
+    monitor = node is not None and composer.registry.components["monitor"].get(
+        node.get("name", key)
+    )
+    return bool(monitor and issubclass(monitor.spec, MonitorSpec) and monitor.spec.stops_training)
 
 
 def _resets(found: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, Field
 
 from pipeline.compare.verdict import Interval, Judgement, Verdict
 from pipeline.record.files import without_credentials, write_text
+from pipeline.record.folder import COMPARISON_FILE
 from pipeline.record.formats import read_record
-from pipeline.record.locate import COMPARISON_FILE
+from pipeline.record.status import State
 
 FORMAT = 1
 
@@ -78,22 +79,14 @@ class Request(BaseModel):
     config_dir: str | None = None
 
 
-class Comparison(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class Comparison(State):
     format: int = FORMAT
-    status: Literal["running", "finished", "failed", "interrupted"] = "running"
     baseline: str
     """The first optimizer."""
-    verdicts: dict[str, Verdict] = {}
+    verdicts: dict[str, Verdict] = Field(default_factory=dict)
     """Each other optimizer against the first, over all experiments."""
-    run_id: str | None = None
-    started_at: float = 0.0
-    ended_at: float | None = None
-    project: str = ""
-    error: str | None = None
     request: Request
-    experiments: list[Experiment] = []
+    experiments: list[Experiment] = Field(default_factory=list)
 
 
 def read_comparison(folder: Path) -> Comparison:

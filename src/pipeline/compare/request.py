@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from hydra.core.override_parser.types import Override
 
 from pipeline.config.compose import Composer
-from pipeline.config.settings import Config
 from pipeline.errors import UserError
+from pipeline.plugin.config import Config
 from pipeline.sweep.space import choices, read_arguments
 
 TUNABLE = ("optimizer", "scheduler")

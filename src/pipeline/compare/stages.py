@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pipeline.compare.caveats import caveats
 from pipeline.compare.plan import Entry, Workload
 from pipeline.compare.record import Experiment, Run
-from pipeline.compare.standings import conclude, pick_winners, read_run
+from pipeline.compare.standings import judge_experiment, pick_winners, read_run
 from pipeline.config.compose import Composer
 from pipeline.console import say
 from pipeline.sweep.start import run_points
@@ -35,7 +35,7 @@ class Stages:
         self._rerun(workloads, experiments, seeds)
         comparisons = sum(len(workload.entries) - 1 for workload in workloads)
         for workload, experiment in zip(workloads, experiments, strict=True):
-            conclude(self.path, experiment, seeds, comparisons)
+            judge_experiment(self.path, experiment, seeds, comparisons)
             experiment.warnings = caveats(workload, experiment)
         return experiments
 

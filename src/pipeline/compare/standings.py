@@ -15,12 +15,6 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
 from pipeline.record.result import Result
 
-DIVERGED = "Training diverged"
-
-
-def has_crashed(result: Result) -> bool:
-    return result.status == "failed" and not (result.error or "").startswith(DIVERGED)
-
 
 def read_run(
     path: Path, folder: str, point: Sequence[str], seed: int, metric: str | None = None
@@ -32,7 +26,7 @@ def read_run(
     spec, _, name = (metric or "").partition("/")
     test = result.metrics.get(spec, {}).get(name)
     if result.status != "finished" or result.objective is None or (metric and test is None):
-        run.failure = "crashed" if has_crashed(result) else "diverged"
+        run.failure = "crashed" if result.failure_kind in ("error", "killed") else "diverged"
         run.error = result.error or "A score is not finite."
     else:
         run.validation, run.test = result.objective, test
@@ -74,7 +68,7 @@ def pick_winners(path: Path, workload: Workload, trials: Sequence[list[Run]]) ->
     )
 
 
-def conclude(path: Path, experiment: Experiment, seeds: int, comparisons: int) -> None:
+def judge_experiment(path: Path, experiment: Experiment, seeds: int, comparisons: int) -> None:
     """Fills in all that follows from the seeds' runs."""
     (_, first), *others = experiment.optimizers.items()
     experiment.target = _target(experiment)

@@ -12,15 +12,14 @@ from pipeline.compare.plan import plan
 from pipeline.compare.record import Comparison, Request, read_comparison, write_comparison
 from pipeline.compare.request import sort_arguments
 from pipeline.compare.stages import Stages
-from pipeline.compare.standings import has_crashed
 from pipeline.compare.terminal import show_outcome, show_plan
 from pipeline.compare.verdict import overall
 from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override
-from pipeline.config.settings import TrackingOptions
 from pipeline.config.store import new_folder_name
 from pipeline.console import say
 from pipeline.errors import RunError, UserError
+from pipeline.plugin.config import TrackingOptions
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, RUNS, run_folders
 from pipeline.report.page import REPORT_FILE, write_page
@@ -52,7 +51,7 @@ def resume_comparison(path: Path, overrides: Sequence[str] = ()) -> None:
             "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri."
         )
     if comparison.status == "finished" and not _crashed(path):
-        tracking.settle(RunFolder(path), TrackingOptions())
+        tracking.send_if_behind(RunFolder(path), TrackingOptions())
         return show_outcome(path, comparison)
     if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
         request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
@@ -73,9 +72,11 @@ def _compare(path: Path, comparison: Comparison) -> None:
     comparison.project = str(composer.registry.project)
     with _recorded(path, comparison, workloads[0].config.tracking):
         for folder in _crashed(path):  # The cause may have been mended since.
-            shutil.rmtree(folder.path)
+            with folder.editing() as result:
+                result.end("interrupted")
         experiments = Stages(composer, path, arguments.launcher).run(workloads, request.seeds)
-        comparison.experiments, comparison.status = experiments, "finished"
+        comparison.experiments = experiments
+        comparison.end()
         comparison.verdicts = {
             label: overall(experiment.verdicts[label] for experiment in experiments)
             for label in experiments[0].verdicts
@@ -85,7 +86,7 @@ def _compare(path: Path, comparison: Comparison) -> None:
 
 
 def _crashed(path: Path) -> list[RunFolder]:
-    return [folder for folder in run_folders(path) if has_crashed(folder.read_result())]
+    return [folder for folder in run_folders(path) if folder.read_result().failure_kind == "error"]
 
 
 @contextlib.contextmanager
@@ -93,25 +94,22 @@ def _recorded(path: Path, comparison: Comparison, options: TrackingOptions) -> I
     """Keeps comparison.json and MLflow's parent run in step with how the block ends."""
     folder = RunFolder(path)
     with _owning(folder), Signals().handled():
-        comparison.status, comparison.error, comparison.ended_at = "running", None, None
+        comparison.start()
         comparison.verdicts, comparison.experiments = {}, []
         write_comparison(path, comparison)
         with tracking.mirror_group(path, options) as mirror:
             try:
                 yield
-            except KeyboardInterrupt:
-                comparison.status = "interrupted"
-                say(f"The comparison is unfinished. Go on with: pipeline resume {folder}")
-                raise
-            except Exception as error:
-                comparison.status, comparison.error = "failed", str(error)
+            except BaseException as error:
+                comparison.fail(error)
+                if isinstance(error, KeyboardInterrupt):
+                    say(f"The comparison is unfinished. Go on with: pipeline resume {folder}")
                 if isinstance(error, RunError):
                     advice = f"Finished runs are kept. To go on: pipeline resume {folder}"
                     raise RunError(f"{error}\n{advice}") from error
                 raise
             finally:
                 comparison.run_id = mirror.run_id or comparison.run_id
-                comparison.ended_at = time.time()
                 write_comparison(path, comparison)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from pipeline.compare import tables
 from pipeline.compare.plan import Workload
 from pipeline.compare.record import Comparison
-from pipeline.config.settings import Config
 from pipeline.console import say, short_path, show_table, warn
+from pipeline.plugin.config import Config
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE
 from pipeline.report.page import REPORT_FILE

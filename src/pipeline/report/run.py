@@ -5,7 +5,7 @@ import shlex
 from datetime import datetime
 
 from pipeline.charts.kinds import Chart, Line
-from pipeline.config.settings import flatten
+from pipeline.plugin.config import flatten
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
 from pipeline.record.result import Result
