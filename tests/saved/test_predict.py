@@ -15,7 +15,7 @@ from stored_runs import StoredRun, array_run, table_run
 import pipeline
 from pipeline import UserError
 from pipeline.data.table.encode import encode
-from pipeline.saved import inputs
+from pipeline.saved import predict as predicting
 from pipeline.saved.output import as_spreadsheet_text
 
 
@@ -30,7 +30,7 @@ def table_logits(run, rows):
 
 
 def test_a_table_in_any_container_gives_the_same_answers(project, monkeypatch):
-    monkeypatch.setattr(inputs, "CHUNK_VALUES", 2000)
+    monkeypatch.setattr(predicting, "CHUNK_VALUES", 2000)
     stored, rows = table_run()
     logits, run = table_logits(stored, rows), pipeline.load("latest")
     for given in [
@@ -129,7 +129,7 @@ def test_labels_in_csv_are_spelled_as_in_the_header(cli, labels, cells):
 
 
 def test_arrays_and_their_files(project, monkeypatch):
-    monkeypatch.setattr(inputs, "CHUNK_VALUES", 1000)
+    monkeypatch.setattr(predicting, "CHUNK_VALUES", 1000)
     y = np.random.default_rng(0).normal(1000, 30, (50, 2))
     stored, x = array_run(y, shape=(1, 2, 3))
     expected = stored.outputs(x) * np.array(stored.schema.target_scale) + stored.schema.target_mean

@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pipeline.config.settings import TRAINING_LOSS, Config
 from pipeline.errors import UserError, suggest
-from pipeline.evaluation.sums import DEFAULTS, DIRECTIONS, Direction, Sums, precise_dtype
-from pipeline.plugin.data import Data, Plan, Split
+from pipeline.plugin.config import TRAINING_LOSS, Config
+from pipeline.plugin.data import Data, Inputs, NamedTensors, Plan, Split
 from pipeline.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
 from pipeline.plugin.schema import Schema
+from pipeline.plugin.task import Direction, Task, precise
+from pipeline.tasks import task_of
 
 if TYPE_CHECKING:
     from pipeline.evaluation.metrics import Metric
     from pipeline.evaluation.plots import Plot
 
 Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-Forward = Callable[[torch.Tensor], torch.Tensor]
+Forward = Callable[[Any], torch.Tensor]
 # Rows of plain numbers are scored in larger batches than they train in, up to this many values.
 FLAT_BATCH_FACTOR = 16
 FLAT_BATCH_VALUES = 2**20
@@ -37,6 +38,7 @@ class Evaluator:
         self.spec = spec
         self.split = split
         self._schema = schema
+        self._task = task_of(schema)
         self._loss = loss
         self._batch_size = batch_size
         self._summed: dict[str, str] = {}
@@ -45,7 +47,7 @@ class Evaluator:
         """Each metric that `score` reports, in order."""
         self.entries: dict[str, MetricEntry] = {}
         """The entry of `metrics` behind each of them."""
-        for entry in DEFAULTS[schema.task] if spec.metrics is None else spec.metrics:
+        for entry in self._task.default_metrics if spec.metrics is None else spec.metrics:
             self.add(entry, f"eval.{name}.metrics")
         for key, built in spec.build_metrics(EvalContext(schema)).items():
             from pipeline.evaluation.metrics import Metric
@@ -56,9 +58,9 @@ class Evaluator:
         """Reports one more metric. `place` is the config key to name if it is wrong."""
         fields = entry if isinstance(entry, dict) else {"name": entry}
         name, key = str(fields.get("name")).lower(), metric_key(entry)
-        if name in DIRECTIONS[self._schema.task] and set(fields) <= {"name", "as"}:
+        if name in self._task.directions and set(fields) <= {"name", "as"}:
             self._summed[key] = name
-            self.directions[key] = DIRECTIONS[self._schema.task][name]
+            self.directions[key] = self._task.directions[name]
             self.entries[key] = entry
         elif entry != "loss":
             from pipeline.evaluation.catalog import build_metric
@@ -98,7 +100,7 @@ class Evaluator:
         tensors = chain(model.parameters(), model.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=like.device)
-        sums = Sums(self._schema, bool(self._summed), like.device)
+        sums = Sums(task_of(self._schema) if self._summed else None)
         picture = self._start_plot() if plot else None
         readers: list[Metric | Plot] = [*self._metrics, *([picture] if picture else [])]
         for metric in self._metrics:
@@ -106,17 +108,18 @@ class Evaluator:
         rows = 0
         with eval_mode(model):
             for batch in self.split.batches(plan):
-                dtype = like.dtype if batch.inputs.is_floating_point() else None
-                outputs = (forward or model)(batch.inputs.to(like.device, dtype)).float()
+                outputs = (forward or model)(_moved(batch.inputs, like)).float()
                 targets = batch.targets.to(like.device)
                 weights = None if batch.weights is None else batch.weights.to(like.device)
                 loss = self._loss(outputs, targets, weights)
                 sums.add(loss, outputs, targets, weights, batch.weight)
                 rows += batch.rows
                 if readers:
-                    answers = _answers(self._schema, outputs, targets, weights)
+                    predicted, actual = self._task.metric_inputs(outputs, targets)
+                    if weights is not None:  # A row of text has a target for each token.
+                        weights = weights.repeat_interleave(len(actual) // len(weights))
                     for reader in readers:
-                        reader.update(*answers)
+                        reader.update(predicted, actual, weights)
         values = sums.compute()
         if not math.isfinite(values["loss"]):
             return {"rows": rows} | dict.fromkeys(self.directions, math.nan)
@@ -130,26 +133,46 @@ class Evaluator:
     def _start_plot(self) -> Plot | None:
         from pipeline.evaluation.plots import PLOTS
 
-        plot = PLOTS.get(self._schema.task)
+        plot = PLOTS.get(self._task.plot)
         return plot(self._schema) if plot else None
 
 
-def _answers(
-    schema: Schema, outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """What metrics read: probabilities with class indices, or values in the target's units."""
-    if schema.task == "regression":
-        dtype = precise_dtype(outputs.device)
-        scale = outputs.new_tensor(schema.target_scale, dtype=dtype)
-        mean = outputs.new_tensor(schema.target_mean, dtype=dtype)
-        predicted, actual = (
-            (values.reshape(len(targets), -1) * scale + mean).squeeze(1)
-            for values in (outputs.nan_to_num(), targets)
-        )
-        return predicted, actual, weights
-    if weights is not None:
-        weights = weights.repeat_interleave(targets[0].numel())  # One for each token.
-    return outputs.flatten(0, -2).softmax(1).nan_to_num(), targets.flatten(), weights
+class Sums:
+    """One pass's weighted sums of the loss and of the task's terms. None waits for the device."""
+
+    def __init__(self, task: Task | None) -> None:
+        self._task = task
+        self._total = torch.zeros(())
+        self._weight = 0.0
+
+    def add(
+        self,
+        loss: torch.Tensor,
+        outputs: torch.Tensor,
+        targets: torch.Tensor,
+        weights: torch.Tensor | None,
+        weight: float,
+    ) -> None:
+        """`loss` is the batch's weighted mean, and `weight` the sum of its `weights`."""
+        sums = precise(loss.reshape(1)) * weight
+        if self._task:
+            terms = precise(self._task.terms(outputs, targets))
+            sums = torch.cat([sums, terms.sum(0) if weights is None else precise(weights) @ terms])
+        self._total = self._total + sums
+        self._weight += weight
+
+    def compute(self) -> dict[str, float]:
+        if not self._weight:
+            return {"loss": math.nan}
+        means = self._total.cpu() / self._weight
+        return {"loss": float(means[0])} | (self._task.scores(means[1:]) if self._task else {})
+
+
+def _moved(inputs: Inputs, like: torch.Tensor) -> Any:
+    """To the model's device and, where they are floats, to its precision."""
+    if isinstance(inputs, dict):
+        return NamedTensors({name: _moved(value, like) for name, value in inputs.items()})
+    return inputs.to(like.device, like.dtype if inputs.is_floating_point() else None)
 
 
 @contextmanager
@@ -206,7 +229,7 @@ def find_split(config: Config, data: Data, name: str) -> Split | None:
 
 
 def _batch_size(training_size: int, schema: Schema) -> int:
-    if len(schema.input_shape) != 1 or schema.input_dtype != "float32":
+    if not schema.is_flat:
         return training_size
     widest = max(schema.input_shape[0], schema.outputs, 1)
     return max(training_size, min(FLAT_BATCH_FACTOR * training_size, FLAT_BATCH_VALUES // widest))

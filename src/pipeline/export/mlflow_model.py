@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,40 +15,46 @@ from typing import Any
 import mlflow.pyfunc
 import pandas as pd
 from mlflow.models import ModelSignature, infer_signature
-from mlflow.types.schema import AnyType, ColSpec
+from mlflow.types.schema import AnyType, ColSpec, TensorSpec
 from mlflow.types.schema import Schema as Columns
 
-from pipeline.data.table.columns import Preprocessing
+from pipeline.data.forms import form_of
 from pipeline.errors import RunError
 from pipeline.export import onnx_graph, standalone, torch_program
-from pipeline.export.answers import Answering, to_feeds
+from pipeline.export.answers import Answering
 from pipeline.export.conversion import quiet
 from pipeline.export.verify import require_sample, verify
 from pipeline.plugin.exporter import ExportContext, Reloaded
+from pipeline.plugin.form import Form
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import task_of
 
 
 def write(context: ExportContext) -> Path:
     require_sample(context)
-    schema, path = context.schema, context.path / "mlflow"
+    form, path = form_of(context.schema), context.path / "mlflow"
     with tempfile.TemporaryDirectory(dir=context.path) as scratch:
         data = Path(scratch, "model")
         data.mkdir()
         packages = ["mlflow", "numpy", "pandas", *_write_network(context, data)]
-        about = _about(context)
-        kinds = {column["name"]: column["kind"] for column in about["columns"]}
+        about, kinds = _about(context, form), {}
+        if serving := form.serving():
+            shutil.copyfile(serving.code, data / standalone.READER_FILE)
+            about["reader"], kinds = serving.settings, serving.columns
         (data / standalone.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
         # Named by its content, so that models from two releases can share a process.
         source = Path(standalone.__file__).read_bytes()
         loader = Path(scratch, f"pipeline_model_{hashlib.sha256(source).hexdigest()[:8]}.py")
         loader.write_bytes(source)
-        example = _as_input(schema, context.sample[:1])
+        example = _as_input(form, context.sample[:1])
         with _contained():
             signature = infer_signature(example, standalone.ServedModel(data).predict(example))
             if kinds:
                 # `double` refuses integers, `long` gaps, and `string` a column that is all gaps.
                 columns = Columns([ColSpec(AnyType(), name) for name in kinds])
                 signature = ModelSignature(columns, signature.outputs)
+            elif isinstance(example, dict):
+                signature = ModelSignature(_any_length(example), signature.outputs)
             mlflow.pyfunc.save_model(
                 path,
                 loader_module=loader.stem,
@@ -66,14 +73,14 @@ def reload(path: Path, schema: Schema) -> Reloaded:
     with _contained():
         model = mlflow.pyfunc.load_model(path.absolute().as_uri(), suppress_warnings=True)
 
+    form, names = form_of(schema), task_of(schema).answer_columns
+
     def predict(rows: Any, _: Any) -> Any:
-        answers = model.predict(_as_input(schema, rows))
+        answers = model.predict(_as_input(form, rows))
         if not isinstance(answers, pd.DataFrame):
             return answers
-        if schema.task == "classification":
-            chances = answers.drop(columns="prediction").to_numpy()
-            return {"prediction": answers["prediction"].to_numpy(), "probabilities": chances}
-        return {"prediction": answers.squeeze("columns").to_numpy()}
+        columns: dict[str, Any] = {name: name for name in answers} | names
+        return {name: answers[which].to_numpy() for name, which in columns.items()}
 
     return predict
 
@@ -85,28 +92,33 @@ def _write_network(context: ExportContext, folder: Path) -> list[str]:
     except RunError:
         (folder / standalone.ONNX_FILE).unlink(missing_ok=True)
         torch_program.write(context, folder)
-        return ["torch", "onnxruntime"] if context.schema.form == "table" else ["torch"]
+        has_encoder = (folder / standalone.ENCODER_FILE).exists()
+        return ["torch", "onnxruntime"] if has_encoder else ["torch"]
     return ["onnxruntime"]
 
 
-def _about(context: ExportContext) -> dict[str, Any]:
-    schema = context.schema
-    outputs = context.model(context.inputs[:2])
-    about: dict[str, Any] = {
-        "columns": [],
-        "labels": schema.labels,
-        "answers_in_columns": Answering(context.model, schema).fits_task(outputs),
+def _about(context: ExportContext, form: Form) -> dict[str, Any]:
+    answering, inputs = Answering(context.model, context.schema), context.inputs[:2]
+    outputs = context.model(inputs)
+    is_table = answering.fits_task(outputs) and all(
+        answer.ndim <= 2 for answer in answering.decode(outputs).values()
+    )
+    return {
+        "feeds": list(form.feeds(context.sample[:1])),
+        "answer_columns": answering.task.answer_columns if is_table else None,
     }
-    if schema.form == "table":
-        column_keys = {"__all__": {"name", "kind", "lenient", "date_format"}}
-        keys: dict[str, Any] = {"columns": column_keys, "notation": True}
-        about |= Preprocessing.of(schema).model_dump(include=keys)
-    return about
 
 
-def _as_input(schema: Schema, rows: Any) -> Any:
-    feeds = to_feeds(schema, rows)
-    return pd.DataFrame(feeds) if schema.form == "table" else feeds["input"]
+def _as_input(form: Form, rows: Any) -> Any:
+    feeds = form.feeds(rows)
+    if form.serving():
+        return pd.DataFrame(feeds)
+    return feeds if form.schema.named_inputs else feeds["input"]
+
+
+def _any_length(example: standalone.Arrays) -> Columns:
+    shapes = {name: (-1, -1, *v.shape[2:])[: v.ndim] for name, v in example.items()}
+    return Columns([TensorSpec(v.dtype, shapes[name], name) for name, v in example.items()])
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The `onnx` format: a table's encoder, the converted program and the labels, in one graph."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,17 +8,19 @@ import onnx
 from onnx import compose, helper, numpy_helper
 from onnx.utils import Extractor
 
+from pipeline.data.forms import form_of
 from pipeline.errors import RunError
 from pipeline.export.answers import to_feeds
 from pipeline.export.conversion import explained, once, to_onnx
-from pipeline.export.standalone import ONNX_FILE, OnnxModel, has_text_labels
+from pipeline.export.standalone import FEATURES, ONNX_FILE, OnnxModel
 from pipeline.export.torch_program import OPSET, trace
 from pipeline.plugin.exporter import ExportContext, Reloaded
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import task_of
 
 # Keeps the network's names apart from those of a table's columns.
 PREFIX = "network/"
-NETWORK_INPUT = f"{PREFIX}input"
+INPUTS_KEY = "network_inputs"
 _FIX = "Leave this format out with '~exporter.onnx'."
 
 
@@ -33,11 +36,18 @@ def reload(path: Path, schema: Schema) -> Reloaded:
     return lambda rows, _: run(to_feeds(schema, rows))
 
 
+def try_conversion(context: ExportContext) -> None:
+    """Untrained answers may be degenerate, so they are not compared."""
+    reload(write(context, context.path), context.schema)(context.sample[:1], None)
+
+
 def without_front(path: Path) -> bytes:
     """The graph from the point where a table's columns have been encoded."""
     model = onnx.load(path, load_external_data=False)
     outputs = [output.name for output in model.graph.output]
-    return bytes(Extractor(model).extract_model([NETWORK_INPUT], outputs).SerializeToString())
+    stored = {entry.key: entry.value for entry in model.metadata_props}
+    inputs = [PREFIX + name for name in json.loads(stored.get(INPUTS_KEY, '["input"]'))]
+    return bytes(Extractor(model).extract_model(inputs, outputs).SerializeToString())
 
 
 @once
@@ -46,14 +56,15 @@ def _convert(context: ExportContext) -> bytes:
     if sum(v.nbytes for v in program.state_dict.values()) > onnx.checker.MAXIMUM_PROTOBUF:
         raise RunError(f"the weights pass the 2 GB that one ONNX file can hold. {_FIX}")
     names = list(program.call_spec.out_spec.context)
+    inputs = list(context.inputs) if context.schema.named_inputs else ["input"]
     with explained("the model cannot be converted to ONNX", _FIX):
-        converted = to_onnx(program, OPSET, input_names=["input"])
+        converted = to_onnx(program, OPSET, input_names=inputs)
     model = compose.add_prefix(converted, PREFIX, inplace=True)
     graph = model.graph
     _name_batch_dimension(graph)
-    labels = context.schema.labels
+    labels = task_of(context.schema).text_labels
     for output, name in zip(graph.output, names, strict=True):
-        if name == "prediction" and "probabilities" in names and has_text_labels(labels):
+        if name == "prediction" and "logits" in names and labels:
             table = numpy_helper.from_array(np.array(labels, object), f"{PREFIX}text_labels")
             graph.initializer.append(table)
             graph.node.append(helper.make_node("Gather", [table.name, output.name], [name]))
@@ -61,8 +72,9 @@ def _convert(context: ExportContext) -> bytes:
         else:
             graph.node.append(helper.make_node("Identity", [output.name], [name]))
         output.name = name
-    _prepend(_front(context.schema, graph.input[0]), model)
-    helper.set_model_props(model, {"schema.json": context.schema.model_dump_json()})
+    _prepend(form_of(context.schema).onnx_front(OPSET), model)
+    about = {"schema.json": context.schema.model_dump_json(), INPUTS_KEY: json.dumps(inputs)}
+    helper.set_model_props(model, about)
     return bytes(model.SerializeToString())
 
 
@@ -74,38 +86,37 @@ def _name_batch_dimension(graph: onnx.GraphProto) -> None:
                 dimension.dim_param = "batch"
 
 
-def _front(schema: Schema, network_input: onnx.ValueInfoProto) -> onnx.ModelProto:
-    """From the file's inputs to the network's."""
-    if schema.form == "table":
-        from pipeline.data.table import onnx_front
-
-        return onnx_front.build(schema, OPSET)
-    given, passed = (helper.make_value_info(n, network_input.type) for n in ("input", "values"))
-    node = helper.make_node("Identity", [given.name], [passed.name])
-    graph = helper.make_graph([node], "front", [given], [passed])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])
-
-
-def _prepend(front: onnx.ModelProto, model: onnx.ModelProto) -> None:
+def _prepend(front: onnx.ModelProto | None, model: onnx.ModelProto) -> None:
+    """The front feeds the network's only input, or its features. The others pass straight in."""
     graph = model.graph
-    front = compose.add_prefix(front, "front/", rename_inputs=False)
-    # Names are unique in a graph, so a column named like an output gets an underscore.
+    inputs: list[onnx.ValueInfoProto] = []
+    nodes: list[onnx.NodeProto] = []
+    if front:
+        front = compose.add_prefix(front, "front/", rename_inputs=False)
+        inputs, nodes = list(front.graph.input), list(front.graph.node)
+        graph.initializer.extend(front.graph.initializer)
+        domains = {opset.domain for opset in model.opset_import}
+        model.opset_import.extend(o for o in front.opset_import if o.domain not in domains)
+    for value in graph.input:
+        source = value.name.removeprefix(PREFIX)
+        if front and source in ("input", FEATURES):
+            source = front.graph.output[0].name
+        else:
+            inputs.append(helper.make_value_info(source, value.type))
+        nodes.append(helper.make_node("Identity", [source], [value.name]))
+    # Names are unique in a graph, so an input named like an output gets an underscore.
     outputs = {output.name for output in graph.output}
-    taken, renamed = outputs | {value.name for value in front.graph.input}, {}
-    for value in front.graph.input:
-        if (column := value.name) in outputs:
+    taken, renamed = outputs | {value.name for value in inputs}, {}
+    for value in inputs:
+        if (name := value.name) in outputs:
             while value.name in taken:
                 value.name += "_"
-            renamed[column] = value.name
-    for node in front.graph.node:
+            renamed[name] = value.name
+    for node in nodes:
         node.input[:] = [renamed.get(name, name) for name in node.input]
-    seam = helper.make_node("Identity", [front.graph.output[0].name], [NETWORK_INPUT])
-    nodes = [*front.graph.node, seam, *graph.node]
-    graph.value_info.append(graph.input[0])
+    nodes += graph.node
+    graph.value_info.extend(graph.input)
     for name in ("node", "input"):
         graph.ClearField(name)
     graph.node.extend(nodes)
-    graph.input.extend(front.graph.input)
-    graph.initializer.extend(front.graph.initializer)
-    domains = {opset.domain for opset in model.opset_import}
-    model.opset_import.extend(o for o in front.opset_import if o.domain not in domains)
+    graph.input.extend(inputs)

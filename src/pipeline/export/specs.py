@@ -1,6 +1,7 @@
 """The built-in exporters."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -17,6 +18,11 @@ class Torch(ExporterSpec):
 
         return torch_program.write(context, context.path)
 
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline.export import torch_program
+
+        torch_program.trace(context)
+
     def reload(self, path: Path, context: ExportContext) -> Reloaded:
         from pipeline.export import torch_program
 
@@ -26,10 +32,17 @@ class Torch(ExporterSpec):
 class Onnx(ExporterSpec):
     """One ONNX file, from raw values to the prediction, that needs only ONNX Runtime."""
 
+    onnx_file: ClassVar[str | None] = "."
+
     def export(self, context: ExportContext) -> Path:
         from pipeline.export import onnx_graph
 
         return onnx_graph.write(context, context.path)
+
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline.export import onnx_graph
+
+        onnx_graph.try_conversion(context)
 
     def reload(self, path: Path, context: ExportContext) -> Reloaded:
         from pipeline.export import onnx_graph
@@ -40,6 +53,8 @@ class Onnx(ExporterSpec):
 class Mlflow(ExporterSpec):
     """An MLflow model that takes raw rows, ready for `mlflow models serve`."""
 
+    onnx_file: ClassVar[str | None] = "data/model/model.onnx"
+
     register_as: str | None = Field(None, min_length=1)
     """Also register it under this name in MLflow's model registry."""
 
@@ -47,6 +62,11 @@ class Mlflow(ExporterSpec):
         from pipeline.export import mlflow_model
 
         return mlflow_model.write(context)
+
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline.export import torch_program
+
+        torch_program.trace(context)
 
     def reload(self, path: Path, context: ExportContext) -> Reloaded:
         from pipeline.export import mlflow_model

@@ -1,11 +1,10 @@
 """Runs an exported model. Each MLflow model holds a copy of this file, so it imports no more than
 that model's requirements, and nothing from this package."""
 
+import importlib.util
 import json
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,9 @@ ONNX_FILE = "model.onnx"
 TORCH_FILE = "model.pt2"
 ENCODER_FILE = "encoder.onnx"
 ABOUT_FILE = "about.json"
+READER_FILE = "reader.py"
+# The name of what a form encodes, among a model's named inputs.
+FEATURES = "features"
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -43,44 +45,42 @@ class TorchModel:
     def __init__(self, path: Path) -> None:
         import torch
 
-        extra_files = {"schema.json": ""}
+        extra_files = {ABOUT_FILE: ""}
         self._module = torch.export.load(path, extra_files=extra_files).module()
-        schema = json.loads(extra_files["schema.json"])
-        self._labels = schema["labels"]
-        self._encoder = OnnxModel(path.parent / ENCODER_FILE) if schema["form"] == "table" else None
+        self._about = json.loads(extra_files[ABOUT_FILE])
+        self._encoder = OnnxModel(path.parent / ENCODER_FILE) if self._about["encoder"] else None
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         import torch
 
-        (values,) = (self._encoder(feeds) if self._encoder else feeds).values()
+        if self._encoder:
+            items, count = list(feeds.items()), len(self._encoder.inputs)
+            (features,) = self._encoder(dict(items[:count])).values()
+            feeds = {FEATURES: features, **dict(items[count:])}
+        named = {name: torch.tensor(values) for name, values in feeds.items()}
         with torch.no_grad():
-            answers = self._module(torch.tensor(values))
-        return with_text_labels({name: v.numpy() for name, v in answers.items()}, self._labels)
+            answers = self._module(named if self._about["named"] else named.popitem()[1])
+        return with_text_labels({n: v.numpy() for n, v in answers.items()}, self._about["labels"])
 
 
-def has_text_labels(labels: Sequence[object]) -> bool:
-    return bool(labels) and isinstance(labels[0], str)
-
-
-def with_text_labels(answers: Arrays, labels: Sequence[object]) -> Arrays:
+def with_text_labels(answers: Arrays, labels: Sequence[str]) -> Arrays:
     """No torch tensor holds text, so such a prediction comes as the label's index."""
-    if "probabilities" in answers and has_text_labels(labels):
+    if labels and "logits" in answers:
         return answers | {"prediction": np.array(labels, object)[answers["prediction"]]}
     return answers
 
 
-def answer_columns(answers: Arrays, labels: Sequence[object]) -> Arrays:
-    """One value per row in each column."""
-    if "probabilities" in answers:
-        chances = zip(labels, answers["probabilities"].T, strict=True)
-        return {"prediction": answers["prediction"]} | {f"probability_{n}": p for n, p in chances}
+def answer_columns(answers: Arrays, names: Mapping[str, Sequence[str]]) -> Arrays:
+    """One value per row in each column. `names` are those of an answer that fills several."""
     columns = {}
     for name, values in answers.items():
         if values.ndim == 1:
             columns[name] = values
         elif name != "logits":
             flat = values.reshape(len(values), np.prod(values.shape[1:])).T
-            columns |= {f"{name}_{index}": column for index, column in enumerate(flat)}
+            fits = len(names.get(name, ())) == len(flat)
+            titles = names[name] if fits else [f"{name}_{index}" for index in range(len(flat))]
+            columns |= dict(zip(titles, flat, strict=True))
     return columns
 
 
@@ -89,6 +89,7 @@ class ServedModel:
 
     def __init__(self, folder: Path) -> None:
         self.about = json.loads((folder / ABOUT_FILE).read_bytes())
+        self.reader = _import(folder / READER_FILE) if "reader" in self.about else None
         self.model: Callable[[Arrays], Arrays] = (
             OnnxModel(folder / ONNX_FILE)
             if (folder / ONNX_FILE).is_file()
@@ -98,62 +99,34 @@ class ServedModel:
     def predict(self, model_input: Any, params: Any = None) -> Any:
         import pandas as pd
 
-        if columns := self.about["columns"]:
-            notation = self.about["notation"]
-            feeds = {c["name"]: _feed(model_input[c["name"]], c | notation) for c in columns}
+        if self.reader:
+            feeds = self.reader.read(model_input, self.about["reader"])
+        elif isinstance(model_input, Mapping):
+            feeds = {name: np.asarray(model_input[name]) for name in self.about["feeds"]}
         else:
             feeds = {"input": np.asarray(model_input)}
-        if len(model_input):
+        if len(next(iter(feeds.values()))):
             answers = self.model(feeds)
         else:  # An empty batch makes some of ONNX Runtime's operators abort the process.
             blank = self.model({name: _blank_row(values) for name, values in feeds.items()})
             answers = {name: values[:0] for name, values in blank.items()}
-        if not self.about["answers_in_columns"]:
+        if self.about["answer_columns"] is None:
             return answers
-        table = answer_columns(answers, self.about["labels"])
-        return pd.DataFrame(table, index=model_input.index if columns else None)
+        table = answer_columns(answers, self.about["answer_columns"])
+        return pd.DataFrame(table, index=model_input.index if self.reader else None)
 
 
 def _blank_row(like: NDArray[Any]) -> NDArray[Any]:
     return np.full((1, *like.shape[1:]), "" if like.dtype == object else 0, like.dtype)
 
 
-def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
-    """A pandas column of any type, as float32 with NaN for a gap or as text with ""."""
-    if column["kind"] == "number" and cells.dtype.kind in "biuf":
-        return np.asarray(cells.to_numpy(np.float32, na_value=np.nan))
-    codes, distinct = cells.factorize()  # A gap has the code -1.
-    if column["kind"] == "number":
-        values = np.array([*(_number(cell, column) for cell in distinct), np.nan], np.float32)
-    else:
-        values = np.array([*(_text(cell, column) for cell in distinct), ""], object)
-    return np.asarray(values[codes])
-
-
-def _number(cell: Any, column: dict[str, Any]) -> float:
-    if not isinstance(cell, str):
-        return float(cell)
-    text = cell.strip()
-    if text in column["missing"] or (column["lenient"] and not re.search(r"\d", text)):
-        return np.nan
-    # Where the training file had decimal commas, 1.234 may be over a thousand.
-    fraction = r"(\.\d*)?" if column["decimal"] in (None, "point") else ""
-    if not re.fullmatch(rf"[+-]?\d+{fraction}([eE][+-]?\d+)?", text):
-        raise ValueError(f"The column {column['name']!r} holds {cell!r}. Give it as a number.")
-    return float(text)
-
-
-def _text(cell: Any, column: dict[str, Any]) -> str:
-    import pandas as pd
-
-    if isinstance(cell, date):
-        return cell.isoformat()
-    is_float = isinstance(cell, float | np.floating)
-    text = np.format_float_positional(cell, trim="-") if is_float else str(cell).strip()
-    if form := column["date_format"]:
-        moment = pd.to_datetime(text, format=form, utc=True, errors="coerce")
-        return text if moment is pd.NaT else str(moment.isoformat())
-    return text
+def _import(path: Path) -> Any:
+    """Under no name in sys.modules, so that models from two releases can share a process."""
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec is not None
+    assert spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _load_pyfunc(path: str) -> ServedModel:

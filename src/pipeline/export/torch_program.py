@@ -1,17 +1,22 @@
 """The `torch` format: one traced program, from which the other formats are made too."""
 
 import copy
+import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.export import Dim
 
+from pipeline.data.forms import form_of
 from pipeline.export.answers import Answering, to_feeds, to_tensor
 from pipeline.export.conversion import explained, once, quiet
-from pipeline.export.standalone import ENCODER_FILE, TORCH_FILE, TorchModel
+from pipeline.export.standalone import ABOUT_FILE, ENCODER_FILE, TORCH_FILE, TorchModel
 from pipeline.export.verify import require_sample
 from pipeline.plugin.exporter import ExportContext, Reloaded
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import task_of
 
 OPSET = 20
 _FIX = (
@@ -25,12 +30,15 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
     require_sample(context)
     values = to_tensor(context.schema, context.sample)
     # Tracing would take a batch size of one for a constant.
-    example = values[torch.arange(3) % len(values)]
+    example = values[torch.arange(3) % len(context.sample)]
+    shapes: Any = {0: Dim.DYNAMIC}
+    if isinstance(example, dict):
+        example = dict(example)
+        shapes = {n: shapes | ({1: Dim.AUTO} if v.ndim > 1 else {}) for n, v in example.items()}
     with explained("torch.export cannot trace the model", _FIX):
         model = Answering(context.model, context.schema).eval()
         model(example)  # Lazy layers settle on their first call.
-        any_batch = ({0: torch.export.Dim.DYNAMIC},)
-        export = partial(torch.export.export, model, (example,), dynamic_shapes=any_batch)
+        export = partial(torch.export.export, model, (example,), dynamic_shapes=(shapes,))
         try:
             program = export(strict=False)
         except Exception as error:
@@ -47,15 +55,23 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
 def write(context: ExportContext, folder: Path) -> Path:
     program = copy.copy(trace(context))
     program.example_inputs = None  # They are training rows, and would be stored as a pickle.
+    schema = context.schema
+    about = {
+        "encoder": write_encoder(schema, folder),
+        "named": schema.named_inputs,
+        "labels": task_of(schema).text_labels,
+    }
     with quiet():
-        extra_files = {"schema.json": context.schema.model_dump_json()}
+        extra_files = {"schema.json": schema.model_dump_json(), ABOUT_FILE: json.dumps(about)}
         torch.export.save(program, folder / TORCH_FILE, extra_files=extra_files)
-    if context.schema.form == "table":
-        from pipeline.data.table import onnx_front
-
-        encoder = onnx_front.build(context.schema, OPSET)
-        (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
     return folder / TORCH_FILE
+
+
+def write_encoder(schema: Schema, folder: Path) -> bool:
+    """Writes the form's own step from raw values to inputs, and says whether it has one."""
+    if encoder := form_of(schema).onnx_front(OPSET):
+        (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
+    return encoder is not None
 
 
 def reload(path: Path, schema: Schema) -> Reloaded:

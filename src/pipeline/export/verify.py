@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.errors import RunError
-from pipeline.export.answers import Answering, to_arrays
+from pipeline.export.answers import Answering
 from pipeline.export.standalone import Arrays
 from pipeline.plugin.exporter import ExportContext, Reloaded
+from pipeline.plugin.task import Task
 
 BATCH_SIZES = (1, 2, 37)
 TOLERANCE = 1e-4
@@ -33,7 +34,7 @@ def verify(reloaded: Reloaded, context: ExportContext) -> None:
     batches = [np.arange(size) % len(context.sample) for size in BATCH_SIZES]
     with torch.no_grad():
         outputs = [context.model(context.inputs[indices]) for indices in batches]
-    answers = [to_arrays(answering.decode(output), context.schema) for output in outputs]
+    answers = [answering.to_arrays(answering.decode(output)) for output in outputs]
     for indices, output, expected in zip(batches, outputs, answers, strict=True):
         is_array = isinstance(context.sample, np.ndarray)
         rows = context.sample[indices] if is_array else context.sample.take(indices)
@@ -42,7 +43,7 @@ def verify(reloaded: Reloaded, context: ExportContext) -> None:
         # The largest batch sets the scale: one row's answer may happen to lie near zero.
         try:
             if isinstance(given, Mapping):
-                _compare_answers(given, expected, answers[-1])
+                _compare_answers(given, expected, answers[-1], answering.task)
             else:
                 _compare("output", np.asarray(given), np.asarray(output), np.asarray(outputs[-1]))
         except _Mismatch as mismatch:
@@ -56,12 +57,17 @@ class _Mismatch(Exception):
     pass
 
 
-def _compare_answers(given: Mapping[str, Any], expected: Arrays, typical: Arrays) -> None:
+def _compare_answers(
+    given: Mapping[str, Any], expected: Arrays, typical: Arrays, task: Task
+) -> None:
     if "prediction" not in given:
         raise _Mismatch("it gives no `prediction`")
     for name in sorted(given.keys() & expected.keys(), key="prediction".__eq__):
         if name == "prediction" and "logits" in expected:
-            _compare_choices(np.asarray(given[name]), expected, _allowed(typical["logits"]))
+            # Rounding may decide a near tie either way.
+            margin = task.margin(torch.from_numpy(expected["logits"])).numpy()
+            is_tie = margin <= 2 * _allowed(typical["logits"])
+            _compare_choices(np.asarray(given[name]), expected[name], is_tie)
         else:
             _compare(name, np.asarray(given[name]), expected[name], typical[name])
 
@@ -77,12 +83,9 @@ def _compare(name: str, given: Array, expected: Array, typical: Array) -> None:
         raise _Mismatch(f"`{name}` is off by {gap:.3g}, where {allowed:.3g} is allowed")
 
 
-def _compare_choices(given: Array, answers: Arrays, allowed: float) -> None:
-    expected = answers["prediction"]
+def _compare_choices(given: Array, expected: Array, is_tie: Array) -> None:
     _compare_shapes("prediction", given, expected)
-    # Rounding may decide a near tie either way.
-    lead = np.diff(np.sort(answers["logits"])[..., -2:])[..., 0]
-    wrong = (given != expected) & ~(lead <= 2 * allowed)
+    wrong = (given != expected) & ~is_tie
     if wrong.any():
         raise _Mismatch(f"it predicts {given[wrong].item(0)!r}, not {expected[wrong].item(0)!r}")
 

@@ -1,8 +1,11 @@
 """Runs the exporters. A file reaches its place only when it is whole and has been checked."""
 
+import copy
 import dataclasses
 import os
+import pickle
 import shutil
+import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,10 +13,12 @@ from pathlib import Path
 
 from torch import nn
 
-from pipeline.config.settings import Config
+from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError, UserError
 from pipeline.export.answers import Answering, to_tensor
 from pipeline.export.verify import verify
+from pipeline.plugin.config import Config
+from pipeline.plugin.data import Data
 from pipeline.plugin.exporter import ExportContext, ExporterSpec
 from pipeline.plugin.schema import Schema
 from pipeline.record.files import PARTIAL_SUFFIX
@@ -46,6 +51,23 @@ def write_exports(
             trace = traceback.format_exc().rstrip()
             errors[key] = f"{type(error).__name__}: {error}\n{trace}"
     return paths, errors
+
+
+def try_exports(config: Config, data: Data, model: nn.Module) -> None:
+    """Raises UserError now, rather than after training, if the model cannot be exported."""
+    if not config.exporter or config.model.always_exports:
+        return
+    with tempfile.TemporaryDirectory() as scratch, isolated_randomness(config.seed):
+        try:
+            trial = copy.deepcopy(model)
+        except (TypeError, RuntimeError, pickle.PicklingError):
+            return  # A trial must not touch the model that trains, so the export itself will tell.
+        context = export_context(Path(scratch), config, data.schema, trial, data.sample)
+        for key, spec in config.exporter.items():
+            try:
+                spec.try_export(context)
+            except RunError as error:
+                raise UserError(f"exporter={key} would fail after training: {error}") from error
 
 
 def export_context(

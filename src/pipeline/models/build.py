@@ -1,38 +1,58 @@
 """Builds a run's model from its config and its data's schema."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch import nn
 
-from pipeline.config.settings import Config
 from pipeline.errors import UserError
 from pipeline.models.check import check_model as check_model
 from pipeline.models.check import is_lightning_module as is_lightning_module
 from pipeline.models.dense import Embedded, embedding_width
 from pipeline.models.warm_start import data_context as data_context
 from pipeline.models.warm_start import load_first_weights
+from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.schema import Schema
+from pipeline.plugin.task import Task
 from pipeline.record.result import Result
+from pipeline.tasks import task_of
 
 
 def build_model(
     config: Config, schema: Schema, *, warm_start: bool = True, datamodule: Any = None
 ) -> nn.Module:
-    """Draws on torch's global random state, which the caller seeds."""
+    """Draws on torch's global random state, which the caller seeds.
+
+    Without `warm_start`, the caller loads stored weights in place of all of the model's.
+    """
     spec = config.model
-    model = _embedded(spec, schema)
+    context = ModelContext(schema.input_shape, schema.outputs, schema, not warm_start)
+    model = _embedded(spec, context)
     if model is None:
-        model = _network(spec, schema.input_shape, schema)
+        model = _network(spec, context)
     if is_lightning_module(model):
         from pipeline.models.own_module import complete
 
         complete(model, datamodule, config.seed)
     if warm_start and spec.init_from is not None:
         load_first_weights(model, spec, schema)
+    return model
+
+
+def checkpoint_weights(config: Config, model: nn.Module) -> dict[str, Any]:
+    return model.state_dict()
+
+
+def restore_model(
+    config: Config, schema: Schema, weights: dict[str, Any], datamodule: Any = None
+) -> nn.Module:
+    """The model that `checkpoint_weights` gave these weights of."""
+    model = build_model(config, schema, warm_start=False, datamodule=datamodule)
+    model.load_state_dict(weights)
     return model
 
 
@@ -43,30 +63,28 @@ def set_to_kept_step(model: nn.Module, result: Result) -> None:
         as_at(model, result.best_epoch or 0, result.best_step or 0)
 
 
-def _embedded(spec: ModelSpec, schema: Schema) -> nn.Module | None:
+def _embedded(spec: ModelSpec, context: ModelContext) -> nn.Module | None:
     """None if there is nothing to embed, or if the model must get the codes themselves."""
-    if spec.reads_category_codes or not schema.categories:
+    categories = context.schema.categories
+    if spec.reads_category_codes or not categories or context.schema.named_inputs:
         return None
-    width = schema.input_shape[0] + sum(embedding_width(size) - 1 for size in schema.categories)
-    network = _network(spec, (width,), schema)
-    return None if is_lightning_module(network) else Embedded(schema.categories, network)
+    width = context.input_shape[0] + sum(embedding_width(size) - 1 for size in categories)
+    network = _network(spec, dataclasses.replace(context, input_shape=(width,)))
+    return None if is_lightning_module(network) else Embedded(categories, network)
 
 
-def _network(spec: ModelSpec, input_shape: tuple[int, ...], schema: Schema) -> nn.Module:
-    network = spec.build(ModelContext(input_shape, schema.outputs, schema))
+def _network(spec: ModelSpec, context: ModelContext) -> nn.Module:
+    network = spec.build(context)
     if not isinstance(network, nn.Module):
         raise UserError(f"model={spec.name} built a {type(network).__name__}, not an nn.Module.")
-    if isinstance(spec, Custom) and schema.outputs <= 2 and not is_lightning_module(network):
-        network.register_forward_hook(functools.partial(_widen_single_output, schema))
+    if isinstance(spec, Custom) and context.outputs <= 2 and not is_lightning_module(network):
+        widen = functools.partial(_widen_single_output, task_of(context.schema))
+        network.register_forward_hook(widen)
     return network
 
 
-def _widen_single_output(schema: Schema, _module: nn.Module, _inputs: Any, outputs: Any) -> Any:
+def _widen_single_output(task: Task, _module: nn.Module, _inputs: Any, outputs: Any) -> Any:
     """Accepts one number a row, as many networks give for one target or for two classes."""
     if not isinstance(outputs, torch.Tensor) or outputs.shape[1:] not in ((), (1,)):
         return outputs
-    column = outputs.reshape(-1, 1)
-    if schema.task == "classification":
-        # The softmax of [0, z] is the sigmoid of z.
-        return torch.cat([torch.zeros_like(column), column], dim=1)
-    return column
+    return task.widen(outputs.reshape(-1, 1))

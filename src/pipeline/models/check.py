@@ -1,6 +1,5 @@
 """Tries a model on real rows, so that a wrong shape is explained before a run exists."""
 
-import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -14,18 +13,13 @@ from pipeline.console import short_path
 from pipeline.errors import UserError
 from pipeline.models.dense import Embedded
 from pipeline.models.loss import Loss
-from pipeline.plugin.data import Data, Plan
+from pipeline.plugin.data import Data, NamedTensors, Plan
+from pipeline.tasks import task_of
 
 # Unlike most layer sizes, so that a swapped axis does not pass by luck.
 TRIAL_ROWS = 3
 # PyTorch only warns, in these words, when it broadcasts targets of the wrong shape.
 BROADCAST = "Using a target size"
-_MISFIT = re.compile(r"shape|size|dimension|channels|dtype|\dD .*input|scalar type", re.IGNORECASE)
-_OUTPUT_MEANING = {
-    "classification": "one logit per class",
-    "regression": "one value per target",
-    "next_token": "one logit per position and token",
-}
 
 
 def is_lightning_module(model: nn.Module) -> bool:
@@ -40,11 +34,11 @@ def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
     batch = next(data.splits["train"].batches(Plan(TRIAL_ROWS, training=True)))
     network = model.network if isinstance(model, Embedded) else model
     name = type(network).__name__
-    wanted = [*batch.inputs.shape[: 2 if data.schema.task == "next_token" else 1]]
-    wanted.append(data.schema.outputs)
-    needs = f"outputs of shape {_shape(wanted)}, {_OUTPUT_MEANING[data.schema.task]}"
+    task = task_of(data.schema)
+    wanted = list(task.output_shape(batch.targets))
+    needs = f"outputs of shape {_shape(wanted)}, {task.output_meaning}"
     given = [_describe(batch.inputs)]
-    hook = network.register_forward_pre_hook(lambda _, args: given.append(_describe(args[0])))
+    hook = network.register_forward_pre_hook(lambda _, args: given.extend(map(_describe, args)))
     try:
         with hook, _trial(model):
             outputs = model(batch.inputs.cpu())
@@ -96,8 +90,9 @@ def _trial(model: nn.Module) -> Iterator[None]:
 def _is_misfit(error: Exception) -> bool:
     """Whether torch refused a shape or a type, as opposed to an error that the user raised."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    raised_by_user = not _in_torch(last) and (last.line or "").startswith("raise")
-    return not raised_by_user and bool(_MISFIT.search(str(error)))
+    # Torch's compiled operators raise RuntimeError, from the line that called them.
+    from_operator = type(error) is RuntimeError and not (last.line or "").startswith("raise")
+    return from_operator or _in_torch(last)
 
 
 def _in_torch(frame: traceback.FrameSummary) -> bool:
@@ -120,6 +115,8 @@ def _shape(sizes: list[int]) -> str:
 
 
 def _describe(value: object) -> str:
+    if isinstance(value, NamedTensors):
+        return ", ".join(f"{name} as {_describe(item)}" for name, item in value.items())
     if not isinstance(value, torch.Tensor):
         return f"a {type(value).__name__}"
     sizes = list(value.shape)

@@ -8,37 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.custom import call, instantiate, locate
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
+from pipeline.plugin.task import Criterion, Task
+from pipeline.tasks import task_of
 
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-Criterion = Callable[..., Tensor]
 
 
 class MeanLoss:
-    def __init__(self, criterion: Criterion, schema: Schema) -> None:
+    def __init__(self, criterion: Criterion, task: Task) -> None:
         self.criterion = criterion
         self.per_row = _unreduced(criterion)
-        self.per_token = schema.task == "next_token"
-        self.one_logit = (
-            schema.task == "classification"
-            and schema.outputs == 2
-            and (
-                isinstance(criterion, nn.BCEWithLogitsLoss)
-                or criterion is functional.binary_cross_entropy_with_logits
-            )
-        )
+        self.task = task
         self.has_tensors = isinstance(criterion, nn.Module) and bool(criterion.state_dict())
 
     def __call__(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        if self.per_token:
-            outputs, targets = outputs.flatten(0, 1), targets.flatten()
-        elif self.one_logit:
-            outputs, targets = outputs[:, 1] - outputs[:, 0], targets.to(outputs.dtype)
+        outputs, targets = self.task.loss_inputs(self.criterion, outputs, targets)
         criterion = self.criterion if weights is None else self.per_row
         if self.has_tensors and isinstance(criterion, nn.Module):
             criterion.to(outputs.device)
@@ -57,10 +46,8 @@ class MeanLoss:
 
 def build_loss(spec: ModelSpec, schema: Schema) -> Loss:
     """Called with outputs, targets, and row weights or None."""
-    if spec.loss is not None:
-        return MeanLoss(_chosen(spec.loss), schema)
-    regression = schema.task == "regression"
-    return MeanLoss(functional.mse_loss if regression else functional.cross_entropy, schema)
+    task = task_of(schema)
+    return MeanLoss(task.default_loss() if spec.loss is None else _chosen(spec.loss), task)
 
 
 def _chosen(setting: str | dict[str, Any]) -> Criterion:

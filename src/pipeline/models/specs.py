@@ -13,6 +13,8 @@ from pipeline.plugin.custom import Custom, call, locate
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.spec import Spec
+from pipeline.tasks import task_of
+from pipeline.tasks.next_token import NextToken
 
 if TYPE_CHECKING:
     from torch import nn
@@ -20,7 +22,11 @@ if TYPE_CHECKING:
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
-class MLP(ModelSpec):
+class _BuiltIn(ModelSpec):
+    always_exports: ClassVar[bool] = True
+
+
+class MLP(_BuiltIn):
     """Fully connected layers with ReLU."""
 
     hidden: list[PositiveInt] = Field(default_factory=lambda: [128, 128])
@@ -37,7 +43,7 @@ class MLP(ModelSpec):
         return mlp(self, context)
 
 
-class Linear(ModelSpec):
+class Linear(_BuiltIn):
     """One linear layer: logistic or linear regression."""
 
     reads_category_codes: ClassVar[bool] = True
@@ -51,7 +57,7 @@ class Linear(ModelSpec):
         return LinearModel(features, context.outputs, categories)
 
 
-class CNN(ModelSpec):
+class CNN(_BuiltIn):
     """Convolutions with max pooling, then dense layers; for images and signals."""
 
     channels: list[PositiveInt] = Field(default_factory=lambda: [32, 64], min_length=1)
@@ -83,7 +89,7 @@ class CNN(ModelSpec):
         return cnn(self, context)
 
 
-class Transformer(ModelSpec):
+class Transformer(_BuiltIn):
     """A small causal transformer that predicts each next token."""
 
     layers: PositiveInt = 2
@@ -106,7 +112,7 @@ class Transformer(ModelSpec):
     def build(self, context: ModelContext) -> nn.Module:
         from pipeline.models.transformer import CausalTransformer
 
-        if context.schema.task != "next_token":
+        if not isinstance(task_of(context.schema), NextToken):
             raise UserError(
                 "model=transformer predicts the next token, so it needs data=text. "
                 "For this data, choose model=mlp, model=cnn or model=linear."
@@ -145,6 +151,11 @@ def _require_numbers(spec: ModelSpec, context: ModelContext) -> None:
         raise UserError(
             f"model={spec.name} needs batches of (input, target). "
             "Other batches need your own LightningModule, through model=custom."
+        )
+    if context.schema.named_inputs:
+        raise UserError(
+            f"model={spec.name} reads one tensor, and these batches hold several by name. "
+            "Choose model=custom."
         )
     if context.schema.input_dtype != "float32":
         raise UserError(

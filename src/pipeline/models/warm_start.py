@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from pipeline.config.settings import Config
 from pipeline.console import say, short_path
 from pipeline.errors import UserError
+from pipeline.plugin.config import Config
 from pipeline.plugin.data import DataContext
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
@@ -24,7 +24,9 @@ def data_context(config: Config) -> DataContext:
     if source is None and config.model.new_head:
         raise UserError("model.new_head needs weights to start from. Add model.init_from=RUN.")
     run = None if source is None else _source_run(source)
-    return DataContext(run.read_schema(), config.model.new_head) if run else DataContext()
+    if run is None:
+        return DataContext(preprocessing=config.model.preprocessing())
+    return DataContext(run.read_schema(), config.model.new_head)
 
 
 def pin_source(config: Config) -> Config:

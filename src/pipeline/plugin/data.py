@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeAlias
 
 from pydantic import Field, field_validator
 
@@ -20,12 +20,32 @@ if TYPE_CHECKING:
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
+class NamedTensors(dict[str, "torch.Tensor"]):
+    """A model's inputs by name, each with a row axis first. They move as one tensor does."""
+
+    def to(self, *args: Any, **kwargs: Any) -> NamedTensors:
+        return NamedTensors({name: value.to(*args, **kwargs) for name, value in self.items()})
+
+    def cpu(self) -> NamedTensors:
+        return self.to("cpu")
+
+    def __getitem__(self, key: Any) -> Any:
+        """A name gives that tensor, and any other index those rows of each."""
+        if isinstance(key, str):
+            return super().__getitem__(key)
+        return NamedTensors({name: value[key] for name, value in self.items()})
+
+
+Inputs: TypeAlias = "torch.Tensor | NamedTensors"
+
+
 class Batch(NamedTuple):
     """One rank's part of a batch."""
 
-    inputs: torch.Tensor
+    inputs: Any
+    """A tensor, or NamedTensors if the schema says so."""
     targets: torch.Tensor
-    """Class indices [rows], scaled values [rows, outputs], or next tokens [rows, length]."""
+    """As the task encodes them, such as class indices [rows] or scaled values [rows, outputs]."""
     weights: torch.Tensor | None
     rows: int
     """Rows in the whole batch, over all ranks."""
@@ -63,6 +83,8 @@ class Split(ABC):
 
     rows: int | None
     """None when only a full pass could tell."""
+    warnings: Sequence[str] = ()
+    """How these rows differ from the training rows, as lines for `pipeline eval` to show."""
 
     @abstractmethod
     def batches(self, plan: Plan) -> Iterator[Batch]:
@@ -89,6 +111,16 @@ class Data:
     """What was decided or skipped, as lines to show before training."""
     datamodule: Any = None
     """The user's LightningDataModule, for their module to find as `trainer.datamodule`."""
+    warnings: list[str] = field(default_factory=list)
+    """Reasons to distrust the scores, such as a likely leak."""
+
+
+@dataclass(frozen=True)
+class ModelPreprocessing:
+    """What a model asks of the data, where it does not take the usual preprocessing."""
+
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """By plain file name. They are kept in the run folder, and come back as `Schema.files`."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +129,15 @@ class DataContext:
     """When given, reuse its preprocessing and labels instead of fitting new ones."""
     new_targets: bool = False
     """Reuse only the input side of `schema`, and fit the task and labels afresh."""
+    preprocessing: ModelPreprocessing = field(default_factory=ModelPreprocessing)
+
+    def require_form(self, form: str) -> None:
+        if self.schema is not None and self.schema.form != form:
+            raise UserError(f"model.init_from: that run read {self.schema.form} data, not {form}.")
+
+    def with_files(self, schema: Schema) -> Schema:
+        files = self.schema.files if self.schema else self.preprocessing.files
+        return schema.model_copy(update={"files": {**files, **schema.files}})
 
 
 class DataSpec(Spec):
@@ -104,8 +145,8 @@ class DataSpec(Spec):
 
     kind: ClassVar[str] = "data"
 
-    task: Literal["classification", "regression"] | None = None
-    """Inferred from the targets when null."""
+    task: str | None = None
+    """Such as classification or regression. Null: inferred from the targets."""
     batch_size: int = Field(128, ge=1)
     """Rows in a batch, across all ranks and before accumulation."""
     shuffle: bool = True

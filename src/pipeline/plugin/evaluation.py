@@ -14,7 +14,7 @@ from pipeline.plugin.spec import InputPath, Spec
 if TYPE_CHECKING:
     import torchmetrics
 
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
     from pipeline.plugin.schema import Schema
 
 MetricEntry = str | dict[str, Any]

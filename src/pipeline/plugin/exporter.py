@@ -13,7 +13,7 @@ from pipeline.plugin.spec import Spec
 if TYPE_CHECKING:
     import torch
 
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
     from pipeline.plugin.schema import Schema
 
 Reloaded = Callable[[Any, Any], Any]
@@ -30,7 +30,7 @@ class ExportContext:
     sample: Any
     """Real raw rows: a pyarrow Table, or a numpy array. None if the data has no such rows."""
     inputs: Any = None
-    """The same rows as the tensor that `model` takes."""
+    """The same rows as the inputs that `model` takes."""
     shared: dict[str, Any] = field(default_factory=dict)
     """Work that one exporter leaves for the next."""
 
@@ -39,10 +39,16 @@ class ExporterSpec(Spec):
     """Writes the trained model in one format."""
 
     kind: ClassVar[str] = "exporter"
+    onnx_file: ClassVar[str | None] = None
+    """Where this format keeps our ONNX file, which stands in when the model's code is absent."""
 
     @abstractmethod
     def export(self, context: ExportContext) -> Path:
         """Returns the file or folder that it wrote under `context.path`."""
+
+    def try_export(self, context: ExportContext) -> None:
+        """Called before training, with the untrained model and a scratch folder. Raises UserError
+        if `export` would fail."""
 
     def reload(self, path: Path, context: ExportContext) -> Reloaded | None:
         """Loads what `export` wrote, so that it can be compared with the trained model.

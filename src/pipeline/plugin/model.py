@@ -6,6 +6,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pipeline.plugin.data import ModelPreprocessing
 from pipeline.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class ModelContext:
     """The shape of one input, without the batch dimension."""
     outputs: int
     schema: Schema
+    weights_follow: bool = False
+    """Stored weights will replace all of the model's, so `build` need not fetch any."""
 
 
 class ModelSpec(Spec):
@@ -28,6 +31,10 @@ class ModelSpec(Spec):
     kind: ClassVar[str] = "model"
     reads_category_codes: ClassVar[bool] = False
     """By default, a table's large category columns are embedded before they reach the model."""
+    always_exports: ClassVar[bool] = False
+    """Known to export with any of its options, so the exports are not tried before training."""
+    preprocessing_options: ClassVar[tuple[str, ...]] = ()
+    """Trials share their loaded data unless one of these options differs."""
 
     loss: str | dict[str, Any] | None = None
     """A loss such as torch.nn.L1Loss, or {_target_: ...}. Null: cross-entropy or squared error."""
@@ -35,6 +42,10 @@ class ModelSpec(Spec):
     """A run folder or a safetensors file to take the first weights from."""
     new_head: bool = False
     """With init_from: start the output layer afresh, for other labels or targets."""
+
+    def preprocessing(self) -> ModelPreprocessing:
+        """Asked before a new run's data loads. A stored run keeps what it was given."""
+        return ModelPreprocessing()
 
     @abstractmethod
     def build(self, context: ModelContext) -> nn.Module: ...

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ConfigDict
 
 from pipeline.config.overrides import apply_overrides
-from pipeline.config.settings import LIST_KINDS, Config, TopLevelOptions
 from pipeline.config.validate import parse, parse_spec
 from pipeline.errors import UserError
+from pipeline.plugin.config import LIST_KINDS, Config, TopLevelOptions
 from pipeline.plugin.evaluation import EvalSpec
 from pipeline.plugin.registry import KINDS, discover
 from pipeline.plugin.spec import Spec

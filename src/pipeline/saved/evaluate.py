@@ -8,11 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.config.settings import Config
 from pipeline.console import warn
-from pipeline.data.arrays.specs import Arrays
 from pipeline.errors import UserError
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.config import Config
+from pipeline.plugin.data import Data
 from pipeline.plugin.schema import Schema
 from pipeline.record.files import without_credentials, write_text
 from pipeline.record.folder import RunFolder
@@ -69,6 +68,8 @@ def _what_can_be_scored(
     folder: RunFolder, config: Config, schema: Schema, typed: list[str]
 ) -> tuple[Config, Data]:
     """Leaves out, with a warning, the specs whose rows are gone and that the user did not name."""
+    from pipeline.data.forms import form_of
+
     data = Data(schema, {}, "", None)
     problems = {}
     if on_splits := [name for name, spec in config.eval.items() if spec.path is None]:
@@ -89,19 +90,17 @@ def _what_can_be_scored(
         names = [name for name in problems if problems[name] == problem]
         warn(f"skipped {' and '.join(names)}. {problem.splitlines()[0]}")
     source = config.data
-    if isinstance(source, Absent) and schema.form in ("array", "image"):
-        source = Arrays(path="", batch_size=source.batch_size)  # Reads further .npz files.
+    if isinstance(source, Absent) and (fallback := form_of(schema).fallback_data()):
+        source = fallback.model_copy(update={"batch_size": source.batch_size})
     return config.model_copy(update={"eval": kept, "data": source}), data
 
 
 def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
-    from pipeline.data.randomness import isolated_randomness
+    from pipeline.models.data import load_data
 
     other_rows = "score other rows with +eval.NAME.path=FILE"
     try:
-        # As in training, so that rows which a user's code draws at random are the same ones.
-        with isolated_randomness(config.data.split_seed):
-            data = config.data.load(DataContext(schema))
+        data = load_data(config, schema)
     except UserError as error:
         moved = "If it has moved, set data.path; or" if "path" in dict(config.data) else "Or"
         raise UserError(

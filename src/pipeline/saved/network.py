@@ -1,16 +1,19 @@
 """Gets a stored run's network back: from its class and weights, or else from its ONNX export."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from pipeline.config.settings import Config
 from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
-from pipeline.export.standalone import ONNX_FILE, OnnxModel
+from pipeline.export.standalone import OnnxModel
 from pipeline.models.build import build_model, set_to_kept_step
+from pipeline.plugin.config import Config
+from pipeline.plugin.exporter import ExporterSpec
+from pipeline.plugin.registry import discover
 from pipeline.plugin.schema import Schema
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import read_weights
@@ -60,10 +63,18 @@ def _onnx_file(folder: RunFolder, config: Config) -> Path | None:
     others = tuple(f"_{spec}" for spec in config.eval if folder.weights_file(spec).is_file())
     for name, paths in folder.read_result().exports.items():
         if name == config.export_name or not name.endswith(others):
-            for exporter, inside in (("onnx", ""), ("mlflow", f"data/model/{ONNX_FILE}")):
-                if exporter in paths and (file := folder.path / paths[exporter] / inside).is_file():
+            for key, path in paths.items():
+                inside = _onnx_place(config, key)
+                if inside and (file := folder.path / path / inside).is_file():
                     return file
     return None
+
+
+def _onnx_place(config: Config, key: str) -> str | None:
+    """An export that was added later is not in the config, and is keyed by its exporter's name."""
+    name = config.exporter[key].name if key in config.exporter else key
+    component = discover().components[ExporterSpec.kind].get(name or key)
+    return cast(type[ExporterSpec], component.spec).onnx_file if component else None
 
 
 class StandIn(nn.Module):
@@ -77,10 +88,11 @@ class StandIn(nn.Module):
         self.around = Answering(nn.Identity(), schema)
         self.eval()
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
+    def forward(self, inputs: Any) -> torch.Tensor | list[torch.Tensor]:
         around = self.around
         values = inputs * around.input_scale + around.input_mean if around.normalises else inputs
-        answers = self.onnx_model({self.onnx_model.inputs[0]: values.numpy()})
+        named = values if isinstance(values, dict) else {"input": values}
+        answers = self.onnx_model({name: value.numpy() for name, value in named.items()})
         if "logits" in answers:
             return torch.from_numpy(answers["logits"])
         first, *others = map(torch.from_numpy, answers.values())
@@ -88,4 +100,4 @@ class StandIn(nn.Module):
             return [first, *others]
         if not around.fits_task(first):
             return first
-        return ((first.view(len(first), -1) - around.target_mean) / around.target_scale).float()
+        return around.task.scale(first.view(len(first), -1))

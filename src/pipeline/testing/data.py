@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import torch
 
 from pipeline.data.randomness import isolated_randomness
+from pipeline.models.data import load_data
 from pipeline.online.specs import Online
 from pipeline.plugin.custom import Custom
-from pipeline.plugin.data import Batch, Data, Plan, Split
-from pipeline.run.parts import load_data
+from pipeline.plugin.data import Batch, Data, Inputs, Plan, Split
 from pipeline.testing.short_runs import RunSuite
 from pipeline.testing.suite import Skip, checks, require
 
@@ -24,7 +25,16 @@ def _first(split: Split, plan: Plan, count: int = BATCHES) -> list[Batch]:
 
 
 def _rows(batches: list[Batch]) -> list[bytes]:
-    return [row.tobytes() for batch in batches for row in batch.inputs.cpu().numpy()]
+    """Without the zeros that pad a row to its batch's length."""
+    return [
+        b"".join(values.cpu().numpy().tobytes().rstrip(b"\0") for values in row)
+        for batch in batches
+        for row in zip(*_tensors(batch.inputs), strict=True)
+    ]
+
+
+def _tensors(inputs: Inputs) -> list[Any]:
+    return list(inputs.values()) if isinstance(inputs, dict) else [inputs]
 
 
 class Checks(RunSuite):
@@ -52,12 +62,13 @@ class Checks(RunSuite):
         for name, split in self.data.splits.items():
             batches = _first(split, PLAIN)
             for inputs, targets, *_ in batches:
-                shape = tuple(inputs.shape[1:])
-                require(shape == schema.input_shape, f"A {name} row has the shape {shape}.")
-                is_finite = inputs.isfinite().all() and targets.isfinite().all()
+                if not schema.named_inputs:
+                    shape = tuple(inputs.shape[1:])
+                    require(shape == schema.input_shape, f"A {name} row has the shape {shape}.")
+                is_finite = all(values.isfinite().all() for values in (*_tensors(inputs), targets))
                 require(is_finite, f"A {name} batch holds NaN or infinity.")
                 in_range = 0 <= targets.min() <= targets.max() < schema.outputs
-                require(in_range or schema.task == "regression", f"A {name} class is out of range.")
+                require(in_range or targets.is_floating_point(), f"A {name} class is out of range.")
             count = sum(batch.rows for batch in batches)
             is_right = len(batches) == BATCHES or split.rows in (None, count)
             require(is_right, f"The {name} split claims {split.rows} rows, and gave {count}.")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pipeline.errors import UserError, suggest
 
-_ROLES = {
+ROLES = {
     "x": ("x", "inputs", "features", "data", "images", "arr_0"),
     "y": ("y", "targets", "target", "labels", "arr_1"),
 }
@@ -29,7 +29,7 @@ def read_npz(
             f"Cannot read '{path}': {error}. "
             "Save arrays of numbers or strings with numpy.savez(path, x=..., y=...)."
         ) from error
-    roles: dict[str, tuple[str, ...]] = dict(_ROLES)
+    roles: dict[str, tuple[str, ...]] = dict(ROLES)
     roles |= {role: (name.lower(),) for role, name in [("y", target), ("weight", weight)] if name}
     arrays = {}
     for role, names in roles.items():

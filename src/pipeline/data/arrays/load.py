@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pipeline.data.class_weights import class_weights
 from pipeline.data.partition import HELD_BACK, partition
 from pipeline.data.splits import TensorSplit
-from pipeline.data.targets import TARGET_FIELDS, encode_targets, fit_targets, infer_task
 from pipeline.errors import UserError
 from pipeline.plugin.data import Data, DataContext
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import TARGET_FIELDS, fit_targets, infer_task, task_of, task_type
 
 if TYPE_CHECKING:
     from pipeline.data.arrays.specs import ArrayDataSpec
@@ -47,7 +47,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
 
     reused = None if context.new_targets else context.schema
     task = (reused.task if reused else None) or infer_task(main.y, spec.task)
-    classes = main.y if task == "classification" else None
+    classes = main.y if task_type(task).has_classes and main.y.ndim == 1 else None
     cuts = partition(len(main.x), spec.model_copy(update=dict.fromkeys(fixed, 0.0)), classes)
     parts = {name: main.pick(indices) for name, indices in cuts.items()} | fixed
     train = parts["train"]
@@ -61,7 +61,8 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     splits = {name: encode_split(rows, schema, source) for name, rows in parts.items()}
     if spec.class_weights:
         labels = splits["train"].targets.numpy()
-        counts = np.bincount(labels, minlength=schema.outputs) if schema.labels else labels
+        has_classes = task_of(schema).has_classes
+        counts = np.bincount(labels, minlength=schema.outputs) if has_classes else labels
         by_row = class_weights(spec.class_weights, schema, counts)[labels]
         splits["train"] = TensorSplit(splits["train"].inputs.numpy(), labels, train.weight, by_row)
     return Data(
@@ -116,7 +117,7 @@ def encode_split(rows: Rows, schema: Schema, source: str) -> TensorSplit:
     inputs = rows.x.astype(np.float32)
     inputs -= np.array(schema.input_mean, dtype=np.float32).reshape(per_channel)
     inputs /= np.array(schema.input_scale, dtype=np.float32).reshape(per_channel)
-    return TensorSplit(inputs, encode_targets(rows.y, schema, source), rows.weight)
+    return TensorSplit(inputs, task_of(schema).encode(rows.y, source), rows.weight)
 
 
 def fingerprint(*splits: Rows) -> str:

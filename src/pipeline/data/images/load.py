@@ -13,10 +13,10 @@ from pipeline.data.images.folders import asked_size, choose_shape, content_diges
 from pipeline.data.images.specs import ImageDataSpec, ImageOptions, Images
 from pipeline.data.images.split import ImageSplit, pixels_of
 from pipeline.data.partition import HELD_BACK, partition
-from pipeline.data.targets import encode_targets, fit_targets
 from pipeline.errors import UserError
 from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import fit_targets, task_of
 
 # Decoded images are kept if they take less than this fraction of the free memory.
 RESIDENT_FRACTION = 0.25
@@ -24,11 +24,12 @@ CHUNK_BYTES = 2**22
 
 
 def load_folder(spec: Images, context: DataContext) -> Data:
+    context.require_form("image")
     notes: list[str] = []
     main = list_classes(spec.path, "data.path", notes)
     fixed = _fixed_folders(spec, notes)
     parts = _split(spec, main, fixed)
-    if (known := _known_schema(context)) is None:
+    if (known := context.schema) is None:
         shape = choose_shape(spec, parts["train"].x.tolist())
         known = _unscaled(shape, preprocessing={"resize": spec.resize})
     else:
@@ -43,6 +44,7 @@ def load_folder(spec: Images, context: DataContext) -> Data:
 
 
 def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
+    context.require_form("image")
     notes: list[str] = []
     arrays, source = spec.arrays(), f"data={spec.name}"
     main = take_rows(arrays, source)
@@ -50,7 +52,7 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
     for name in HELD_BACK:
         if f"x_{name}" in arrays and getattr(spec, name) and name not in fixed:
             fixed[name] = take_rows(arrays, source, f"_{name}")
-    known = _known_schema(context) or _unscaled(main.x.shape[1:], preprocessing={})
+    known = context.schema or _unscaled(main.x.shape[1:], preprocessing={})
     for x in [rows.x for rows in (main, *fixed.values()) if rows.x.dtype != object]:
         if x.dtype != np.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
             raise UserError(
@@ -119,12 +121,6 @@ def _split(spec: ImageOptions, main: Rows, fixed: dict[str, Rows]) -> dict[str, 
     return {name: main.pick(indices) for name, indices in cuts.items()} | fixed
 
 
-def _known_schema(context: DataContext) -> Schema | None:
-    if context.schema is not None and context.schema.form != "image":
-        raise UserError(f"model.init_from: that run read {context.schema.form} data, not images.")
-    return context.schema
-
-
 def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, str]) -> Schema:
     """Enough to decode with; the labels and the scaling follow."""
     return Schema(
@@ -139,7 +135,7 @@ def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, str]) -> Schema:
 def _targets(rows: Rows, schema: Schema, source: str) -> NDArray[np.int64]:
     # A folder's name is text, even where the labels are numbers.
     as_text = schema.model_copy(update={"labels": tuple(map(str, schema.labels))})
-    return encode_targets(rows.y, as_text if rows.y.dtype.kind == "U" else schema, source)
+    return task_of(as_text if rows.y.dtype.kind == "U" else schema).encode(rows.y, source)
 
 
 def _fits_in_memory(count: int, schema: Schema) -> bool:

@@ -40,8 +40,7 @@ class WindowSplit(IndexedSplit):
 
 
 def load_text(spec: Text, context: DataContext) -> Data:
-    if context.schema is not None and context.schema.form != "text":
-        raise UserError(f"model.init_from: that run read {context.schema.form} data, not text.")
+    context.require_form("text")
     text = _language_reference() if spec.path is None else read_bytes(spec.path, "data.path")
     parts, end = {}, len(text)
     for name, setting in (("test", spec.test), ("validation", spec.validation)):

@@ -1,0 +1,50 @@
+"""Reads a DataFrame for an MLflow model. Each holds a copy, so this imports nothing of ours."""
+
+import re
+from datetime import date
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+
+def read(frame: Any, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    notation = settings["notation"]
+    return {c["name"]: _feed(frame[c["name"]], c | notation) for c in settings["columns"]}
+
+
+def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
+    """A pandas column of any type, as float32 with NaN for a gap or as text with ""."""
+    if column["kind"] == "number" and cells.dtype.kind in "biuf":
+        return np.asarray(cells.to_numpy(np.float32, na_value=np.nan))
+    codes, distinct = cells.factorize()  # A gap has the code -1.
+    if column["kind"] == "number":
+        values = np.array([*(_number(cell, column) for cell in distinct), np.nan], np.float32)
+    else:
+        values = np.array([*(_text(cell, column) for cell in distinct), ""], object)
+    return np.asarray(values[codes])
+
+
+def _number(cell: Any, column: dict[str, Any]) -> float:
+    if not isinstance(cell, str):
+        return float(cell)
+    text = cell.strip()
+    if text in column["missing"] or (column["lenient"] and not re.search(r"\d", text)):
+        return np.nan
+    # Where the training file had decimal commas, 1.234 may be over a thousand.
+    fraction = r"(\.\d*)?" if column["decimal"] in (None, "point") else ""
+    if not re.fullmatch(rf"[+-]?\d+{fraction}([eE][+-]?\d+)?", text):
+        raise ValueError(f"The column {column['name']!r} holds {cell!r}. Give it as a number.")
+    return float(text)
+
+
+def _text(cell: Any, column: dict[str, Any]) -> str:
+    if isinstance(cell, date):
+        return cell.isoformat()
+    is_float = isinstance(cell, float | np.floating)
+    text = np.format_float_positional(cell, trim="-") if is_float else str(cell).strip()
+    if form := column["date_format"]:
+        moment = pd.to_datetime(text, format=form, utc=True, errors="coerce")
+        return text if moment is pd.NaT else str(moment.isoformat())
+    return text
