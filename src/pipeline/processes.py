@@ -117,6 +117,10 @@ class Child:
         with suppress(OSError):  # It died at its start, which `error` will tell.
             self.connection.send((setup, work))
 
+    def exit_code(self) -> int | None:
+        """None while it lives; negative after a signal."""
+        return self._poll()
+
     def is_alive(self) -> bool:
         return self._poll() is None
 
@@ -126,7 +130,7 @@ class Child:
             os.kill(self.pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
 
     def close(self) -> int:
-        """Kills it and all that it started. The exit code is negative after a signal."""
+        """Kills it and all that it started. Returns the exit code."""
         if self._code is None:
             with suppress(OSError):
                 if self.is_alive():

@@ -9,7 +9,7 @@ from plain_training import assert_same_run, last_weights, plain_loop, save_rows
 from sklearn.metrics import accuracy_score, log_loss
 
 import pipeline
-from pipeline.training.supervisor import Supervisor
+from pipeline.training.supervisor import RunSupervisor
 
 NETWORK = """
 from torch import nn
@@ -174,10 +174,10 @@ def test_a_breakpoint_in_a_plugin_gets_its_frame(project, monkeypatch):
     [("model=mlp", 1), ("model=cnn", 2), ("model.hidden=[2000]", 2), ("trainer.threads=2", 2)],
 )
 def test_a_small_dense_network_takes_one_thread(project, monkeypatch, override, threads):
-    seen, step = [], Supervisor.step
+    seen, step = [], RunSupervisor.step
     monkeypatch.setattr("pipeline.run.parts.allowed_cores", lambda: 2)
     monkeypatch.setattr(
-        Supervisor, "step", lambda *a, **k: seen.append(torch.get_num_threads()) or step(*a, **k)
+        RunSupervisor, "step", lambda *a, **k: seen.append(torch.get_num_threads()) or step(*a, **k)
     )
     torch.set_num_threads(2)
     try:

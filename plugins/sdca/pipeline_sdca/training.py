@@ -41,9 +41,9 @@ def fit(spec: SDCA, context: FitContext) -> None:
         if solver.gap <= spec.tolerance:
             supervisor.stop(f"the relative duality gap fell to {solver.gap:.2g}")
         report = StepReport(epoch + 1, epoch, 1, solver.objective, None, count, weight, True)
-        stopping = supervisor.step(report, settle=False)
+        stopping = supervisor.step(report, save=False)
         supervisor.log({f"sdca/{n}": getattr(solver, n) for n in ("objective", "dual", "gap")})
-        supervisor.settle()
+        supervisor.save_if_due()
     supervisor.finish()
     if solver.gap > spec.tolerance and supervisor.steps in (spec.max_steps, spec.epoch_limit):
         print(

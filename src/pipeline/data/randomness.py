@@ -1,5 +1,6 @@
-"""The global random state of Python, NumPy and torch, as one thing."""
+"""The global generators of Python, NumPy, torch and the GPU, as one thing."""
 
+import functools
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 
 def seed_everything(seed: int) -> None:
@@ -15,37 +17,92 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+@functools.cache
+def _has_mps() -> bool:
+    return torch.backends.mps.is_available()
+
+
+def _gpus_in_use() -> dict[str, Any]:
+    """torch's module for each kind. Asking starts no GPU, least of all in a loader's worker."""
+    if torch.cuda.is_initialized():
+        return {"cuda": torch.cuda}
+    return {"mps": torch.mps} if _has_mps() and not get_worker_info() else {}
+
+
+def _capture(all_gpus: bool = False) -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state()}
+    state |= {kind: gpu.get_rng_state() for kind, gpu in _gpus_in_use().items()}
+    if all_gpus and "cuda" in state:
+        state["every cuda"] = torch.cuda.get_rng_state_all()
+    return state | {"torch": torch.get_rng_state()}
+
+
+def _restore(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "every cuda" in state:
+        return torch.cuda.set_rng_state_all(state["every cuda"])
+    for kind, gpu in _gpus_in_use().items():
+        if state.get(kind) is None:  # It started after the capture, and would have had this seed.
+            gpu.manual_seed(torch.initial_seed())
+        else:
+            gpu.set_rng_state(state[kind])
+
+
 def get_random_state() -> dict[str, Any]:
     """In types that a checkpoint can hold."""
-    name, keys, *rest = np.random.get_state()
-    version, words, gauss = random.getstate()
-    return {
+    state = _capture()
+    (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
+    return state | {
         "python": (version, torch.from_numpy(np.array(words, dtype=np.int64)), gauss),
-        "numpy": (name, torch.from_numpy(np.array(keys, dtype=np.int64)), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
     }
 
 
 def set_random_state(state: dict[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
+    if state.get("cuda") is not None and torch.cuda.is_available():
+        torch.cuda.init()
+    python, numpy = (version, tuple(words.tolist()), gauss), (name, keys.numpy(), *rest)
+    _restore(state | {"python": python, "numpy": numpy})
 
 
 @contextmanager
 def isolated_randomness(seed: int) -> Iterator[None]:
     """The block draws from its own seed, and the state outside goes on as if it had not run."""
-    state = get_random_state()
+    outside = _capture()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # Not torch.manual_seed, which is slow and reseeds every GPU.
     torch.default_generator.manual_seed(seed)
+    for gpu in _gpus_in_use().values():
+        gpu.manual_seed(seed)
     try:
         yield
     finally:
-        set_random_state(state)
+        _restore(outside)
+
+
+class RandomState:
+    """One run's generators. They are the global ones within `with`, which may be nested."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._own: dict[str, Any] | None = None
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._outside = _capture(all_gpus=True)
+            if self._own:
+                _restore(self._own)
+            else:
+                seed_everything(self._seed)
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._own = _capture(all_gpus=True)
+            _restore(self._outside)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
-from pipeline.config.settings import TRAINING_LOSS
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.config import TRAINING_LOSS
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.monitor import Monitor, MonitorContext, MonitorSpec
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 
 class Progress(MonitorSpec):

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from pipeline.config.settings import TRAINING_LOSS
 from pipeline.monitors.summaries import gradients
 from pipeline.monitors.window import Totals
+from pipeline.plugin.config import TRAINING_LOSS
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, StepReport
 
 

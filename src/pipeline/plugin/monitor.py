@@ -13,7 +13,7 @@ from pipeline.plugin.spec import Spec
 if TYPE_CHECKING:
     import torch
 
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 
 @dataclass(slots=True)

@@ -5,18 +5,19 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field
 
+from pipeline.machine import import_modules
 from pipeline.plugin.spec import Spec
 
 if TYPE_CHECKING:
     import torch
 
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
     from pipeline.plugin.data import Data
     from pipeline.plugin.monitor import EvalReport, StepReport
 
@@ -46,14 +47,15 @@ class Supervisor(Protocol):
         validating: Callable[[], AbstractContextManager[Any]] = ...,
         on_evaluation: Callable[[EvalReport], None] = ...,
         own_evaluations: Collection[str] = (),
+        min_epochs: int = 0,
         distributed: bool = False,
     ) -> None:
         """Call it once, before the first update.
 
         `state` gives what the trainer needs for an exact resume. `evaluating` is entered whenever
         the weights are scored or kept; `validating`, only for scoring. The eval specs in
-        `own_evaluations` are scored only when the trainer calls `evaluate`. `distributed` says
-        that torch.distributed has several ranks, each of which makes every call.
+        `own_evaluations` are scored only when the trainer calls `evaluate`. A monitor's stop waits
+        for `min_epochs`. `distributed` says that there are several ranks, which all make each call.
         """
 
     def step(self, report: StepReport, *, save: bool = True) -> bool:
@@ -65,14 +67,26 @@ class Supervisor(Protocol):
     def save_if_due(self) -> None:
         """Writes a checkpoint if one is due. After Ctrl-C it saves and raises KeyboardInterrupt."""
 
-    def evaluate(self, spec: str, scores: Mapping[str, float] | None = None) -> bool:
-        """Scores an eval spec now, or takes the trainer's `scores`. Returns whether to stop."""
+    def evaluate(
+        self,
+        spec: str,
+        scores: Mapping[str, float] | None = None,
+        weights: Mapping[str, torch.Tensor] | None = None,
+    ) -> bool:
+        """Scores an eval spec now, or takes the trainer's `scores`. Returns whether to stop.
+
+        `weights` are copies to keep if they are the best, where the model's were not those scored.
+        """
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Records metrics at the latest step."""
 
     def stop(self, reason: str) -> None:
         """Ends training at the next `step`. The first reason given is the one recorded."""
+
+    def end_training(self) -> None:
+        """Call it before changing the weights other than by an update, as averaging does at the
+        end. A resume with a higher limit goes on from the weights of this moment."""
 
     def finish(self, keep_last: bool = False) -> None:
         """Scores the last weights and stores the best, or with `keep_last` the last.
@@ -90,6 +104,8 @@ class FitContext:
     model: torch.nn.Module
     """Train it in place: evaluations and checkpoints read its weights."""
     supervisor: Supervisor
+    evaluators: Mapping[str, Any] = field(default_factory=dict)
+    """What `TrainerSpec.evaluators` gave."""
 
 
 class TrainerSpec(Spec):
@@ -100,7 +116,7 @@ class TrainerSpec(Spec):
     """Set it if the trainer solves to an optimum. Its last weights are then kept unless a
     monitor stopped it, and `early_stopping` acts only when configured."""
     imports: ClassVar[tuple[str, ...]] = ()
-    """Slow modules that `fit` needs, which a sweep imports once for all its trials."""
+    """Slow modules that `fit` needs, for `preload`."""
     stack_size: ClassVar[int] = 1
     """The most runs that `fit_together` is given."""
 
@@ -117,6 +133,37 @@ class TrainerSpec(Spec):
 
     def check_fit(self, config: Config, data: Data, model: torch.nn.Module) -> None:
         """Raises UserError if it cannot train this model on this data here. No run exists yet."""
+
+    def preload(self, config: Config) -> None:
+        """A sweep calls it once, before it forks its trials."""
+        import_modules(self.imports)
+
+    def prepare_model(self, model: torch.nn.Module, datamodule: Any) -> None:
+        """Completes a model that has just been built, before any stored weights are loaded."""
+
+    def set_progress(self, model: torch.nn.Module, epoch: int, step: int) -> None:
+        """Tells a rebuilt model when in training its weights were kept."""
+
+    def evaluators(
+        self,
+        config: Config,
+        data: Data,
+        model: torch.nn.Module,
+        build: Callable[[Config, Data], dict[str, Any]],
+    ) -> dict[str, Any]:
+        """What scores each eval spec. `build` gives the usual ones."""
+        return build(config, data)
+
+    def score(
+        self,
+        evaluator: Any,
+        model: torch.nn.Module,
+        *,
+        path: Path | None = None,
+        plot: Path | None = None,
+    ) -> dict[str, float]:
+        """Scores the kept weights. `path` is the run folder, or None under `pipeline eval`."""
+        return dict(evaluator.score(model, plot=plot))
 
     def process_count(self) -> int:
         """How many ranks to start on this machine. With one, training stays in this process."""
@@ -151,6 +198,16 @@ class TrainerSpec(Spec):
 
     def stack_key(self, config: Config) -> str | None:
         """A sweep's trials with the same key may go to `fit_together`. Imports no torch."""
+        return None
+
+    @classmethod
+    def in_place_of(cls, config: Config) -> bool:
+        """Whether this trainer trains `config` as its own trainer would, and faster."""
+        return False
+
+    @classmethod
+    def hint(cls, configs: Sequence[Config]) -> str | None:
+        """A line for a sweep of these trials under another trainer, if this one would gain much."""
         return None
 
     @abstractmethod

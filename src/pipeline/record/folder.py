@@ -24,11 +24,12 @@ from pipeline.record.result import Result
 from pipeline.record.status import State
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 RESULT_FILE = "result.json"
 SWEEP_FILE = "sweep.json"
 COMPARISON_FILE = "comparison.json"
+LOG_FILE = "output.log"
 KILLED = "The process was killed: by a signal, for lack of memory, or with its machine."
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -82,6 +83,13 @@ class RunFolder:
             raise UserError(
                 f"Cannot make the folder {self}: {error.strerror}. Choose another hydra.run.dir."
             ) from error
+
+    def remove_leftovers(self) -> None:
+        """Those of an earlier try that failed or was killed."""
+        self.traceback_file.unlink(missing_ok=True)
+        for place in (self.path, self.checkpoints):
+            for file in filter(Path.is_file, place.glob(f".*{PARTIAL_SUFFIX}")):
+                file.unlink()
 
     @contextmanager
     def _explaining_disk_faults(self) -> Iterator[None]:
@@ -186,7 +194,10 @@ class RunFolder:
         write_text(self.config_file, without_credentials(text))
 
     def read_settings(self) -> dict[str, Any]:
-        """config.yaml as plain values, which needs none of the run's plugins."""
+        """The config as plain values, which needs none of the run's plugins."""
+        return {key: value for key, value in self.read_stored().items() if key != "_origin_"}
+
+    def read_stored(self) -> dict[str, Any]:
         self.read_result()
         try:
             return dict(yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader))

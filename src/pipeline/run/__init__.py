@@ -1,30 +1,23 @@
 """One run, from top to bottom: build, fit, evaluate, export."""
 
-import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from pipeline import tracking
-from pipeline.config.settings import Config
-from pipeline.console import say
-from pipeline.errors import UserError
 from pipeline.machine import launched_ranks
-from pipeline.models.warm_start import pin_source
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.config import Config
+from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import MonitorSpec
-from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
-from pipeline.record.journal import Journal
 from pipeline.record.result import Result
-from pipeline.run.changes import allowed_changes, goes_further
-from pipeline.run.conclude import conclude
-from pipeline.run.lifecycle import create, owning
-from pipeline.run.parts import Parts, build, is_follower, threads
+from pipeline.run.active import ActiveRun
+from pipeline.run.job import Job as Job
+from pipeline.run.job import open_any, open_new, open_stored
+from pipeline.run.parts import Parts, is_follower, threads
 from pipeline.run.parts import data_key as data_key
 from pipeline.run.parts import load_data as load_data
 from pipeline.run.ranks import fit_on_ranks
-from pipeline.run.summary import show_start
+from pipeline.run.together import train_together as train_together
 from pipeline.training.signals import Signals
 
 
@@ -36,14 +29,7 @@ def train(
     pruner: MonitorSpec | None = None,
     export: bool = True,
 ) -> Result:
-    """Starts a new run. Mistakes in the config or the data are found before the run exists."""
-    folder, config = RunFolder(path), pin_source(config)
-    with threads(config):
-        parts = build(config, data or load_data(config))
-        if is_follower(config):
-            return _follow(folder, parts, pruner)
-        with create(folder, parts):
-            return _execute(folder, parts, pruner, export)
+    return execute(Job(config, path, data, pruner, export), open_new)
 
 
 def resume(
@@ -54,60 +40,23 @@ def resume(
     pruner: MonitorSpec | None = None,
     export: bool = True,
 ) -> Result:
-    """Continues from the newest whole checkpoint, or from the start when there is none."""
-    config = folder.read_config(overrides)
-    with threads(config), nullcontext() if is_follower(config) else folder.owned():
-        before = folder.read_result()
-        changes = allowed_changes(folder, config)
-        checkpoint = read_checkpoint(folder)
-        further = goes_further(before, config, changes, checkpoint)
-        if before.status in ("finished", "pruned") and not further:
-            if not is_follower(config):  # It may have been killed while it was being delivered.
-                tracking.settle(folder, config.tracking)
-            say(
-                f"{folder} is {before.status}, after {before.steps:,} steps. Nothing is left to do."
-            )
-            return before
-        if checkpoint is None and before.status in ("finished", "pruned"):
-            raise UserError(f"{folder} has no checkpoint left to go on from.")
-        data = data or load_data(config, DataContext(folder.read_schema()))
-        if data.fingerprint != before.data_fingerprint:
-            raise UserError(
-                f"The data has changed since {folder} began ({data.source}). Put it back, name "
-                "the original with data.path=FILE, or start anew with `pipeline train`."
-            )
-        parts = build(config, data, checkpoint)
-        if is_follower(config):
-            return _follow(folder, parts, pruner)
-        step = checkpoint["step"] if checkpoint else 0
-        folder.write_config(config)
-        folder.update(
-            status="running",
-            error=None,
-            failure_kind=None,
-            ended_at=None,
-            stopped=None if further else before.stopped,
-            changes=[*before.changes, *(change | {"step": step} for change in changes)],
-        )
-        return _execute(folder, parts, pruner, export)
+    job = Job(folder.read_config(overrides), folder.path, data, pruner, export, overrides)
+    return execute(job, open_stored)
 
 
-def _execute(folder: RunFolder, parts: Parts, pruner: MonitorSpec | None, export: bool) -> Result:
-    with owning(folder, parts.config) as signals:
-        show_start(folder, parts)
-        checkpoint = parts.checkpoint or {}
-        if "closed_journal" in checkpoint and folder.read_result().stopped:
-            Journal(folder.journal_file, checkpoint["closed_journal"]).close()
-        elif parts.config.trainer.rank_count() > 1 and launched_ranks()[1] == 1:
-            fit_on_ranks(folder, parts, pruner, signals)
-        else:
-            parts.fit(folder, pruner, signals)
-        conclude(folder, parts, export)
+def execute(job: Job, open_job: Callable[[Job, ExitStack], Parts | None] = open_any) -> Result:
+    """Starts the job, or resumes it if its folder holds a run."""
+    folder = RunFolder(job.path)
+    with threads(job.config), Signals().handled() as signals, ExitStack() as stack:
+        if (parts := open_job(job, stack)) is None:
+            return folder.read_result()
+        run = ActiveRun(folder, parts, signals, job.pruner)
+        if is_follower(parts.config):  # Under torchrun or srun. The first rank keeps the records.
+            run.fit()
+            return Result(status="finished")
+        with run.recorded():
+            if not run.has_trained():
+                has_own_ranks = parts.config.trainer.rank_count() > launched_ranks()[1] == 1
+                fit_on_ranks(run) if has_own_ranks else run.fit()
+            run.score_and_export(job.export, job.plots)
     return folder.read_result()
-
-
-def _follow(folder: RunFolder, parts: Parts, pruner: MonitorSpec | None) -> Result:
-    """A later rank under torchrun or srun trains, and leaves all records to the first."""
-    with Signals().handled() as signals:
-        parts.fit(folder, pruner, signals)
-    return Result(status="finished", ended_at=time.time())

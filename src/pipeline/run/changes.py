@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from pipeline.config.settings import Config, flatten
 from pipeline.errors import UserError
+from pipeline.plugin.config import Config, flatten
 from pipeline.record.checkpoints import Checkpoint
 from pipeline.record.files import without_credentials
 from pipeline.record.folder import RunFolder

@@ -1,66 +1,59 @@
-"""Builds what a run trains with, and has the trainer fit it."""
+"""Builds what a run trains with."""
 
 import json
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from pipeline.config.settings import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
-from pipeline.data.randomness import isolated_randomness, seed_everything
+from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.own_steps import evaluators_for
 from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, data_context
 from pipeline.models.loss import build_loss
+from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data, DataContext
-from pipeline.plugin.monitor import MonitorSpec
-from pipeline.plugin.trainer import FitContext
 from pipeline.record.checkpoints import Checkpoint
-from pipeline.record.folder import RunFolder
 from pipeline.training.selection import direction_of
-from pipeline.training.signals import Signals
-from pipeline.training.supervisor import Supervisor
 
-PRUNER = "pruner"
 SMALL_MULTIPLICATIONS = 8_000_000
 """In a batch's forward pass."""
 _DENSE = (nn.Linear, nn.Embedding, nn.BatchNorm1d, nn.LayerNorm)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Parts:
     config: Config
     data: Data
     model: torch.nn.Module
     evaluators: dict[str, Evaluator]
     checkpoint: Checkpoint | None
+    random: RandomState = None  # type: ignore[assignment]
 
-    @contextmanager
-    def supervised(
-        self, folder: RunFolder, pruner: MonitorSpec | None, signals: Signals
-    ) -> Iterator[Supervisor]:
-        monitors = {**self.config.monitor, **({PRUNER: pruner} if pruner else {})}
-        supervisor = Supervisor(
-            folder, self.config, self.model, self.evaluators, monitors, self.checkpoint, signals
-        )
-        with closing(supervisor), signals.held():
-            yield supervisor
-            supervisor.finish()
+    @property
+    def direction(self) -> Literal["min", "max"]:
+        return direction_of(self.config.objective, self.config, self.evaluators)
 
-    def fit(self, folder: RunFolder, pruner: MonitorSpec | None, signals: Signals) -> None:
-        if self.config.trainer.threads is None and _is_small(self):
-            torch.set_num_threads(1)
-        with self.supervised(folder, pruner, signals) as supervisor:
-            context = FitContext(folder.path, self.config, self.data, self.model, supervisor)
-            self.config.trainer.fit(context)
-        signals.raise_if_received()
+    # Old names, until their callers have moved.
+    def __post_init__(self) -> None:
+        if self.random is None:
+            self.random = RandomState(self.config.seed)
+            self.random._depth = 1
+
+    def supervised(self, folder: Any, pruner: Any, signals: Any) -> Any:
+        return sys.modules["pipeline.run"].ActiveRun(folder, self, signals, pruner).supervised()
+
+    def fit(self, folder: Any, pruner: Any, signals: Any) -> None:
+        sys.modules["pipeline.run"].ActiveRun(folder, self, signals, pruner).fit()
 
 
-def _is_small(parts: Parts) -> bool:
+def is_small(parts: Parts) -> bool:
     """More threads do not speed such a network up, and on a busy machine slow it tenfold."""
     layers = [layer for layer in parts.model.modules() if list(layer.parameters(recurse=False))]
     if parts.data.schema.task == "next_token" or not all(isinstance(m, _DENSE) for m in layers):
@@ -86,24 +79,26 @@ def load_data(config: Config, context: DataContext | None = None) -> Data:
 
 def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> Parts:
     """Builds the model from the seed, and checks that all the parts fit together."""
-    seed_everything(config.seed)
     config = _fitted_to_data(config, data)
-    model = build_model(
-        config, data.schema, warm_start=checkpoint is None, datamodule=data.datamodule
-    )
-    if checkpoint:
-        model.load_state_dict(checkpoint["model"])
-    loss = build_loss(config.model, data.schema)
-    check_model(model, data, loss)
+    with (random := RandomState(config.seed)):
+        model = build_model(
+            config, data.schema, warm_start=checkpoint is None, datamodule=data.datamodule
+        )
+        if checkpoint:
+            model.load_state_dict(checkpoint["model"])
+        loss = build_loss(config.model, data.schema)
+        check_model(model, data, loss)
     with isolated_randomness(config.seed):
         config.trainer.check_fit(config, data, model)
         evaluators = evaluators_for(config, data, model, loss)
+    if config.objective == DEFAULT_OBJECTIVE and "validation" not in evaluators:
+        config = config.model_copy(update={"objective": TRAINING_LOSS})
     direction_of(config.objective, config, evaluators)
     for monitor in config.monitor.values():
         monitor.check_fit(lambda key: direction_of(key, config, evaluators))
     if is_follower(config):  # The same weights as the first rank, but dropout of its own.
-        seed_everything(config.seed + 1_000_003 * launched_ranks()[0])
-    return Parts(config, data, model, evaluators, checkpoint)
+        random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
+    return Parts(config, data, model, evaluators, checkpoint, random)
 
 
 def _fitted_to_data(config: Config, data: Data) -> Config:

@@ -1,37 +1,34 @@
-"""Starts a run's ranks on this machine from its saved config, and watches them."""
+"""Starts a run's ranks on this machine from its stored config, and watches them."""
 
+import functools
 import os
-import pickle
-import signal
 import socket
-import subprocess
 import sys
 import time
+import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 import torch
 import torch.distributed
 
 from pipeline.errors import Interrupted, RunError, UserError
-from pipeline.machine import die_with_parent
 from pipeline.plugin.data import DataContext
 from pipeline.plugin.monitor import MonitorSpec
+from pipeline.processes import Child, Connection, Killed, wait
 from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
-from pipeline.run.lifecycle import record_traceback
-from pipeline.run.parts import Parts, build, load_data
-from pipeline.training.signals import HANDLED, Signals
+from pipeline.record.status import Diverged
+from pipeline.run.active import ActiveRun
+from pipeline.run.parts import build, load_data
+from pipeline.training.signals import Signals
 
 LOOPBACK = "127.0.0.1"
-POLL_SECONDS = 0.02
-_INTERRUPTED = [128 + number for number in HANDLED] + [-number for number in HANDLED]
 
 
-def fit_on_ranks(
-    folder: RunFolder, parts: Parts, pruner: MonitorSpec | None, signals: Signals
-) -> None:
+def fit_on_ranks(run: ActiveRun) -> None:
     """This process only watches, so it can record the run's end whichever rank dies."""
-    count = parts.config.trainer.process_count()
+    count = run.parts.config.trainer.process_count()
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     # The ranks meet at a port that is ours already, so parallel runs cannot race for it.
@@ -39,8 +36,6 @@ def fit_on_ranks(
         LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     shared = {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        **os.environ,
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -49,80 +44,67 @@ def fit_on_ranks(
         "GROUP_RANK": "0",
         "OMP_NUM_THREADS": str(torch.get_num_threads()),
     }
-    job = pickle.dumps((os.getpid(), folder.path, parts.config.overrides, pruner))
-    with ExitStack() as stack, signals.held():
-        ranks = []
-        for rank in map(str, range(count)):
-            command = [sys.executable, "-c", f"import {__name__} as ranks; ranks.main()"]
-            environment = shared | {"RANK": rank, "LOCAL_RANK": rank}
-            # In a group of its own, a rank hears of Ctrl-C once, from us.
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.PIPE, process_group=0
-            )
-            stack.callback(_end, process)
-            ranks.append(process)
-            assert process.stdin
-            with process.stdin:
-                process.stdin.write(job)
-        _watch(folder, ranks, signals)
-    signals.raise_if_received()
+    if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
+    work = functools.partial(_fit_rank, run.folder, run.parts.config.overrides, run.pruner)
+    with ExitStack() as stack, run.signals.held():
+        environments = [shared | {"RANK": n, "LOCAL_RANK": n} for n in map(str, range(count))]
+        ranks = [stack.enter_context(Child(work, env=env, fork=False)) for env in environments]
+        _watch(ranks, run.signals)
+    run.signals.raise_if_received()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)  # Its loader workers too.
-    process.wait()
-
-
-def _watch(folder: RunFolder, ranks: list[subprocess.Popen[bytes]], signals: Signals) -> None:
-    passed_on = False
+def _watch(ranks: list[Child], signals: Signals) -> None:
+    is_stopping = False
     while True:
-        if signals.received and not passed_on:
-            passed_on = True
-            for process in ranks:
-                process.terminate()
-        codes = [process.poll() for process in ranks]
-        if faults := [(c, r) for r, c in enumerate(codes) if c and c not in _INTERRUPTED]:
-            raise _failure(folder, *min(faults))
-        # A rank that a bare signal ended had not begun, and the others would wait for it.
-        if None not in codes or any(code and code < 0 for code in codes):
-            if stopped := next(filter(None, codes), None):
-                raise Interrupted(signals.received or abs(stopped) % 128)
+        if signals.received and not is_stopping:
+            is_stopping = True
+            for rank in ranks:
+                rank.stop()
+        alive = [rank for rank in ranks if rank.is_alive()]
+        if failures := [found for n, r in enumerate(ranks) if (found := _failure(n, r))]:
+            raise min(failures, key=lambda found: found[0])[1]  # The others only lost a peer.
+        # A rank that a signal ended before it could save would keep the others waiting.
+        codes = [rank.exit_code() or 0 for rank in ranks]
+        if not alive or min(codes) < 0:
+            if code := next(filter(None, codes), 0):
+                raise Interrupted(signals.received or abs(code) % 128)
             return
-        time.sleep(POLL_SECONDS)
+        wait(alive)
 
 
-def _failure(folder: RunFolder, code: int, rank: int) -> Exception:
-    if code < 0:
-        return RunError(f"Rank {rank} was killed by {signal.Signals(-code).name}.")
-    if not folder.traceback_file.exists():
-        return RunError(f"Rank {rank} exited with status {code}.")
-    trace = folder.traceback_file.read_text(encoding="utf-8").rstrip()
-    for kind in (UserError, RunError):
-        if message := trace.partition(f"\n{kind.__module__}.{kind.__name__}: ")[2]:
-            return kind(message)
-    return RunError(f"A rank failed.\n{trace}")
+def _failure(number: int, rank: Child) -> tuple[float, BaseException] | None:
+    """When and how a rank failed."""
+    with suppress(EOFError, OSError):
+        if rank.connection.poll():
+            when, error, trace = rank.connection.recv()
+            error.__cause__ = RunError(f"In rank {number}:\n{trace}")
+            return when, error
+    error = rank.error()
+    if isinstance(error, Killed):
+        return 0, Killed(f"Rank {number} was killed by SIGKILL.")
+    return (0, RunError(f"Rank {number}: {error}")) if isinstance(error, RunError) else None
 
 
-def main() -> None:
-    """One rank. It reads its job from the owner's pipe."""
-    owner, path, overrides, pruner = pickle.load(sys.stdin.buffer)
-    die_with_parent(owner)
-    folder = RunFolder(path)
+def _fit_rank(
+    folder: RunFolder, overrides: Sequence[str], pruner: MonitorSpec | None, owner: Connection
+) -> None:
+    code = 0
     try:
         config = folder.read_config().model_copy(update={"overrides": overrides})
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         data = load_data(config, DataContext(folder.read_schema()))
         parts = build(config, data, read_checkpoint(folder, quiet=True))
         with Signals().handled() as signals:
-            parts.fit(folder, pruner, signals)
-        code = 0
+            ActiveRun(folder, parts, signals, pruner).fit()
     except Interrupted as interruption:
         code = 128 + interruption.signal_number
     except Exception as error:
-        if not folder.traceback_file.exists():  # The first to fail; the rest only lose a peer.
-            record_traceback(folder, error)
-        code = 1
+        code, trace = 1, traceback.format_exc().rstrip()
+        # Only our own errors are sure to unpickle.
+        kind = next((k for k in (Diverged, UserError, RunError) if isinstance(error, k)), None)
+        sent = kind(str(error)) if kind else RunError(f"A rank failed.\n{trace}")
+        owner.send((time.time(), sent, trace))
     sys.stdout.flush()
     # Without the teardown, which can wait for ever on a peer that is gone.
     os._exit(code)

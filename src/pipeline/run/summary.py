@@ -1,8 +1,8 @@
 """What a run prints before and after training."""
 
 from pipeline import tracking
-from pipeline.config.settings import Config
 from pipeline.console import say, short_path, show_metrics
+from pipeline.plugin.config import Config
 from pipeline.record.folder import RunFolder
 from pipeline.run.parts import Parts
 

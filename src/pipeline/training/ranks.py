@@ -1,5 +1,6 @@
 """What the ranks of one run say to each other. With one rank, all of it is free."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -37,26 +38,36 @@ class Ranks:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
-    def share_forward(self, model: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    def share_forward(self, model: torch.nn.Module) -> Callable[[Any], torch.Tensor]:
         """Each rank computes a part of the batch, and all get every row's output exactly once."""
         if self.size == 1:
             return model
         for buffer in model.buffers():  # Batch norm statistics drift apart between updates.
             dist.broadcast(buffer, src=0)
 
-        def forward(inputs: torch.Tensor) -> torch.Tensor:
-            each = -(-len(inputs) // self.size)
-            own = torch.arange(self.rank * each, (self.rank + 1) * each, device=inputs.device)
-            outputs = model(inputs[own.clamp(max=len(inputs) - 1)]).contiguous()
+        def forward(inputs: Any) -> torch.Tensor:
+            rows = len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+            each = -(-rows // self.size)
+            own = torch.arange(self.rank * each, (self.rank + 1) * each).clamp(max=rows - 1)
+            outputs = model(map_tensors(lambda tensor: tensor[own], inputs)).contiguous()
             parts = [torch.empty_like(outputs) for _ in range(self.size)]
             dist.all_gather(parts, outputs)
-            return torch.cat(parts)[: len(inputs)]
+            return torch.cat(parts)[:rows]
 
         return forward
 
 
-def whole(value: Any) -> Any:
-    """Nested state with each sharded tensor gathered. Every rank must call it."""
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: whole(item) for key, item in value.items()}
-    return value.full_tensor() if hasattr(value, "full_tensor") else value
+        changed = copy.copy(value)  # A state dict has attributes too.
+        for key, item in value.items():
+            changed[key] = map_tensors(change, item)
+        return changed
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(change, item) for item in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def whole(state: Any) -> Any:
+    """Nested state with each sharded tensor gathered on the CPU. Every rank must call it."""
+    return map_tensors(lambda t: t.full_tensor().cpu() if hasattr(t, "full_tensor") else t, state)

@@ -1,18 +1,21 @@
 """Keeps the weights that were best on the objective, and on each spec that exports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any, Literal
 
 import torch
 
-from pipeline.config.settings import TRAINING_LOSS, Config
 from pipeline.errors import UserError, suggest
 from pipeline.evaluation.evaluator import Evaluator
+from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_weights
-from pipeline.training.ranks import whole
+from pipeline.training.ranks import map_tensors, whole
+
+Weights = Mapping[str, torch.Tensor]
 
 
 def direction_of(
@@ -39,6 +42,22 @@ def copy_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: value.detach().to("cpu", copy=True) for name, value in weights.items()}
 
 
+def detached_from(model: torch.nn.Module, state: Any) -> Any:
+    """Nested state in which the model's own tensors are copies. Each is copied once."""
+    tensors = chain(model.parameters(), model.buffers())
+    # A sharded tensor has no storage to share; gathering it has made a copy.
+    own = {t.untyped_storage().data_ptr() for t in tensors if type(t.data) is torch.Tensor}
+    copies: dict[Any, torch.Tensor] = {}
+
+    def detach(value: torch.Tensor) -> torch.Tensor:
+        if value.is_sparse or value.untyped_storage().data_ptr() not in own:
+            return value
+        view = (value.data_ptr(), value.shape, value.stride())
+        return copies[view] if view in copies else copies.setdefault(view, value.detach().clone())
+
+    return map_tensors(detach, state)
+
+
 class Selection:
     def __init__(self, config: Config, evaluators: Mapping[str, Evaluator]) -> None:
         self.best: dict[str, dict[str, Any]] = {}
@@ -47,7 +66,7 @@ class Selection:
         self._sign = 1 if direction_of(config.objective, config, evaluators) == "min" else -1
         self._others = [name for name in further_exports(config) if name in evaluators]
 
-    def consider(self, report: EvalReport, model: torch.nn.Module) -> None:
+    def consider(self, report: EvalReport, copy: Callable[[], Weights]) -> None:
         if report.spec != self.spec and report.spec not in self._others:
             return
         if self._metric in report.metrics:
@@ -56,14 +75,14 @@ class Selection:
             hint = suggest(self._metric, report.metrics, f"{self.spec}/")
             raise UserError(f"objective: '{self.spec}' has no metric '{self._metric}'. {hint}")
         else:
-            value = report.metrics["loss"]
+            value = report.metrics.get("loss", math.nan)
         if not math.isnan(value) and value < self.best.get(report.spec, {}).get("value", math.inf):
-            weights = copy_weights(model)
+            self.best.pop(report.spec, None)  # So that two copies are never held at once.
             self.best[report.spec] = {
                 "step": report.step,
                 "epoch": report.epoch,
                 "value": value,
-                "weights": weights,
+                "weights": copy(),
             }
 
     def missing(self) -> list[str]:

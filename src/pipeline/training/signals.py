@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pipeline.errors import Interrupted
+from pipeline.processes import STOP_SIGNALS
 
-HANDLED = (signal.SIGINT, signal.SIGTERM)
 # A terminal and a parent process may both pass on one Ctrl-C.
 ECHO_SECONDS = 2.0
 
@@ -21,18 +21,18 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator["Signals"]:
-        previous = {number: signal.getsignal(number) for number in HANDLED}
+        previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         installed = self.install()
         try:
             yield self
         finally:
-            for number in HANDLED if installed else ():
+            for number in STOP_SIGNALS if installed else ():
                 signal.signal(number, previous[number])
 
     def install(self) -> bool:
         if threading.current_thread() is not threading.main_thread():
             return False
-        for number in HANDLED:
+        for number in STOP_SIGNALS:
             signal.signal(number, self._receive)
         return True
 

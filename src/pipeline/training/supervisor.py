@@ -3,28 +3,35 @@
 import copy
 import functools
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 
-from pipeline.config.settings import TRAINING_LOSS, Config
 from pipeline.data.randomness import get_random_state, isolated_randomness, set_random_state
 from pipeline.errors import Interrupted
 from pipeline.evaluation.evaluator import Evaluator
+from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
+from pipeline.plugin.trainer import Supervisor as Supervisor
 from pipeline.record.checkpoints import Checkpoint, write_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.training.losses import Losses
 from pipeline.training.ranks import Ranks, whole
-from pipeline.training.selection import Selection, copy_weights, direction_of
+from pipeline.training.selection import (
+    Selection,
+    Weights,
+    copy_weights,
+    detached_from,
+    direction_of,
+)
 from pipeline.training.signals import Signals
 
 
-class Supervisor:
-    """A trainer calls `start`, then `step` after each update until it returns True."""
+class RunSupervisor(Supervisor):
+    """The methods that a trainer calls are documented in the protocol."""
 
     def __init__(
         self,
@@ -35,17 +42,16 @@ class Supervisor:
         monitors: Mapping[str, MonitorSpec],
         checkpoint: Checkpoint | None,
         signals: Signals,
+        random: AbstractContextManager[Any],
     ) -> None:
         saved = self._saved = checkpoint or {}
         self.steps: int = saved.get("step", 0)
         self.epoch: int = saved.get("epoch", 0)
         self.position: int = saved.get("position", 0)
-        """Where the next batch lies. On a resume, the trainer goes on from here."""
         self.resumed: dict[str, Any] | None = saved.get("trainer")
-        """On a resume, what the trainer's `state` returned. The weights are loaded already."""
         self.direction = direction_of(config.objective, config, evaluators)
         self.ranks = Ranks()
-        self.signals = signals
+        self.signals, self.random = signals, random
 
         self._folder, self._config, self._model = folder, config, model
         self._evaluators = {name: e for name, e in evaluators.items() if not e.spec.held_out}
@@ -57,6 +63,9 @@ class Supervisor:
         self._selection.best = saved.get("best", {})
         self._last: StepReport | None = None
         self._stopped: dict[str, str] | None = None
+        self._waiting_stop: dict[str, str] | None = saved.get("waiting_stop")
+        self._closing: Checkpoint | None = None
+        self._min_epochs = 0
         self._stopping = self._save_due = self._finished = False
         self._signal = 0
 
@@ -68,23 +77,31 @@ class Supervisor:
         evaluating: Callable[[], AbstractContextManager[Any]] = nullcontext,
         on_evaluation: Callable[[EvalReport], None] = lambda report: None,
         validating: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        own_evaluations: Collection[str] = (),
+        min_epochs: int = 0,
+        distributed: bool = False,
     ) -> None:
-        """`state` gives what the trainer needs for an exact resume. `evaluating` is entered
-        whenever the model's weights are scored or kept; `validating`, only for scoring."""
+        self.signals.install()  # Lightning has put its own handler in, which exits without saving.
         self._trainer_state, self._notify = state, on_evaluation
         self._evaluating, self._validating = evaluating, validating
+        self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
+        self._min_epochs, self._distributed = min_epochs, distributed
+        if distributed:
+            self.ranks = Ranks(distributed)
         if self.ranks.rank == 0:
             self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
             for name, spec in self._monitor_specs.items():
                 self._start_monitor(name, spec, total_steps)
         if self.ranks.rank < len(self._saved.get("random", [])):
-            set_random_state(self._saved["random"][self.ranks.rank])
+            with self.random:
+                set_random_state(self._saved["random"][self.ranks.rank])
         self._saved_at = time.monotonic()
         self._began = self._saved_at - self._saved.get("seconds", 0.0)
         self._saved = {}
 
-    def step(self, report: StepReport, *, settle: bool = True) -> bool:
-        """Returns whether to stop. With `settle=False`, call `settle` before the next update."""
+    def step(self, report: StepReport, *, save: bool = True, settle: bool = True) -> bool:
+        if self._distributed:
+            report.raw_loss = self.ranks.mean(torch.as_tensor(report.raw_loss))
         self._last, self.steps = report, report.step
         self.epoch = report.epoch + report.ends_epoch
         self.position = 0 if report.ends_epoch else report.position
@@ -95,16 +112,23 @@ class Supervisor:
             self._log_loss(report)
         if report.ends_epoch:
             self._report_epoch_loss(report)
-        for name in self._evaluators:
+        for name in self._scheduled:
             if self._is_due(name, report):
-                self._evaluate(name, report)
+                self._evaluate(name, report.epoch)
         self._decide()
-        if settle:
-            self.settle()
+        if save and settle:
+            self.save_if_due()
         return self._stopping
 
-    def settle(self) -> None:
-        """Saves a checkpoint if one is due, and raises if a signal has come."""
+    def evaluate(
+        self, spec: str, scores: Mapping[str, float] | None = None, weights: Weights | None = None
+    ) -> bool:
+        epoch = self._last.epoch if self._last else self.epoch - (self.position == 0)
+        self._evaluate(spec, epoch, scores, weights)
+        self._decide()
+        return self._stopping
+
+    def save_if_due(self) -> None:
         if self._stopping or not (self._save_due or self._signal):
             return
         self._save_due = False
@@ -112,34 +136,46 @@ class Supervisor:
         if self._signal:
             raise Interrupted(self._signal)
 
+    # With `settle=` above, the first release's name, which trainer plugins use.
+    settle = save_if_due
+
     def stop(self, reason: str, by: str = "trainer") -> None:
-        """Ends training at the next `step`. The first reason given is the one recorded."""
-        self._stopped = self._stopped or {"by": by, "reason": reason}
+        stop = {"by": by, "reason": reason}
+        if by in self._config.monitor and self.epoch < self._min_epochs:
+            self._waiting_stop = self._waiting_stop or stop
+        else:
+            self._stopped = self._stopped or stop
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        """Records metrics at the latest step."""
         if self._journal and metrics:
             self._journal.log(self.steps, metrics)
 
-    def finish(self) -> None:
-        """Scores the last weights and stores the kept ones. The run calls it if `fit` did not."""
-        if self._finished:
+    def end_training(self, copy_model: bool = True) -> None:
+        if self._closing or (self._finished and copy_model):
             return
-        self._finished = True
         self.stop("the trainer ended")
         self._losses.require_finite()
         # From before the closing figures, so that a raised limit goes on as if never stopped.
-        checkpoint = self._snapshot()
+        self._closing = self._snapshot()
+        if copy_model:
+            self._closing = detached_from(self._model, self._closing)
         if last := self._last:
             self._log_loss(last)
             self._report_epoch_loss(last)
-            for name in self._evaluators:
+            for name in self._scheduled:
                 if not self._is_due(name, last):
-                    self._evaluate(name, last)
+                    self._evaluate(name, last.epoch)
+
+    def finish(self, keep_last: bool = False) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        self.end_training(copy_model=False)
+        checkpoint, self._closing = self._closing or {}, None
         reports = {name: monitor.on_end() for name, monitor in self._monitors.items()}
         summaries = {name: dict(report) for name, report in reports.items() if report}
         stopped_by_monitor = self._stopped and self._stopped["by"] in self._monitors
-        if self._config.trainer.converges and not stopped_by_monitor:
+        if keep_last or (self._config.trainer.converges and not stopped_by_monitor):
             self._selection.best.pop(self._selection.spec, None)
         checkpoint["closed_journal"] = self._journal.sync() if self._journal else 0
         self._save(checkpoint, stopped=self._stopped, monitors=summaries)
@@ -180,14 +216,25 @@ class Supervisor:
         every = self._evaluators[name].spec.every_n_steps
         return report.step % every == 0 if every else report.ends_epoch
 
-    def _evaluate(self, name: str, step: StepReport) -> None:
-        with isolated_randomness(0), self._evaluating(), self._validating():
-            forward = self.ranks.share_forward(self._model)
-            scores = self._evaluators[name].score(self._model, forward=forward)
+    def _evaluate(
+        self,
+        name: str,
+        epoch: int,
+        scores: Mapping[str, float] | None = None,
+        weights: Weights | None = None,
+    ) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(isolated_randomness(0))
+            if weights is None:
+                stack.enter_context(self._evaluating())
+            if scores is None:
+                stack.enter_context(self._validating())
+                forward = self.ranks.share_forward(self._model)
+                scores = self._evaluators[name].score(self._model, forward=forward)
             # The first rank's figures decide, should the ranks' differ in a last digit.
             scores = {key: v for key, v in self.ranks.gather(scores)[0].items() if key != "rows"}
-            report = EvalReport(name, step.step, step.epoch, scores)
-            self._selection.consider(report, self._model)
+            report = EvalReport(name, self.steps, epoch, scores)
+            self._selection.consider(report, lambda: weights or copy_weights(self._model))
             self._notify(report)
         self.log({f"{name}/{metric}": value for metric, value in scores.items()})
         self._announce(report)
@@ -198,6 +245,8 @@ class Supervisor:
 
     def _decide(self) -> None:
         trainer, options = self._config.trainer, self._config.checkpoint
+        if self._waiting_stop and self.epoch >= self._min_epochs:
+            self.stop(**self._waiting_stop)
         if trainer.max_steps and self.steps >= trainer.max_steps:
             self.stop(f"reached {trainer.max_steps} steps", by="max_steps")
         if (epochs := trainer.epoch_limit) and self.epoch >= epochs:
@@ -209,6 +258,8 @@ class Supervisor:
         self._stopping, self._save_due, self._signal = bool(flags[0]), bool(flags[1]), flags[2]
 
     def _snapshot(self) -> Checkpoint:
+        with self.random:
+            random = get_random_state()
         return {
             "step": self.steps,
             "epoch": self.epoch,
@@ -216,7 +267,8 @@ class Supervisor:
             "seconds": time.monotonic() - self._began,
             "model": whole(self._model.state_dict()),
             "trainer": whole(self._trainer_state()),
-            "random": self.ranks.gather(get_random_state()),
+            "random": self.ranks.gather(random),
+            "waiting_stop": self._waiting_stop,
             "losses": self._losses.state_dict(),
             "best": dict(self._selection.best),
             "monitors": {n: copy.deepcopy(m.state_dict()) for n, m in self._monitors.items()},

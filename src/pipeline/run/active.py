@@ -1,0 +1,178 @@
+"""A run while a process works on it. Several can live in one process."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from pluggy import HookCaller
+
+from pipeline import tracking
+from pipeline.console import say
+from pipeline.plugin.hooks import RunContext
+from pipeline.plugin.monitor import MonitorSpec
+from pipeline.plugin.registry import discover
+from pipeline.plugin.trainer import FitContext
+from pipeline.record.files import without_credentials, write_text
+from pipeline.record.folder import RunFolder
+from pipeline.record.journal import Journal
+from pipeline.record.result import Result
+from pipeline.record.tensors import write_sample
+from pipeline.run.parts import Parts, is_small
+from pipeline.run.scoring import score_and_export
+from pipeline.run.summary import show_end, show_start
+from pipeline.training.signals import Signals
+from pipeline.training.supervisor import RunSupervisor
+
+PRUNER = "pruner"
+
+
+@contextmanager
+def new_folder(folder: RunFolder, parts: Parts) -> Iterator[None]:
+    """Writes a new run's first files, and owns its folder."""
+    folder.require_vacant()
+    folder.make()
+    with folder.owned():
+        folder.require_vacant()
+        folder.write_schema(parts.data.schema)
+        write_sample(folder, parts.data.sample)
+        result = Result(
+            direction=parts.direction,
+            project=str(discover().project),
+            data_fingerprint=parts.data.fingerprint,
+            data_source=parts.data.source,
+        )
+        folder.begin(parts.config, result)
+        yield
+
+
+@dataclass
+class ActiveRun:
+    folder: RunFolder
+    parts: Parts
+    signals: Signals
+    pruner: MonitorSpec | None = None
+    _for_plugins: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Has a plugin's own calls of MLflow reach this run, and not a neighbour."""
+
+    @classmethod
+    @contextmanager
+    def create(cls, folder: RunFolder, parts: Parts, signals: Signals) -> Iterator[Self]:
+        run = cls(folder, parts, signals)
+        with new_folder(folder, parts), run.recorded():
+            yield run
+
+    @contextmanager
+    def recorded(self, alone: bool = True) -> Iterator[None]:
+        """Tracks the block, fires the run's hooks, and records how it ended. For the owner."""
+        folder, config, hooks = self.folder, self.parts.config, discover().manager.hook
+        folder.remove_leftovers()
+        try:
+            with tracking.mirror(folder, config.tracking, active=alone) as mirror:
+                self._for_plugins = nullcontext if alone else mirror.active
+                try:
+                    self._fire(hooks.pipeline_run_started)
+                    if self.parts.data.splits:  # Until online training has moved here.
+                        show_start(folder, self.parts)
+                    yield
+                    self._record_end(None)
+                except BaseException as error:
+                    self._record_end(error)
+                    raise
+                finally:
+                    self._fire(hooks.pipeline_run_finished)
+        except BaseException as error:
+            if folder.read_result().status == "running":  # A signal while MLflow was opening.
+                self._record_end(error)
+            self._say_how_to_go_on()
+            raise
+        show_end(folder, config)
+
+    def has_trained(self) -> bool:
+        """Whether only scoring and exports are left. If so, drops what an earlier try logged."""
+        size = (self.parts.checkpoint or {}).get("closed_journal")
+        if size is None or not self.folder.read_result().stopped:
+            return False
+        Journal(self.folder.journal_file, size).close()
+        return True
+
+    @contextmanager
+    def supervised(self) -> Iterator[RunSupervisor]:
+        parts = self.parts
+        monitors = {**parts.config.monitor, **({PRUNER: self.pruner} if self.pruner else {})}
+        supervisor = RunSupervisor(
+            self.folder,
+            parts.config,
+            parts.model,
+            parts.evaluators,
+            monitors,
+            parts.checkpoint,
+            self.signals,
+            parts.random,
+        )
+        with closing(supervisor), self.signals.held():
+            yield supervisor
+            with parts.random:
+                supervisor.finish()
+
+    @contextmanager
+    def fitting(self) -> Iterator[FitContext]:
+        parts = self.parts
+        if parts.config.trainer.threads is None and is_small(parts):
+            torch.set_num_threads(1)
+        with self.supervised() as supervisor:
+            yield FitContext(
+                self.folder.path,
+                parts.config,
+                parts.data,
+                parts.model,
+                supervisor,
+                parts.evaluators,
+            )
+
+    def fit(self) -> None:
+        with self.parts.random, self.fitting() as context:
+            try:
+                context.config.trainer.fit(context)
+            except (RuntimeError, SystemExit):
+                # Slurm signals every process of a job, and a loader then loses its workers.
+                self.signals.raise_if_received()
+                raise
+        self.signals.raise_if_received()
+
+    def score_and_export(self, export: bool = True, plots: bool = True) -> None:
+        score_and_export(self.folder, self.parts, export, plots)
+
+    def _fire(self, hook: HookCaller) -> None:
+        if hook.get_hookimpls():
+            context = RunContext(self.folder.path, self.parts.config, self.folder.read_result())
+            with self.parts.random, self._for_plugins():
+                hook(context=context)
+
+    def _record_end(self, error: BaseException | None) -> None:
+        self.signals.holding = True  # Only the records are left to write.
+        if error is None:
+            with self.folder.editing() as result:
+                result.end("pruned" if (result.stopped or {}).get("by") == PRUNER else "finished")
+            return
+        # The disk may be the very cause, and the first error is the one to show.
+        with suppress(OSError):
+            with self.folder.editing() as result:
+                result.fail(error)
+            if result.status == "failed":
+                text = "".join(traceback.format_exception(error))
+                write_text(self.folder.traceback_file, without_credentials(text))
+
+    def _say_how_to_go_on(self) -> None:
+        result = self.folder.read_result()
+        if result.status == "interrupted":
+            say(
+                f"Interrupted, and saved at step {result.steps:,}. "
+                f"To go on: pipeline resume {self.folder}"
+            )
+        elif result.metrics:
+            show_end(self.folder, self.parts.config)

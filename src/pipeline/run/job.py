@@ -1,0 +1,84 @@
+"""Takes a job to where it can train: a new folder, or an old one and its checkpoint."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline import tracking
+from pipeline.console import say
+from pipeline.errors import UserError
+from pipeline.models.warm_start import pin_source
+from pipeline.plugin.config import Config
+from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.monitor import MonitorSpec
+from pipeline.record.checkpoints import read_checkpoint
+from pipeline.record.folder import RunFolder
+from pipeline.record.result import FORMAT
+from pipeline.run.active import new_folder
+from pipeline.run.changes import allowed_changes, goes_further
+from pipeline.run.parts import Parts, build, is_follower, load_data
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    config: Config
+    path: Path
+    data: Data | None = None
+    pruner: MonitorSpec | None = None
+    export: bool = True
+    overrides: Sequence[str] = ()
+    """For a resume, which goes by the stored config and these."""
+    plots: bool = True
+    """Drawn only with `export`."""
+
+
+def open_any(job: Job, stack: ExitStack) -> Parts | None:
+    return (open_stored if RunFolder(job.path).holds_run() else open_new)(job, stack)
+
+
+def open_new(job: Job, stack: ExitStack) -> Parts:
+    """Mistakes in the config or the data are found before the run exists."""
+    config = pin_source(job.config)
+    parts = build(config, job.data or load_data(config))
+    if not is_follower(config):
+        stack.enter_context(new_folder(RunFolder(job.path), parts))
+    return parts
+
+
+def open_stored(job: Job, stack: ExitStack) -> Parts | None:
+    """At the newest whole checkpoint, or at the start. None if nothing is left to do."""
+    folder = RunFolder(job.path)
+    config = folder.read_config(job.overrides)
+    if is_owner := not is_follower(config):
+        stack.enter_context(folder.owned())
+    before = folder.read_result()
+    changes = allowed_changes(folder, config)
+    checkpoint = read_checkpoint(folder)
+    further = goes_further(before, config, changes, checkpoint)
+    if before.is_complete and not further:
+        if is_owner:  # It may have been killed while it was being uploaded.
+            tracking.send_if_behind(folder, config.tracking)
+        say(f"{folder} is {before.status}, after {before.steps:,} steps. Nothing is left to do.")
+        return None
+    if before.is_complete and checkpoint is None:
+        raise UserError(f"{folder} has no checkpoint left to go on from.")
+    schema, data = folder.read_schema(), job.data
+    # A later release may preprocess the same rows in another way.
+    if data is None or data.schema.model_dump_json() != schema.model_dump_json():
+        data = load_data(config, DataContext(schema))
+    if data.fingerprint != before.data_fingerprint:
+        raise UserError(
+            f"The data has changed since {folder} began ({data.source}). Put it back, name "
+            "the original with data.path=FILE, or start anew with `pipeline train`."
+        )
+    parts = build(config, data, checkpoint)
+    if is_owner:
+        folder.write_config(parts.config)
+        with folder.editing() as result:
+            result.start()
+            result.format, result.stopped = FORMAT, None if further else before.stopped
+            result.objective_name, result.direction = parts.config.objective, parts.direction
+            step = checkpoint["step"] if checkpoint else 0
+            result.changes += [change | {"step": step} for change in changes]
+    return parts

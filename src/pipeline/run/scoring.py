@@ -1,0 +1,78 @@
+"""After training: scores the kept weights on every eval spec, and exports them."""
+
+from contextlib import closing
+
+import torch
+
+from pipeline.console import warn
+from pipeline.data.randomness import isolated_randomness
+from pipeline.errors import RunError
+from pipeline.export.write import write_exports
+from pipeline.models.build import build_model, set_to_kept_step
+from pipeline.plugin.trainer import TrainerSpec
+from pipeline.record.folder import RunFolder
+from pipeline.record.journal import Journal
+from pipeline.record.result import Result
+from pipeline.record.tensors import read_weights
+from pipeline.run.parts import Parts
+from pipeline.training.selection import further_exports
+
+
+def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool = True) -> None:
+    with isolated_randomness(parts.config.seed):
+        # A fresh model, free of whatever the trainer wrapped, sharded or compiled.
+        data, before = parts.data, folder.read_result()
+        model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
+        model.load_state_dict(read_weights(folder.weights_file()))
+        set_to_kept_step(model, before)
+        _score(folder, parts, model.to(_device(parts.config.trainer)), plots=export and plots)
+        folder.update(exports={})
+        if export and parts.config.exporter:
+            _export(folder, parts, model)
+    if stale := sorted(_exported(before) - _exported(folder.read_result())):
+        warn(
+            f"these exports in {folder} hold the weights from before the resume: {', '.join(stale)}"
+        )
+
+
+def _device(trainer: TrainerSpec) -> str:
+    if trainer.is_sharded():  # It may not fit on one GPU.
+        return "cpu"
+    kind, numbers = trainer.device_type(), trainer.gpu_numbers()
+    return f"cuda:{numbers[0]}" if kind == "cuda" and numbers else kind
+
+
+def _exported(result: Result) -> set[str]:
+    return {path for paths in result.exports.values() for path in paths.values()}
+
+
+def _score(folder: RunFolder, parts: Parts, model: torch.nn.Module, plots: bool) -> None:
+    metrics = {}
+    steps = folder.read_result().steps
+    if plots and parts.evaluators:
+        folder.plots.mkdir(exist_ok=True)
+    with closing(Journal(folder.journal_file, folder.journal_file.stat().st_size)) as journal:
+        for name, evaluator in parts.evaluators.items():
+            with isolated_randomness(0):
+                plot = folder.plots / f"{name}.png" if plots else None
+                scores = parts.config.trainer.score(evaluator, model, path=folder.path, plot=plot)
+                metrics[name] = scores
+            if evaluator.spec.held_out:
+                journal.log(steps, {f"{name}/{k}": v for k, v in scores.items() if k != "rows"})
+    spec, _, metric = parts.config.objective.partition("/")
+    objective = {"objective": metrics[spec][metric]} if spec in metrics else {}
+    folder.update(metrics=metrics, **objective)
+
+
+def _export(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> None:
+    config = parts.config
+    exports: dict[str, dict[str, str]] = {}
+    failures = []
+    for spec in [None, *(name for name in further_exports(config) if name in parts.evaluators)]:
+        name = f"{config.export_name}_{spec}" if spec else config.export_name
+        model.load_state_dict(read_weights(folder.weights_file(spec)))
+        exports[name], errors = write_exports(folder, config, parts.data.schema, model, name)
+        failures += [f"The {key} export of '{name}' failed: {why}" for key, why in errors.items()]
+        folder.update(exports=exports)
+    if failures:
+        raise RunError("\n".join([*failures, "The weights and the other exports are kept."]))

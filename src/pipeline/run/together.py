@@ -1,0 +1,96 @@
+"""Several runs in one process, which their trainer fits together. Each fails alone."""
+
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+
+from pipeline import tracking
+from pipeline.errors import RunError, UserError
+from pipeline.plugin.trainer import FitContext
+from pipeline.record.folder import LOG_FILE, RunFolder
+from pipeline.record.result import Result
+from pipeline.run.active import ActiveRun
+from pipeline.run.job import Job, open_any
+from pipeline.run.parts import threads
+from pipeline.training.signals import Signals
+
+
+def train_together(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+    """Starts or resumes each job, and yields it as it ends. Its failure is in its result.
+
+    The jobs must share their trainer's `stack_key`. After a signal, all save and then it raises.
+    """
+    with threads(jobs[0].config), Signals().handled() as signals, signals.held():
+        members = [_Member(job, signals) for job in jobs]
+        try:
+            for member in members:
+                signals.raise_if_received()
+                member.open()
+                if not member.context:
+                    yield from member.close()
+            training = {member.context: member for member in members if member.context}
+            trainer = jobs[0].config.trainer
+            for context, ending in trainer.fit_together(list(training)) if training else ():
+                yield from training.pop(context).close(ending)
+            if training:
+                raise RunError(f"trainer={trainer.name} left this run unfinished.")
+        except Exception as error:
+            for member in members:
+                yield from member.close(error)
+        except BaseException as error:
+            for member in members:
+                list(member.close(error))
+            raise
+    signals.raise_if_received()
+
+
+class _Member:
+    def __init__(self, job: Job, signals: Signals) -> None:
+        self.job, self._folder, self._signals = job, RunFolder(job.path), signals
+        self.context: FitContext | None = None
+        self._run: ActiveRun | None = None
+        self._is_open = False
+        self._owning, self._fitting = ExitStack(), ExitStack()
+
+    def open(self) -> None:
+        self._is_open = True
+        with self._contained(), ExitStack() as stack:
+            if parts := open_any(self.job, stack):
+                run = ActiveRun(self._folder, parts, self._signals, self.job.pruner)
+                stack.enter_context(run.recorded(alone=False))
+                if not run.has_trained():
+                    self.context = self._fitting.enter_context(run.fitting())
+                self._run, self._owning = run, stack.pop_all()
+
+    def close(self, error: BaseException | None = None) -> Iterator[tuple[Job, Result]]:
+        if not self._is_open:
+            return
+        run, self._run, self.context, self._is_open = self._run, None, None, False
+        if run:
+            with self._contained(), self._owning:
+                with self._fitting:
+                    if error:
+                        raise error
+                run.score_and_export(self.job.export, self.job.plots)
+        if self._folder.holds_run():
+            yield self.job, self._folder.read_result()
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """What the block prints or raises goes into this run's folder."""
+        self._folder.make()
+        log = (self._folder.path / LOG_FILE).open("a", 1, "utf-8", "backslashreplace")
+        with log, redirect_stdout(log), redirect_stderr(log):
+            try:
+                yield
+            except KeyboardInterrupt:
+                if not self._signals.received:
+                    raise
+            except (Exception, SystemExit) as error:
+                is_explained = isinstance(error, UserError | RunError)
+                print(
+                    f"error: {error}" if is_explained else traceback.format_exc(), file=sys.stderr
+                )
+                if self._folder.record_failure(self.job.config, error):
+                    tracking.update(self._folder, self.job.config.tracking)

@@ -1,0 +1,120 @@
+"""Several runs in one process, under a trainer that has them take turns step by step."""
+
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from faults import plan_fault
+from plain_training import assert_same_run, save_rows
+
+import pipeline
+from pipeline.config.compose import Composer
+from pipeline.errors import Interrupted
+from pipeline.run import Job, train_together
+
+TRAINER = """
+import random, numpy, torch
+from pipeline import Plan, StepReport, TrainerSpec, hookimpl
+
+
+def steps(context):
+    supervisor, model, train = context.supervisor, context.model, context.data.splits["train"]
+    optimizer = torch.optim.SGD(model.parameters(), context.config.trainer.lr)
+    supervisor.start()
+    while True:
+        plan = Plan(16, epoch=supervisor.epoch, start=supervisor.position)
+        for position, batch in enumerate(train.batches(plan), plan.start + 1):
+            optimizer.zero_grad()
+            inputs = batch.inputs + 0.1 * (random.random() + numpy.random.rand())
+            loss = torch.nn.functional.cross_entropy(model(inputs), batch.targets)
+            loss.backward()
+            optimizer.step()
+            is_last = position == train.batch_count(plan)
+            report = StepReport(supervisor.steps + 1, plan.epoch, position, loss.item())
+            report.ends_epoch = is_last
+            yield supervisor.step(report)
+
+
+class Turns(TrainerSpec):
+    lr: float = 0.1
+
+    def fit(self, context):
+        any(steps(context))
+
+    def fit_together(self, contexts):
+        going = {context: steps(context) for context in contexts}
+        while going:
+            for context in list(going):
+                try:
+                    with context.supervisor.random:
+                        is_done, error = next(going[context]), None
+                except (Exception, KeyboardInterrupt) as raised:
+                    is_done, error = True, raised
+                if is_done:
+                    del going[context]
+                    yield context, error
+
+
+@hookimpl
+def pipeline_components():
+    return {"turns": Turns}
+"""
+
+
+@pytest.fixture
+def options(project):
+    plan_fault("never", "raise")
+    Path("plugins/turns.py").write_text(TRAINER)
+    return [*save_rows(), "trainer=turns", "model.dropout=0.3", "trainer.max_steps=20"]
+
+
+def jobs_for(options, **variants):
+    return [Job(Composer().config([*options, *more]), Path(n)) for n, more in variants.items()]
+
+
+def test_a_run_equals_itself_alone_whatever_its_neighbours_do(options):
+    plan_fault(4, "raise")
+    jobs = jobs_for(
+        options,
+        diverges=["trainer.lr=1e30"],
+        first=[],
+        refused=["objective=validation/nothing"],
+        fails=["+monitor=fault"],
+        second=["seed=1", "trainer.max_steps=9"],
+    )
+    results = {job.path.name: result for job, result in train_together(jobs)}
+    assert {name: result.failure_kind for name, result in results.items()} == {
+        "refused": "error",
+        "fails": "error",
+        "second": None,
+        "diverges": "diverged",
+        "first": None,
+    }
+    assert "the planned fault" in Path("fails/output.log").read_text()
+    assert "Trained 9 steps" in Path("second/output.log").read_text()
+    assert_same_run("first", pipeline.train(options).path)
+    assert_same_run("second", pipeline.train([*options, "seed=1", "trainer.max_steps=9"]).path)
+
+
+def test_a_signal_saves_every_run_and_they_resume_together(options):
+    plan_fault(8, signal.SIGTERM.name)
+    jobs = jobs_for(options, a=["seed=1"], b=["+monitor=fault"])
+    with pytest.raises(Interrupted):
+        list(train_together(jobs))
+    stopped = [pipeline.load(name).result for name in "ab"]
+    assert [(r.status, r.steps) for r in stopped] == [("interrupted", 9), ("interrupted", 8)]
+    assert [result.status for _, result in train_together(jobs)] == ["finished"] * 2
+    assert_same_run("a", pipeline.train([*options, "seed=1"]).path)
+
+
+def test_a_run_leaves_its_callers_generators_alone(options):
+    def draws(between):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(7)
+        between()
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    assert draws(lambda: pipeline.train(options)) == draws(lambda: None)
