@@ -43,7 +43,6 @@ def main(argv: list[str]) -> None:
 
     from rich import progress
 
-    from pipeline.saved.inputs import expected_rows
     from pipeline.saved.predict import Predictor
 
     predictor = Predictor(folder)
@@ -56,7 +55,7 @@ def main(argv: list[str]) -> None:
         transient=True,
         disable=not sys.stdout.isatty(),
     )
-    total = None if bar.disable else expected_rows(source, predictor.schema)
+    total = None if bar.disable else predictor.expected_rows(source)
     task = bar.add_task("", total=total)
 
     def counted() -> Iterator[pa.Table]:

@@ -10,10 +10,10 @@ import torchmetrics
 
 from pipeline.errors import UserError, suggest
 from pipeline.evaluation.metrics import Metric, is_from_torchmetrics
-from pipeline.evaluation.sums import DIRECTIONS
 from pipeline.plugin.custom import call, locate
 from pipeline.plugin.evaluation import MetricEntry, metric_key
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import task_of
 
 SHORT_NAMES = {
     "auc": "AUROC",
@@ -35,6 +35,8 @@ SHORT_NAMES = {
 }
 # Micro-averaged, these equal the accuracy or its complement, which is what their names promise.
 MICRO_AVERAGED = ("Accuracy", "HammingDistance")
+# Other tasks compute these themselves, so torchmetrics does not know them.
+TASK_METRICS = ("rmse", "bits_per_byte", "perplexity")
 # These average over several targets, unless they are told how many there are.
 AVERAGE_TARGETS = ("MeanSquaredError", "MeanAbsoluteError")
 
@@ -58,21 +60,22 @@ def build_metric(entry: MetricEntry, schema: Schema, has_weights: bool, place: s
 
 def _find(name: str, schema: Schema, place: str) -> Callable[..., Any]:
     modules = [torchmetrics.classification, torchmetrics.regression]
-    own, other = reversed(modules) if schema.task == "regression" else modules
+    task = task_of(schema)
+    own, other = reversed(modules) if task.predicts_amounts else modules
     classes = _classes(own)
     found: dict[str, Callable[..., Any]] = {
         _plain(known): target for known, target in classes.items()
     }
     if _plain(name) in found:
         return found[_plain(name)]
-    elsewhere = [*_classes(other), *(key for keys in DIRECTIONS.values() for key in keys)]
-    if _plain(name) in map(_plain, elsewhere) and _plain(name) not in DIRECTIONS[schema.task]:
+    elsewhere = {*_classes(other), *TASK_METRICS} - set(task.directions)
+    if _plain(name) in map(_plain, elsewhere):
         raise UserError(
             f"{place}: '{name}' is not a metric for {schema.task}. "
-            f"Choose one that is, such as {' or '.join(DIRECTIONS[schema.task])}."
+            f"Choose one that is, such as {' or '.join(task.directions)}."
         )
     general = [known for known in classes if not known.startswith(("binary", "multi"))]
-    hint = suggest(name, ["loss", *DIRECTIONS[schema.task], *general])
+    hint = suggest(name, ["loss", *task.directions, *general])
     raise UserError(f"{place}: there is no metric '{name}'. {hint}")
 
 
@@ -91,13 +94,11 @@ def _construct(target: Any, options: dict[str, Any], schema: Schema, where: str)
     # A task wrapper, such as F1Score, picks its class in __new__.
     is_wrapper = "__new__" in vars(target)
     accepted = inspect.signature(target.__new__ if is_wrapper else target.__init__).parameters
-    implied: dict[str, Any] = {"num_classes": schema.outputs, "validate_args": False}
-    if target.__name__ not in AVERAGE_TARGETS:
-        implied["num_outputs"] = schema.outputs
+    implied: dict[str, Any] = dict.fromkeys(("num_classes", "num_outputs"), schema.outputs)
+    implied |= task_of(schema).metric_arguments(options) | {"validate_args": False}
+    if target.__name__ in AVERAGE_TARGETS:
+        del implied["num_outputs"]
     if is_wrapper:
-        # As in scikit-learn: two classes score the second one, unless an average is asked for.
-        is_binary = schema.outputs == 2 and not {"average", "top_k"} & set(options)
-        implied["task"] = "binary" if is_binary else "multiclass"
         implied["average"] = "micro" if target.__name__ in MICRO_AVERAGED else "macro"
     arguments = {name: value for name, value in implied.items() if name in accepted} | options
     if not is_from_torchmetrics(target):

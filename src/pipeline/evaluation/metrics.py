@@ -11,9 +11,10 @@ import torchmetrics
 
 from pipeline.console import warn
 from pipeline.errors import UserError
-from pipeline.evaluation.sums import Direction, precise_dtype
 from pipeline.evaluation.weighted import weighted_twin
 from pipeline.plugin.schema import Schema
+from pipeline.plugin.task import Direction, precise
+from pipeline.tasks import task_of
 
 MAX_VALUES = 100
 TRIAL_ROWS = 16
@@ -39,6 +40,7 @@ class Metric:
         if not isinstance(metric, torchmetrics.Metric):
             raise UserError(f"{place}: '{key}' must be a torchmetrics.Metric.")
         self._key, self._schema, self._place = key, schema, place
+        self._task = task_of(schema)
         self._metric: Any = metric
         self._warned: set[str] = set()
         self._is_stock = is_from_torchmetrics(type(metric))
@@ -69,8 +71,8 @@ class Metric:
 
     def reset(self, device: torch.device) -> None:
         if isinstance(self._metric, torchmetrics.Metric):
-            if self._schema.task == "regression":
-                self._metric.set_dtype(precise_dtype(device))
+            if self._task.predicts_amounts:
+                self._metric.set_dtype(precise(torch.zeros(0, device=device)).dtype)
             self._metric.to(device)
         self._metric.reset()
 
@@ -105,13 +107,11 @@ class Metric:
 
     def _trial(self) -> list[str]:
         """Scores made-up rows, so that a metric that does not fit is found before training."""
-        generator = torch.Generator().manual_seed(0)
-        values = 1 + torch.rand(2, TRIAL_ROWS, self._schema.outputs, generator=generator)
-        if self._schema.task == "regression":
-            predictions, targets = values.double().squeeze(2)
-        else:
-            predictions = values[0].softmax(1)
-            targets = torch.arange(TRIAL_ROWS) % self._schema.outputs
+        targets = self._task.example_targets(TRIAL_ROWS)
+        outputs = torch.rand(self._task.output_shape(targets), generator=torch.Generator())
+        predictions, targets = self._task.metric_inputs(outputs, targets)
+        if self._task.predicts_amounts:  # Some metrics take logarithms.
+            predictions, targets = predictions.abs() + 1, targets.abs() + 1
         self.reset(predictions.device)
         try:
             with warnings.catch_warnings(action="ignore"):

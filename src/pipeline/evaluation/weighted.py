@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import task_of
 
 EQUIVALENTS = {
     "Accuracy": "accuracy_score",
@@ -86,9 +87,10 @@ def weighted_twin(metric: Any, schema: Schema) -> Twin | None:
     ranks = "y_score" in accepted
     if "labels" in accepted and not ranks and options.get("average") is None:
         options["labels"] = np.arange(schema.outputs)  # Those with no row keep their place.
+    predicts_amounts = task_of(schema).predicts_amounts
 
     def decide(predictions: torch.Tensor) -> torch.Tensor:
-        if ranks or schema.task == "regression":
+        if ranks or predicts_amounts:
             return predictions
         return predictions.argmax(1) if predictions.ndim == 2 else predictions > metric.threshold
 

@@ -9,7 +9,6 @@ from typing import Literal
 from hydra.core.override_parser.types import Quote, QuotedString
 from pydantic import BaseModel, ConfigDict
 
-from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
 
 MISSING_MARKS = (
@@ -89,8 +88,6 @@ class Preprocessing(Stored):
 
     @classmethod
     def of(cls, schema: Schema) -> "Preprocessing":
-        if schema.form != "table":
-            raise UserError(f"The trained model takes {schema.form} data, not a table.")
         return cls.model_validate(schema.preprocessing)
 
     @property

@@ -14,9 +14,10 @@ from pipeline.data.table.columns import Column, Preprocessing
 from pipeline.data.table.formats import TableFile
 from pipeline.data.table.infer import ANY_NUMBER, infer_number
 from pipeline.data.table.specs import Table
-from pipeline.data.targets import MOST_INFERRED_CLASSES
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import task_type
+from pipeline.tasks.classification import MOST_INFERRED_CLASSES
 
 # Past either limit a table streams, which changes its split. So that a resumed run decides the
 # same, neither depends on the machine or on which columns are read.
@@ -75,22 +76,23 @@ class LabelledRows:
 
     def _inspect(self, cells: pa.ChunkedArray) -> tuple[Column, bool]:
         name, task = self.spec.target, self.spec.task
+        wants_amounts = task and task_type(task).predicts_amounts
         chosen = self.spec.chosen_kinds().get(name)
         column = infer_number(name, cells, self.file.notation, chosen)
         is_typed = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
-        if column and (chosen or is_typed or task == "regression"):
+        if column and (chosen or is_typed or wants_amounts):
             return column, False
         distinct = Distinct.of(cells, self.label_notation.missing)
         labels = distinct.categories().filter(distinct.filled)
         is_number = matches(labels, ANY_NUMBER)
         are_codes = matches(labels, r"^0\d+$").any()  # As numbers, 007 would come back as 7.
-        if task == "classification":
+        if task:
             stay_text = are_codes or not is_number.all()
         else:
             stay_text = are_codes and len(labels) <= MOST_INFERRED_CLASSES
         if column and not stay_text:
             return column, False
-        if task == "regression" and len(labels):
+        if wants_amounts and len(labels):
             cell = labels[is_number.argmin()].as_py()
             raise BadCell(name, cell, "but data.task=regression needs a number.")
         return Column(name=name, kind="category"), bool(matches(labels, "^(true|false)$").all())

@@ -21,9 +21,9 @@ from pipeline.data.table.notes import Notes
 from pipeline.data.table.reader import open_table
 from pipeline.data.table.schema import feature_names, fit_inputs, fit_labels
 from pipeline.data.table.specs import Table
-from pipeline.data.targets import TARGET_FIELDS, encode_targets, infer_task
 from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import TARGET_FIELDS, infer_task, task_of, task_type
 
 SAMPLE_ROWS = 64
 MEMORY_INPUT_BYTES = 2**29
@@ -37,6 +37,7 @@ def load(spec: Table, context: DataContext) -> Data:
 
 
 def _load(spec: Table, context: DataContext) -> Data:
+    context.require_form("table")
     known = context.schema
     schema = None if context.new_targets else known
     file = open_table(spec.path, Request([spec.target], spec.skip_rows), _notation(spec, known))
@@ -54,7 +55,7 @@ def _load(spec: Table, context: DataContext) -> Data:
         values, classes = distinct_targets(targets)
         task = (schema.task if schema else None) or infer_task(values, spec.task)
         if source.whole is not None:
-            cuts = partition(source.count, spec, classes if task == "classification" else None)
+            cuts = partition(source.count, spec, classes if task_type(task).has_classes else None)
             parts = [(name, source.whole.take(indices)) for name, indices in cuts.items()]
             train = parts[0][1]
         if schema is None:
@@ -123,7 +124,7 @@ def _encode_splits(parts: Parts, source: LabelledRows, schema: Schema) -> dict[s
         values, which = distinct_targets(rows[spec.target])
         return (
             encode(schema, typed_columns(rows, columns, source.file.notation)),
-            encode_targets(values, schema, f"'{source.file.path}'")[which],
+            task_of(schema).encode(values, f"'{source.file.path}'")[which],
             np.array(rows[spec.weight]) if spec.weight else None,
         )
 

@@ -55,8 +55,8 @@ def _lookalikes(name: str, values: Iterable[str]) -> list[str]:
 
 
 def _task(schema: Schema) -> str:
-    if schema.task == "regression":
-        return "regression"
+    if not schema.labels:
+        return str(schema.task)
     labels = ", ".join(map(str, schema.labels))
     return f"classes {labels}" if len(labels) <= 40 else f"{len(schema.labels):,} classes"
 

@@ -12,9 +12,10 @@ from pipeline.data.table.formats import TableFile
 from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.notes import Notes
 from pipeline.data.table.specs import Table
-from pipeline.data.targets import MOST_INFERRED_CLASSES, fit_targets
 from pipeline.errors import UserError, suggest
-from pipeline.plugin.schema import Schema, Task
+from pipeline.plugin.schema import Schema
+from pipeline.tasks import fit_targets, task_type
+from pipeline.tasks.classification import MOST_INFERRED_CLASSES
 
 MAX_INPUTS = 50_000
 
@@ -75,11 +76,11 @@ def fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> d
 
 
 def fit_labels(
-    source: LabelledRows, task: Task, values: NDArray[Any], train: pa.Table
+    source: LabelledRows, task: str, values: NDArray[Any], train: pa.Table
 ) -> dict[str, Any]:
     """The target fields of a Schema. `values` are the different targets of all rows."""
     name = source.spec.target
-    if task == "regression":
+    if not task_type(task).has_classes:
         return fit_targets(np.asarray(train[name]), task)
     if len(values) > max(MOST_INFERRED_CLASSES, source.count / 2):
         is_text = values.dtype.kind == "U"

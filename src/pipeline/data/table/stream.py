@@ -17,10 +17,10 @@ from pipeline.data.splits import Weights, share_batch
 from pipeline.data.table.encode import Inputs
 from pipeline.data.table.labelled import distinct_targets
 from pipeline.data.table.specs import Table
-from pipeline.data.targets import MOST_CLASSES
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.data import Batch, Plan, Split
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import MOST_CLASSES, task_of
 
 FIT_ROWS = 200_000
 FIT_CELLS = 2_000_000
@@ -76,7 +76,7 @@ class StreamedSplit(Split):
 
     def __init__(self, schema: Schema, pool_rows: int, weighted: bool) -> None:
         self.rows = 0
-        self.has_classes, self.weighted = schema.task == "classification", weighted
+        self.has_classes, self.weighted = task_of(schema).has_classes, weighted
         self.class_counts = np.zeros(schema.outputs, np.int64)
         self.class_weights: Weights | None = None
         """One for each class."""
