@@ -11,7 +11,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 import processes
 
 from pipeline.cli import main
-from pipeline.tracking.link import shared
+from pipeline.tracking import shared_sender
 
 
 @dataclass
@@ -62,7 +62,7 @@ def spawn(project):
         started.append(processes.Command(argv, project / f"output-{len(started)}.txt", environment))
         return started[-1]
 
-    with shared():  # One sender to MLflow for them all.
+    with shared_sender():  # One sender to MLflow for them all.
         yield start
     for command in started:
         command.kill_group()

@@ -7,15 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.config.compose import Composer, as_current
+from pipeline.compat.hydra import Callbacks, job_error
+from pipeline.config.compose import Composer
+from pipeline.config.resolve import resolve
+from pipeline.config.store import callers_hydra_kept
 from pipeline.errors import UserError
 from pipeline.machine import import_modules, launched_ranks
 from pipeline.plugin.config import Config
+from pipeline.plugin.registry import project_on_path
 from pipeline.record.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -26,8 +29,9 @@ def train(overrides: Sequence[str] = ()) -> Run:
     """Does what `pipeline train OVERRIDES` does, and returns the finished run."""
     if isinstance(overrides, str):
         raise UserError('Give the overrides as a list: train(["optimizer=sgd", "seed=1"]).')
-    composer = Composer()
-    path = run_composed(composer, composer.compose(overrides))
+    with project_on_path(), callers_hydra_kept():
+        composer = Composer()
+        path = run_composed(composer, composer.compose(overrides))
     from pipeline.saved import load
 
     return load(path)
@@ -35,13 +39,12 @@ def train(overrides: Sequence[str] = ()) -> Run:
 
 def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
     """The last checks that need no heavy import, and a head start for MLflow."""
-    config = composer.validate(composed)
+    config = resolve(composed)
     if composed.hydra.job.chdir:
         raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
     from pipeline import tracking
 
-    with as_current(composed):
-        path = Path(str(composed.hydra.run.dir)).expanduser()
+    path = Path(composed.hydra.runtime.output_dir)
     if launched_ranks()[0] == 0:
         RunFolder(path).require_vacant()
         tracking.warm_up(config.tracking)
@@ -66,7 +69,7 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
             config=composed,
             job_dir_key="hydra.run.dir",
             job_subdir_key=None,
-            hydra_context=HydraContext(composer.hydra.config_loader, callbacks),
+            hydra_context=HydraContext(composer.loader, callbacks),
         )
     finally:
         # Hydra needs the folder up front; it is still empty if the run was refused.
@@ -74,6 +77,6 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
             with suppress(OSError):
                 path.rmdir()
     callbacks.on_run_end(config=composed, config_name=name, job_return=job)
-    if isinstance(error := job._return_value, Exception):
+    if error := job_error(job):
         raise error
     return path

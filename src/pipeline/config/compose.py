@@ -1,47 +1,35 @@
 """Sets Hydra up on the project in the current folder, and composes configs with it."""
 
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
 
 import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from pipeline.compat.hydra import Hydra
+from pipeline.compat.hydra import as_current as as_current
+from pipeline.config.loader import ProjectLoader
 from pipeline.config.overrides import for_hydra, parse_override
+from pipeline.config.resolve import resolve
 from pipeline.config.sources import experiments_source
 from pipeline.config.store import PRIMARY_CONFIG, store_configs
-from pipeline.config.validate import validate
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.config import LIST_KINDS, Config
-from pipeline.plugin.custom import Custom
 from pipeline.plugin.registry import KINDS, discover
 
 
-@contextmanager
-def as_current(composed: DictConfig) -> Iterator[None]:
-    """Lets ${hydra:...} resolve outside a job. `set_config` would copy the whole node."""
-    holder: Any = HydraConfig.instance()
-    previous, holder.cfg = holder.cfg, composed
-    try:
-        yield
-    finally:
-        holder.cfg = previous
-
-
 class Composer:
-    """The search order is --config-dir, the project's conf/ and experiments/, then the specs."""
+    """The search order is --config-dir, the project's conf/ and experiments/, then the specs.
+
+    When `config_dir` is a run's folder, that run's config takes the place of the defaults.
+    """
 
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         self.config_dir, self.config_name = config_dir, config_name
@@ -50,18 +38,16 @@ class Composer:
         if config_dir is not None and not Path(config_dir).is_dir():
             raise UserError(f"--config-dir: there is no folder '{config_dir}'.")
         folders = [Path(config_dir).absolute()] if config_dir else []
+        run = folders.pop() if folders and (folders[0] / "result.json").is_file() else None
         folders += [project / "conf"] if (project / "conf").is_dir() else []
         if config_name is None and any((folder / "config.yaml").is_file() for folder in folders):
             config_name = "config"
-        store_configs(self.registry, overlays=[config_name] if config_name else [])
-
-        version.setbase("1.3")
-        search_path = create_config_search_path(None)
-        sources = [f"file://{folder}" for folder in folders] + [experiments_source(project)]
-        for source in sources:
-            search_path.prepend("project", source, SearchPathQuery(provider="schema"))
+        store_configs(self.registry, folders, None if run else config_name, run)
         # Not through GlobalHydra, which may belong to the user's notebook.
-        self.hydra = Hydra("train", ConfigLoaderImpl(search_path))
+        self.loader = ProjectLoader(
+            [*(f"file://{f}" for f in folders), experiments_source(project)]
+        )
+        self.hydra = Hydra("train", self.loader)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The whole Hydra config, with its `hydra` node."""
@@ -73,25 +59,18 @@ class Composer:
                     "or write a list as KEY=[a,b] and text as \"KEY='a,b'\"."
                 )
         with self.explained(quoted, mode):
-            return self._compose(quoted, mode)
+            composed = self.loader.load_configuration(PRIMARY_CONFIG, quoted, mode)
+            if mode is RunMode.RUN:
+                with as_current(composed):
+                    folder = os.path.abspath(Path(str(composed.hydra.run.dir)).expanduser())  # noqa: PTH100
+                composed.hydra.runtime.output_dir = folder.replace("${", r"\${")
+            return composed
 
     def validate(self, composed: DictConfig) -> Config:
-        typed = cast(list[str], OmegaConf.to_container(composed.hydra.overrides.task))
-        with as_current(composed):
-            config = validate(composed, typed)
-        # A user's module may have its own optimizer, which gives way to a recipe's pick too.
-        if isinstance(config.model, Custom) and not config.picked("optimizer"):
-            loader = self.hydra.config_loader
-            defaults = loader.compute_defaults_list(PRIMARY_CONFIG, typed, RunMode.RUN)
-            if choice := defaults.overrides.override_choices.get("optimizer"):
-                return config.model_copy(update={"overrides": (f"optimizer={choice}", *typed)})
-        return config
+        return resolve(composed)
 
     def config(self, overrides: Sequence[str]) -> Config:
-        return self.validate(self.compose(overrides))
-
-    def _compose(self, overrides: list[str], mode: RunMode) -> DictConfig:
-        return self.hydra.compose_config(PRIMARY_CONFIG, overrides, mode)
+        return resolve(self.compose(overrides))
 
     @contextmanager
     def explained(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> Iterator[None]:
@@ -117,7 +96,7 @@ class Composer:
         folder = "experiments" if group == "experiment" else f"conf/{group}"
         if misnamed := [f for f in Path(folder).glob("*.[yY]*[lL]") if f.stem == name]:
             return f"{group}: Hydra reads only files that end in .yaml. Rename {misnamed[0]}."
-        choices = self.hydra.config_loader.get_group_options(group)
+        choices = self.loader.get_group_options(group)
         if group in KINDS:
             return self.registry.explain_unknown(group, name, choices)
         return f"{group}: there is no '{name}'. {suggest(name, choices)}"
@@ -138,5 +117,5 @@ class Composer:
                     raise UserError(f"{key}: '{name}' is not in use. Add +{kind}={name}.")
                 hint = suggest(name, in_use, f"{kind}.")
                 raise UserError(f"{key}: there is no {kind} '{name}'. {hint}")
-        self.validate(self.compose(with_plus, mode))
+        resolve(self.compose(with_plus, mode))
         raise UserError(f"{key} is a new key, so Hydra needs a plus sign: +{text}")

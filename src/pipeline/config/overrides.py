@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from pipeline.config.store import spec_node
+from pipeline.config.defaults import spec_node
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS, discover
@@ -30,6 +30,10 @@ def parse_override(text: str) -> Override:
             f"Cannot read the override '{text}': {cause}. "
             f"If the value is plain text, quote it: \"{text.partition('=')[0]}='...'\"."
         ) from error
+
+
+def override_key(text: str) -> str:
+    return text.lstrip("+~").partition("=")[0]
 
 
 def quote(value: str) -> str:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
+
+from pipeline.compat.hydra import FileConfigSource, register_source
 
 
 def _on_disk(config_path: str) -> str | None:
@@ -42,5 +42,5 @@ class ExperimentsSource(FileConfigSource):
 
 
 def experiments_source(project: Path) -> str:
-    SourcesRegistry.instance().register(ExperimentsSource)
+    register_source(ExperimentsSource)
     return f"{ExperimentsSource.scheme()}://{project}"

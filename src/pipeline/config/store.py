@@ -1,31 +1,24 @@
 """Turns each registered spec into a choice of its Hydra config group."""
 
 import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
+import yaml
+from hydra import version
 from hydra.core.config_store import ConfigStore
-from omegaconf import MISSING
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
+from pipeline.config.defaults import DEFAULT_CHOICES, default_values, spec_node
+from pipeline.config.stored import as_template
 from pipeline.config.sweeping import CHOICES
 from pipeline.plugin.config import LIST_KINDS, TopLevelOptions
 from pipeline.plugin.registry import KINDS, Registry
-from pipeline.plugin.spec import Spec
 
 PRIMARY_CONFIG = "pipeline"
-# Hydra lets a group override only those above it, which decides the order: see Spec.implies.
-DEFAULT_CHOICES: dict[str, str | list[str]] = {
-    "model": "mlp",
-    "scheduler": "constant",
-    "optimizer": "adamw",
-    "data": "digits",
-    "trainer": "lightning",
-    "monitor": ["progress", "early_stopping"],
-    "eval": ["validation", "test"],
-    "exporter": ["torch", "onnx", "mlflow"],
-}
+_STORED = "_stored_"
 
 
 def new_folder_name() -> str:
@@ -33,27 +26,34 @@ def new_folder_name() -> str:
     return f"{datetime.now():%y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
-def default_values(options: type[BaseModel]) -> dict[str, Any]:
-    values = {}
-    for name, field in options.model_fields.items():
-        default = MISSING if field.is_required() else field.get_default(call_default_factory=True)
-        values[field.alias or name] = (
-            default_values(type(default))
-            if isinstance(default, BaseModel)
-            else to_jsonable_python(default, by_alias=True)
-        )
-    return values
+@contextmanager
+def callers_hydra_kept() -> Iterator[None]:
+    """Hydra's store and version are global, and a notebook may have its own in them."""
+    store, base = ConfigStore.instance(), version.getbase()
+    configs, store.repo = store.repo, _copied(store.repo)
+    try:
+        yield
+    finally:
+        store.repo = configs
+        version.VersionBase.instance().setbase(base)
 
 
-def spec_node(name: str, spec: type[Spec]) -> dict[str, Any]:
-    return default_values(spec) | {"name": name}
+def _copied(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: _copied(item) if isinstance(item, dict) else item for name, item in group.items()}
 
 
-def store_configs(registry: Registry, overlays: list[str]) -> None:
+def store_configs(
+    registry: Registry, folders: Sequence[Path], overlay: str | None, run: Path | None
+) -> None:
+    """`overlay` is the project's own primary config; `run` is a run whose config is the default."""
+    version.setbase("1.3")
     store = ConfigStore.instance()
     for kind in KINDS:
-        store.repo.pop(kind, None)  # Another project's plugins, in a notebook.
+        store.repo.pop(kind, None)  # Another project's plugins.
         for name, component in registry.components[kind].items():
+            preset = _peek(folders, f"{kind}/{name}")
+            if "_target_" in preset and name != "custom":
+                continue  # The user's own model/cnn.yaml shares nothing with ours but its name.
             node = spec_node(name, component.spec)
             if implied := component.spec.implies:
                 node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
@@ -64,22 +64,41 @@ def store_configs(registry: Registry, overlays: list[str]) -> None:
     # In a config of its own, since the primary config's overrides would beat a recipe's.
     sweeping = [{"override /hydra/launcher": "local"}, {"override /hydra/sweeper": "grid"}]
     store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
+
+    choices: dict[str, Any] = dict(DEFAULT_CHOICES)
+    values, picked = as_template(run) if run else (default_values(TopLevelOptions), [])
+    for kind in [kind for kind in KINDS if kind in values]:
+        store.store(_STORED, values.pop(kind), group=kind, provider="pipeline")
+        choices[kind] = [_STORED] if kind in LIST_KINDS else _STORED
+    # A primary config that was written for Hydra alone lists its groups without `override`.
+    listed = _peek(folders, overlay).get("defaults") if overlay else None
+    own = {str(key).lstrip("/") for item in listed or () if isinstance(item, dict) for key in item}
     folder = f"runs/{new_folder_name()}"
-    primary = default_values(TopLevelOptions) | {
+    primary = values | {
         "defaults": [
             "_self_",
             "pipeline_sweeping",
-            *({kind: choice} for kind, choice in DEFAULT_CHOICES.items()),
-            *overlays,
-            {"experiment": None},
+            *({kind: choice} for kind, choice in choices.items() if kind not in own),
+            *([overlay] if overlay else []),
+            *([] if "experiment" in own else [{"experiment": None}]),
             {"override hydra/job_logging": "none"},
             {"override hydra/hydra_logging": "none"},
         ],
         "hydra": {
             "run": {"dir": folder},
             "sweep": {"dir": folder},
-            # config.yaml holds the same, without credentials.
-            "output_subdir": None,
+            "output_subdir": None,  # config.yaml holds the same, without secrets.
+            "runtime": {"choices": {"picked": picked}},
         },
     }
     store.store(PRIMARY_CONFIG, primary, provider="pipeline")
+
+
+def _peek(folders: Sequence[Path], name: str) -> dict[str, Any]:
+    """A project's config file, if it has one. Hydra will say what is wrong with a broken one."""
+    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+    try:
+        content = next((yaml.safe_load(f.read_bytes()) for f in files if f.is_file()), None)
+    except yaml.YAMLError:
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -5,21 +5,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from omegaconf import MISSING, DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
+from pipeline.config.defaults import DEFAULT_CHOICES, MISSING
+from pipeline.config.references import texts
+from pipeline.credentials import has_hidden_credentials
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.config import (
     DEFAULT_OBJECTIVE,
     LIST_KINDS,
     TRAINING_LOSS,
     Config,
+    Origin,
     TopLevelOptions,
+    is_within,
 )
 from pipeline.plugin.evaluation import EvalSpec
-from pipeline.plugin.registry import KINDS, Registry, discover
+from pipeline.plugin.registry import KINDS, discover
 from pipeline.plugin.spec import Spec
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -29,55 +32,121 @@ class Incomplete(UserError):
     """Nothing is wrong but that a required value is missing."""
 
 
+class Absent(Spec):
+    """Holds the settings of a component that cannot be had here, and says why when it is used."""
+
+    model_config = ConfigDict(extra="allow")
+
+    why_absent: str
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (self.model_extra or {}):
+            return (self.model_extra or {})[name]
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UserError(self.why_absent)
+
+
 def validate(
-    settings: DictConfig | Mapping[str, Any],
+    values: Mapping[str, Any],
     overrides: Sequence[str] = (),
     project: Path | None = None,
+    *,
+    origin: Origin | None = None,
+    infer_picks: bool = False,
+    required: Sequence[str] | None = None,
+    unreadable: Mapping[str, UserError] = {},
 ) -> Config:
-    """`project` is where relative paths are looked for when they are not in the current folder."""
-    values = resolve(settings)
-    registry = discover()
+    """`project` is where relative paths are looked for when they are not in the current folder.
+
+    With `infer_picks`, whatever is not at its default counts as picked. With `required`, a
+    component that holds none of those keys becomes `Absent` where it would be refused.
+    """
+    if not isinstance(values, dict):  # TEMPORARY
+        from pipeline.config.resolve import resolve
+
+        return resolve(values, overrides)
+    infer_picks = infer_picks or origin is None
+    if origin is None:
+        origin = Origin(tuple(t.lstrip("+~").partition("=")[0] for t in overrides), {})
+    values = {key: value for key, value in values.items() if key != "_origin_"}
+    unreadable = {**_hidden_values(values), **unreadable}
+
+    def component(kind: str, key: str, node: Any) -> Spec:
+        try:
+            if errors := [error for place, error in unreadable.items() if is_within(place, key)]:
+                raise errors[0]
+            return _parse_component(kind, key, _mapping(node, key), project)
+        except UserError as error:
+            if required is None or any(is_within(typed, key) for typed in required):
+                raise
+            return Absent.model_validate({**node, "why_absent": _why(kind, node, error, project)})
+
     top_level = {key: value for key, value in values.items() if key not in KINDS}
     fields = dict(parse(TopLevelOptions, top_level, "", project, siblings=[*KINDS, "experiment"]))
     for kind in KINDS:
-        node = values.get(kind)
         if kind in LIST_KINDS:
-            fields[kind] = {
-                name: _parse_entry(registry, kind, name, entry, project)
-                for name, entry in _mapping(node or {}, kind).items()
-                if entry is not None
-            }
+            nodes = _mapping(values.get(kind) or {}, kind).items()
+            fields[kind] = {n: component(kind, f"{kind}.{n}", e) for n, e in nodes if e is not None}
         else:
-            fields[kind] = parse_spec(kind, _mapping(node, kind), kind, project)
-    if fields["objective"] == DEFAULT_OBJECTIVE and not _has_validation(fields):
-        fields["objective"] = TRAINING_LOSS
+            fields[kind] = component(kind, kind, values.get(kind))
+    picked, references = origin or Origin((), {})
+    if infer_picks:
+        picked = (*picked, *_not_at_default(fields))
     config = Config.model_construct(**fields, overrides=tuple(overrides))
+    if references:  # What has become a number is no secret, and must not change on a resume.
+        is_text = texts(config.as_dict())
+        references = {key: text for key, text in references.items() if key in is_text}
+    config = config.model_copy(update={"origin": Origin(tuple(sorted(set(picked))), references)})
+    if required is not None:
+        return config
+    if unreadable:
+        raise next(iter(unreadable.values()))
+    if config.objective == DEFAULT_OBJECTIVE and not _has_validation(config):
+        config = config.model_copy(update={"objective": TRAINING_LOSS})
     _check_objective(config)
     for _, spec in config.specs():
         spec.check(config)
     return config
 
 
-def resolve(settings: DictConfig | Mapping[str, Any]) -> dict[str, Any]:
-    """Plain values with interpolations resolved, and without Hydra's own node."""
-    if not isinstance(settings, DictConfig):
-        return dict(settings)
-    try:
-        keys = [str(key) for key in settings if key != "hydra"]
-        return {key: _plain(settings[key]) for key in keys}
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+def _hidden_values(values: Mapping[str, Any]) -> dict[str, UserError]:
+    return {
+        key: UserError(
+            f"{key} was stored without its credentials: {text}. Give it again as {key}=VALUE. "
+            "Written with ${oc.env:NAME} for the secret, it needs that only once."
+        )
+        for key, text in texts(values).items()
+        if "***" in text and has_hidden_credentials(text) and not is_within(key, "tracking")
+    }
 
 
-def _plain(node: Any) -> Any:
-    return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+def _not_at_default(fields: Mapping[str, Any]) -> Iterable[str]:
+    for kind, default in DEFAULT_CHOICES.items():
+        is_list = kind in LIST_KINDS
+        for name, spec in fields[kind].items() if is_list else [("", fields[kind])]:
+            key = f"{kind}.{name}" if is_list else kind
+            changed = spec.model_dump(exclude_defaults=True, exclude={"name", "why_absent"})
+            if not isinstance(spec, Absent):
+                yield from (f"{key}.{option}" for option in changed)
+            if not is_list and spec.name != default:
+                yield kind
+
+
+def _why(kind: str, node: Mapping[str, Any], error: UserError, project: Path | None) -> str:
+    if node.get("name") in discover().components[kind]:
+        return f"The run's settings no longer fit {kind}={node['name']}. {error}"
+    return (
+        f"This needs the plugin {kind}={node.get('name')}, which is not here. Install it, or work "
+        f"in a folder that has it in plugins/; the run began in {project}."
+    )
 
 
 def parse_spec(kind: str, node: Mapping[str, Any], key: str, project: Path | None = None) -> Spec:
     if "name" not in node:
         raise UserError(
             f"{key}: this preset does not say which {kind} it sets up. "
-            "Begin its file with `defaults: [NAME]`."
+            "Begin its file with `defaults: [NAME]`, or name a class with `_target_`."
         )
     return parse(discover().find(kind, str(node["name"])).spec, node, key, project)
 
@@ -111,19 +180,18 @@ def _mapping(node: Any, key: str) -> Mapping[str, Any]:
     return node
 
 
-def _parse_entry(registry: Registry, kind: str, name: str, node: Any, project: Path | None) -> Spec:
-    key = f"{kind}.{name}"
-    node = _mapping(node, key)
-    if "name" in node:
+def _parse_component(kind: str, key: str, node: Mapping[str, Any], project: Path | None) -> Spec:
+    name = key.partition(".")[2]
+    if node.get("name") or not name:
         return parse_spec(kind, node, key, project)
-    if kind == EvalSpec.kind and name not in registry.components[kind]:
+    if kind == EvalSpec.kind and name not in discover().components[kind]:
         return parse(EvalSpec, node, key, project)
-    return parse_spec(kind, {"name": name, **node}, key, project)
+    return parse_spec(kind, {**node, "name": name}, key, project)
 
 
-def _has_validation(fields: Mapping[str, Any]) -> bool:
-    spec = fields["eval"].get(DEFAULT_OBJECTIVE.partition("/")[0])
-    return spec is not None and (spec.path is not None or fields["data"].validation != 0)
+def _has_validation(config: Config) -> bool:
+    spec = config.eval.get(DEFAULT_OBJECTIVE.partition("/")[0])
+    return spec is not None and (spec.path is not None or config.data.validation != 0)
 
 
 def _check_objective(config: Config) -> None:
@@ -162,7 +230,10 @@ def _explain(
     if details["type"] == "extra_forbidden":
         names = [field.alias or name for name, field in holder.model_fields.items()]
         names = [name for name in names if name != "name"] + (siblings if len(path) == 1 else [])
-        return place, f"unknown key. {suggest(path[-1], names, place.removesuffix(path[-1]))}"
+        hint = suggest(path[-1], names, place.removesuffix(path[-1]))
+        if len(path) == 1 and siblings:
+            hint += f" A key of your own is accepted once something interpolates it: ${{{place}}}."
+        return place, f"unknown key. {hint}"
     if details["type"] == "missing":
         return place, f"a value is required. Add {place}=VALUE."
     message = details["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")

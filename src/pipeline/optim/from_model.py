@@ -10,7 +10,10 @@ from pipeline.errors import UserError
 from pipeline.plugin.optimizer import OptimizerSpec, ParameterGroup
 
 if TYPE_CHECKING:
+    from torch import nn
     from torch.optim import Optimizer
+
+    from pipeline.plugin.config import Config
 
 
 class FromModel(OptimizerSpec):
@@ -42,3 +45,12 @@ class FromModel(OptimizerSpec):
 
     def search_space(self) -> dict[str, str]:
         return {}
+
+
+def choose_optimizer(config: Config, model: nn.Module) -> Config:
+    """The config with `from_model`, if the user picked no optimizer and the model has its own."""
+    definers = [base for base in type(model).__mro__ if "configure_optimizers" in vars(base)]
+    is_lightning = any(base.__name__ == "LightningModule" for base in definers)
+    if config.picked("optimizer") or not is_lightning or len(definers) == 1:
+        return config
+    return config.model_copy(update={"optimizer": FromModel(name="from_model")})

@@ -1,10 +1,13 @@
 """The validated config of one run."""
 
+import os
+import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, SerializeAsAny
 
+from pipeline.credentials import hide_credentials
 from pipeline.plugin.data import DataSpec
 from pipeline.plugin.evaluation import EvalSpec
 from pipeline.plugin.exporter import ExporterSpec
@@ -18,6 +21,7 @@ from pipeline.plugin.trainer import TrainerSpec
 LIST_KINDS = ("monitor", "eval", "exporter")
 TRAINING_LOSS = "train/loss"
 DEFAULT_OBJECTIVE = "validation/loss"
+_SHORTEST_SECRET = 4
 FOLDER_NAME = r"^\w[\w.-]*$"
 
 
@@ -62,6 +66,13 @@ class TopLevelOptions(Options):
     tracking: TrackingOptions = Field(default_factory=lambda: TrackingOptions())
 
 
+class Origin(NamedTuple):
+    picked: tuple[str, ...]
+    """The keys that the user set: by typing, or in a preset or a recipe."""
+    references: dict[str, str]
+    """By key, what is stored in place of a value from the environment or the run's folder."""
+
+
 class Config(TopLevelOptions):
     data: SerializeAsAny[DataSpec]
     model: SerializeAsAny[ModelSpec]
@@ -73,6 +84,7 @@ class Config(TopLevelOptions):
     exporter: dict[str, SerializeAsAny[ExporterSpec]]
     overrides: tuple[str, ...] = Field((), exclude=True)
     """What the user typed. Stored in result.json, not in config.yaml."""
+    origin: Origin = Field(Origin((), {}), exclude=True)
 
     def specs(self) -> Iterator[tuple[str, Spec]]:
         """Each component under its config key, such as `model` or `monitor.progress`."""
@@ -82,14 +94,17 @@ class Config(TopLevelOptions):
             elif kind in LIST_KINDS:
                 yield from ((f"{kind}.{name}", spec) for name, spec in value.items())
 
-    def picked(self, kind: str) -> bool:
-        """Whether the user chose or changed this component, rather than leave the default."""
-        from pipeline.config.store import DEFAULT_CHOICES
+    def picked(self, key: str) -> bool:
+        """Whether the user chose or set this key or one below it, rather than leave the default."""
+        return any(is_within(picked, key) for picked in self.origin.picked)
 
-        spec: Spec = getattr(self, kind)
-        typed = {text.lstrip("+~").partition("=")[0].partition(".")[0] for text in self.overrides}
-        changed = spec.model_dump(exclude_defaults=True, exclude={"name"})
-        return kind in typed or spec.name != DEFAULT_CHOICES[kind] or bool(changed)
+    def hide(self, text: str) -> str:
+        """The text without credentials, and with references for what came from the environment."""
+        names = set(re.findall(r"oc\.env:(\w+)", " ".join(self.origin.references.values())))
+        for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
+            if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"${{oc.env:{name}}}", text)
+        return hide_credentials(text)
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", warnings=False)
@@ -104,3 +119,8 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def is_within(key: str, group: str) -> bool:
+    """Whether a dotted key is `group` or lies below it."""
+    return f"{key}.".startswith(f"{group}.")

@@ -10,7 +10,13 @@ from typing import Any
 from pydantic import Field
 
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.registry import project_on_path
 from pipeline.plugin.spec import Options
+
+KEYWORDS = "_kwargs_"
+"""Holds the arguments whose names are also keys of the spec."""
+CLASS_DEFAULTS = "_class_defaults_"
+"""Lists the keys that the class is not given, so that its own defaults hold."""
 
 
 class Custom(Options):
@@ -26,9 +32,17 @@ class Custom(Options):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        arguments = dict(self.model_extra or {})
+        arguments.pop(CLASS_DEFAULTS, None)
+        keywords: dict[str, Any] = arguments.pop(KEYWORDS, {})
+        return arguments | keywords
+
+    def keeps_class_default(self, key: str) -> bool:
+        """True for a key that a preset with a `_target_` leaves out, as it does under Hydra."""
+        return key in (self.model_extra or {}).get(CLASS_DEFAULTS, ())
 
 
+@project_on_path()
 def locate(import_path: str, key: str) -> Callable[..., Any]:
     """Imports a dotted name. A fault inside the user's module keeps its traceback."""
     module, _, attribute = import_path.rpartition(".")
@@ -52,6 +66,11 @@ def locate(import_path: str, key: str) -> Callable[..., Any]:
                 raise
         raise UserError(f"{key}: cannot find '{module}'.") from error
     found: Callable[..., Any] | None = getattr(parent, attribute, None)
+    if not callable(found) and module == "__main__":
+        raise UserError(
+            f"{key}: '{attribute}' is not defined in this process. Run the notebook cell that "
+            "defines it, or move it to a file in the project and name that in config.yaml."
+        )
     if not callable(found):
         names = [name for name in dir(parent) if not name.startswith("_")]
         hint = suggest(attribute, names, f"{module}.")
@@ -59,26 +78,43 @@ def locate(import_path: str, key: str) -> Callable[..., Any]:
     return found
 
 
+@project_on_path()
 def call(target: Callable[..., Any], key: str, arguments: Mapping[str, Any], *args: Any) -> Any:
     """Calls the target, after building nested `_target_`s and checking the argument names."""
-    built = {name: instantiate(value, f"{key}.{name}") for name, value in arguments.items()}
+    built = dict(arguments)
+    convert, is_partial = built.pop("_convert_", "all"), built.pop("_partial_", False)
+    if built.pop("_recursive_", True):
+        built = {name: instantiate(v, f"{key}.{name}", convert) for name, v in built.items()}
     args = (*args, *built.pop("_args_", ()))
-    if built.pop("_partial_", False):
+    if convert == "none":
+        built = {name: _as_config(value) for name, value in built.items()}
+    if is_partial:
         return functools.partial(target, *args, **built)
     _check_arguments(target, key, built, args)
     return target(*args, **built)
 
 
-def instantiate(node: Any, key: str) -> Any:
-    """Builds each mapping that has a `_target_`, and leaves other values as they are."""
+def instantiate(node: Any, key: str, convert: str = "all") -> Any:
+    """Builds each mapping that has a `_target_`, and leaves other values as they are.
+
+    Hydra's own would wrap a fault in the user's code, and could not name a misspelt argument's key.
+    """
     if isinstance(node, list):
-        return [instantiate(item, f"{key}.{index}") for index, item in enumerate(node)]
+        return [instantiate(item, f"{key}.{index}", convert) for index, item in enumerate(node)]
     if not isinstance(node, dict):
         return node
     if "_target_" not in node:
-        return {name: instantiate(value, f"{key}.{name}") for name, value in node.items()}
-    target = locate(str(node["_target_"]), f"{key}._target_")
-    return call(target, key, {name: value for name, value in node.items() if name != "_target_"})
+        return {name: instantiate(value, f"{key}.{name}", convert) for name, value in node.items()}
+    arguments = {"_convert_": convert, **node}
+    return call(locate(str(arguments.pop("_target_")), f"{key}._target_"), key, arguments)
+
+
+def _as_config(value: Any) -> Any:
+    """Code that was written for Hydra reads its mappings by attribute."""
+    from omegaconf import OmegaConf
+
+    is_container = type(value) in (dict, list)
+    return OmegaConf.create(value, flags={"allow_objects": True}) if is_container else value
 
 
 def _check_arguments(

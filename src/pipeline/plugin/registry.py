@@ -1,4 +1,4 @@
-"""Finds the plugins: built-ins, entry points and the project's plugins/ folder."""
+"""Finds the plugins: built-ins, entry points, the project's plugins/ folder and a notebook's."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import pluggy
 
 from pipeline.console import warn
 from pipeline.errors import UserError, suggest
+from pipeline.machine import is_command
 from pipeline.plugin import hooks
 
 KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
@@ -23,6 +25,7 @@ KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval"
 SCHEMA_KINDS = ("task", "form")
 """Named by a schema, not by the config."""
 BUILT_IN = "built-in"
+NOTEBOOK = "__main__"
 # Like the plugins/ folder, but only these files, since the rest of the package imports torch.
 BUILT_IN_FILES = ("*/**/*specs.py", "export/*_spec.py", "data/**/*form.py", "tasks/[!_]*.py")
 # Published beside the product, but installed separately.
@@ -100,17 +103,48 @@ class Registry:
             self.components[spec.kind][name] = Component(spec, origin)
 
 
+@contextmanager
+def project_on_path() -> Iterator[None]:
+    """Lets the block import the project's own modules."""
+    project = str(Path.cwd())
+    is_added = project not in sys.path
+    if is_added:
+        sys.path.insert(0, project)
+    try:
+        yield
+    finally:
+        if is_added and project in sys.path and not is_command():
+            sys.path.remove(project)
+
+
+@project_on_path()
 def discover() -> Registry:
     """The plugins of the current folder. They load again only after a file has changed."""
     project = Path.cwd()
-    if str(project) not in sys.path:
-        sys.path.insert(0, str(project))
     files = tuple((file, file.read_bytes()) for file in _python_files(project / "plugins"))
-    return _discover(project, files)
+    own_file = getattr(sys.modules["__main__"], "__file__", None)
+    is_plugin_file = own_file and Path(own_file).absolute() in dict(files)
+    main_hooks = {} if is_plugin_file else notebook_hooks()
+    # A cell may define a spec anew and leave the hook as it is.
+    specs = main_hooks.get("pipeline_components", dict)()
+    versions = tuple(specs.items()) if isinstance(specs, dict) else ()
+    return _discover(project, files, tuple(main_hooks.items()), versions)
+
+
+def notebook_hooks() -> dict[str, Any]:
+    """The hooks that the running notebook or script defines itself."""
+    found = vars(sys.modules["__main__"]).items()
+    mark = f"{hooks.PROJECT_NAME}_impl"
+    return {name: f for name, f in found if inspect.isfunction(f) and hasattr(f, mark)}
 
 
 @functools.lru_cache(maxsize=1)
-def _discover(project: Path, files: tuple[tuple[Path, bytes], ...]) -> Registry:
+def _discover(
+    project: Path,
+    files: tuple[tuple[Path, bytes], ...],
+    main_hooks: tuple[tuple[str, Any], ...],
+    _versions: object,
+) -> Registry:
     registry = Registry(project)
     package = Path(__file__).parents[1]
     for file in sorted(file for pattern in BUILT_IN_FILES for file in package.glob(pattern)):
@@ -126,6 +160,8 @@ def _discover(project: Path, files: tuple[tuple[Path, bytes], ...]) -> Registry:
             module = ".".join([FOLDER_PACKAGE, *parts]).removesuffix(".__init__")
             origin = file.relative_to(project).as_posix()
             registry.add(origin, functools.partial(importlib.import_module, module))
+    if main_hooks:
+        registry.add(NOTEBOOK, lambda: type("Hooks", (), dict(main_hooks)))
     return registry
 
 

@@ -1,0 +1,60 @@
+"""Hydra's loader, which also notes what the user's files picked and completes their presets."""
+
+import re
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.compat.hydra import Loader, MergedFile
+from pipeline.config.defaults import DEFAULT_CHOICES, spec_node
+from pipeline.plugin.config import LIST_KINDS, flatten
+from pipeline.plugin.custom import CLASS_DEFAULTS, Custom
+from pipeline.plugin.registry import KINDS, discover
+
+PICKED = "hydra.runtime.choices.picked"
+"""In Hydra's node, which every launcher takes along to its jobs."""
+CLASS_KEYS = "_class_keys_"
+"""The keys of a preset that are its class's arguments, although we have keys of their names."""
+_PASSED_ON = ("batch_size", "lr", "weight_decay")
+_NEVER_ARGUMENTS = ("_target_", "init_from", "new_head", "split_seed", "groups", *_PASSED_ON)
+_LIGHTNING_TRAINER = re.compile(r"(pytorch_)?lightning\.[\w.]*Trainer")
+
+
+class ProjectLoader(Loader):
+    def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
+        picked = list(OmegaConf.select(composed, PICKED, default=()))
+        for file in files:
+            if file.provider != "pipeline" and isinstance(file.content, dict):
+                values = {key: value for key, value in file.content.items() if key != "defaults"}
+                picked += flatten({file.package: values} if file.package else values)
+                picked += [group.removeprefix("/") for group in file.groups]
+        OmegaConf.update(composed, PICKED, picked, merge=False)
+        for kind in KINDS:
+            node = composed.get(kind)
+            if kind not in LIST_KINDS and isinstance(node, DictConfig) and "_target_" in node:
+                _complete_preset(kind, node, [file.path for file in files])
+
+
+def _complete_preset(kind: str, node: DictConfig, merged: list[str]) -> None:
+    """A preset that has a `_target_` and builds on no component means `custom`."""
+    values: Any = OmegaConf.to_container(node)
+    components = discover().components[kind]
+    named = components.get(name := str(values.get("name")))
+    if named and (issubclass(named.spec, Custom) or f"{kind}/{name}" in merged):
+        return
+    if _LIGHTNING_TRAINER.fullmatch(str(values["_target_"])):
+        del node["_target_"]
+        name = str(DEFAULT_CHOICES[kind])
+    elif (name := "custom") not in components:
+        return
+    defaults = spec_node(name, components[name].spec)
+    node.update({key: value for key, value in defaults.items() if key not in values})
+    if name != "custom":
+        return
+    node.pop("_partial_", None)  # It stands for the arguments that we add.
+    if shared := [key for key in values if key in defaults and key not in _NEVER_ARGUMENTS]:
+        node[CLASS_KEYS] = shared
+    if kind == "data" and "batch_size" not in values:
+        node[CLASS_DEFAULTS] = ["batch_size"]
+    if kind in ("data", "model"):  # As Hydra's `instantiate` has it.
+        node.setdefault("_convert_", "none")

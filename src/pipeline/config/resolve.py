@@ -1,0 +1,165 @@
+"""The one way from what Hydra composed to a run's config, under every command and launcher."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, cast
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import filter_overrides
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.compat.hydra import as_current
+from pipeline.config.defaults import spec_node
+from pipeline.config.loader import CLASS_KEYS
+from pipeline.config.overrides import override_key
+from pipeline.config.references import RUN_FOLDER, map_text, texts
+from pipeline.config.validate import validate
+from pipeline.errors import UserError
+from pipeline.plugin.config import Config, Origin, TopLevelOptions, is_within
+from pipeline.plugin.custom import CLASS_DEFAULTS, KEYWORDS
+from pipeline.plugin.registry import KINDS, discover
+
+_OUR_KEYS = (*TopLevelOptions.model_fields, *KINDS)
+_MARK = "\ue000"
+_SOURCE = re.compile(rf"(?<=\$\{{)\s*(oc\.env:\s*(\w+)|{RUN_FOLDER})")
+
+
+def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Config:
+    """Within a job, `composed` may lack its `hydra` node."""
+    with as_current(composed) if "hydra" in composed else nullcontext():
+        hydra: Any = HydraConfig.get()
+        if overrides is None:
+            overrides = filter_overrides(
+                cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+            )
+        picked = [*hydra.runtime.choices.picked, *map(override_key, overrides)]
+        try:
+            config = _validated(composed, hydra, overrides, picked)
+            if _apply_suggestions(composed, config):
+                suggested = _validated(composed, hydra, overrides, picked)
+                origin = Origin(config.origin.picked, suggested.origin.references)
+                config = suggested.model_copy(update={"origin": origin})
+        except OmegaConfBaseException as error:
+            raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    return config
+
+
+def _validated(
+    composed: DictConfig, hydra: DictConfig, overrides: Sequence[str], picked: list[str]
+) -> Config:
+    written = {
+        str(key): OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
+        for key, node in composed.items_ex(resolve=False)
+        if key != "hydra"
+    }
+    keys = [key for key in written if key in _OUR_KEYS or not _is_used(key, written, hydra)]
+    values = {key: _plain(composed, key) if key in _OUR_KEYS else written[key] for key in keys}
+    references = _references(composed, written, values)
+    for kind in KINDS:
+        if isinstance(node := values.get(kind), dict):
+            _separate_arguments(kind, node, references, picked)
+    picked = [key for key in picked if key.partition(".")[0] in _OUR_KEYS]
+    return validate(values, overrides, origin=Origin(tuple(picked), references), infer_picks=True)
+
+
+def _plain(composed: DictConfig, key: str) -> Any:
+    node = composed[key]
+    return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+
+
+def _is_used(key: str, written: dict[str, Any], hydra: DictConfig) -> bool:
+    """Whether something interpolates this top-level key of the user's own."""
+    others = texts([node for name, node in written.items() if name != key])
+    others |= {
+        place: text
+        for place, text in texts(OmegaConf.to_container(hydra)).items()
+        if not place.startswith(("overrides.", "job.override_dirname"))  # They repeat the rest.
+    }
+    resolver = r"(?!oc\.env:|hydra:)([\w.]+:([^}]*[\s,])?)?"
+    use = re.compile(rf"\$\{{\s*{resolver}\.*{re.escape(key)}(?![\w:])")
+    return any(map(use.search, others.values()))
+
+
+def _references(
+    composed: DictConfig, written: dict[str, Any], values: dict[str, Any]
+) -> dict[str, str]:
+    """Resolves once more, with a marker in place of each variable and of the run's folder."""
+    sources: dict[str, str] = {}
+
+    def redirect(found: re.Match[str]) -> str:
+        if (variable := found[2]) and variable not in os.environ:
+            return found[0]  # Its default is no secret, and is what the run keeps.
+        name = f"_{len(sources)}"
+        sources[name] = f"oc.env:{variable}" if variable else RUN_FOLDER
+        return f"oc.select:_markers_.{name}"
+
+    redirected = map_text(written, lambda _, text: _SOURCE.sub(redirect, text))
+    if not sources:
+        return {}
+    markers = {name: f"{_MARK}{name}{_MARK}" for name in sources}
+    hydra = {"hydra": composed.hydra} if "hydra" in composed else {}
+    marked = OmegaConf.create(redirected | hydra | {"_markers_": markers})
+    OmegaConf.copy_cache(composed, marked)
+    references = {}
+    for key, value in texts(values).items():
+        text = _text_at(marked, key)
+        if text == value:
+            continue
+        stand_ins = markers
+        if text is None or _MARK not in text:  # A resolver took the marker apart.
+            text = value
+            stand_ins = {
+                name: os.environ.get(s.partition(":")[2], "") for name, s in sources.items()
+            }
+        for name, stand_in in stand_ins.items():
+            text = text.replace(stand_in, f"${{{sources[name]}}}") if stand_in else text
+        if text != value:
+            references[key] = text
+    return references
+
+
+def _text_at(node: Any, key: str) -> str | None:
+    """Names may have dots of their own, as MLflow's tags do."""
+    with suppress(OmegaConfBaseException, LookupError, TypeError, ValueError):
+        while key:
+            names = node if isinstance(node, DictConfig) else range(len(node))
+            name = max((n for n in names if is_within(key, str(n))), key=lambda n: len(str(n)))
+            node, key = node[name], key[len(str(name)) + 1 :]
+        return str(node)
+    return None
+
+
+def _separate_arguments(
+    kind: str, node: dict[str, Any], references: dict[str, str], picked: list[str]
+) -> None:
+    """Moves a preset's arguments out of the way of our own keys of the same names."""
+    for name in node.pop(CLASS_KEYS, ()):
+        if name in node:
+            node.setdefault(KEYWORDS, {})[name] = node.pop(name)
+        for key in [key for key in references if is_within(key, f"{kind}.{name}")]:
+            references[key.replace(kind, f"{kind}.{KEYWORDS}", 1)] = references.pop(key)
+        node.setdefault("name", "custom")
+    if left := [name for name in node.pop(CLASS_DEFAULTS, ()) if f"{kind}.{name}" not in picked]:
+        node[CLASS_DEFAULTS] = left
+
+
+def _apply_suggestions(composed: DictConfig, config: Config) -> bool:
+    suggested = {key: v for _, spec in config.specs() for key, v in spec.suggest(config).items()}
+    for key in sorted(suggested, key=lambda key: key not in KINDS):
+        kind, _, option = key.partition(".")
+        if key in config.origin.picked or (option and config.picked(key)):
+            continue
+        if key in KINDS:
+            node = spec_node(suggested[key], discover().find(kind, suggested[key]).spec)
+            kept = [name for name in composed[kind] if config.picked(f"{kind}.{name}")]
+            with open_dict(composed):
+                composed[kind] = node | {name: composed[kind][name] for name in kept}
+        elif not option or (
+            option.partition(".")[0] in composed[kind]
+            and suggested.get(kind) in (None, composed[kind].get("name"))
+        ):
+            OmegaConf.update(composed, key, suggested[key])
+    return bool(suggested)

@@ -1,0 +1,174 @@
+"""A config as config.yaml holds it: every choice, and no secret."""
+
+import functools
+import json
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import yaml
+
+from pipeline.config.defaults import DEFAULT_CHOICES, default_values
+from pipeline.config.references import REFERENCE, checksum, fill, map_text
+from pipeline.console import warn
+from pipeline.credentials import hide_credentials, without_credentials
+from pipeline.errors import UserError
+from pipeline.plugin.config import LIST_KINDS, Config, Origin, TopLevelOptions, flatten, is_within
+from pipeline.plugin.registry import KINDS, discover
+
+ORIGIN = "_origin_"
+"""The keys that the user picked, and those that hold references. Format 1 lacks it."""
+_STORE = "tracking.uri"
+Stored = dict[str, Any]
+
+
+class Start(Protocol):
+    """What result.json says of how a run began."""
+
+    overrides: list[str]
+    project: str
+
+
+def to_stored(config: Config) -> Stored:
+    references = {}
+
+    def safe(key: str, text: str) -> str:
+        if key in config.origin.references:
+            text = config.origin.references[key]
+            references[key] = checksum(text)
+        return without_credentials(text) if key == _STORE else hide_credentials(text)
+
+    settings: Stored = map_text(config.as_dict(), safe)
+    return settings | {ORIGIN: {"picked": list(config.origin.picked), "references": references}}
+
+
+def settings_of(stored: Stored) -> Stored:
+    return {key: value for key, value in stored.items() if key != ORIGIN}
+
+
+def from_stored(
+    stored: Stored,
+    folder: Path,
+    result: Start,
+    overrides: Sequence[str] = (),
+    *,
+    lenient: bool = False,
+    changeable: Collection[str] | None = None,
+) -> Config:
+    """With `lenient`, only what `overrides` touch has to be valid: the rest may be `Absent`.
+
+    `changeable` lists the top-level keys that `overrides` may set.
+    """
+    from pipeline.config.overrides import apply_overrides, override_key
+    from pipeline.config.validate import validate
+
+    touched = [override_key(text) for text in overrides]
+    origin = stored.get(ORIGIN) or {"picked": map(override_key, result.overrides), "references": {}}
+    references, unset = {}, {}
+
+    def filled(key: str, text: str) -> str:
+        is_typed = any(is_within(key, typed) for typed in touched)
+        if not ((is_typed or key in origin["references"]) and REFERENCE.search(text)):
+            return text
+        references[key] = text
+        try:
+            return fill(key, text, folder)
+        except UserError as error:
+            unset[key] = error
+            return text
+
+    settings = map_text(apply_overrides(settings_of(stored), overrides), filled)
+    config = validate(
+        settings,
+        [*result.overrides, *overrides],
+        Path(result.project),
+        origin=Origin((*origin["picked"], *touched), references),
+        infer_picks=ORIGIN not in stored,
+        required=touched if lenient else None,
+        unreadable=unset,
+    )
+    for key in touched:
+        if changeable is not None and key.partition(".")[0] not in changeable:
+            keys = ", ".join(changeable)
+            raise UserError(f"{key}: the run is already trained. Only these can change: {keys}.")
+    return config
+
+
+def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
+    """How the config differs from a stored one, each as {"key", "old", "new"}."""
+    current = to_stored(config)
+    old, new, used = (flatten(settings_of(each)) for each in (stored, current, config.as_dict()))
+    defaults = flatten(default_values(TopLevelOptions))
+    for key, spec in config.specs():
+        if old.get(f"{key}.name", spec.name) == spec.name and any(is_within(k, key) for k in old):
+            defaults |= flatten(default_values(type(spec)), f"{key}.")
+    ignored = [_STORE]
+    if not config.picked("optimizer") and _has_default_optimizer(stored):
+        ignored.append("optimizer")  # The model decides it.
+    for key, before in stored.get(ORIGIN, {}).get("references", {}).items():
+        if current[ORIGIN]["references"].get(key, before) != before and old.get(key) == new.get(
+            key
+        ):
+            _warn_once(f"{key} is read from the environment, where its value has changed.")
+
+    def is_same(key: str) -> bool:
+        before, now = old.get(key, defaults.get(key)), new.get(key)
+        if before in (now, used.get(key)) or {} in (before, now):
+            return True
+        # Format 1 dropped whatever stood before an @.
+        dropped = re.sub(r"(?<=://)[^/\s'\"]+@", "", without_credentials(str(used.get(key))))
+        return ORIGIN not in stored and str(before) == dropped
+
+    return [
+        {"key": key, "old": old.get(key), "new": new.get(key)}
+        for key in old | new
+        if not (is_same(key) or any(is_within(key, other) for other in ignored))
+    ]
+
+
+_warn_once = functools.cache(warn)
+
+
+def _has_default_optimizer(stored: Stored) -> bool:
+    if ORIGIN in stored:
+        return not any(is_within(key, "optimizer") for key in stored[ORIGIN]["picked"])
+    name = str(DEFAULT_CHOICES["optimizer"])
+    defaults = default_values(discover().find("optimizer", name).spec) | {"name": name}
+    return bool(stored["optimizer"].items() <= defaults.items())
+
+
+def as_template(run: Path) -> tuple[Stored, list[str]]:
+    """A run's settings as defaults for Hydra to compose a new run from, and its picks."""
+    try:
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+        result = json.loads((run / "result.json").read_bytes())
+        start = SimpleNamespace(overrides=result["overrides"], project=result["project"])
+    except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the run {run}: {error}") from error
+    config = from_stored(stored, run, start, lenient=True)
+    references = stored.get(ORIGIN, {}).get("references", {})
+    values = map_text(
+        settings_of(stored), lambda key, text: text if key in references else _literal(text)
+    )
+    defaults = default_values(TopLevelOptions)
+    values = values | {
+        key: default | values.get(key, {})
+        if isinstance(default, dict)
+        else values.get(key, default)
+        for key, default in defaults.items()
+    }
+    values["tracking"]["run_name"] = None
+    components = discover().components
+    for kind in KINDS:
+        for node in values[kind].values() if kind in LIST_KINDS else [values[kind]]:
+            if found := components[kind].get(node.get("name")):
+                node.update(default_values(found.spec) | node)
+    if not config.picked("optimizer"):
+        del values["optimizer"]  # The model decides it again.
+    return values, [key for key in config.origin.picked if key != "tracking.run_name"]
+
+
+def _literal(text: str) -> str:
+    return text.replace("${", r"\${")
