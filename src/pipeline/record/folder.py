@@ -18,7 +18,7 @@ from pipeline.console import short_path
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.schema import Schema
 from pipeline.processes import Killed
-from pipeline.record.files import PARTIAL_SUFFIX, without_credentials, write_text
+from pipeline.record.files import PARTIAL_SUFFIX, replacing, without_credentials, write_text
 from pipeline.record.formats import read_record
 from pipeline.record.result import Result
 from pipeline.record.status import State
@@ -44,6 +44,7 @@ class RunFolder:
         self.traceback_file = self.path / "traceback.txt"
         self.checkpoints = self.path / "checkpoints"
         self.exports = self.path / "export"
+        self.files = self.path / "files"
         self.plots = self.path / "plots"
 
     def __str__(self) -> str:
@@ -72,7 +73,7 @@ class RunFolder:
         if (self.path / ".owner.lock").exists():
             return  # What is there is left of a start that was killed.
         ours = [self.config_file, self.schema_file, self.journal_file, self.weights_file()]
-        ours += [self.checkpoints, self.exports, self.plots, self.path / SWEEP_FILE]
+        ours += [self.checkpoints, self.exports, self.files, self.plots, self.path / SWEEP_FILE]
         if taken := [path for path in ours if path.exists()] or [self.path] * self.path.is_file():
             raise UserError(f"{short_path(taken[0])} is in the way. Choose another hydra.run.dir.")
 
@@ -213,12 +214,18 @@ class RunFolder:
         return validate(settings, [*result.overrides, *overrides], Path(result.project))
 
     def write_schema(self, schema: Schema) -> None:
+        for name, content in schema.files.items():
+            self.files.mkdir(exist_ok=True)
+            with replacing(self.files / name) as partial:
+                partial.write_bytes(content)
         write_text(self.schema_file, schema.model_dump_json())
 
     def read_schema(self) -> Schema:
         if not self.schema_file.is_file():
             raise UserError(f"{self} has no schema.json: it ended before training began.")
-        return Schema.model_validate_json(self.schema_file.read_bytes())
+        files = {file.name: file.read_bytes() for file in self.files.glob("[!.]*")}
+        schema = Schema.model_validate_json(self.schema_file.read_bytes())
+        return schema.model_copy(update={"files": files})
 
 
 def _as_text(result: Result) -> str:

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pipeline.machine import launched_ranks
+from pipeline.models.data import data_key as data_key
+from pipeline.models.data import load_data as load_data
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import MonitorSpec
@@ -14,8 +16,6 @@ from pipeline.run.active import ActiveRun
 from pipeline.run.job import Job as Job
 from pipeline.run.job import open_any, open_new, open_stored
 from pipeline.run.parts import Parts, is_follower, threads
-from pipeline.run.parts import data_key as data_key
-from pipeline.run.parts import load_data as load_data
 from pipeline.run.ranks import fit_on_ranks
 from pipeline.run.together import train_together as train_together
 from pipeline.training.signals import Signals

@@ -8,16 +8,18 @@ from pathlib import Path
 from pipeline import tracking
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.export.write import try_exports
+from pipeline.models.data import load_data
 from pipeline.models.warm_start import pin_source
 from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import FORMAT
 from pipeline.run.active import new_folder
 from pipeline.run.changes import allowed_changes, goes_further
-from pipeline.run.parts import Parts, build, is_follower, load_data
+from pipeline.run.parts import Parts, build, is_follower
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,8 @@ def open_new(job: Job, stack: ExitStack) -> Parts:
     """Mistakes in the config or the data are found before the run exists."""
     config = pin_source(job.config)
     parts = build(config, job.data or load_data(config))
+    if job.export:
+        try_exports(parts.config, parts.data, parts.model)
     if not is_follower(config):
         stack.enter_context(new_folder(RunFolder(job.path), parts))
     return parts
@@ -66,7 +70,7 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     schema, data = folder.read_schema(), job.data
     # A later release may preprocess the same rows in another way.
     if data is None or data.schema.model_dump_json() != schema.model_dump_json():
-        data = load_data(config, DataContext(schema))
+        data = load_data(config, schema)
     if data.fingerprint != before.data_fingerprint:
         raise UserError(
             f"The data has changed since {folder} began ({data.source}). Put it back, name "

@@ -1,6 +1,5 @@
 """Builds what a run trains with."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +13,13 @@ from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.own_steps import evaluators_for
 from pipeline.machine import allowed_cores, launched_ranks
-from pipeline.models.build import build_model, check_model, data_context
+from pipeline.models.build import build_model, check_model, restore_model
+from pipeline.models.data import load_data as load_data
+from pipeline.models.data import with_frozen_features
 from pipeline.models.loss import build_loss
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.data import Data
 from pipeline.record.checkpoints import Checkpoint
 from pipeline.training.selection import direction_of
 
@@ -56,36 +57,22 @@ class Parts:
 def is_small(parts: Parts) -> bool:
     """More threads do not speed such a network up, and on a busy machine slow it tenfold."""
     layers = [layer for layer in parts.model.modules() if list(layer.parameters(recurse=False))]
-    if parts.data.schema.task == "next_token" or not all(isinstance(m, _DENSE) for m in layers):
+    if parts.data.schema.input_dtype == "int64" or not all(isinstance(m, _DENSE) for m in layers):
         return False
     weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, nn.Linear))
     is_flat = len(parts.data.schema.input_shape) == 1 or not isinstance(parts.config.model, Custom)
     return is_flat and weights * parts.config.data.batch_size <= SMALL_MULTIPLICATIONS
 
 
-def data_key(config: Config) -> str:
-    """Runs with the same key can share one loaded Data."""
-    # A user's DataModule is given the batch size when it is built.
-    unused = set() if isinstance(config.data, Custom) else {"batch_size", "shuffle"}
-    settings = config.data.model_dump(mode="json", exclude=unused)
-    return json.dumps([settings, config.model.init_from, config.model.new_head], sort_keys=True)
-
-
-def load_data(config: Config, context: DataContext | None = None) -> Data:
-    # Data that a user's code draws at random is then the same for every seed and on a resume.
-    with isolated_randomness(config.data.split_seed):
-        return config.data.load(context or data_context(config))
-
-
 def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> Parts:
     """Builds the model from the seed, and checks that all the parts fit together."""
     config = _fitted_to_data(config, data)
     with (random := RandomState(config.seed)):
-        model = build_model(
-            config, data.schema, warm_start=checkpoint is None, datamodule=data.datamodule
-        )
         if checkpoint:
-            model.load_state_dict(checkpoint["model"])
+            model = restore_model(config, data.schema, checkpoint.pop("model"), data.datamodule)
+        else:
+            model = build_model(config, data.schema, datamodule=data.datamodule)
+        data = with_frozen_features(config, data, model)
         loss = build_loss(config.model, data.schema)
         check_model(model, data, loss)
     with isolated_randomness(config.seed):

@@ -13,14 +13,14 @@ import torch
 import torch.distributed
 
 from pipeline.errors import Interrupted, RunError, UserError
-from pipeline.plugin.data import DataContext
+from pipeline.models.data import load_data
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.processes import Child, Connection, Killed, wait
 from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.status import Diverged
 from pipeline.run.active import ActiveRun
-from pipeline.run.parts import build, load_data
+from pipeline.run.parts import build
 from pipeline.training.signals import Signals
 
 LOOPBACK = "127.0.0.1"
@@ -93,7 +93,7 @@ def _fit_rank(
     try:
         config = folder.read_config().model_copy(update={"overrides": overrides})
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        data = load_data(config, DataContext(folder.read_schema()))
+        data = load_data(config, folder.read_schema())
         parts = build(config, data, read_checkpoint(folder, quiet=True))
         with Signals().handled() as signals:
             ActiveRun(folder, parts, signals, pruner).fit()

@@ -37,9 +37,8 @@ def further_exports(config: Config) -> list[str]:
     return [name for name, spec in config.eval.items() if spec.export and name != own]
 
 
-def copy_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    weights = whole(model.state_dict())
-    return {name: value.detach().to("cpu", copy=True) for name, value in weights.items()}
+def copy_weights(weights: Weights) -> Weights:
+    return {name: value.detach().to("cpu", copy=True) for name, value in whole(weights).items()}
 
 
 def detached_from(model: torch.nn.Module, state: Any) -> Any:
@@ -65,6 +64,7 @@ class Selection:
         self.spec, _, self._metric = config.objective.partition("/")
         self._sign = 1 if direction_of(config.objective, config, evaluators) == "min" else -1
         self._others = [name for name in further_exports(config) if name in evaluators]
+        self._written: dict[str, tuple[int, float] | None] = {}
 
     def consider(self, report: EvalReport, copy: Callable[[], Weights]) -> None:
         if report.spec != self.spec and report.spec not in self._others:
@@ -85,11 +85,15 @@ class Selection:
                 "weights": copy(),
             }
 
-    def missing(self) -> list[str]:
-        """The specs with no best weights yet, for which the latest must stand in."""
-        return [name for name in [self.spec, *self._others] if name not in self.best]
+    def is_missing_one(self) -> bool:
+        """Whether a spec has no best weights yet, so that the latest must stand in."""
+        return any(name not in self.best for name in [self.spec, *self._others])
 
-    def write(self, folder: RunFolder, latest: Mapping[str, torch.Tensor]) -> None:
+    def write(self, folder: RunFolder, others: Weights) -> None:
+        """`others` fills in what the best weights lack: the frozen ones, or all."""
         for name in [self.spec, *self._others]:
-            weights = self.best[name]["weights"] if name in self.best else latest
-            write_weights(folder.weights_file(None if name == self.spec else name), weights)
+            best = self.best.get(name)
+            if not best or self._written.get(name) != (best["step"], best["value"]):
+                weights = {**others, **(best["weights"] if best else {})}
+                write_weights(folder.weights_file(None if name == self.spec else name), weights)
+            self._written[name] = (best["step"], best["value"]) if best else None

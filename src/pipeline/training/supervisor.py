@@ -12,6 +12,7 @@ import torch
 from pipeline.data.randomness import get_random_state, isolated_randomness, set_random_state
 from pipeline.errors import Interrupted
 from pipeline.evaluation.evaluator import Evaluator
+from pipeline.models.build import checkpoint_weights
 from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.plugin.trainer import Supervisor as Supervisor
@@ -234,7 +235,7 @@ class RunSupervisor(Supervisor):
             # The first rank's figures decide, should the ranks' differ in a last digit.
             scores = {key: v for key, v in self.ranks.gather(scores)[0].items() if key != "rows"}
             report = EvalReport(name, self.steps, epoch, scores)
-            self._selection.consider(report, lambda: weights or copy_weights(self._model))
+            self._selection.consider(report, lambda: weights or copy_weights(self._weights()))
             self._notify(report)
         self.log({f"{name}/{metric}": value for metric, value in scores.items()})
         self._announce(report)
@@ -257,6 +258,9 @@ class RunSupervisor(Supervisor):
         flags = self.ranks.highest(self._stopped is not None, due, self.signals.received)
         self._stopping, self._save_due, self._signal = bool(flags[0]), bool(flags[1]), flags[2]
 
+    def _weights(self) -> Weights:
+        return checkpoint_weights(self._config, self._model)
+
     def _snapshot(self) -> Checkpoint:
         with self.random:
             random = get_random_state()
@@ -265,7 +269,7 @@ class RunSupervisor(Supervisor):
             "epoch": self.epoch,
             "position": self.position,
             "seconds": time.monotonic() - self._began,
-            "model": whole(self._model.state_dict()),
+            "model": whole(self._weights()),
             "trainer": whole(self._trainer_state()),
             "random": self.ranks.gather(random),
             "waiting_stop": self._waiting_stop,
@@ -275,14 +279,18 @@ class RunSupervisor(Supervisor):
             "journal": self._journal.sync() if self._journal else 0,
         }
 
+    def _write_kept_weights(self) -> None:
+        needs_latest = self._selection.is_missing_one()
+        covered = {} if needs_latest else self._weights()
+        with self._evaluating() if needs_latest else nullcontext():
+            others = whole({k: v for k, v in self._model.state_dict().items() if k not in covered})
+            if self.ranks.rank == 0:
+                self._selection.write(self._folder, others)
+
     def _save(self, checkpoint: Checkpoint, **outcome: Any) -> None:
         """The checkpoint goes last: whatever it implies is on disk before it is."""
-        latest = {}
-        if self._selection.missing():
-            with self._evaluating():
-                latest = copy_weights(self._model)
+        self._write_kept_weights()
         if self.ranks.rank == 0:
-            self._selection.write(self._folder, latest)
             if outcome and self._config.objective == TRAINING_LOSS and self._last:
                 outcome["objective"] = self._epoch_loss
             last = {"step": self.steps, "epoch": self.epoch - (self.position == 0)}
