@@ -114,6 +114,20 @@ def test_a_raised_limit_goes_on_as_if_never_stopped(cli, options):
     assert pipeline.load("moved").result.changes == [change]
 
 
+def test_a_failed_resume_leaves_a_finished_run_as_it_was(cli, options):
+    short = pipeline.train([*options, "trainer.max_steps=6", "hydra.run.dir=short"]).path
+    names = ["result.json", "config.yaml", "metrics.jsonl", "model.safetensors"]
+    before = [(short / name).read_bytes() for name in names]
+    plan_fault(8, "raise")
+    outcome = cli("resume", "short", "trainer.max_steps=15")
+    assert (outcome.code, "the planned fault" in outcome.err) == (1, True)
+    assert "short stays finished" in outcome.out
+    assert [(short / name).read_bytes() for name in names] == before
+    assert MlflowClient().get_run(pipeline.load(short).run_id).info.status == "FINISHED"
+    assert cli("resume", "short", "trainer.max_steps=15").code == 0
+    assert_same_run(short, reference([*options, "trainer.max_steps=15"]))
+
+
 def test_a_run_that_is_killed_as_it_ends_reaches_mlflow_on_a_resume(cli, spawn, options):
     Path("plugins/late.py").write_text(
         "import os, pipeline\n"

@@ -1,40 +1,76 @@
-"""checkpoints/step-N.ckpt: everything that an exact resume needs."""
+"""checkpoints/step-N.ckpt: everything that an exact resume needs. Loading one runs no code."""
 
-import io
+import datetime
+import functools
+import pickle
 import zipfile
-from pathlib import Path
+from argparse import Namespace
+from collections import defaultdict, deque
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.console import short_path, warn
-from pipeline.errors import UserError
+from pipeline.errors import RunError, UserError
 from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
 from pipeline.record.formats import require_known_format
 from pipeline.record.result import FORMAT
 
 Checkpoint = dict[str, Any]
+ALLOWED = (
+    "State may hold tensors, NumPy arrays, numbers, strings, paths, dates and Python's containers."
+)
 
 
-def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
+@functools.cache
+def _plain_types() -> list[Any]:
+    """What may be loaded beside tensors. Each only builds a value."""
+    types: list[Any] = [frozenset, range, slice, deque, defaultdict, list, dict, int, float, bytes]
+    types += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
+    types += [Decimal, Fraction, type(Path()), PurePosixPath, Namespace, SimpleNamespace]
+    types += [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    types += {type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}
+    # torch.save writes Python 2's names for built-ins, and its loader knows only some.
+    return [*types, (range, "builtins.xrange"), (int, "builtins.long")]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch's loader fills only lists and dicts item by item, so these come whole."""
+        if type(value) is deque:
+            return deque, (list(value), value.maxlen)
+        if type(value) is defaultdict:
+            return defaultdict, (value.default_factory, dict(value))
+        if type(value) is np.ndarray and value.dtype.kind in "OV":
+            return type(value.dtype), ()  # It would fail only on loading; this is seen at once.
+        return NotImplemented
+
+
+def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> list[str]:
+    """Returns the classes in it that cannot be loaded again."""
     folder.checkpoints.mkdir(exist_ok=True)
     path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
-    is_first = not _newest_first(folder)
-    with replacing(path) as partial:
-        # Through a buffer, because torch reports a full disk as an obscure RuntimeError.
-        buffer = io.BytesIO()
-        torch.save({"format": FORMAT, **checkpoint}, buffer)
-        partial.write_bytes(buffer.getbuffer())
-    if is_first and (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path)):
-        warn(
-            f"this run cannot be resumed: its state holds {', '.join(sorted(unsafe))}. "
-            "A state_dict may hold tensors, numbers, strings, and lists or dicts of them."
-        )
+    with replacing(path) as partial, partial.open("wb") as file:
+        module = SimpleNamespace(__name__="pickle", Pickler=_Pickler)
+        try:
+            torch.save({**checkpoint, "format": FORMAT}, file, pickle_module=module)
+        except (RuntimeError, pickle.PicklingError, TypeError, AttributeError) as error:
+            if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own.
+                raise error.__context__ from None
+            raise RunError(
+                f"The state at step {checkpoint['step']:,} cannot be saved: {error}. {ALLOWED}"
+            ) from error
     # A later step than this one is left over from before a fallback.
     files = _newest_first(folder)
     for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
         stale.unlink()
+    return _unloadable(path)
 
 
 def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None:
@@ -44,15 +80,27 @@ def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None
             if not quiet:
                 warn(f"{short_path(path)} is damaged; going back to the state before it.")
             continue
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        if unsafe := _unloadable(path):
             raise UserError(
-                f"{short_path(path)} holds {', '.join(sorted(unsafe))}, which would run code on "
+                f"{short_path(path)} holds {', '.join(unsafe)}, which would run code on "
                 "loading. Delete the checkpoints to train this run from its start."
             )
-        checkpoint: Checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_not_yet_allowed()):
+            checkpoint: Checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         require_known_format(path, checkpoint["format"], FORMAT)
         return checkpoint
     return None
+
+
+def _not_yet_allowed() -> list[Any]:
+    """Leaving `safe_globals` would also withdraw what the caller had allowed."""
+    allowed = torch.serialization.get_safe_globals()
+    return [entry for entry in _plain_types() if entry not in allowed]
+
+
+def _unloadable(path: Path) -> list[str]:
+    with torch.serialization.safe_globals(_not_yet_allowed()):
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
 
 
 def _is_whole(path: Path) -> bool:

@@ -161,6 +161,8 @@ class ActiveRun:
             return
         # The disk may be the very cause, and the first error is the one to show.
         with suppress(OSError):
+            if self.parts.undo and self.parts.undo():
+                return
             with self.folder.editing() as result:
                 result.fail(error)
             if result.status == "failed":
@@ -174,5 +176,7 @@ class ActiveRun:
                 f"Interrupted, and saved at step {result.steps:,}. "
                 f"To go on: pipeline resume {self.folder}"
             )
-        elif result.metrics:
+        elif result.is_complete and self.parts.undo:
+            say(f"The resume saved nothing, so {self.folder} stays {result.status}, as it was.")
+        elif result.metrics and not self.parts.undo:
             show_end(self.folder, self.parts.config)

@@ -1,6 +1,6 @@
 """Takes a job to where it can train: a new folder, or an old one and its checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.record.checkpoints import read_checkpoint
+from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import FORMAT
 from pipeline.run.active import new_folder
@@ -78,6 +79,7 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
         )
     parts = build(config, data, checkpoint)
     if is_owner:
+        parts.undo = _undo(folder) if before.is_complete else None
         folder.write_config(parts.config)
         with folder.editing() as result:
             result.start()
@@ -86,3 +88,26 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
             step = checkpoint["step"] if checkpoint else 0
             result.changes += [change | {"step": step} for change in changes]
     return parts
+
+
+def _undo(folder: RunFolder) -> Callable[[], bool]:
+    """Puts a complete run back as it is now, unless a resume has since saved something."""
+    before = folder.read_result()
+    files = {file: file.read_bytes() for file in (folder.config_file, folder.journal_file)}
+
+    def saved() -> list[object]:
+        written = sorted(folder.path.glob("model*.safetensors"))
+        return [folder.read_result().steps, *(file.stat().st_mtime_ns for file in written)]
+
+    saved_before = saved()
+
+    def undo() -> bool:
+        if saved() != saved_before:
+            return False
+        for file, content in files.items():
+            with replacing(file) as partial:
+                partial.write_bytes(content)
+        folder.update(**before.model_dump(exclude={"run_id"}))
+        return True
+
+    return undo

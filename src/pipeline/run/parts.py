@@ -1,7 +1,7 @@
 """Builds what a run trains with."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -36,6 +36,8 @@ class Parts:
     evaluators: dict[str, Evaluator]
     checkpoint: Checkpoint | None
     random: RandomState = None  # type: ignore[assignment]
+    undo: Callable[[], bool] | None = None
+    """When a complete run goes further: puts it back as it was, if it still can."""
 
     @property
     def direction(self) -> Literal["min", "max"]:

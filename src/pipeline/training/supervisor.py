@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pipeline.console import warn
 from pipeline.data.randomness import get_random_state, isolated_randomness, set_random_state
 from pipeline.errors import Interrupted
 from pipeline.evaluation.evaluator import Evaluator
@@ -16,7 +17,7 @@ from pipeline.models.build import checkpoint_weights
 from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.plugin.trainer import Supervisor as Supervisor
-from pipeline.record.checkpoints import Checkpoint, write_checkpoint
+from pipeline.record.checkpoints import ALLOWED, Checkpoint, write_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.training.losses import Losses
@@ -67,6 +68,7 @@ class RunSupervisor(Supervisor):
         self._waiting_stop: dict[str, str] | None = saved.get("waiting_stop")
         self._closing: Checkpoint | None = None
         self._min_epochs = 0
+        self._unloadable: list[str] = []
         self._stopping = self._save_due = self._finished = False
         self._signal = 0
 
@@ -302,5 +304,9 @@ class RunSupervisor(Supervisor):
                 training_seconds=round(checkpoint["seconds"], 3),
                 **outcome,
             )
-            write_checkpoint(self._folder, checkpoint, self._config.checkpoint.keep)
+            unloadable = write_checkpoint(self._folder, checkpoint, self._config.checkpoint.keep)
+            if unloadable != self._unloadable and unloadable:
+                names = ", ".join(unloadable)
+                warn(f"this run cannot be resumed: its state holds {names}. {ALLOWED}")
+            self._unloadable = unloadable
         self._saved_at = time.monotonic()
