@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install run test lint bench reference
+.PHONY: install run test test-services test-gpu test-versions lint bench reference
 
 install: $(INSTALLED)
 
@@ -16,7 +16,18 @@ run: install
 	$(BIN)/pipeline train $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not service and not gpu' $(ARGS)
+
+test-services: install
+	bash .ci/servers
+	$(BIN)/pytest -m service $(ARGS)
+
+test-gpu: install
+	$(BIN)/python -c 'import sys, torch; torch.accelerator.is_available() or sys.exit("No GPU found.")'
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-versions: install
+	BIN=$(BIN) bash .ci/versions $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
