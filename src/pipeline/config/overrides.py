@@ -15,7 +15,7 @@ from pipeline.errors import UserError, suggest
 from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS, discover
 
-_HYDRA_FUNCTION = re.compile(r"(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\(")
+HYDRA_FUNCTION = re.compile(r"(choice|range|interval|tag|glob|sort|shuffle|int|float|str|bool)\(")
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def quote(value: str) -> str:
 def quote_plain_text(text: str) -> str:
     """Quotes values that Hydra's grammar rejects, such as `données 1.csv` or `Mass (g)`."""
     key, equals, value = text.partition("=")
-    if not equals or _parses(text) or _HYDRA_FUNCTION.match(value) or value[0:1] in "'\"{":
+    if not equals or _parses(text) or HYDRA_FUNCTION.match(value) or value[0:1] in "'\"{":
         return text
     is_list = value.startswith("[")
     if is_list and not value.endswith("]"):

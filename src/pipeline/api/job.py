@@ -1,11 +1,7 @@
 """Starts one run as a Hydra job, for the command and for Python alike."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hydra.core.utils import run_job
 from hydra.types import HydraContext, RunMode
@@ -14,27 +10,10 @@ from omegaconf import DictConfig, OmegaConf
 from pipeline.compat.hydra import Callbacks, job_error
 from pipeline.config.compose import Composer
 from pipeline.config.resolve import resolve
-from pipeline.config.store import callers_hydra_kept
 from pipeline.errors import UserError
 from pipeline.machine import import_modules, launched_ranks
 from pipeline.plugin.config import Config
-from pipeline.plugin.registry import project_on_path
 from pipeline.record.folder import RunFolder
-
-if TYPE_CHECKING:
-    from pipeline.saved import Run
-
-
-def train(overrides: Sequence[str] = ()) -> Run:
-    """Does what `pipeline train OVERRIDES` does, and returns the finished run."""
-    if isinstance(overrides, str):
-        raise UserError('Give the overrides as a list: train(["optimizer=sgd", "seed=1"]).')
-    with project_on_path(), callers_hydra_kept():
-        composer = Composer()
-        path = run_composed(composer, composer.compose(overrides))
-    from pipeline.saved import load
-
-    return load(path)
 
 
 def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
