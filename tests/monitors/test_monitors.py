@@ -22,7 +22,11 @@ class Harness:
         self.spec = spec
         self.context = MonitorContext(
             path=path,
-            config=SimpleNamespace(objective=objective, trainer=SimpleNamespace(converges=False)),
+            config=SimpleNamespace(
+                objective=objective,
+                trainer=SimpleNamespace(converges=False),
+                picked=lambda key: False,
+            ),
             model=model,
             total_steps=100,
             log=lambda metrics: self.logged.append((self.step, dict(metrics))),

@@ -65,14 +65,20 @@ class EarlyStopping(MonitorSpec):
     def build(self, context: MonitorContext) -> Monitor:
         from pipeline.monitors.stopping import EarlyStoppingMonitor
 
-        if context.config.trainer.converges and not self._is_configured(context.config):
-            return Monitor()  # It would cut the trainer short of its optimum.
-        metric = self.metric or context.config.objective
+        config = context.config
+        if not self._is_wanted(config):
+            return Monitor()
+        metric = self.metric or config.objective
         return EarlyStoppingMonitor(context, metric, self.patience, self.min_delta)
 
-    def _is_configured(self, config: Config) -> bool:
-        typed = any(f"monitor.{self.name}." in text for text in config.overrides)
-        return typed or bool(self.model_dump(exclude_defaults=True, exclude={"name"}))
+    def _is_wanted(self, config: Config) -> bool:
+        """By default it would cut a solver short of its optimum, or stop a GAN on its loss."""
+        options = set(type(self).model_fields) - {"name"}
+        if self.model_dump(exclude_defaults=True, include=options):
+            return True
+        has_own_loss = config.objective == TRAINING_LOSS and config.optimizer.from_model
+        is_picked = any(config.picked(f"monitor.{self.name}.{option}") for option in options)
+        return is_picked or not (config.trainer.converges or has_own_loss)
 
 
 class TimeLimit(MonitorSpec):

@@ -1,15 +1,14 @@
 """Writes files so that a reader, or a crash, meets the old content or the new and never a part."""
 
 import os
-import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pipeline.credentials import without_credentials as without_credentials
+
 PARTIAL_SUFFIX = ".partial"
-_URI_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]+@")
-_URI_SECRET_PARAMETER = re.compile(r"(?i)([?&;](?:password|pwd|\w*token|\w*secret)=)[^&;\s'\"]+")
 
 
 @contextmanager
@@ -28,8 +27,3 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
-
-
-def without_credentials(text: str) -> str:
-    """Drops the user and password from every URI in the text."""
-    return _URI_SECRET_PARAMETER.sub(r"\1", _URI_CREDENTIALS.sub("", text))

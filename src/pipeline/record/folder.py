@@ -1,7 +1,5 @@
 """The folder of a run or a group of runs: what is where, and who may write."""
 
-from __future__ import annotations
-
 import errno
 import json
 import shlex
@@ -9,22 +7,21 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
+from pipeline.config.stored import from_stored, settings_of, to_stored
 from pipeline.console import short_path
 from pipeline.errors import RunError, UserError
+from pipeline.plugin.config import Config
 from pipeline.plugin.schema import Schema
 from pipeline.processes import Killed
-from pipeline.record.files import PARTIAL_SUFFIX, replacing, without_credentials, write_text
+from pipeline.record.files import PARTIAL_SUFFIX, replacing, write_text
 from pipeline.record.formats import read_record
 from pipeline.record.result import Result
 from pipeline.record.status import State
-
-if TYPE_CHECKING:
-    from pipeline.plugin.config import Config
 
 RESULT_FILE = "result.json"
 SWEEP_FILE = "sweep.json"
@@ -106,7 +103,11 @@ class RunFolder:
     def begin(self, config: Config, result: Result) -> None:
         """The two files appear in the same instant, since a resume needs both."""
         result.started_at, result.project = time.time(), result.project or str(Path.cwd())
-        result.overrides, result.objective_name = list(config.overrides), config.objective
+        result.overrides = [config.hide(text) for text in config.overrides]
+        result.objective_name, result.data_source = (
+            config.objective,
+            config.hide(result.data_source),
+        )
         staged = self.path / f".result{PARTIAL_SUFFIX}"
         write_text(staged, _as_text(result))
         self.write_config(config)
@@ -163,7 +164,7 @@ class RunFolder:
             if not before:
                 self.begin(config, Result())
             with self.editing() as result:
-                result.fail(error)
+                result.fail(error, config.hide)
             return True
         return False
 
@@ -190,28 +191,24 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         text = yaml.dump(
-            config.as_dict(), None, yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+            to_stored(config), None, yaml.CSafeDumper, sort_keys=False, allow_unicode=True
         )
-        write_text(self.config_file, without_credentials(text))
+        write_text(self.config_file, text)
 
     def read_settings(self) -> dict[str, Any]:
         """The config as plain values, which needs none of the run's plugins."""
-        return {key: value for key, value in self.read_stored().items() if key != "_origin_"}
+        self.read_result()  # Refuses a newer format.
+        return settings_of(self.read_stored())
 
     def read_stored(self) -> dict[str, Any]:
-        self.read_result()
         try:
             return dict(yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader))
         except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
             raise UserError(f"Cannot read {short_path(self.config_file)}: {error}") from error
 
     def read_config(self, overrides: Sequence[str] = ()) -> Config:
-        from pipeline.config.overrides import apply_overrides
-        from pipeline.config.validate import validate
-
         result = self.read_result()
-        settings = apply_overrides(self.read_settings(), overrides)
-        return validate(settings, [*result.overrides, *overrides], Path(result.project))
+        return from_stored(self.read_stored(), self.path, result, overrides)
 
     def write_schema(self, schema: Schema) -> None:
         for name, content in schema.files.items():
@@ -229,4 +226,4 @@ class RunFolder:
 
 
 def _as_text(result: Result) -> str:
-    return without_credentials(result.model_dump_json(indent=2)) + "\n"
+    return result.model_dump_json(indent=2) + "\n"

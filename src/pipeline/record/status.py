@@ -5,10 +5,12 @@ from any of them back to running.
 """
 
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from pipeline.credentials import hide_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.result import FailureKind as FailureKind
 from pipeline.plugin.result import Status as Status
@@ -63,12 +65,12 @@ class State(BaseModel):
     def end(self, status: Literal["finished", "pruned", "interrupted"] = "finished") -> None:
         self.status, self.failure_kind, self.error, self.ended_at = status, None, None, time.time()
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, hide: Callable[[str], str] = hide_credentials) -> None:
         if isinstance(error, KeyboardInterrupt):
             return self.end("interrupted")
         kinds: dict[type, FailureKind] = {Diverged: "diverged", Killed: "killed"}
         self.status, self.failure_kind = "failed", kinds.get(type(error), "error")
-        self.error, self.ended_at = describe(error), time.time()
+        self.error, self.ended_at = hide(describe(error)), time.time()
 
     @model_validator(mode="before")
     @classmethod

@@ -17,7 +17,7 @@ from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.plugin.registry import discover
 from pipeline.plugin.trainer import FitContext
-from pipeline.record.files import without_credentials, write_text
+from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
@@ -164,10 +164,10 @@ class ActiveRun:
             if self.parts.undo and self.parts.undo():
                 return
             with self.folder.editing() as result:
-                result.fail(error)
+                result.fail(error, self.parts.config.hide)
             if result.status == "failed":
                 text = "".join(traceback.format_exception(error))
-                write_text(self.folder.traceback_file, without_credentials(text))
+                write_text(self.folder.traceback_file, self.parts.config.hide(text))
 
     def _say_how_to_go_on(self) -> None:
         result = self.folder.read_result()

@@ -1,12 +1,11 @@
 """Which settings may change when a run is resumed."""
 
-import json
 from typing import Any
 
+from pipeline.config.stored import differences
 from pipeline.errors import UserError
-from pipeline.plugin.config import Config, flatten
+from pipeline.plugin.config import Config, is_within
 from pipeline.record.checkpoints import Checkpoint
-from pipeline.record.files import without_credentials
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 
@@ -15,7 +14,7 @@ LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 CHANGEABLE = (
     *LIMITS,
     *("trainer.threads", "trainer.accelerator", "trainer.compile", "data.path"),
-    *("checkpoint", "monitor", "exporter", "export_name", "tracking.tags"),
+    *("checkpoint", "monitor", "exporter", "export_name", "baseline", "tracking.tags"),
 )
 _PATHS = ("data.validation", "data.test")
 Change = dict[str, Any]
@@ -23,13 +22,7 @@ Change = dict[str, Any]
 
 def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
     """How the config differs from the stored one. Refuses what would make it another run."""
-    old = flatten(folder.read_config().as_dict())
-    new = flatten(json.loads(without_credentials(json.dumps(config.as_dict()))))
-    changes: list[Change] = [
-        {"key": key, "old": old.get(key), "new": new.get(key)}
-        for key in old | new
-        if old.get(key) != new.get(key) and {} not in (old.get(key), new.get(key))
-    ]
+    changes = differences(folder.read_stored(), config)
     if refused := [change for change in changes if not _is_changeable(change)]:
         named = [change for change in refused if change["key"].endswith(".name")] or refused
         listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
@@ -43,7 +36,7 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
 def _is_changeable(change: Change) -> bool:
     if change["key"] in _PATHS:
         return isinstance(change["old"], str) and isinstance(change["new"], str)
-    return any(f"{change['key']}.".startswith(f"{key}.") for key in CHANGEABLE)
+    return any(is_within(change["key"], key) for key in CHANGEABLE)
 
 
 def goes_further(

@@ -17,6 +17,7 @@ from pipeline.models.build import build_model, check_model, restore_model
 from pipeline.models.data import load_data as load_data
 from pipeline.models.data import with_frozen_features
 from pipeline.models.loss import build_loss
+from pipeline.optim.from_model import choose_optimizer
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data
@@ -74,6 +75,7 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
             model = restore_model(config, data.schema, checkpoint.pop("model"), data.datamodule)
         else:
             model = build_model(config, data.schema, datamodule=data.datamodule)
+        config = choose_optimizer(config, model)
         data = with_frozen_features(config, data, model)
         loss = build_loss(config.model, data.schema)
         check_model(model, data, loss)

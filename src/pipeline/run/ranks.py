@@ -1,4 +1,4 @@
-"""Starts a run's ranks on this machine from its stored config, and watches them."""
+"""Starts a run's ranks on this machine, and watches them."""
 
 import functools
 import os
@@ -6,12 +6,12 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 import torch
 import torch.distributed
 
+from pipeline.config.stored import Stored, from_stored, to_stored
 from pipeline.errors import Interrupted, RunError, UserError
 from pipeline.models.data import load_data
 from pipeline.plugin.monitor import MonitorSpec
@@ -46,7 +46,9 @@ def fit_on_ranks(run: ActiveRun) -> None:
     }
     if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
-    work = functools.partial(_fit_rank, run.folder, run.parts.config.overrides, run.pruner)
+    # With the passwords that config.yaml leaves out.
+    stored = to_stored(run.parts.config) | run.parts.config.as_dict()
+    work = functools.partial(_fit_rank, run.folder, stored, run.pruner)
     with ExitStack() as stack, run.signals.held():
         environments = [shared | {"RANK": n, "LOCAL_RANK": n} for n in map(str, range(count))]
         ranks = [stack.enter_context(Child(work, env=env, fork=False)) for env in environments]
@@ -87,11 +89,11 @@ def _failure(number: int, rank: Child) -> tuple[float, BaseException] | None:
 
 
 def _fit_rank(
-    folder: RunFolder, overrides: Sequence[str], pruner: MonitorSpec | None, owner: Connection
+    folder: RunFolder, stored: Stored, pruner: MonitorSpec | None, owner: Connection
 ) -> None:
     code = 0
     try:
-        config = folder.read_config().model_copy(update={"overrides": overrides})
+        config = from_stored(stored, folder.path, folder.read_result())
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         data = load_data(config, folder.read_schema())
         parts = build(config, data, read_checkpoint(folder, quiet=True))
