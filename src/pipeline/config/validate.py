@@ -93,6 +93,7 @@ def validate(
     picked, references = origin or Origin((), {})
     if infer_picks:
         picked = (*picked, *_not_at_default(fields))
+    picked = tuple(key for key in picked if not _is_dropped(key, fields))
     config = Config.model_construct(**fields, overrides=tuple(overrides))
     if references:  # What has become a number is no secret, and must not change on a resume.
         is_text = texts(config.as_dict())
@@ -131,6 +132,11 @@ def _not_at_default(fields: Mapping[str, Any]) -> Iterable[str]:
                 yield from (f"{key}.{option}" for option in changed)
             if not is_list and spec.name != default:
                 yield kind
+
+
+def _is_dropped(key: str, fields: Mapping[str, Any]) -> bool:
+    kind, name, *_ = f"{key}.".split(".")
+    return kind in LIST_KINDS and name not in ("", *fields[kind])
 
 
 def _why(kind: str, node: Mapping[str, Any], error: UserError, project: Path | None) -> str:
