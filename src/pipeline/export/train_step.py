@@ -30,6 +30,7 @@ class Step:
         self.context, self.rule, self.row_weights = context, rule, row_weights
         self.model = copy.deepcopy(context.model).train()
         self.scaling = Answering(self.model, context.schema)
+        self.task = self.scaling.task
         self.loss = build_loss(config.model, context.schema)
         self.groups = parameter_groups(rule, self.model)
         limits = config.trainer.model_dump()
@@ -48,16 +49,9 @@ class Step:
 
     def example(self, rows: int) -> Tensors:
         """A batch of real inputs with made-up targets, and the configured rates."""
-        schema = self.context.schema
-        values = to_tensor(schema, self.context.sample)
+        values = to_tensor(self.context.schema, self.context.sample)
         batch = {"inputs": values[torch.arange(rows) % len(values)]}
-        if schema.task == "regression":
-            targets = self.scaling.target_mean + self.scaling.target_scale
-            batch["targets"] = targets.expand(rows, schema.outputs).clone()
-        elif schema.task == "next_token":
-            batch["targets"] = batch["inputs"].roll(-1, 1)
-        else:
-            batch["targets"] = torch.arange(rows) % schema.outputs
+        batch["targets"] = self.task.unscale(self.task.example_targets(rows))
         if self.row_weights:
             batch["weights"] = torch.linspace(1, 2, rows)
         return batch | {"lr": torch.tensor([group["lr"] for group in self.groups])}
@@ -72,9 +66,7 @@ class Step:
 
     def _loss(self, state: Tensors, batch: Tensors) -> Tensor:
         tensors = {n.removeprefix("model/"): v for n, v in state.items() if n.startswith("model/")}
-        inputs, targets = self.scaling.normalise(batch["inputs"]), batch["targets"]
-        if self.context.schema.task == "regression":
-            targets = ((targets - self.scaling.target_mean) / self.scaling.target_scale).float()
+        inputs, targets = self.scaling.normalise(batch["inputs"]), self.task.scale(batch["targets"])
         outputs = torch.func.functional_call(self.model, tensors, (inputs,))
         return self.loss(outputs, targets, batch.get("weights"))
 

@@ -14,8 +14,7 @@ from pipeline.console import warn
 from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.export.conversion import explained, to_onnx
-from pipeline.export.standalone import ENCODER_FILE
-from pipeline.export.torch_program import OPSET
+from pipeline.export.torch_program import OPSET, write_encoder
 from pipeline.export.train_step import Step, Tensors, trace
 from pipeline.export.verify import require_sample
 from pipeline.models.check import is_lightning_module
@@ -33,6 +32,8 @@ def write(spec: TrainStep, context: ExportContext) -> Path:
     require_sample(context)
     if is_lightning_module(context.model):
         raise RunError(f"a LightningModule's own training_step cannot be traced. {_FIX}")
+    if context.schema.named_inputs:
+        raise RunError(f"the training step takes one input tensor, and not named ones. {_FIX}")
     folder = context.path / "train_step"
     folder.mkdir()
     step = Step(context, spec.row_weights)
@@ -58,11 +59,7 @@ def write(spec: TrainStep, context: ExportContext) -> Path:
     groups = [{"lr": group["lr"], "parameters": group["param_names"]} for group in step.groups]
     description = {"groups": groups, "labels": context.schema.labels}
     (folder / "step.json").write_text(json.dumps(description, indent=2) + "\n")
-    if context.schema.form == "table":
-        from pipeline.data.table import onnx_front
-
-        encoder = onnx_front.build(context.schema, OPSET)
-        (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
+    write_encoder(context.schema, folder)
     return folder
 
 

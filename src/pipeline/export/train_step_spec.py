@@ -11,7 +11,7 @@ from pipeline.plugin.exporter import ExportContext, ExporterSpec
 from pipeline.plugin.hooks import hookimpl
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 
 class TrainStep(ExporterSpec):

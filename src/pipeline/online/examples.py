@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.config.settings import Config
 from pipeline.data.arrays.load import Rows, encode_split
 from pipeline.data.splits import TensorSplit
-from pipeline.data.targets import MOST_CLASSES, TARGET_FIELDS
 from pipeline.errors import UserError
 from pipeline.models.warm_start import data_context
+from pipeline.plugin.config import Config
 from pipeline.plugin.schema import Schema
+from pipeline.tasks import MOST_CLASSES, TARGET_FIELDS, task_type
 
 Classes = int | Iterable[Any] | None
 
 
 class Examples:
-    """The examples since the last update. The first one settles what the others must look like."""
+    """The examples since the last update. The first one decides what the others must look like."""
 
     def __init__(self, config: Config, classes: Classes) -> None:
         context = data_context(config)
@@ -48,13 +48,13 @@ class Examples:
                     f"classes: the run in model.init_from has {list(known.labels) or 'none'}. "
                     "Leave classes out, or add model.new_head=true."
                 )
-            self._task, self._labels = known.task, known.labels  # type: ignore[assignment]
-        elif self._task == ("regression" if self._labels else "classification"):
+            self._task, self._labels = known.task, known.labels
+        elif self._task and task_type(self._task).has_classes != bool(self._labels):
             fix = "Leave out" if self._labels else "Pass"
             raise UserError(f"{fix} classes for data.task={self._task}.")
         elif self._labels:
             labels = {"labels": self._labels, "outputs": len(self._labels)}
-            self._fields |= {"task": "classification", **labels}
+            self._fields |= {"task": self._task or "classification", **labels}
         self._known_labels = {label: label for label in self._labels}
 
     def __len__(self) -> int:
@@ -79,8 +79,9 @@ class Examples:
             self.skipped += 1
             return
         if not self.count:
-            values = {} if self._labels else {"task": "regression", "outputs": len(target)}
-            self._fields |= {"input_shape": inputs.shape, **values}
+            self._fields["input_shape"] = inputs.shape
+            if not self._labels:
+                self._fields |= {"task": self._task or "regression", "outputs": len(target)}
         self._waiting.append((inputs, target, float(weight)))
         self.count += 1
 

@@ -12,15 +12,9 @@ import torch
 
 from pipeline.api import prepare
 from pipeline.config.compose import Composer
-from pipeline.config.settings import Config
 from pipeline.console import say, warn
 from pipeline.data.arrays.load import SAMPLE_ROWS
-from pipeline.data.randomness import (
-    get_random_state,
-    isolated_randomness,
-    seed_everything,
-    set_random_state,
-)
+from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.errors import Interrupted, RunError, UserError
 from pipeline.evaluation.evaluator import build_evaluators
 from pipeline.models.build import build_model, check_model, is_lightning_module
@@ -30,15 +24,14 @@ from pipeline.online.examples import Classes, Examples
 from pipeline.online.specs import Online
 from pipeline.online.updates import Updates
 from pipeline.optim.build import check_optimizer
+from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_sample
-from pipeline.run.conclude import conclude
-from pipeline.run.lifecycle import create, owning
+from pipeline.run.active import ActiveRun
 from pipeline.run.parts import Parts, threads
-from pipeline.run.summary import show_start
 from pipeline.saved import Run
-from pipeline.training.selection import direction_of
+from pipeline.training.signals import Signals
 from pipeline.training.specs import Lightning
 
 TRAINER_KEYS = (
@@ -70,7 +63,7 @@ class OnlineTrainer:
         self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)
         self._examples = Examples(self._config, classes)
         self._stack = ExitStack()
-        self._random = get_random_state()
+        self._random = RandomState(config.seed)
         self._is_open = self._was_opened = self._has_begun = self._stopped = False
 
     @property
@@ -105,10 +98,10 @@ class OnlineTrainer:
             return
         self._examples.add(x, y, weight)
         if self._examples.count and not self._has_begun:
-            with self._at_work():
+            with self._own_work():
                 self._begin()
         if len(self._examples) == self._config.data.batch_size:
-            with self._signals.held(), self._at_work():
+            with self._signals.held(), self._own_work():
                 self._update()
             self._signals.raise_if_received()
 
@@ -128,34 +121,28 @@ class OnlineTrainer:
                 warn("there was no example to train on, so there is no run.")
             return
         # The caller's fault or Ctrl-C ends the run too, but what was learned is kept first.
-        with suppress(*([RunError] if error else [])), self._at_work():
+        with suppress(*([RunError] if error else [])), self._own_work():
             self._finish(f"{kind.__name__} in the block" if kind else "the examples ended")
             if error is None:
-                conclude(self._folder, self._parts, export=True)
+                self._run.score_and_export()
         self._stack.__exit__(kind, error, traceback)
 
     @contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _own_work(self) -> Iterator[None]:
         """Keeps the caller's random state and ours apart. A fault in here ends the run."""
-        callers = get_random_state()
-        set_random_state(self._random)
         try:
-            with torch.inference_mode(False):
+            with self._random, torch.inference_mode(False):
                 yield
         except BaseException:
             self._is_open = False
             with self._stack:
                 raise
-        finally:
-            self._random = get_random_state()
-            set_random_state(callers)
 
     def _begin(self) -> None:
         config, schema = self._config, self._examples.schema
         self._stack.enter_context(threads(config))
         rows, first = self._examples.peek()
         data = Data(schema, {"train": first}, "", rows.x, "online examples")
-        seed_everything(config.seed)
         model, loss = build_model(config, schema), build_loss(config.model, schema)
         if is_lightning_module(model):
             raise UserError("model: online training takes an nn.Module, not a LightningModule.")
@@ -163,18 +150,14 @@ class OnlineTrainer:
         with isolated_randomness(config.seed):
             check_optimizer(config, model)
             evaluators = build_evaluators(config, data, loss)
-        direction = direction_of(config.objective, config, evaluators)
-        self._updates = Updates(config, model, loss, direction)
-        parts = self._parts = Parts(config, replace(data, splits={}), model, evaluators, None)
+        parts = Parts(config, replace(data, splits={}), model, evaluators, None, self._random)
+        self._updates = Updates(config, model, loss, parts.direction)
 
-        self._stack.enter_context(create(self._folder, parts))
+        self._signals = self._stack.enter_context(Signals().handled())
+        self._run = self._stack.enter_context(ActiveRun.create(self._folder, parts, self._signals))
         self._has_begun = True
-        self._signals = self._stack.enter_context(owning(self._folder, config))
-        show_start(self._folder, parts)
         self._training = self._stack.enter_context(ExitStack())
-        self._supervisor = self._training.enter_context(
-            parts.supervised(self._folder, None, self._signals)
-        )
+        self._supervisor = self._training.enter_context(self._run.supervised())
         # The caller may wait long for an example, and Ctrl-C must reach it there.
         self._signals.holding = False
         self._updates.start(self._supervisor)

@@ -1,25 +1,21 @@
 """One optimizer update for each minibatch. Lightning's loop pulls its data, so it cannot serve."""
 
-from __future__ import annotations
+import functools
+from typing import Literal
 
-from typing import TYPE_CHECKING, Literal
-
-import torch
 from torch import nn
 
 from pipeline.data.splits import TensorSplit
 from pipeline.models.loss import Loss
 from pipeline.optim.build import build_update, evaluating, freeze
 from pipeline.optim.schedules import after_evaluation
-from pipeline.optim.update import clipper, running_statistics
-from pipeline.plugin.data import Batch, Plan
+from pipeline.optim.update import clipper, training_loss
+from pipeline.plugin.config import Config
+from pipeline.plugin.data import Plan
 from pipeline.plugin.monitor import StepReport
 from pipeline.plugin.scheduler import SchedulerContext
+from pipeline.plugin.trainer import Supervisor
 from pipeline.training.specs import Lightning
-from pipeline.training.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from pipeline.config.settings import Config
 
 
 class Updates:
@@ -51,12 +47,8 @@ class Updates:
         """Returns whether a monitor or a limit has ended training."""
         batch = next(minibatch.batches(Plan(minibatch.rows)))
         step, rate = self._supervisor.steps + 1, self._update.rate
-        loss = self._update.step(lambda: self._batch_loss(batch))
+        loss = self._update.step(
+            functools.partial(training_loss, self._model, self._loss, batch, self._device)
+        )
         report = StepReport(step, 0, step, loss, rate, batch.rows, batch.weight)
         return self._supervisor.step(report)
-
-    def _batch_loss(self, batch: Batch) -> torch.Tensor:
-        with running_statistics(self._model, batch.rows == 1):
-            outputs = self._model(batch.inputs.to(self._device))
-        weights = None if batch.weights is None else batch.weights.to(self._device)
-        return self._loss(outputs, batch.targets.to(self._device), weights)

@@ -22,7 +22,7 @@ from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 from pipeline.plugin.scheduler import SchedulerContext
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 
 class SparseOnly(UserError):

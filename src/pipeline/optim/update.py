@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from pipeline.compat.torch import BatchNorm
 from pipeline.optim.penalty import Penalty
 from pipeline.optim.schedules import after_update
+from pipeline.plugin.data import Batch
 from pipeline.plugin.optimizer import OptimizerNeeds
 
 Clip = Callable[[Sequence[Tensor]], object]
@@ -112,6 +113,15 @@ def clipper(limit: float | None, algorithm: str | None = "norm") -> Clip | None:
     if algorithm == "value":
         return lambda params: nn.utils.clip_grad_value_(params, limit)
     return lambda params: nn.utils.clip_grad_norm_(params, limit)
+
+
+def training_loss(
+    model: nn.Module, loss: Callable[..., Tensor], batch: Batch, device: torch.device | str
+) -> Tensor:
+    with running_statistics(model, batch.rows == 1):
+        outputs = model(batch.inputs.to(device, non_blocking=True))
+    weights = None if batch.weights is None else batch.weights.to(device)
+    return loss(outputs, batch.targets.to(device), weights)
 
 
 @contextmanager

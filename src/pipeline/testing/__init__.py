@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.config.compose import Composer
-from pipeline.config.settings import LIST_KINDS
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS
 from pipeline.testing.report import Outcome, Report
 from pipeline.testing.subject import Subject

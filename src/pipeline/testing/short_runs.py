@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from pipeline.config.settings import LIST_KINDS, Config
 from pipeline.errors import Interrupted
 from pipeline.export.write import write_exports
+from pipeline.models.data import load_data
+from pipeline.plugin.config import LIST_KINDS, Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.run.conclude import conclude
-from pipeline.run.lifecycle import create
-from pipeline.run.parts import Parts, build, load_data
+from pipeline.run.active import ActiveRun, new_folder
+from pipeline.run.parts import Parts, build
 from pipeline.testing.subject import Subject
 from pipeline.testing.suite import Skip, Suite, require
 from pipeline.training.signals import Signals
@@ -41,7 +41,7 @@ class ShortRun:
     def __init__(self, config: Config, data: Data, scratch: str) -> None:
         self.folder, self.parts = RunFolder(scratch), build(config, data)
         self.reports: list[StepReport] = []
-        with create(self.folder, self.parts):
+        with new_folder(self.folder, self.parts):
             pass
 
     def fit(self, watch: Watch | None = None) -> "ShortRun":
@@ -53,9 +53,10 @@ class ShortRun:
             if watch:
                 watch(report, context, signals)
 
+        run = ActiveRun(self.folder, self.parts, signals, _Probe(on_step=on_step))
         with signals.handled():
-            self.parts.fit(self.folder, _Probe(on_step=on_step), signals)
-        conclude(self.folder, self.parts, export=False)
+            run.fit()
+        run.score_and_export(export=False)
         return self
 
     def fit_with_break(self, step: int) -> "ShortRun":

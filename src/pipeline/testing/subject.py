@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.config.compose import Composer
-from pipeline.config.settings import LIST_KINDS
 from pipeline.errors import UserError
+from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.spec import Spec
 
 
