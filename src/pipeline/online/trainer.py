@@ -12,6 +12,7 @@ import torch
 
 from pipeline.api import prepare
 from pipeline.config.compose import Composer
+from pipeline.config.store import callers_hydra_kept
 from pipeline.console import say, warn
 from pipeline.data.arrays.load import SAMPLE_ROWS
 from pipeline.data.randomness import RandomState, isolated_randomness
@@ -26,6 +27,7 @@ from pipeline.online.updates import Updates
 from pipeline.optim.build import check_optimizer
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
+from pipeline.plugin.registry import project_on_path
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_sample
 from pipeline.run.active import ActiveRun
@@ -55,11 +57,12 @@ class OnlineTrainer:
     ) -> None:
         if isinstance(overrides, str):
             raise UserError('Give the overrides as a list: OnlineTrainer(["optimizer=sgd"]).')
-        composer = Composer()
         ours = ["data=online", f"data.batch_size={minibatch_size}"]
         if not any(text.startswith("monitor=") for text in overrides):
             ours.append("+monitor=[phase]")
-        config, path = prepare(composer, composer.compose([*ours, *overrides]))
+        with project_on_path(), callers_hydra_kept():
+            composer = Composer()
+            config, path = prepare(composer, composer.compose([*ours, *overrides]))
         self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)
         self._examples = Examples(self._config, classes)
         self._stack = ExitStack()
@@ -131,7 +134,7 @@ class OnlineTrainer:
     def _own_work(self) -> Iterator[None]:
         """Keeps the caller's random state and ours apart. A fault in here ends the run."""
         try:
-            with self._random, torch.inference_mode(False):
+            with project_on_path(), self._random, torch.inference_mode(False):
                 yield
         except BaseException:
             self._is_open = False

@@ -51,13 +51,13 @@ def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
     if not isinstance(spec, CustomOptimizer) or spec.marks_hidden_matrices:
         return {}
     groups = parameter_groups(spec, model)
-    candidates: list[dict[str, Any]] = [{"use_muon": True}, {"matrices_only": True}]
+    candidates: list[dict[str, Any]] = [{"use_muon": True}]
     try:
-        Probe(spec, groups)
-        candidates.pop()  # It accepts parameters that are not matrices.
         _first_run(spec, groups)
         return {}
     except Exception as error:
+        if isinstance(error, ValueError | AssertionError):  # A refusal, and not a fault.
+            candidates.append({"matrices_only": True})
         # A wrapper that shares AdamW's state hides from it that a parameter is new.
         if isinstance(error, KeyError) and (slot := spec.unnamed_wrapped()):
             candidates.append({slot: "torch.optim.SGD"})

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.config.compose import Composer
+from pipeline.config.store import callers_hydra_kept
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.config import LIST_KINDS
-from pipeline.plugin.registry import KINDS
+from pipeline.plugin.registry import KINDS, project_on_path
 from pipeline.testing.report import Outcome, Report
 from pipeline.testing.subject import Subject
 
@@ -29,7 +30,7 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
     if isinstance(overrides, str):
         raise UserError('Give the overrides as a list: check("optimizer=sgd", ["optimizer.lr=1"]).')
     choice = f"{'+' if kind in LIST_KINDS else ''}{kind}={name}"
-    with tempfile.TemporaryDirectory() as scratch:
+    with project_on_path(), callers_hydra_kept(), tempfile.TemporaryDirectory() as scratch:
         subject = Subject(Composer(), kind, name, [choice, *overrides], Path(scratch))
 
         from pipeline.sweep.preload import one_thread
