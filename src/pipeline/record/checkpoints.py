@@ -21,6 +21,7 @@ from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
 from pipeline.record.formats import require_known_format
 from pipeline.record.result import FORMAT
+from pipeline.record.tensors import read_weights
 
 Checkpoint = dict[str, Any]
 ALLOWED = (
@@ -90,6 +91,15 @@ def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None
         require_known_format(path, checkpoint["format"], FORMAT)
         return checkpoint
     return None
+
+
+def add_best_weights(folder: RunFolder, checkpoint: Checkpoint) -> bool:
+    """Reads those that a run's last checkpoint left out. Returns whether there were any."""
+    slim = [entry for entry in checkpoint["best"].values() if entry["weights"] is None]
+    for entry in slim:
+        stored = read_weights(folder.weights_file(entry.pop("spec")))
+        entry["weights"] = {name: stored[name].clone() for name in checkpoint["model"]}
+    return bool(slim)
 
 
 def _not_yet_allowed() -> list[Any]:

@@ -3,6 +3,7 @@
 import errno
 import json
 import shlex
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -86,8 +87,8 @@ class RunFolder:
         """Those of an earlier try that failed or was killed."""
         self.traceback_file.unlink(missing_ok=True)
         for place in (self.path, self.checkpoints):
-            for file in filter(Path.is_file, place.glob(f".*{PARTIAL_SUFFIX}")):
-                file.unlink()
+            for leftover in place.glob(f".*{PARTIAL_SUFFIX}"):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     @contextmanager
     def _explaining_disk_faults(self) -> Iterator[None]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.console import short_path
-from pipeline.errors import UserError
-from pipeline.record.files import replacing
+from pipeline.errors import RunError, UserError
+from pipeline.record.files import PARTIAL_SUFFIX, replacing
 from pipeline.record.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -18,12 +20,29 @@ if TYPE_CHECKING:
 
 
 def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
-    from safetensors.torch import save
+    """Straight from the tensors' own memory."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
 
-    # Copies, because safetensors refuses tied weights.
-    copies = {name: value.detach().cpu().contiguous().clone() for name, value in weights.items()}
-    with replacing(path) as partial:
-        partial.write_bytes(save(copies))
+    tensors, storages = {}, set()
+    for name, value in weights.items():
+        value = value.detach().cpu().contiguous()
+        # safetensors refuses tied weights, and views of a larger tensor.
+        storage = value.untyped_storage()
+        is_shared = storage.data_ptr() in storages or storage.nbytes() != value.nbytes
+        tensors[name] = value.clone() if is_shared else value
+        storages.add(storage.data_ptr())
+    # A folder, since safetensors stages the file under a name and a mode of its own.
+    with replacing(path) as partial, TemporaryDirectory(PARTIAL_SUFFIX, ".", path.parent) as stage:
+        try:
+            save_file(tensors, staged := Path(stage, path.name))
+        except SafetensorError as error:
+            raise RunError(
+                f"Cannot write to {short_path(path.parent)}: {error}. What was saved is safe."
+            ) from error
+        partial.touch()
+        shutil.copymode(partial, staged)
+        staged.replace(partial)
 
 
 def read_weights(path: Path) -> dict[str, torch.Tensor]:

@@ -58,5 +58,6 @@ def execute(job: Job, open_job: Callable[[Job, ExitStack], Parts | None] = open_
             if not run.has_trained():
                 has_own_ranks = parts.config.trainer.rank_count() > launched_ranks()[1] == 1
                 fit_on_ranks(run) if has_own_ranks else run.fit()
+            run.release_model()
             run.score_and_export(job.export, job.plots)
     return folder.read_result()

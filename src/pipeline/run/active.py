@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
@@ -22,6 +23,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
 from pipeline.record.tensors import write_sample
+from pipeline.run.memory import LARGE_BYTES, explaining_lack_of_memory, weight_bytes
 from pipeline.run.parts import Parts, is_small
 from pipeline.run.scoring import score_and_export
 from pipeline.run.summary import show_end, show_start
@@ -137,12 +139,20 @@ class ActiveRun:
     def fit(self) -> None:
         with self.parts.random, self.fitting() as context:
             try:
-                context.config.trainer.fit(context)
+                with explaining_lack_of_memory(context.model):
+                    context.config.trainer.fit(context)
             except (RuntimeError, SystemExit):
                 # Slurm signals every process of a job, and a loader then loses its workers.
                 self.signals.raise_if_received()
                 raise
         self.signals.raise_if_received()
+
+    def release_model(self) -> None:
+        """Frees it, its gradients and its optimizer's state, before another is built."""
+        is_large = weight_bytes(self.parts.model) > LARGE_BYTES
+        self.parts.model, self.parts.checkpoint = torch.nn.Module(), None
+        if is_large:
+            gc.collect()  # Trainers hold it in cycles.
 
     def score_and_export(self, export: bool = True, plots: bool = True) -> None:
         score_and_export(self.folder, self.parts, export, plots)

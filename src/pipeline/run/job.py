@@ -14,7 +14,7 @@ from pipeline.models.warm_start import pin_source
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import MonitorSpec
-from pipeline.record.checkpoints import read_checkpoint
+from pipeline.record.checkpoints import add_best_weights, read_checkpoint, write_checkpoint
 from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import FORMAT
@@ -77,6 +77,11 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
             f"The data has changed since {folder} began ({data.source}). Put it back, name "
             "the original with data.path=FILE, or start anew with `pipeline train`."
         )
+    will_train = further or not before.stopped
+    if checkpoint and will_train and add_best_weights(folder, checkpoint) and is_owner:
+        write_checkpoint(
+            folder, checkpoint, config.checkpoint.keep
+        )  # Training replaces their file.
     parts = build(config, data, checkpoint)
     if is_owner:
         parts.undo = _undo(folder) if before.is_complete else None

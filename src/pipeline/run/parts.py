@@ -22,6 +22,7 @@ from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data
 from pipeline.record.checkpoints import Checkpoint
+from pipeline.run.memory import build_within_memory, require_room_to_train
 from pipeline.training.selection import direction_of
 
 SMALL_MULTIPLICATIONS = 8_000_000
@@ -71,11 +72,11 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
     """Builds the model from the seed, and checks that all the parts fit together."""
     config = _fitted_to_data(config, data)
     with (random := RandomState(config.seed)):
+        model = build_within_memory(lambda: _model(config, data, checkpoint))
         if checkpoint:
-            model = restore_model(config, data.schema, checkpoint.pop("model"), data.datamodule)
-        else:
-            model = build_model(config, data.schema, datamodule=data.datamodule)
+            del checkpoint["model"]  # A second copy of the weights.
         config = choose_optimizer(config, model)
+        require_room_to_train(config, model)
         data = with_frozen_features(config, data, model)
         loss = build_loss(config.model, data.schema)
         check_model(model, data, loss)
@@ -90,6 +91,12 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
     if is_follower(config):  # The same weights as the first rank, but dropout of its own.
         random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
     return Parts(config, data, model, evaluators, checkpoint, random)
+
+
+def _model(config: Config, data: Data, checkpoint: Checkpoint | None) -> nn.Module:
+    if checkpoint:
+        return restore_model(config, data.schema, checkpoint["model"], data.datamodule)
+    return build_model(config, data.schema, datamodule=data.datamodule)
 
 
 def _fitted_to_data(config: Config, data: Data) -> Config:

@@ -29,6 +29,7 @@ LOOPBACK = "127.0.0.1"
 def fit_on_ranks(run: ActiveRun) -> None:
     """This process only watches, so it can record the run's end whichever rank dies."""
     count = run.parts.config.trainer.process_count()
+    run.release_model()
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     # The ranks meet at a port that is ours already, so parallel runs cannot race for it.

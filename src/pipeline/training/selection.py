@@ -89,6 +89,14 @@ class Selection:
         """Whether a spec has no best weights yet, so that the latest must stand in."""
         return any(name not in self.best for name in [self.spec, *self._others])
 
+    def without_stored(self, best: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """For the last checkpoint, which need not hold the weights that lie beside it."""
+        slim = dict(best)
+        for name, entry in best.items():
+            if name in self.best and self.best[name]["step"] == entry["step"]:
+                slim[name] = entry | {"weights": None, "spec": None if name == self.spec else name}
+        return slim
+
     def write(self, folder: RunFolder, others: Weights) -> None:
         """`others` fills in what the best weights lack: the frozen ones, or all."""
         for name in [self.spec, *self._others]:

@@ -181,6 +181,7 @@ class RunSupervisor(Supervisor):
         if keep_last or (self._config.trainer.converges and not stopped_by_monitor):
             self._selection.best.pop(self._selection.spec, None)
         checkpoint["closed_journal"] = self._journal.sync() if self._journal else 0
+        checkpoint["best"] = self._selection.without_stored(checkpoint["best"])
         self._save(checkpoint, stopped=self._stopped, monitors=summaries)
 
     def close(self) -> None:
@@ -304,7 +305,10 @@ class RunSupervisor(Supervisor):
                 training_seconds=round(checkpoint["seconds"], 3),
                 **outcome,
             )
-            unloadable = write_checkpoint(self._folder, checkpoint, self._config.checkpoint.keep)
+            # By default a run that has ended keeps no fallback, which would double its size.
+            is_only = outcome and not self._config.picked("checkpoint")
+            keep = 1 if is_only else self._config.checkpoint.keep
+            unloadable = write_checkpoint(self._folder, checkpoint, keep)
             if unloadable != self._unloadable and unloadable:
                 names = ", ".join(unloadable)
                 warn(f"this run cannot be resumed: its state holds {names}. {ALLOWED}")
