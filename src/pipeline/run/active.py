@@ -78,8 +78,7 @@ class ActiveRun:
                 self._for_plugins = nullcontext if alone else mirror.active
                 try:
                     self._fire(hooks.pipeline_run_started)
-                    if self.parts.data.splits:  # Until online training has moved here.
-                        show_start(folder, self.parts)
+                    show_start(folder, self.parts)
                     yield
                     self._record_end(None)
                 except BaseException as error:
@@ -96,10 +95,12 @@ class ActiveRun:
 
     def has_trained(self) -> bool:
         """Whether only scoring and exports are left. If so, drops what an earlier try logged."""
-        size = (self.parts.checkpoint or {}).get("closed_journal")
-        if size is None or not self.folder.read_result().stopped:
+        if "closed_journal" not in (checkpoint := self.parts.checkpoint or {}):
             return False
-        Journal(self.folder.journal_file, size).close()
+        result = self.folder.read_result()
+        if not result.stopped or result.steps != checkpoint["step"]:
+            return False  # That end lies before a raised limit.
+        Journal(self.folder.journal_file, checkpoint["closed_journal"]).close()
         return True
 
     @contextmanager

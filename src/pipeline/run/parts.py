@@ -1,10 +1,9 @@
 """Builds what a run trains with."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -37,25 +36,13 @@ class Parts:
     model: torch.nn.Module
     evaluators: dict[str, Evaluator]
     checkpoint: Checkpoint | None
-    random: RandomState = None  # type: ignore[assignment]
+    random: RandomState
     undo: Callable[[], bool] | None = None
     """When a complete run goes further: puts it back as it was, if it still can."""
 
     @property
     def direction(self) -> Literal["min", "max"]:
         return direction_of(self.config.objective, self.config, self.evaluators)
-
-    # Old names, until their callers have moved.
-    def __post_init__(self) -> None:
-        if self.random is None:
-            self.random = RandomState(self.config.seed)
-            self.random._depth = 1
-
-    def supervised(self, folder: Any, pruner: Any, signals: Any) -> Any:
-        return sys.modules["pipeline.run"].ActiveRun(folder, self, signals, pruner).supervised()
-
-    def fit(self, folder: Any, pruner: Any, signals: Any) -> None:
-        sys.modules["pipeline.run"].ActiveRun(folder, self, signals, pruner).fit()
 
 
 def is_small(parts: Parts) -> bool:
