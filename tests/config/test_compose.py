@@ -110,3 +110,7 @@ def test_each_shipped_recipe_composes(cli, monkeypatch, recipe):
     monkeypatch.chdir(REPOSITORY)
     outcome = cli("train", f"experiment={recipe}", "--cfg", "job")
     assert (outcome.code, outcome.err) == (0, "")
+
+
+def test_a_trainer_key_may_have_a_needless_plus(project):
+    assert config("+trainer.accumulate_grad_batches=2").trainer.accumulate_grad_batches == 2

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from pipeline.config.defaults import spec_node
+from pipeline.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS, discover
@@ -55,7 +55,7 @@ def quote_plain_text(text: str) -> str:
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
     """Quoted where needed, and with one override for each list: Hydra would drop the others."""
-    texts = [quote_plain_text(text) for text in overrides]
+    texts = [_without_needless_plus(quote_plain_text(text)) for text in overrides]
     for kind in LIST_KINDS:
         own = [parse_override(text) for text in texts if text.lstrip("+").startswith(f"{kind}=")]
         if len(own) < 2 or any(override.is_sweep_override() for override in own):
@@ -66,6 +66,15 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
         texts = [text for text in texts if parse_override(text) not in own]
         texts.insert(0, f"{'' if chosen else '+'}{kind}=[{','.join(names)}]")
     return texts
+
+
+def _without_needless_plus(text: str) -> str:
+    """People type +trainer.KEY from habit, and Hydra refuses to add a key that has a value."""
+    if not text.startswith("+trainer."):
+        return text
+    spec = discover().find("trainer", str(DEFAULT_CHOICES["trainer"])).spec
+    has_value = default_values(spec).get(override_key(text).partition(".")[2]) not in (None, [], {})
+    return text[1:] if has_value else text
 
 
 def _names(override: Override) -> list[str]:

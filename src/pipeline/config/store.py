@@ -29,13 +29,13 @@ def new_folder_name() -> str:
 @contextmanager
 def callers_hydra_kept() -> Iterator[None]:
     """Hydra's store and version are global, and a notebook may have its own in them."""
-    store, base = ConfigStore.instance(), version.getbase()
+    store, base = ConfigStore.instance(), version.VersionBase.instance().version_base
     configs, store.repo = store.repo, _copied(store.repo)
     try:
         yield
     finally:
         store.repo = configs
-        version.VersionBase.instance().setbase(base)
+        version.VersionBase.instance().version_base = base
 
 
 def _copied(group: dict[str, Any]) -> dict[str, Any]:

@@ -237,6 +237,8 @@ def _explain(
         names = [field.alias or name for name, field in holder.model_fields.items()]
         names = [name for name in names if name != "name"] + (siblings if len(path) == 1 else [])
         hint = suggest(path[-1], names, place.removesuffix(path[-1]))
+        if issubclass(holder, Spec):
+            hint = holder.equivalents.get(path[-1], hint)
         if len(path) == 1 and siblings:
             hint += f" A key of your own is accepted once something interpolates it: ${{{place}}}."
         return place, f"unknown key. {hint}"

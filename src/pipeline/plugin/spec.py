@@ -61,6 +61,9 @@ class Spec(Options):
     """Other groups' defaults when this spec is chosen, such as {"model": "linear"}. A kind may
     imply those before it in: model, scheduler, optimizer, data, trainer."""
 
+    equivalents: ClassVar[dict[str, str]] = {}
+    """For a key that people type from habit and this spec lacks, what to use in its place."""
+
     name: str = ""
 
     def check(self, config: Config) -> None:
