@@ -15,12 +15,18 @@ if TYPE_CHECKING:
     from pipeline.plugin.data import Data as Data
     from pipeline.plugin.data import DataContext as DataContext
     from pipeline.plugin.data import DataSpec as DataSpec
+    from pipeline.plugin.data import ImagePreprocessing as ImagePreprocessing
+    from pipeline.plugin.data import ModelPreprocessing as ModelPreprocessing
+    from pipeline.plugin.data import NamedTensors as NamedTensors
     from pipeline.plugin.data import Plan as Plan
     from pipeline.plugin.data import Split as Split
     from pipeline.plugin.evaluation import EvalContext as EvalContext
     from pipeline.plugin.evaluation import EvalSpec as EvalSpec
     from pipeline.plugin.exporter import ExportContext as ExportContext
     from pipeline.plugin.exporter import ExporterSpec as ExporterSpec
+    from pipeline.plugin.form import Chunk as Chunk
+    from pipeline.plugin.form import Form as Form
+    from pipeline.plugin.form import Serving as Serving
     from pipeline.plugin.hooks import RunContext as RunContext
     from pipeline.plugin.hooks import hookimpl as hookimpl
     from pipeline.plugin.model import ModelContext as ModelContext
@@ -35,6 +41,8 @@ if TYPE_CHECKING:
     from pipeline.plugin.scheduler import SchedulerContext as SchedulerContext
     from pipeline.plugin.scheduler import SchedulerSpec as SchedulerSpec
     from pipeline.plugin.schema import Schema as Schema
+    from pipeline.plugin.spec import InputPath as InputPath
+    from pipeline.plugin.task import Task as Task
     from pipeline.plugin.trainer import FitContext as FitContext
     from pipeline.plugin.trainer import Supervisor as Supervisor
     from pipeline.plugin.trainer import TrainerSpec as TrainerSpec
@@ -44,6 +52,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
     "Batch": "plugin.data",
+    "Chunk": "plugin.form",
     "Config": "plugin.config",
     "Data": "plugin.data",
     "DataContext": "plugin.data",
@@ -54,12 +63,17 @@ _HOMES = {
     "ExportContext": "plugin.exporter",
     "ExporterSpec": "plugin.exporter",
     "FitContext": "plugin.trainer",
+    "Form": "plugin.form",
     "ImageDataSpec": "data.images.specs",
+    "ImagePreprocessing": "plugin.data",
+    "InputPath": "plugin.spec",
     "ModelContext": "plugin.model",
+    "ModelPreprocessing": "plugin.data",
     "ModelSpec": "plugin.model",
     "Monitor": "plugin.monitor",
     "MonitorContext": "plugin.monitor",
     "MonitorSpec": "plugin.monitor",
+    "NamedTensors": "plugin.data",
     "OnlineTrainer": "online.trainer",
     "OptimizerNeeds": "plugin.optimizer",
     "OptimizerSpec": "plugin.optimizer",
@@ -69,9 +83,11 @@ _HOMES = {
     "SchedulerContext": "plugin.scheduler",
     "SchedulerSpec": "plugin.scheduler",
     "Schema": "plugin.schema",
+    "Serving": "plugin.form",
     "Split": "plugin.data",
     "StepReport": "plugin.monitor",
     "Supervisor": "plugin.trainer",
+    "Task": "plugin.task",
     "TrainerSpec": "plugin.trainer",
     "UpdateRuleSpec": "optim.rule_spec",
     "UserError": "errors",
