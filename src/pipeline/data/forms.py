@@ -5,6 +5,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from pipeline.data.tokens import named_inputs, tokenizer_of
 from pipeline.plugin.data import Inputs, NamedTensors
 from pipeline.plugin.form import Form
 from pipeline.plugin.registry import discover
@@ -20,4 +21,9 @@ def encode_rows(form: Form, rows: Any) -> Inputs:
     encoded = form.encode(rows)
     if isinstance(encoded, dict):
         return NamedTensors({name: torch.tensor(values) for name, values in encoded.items()})
+    if names := form.text_columns:
+        tokenizer, feeds = tokenizer_of(form.schema), form.feeds(rows)
+        tokens = tokenizer.encode([feeds[name].tolist() for name in names])
+        form.cut_rows += sum(row.is_cut for row in tokens)
+        return named_inputs(tokenizer.pad(tokens, len(names) > 1), encoded)
     return torch.from_numpy(np.require(encoded, form.schema.input_dtype, ("C", "W")))

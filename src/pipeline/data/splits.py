@@ -1,19 +1,21 @@
 """Splits whose rows can be reached by index, and the way a batch is shared among ranks."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.plugin.data import Batch, Plan, Split
+from pipeline.plugin.data import Batch, NamedTensors, Plan, Split
 
 Indices = NDArray[np.int64]
 Weights = NDArray[np.float32]
 # Data goes to the GPU whole if it takes less than this fraction of the free memory.
 RESIDENT_FRACTION = 0.25
+# Fixed, so that the features do not depend on data.batch_size even in their last bits.
+FEATURE_BATCH_ROWS = 32
 
 
 def batch_seed(plan: Plan, position: int) -> int:
@@ -53,6 +55,8 @@ class IndexedSplit(Split):
     """Each rank loads only its own rows of a batch."""
 
     rows: int
+    augments = False
+    """Whether a row differs from one pass to the next."""
 
     def __init__(
         self, rows: int, weights: Weights | None = None, class_weights: Weights | None = None
@@ -64,10 +68,12 @@ class IndexedSplit(Split):
             self.training_weights = class_weights if weights is None else weights * class_weights
 
     @abstractmethod
-    def gather(
-        self, indices: torch.Tensor, plan: Plan, position: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
         """The inputs and targets of these rows. Randomness comes from `batch_seed`."""
+
+    def by_size(self) -> torch.Tensor:
+        """Every row's index, in the order that needs the least padding."""
+        return torch.arange(self.rows)
 
     def index_device(self, plan: Plan) -> torch.device:
         return torch.device("cpu")
@@ -114,3 +120,21 @@ class TensorSplit(IndexedSplit):
         self, indices: torch.Tensor, plan: Plan, position: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
+
+
+class FeatureSplit(IndexedSplit):
+    """Another split's rows, with `features(inputs)` computed once in place of their inputs."""
+
+    def __init__(self, source: IndexedSplit, features: Callable[[Any], NamedTensors]) -> None:
+        super().__init__(source.rows, source.weights)
+        self.training_weights, self.warnings = source.training_weights, source.warnings
+        order, parts, targets = source.by_size(), [], []
+        for indices in order.split(FEATURE_BATCH_ROWS):
+            inputs, part_targets = source.gather(indices, Plan(FEATURE_BATCH_ROWS), 0)
+            parts.append(features(inputs).cpu())
+            targets.append(part_targets)
+        joined = NamedTensors({name: torch.cat([p[name] for p in parts]) for name in parts[0]})
+        self.inputs, self.targets = joined[order.argsort()], torch.cat(targets)[order.argsort()]
+
+    def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
+        return self.inputs[indices], self.targets[indices]

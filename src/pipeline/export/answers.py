@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from pipeline.data.forms import encode_rows, form_of
+from pipeline.data.tokens import tokenizer_of
 from pipeline.export.standalone import Arrays, with_text_labels
 from pipeline.plugin.data import NamedTensors
 from pipeline.plugin.schema import Schema
@@ -19,7 +20,9 @@ def to_tensor(schema: Schema, rows: Any) -> Any:
 
 def to_feeds(schema: Schema, rows: Any) -> Arrays:
     """Raw rows as the ONNX file takes them."""
-    return form_of(schema).feeds(rows)
+    form = form_of(schema)
+    feeds, names = form.feeds(rows), form.text_columns
+    return tokenizer_of(schema).replace_text(feeds, names) if names else feeds
 
 
 class Answering(nn.Module):
@@ -46,15 +49,17 @@ class Answering(nn.Module):
         return (values - self.input_mean) / self.input_scale if self.normalises else values
 
     def forward(self, values: Any) -> dict[str, torch.Tensor]:
-        return self.decode(self.network(self.normalise(values)))
+        return self.decode(self.network(self.normalise(values)), values)
 
     def fits_task(self, outputs: Any) -> bool:
         is_floats = isinstance(outputs, torch.Tensor) and outputs.is_floating_point()
         return is_floats and self.task.fits(outputs)
 
-    def decode(self, outputs: Any) -> dict[str, torch.Tensor]:
+    def decode(self, outputs: Any, inputs: Any) -> dict[str, torch.Tensor]:
         if self.fits_task(outputs):
-            return self.task.answer(outputs)
+            answers = self.task.answer(outputs)
+            mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None
+            return answers if mask is None else self.task.row_answers(answers, mask.sum(1))
         first, *others = _tensors(outputs)
         return {"prediction": first} | {f"output_{n}": o for n, o in enumerate(others, 1)}
 

@@ -18,6 +18,7 @@ from mlflow.models import ModelSignature, infer_signature
 from mlflow.types.schema import AnyType, ColSpec, TensorSpec
 from mlflow.types.schema import Schema as Columns
 
+from pipeline import tokenizer
 from pipeline.data.forms import form_of
 from pipeline.errors import RunError
 from pipeline.export import onnx_graph, standalone, torch_program
@@ -41,6 +42,9 @@ def write(context: ExportContext) -> Path:
         if serving := form.serving():
             shutil.copyfile(serving.code, data / standalone.READER_FILE)
             about["reader"], kinds = serving.settings, serving.columns
+        if form.text_columns:
+            shutil.copyfile(tokenizer.__file__, data / standalone.TOKENIZER_CODE)
+            packages.append("tokenizers")
         (data / standalone.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
         # Named by its content, so that models from two releases can share a process.
         source = Path(standalone.__file__).read_bytes()
@@ -101,9 +105,10 @@ def _about(context: ExportContext, form: Form) -> dict[str, Any]:
     answering, inputs = Answering(context.model, context.schema), context.inputs[:2]
     outputs = context.model(inputs)
     is_table = answering.fits_task(outputs) and all(
-        answer.ndim <= 2 for answer in answering.decode(outputs).values()
+        answer.ndim <= 2 for answer in answering.decode(outputs, inputs).values()
     )
     return {
+        "text_columns": form.text_columns,
         "feeds": list(form.feeds(context.sample[:1])),
         "answer_columns": answering.task.answer_columns if is_table else None,
     }

@@ -13,19 +13,21 @@ from pipeline.errors import RunError
 from pipeline.export.answers import to_feeds
 from pipeline.export.conversion import explained, once, to_onnx
 from pipeline.export.standalone import FEATURES, ONNX_FILE, OnnxModel
-from pipeline.export.torch_program import OPSET, trace
+from pipeline.export.torch_program import OPSET, trace, write_tokenizer
 from pipeline.plugin.exporter import ExportContext, Reloaded
 from pipeline.plugin.schema import Schema
 from pipeline.tasks import task_of
 
 # Keeps the network's names apart from those of a table's columns.
 PREFIX = "network/"
+AXES = ("batch", "length")
 INPUTS_KEY = "network_inputs"
 _FIX = "Leave this format out with '~exporter.onnx'."
 
 
 def write(context: ExportContext, folder: Path) -> Path:
     (folder / ONNX_FILE).write_bytes(_convert(context))
+    write_tokenizer(context.schema, folder)
     return folder / ONNX_FILE
 
 
@@ -61,7 +63,7 @@ def _convert(context: ExportContext) -> bytes:
         converted = to_onnx(program, OPSET, input_names=inputs)
     model = compose.add_prefix(converted, PREFIX, inplace=True)
     graph = model.graph
-    _name_batch_dimension(graph)
+    _name_dimensions(graph)
     labels = task_of(context.schema).text_labels
     for output, name in zip(graph.output, names, strict=True):
         if name == "prediction" and "logits" in names and labels:
@@ -78,12 +80,20 @@ def _convert(context: ExportContext) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _name_batch_dimension(graph: onnx.GraphProto) -> None:
-    symbol = graph.input[0].type.tensor_type.shape.dim[0].dim_param
+def _name_dimensions(graph: onnx.GraphProto) -> None:
+    names = {
+        dimension.dim_param: name
+        for value in graph.input
+        for dimension, name in zip(value.type.tensor_type.shape.dim, AXES, strict=False)
+        if dimension.dim_param
+    }
+    # Lengths that need not be equal keep their own symbols.
+    lengths = [symbol for symbol, name in names.items() if name == AXES[1]]
+    names = {symbol: name for symbol, name in names.items() if symbol not in lengths[1:]}
     for value in (*graph.input, *graph.output, *graph.value_info):
         for dimension in value.type.tensor_type.shape.dim:
-            if symbol and dimension.dim_param == symbol:
-                dimension.dim_param = "batch"
+            if dimension.dim_param in names:
+                dimension.dim_param = names[dimension.dim_param]
 
 
 def _prepend(front: onnx.ModelProto | None, model: onnx.ModelProto) -> None:

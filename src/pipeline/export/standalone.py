@@ -16,10 +16,13 @@ TORCH_FILE = "model.pt2"
 ENCODER_FILE = "encoder.onnx"
 ABOUT_FILE = "about.json"
 READER_FILE = "reader.py"
+TOKENIZER_CODE = "tokenizer.py"
+TOKENIZER_FILE = "tokenizer.json"
 # The name of what a form encodes, among a model's named inputs.
 FEATURES = "features"
 
 Arrays = dict[str, NDArray[Any]]
+_FLOATS = {"tensor(float)": np.float32, "tensor(double)": np.float64}
 
 
 class OnnxModel:
@@ -31,11 +34,14 @@ class OnnxModel:
         options.log_severity_level = 4  # Its errors are raised as well.
         self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         self.inputs = [value.name for value in self._session.get_inputs()]
+        self._types = [_FLOATS.get(value.type) for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         # By position, since the input for a column that is named like an output is renamed.
-        given = dict(zip(self.inputs, feeds.values(), strict=True))
+        parts = zip(self.inputs, feeds.values(), self._types, strict=True)
+        with np.errstate(over="ignore"):
+            given = {name: np.asarray(values, dtype) for name, values, dtype in parts}
         return dict(zip(self._outputs, self._session.run(None, given), strict=True))
 
 
@@ -90,6 +96,9 @@ class ServedModel:
     def __init__(self, folder: Path) -> None:
         self.about = json.loads((folder / ABOUT_FILE).read_bytes())
         self.reader = _import(folder / READER_FILE) if "reader" in self.about else None
+        if self.about["text_columns"]:
+            stored = (folder / TOKENIZER_FILE).read_bytes()
+            self.tokenizer = _import(folder / TOKENIZER_CODE).Tokenizer(stored)
         self.model: Callable[[Arrays], Arrays] = (
             OnnxModel(folder / ONNX_FILE)
             if (folder / ONNX_FILE).is_file()
@@ -105,6 +114,8 @@ class ServedModel:
             feeds = {name: np.asarray(model_input[name]) for name in self.about["feeds"]}
         else:
             feeds = {"input": np.asarray(model_input)}
+        if names := self.about["text_columns"]:
+            feeds = self.tokenizer.replace_text(feeds, names)
         if len(next(iter(feeds.values()))):
             answers = self.model(feeds)
         else:  # An empty batch makes some of ONNX Runtime's operators abort the process.

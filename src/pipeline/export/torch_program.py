@@ -15,7 +15,7 @@ from pipeline.export.conversion import explained, once, quiet
 from pipeline.export.standalone import ABOUT_FILE, ENCODER_FILE, TORCH_FILE, TorchModel
 from pipeline.export.verify import require_sample
 from pipeline.plugin.exporter import ExportContext, Reloaded
-from pipeline.plugin.schema import Schema
+from pipeline.plugin.schema import TOKENIZER_FILE, Schema
 from pipeline.tasks import task_of
 
 OPSET = 20
@@ -56,6 +56,7 @@ def write(context: ExportContext, folder: Path) -> Path:
     program = copy.copy(trace(context))
     program.example_inputs = None  # They are training rows, and would be stored as a pickle.
     schema = context.schema
+    write_tokenizer(schema, folder)
     about = {
         "encoder": write_encoder(schema, folder),
         "named": schema.named_inputs,
@@ -72,6 +73,11 @@ def write_encoder(schema: Schema, folder: Path) -> bool:
     if encoder := form_of(schema).onnx_front(OPSET):
         (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
     return encoder is not None
+
+
+def write_tokenizer(schema: Schema, folder: Path) -> None:
+    if form_of(schema).text_columns:
+        (folder / TOKENIZER_FILE).write_bytes(schema.file(TOKENIZER_FILE))
 
 
 def reload(path: Path, schema: Schema) -> Reloaded:

@@ -34,7 +34,10 @@ def verify(reloaded: Reloaded, context: ExportContext) -> None:
     batches = [np.arange(size) % len(context.sample) for size in BATCH_SIZES]
     with torch.no_grad():
         outputs = [context.model(context.inputs[indices]) for indices in batches]
-    answers = [answering.to_arrays(answering.decode(output)) for output in outputs]
+    answers = [
+        answering.to_arrays(answering.decode(output, context.inputs[indices]))
+        for indices, output in zip(batches, outputs, strict=True)
+    ]
     for indices, output, expected in zip(batches, outputs, answers, strict=True):
         is_array = isinstance(context.sample, np.ndarray)
         rows = context.sample[indices] if is_array else context.sample.take(indices)

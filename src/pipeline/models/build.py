@@ -1,13 +1,12 @@
 """Builds a run's model from its config and its data's schema."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import torch
 from torch import nn
 
 from pipeline.errors import UserError
+from pipeline.models.adapt import adapt
 from pipeline.models.check import check_model as check_model
 from pipeline.models.check import is_lightning_module as is_lightning_module
 from pipeline.models.dense import Embedded, embedding_width
@@ -17,9 +16,7 @@ from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.schema import Schema
-from pipeline.plugin.task import Task
 from pipeline.record.result import Result
-from pipeline.tasks import task_of
 
 
 def build_model(
@@ -44,16 +41,32 @@ def build_model(
 
 
 def checkpoint_weights(config: Config, model: nn.Module) -> dict[str, Any]:
-    return model.state_dict()
+    """The model's state, less what its spec can build again."""
+    state = model.state_dict()
+    for name in _rebuilt_names(config, model):
+        del state[name]
+    return state
 
 
 def restore_model(
     config: Config, schema: Schema, weights: dict[str, Any], datamodule: Any = None
 ) -> nn.Module:
     """The model that `checkpoint_weights` gave these weights of."""
-    model = build_model(config, schema, warm_start=False, datamodule=datamodule)
+    model = build_model(config, schema, warm_start=_rebuilds(config), datamodule=datamodule)
+    if rebuilt := _rebuilt_names(config, model):
+        weights = {name: model.get_parameter(name) for name in rebuilt} | weights
     model.load_state_dict(weights)
     return model
+
+
+def _rebuilds(config: Config) -> bool:
+    # The source of init_from may have trained further since, or be gone.
+    return config.model.rebuilds_frozen and config.model.init_from is None
+
+
+def _rebuilt_names(config: Config, model: nn.Module) -> set[str]:
+    parameters = model.named_parameters(remove_duplicate=False) if _rebuilds(config) else ()
+    return {name for name, parameter in parameters if not parameter.requires_grad}
 
 
 def set_to_kept_step(model: nn.Module, result: Result) -> None:
@@ -77,14 +90,6 @@ def _network(spec: ModelSpec, context: ModelContext) -> nn.Module:
     network = spec.build(context)
     if not isinstance(network, nn.Module):
         raise UserError(f"model={spec.name} built a {type(network).__name__}, not an nn.Module.")
-    if isinstance(spec, Custom) and context.outputs <= 2 and not is_lightning_module(network):
-        widen = functools.partial(_widen_single_output, task_of(context.schema))
-        network.register_forward_hook(widen)
+    if isinstance(spec, Custom) and not is_lightning_module(network):
+        adapt(network, context.schema)
     return network
-
-
-def _widen_single_output(task: Task, _module: nn.Module, _inputs: Any, outputs: Any) -> Any:
-    """Accepts one number a row, as many networks give for one target or for two classes."""
-    if not isinstance(outputs, torch.Tensor) or outputs.shape[1:] not in ((), (1,)):
-        return outputs
-    return task.widen(outputs.reshape(-1, 1))

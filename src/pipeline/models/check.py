@@ -40,7 +40,7 @@ def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
     given = [_describe(batch.inputs)]
     hook = network.register_forward_pre_hook(lambda _, args: given.extend(map(_describe, args)))
     try:
-        with hook, _trial(model):
+        with hook, trial_mode(model):
             outputs = model(batch.inputs.cpu())
     except (RuntimeError, ValueError, IndexError) as error:
         if not _is_misfit(error):
@@ -75,7 +75,7 @@ def _check_loss(
 
 
 @contextmanager
-def _trial(model: nn.Module) -> Iterator[None]:
+def trial_mode(model: nn.Module) -> Iterator[None]:
     """Leaves batch statistics, each layer's mode and the random state as they were."""
     modes = {module: module.training for module in model.modules()}
     model.eval()

@@ -2,15 +2,23 @@
 
 import dataclasses
 import json
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from pipeline.console import say
 from pipeline.data.randomness import isolated_randomness
+from pipeline.data.splits import FeatureSplit, IndexedSplit
+from pipeline.data.tokens import TokenSplit, tokenizer_of
+from pipeline.models.check import trial_mode
 from pipeline.models.warm_start import data_context
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.schema import Schema
+
+# Trials that share their data share these too.
+_FEATURES: WeakKeyDictionary[Split, Split] = WeakKeyDictionary()
 
 
 def data_key(config: Config) -> str:
@@ -34,8 +42,27 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     # Data that a user's code draws at random is then the same for every seed and on a resume.
     with isolated_randomness(config.data.split_seed):
         data = config.data.load(context)
-    return dataclasses.replace(data, schema=context.with_files(data.schema))
+    cut = [
+        f"{split.cut_rows:,} of the {split.rows:,} {name} rows have more than "
+        f"{tokenizer_of(data.schema).max_length} tokens, and are cut."
+        for name, split in data.splits.items()
+        if isinstance(split, TokenSplit) and split.cut_rows
+    ]
+    schema = context.with_files(data.schema)
+    return dataclasses.replace(data, schema=schema, notes=[*data.notes, *cut])
 
 
 def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:
-    return data
+    """Runs the frozen part of the model once on each row, unless the rows are augmented."""
+    if (features := config.model.frozen_features(model)) is None:
+        return data
+    fixed = [s for s in data.splits.values() if isinstance(s, IndexedSplit) and not s.augments]
+    if missing := [split for split in fixed if split not in _FEATURES]:
+        say(f"Computing the frozen features of {sum(split.rows for split in missing):,} rows.")
+        device = config.trainer.device_type()
+        with trial_mode(model.to(device)):
+            for split in missing:
+                _FEATURES[split] = FeatureSplit(split, lambda inputs: features(inputs.to(device)))
+        model.cpu()
+    splits = {name: _FEATURES.get(split, split) for name, split in data.splits.items()}
+    return dataclasses.replace(data, splits=splits)

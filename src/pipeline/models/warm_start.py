@@ -25,12 +25,13 @@ def data_context(config: Config) -> DataContext:
         raise UserError("model.new_head needs weights to start from. Add model.init_from=RUN.")
     run = None if source is None else _source_run(source)
     if run is None:
-        return DataContext(preprocessing=config.model.preprocessing())
+        return DataContext(preprocessing=config.model.preprocessing(config.data.form))
     return DataContext(run.read_schema(), config.model.new_head)
 
 
 def pin_source(config: Config) -> Config:
     """Replaces `latest`, a run ID or a sweep with the folder that it means now, for the record."""
+    config = config.model_copy(update={"model": config.model.pinned()})
     source = config.model.init_from
     if (
         source is None

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeAlia
 from pydantic import Field, field_validator
 
 from pipeline.errors import UserError
+from pipeline.plugin.schema import TOKENIZER_FILE, Schema
 from pipeline.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
     import torch
-
-    from pipeline.plugin.schema import Schema
+    from PIL.Image import Image
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+FEATURES = "features"
+"""Among named inputs, the encoded columns that are not text."""
 
 
 class NamedTensors(dict[str, "torch.Tensor"]):
@@ -116,9 +118,36 @@ class Data:
 
 
 @dataclass(frozen=True)
+class ImagePreprocessing:
+    """Resize, crop to the centre, then (pixel - mean) / scale with pixels from 0 to 255."""
+
+    resize: int | tuple[int, int]
+    """The shorter side, or the height and width."""
+    crop: tuple[int, int]
+    resample: int
+    """One of Pillow's `Resampling` filters."""
+    mean: tuple[float, ...]
+    """One for each channel."""
+    scale: tuple[float, ...]
+
+    def resize_and_crop(self, image: Image) -> Image:
+        if isinstance(self.resize, int):
+            size = [int(self.resize * side / min(image.size)) for side in image.size]
+        else:
+            size = list(reversed(self.resize))
+        height, width = self.crop
+        left, top = (size[0] - width) // 2, (size[1] - height) // 2
+        return image.resize(size, self.resample).crop((left, top, left + width, top + height))
+
+
+@dataclass(frozen=True)
 class ModelPreprocessing:
     """What a model asks of the data, where it does not take the usual preprocessing."""
 
+    tokenizer: bytes | None = None
+    """A tokenizer.json of the `tokenizers` library. Text then arrives as the named inputs
+    `input_ids`, `attention_mask` and, for several text columns, `token_type_ids`."""
+    image: ImagePreprocessing | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
     """By plain file name. They are kept in the run folder, and come back as `Schema.files`."""
 
@@ -136,7 +165,9 @@ class DataContext:
             raise UserError(f"model.init_from: that run read {self.schema.form} data, not {form}.")
 
     def with_files(self, schema: Schema) -> Schema:
-        files = self.schema.files if self.schema else self.preprocessing.files
+        files = dict(self.schema.files if self.schema else self.preprocessing.files)
+        if self.preprocessing.tokenizer:
+            files[TOKENIZER_FILE] = self.preprocessing.tokenizer
         return schema.model_copy(update={"files": {**files, **schema.files}})
 
 
@@ -144,6 +175,8 @@ class DataSpec(Spec):
     """Loads a data set and splits it."""
 
     kind: ClassVar[str] = "data"
+    form: ClassVar[str] = "array"
+    """The Form of its rows, for a model that chooses its own preprocessing."""
 
     task: str | None = None
     """Such as classification or regression. Null: inferred from the targets."""

@@ -58,6 +58,8 @@ class Form(ABC):
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
+        self.cut_rows = 0
+        """How many of the rows encoded so far had more text than the tokenizer takes."""
 
     # Reading
 
@@ -76,7 +78,8 @@ class Form(ABC):
 
     def notes(self) -> list[str]:
         """Warnings about the rows that `read` has given."""
-        return []
+        cut = f"{self.cut_rows:,} row(s) had more text than the model reads, and were cut."
+        return [cut] if self.cut_rows else []
 
     def fallback_data(self) -> DataSpec | None:
         """Reads further labelled rows when the run's own data plugin is absent."""

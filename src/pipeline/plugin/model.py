@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pipeline.plugin.data import ModelPreprocessing
+from pipeline.plugin.data import ModelPreprocessing, NamedTensors
 from pipeline.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class ModelSpec(Spec):
     """By default, a table's large category columns are embedded before they reach the model."""
     always_exports: ClassVar[bool] = False
     """Known to export with any of its options, so the exports are not tried before training."""
+    rebuilds_frozen: ClassVar[bool] = False
+    """`build` always gives frozen parameters the same values, so checkpoints leave them out."""
     preprocessing_options: ClassVar[tuple[str, ...]] = ()
     """Trials share their loaded data unless one of these options differs."""
 
@@ -43,9 +46,18 @@ class ModelSpec(Spec):
     new_head: bool = False
     """With init_from: start the output layer afresh, for other labels or targets."""
 
-    def preprocessing(self) -> ModelPreprocessing:
-        """Asked before a new run's data loads. A stored run keeps what it was given."""
+    def pinned(self) -> Self:
+        """With whatever may change meaning, such as a branch's name, replaced for the record."""
+        return self
+
+    def preprocessing(self, form: str) -> ModelPreprocessing:
+        """Asked before a new run loads data of this form. A stored run keeps what it was given."""
         return ModelPreprocessing()
+
+    def frozen_features(self, model: nn.Module) -> Callable[[Any], NamedTensors] | None:
+        """The first part of the model, if it does not train. It is run once on each row, and the
+        model is then given its outputs in place of the inputs."""
+        return None
 
     @abstractmethod
     def build(self, context: ModelContext) -> nn.Module: ...

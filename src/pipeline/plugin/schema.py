@@ -4,7 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pipeline.errors import UserError
+
 Task = str
+TOKENIZER_FILE = "tokenizer.json"
 
 
 class Schema(BaseModel):
@@ -38,6 +41,11 @@ class Schema(BaseModel):
     """What else this form needs, such as a table's columns."""
     files: dict[str, bytes] = Field({}, exclude=True, repr=False)
     """What the model asked to keep, such as a tokenizer. Stored in the run's files/ folder."""
+
+    def file(self, name: str) -> bytes:
+        if name not in self.files:
+            raise UserError(f"The run's folder has no files/{name}. Copy the whole folder.")
+        return self.files[name]
 
     @property
     def is_flat(self) -> bool:

@@ -41,6 +41,8 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
         raise UserError(f"{folder} has no rows to score. Add some with +eval.NAME.path=FILE.")
     scores = {}
     for name, evaluator in evaluators.items():
+        for line in evaluator.split.warnings:
+            warn(f"{name}: {line}")
         with isolated_randomness(0):
             scores[name] = evaluator.score(model)
     return scores

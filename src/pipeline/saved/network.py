@@ -92,6 +92,8 @@ class StandIn(nn.Module):
         around = self.around
         values = inputs * around.input_scale + around.input_mean if around.normalises else inputs
         named = values if isinstance(values, dict) else {"input": values}
+        if len(named) != len(self.onnx_model.inputs):
+            raise UserError("The ONNX export cannot score these rows. Install the model's plugin.")
         answers = self.onnx_model({name: value.numpy() for name, value in named.items()})
         if "logits" in answers:
             return torch.from_numpy(answers["logits"])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError
 from pipeline.plugin.hooks import hookimpl
+from pipeline.plugin.schema import TOKENIZER_FILE
 from pipeline.plugin.task import Criterion, Direction, Task, precise
 from pipeline.tasks.classification import Classification
 
@@ -22,6 +23,10 @@ class NextToken(Classification):
     output_meaning = "one logit per position and token"
     has_classes = False
     plot = None
+
+    @property
+    def _has_tokenizer(self) -> bool:
+        return TOKENIZER_FILE in self.schema.files
 
     @classmethod
     def claim(cls, values: NDArray[Any]) -> int:
@@ -44,6 +49,8 @@ class NextToken(Classification):
 
     @property
     def directions(self) -> Mapping[str, Direction]:
+        if self._has_tokenizer:
+            return {"perplexity": "min", "accuracy": "max"}
         return {"bits_per_byte": "min", "accuracy": "max", "perplexity": "min"}
 
     @property
@@ -66,10 +73,19 @@ class NextToken(Classification):
         }
 
     def fits(self, outputs: Tensor) -> bool:
-        return outputs.ndim == 3
+        # With a tokenizer, an export gives only the logits after each row's end.
+        return outputs.ndim == 3 or (self._has_tokenizer and outputs.ndim == 2)
 
     def answer(self, outputs: Tensor) -> dict[str, Tensor]:
         return {"prediction": outputs.argmax(-1), "logits": outputs}
+
+    @property
+    def text_labels(self) -> tuple[str, ...]:
+        from pipeline.tokenizer import load_tokenizer
+
+        if not self._has_tokenizer:
+            return ()
+        return load_tokenizer(self.schema.files[TOKENIZER_FILE]).vocabulary
 
     @property
     def answer_columns(self) -> dict[str, list[str]]:
@@ -79,8 +95,9 @@ class NextToken(Classification):
         """The likeliest token after the end of each row."""
         import torch
 
-        logits = answers["logits"]
-        last = logits[torch.arange(logits.shape[0]), -1 if lengths is None else lengths - 1]
+        last = answers["logits"]
+        if last.ndim == 3:
+            last = last[torch.arange(last.shape[0]), -1 if lengths is None else lengths - 1]
         probability, token = last.softmax(1).max(1)
         return {"prediction": token, "probability": probability, "logits": last}
 

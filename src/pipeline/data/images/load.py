@@ -1,7 +1,7 @@
 """Splits images, decodes each once to find faults early, and fits their scaling."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from pipeline.data.images.specs import ImageDataSpec, ImageOptions, Images
 from pipeline.data.images.split import ImageSplit, pixels_of
 from pipeline.data.partition import HELD_BACK, partition
 from pipeline.errors import UserError
-from pipeline.plugin.data import Data, DataContext, Split
+from pipeline.plugin.data import Data, DataContext, ImagePreprocessing, Split
 from pipeline.plugin.schema import Schema
 from pipeline.tasks import fit_targets, task_of
 
 # Decoded images are kept if they take less than this fraction of the free memory.
 RESIDENT_FRACTION = 0.25
 CHUNK_BYTES = 2**22
+# The sample is stored with each run, so large images give it fewer rows.
+SAMPLE_VALUES = 2**20
 
 
 def load_folder(spec: Images, context: DataContext) -> Data:
@@ -29,7 +31,9 @@ def load_folder(spec: Images, context: DataContext) -> Data:
     main = list_classes(spec.path, "data.path", notes)
     fixed = _fixed_folders(spec, notes)
     parts = _split(spec, main, fixed)
-    if (known := context.schema) is None:
+    if (known := context.schema) is None and (asked := context.preprocessing.image):
+        known = _as_the_model_asks(spec, asked)
+    elif known is None:
         shape = choose_shape(spec, parts["train"].x.tolist())
         known = _unscaled(shape, preprocessing={"resize": spec.resize})
     else:
@@ -47,6 +51,8 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
     context.require_form("image")
     notes: list[str] = []
     arrays, source = spec.arrays(), f"data={spec.name}"
+    if context.preprocessing.image:
+        raise UserError(f"{source} gives arrays, and this model reads files. Choose data=images.")
     main = take_rows(arrays, source)
     fixed = _fixed_folders(spec, notes)
     for name in HELD_BACK:
@@ -91,13 +97,14 @@ def _assemble(
     keep = _fits_in_memory(count, schema) if keep is None else keep
     decoded = {name: _decode(rows.x, schema, keep) for name, rows in parts.items()}
     train, histogram = decoded["train"]
-    if context.schema is None:
+    if context.schema is None and context.preprocessing.image is None:
         schema = schema.model_copy(update=_scaling(histogram))
     splits: dict[str, Split] = {
         name: ImageSplit(images, targets[name], schema, spec)
         for name, (images, _) in decoded.items()
     }
-    sample = pixels_of(train[:: max(1, len(train) // SAMPLE_ROWS)][:SAMPLE_ROWS], schema)
+    rows = min(SAMPLE_ROWS, max(3, SAMPLE_VALUES // math.prod(schema.input_shape)))
+    sample = pixels_of(train[:: max(1, len(train) // rows)][:rows], schema)
     channels, height, width = schema.input_shape
     summary = (
         f"{count:,} images in {schema.outputs} classes, as {height}x{width} "
@@ -121,7 +128,19 @@ def _split(spec: ImageOptions, main: Rows, fixed: dict[str, Rows]) -> dict[str, 
     return {name: main.pick(indices) for name, indices in cuts.items()} | fixed
 
 
-def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, str]) -> Schema:
+def _as_the_model_asks(spec: Images, asked: ImagePreprocessing) -> Schema:
+    height, width = asked.crop
+    fits = asked_size(spec) in (None, asked.crop) and spec.channels in (None, len(asked.mean))
+    if not fits or spec.resize != Images.model_fields["resize"].default:
+        raise UserError(
+            f"The model brings its own preprocessing, to {height}x{width}. "
+            "Leave out data.size, data.channels and data.resize."
+        )
+    schema = _unscaled((len(asked.mean), height, width), {"model": asdict(asked)})
+    return schema.model_copy(update={"input_mean": asked.mean, "input_scale": asked.scale})
+
+
+def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, Any]) -> Schema:
     """Enough to decode with; the labels and the scaling follow."""
     return Schema(
         task="classification",

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from pipeline.console import short_path
 from pipeline.errors import UserError
+from pipeline.plugin.data import ImagePreprocessing
 from pipeline.plugin.schema import Schema
 
 Pixels = NDArray[np.uint8]
@@ -69,11 +70,15 @@ def read_header(path: Path) -> tuple[int, int, int]:
 
 def _read(path: Path, schema: Schema) -> Pixels:
     channels, height, width = schema.input_shape
+    asked = schema.preprocessing.get("model")
     with _opened(path) as stored:
         # A JPEG can be decoded at a half, a quarter or an eighth of its size, in far less time.
-        stored.draft(None, (2 * max(height, width),) * 2)
+        if asked is None:
+            stored.draft(None, (2 * max(height, width),) * 2)
         image = _opaque(ImageOps.exif_transpose(stored)).convert("L" if channels == 1 else "RGB")
     match schema.preprocessing.get("resize", "crop"):
+        case _ if asked:
+            image = ImagePreprocessing(**asked).resize_and_crop(image)
         case "crop":
             image = ImageOps.fit(image, (width, height))
         case "pad":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
@@ -20,6 +20,8 @@ Side = Annotated[int, Field(ge=1, le=4096)]
 
 class ImageOptions(DataSpec):
     """What all image data shares. A split that is given as a path has a folder per class."""
+
+    form: ClassVar[str] = "image"
 
     task: Literal["classification"] | None = None
     """Always classification."""

@@ -32,6 +32,7 @@ class ImageSplit(IndexedSplit):
         super().__init__(len(images), class_weights=by_row)
         self.images, self.targets = images, torch.from_numpy(targets)
         self.schema, self.crop, self.flip = schema, spec.crop, spec.flip
+        self.augments = bool(spec.crop or spec.flip)
         self.mean = torch.tensor(schema.input_mean).view(-1, 1, 1)
         self.scale = torch.tensor(schema.input_scale).view(-1, 1, 1)
 
@@ -39,7 +40,7 @@ class ImageSplit(IndexedSplit):
         self, indices: torch.Tensor, plan: Plan, position: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         pixels = torch.from_numpy(pixels_of(self.images[indices.numpy()], self.schema))
-        if plan.training and (self.crop or self.flip):
+        if plan.training and self.augments:
             pixels = self._augment(pixels, plan, position)
         return pixels.float().sub_(self.mean).div_(self.scale), self.targets[indices]
 

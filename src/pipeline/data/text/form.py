@@ -1,4 +1,4 @@
-"""The `text` form: a row is a line of text, or its bytes."""
+"""The forms of running text: `text` for a model of bytes, and `prompt` for one of tokens."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.data.arrays.form import ArrayForm, is_array
 from pipeline.errors import UserError
-from pipeline.plugin.form import Chunk, Form, count_lines
+from pipeline.plugin.form import Chunk, Form, Serving, count_lines
 from pipeline.plugin.hooks import hookimpl
 
 
@@ -44,6 +44,45 @@ class TextForm(ArrayForm):
             yield Chunk(padded.reshape(-1, length), lengths=np.array([len(text) for text in part]))
 
 
+class PromptForm(Form):
+    """A row is a line of text, which the model's tokenizer reads."""
+
+    source_hint = TextForm.source_hint
+
+    def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
+        import pyarrow as pa
+
+        if is_array(source):
+            raise UserError("This run takes a list of texts, or a file with one on each line.")
+        texts = iter(_lines(source) if isinstance(source, Path) else source)
+        while part := list(itertools.islice(texts, size)):
+            try:
+                yield Chunk(pa.table({"text": pa.array(part, pa.string())}))
+            except pa.ArrowInvalid as error:
+                raise UserError("The text is not UTF-8. Save it so.") from error
+
+    def blank(self) -> Chunk:
+        return next(self.read([""], 1))
+
+    def count_rows(self, path: Path) -> int | None:
+        return count_lines(path)
+
+    def encode(self, rows: Any) -> Any:
+        import numpy as np
+
+        return np.zeros((len(rows), 0), np.float32)
+
+    @property
+    def text_columns(self) -> list[str]:
+        return ["text"]
+
+    def feeds(self, rows: Any) -> dict[str, Any]:
+        return {"text": rows["text"].to_numpy()}
+
+    def serving(self) -> Serving:
+        return Serving(Path(__file__).with_name("serving.py"), {}, {"text": "text"})
+
+
 def _lines(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
@@ -54,4 +93,4 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 @hookimpl
 def pipeline_components() -> dict[str, type[Form]]:
-    return {"text": TextForm}
+    return {"text": TextForm, "prompt": PromptForm}

@@ -1,7 +1,8 @@
-"""Cuts a file into windows of bytes. The file is mapped, so its size does not matter."""
+"""Cuts a file into windows of bytes or tokens. Symbols are mapped, so any size will do."""
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,26 +10,29 @@ from numpy.typing import NDArray
 
 from pipeline.data.splits import IndexedSplit, batch_seed
 from pipeline.data.text.specs import Text
+from pipeline.data.tokens import tokenizer_of
 from pipeline.errors import UserError
-from pipeline.plugin.data import Data, DataContext, Plan, Split
-from pipeline.plugin.schema import Schema
+from pipeline.plugin.data import Data, DataContext, NamedTensors, Plan, Split
+from pipeline.plugin.schema import TOKENIZER_FILE, Schema
 
-Bytes = NDArray[np.uint8]
+Symbols = NDArray[np.uint8] | NDArray[np.int32]
 VOCABULARY = 256
 SAMPLE_ROWS = 64
+# Short, since exports are checked with a logit for each position and token.
+SAMPLE_TOKENS = 16
 DEFAULT_SOURCE = "Python's language reference (pydoc_data)"
 
 
 class WindowSplit(IndexedSplit):
-    """Row n holds the `length` bytes from n * length on; its targets lie one byte later."""
+    """Row n holds the `length` symbols from n * length on; its targets lie one later."""
 
-    def __init__(self, text: Bytes, length: int) -> None:
+    augments = True
+
+    def __init__(self, text: Symbols, length: int) -> None:
         super().__init__((len(text) - 1) // length)
         self.text, self.length = text, length
 
-    def gather(
-        self, indices: torch.Tensor, plan: Plan, position: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
         starts = indices.numpy() * self.length
         if plan.training and plan.shuffle:
             # Each epoch cuts the text elsewhere, or a byte would always have the same context.
@@ -36,21 +40,36 @@ class WindowSplit(IndexedSplit):
             starts = np.minimum(starts + shift, len(self.text) - 1 - self.length)
         places = starts[:, None] + np.arange(self.length)
         inputs, targets = (self.text[places + ahead].astype(np.int64) for ahead in (0, 1))
-        return torch.from_numpy(inputs), torch.from_numpy(targets)
+        ids = torch.from_numpy(inputs)
+        return ids if _are_bytes(self.text) else NamedTensors(input_ids=ids), torch.from_numpy(
+            targets
+        )
 
 
 def load_text(spec: Text, context: DataContext) -> Data:
-    context.require_form("text")
-    text = _language_reference() if spec.path is None else read_bytes(spec.path, "data.path")
+    length = spec.context_length
+    schema = context.with_files(
+        Schema(
+            task="next_token",
+            form="text",
+            input_shape=(length,),
+            input_dtype="int64",
+            outputs=VOCABULARY,
+        )
+    )
+    if TOKENIZER_FILE in schema.files:
+        size = tokenizer_of(schema).size
+        schema = schema.model_copy(update={"form": "prompt", "named_inputs": True, "outputs": size})
+    context.require_form(schema.form)
+    text = _read(spec.path, "data.path", schema)
     parts, end = {}, len(text)
     for name, setting in (("test", spec.test), ("validation", spec.validation)):
         if isinstance(setting, str):
-            parts[name] = read_bytes(setting, f"data.{name}")
+            parts[name] = _read(setting, f"data.{name}", schema)
         elif setting:
             start = max(end - round(setting * len(text)), 0)
             parts[name], end = text[start:end], start
     parts = dict(reversed([*parts.items(), ("train", text[:end])]))
-    length = spec.context_length
     splits: dict[str, Split] = {
         name: windows(part, length, f"The {name} split") for name, part in parts.items()
     }
@@ -58,29 +77,56 @@ def load_text(spec: Text, context: DataContext) -> Data:
     for name, part in parts.items():
         digest.update(f"{name} {len(part)}".encode())
         digest.update(part.data)
-    schema = Schema(
-        task="next_token",
-        form="text",
-        input_shape=(length,),
-        input_dtype="int64",
-        outputs=VOCABULARY,
-    )
-    sample = next(splits["train"].batches(Plan(SAMPLE_ROWS))).inputs.numpy()
+    sample = _sample(splits["train"], schema)
     source = spec.path or DEFAULT_SOURCE
-    note = f"{len(text):,} bytes of {source}, in rows of {length}."
+    note = f"{len(text):,} {_unit(text)} of {source}, in rows of {length}."
     return Data(schema, splits, digest.hexdigest(), sample, source, [note])
 
 
-def windows(text: Bytes, length: int, what: str) -> WindowSplit:
+def load_extra_split(path: str, schema: Schema) -> Split:
+    return windows(_read(path, "path", schema), schema.input_shape[0], f"'{path}'")
+
+
+def _are_bytes(text: Symbols) -> bool:
+    return text.dtype == np.uint8
+
+
+def _unit(text: Symbols) -> str:
+    return "bytes" if _are_bytes(text) else "tokens"
+
+
+def _sample(split: Split, schema: Schema) -> Any:
+    inputs = next(split.batches(Plan(SAMPLE_ROWS))).inputs
+    if not schema.named_inputs:
+        return inputs.numpy()
+    import pyarrow as pa
+
+    rows, tokenizer = inputs["input_ids"].tolist(), tokenizer_of(schema)
+    texts = [tokenizer.decode(row[: SAMPLE_TOKENS - n % 8]) for n, row in enumerate(rows)]
+    return pa.table({"text": texts})
+
+
+def windows(text: Symbols, length: int, what: str) -> WindowSplit:
     if len(text) <= length:
         raise UserError(
-            f"{what} has {len(text)} bytes, and one row needs {length + 1}. "
+            f"{what} has {len(text)} {_unit(text)}, and one row needs {length + 1}. "
             "Use more text, or lower data.context_length."
         )
     return WindowSplit(text, length)
 
 
-def read_bytes(path: str, key: str) -> Bytes:
+def _read(path: str | None, key: str, schema: Schema) -> Symbols:
+    content = _language_reference() if path is None else _read_bytes(path, key)
+    if not schema.named_inputs:
+        return content
+    try:
+        text = content.tobytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{key}: '{path}' is not UTF-8 text ({error}). Save it so.") from error
+    return tokenizer_of(schema).encode_document(text.replace("\r\n", "\n"))
+
+
+def _read_bytes(path: str, key: str) -> Symbols:
     try:
         if Path(path).stat().st_size == 0:
             raise UserError(f"{key}: '{path}' is empty.")
@@ -89,7 +135,7 @@ def read_bytes(path: str, key: str) -> Bytes:
         raise UserError(f"{key}: cannot read '{path}': {error.strerror}. Name a file.") from error
 
 
-def _language_reference() -> Bytes:
+def _language_reference() -> Symbols:
     from pydoc_data.topics import topics
 
     # Topics quote each other, which would put training text into the test split.

@@ -15,14 +15,15 @@ if TYPE_CHECKING:
 
 
 class Text(DataSpec):
-    """Next-byte prediction on any file, split by position."""
+    """Predicts the next byte of any file, or the next token if the model has a tokenizer."""
 
+    form: ClassVar[str] = "text"
     implies: ClassVar[dict[str, str]] = {"model": "transformer"}
 
     path: InputPath | None = None
     """The file. Null: the language reference that comes with Python."""
     context_length: int = Field(64, ge=1, le=65536)
-    """The bytes in a row: the most that a prediction can look back on."""
+    """The bytes or tokens in a row: the most that a prediction can look back on."""
     task: None = None
     """Always next-token prediction."""
 
@@ -38,9 +39,9 @@ class Text(DataSpec):
         return load_text(self, context)
 
     def load_split(self, path: str, schema: Schema) -> Split:
-        from pipeline.data.text.load import read_bytes, windows
+        from pipeline.data.text.load import load_extra_split
 
-        return windows(read_bytes(path, "path"), schema.input_shape[0], f"'{path}'")
+        return load_extra_split(path, schema)
 
 
 @hookimpl

@@ -1,0 +1,91 @@
+"""Turns text into a model's named inputs. MLflow models hold a copy, so it imports nothing ours."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+PIECE_CHARACTERS = 2**18
+
+
+class Tokens(NamedTuple):
+    ids: NDArray[np.int32]
+    types: NDArray[np.int8] | None
+    """Which of a pair of texts each token belongs to."""
+    is_cut: bool
+
+
+class Tokenizer:
+    """A tokenizer.json of the `tokenizers` library, with its truncation and padding set."""
+
+    def __init__(self, stored: bytes) -> None:
+        import tokenizers
+
+        self._stored = stored
+        self._backend = tokenizers.Tokenizer.from_buffer(stored)
+        self._pad_id = (self._backend.padding or {}).get("pad_id", 0)
+        self._backend.no_padding()
+        self.max_length: int | None = (self._backend.truncation or {}).get("max_length")
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+
+    def encode(self, columns: Sequence[Sequence[str]]) -> list[Tokens]:
+        """Two columns make a pair of texts, and further ones join the second."""
+        rows = []
+        # Not `encode_batch`, whose threads do not survive the fork of a sweep's worker.
+        for first, *others in zip(*columns, strict=True):
+            found = self._backend.encode(first, "\n".join(others) if others else None)
+            ids = np.array(found.ids or [self._pad_id], np.int32)
+            types = np.array(found.type_ids or [0], np.int8) if others else None
+            rows.append(Tokens(ids, types, bool(found.overflowing)))
+        return rows
+
+    def pad(self, rows: Sequence[Tokens], pairs: bool) -> dict[str, NDArray[np.int64]]:
+        """On the right, to the longest of these rows."""
+        lengths = np.array([len(row.ids) for row in rows], np.int64)
+        is_text = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        inputs = {
+            "input_ids": np.full(is_text.shape, self._pad_id, np.int64),
+            "attention_mask": is_text.astype(np.int64),
+        }
+        if pairs:
+            inputs["token_type_ids"] = np.zeros(is_text.shape, np.int64)
+        for index, row in enumerate(rows):
+            inputs["input_ids"][index, : len(row.ids)] = row.ids
+            if pairs:
+                inputs["token_type_ids"][index, : len(row.ids)] = row.types
+        return inputs
+
+    def replace_text(self, feeds: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+        """The other feeds, then the tokens of those that are named."""
+        tokens = self.pad(self.encode([feeds[name] for name in names]), len(names) > 1)
+        return {name: values for name, values in feeds.items() if name not in names} | tokens
+
+    def encode_document(self, text: str) -> NDArray[np.int32]:
+        """All of it, with no special tokens."""
+        backend = type(self._backend).from_buffer(self._stored)
+        backend.no_padding()
+        backend.no_truncation()
+        pieces = (backend.encode(piece, add_special_tokens=False).ids for piece in _pieces(text))
+        return np.concatenate([np.zeros(0, np.int32), *(np.array(p, np.int32) for p in pieces)])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
+
+    @functools.cached_property
+    def vocabulary(self) -> tuple[str, ...]:
+        return tuple(self.decode([token]) for token in range(self.size))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut before a space, since encoding takes over a hundred bytes for each token."""
+    start = 0
+    while start < len(text):
+        end = text.find(" ", start + PIECE_CHARACTERS)
+        end = len(text) if end < 0 else end
+        yield text[start:end]
+        start = end
+
+
+load_tokenizer = functools.lru_cache(maxsize=2)(Tokenizer)
