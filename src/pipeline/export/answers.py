@@ -30,8 +30,6 @@ class Answering(nn.Module):
 
     input_mean: torch.Tensor
     input_scale: torch.Tensor
-    target_mean: torch.Tensor
-    target_scale: torch.Tensor
 
     def __init__(self, network: nn.Module, schema: Schema) -> None:
         super().__init__()
@@ -40,8 +38,6 @@ class Answering(nn.Module):
         per_first_axis = (-1,) + (1,) * (len(schema.input_shape) - 1)
         for name in ("input_mean", "input_scale"):
             self.register_buffer(name, torch.tensor(getattr(schema, name)).view(per_first_axis))
-        for name in ("target_mean", "target_scale"):
-            self.register_buffer(name, torch.tensor(getattr(schema, name), dtype=torch.float64))
 
     def normalise(self, values: Any) -> Any:
         if isinstance(values, dict):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from pipeline.config.overrides import override_key
+from pipeline.config.validate import Absent
 from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.plugin.config import Config
@@ -15,7 +17,7 @@ from pipeline.plugin.data import Data
 from pipeline.plugin.schema import Schema
 from pipeline.record.files import without_credentials, write_text
 from pipeline.record.folder import RunFolder
-from pipeline.saved.config import Absent, override_key, read_config
+from pipeline.saved.config import read_config
 
 SCORES_FILE = "evaluations.jsonl"
 Scores = dict[str, dict[str, float]]
