@@ -1,14 +1,21 @@
+import functools
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from omegaconf import OmegaConf
+from pytorch_lightning.utilities.parsing import AttributeDict
 from safetensors.torch import load_file, save_model
 from stored_runs import array_run, table_run
 
 import pipeline
 from pipeline.config.compose import Composer
 from pipeline.errors import UserError
-from pipeline.run.parts import build, load_data
+from pipeline.models.data import load_data
+from pipeline.run.parts import build
 
 pytestmark = pytest.mark.usefixtures("project")
 ARRAYS = ["data=arrays", "data.path=data.npz"]
@@ -102,3 +109,41 @@ def test_linear_starts_where_sdca_ended():
         [*shared, "model.init_from=latest", "optimizer.lr=0", "trainer.max_steps=1"]
     )
     assert run.metrics["test"] == pytest.approx(solved.metrics["test"])
+
+
+class Announces:
+    """Unpickling one makes a file, as any code in a checkpoint could."""
+
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize("prefix", ["", "net.", "net._orig_mod."])
+def test_a_lightning_checkpoint_brings_its_weights_and_runs_no_code(prefix):
+    source, _ = array_run(np.arange(60) % 3)
+    settings = AttributeDict(
+        config=OmegaConf.create({"sizes": [1, 2]}),
+        optimizer=functools.partial(torch.optim.Adam, lr=np.float64(0.1)),
+        net=source.model,
+        tags={"a"},
+        other=Announces(),
+    )
+    state = source.model.state_dict(prefix=prefix)
+    torch.save({"state_dict": state, "hyper_parameters": settings}, "last.ckpt")
+    parts = start(*ARRAYS, "seed=1", "model.init_from=last.ckpt")
+    assert changed(parts.model, source.model) == []
+    assert not Path("ran").exists()
+
+
+def test_a_checkpoint_without_weights_is_refused():
+    array_run(np.arange(60) % 3)
+    torch.save({"epoch": 1}, "other.ckpt")
+    Path("plain.ckpt").write_bytes(pickle.dumps(Announces()))
+    for name, message in [
+        ("other", "no state_dict"),
+        ("plain", "cannot be read"),
+        ("x", "no file"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            start(*ARRAYS, f"model.init_from={name}.ckpt")
+    assert not Path("ran").exists()

@@ -8,6 +8,7 @@ from torch import nn
 
 from pipeline.console import say, short_path
 from pipeline.errors import UserError
+from pipeline.models.lightning_weights import read_lightning_weights
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import DataContext
 from pipeline.plugin.model import ModelSpec
@@ -17,6 +18,7 @@ from pipeline.record.locate import find_run
 from pipeline.record.tensors import read_weights
 
 SHOWN_MISMATCHES = 10
+WEIGHT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def data_context(config: Config) -> DataContext:
@@ -48,7 +50,8 @@ def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> Non
     assert spec.init_from is not None
     run = _source_run(spec.init_from)
     file = run.weights_file() if run else Path(spec.init_from)
-    saved, own = read_weights(file), model.state_dict(keep_vars=True)
+    own = model.state_dict(keep_vars=True)
+    saved = read_lightning_weights(file, own) if file.suffix == ".ckpt" else read_weights(file)
     # safetensors' save_model stores a tied weight under only one of its names.
     stored = {id(own[name]): saved[name] for name in own if name in saved}
     saved = {name: stored[id(value)] for name, value in own.items() if id(value) in stored} | saved
@@ -76,13 +79,13 @@ def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> Non
 def _source_run(source: str) -> RunFolder | None:
     """None for a bare file of weights."""
     if Path(source).is_file():
-        if Path(source).suffix != ".safetensors":
+        if Path(source).suffix not in WEIGHT_SUFFIXES:
             raise UserError(
-                f"model.init_from: '{source}' is not a .safetensors file. Convert PyTorch weights "
-                "with safetensors.torch.save_model(model, 'weights.safetensors')."
+                f"model.init_from: '{source}' is not a .safetensors file or a Lightning .ckpt. "
+                "Convert weights with safetensors.torch.save_model(model, 'weights.safetensors')."
             )
         return None
-    if source.endswith(".safetensors"):
+    if source.endswith(WEIGHT_SUFFIXES):
         raise UserError(f"model.init_from: there is no file '{source}'.")
     try:
         # Otherwise `latest` could be the very sweep that asks.

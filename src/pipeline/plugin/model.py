@@ -42,7 +42,7 @@ class ModelSpec(Spec):
     loss: str | dict[str, Any] | None = None
     """A loss such as torch.nn.L1Loss, or {_target_: ...}. Null: cross-entropy or squared error."""
     init_from: InputPath | None = None
-    """A run folder or a safetensors file to take the first weights from."""
+    """A run folder, a safetensors file or a Lightning .ckpt to take the first weights from."""
     new_head: bool = False
     """With init_from: start the output layer afresh, for other labels or targets."""
 
