@@ -272,3 +272,22 @@ def test_progress_forgets_earlier_epochs_and_a_slow_start(clock, capsys):
         clock.seconds += seconds
         monitor.on_step(StepReport(step, step - 1, 1, 1 / step, ends_epoch=True))
     assert "loss 0.3333  0.10 steps/s" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_notebook_gets_one_display_that_is_updated(clock, monkeypatch):
+    from IPython.core import display_functions
+
+    shown, stream = [], type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+    monkeypatch.setattr(sys, "stdout", stream)
+    monkeypatch.setattr(display_functions, "display", lambda o, **how: shown.append((o, how)))
+    run = Harness(specs.Progress())
+    run.evaluate(loss=0.25, **{"<b>": 0.5})
+    for _ in range(3):
+        clock.seconds += 1
+        run.train()
+    run.monitor.on_end()
+    assert [how.get("update", False) for _, how in shown] == [False, True, True, True]
+    assert len({how["display_id"] for _, how in shown}) == 1
+    assert 'value="3" max="3"' in shown[-1][0]["text/html"]
+    assert "&lt;b&gt; 0.5" in shown[-1][0]["text/html"]
+    assert stream.getvalue() == ""

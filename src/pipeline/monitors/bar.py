@@ -15,14 +15,12 @@ from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-NOTEBOOK_COLUMNS = 130
 BAR_COLUMNS = (8, 30)
 
 
 class LiveBar:
     def __init__(self) -> None:
         self._stream = sys.stdout
-        self._in_terminal = self._stream.isatty()
         self._console = Console(file=io.StringIO(), force_terminal=True, force_jupyter=False)
         self._eraser = ""
         self.line_is_open = False
@@ -37,10 +35,10 @@ class LiveBar:
 
     def draw(self, done: int, total: int | None, status: str, scores: str) -> None:
         # The last column stays free, or some terminals would wrap.
-        width = (shutil.get_terminal_size().columns if self._in_terminal else NOTEBOOK_COLUMNS) - 1
+        width = shutil.get_terminal_size().columns - 1
         lines = [Text(f" {status}"), Text(f"  {scores}", style="cyan")]
         # A terminal too narrow for one line gets two.
-        wraps = self._in_terminal and bool(scores) and sum(map(len, lines)) + BAR_COLUMNS[0] > width
+        wraps = bool(scores) and sum(map(len, lines)) + BAR_COLUMNS[0] > width
         room = width - len(lines[0]) - (0 if wraps else len(lines[1]))
         # In steps, so that the bar does not jitter with the length of the figures.
         bar_width = min(max(room // 8 * 8, BAR_COLUMNS[0]), BAR_COLUMNS[1])
@@ -56,12 +54,11 @@ class LiveBar:
         with self._console.capture() as captured:
             self._console.print(Text("\n").join(lines), end="", soft_wrap=True)
         # The cursor rests at the bar's start, so erasing never takes what a C library printed.
-        back = "\r" + "\x1b[A" * wraps if self._in_terminal else ""
+        back = "\r" + "\x1b[A" * wraps
         self._stream.write(self._eraser + "\n" * self.line_is_open + captured.get() + back)
         self._stream.flush()
         self.line_is_open = False
-        # Notebooks follow a carriage return, and no other cursor movement.
-        self._eraser = "\r\x1b[J" if self._in_terminal else f"\r{' ' * width}\r"
+        self._eraser = "\r\x1b[J"
 
     def erase(self) -> None:
         if self._eraser:

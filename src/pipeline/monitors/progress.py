@@ -15,8 +15,10 @@ from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, StepRep
 
 if TYPE_CHECKING:
     from pipeline.monitors.bar import LiveBar
+    from pipeline.monitors.notebook import NotebookBar
 
 BAR_SECONDS = 0.15
+NOTEBOOK_SECONDS = 0.5
 RECENT_STEPS = 20
 SPEED_SECONDS = 5
 
@@ -26,7 +28,7 @@ class ProgressMonitor(Monitor):
         self._total = context.total_steps
         self._objective = context.config.objective
         self._interval = line_seconds
-        self._bar: LiveBar | None = None
+        self._bar: LiveBar | NotebookBar | None = None
         self._recent: deque[StepReport] = deque(maxlen=RECENT_STEPS)
         self._evaluation: EvalReport | None = None
         self._marks: deque[tuple[float, int]] = deque()
@@ -35,8 +37,12 @@ class ProgressMonitor(Monitor):
 
     def on_start(self, step: int) -> None:
         self._marks.append((time.monotonic(), step))
-        in_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-        if in_terminal or type(sys.stdout).__module__.startswith("ipykernel"):
+        self._in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
+        if self._in_notebook:
+            from pipeline.monitors.notebook import NotebookBar
+
+            self._bar, self._interval = NotebookBar(), NOTEBOOK_SECONDS
+        elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             from pipeline.monitors.bar import LiveBar
 
             self._bar, self._interval = LiveBar(), BAR_SECONDS
@@ -54,16 +60,17 @@ class ProgressMonitor(Monitor):
             self._evaluation = report
 
     def on_end(self) -> None:
-        self.close()
+        if not self._in_notebook:  # A terminal keeps a plain line.
+            self.close()
         if self._recent:
-            self._show(None, ended=True)
+            self._show(self._bar, ended=True)
 
     def close(self) -> None:
         if self._bar:
             self._bar.close()
             self._bar = None
 
-    def _show(self, bar: LiveBar | None, ended: bool = False) -> None:
+    def _show(self, bar: LiveBar | NotebookBar | None, ended: bool = False) -> None:
         now, last = time.monotonic(), self._recent[-1]
         while len(self._marks) > 1 and now - self._marks[1][0] > SPEED_SECONDS:
             self._marks.popleft()
@@ -85,7 +92,7 @@ class ProgressMonitor(Monitor):
             parts.append(f"{timedelta(seconds=round((self._total - last.step) / speed))} left")
         scores = self._scores()
         if bar:
-            bar.draw(last.step, self._total, "  ".join(parts), scores)
+            bar.draw(last.step, last.step if ended else self._total, "  ".join(parts), scores)
         else:
             say("  ".join([*parts, scores]).rstrip())
 
