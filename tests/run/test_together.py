@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from faults import plan_fault
+from mlflow import MlflowClient
 from plain_training import assert_same_run, save_rows
 
 import pipeline
@@ -108,6 +109,29 @@ def test_a_signal_saves_every_run_and_they_resume_together(options):
     assert [(r.status, r.steps) for r in stopped] == [("interrupted", 9), ("interrupted", 8)]
     assert [result.status for _, result in train_together(jobs)] == ["finished"] * 2
     assert_same_run("a", pipeline.train([*options, "seed=1"]).path)
+
+
+def test_a_plugins_monitor_draws_and_logs_within_its_own_run(options):
+    Path("plugins/noisy.py").write_text(
+        "import mlflow, torch\n"
+        "from pipeline import Monitor, MonitorSpec, hookimpl\n"
+        "class Noisy(Monitor):\n"
+        "    def on_evaluation(self, report):\n"
+        "        mlflow.log_metric('drawn', torch.rand(()).item(), report.step)\n"
+        "class Spec(MonitorSpec):\n"
+        "    def build(self, context):\n"
+        "        return Noisy()\n"
+        "@hookimpl\n"
+        "def pipeline_components():\n"
+        "    return {'noisy': Spec}\n"
+    )
+    options = [*options, "+monitor=noisy", "trainer.max_steps=8"]
+    list(train_together(jobs_for(options, a=[], b=["seed=1"])))
+    results = [pipeline.load("a"), pipeline.load("b")]
+    alone = pipeline.train(options)
+    assert_same_run("a", alone.path)
+    a, b, lone = (MlflowClient().get_run(r.run_id).data.metrics["drawn"] for r in [*results, alone])
+    assert a == lone != b
 
 
 def test_a_run_leaves_its_callers_generators_alone(options):

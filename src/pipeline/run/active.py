@@ -14,6 +14,7 @@ from pluggy import HookCaller
 
 from pipeline import tracking
 from pipeline.console import say
+from pipeline.monitors.within import within
 from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.plugin.registry import discover
@@ -58,8 +59,7 @@ class ActiveRun:
     parts: Parts
     signals: Signals
     pruner: MonitorSpec | None = None
-    _for_plugins: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Has a plugin's own calls of MLflow reach this run, and not a neighbour."""
+    _in_mlflow: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @classmethod
     @contextmanager
@@ -75,7 +75,7 @@ class ActiveRun:
         folder.remove_leftovers()
         try:
             with tracking.mirror(folder, config.tracking, active=alone) as mirror:
-                self._for_plugins = nullcontext if alone else mirror.active
+                self._in_mlflow = nullcontext if alone else mirror.active
                 try:
                     self._fire(hooks.pipeline_run_started)
                     show_start(folder, self.parts)
@@ -107,6 +107,8 @@ class ActiveRun:
     def supervised(self) -> Iterator[RunSupervisor]:
         parts = self.parts
         monitors = {**parts.config.monitor, **({PRUNER: self.pruner} if self.pruner else {})}
+        if self._in_mlflow is not nullcontext:
+            monitors = {name: within(self._as_own, spec) for name, spec in monitors.items()}
         supervisor = RunSupervisor(
             self.folder,
             parts.config,
@@ -158,10 +160,16 @@ class ActiveRun:
     def score_and_export(self, export: bool = True, plots: bool = True) -> None:
         score_and_export(self.folder, self.parts, export, plots)
 
+    @contextmanager
+    def _as_own(self) -> Iterator[None]:
+        """A plugin's random draws and its calls of MLflow are this run's, and not a neighbour's."""
+        with self.parts.random, self._in_mlflow():
+            yield
+
     def _fire(self, hook: HookCaller) -> None:
         if hook.get_hookimpls():
             context = RunContext(self.folder.path, self.parts.config, self.folder.read_result())
-            with self.parts.random, self._for_plugins():
+            with self._as_own():
                 hook(context=context)
 
     def _record_end(self, error: BaseException | None) -> None:
