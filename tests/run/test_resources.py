@@ -44,6 +44,12 @@ def test_a_finished_run_stores_its_best_weights_once_and_still_goes_on(cli):
     assert_same_run("short", pipeline.train([*options, "trainer.max_epochs=9"]).path)
 
 
+def test_a_default_run_takes_at_most_seven_times_its_weights(project):
+    run = pipeline.train(["model.hidden=[700,700]", "trainer.max_epochs=1"])
+    sizes = {file.stat().st_ino: file.stat().st_size for file in run.path.rglob("*")}
+    assert sum(sizes.values()) < 7 * (run.path / "model.safetensors").stat().st_size
+
+
 def test_tied_weights_and_views_are_written_with_the_usual_mode(tmp_path):
     stack = torch.arange(6.0)
     weights = {"a": stack, "tied": stack, "view": stack[2:], "turned": stack.view(2, 3).T}

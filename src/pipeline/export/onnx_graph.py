@@ -1,7 +1,11 @@
 """The `onnx` format: a table's encoder, the converted program and the labels, in one graph."""
 
 import json
+import shutil
+import tempfile
+import weakref
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import onnx
@@ -26,7 +30,10 @@ _FIX = "Leave this format out with '~exporter.onnx'."
 
 
 def write(context: ExportContext, folder: Path) -> Path:
-    (folder / ONNX_FILE).write_bytes(_convert(context))
+    converted = _convert(context)
+    converted.seek(0)
+    with (folder / ONNX_FILE).open("wb") as file:
+        shutil.copyfileobj(converted, file)
     write_tokenizer(context.schema, folder)
     return folder / ONNX_FILE
 
@@ -53,7 +60,8 @@ def without_front(path: Path) -> bytes:
 
 
 @once
-def _convert(context: ExportContext) -> bytes:
+def _convert(context: ExportContext) -> IO[bytes]:
+    """A file, so that the weights are not in memory once more while the exports are checked."""
     program = trace(context)
     if sum(v.nbytes for v in program.state_dict.values()) > onnx.checker.MAXIMUM_PROTOBUF:
         raise RunError(f"the weights pass the 2 GB that one ONNX file can hold. {_FIX}")
@@ -77,7 +85,10 @@ def _convert(context: ExportContext) -> bytes:
     _prepend(form_of(context.schema).onnx_front(OPSET), model)
     about = {"schema.json": context.schema.model_dump_json(), INPUTS_KEY: json.dumps(inputs)}
     helper.set_model_props(model, about)
-    return bytes(model.SerializeToString())
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(program, file.close)
+    file.write(model.SerializeToString())
+    return file
 
 
 def _name_dimensions(graph: onnx.GraphProto) -> None:
