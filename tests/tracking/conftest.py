@@ -1,7 +1,6 @@
 import contextlib
 import http.client
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 import yaml
 
@@ -33,17 +33,13 @@ def wait_until():
     return _wait_until
 
 
-@pytest.fixture(scope="session")
-def server_port(tmp_path_factory):
-    """A real `mlflow server`."""
-    home, port = tmp_path_factory.mktemp("server"), _free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
+@contextlib.contextmanager
+def _serving(command, home, **options):
+    """Runs a server on a free port of loopback, which takes the place of PORT in the command."""
+    port = _free_port()
+    command = [str(word).replace("PORT", str(port)) for word in command]
     process = subprocess.Popen(
-        [*command, "--host=127.0.0.1", f"--backend-store-uri=sqlite:///{home}/server.db"],
-        cwd=home,
-        env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-        start_new_session=True,
-        stdout=subprocess.DEVNULL,
+        command, cwd=home, start_new_session=True, stdout=subprocess.DEVNULL, **options
     )
 
     def listens():
@@ -55,8 +51,35 @@ def server_port(tmp_path_factory):
         _wait_until(listens)
         yield port
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def serving():
+    return _serving
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    """Starts a real `mlflow server`."""
+
+    def start(*arguments, **environment):
+        command = [sys.executable, "-m", "mlflow", "server", "--workers=1", "--host=127.0.0.1"]
+        environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | environment
+        home = tmp_path_factory.mktemp("server")
+        return _serving([*command, "--port=PORT", *arguments], home, env=environment)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def server_port(mlflow_server):
+    with mlflow_server("--backend-store-uri=sqlite:///server.db") as port:
+        yield port
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -73,6 +96,8 @@ class Relay(BaseHTTPRequestHandler):
         if network.refuses and network.refuses in self.path:
             self.send_error(403)
             return
+        if self.command == "PUT" and network.upload_delays:
+            time.sleep(network.upload_delays.pop())
         upstream = http.client.HTTPConnection("127.0.0.1", network.upstream)
         with contextlib.closing(upstream):
             upstream.request(self.command, self.path, body, dict(self.headers))
@@ -97,7 +122,7 @@ class Network:
     def __init__(self, upstream):
         self.upstream, self.port = upstream, _free_port()
         self.uri = f"http://127.0.0.1:{self.port}"
-        self.requests = []
+        self.requests, self.upload_delays = [], []
         self.hangs = False
         self.refuses = self.authorization = self._relay = None
         self.loses_answer = lambda path, body: False
@@ -175,3 +200,20 @@ def log_steps():
             return journal.sync()
 
     return log
+
+
+@pytest.fixture
+def add_model():
+    """Gives a run an MLflow export that doubles its input."""
+    import mlflow
+
+    class Doubler(mlflow.pyfunc.PythonModel):
+        def predict(self, model_input: list[float], params=None):
+            return [2 * value for value in model_input]
+
+    def add(folder):
+        path = "export/final/mlflow"
+        mlflow.pyfunc.save_model(folder.path / path, python_model=Doubler(), pip_requirements=[])
+        folder.update(exports={"final": {"mlflow": path}})
+
+    return add

@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import socket
 import sqlite3
 import subprocess
@@ -68,7 +69,7 @@ def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, sto
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
-    from pipeline.tracking import service
+    from pipeline.tracking import environment, service
     from pipeline.tracking.sender import Sender
 
     uri = f"sqlite:///{project}/new/mlflow.db"
@@ -78,6 +79,7 @@ def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
     def send(folder):
         tracked = TrackedFolder(folder.path)
         tracked.note_destination(TrackingOptions(uri=uri, experiment="crowded"))
+        environment.adopt(dict(os.environ))
         together.wait()
         assert service._attempt(uri, Sender(tracked, uri).finish) is None
 
@@ -154,7 +156,7 @@ def test_sync_sends_killed_runs_and_spares_live_ones(store, new_run, log_steps, 
     assert history(store, dead) == [(1, 1), (2, 0.5)]
 
 
-def test_sync_goes_on_past_a_damaged_run_and_lets_a_deleted_one_be(store, new_run, cli):
+def test_sync_goes_on_past_a_damaged_run_and_restores_a_deleted_one(store, new_run, cli):
     new_run("damaged").result_file.write_text("{")
     deleted = new_run("deleted")
     finish(deleted)
@@ -163,6 +165,7 @@ def test_sync_goes_on_past_a_damaged_run_and_lets_a_deleted_one_be(store, new_ru
     outcome = cli("sync")
     assert (outcome.code, outcome.out) == (1, "Runs: 1 sent.\n")
     assert "runs/damaged/result.json is damaged" in outcome.err
+    assert store.get_run(deleted.read_result().run_id).info.lifecycle_stage == "active"
 
 
 def test_a_store_that_moved_with_its_runs_is_followed(project, new_run, cli, monkeypatch):

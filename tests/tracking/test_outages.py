@@ -17,17 +17,6 @@ DEFAULTS = TrackingOptions()
 LOSSES = [(step, 1 / step) for step in range(1, 5)]
 
 
-class Doubler(mlflow.pyfunc.PythonModel):
-    def predict(self, model_input: list[float], params=None):
-        return [2 * value for value in model_input]
-
-
-def add_model(folder):
-    path = "export/final/mlflow"
-    mlflow.pyfunc.save_model(folder.path / path, python_model=Doubler(), pip_requirements=[])
-    folder.update(exports={"final": {"mlflow": path}})
-
-
 @pytest.mark.parametrize("lost", ["from the start", "midway"])
 def test_a_dead_server_costs_one_warning_and_sync_delivers_the_rest(
     lost, network, server, new_run, log_steps, history, wait_until, cli, capsys
@@ -59,7 +48,7 @@ def test_a_dead_server_costs_one_warning_and_sync_delivers_the_rest(
     assert tracking.where(folder, DEFAULTS).endswith(f"/runs/{run_id}")
     network.requests.clear()
     assert cli("sync", "latest").out == "Runs: 1 up to date.\n"
-    assert network.requests == []
+    assert [path for path, body in network.requests if body and "search" not in path] == []
 
 
 def test_a_server_that_comes_back_is_caught_up_during_the_run(
@@ -92,7 +81,7 @@ def test_a_hanging_server_is_waited_for_once(
 
 
 def test_nothing_is_done_twice_when_every_kind_of_write_loses_its_answer(
-    network, server, new_run, log_steps, history, cli, monkeypatch
+    network, server, new_run, log_steps, history, cli, add_model
 ):
     lost = set()
 
@@ -129,7 +118,7 @@ def test_nothing_is_done_twice_when_every_kind_of_write_loses_its_answer(
 
 
 def test_a_later_export_is_added_and_a_refusing_registry_leaves_the_rest(
-    network, server, new_run, cli, capsys
+    network, server, new_run, cli, capsys, add_model
 ):
     folder = new_run(status="finished")
     tracking.update(folder, DEFAULTS)
@@ -145,7 +134,7 @@ def test_a_later_export_is_added_and_a_refusing_registry_leaves_the_rest(
 
 
 def test_a_later_export_is_registered_in_the_default_store_with_its_figures(
-    project, new_run, history, capsys, monkeypatch
+    project, new_run, history, capsys, monkeypatch, add_model
 ):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     folder = new_run(status="finished", objective=0.5, ended_at=time.time())
@@ -221,3 +210,29 @@ def test_a_sweep_in_an_outage_warns_once_and_is_nested_by_a_later_sync(
     parent = json.loads((sweep / "sweep.json").read_text())["run_id"]
     for trial in trials:
         assert server.get_parent_run(trial.read_result().run_id).info.run_id == parent
+
+
+def test_asynchronous_logging_hides_no_outage(
+    network, server, new_run, log_steps, history, cli, capsys, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_ENABLE_ASYNC_LOGGING", "true")
+    folder = new_run(status="finished")
+    log_steps(folder, range(1, 5))
+    network.refuses = "log-batch"
+    tracking.update(folder, DEFAULTS)
+    assert "tracking is behind" in capsys.readouterr().err
+    network.refuses = None
+    assert cli("sync").out == "Runs: 1 sent.\n"
+    assert history(server, folder) == LOSSES
+
+
+def test_an_upload_may_take_longer_than_other_requests(
+    network, server, new_run, capsys, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
+    network.upload_delays = [6]
+    folder = new_run(status="finished")
+    tracking.update(folder, DEFAULTS)
+    assert (capsys.readouterr().err, network.upload_delays) == ("", [])
+    files = server.list_artifacts(folder.read_result().run_id)
+    assert {file.path for file in files} == {"config.yaml", "result.json"}

@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     path = Path(arguments.dir).expanduser()
     if not path.is_dir():
         path = find_folder("latest" if arguments.dir == "runs" else arguments.dir)
-    report = sync(path, arguments.uri, move=arguments.move, long_timeout=True)
+    report = sync(path, arguments.uri, move=arguments.move, check=True, long_timeout=True)
     if not (report.sent or report.up_to_date or report.live or report.errors):
         raise UserError(f"There is no run in {path}. Give a run folder, or a folder of them.")
     for folder in (shlex.quote(short_path(killed)) for killed in report.killed):

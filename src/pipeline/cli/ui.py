@@ -47,21 +47,21 @@ def _locate(run: str | None) -> tuple[str, str]:
         folder = TrackedFolder(find_folder(run))
         if not (folder.has_notes() and folder.notes().run_id):
             raise UserError(f"MLflow does not have this run. Run `pipeline sync {folder}`.")
-        stored = address.after_move(folder.notes().uri, folder.path)
+        stored = folder.destination()["uri"]
         return address.with_credentials(stored, None), folder.notes().page("")
     with suppress(UserError):
         latest = TrackedFolder(find_folder("latest"))
         notes = latest.notes() if latest.has_notes() else None
         # The project's config may name the store, and its latest run says which.
         if notes and notes.experiment_id:
-            stored = address.with_credentials(address.after_move(notes.uri, latest.path), None)
+            stored = address.with_credentials(latest.destination()["uri"], None)
             if stored == uri or not os.environ.get("MLFLOW_TRACKING_URI"):
                 return stored, f"/#/experiments/{notes.experiment_id}/runs"
     return uri, "/"
 
 
 def _show(link: str, opens: bool) -> None:
-    from pipeline.record.files import without_credentials
+    from pipeline.credentials import without_credentials
 
     say(f"MLflow is at {without_credentials(link)}")
     # With no display, Python would start a text browser in this terminal.
@@ -80,7 +80,8 @@ def _free_port(wanted: int | None) -> int:
 def _serve(uri: str, port: int, page: str, opens: bool) -> None:
     import psutil
 
-    from pipeline.record.files import without_credentials
+    from pipeline.compat.mlflow import move_artifact_root
+    from pipeline.credentials import without_credentials
     from pipeline.tracking import address
 
     if (database := address.sqlite_file(uri)) and not database.is_file():
@@ -91,7 +92,8 @@ def _serve(uri: str, port: int, page: str, opens: bool) -> None:
     environment = defaults | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": uri}
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers=1"]
     command += [f"--host={HOST}", f"--port={port}"]
-    if artifacts := address.artifact_root(uri):
+    if database and (artifacts := address.artifact_root(uri)):
+        move_artifact_root(database, artifacts)
         command += ["--no-serve-artifacts", f"--default-artifact-root={artifacts}"]
     say(f"Starting MLflow's UI on {without_credentials(uri)}. Stop it with Ctrl-C.")
     with tempfile.TemporaryFile() as log:

@@ -1,9 +1,13 @@
 """The private names of MLflow that we rely on. Importing this does not import MLflow."""
 
+import functools
 import os
+import sqlite3
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 # MLflow's public ways to change these all call the store, which may be down.
@@ -11,6 +15,22 @@ _FLUENT = "mlflow.tracking.fluent"
 _SETTINGS = (
     (_FLUENT, "_active_experiment_id"),
     ("mlflow.tracking._tracking_service.utils", "_tracking_uri"),
+)
+OWN_EXPERIMENT_TAG = "pipeline.artifacts_beside_store"
+# Our experiments of format 1 have no tag. They lie in the root of the Default experiment.
+_OLD_ROOTS = """
+    SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location != ? AND (
+        experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = ?)
+        OR artifact_location LIKE '%artifacts'
+        AND (artifact_location LIKE 'file:%' OR artifact_location NOT LIKE '%://%')
+        AND artifact_location || '/0' IN (SELECT artifact_location FROM experiments))
+"""
+_LOCATIONS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
 )
 
 
@@ -60,11 +80,19 @@ def disable_database_retries() -> None:
     utils.MAX_RETRY_COUNT = 1
 
 
-def blank_database(artifact_root: str) -> bytes:
+def write_database(file: Path, artifact_root: str) -> None:
+    file.write_bytes(blank_database())
+    with closing(sqlite3.connect(file)) as connection, connection:
+        connection.execute("UPDATE experiments SET artifact_location = ?", [f"{artifact_root}/0"])
+
+
+@functools.cache
+def blank_database() -> bytes:
     """A new SQLite store, made in memory: MLflow cannot open a file that it half migrated."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    engine: Any = SqlAlchemyStore("sqlite:///:memory:", artifact_root).engine
+    # With a remote root, it makes no folder.
+    engine: Any = SqlAlchemyStore("sqlite:///:memory:", "mlflow-artifacts:/").engine
     with engine.connect() as connection:
         content: bytes = connection.connection.driver_connection.serialize()
     engine.dispose()
@@ -78,3 +106,27 @@ def close_connections(uri: str, artifact_root: str) -> None:
 
     SqlAlchemyStore(uri, artifact_root).engine.dispose()
     Registry(uri).engine.dispose()
+
+
+def local_path(location: str) -> Path | None:
+    """The folder that MLflow takes an artifact location for, unless it is a remote one."""
+    from mlflow.utils.file_utils import local_file_uri_to_path
+    from mlflow.utils.uri import is_local_uri
+
+    is_local = is_local_uri(location, is_tracking_or_registry_uri=False)
+    return Path(local_file_uri_to_path(location)) if is_local else None
+
+
+def move_artifact_root(database: Path, root: str) -> None:
+    """Points a SQLite store that has moved at the artifacts that came with it.
+
+    MLflow stores absolute locations, and has no call that changes them.
+    """
+    with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
+        old_roots = connection.execute(_OLD_ROOTS, [root, OWN_EXPERIMENT_TAG]).fetchall()
+        for (old,), (table, column) in product(old_roots, _LOCATIONS):
+            connection.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                {"old": old, "new": root},
+            )

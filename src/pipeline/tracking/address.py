@@ -3,9 +3,9 @@
 import os
 import socket
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from pipeline.record.files import without_credentials
+from pipeline.credentials import without_credentials
 from pipeline.record.locate import RUNS
 
 SQLITE = "sqlite:///"
@@ -26,13 +26,15 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def sqlite_uri(database: Path) -> str:
-    return SQLITE + database.resolve().as_posix().replace("%", "%25").replace("?", "%3F")
+    path = database.resolve().as_posix()
+    # With its slashes quoted too, MLflow before 3.18 makes no folders from the quoted text.
+    return SQLITE + (quote(path, safe="") if "%" in path or "?" in path else path)
 
 
 def artifact_root(uri: str) -> str | None:
-    """Beside a SQLite file; any other store decides for itself."""
+    """Beside a SQLite file; other stores decide for themselves. MLflow decodes %20 in a path."""
     database = sqlite_file(uri)
-    return str(database.parent / "artifacts") if database else None
+    return (database.parent / "artifacts").as_uri() if database else None
 
 
 def is_http(uri: str) -> bool:
@@ -52,12 +54,30 @@ def with_credentials(stored: str, given: str | None) -> str:
     return max([stored, *(uri for uri in known if without_credentials(uri) == stored)], key=len)
 
 
-def after_move(stored: str, folder: Path) -> str:
-    """Follows a SQLite file that moved with its runs, or replaces one left on another machine."""
+def place_in_project(uri: str, folder: Path, project: Path) -> str | None:
+    """The path of a SQLite file within the project, if the run's folder is in there too."""
+    database, project = sqlite_file(uri), project.resolve()
+    if database and all(path.resolve().is_relative_to(project) for path in (database, folder)):
+        return database.resolve().relative_to(project).as_posix()
+    if database and (runs := project / RUNS).resolve() == database.parent:  # A link to elsewhere.
+        return f"{RUNS}/{database.name}" if folder.is_relative_to(runs) else None
+    return None
+
+
+def after_move(stored: str, folder: Path, place: str | None) -> str:
+    """Follows a SQLite file that was moved or copied with its runs.
+
+    `place` is its path within the project, if it belongs to the project.
+    """
     database = sqlite_file(stored)
-    if database is None or database.exists():
+    if database is None or (database.exists() and not place):
         return stored
+    is_default = place == f"{RUNS}/{database.name}"
     for parent in folder.parents:
-        if (parent / database.name).is_file():
-            return sqlite_uri(parent / database.name)
+        found = parent / place if place else None
+        if not (found and found.is_file()):
+            found = parent / database.name if is_default or not database.exists() else None
+        # A project may have come without its store, which is then made anew in runs/.
+        if found and (found.is_file() or (is_default and parent.name == RUNS.name)):
+            return sqlite_uri(found) + "".join(stored.partition("?")[1:])
     return stored if database.parent.exists() else without_credentials(resolve(None, Path.cwd()))

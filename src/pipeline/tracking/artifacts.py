@@ -1,7 +1,10 @@
 """Uploads a folder's files, and its MLflow exports as logged models."""
 
+import os
 import re
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,25 +13,48 @@ import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 
+from pipeline.compat.mlflow import local_path
 from pipeline.tracking import provenance
+from pipeline.tracking.environment import upload_timeout
 from pipeline.tracking.tracked import NOTES_FILE, TrackedFolder, digest
 
 MODEL_FILE = "MLmodel"
 MAIN_MODEL = "model"
 TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
+RUN_FOLDERS = (provenance.FOLDER, "plots", "export")
+GROUP_FOLDERS = (provenance.FOLDER, "tables", "figures")
+# Smaller files are copied, because people edit them in place.
+MIN_LINKED_BYTES = 32 * 1024
 
 
-def upload_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
-    """Sends each file that is new or has changed."""
-    delivered = folder.notes().delivered
-    try:
-        for file in _files(folder):
-            name, current = file.relative_to(folder.path).as_posix(), digest(file)
-            if delivered.get(name) != current:
-                client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
-                delivered[name] = current
-    finally:
-        folder.note(delivered=delivered)
+def upload_files(
+    client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
+) -> None:
+    """Sends each file that is new or has changed, and adds its digest to `delivered`."""
+    home = local_path(run.info.artifact_uri)
+    for name, file in _files(folder):
+        if delivered.get(name) != (current := digest(file)):
+            if home:
+                _link_or_copy(file, home / name)
+            else:
+                with upload_timeout(file.stat().st_size):
+                    client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
+            delivered[name] = current
+
+
+def stored_files(client: MlflowClient, run: Run, names: set[str]) -> set[str]:
+    """Those of `names` that the artifact store has."""
+    if home := local_path(run.info.artifact_uri):
+        return {name for name in names if (home / name).is_file()}
+    parents = {name.rpartition("/")[0] or None for name in names}
+    lists = (client.list_artifacts(run.info.run_id, parent) for parent in parents)
+    return names & {item.path for items in lists for item in items}
+
+
+def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
+    wanted = {digest(path / MODEL_FILE) for _, _, path in _models(folder)}
+    models = _logged_models(client, run) if wanted else []
+    return wanted <= {m.tags.get("pipeline.digest") for m in models if _is_whole(client, m)}
 
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
@@ -39,7 +65,8 @@ def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedM
         name = MAIN_MODEL if export == settings.get("export_name") else export
         name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in models else name)
         model = models[name] = _log_model(client, run, name, path)
-        if model.model_id not in [output.model_id for output in _outputs(run)]:
+        outputs = run.outputs.model_outputs if run.outputs else []
+        if model.model_id not in [output.model_id for output in outputs]:
             step = folder.record().get("best_step") or 0
             client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
         configured = settings.get("exporter", {}).get(exporter, {}).get("register_as")
@@ -49,8 +76,18 @@ def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedM
     return models.get(MAIN_MODEL)
 
 
-def _outputs(run: Run) -> list[LoggedModelOutput]:
-    return run.outputs.model_outputs if run.outputs else []
+def _link_or_copy(file: Path, target: Path) -> None:
+    """A hard link takes no space. It is safe, since a run replaces its files and edits none."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    partial.unlink(missing_ok=True)
+    if file.stat().st_size >= MIN_LINKED_BYTES:
+        with suppress(OSError):  # Another disk, or one without links.
+            os.link(file.resolve(), partial)
+    if not partial.exists():
+        shutil.copyfile(file, partial)
+    partial.replace(target)
+    partial.unlink(missing_ok=True)  # A rename onto a link to the same file does nothing.
 
 
 def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
@@ -60,34 +97,57 @@ def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
                 yield export, exporter, folder.path / path
 
 
-def _files(folder: TrackedFolder) -> Iterator[Path]:
+def _files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
     models = [path for _, _, path in _models(folder)]
     files = [file for file in folder.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
-    for inner in (folder.path / provenance.FOLDER, folder.plots, folder.exports):
-        files += inner.rglob("*")
+    for inner in GROUP_FOLDERS if folder.is_group else RUN_FOLDERS:
+        files += (folder.path / inner).rglob("*")
     for file in sorted(files):
-        hidden = any(part.startswith(".") for part in file.relative_to(folder.path).parts)
+        name = file.relative_to(folder.path).as_posix()
         in_model = any(file.is_relative_to(model) for model in models)
-        if file.is_file() and file.name != NOTES_FILE and not hidden and not in_model:
-            yield file
+        if file.is_file() and name != NOTES_FILE and "/." not in f"/{name}" and not in_model:
+            yield name, file
+
+
+def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
+    query = f"source_run_id = '{run.info.run_id}'"
+    return list(client.search_logged_models([run.info.experiment_id], query))
+
+
+def _is_whole(client: MlflowClient, model: LoggedModel) -> bool:
+    if model.status != "READY":
+        return False
+    if home := local_path(model.artifact_location):
+        return (home / MODEL_FILE).is_file()
+    return any(i.path == MODEL_FILE for i in client.list_logged_model_artifacts(model.model_id))
 
 
 def _log_model(client: MlflowClient, run: Run, name: str, path: Path) -> LoggedModel:
     run_id, experiment = run.info.run_id, run.info.experiment_id
     # MLmodel has a new UUID each time it is written, so it stands for the whole export.
     tags = {"pipeline.digest": digest(path / MODEL_FILE)}
-    earlier = client.search_logged_models([experiment], f"source_run_id = '{run_id}'")
+    earlier = _logged_models(client, run)
     same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
     model = next(same, None) or client.create_logged_model(experiment, name, run_id, tags)
-    if model.status != "READY":
-        client.log_model_artifacts(model.model_id, str(path))
+    if not _is_whole(client, model):
+        _upload_model_files(client, model, path)
         links = {"run_id": run_id, "model_id": model.model_id}
         with TemporaryDirectory() as scratch:
             fields = yaml.safe_load((path / MODEL_FILE).read_bytes()) | links
             Path(scratch, MODEL_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
-            client.log_model_artifacts(model.model_id, scratch)
+            _upload_model_files(client, model, Path(scratch))
         client.finalize_logged_model(model.model_id, "READY")
     return model
+
+
+def _upload_model_files(client: MlflowClient, model: LoggedModel, source: Path) -> None:
+    files = [file for file in source.rglob("*") if file.is_file()]
+    if home := local_path(model.artifact_location):
+        for file in files:
+            _link_or_copy(file, home / file.relative_to(source))
+    else:
+        with upload_timeout(max(file.stat().st_size for file in files)):
+            client.log_model_artifacts(model.model_id, str(source))
 
 
 def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:

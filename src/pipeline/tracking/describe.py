@@ -27,7 +27,8 @@ def fitted(values: Mapping[str, object]) -> dict[str, str]:
     """A long value goes on in KEY.part2, KEY.part3 and so on."""
     pieces = {}
     for key, value in values.items():
-        text = str(value)
+        # PostgreSQL refuses NUL, and every store refuses text that is not Unicode.
+        text = str(value).replace("\0", "\\0").encode(errors="backslashreplace").decode()
         for part, start in enumerate(range(0, len(text) or 1, MAX_VALUE), 1):
             name = key if part == 1 else f"{key}.part{part}"
             pieces[legal_key(name)] = text[start : start + MAX_VALUE]

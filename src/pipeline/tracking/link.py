@@ -11,8 +11,8 @@ from multiprocessing.connection import Client, Connection
 from multiprocessing.util import Finalize
 from pathlib import Path
 
+from pipeline.credentials import without_credentials
 from pipeline.processes import Child
-from pipeline.record.files import without_credentials
 from pipeline.tracking.service import Action as Action
 from pipeline.tracking.service import Request, serve
 

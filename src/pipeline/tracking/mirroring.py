@@ -1,7 +1,7 @@
 """Mirrors a folder while its owner works. Whatever goes wrong here is one warning."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -14,8 +14,8 @@ from pathlib import Path
 
 from pipeline.compat.mlflow import active_run
 from pipeline.console import warn
+from pipeline.credentials import hide_credentials, without_credentials
 from pipeline.plugin.config import TrackingOptions
-from pipeline.record.files import without_credentials
 from pipeline.record.folder import RunFolder
 from pipeline.tracking import address, provenance
 from pipeline.tracking.link import SHARED, Link, sender_process, shared_sender
@@ -23,6 +23,8 @@ from pipeline.tracking.sync import request, sync
 from pipeline.tracking.tracked import TrackedFolder
 
 BEGIN_SECONDS = 60
+Hide = Callable[[str], str]
+"""`Config.hide`, which keeps secrets out of the tags, the run's name and the git diff."""
 
 
 def warm_up(options: TrackingOptions) -> None:
@@ -46,12 +48,16 @@ def _needs_own_sender(options: TrackingOptions) -> bool:
 
 
 class Mirror:
-    def __init__(self, path: Path, options: TrackingOptions) -> None:
+    def __init__(self, path: Path, options: TrackingOptions, hide: Hide) -> None:
         self._folder = TrackedFolder(path)
-        self._options = options
+        tags = {key: hide(str(value)) for key, value in options.tags.items()}
+        name = options.run_name and hide(options.run_name)
+        self._options = options.model_copy(update={"tags": tags, "run_name": name})
+        self._hide = hide
         self._link: Link | None = None
         self._active: tuple[str, str | None] | None = None
         self._warned = False
+        self._earlier_run_id = self.run_id
 
     @property
     def run_id(self) -> str | None:
@@ -81,7 +87,7 @@ class Mirror:
                         f"{', '.join(edited)} changed since {folder} began. If it is in use "
                         "here, the results will mix the old code with the new."
                     )
-                provenance.write(folder.path, project, self._options.git_diff, is_trial)
+                provenance.write(folder.path, project, self._options.git_diff, is_trial, self._hide)
                 stored = folder.note_destination(self._options).uri
                 if not folder.must_wait_for_sync():
                     uri = address.with_credentials(stored, self._options.uri)
@@ -101,14 +107,17 @@ class Mirror:
             if folder.must_wait_for_sync():
                 return
             if folder.is_group:
-                self._warn(next(iter(sync(folder.path, self._options.uri).errors.values()), None))
+                # If MLflow lost the group's own run, it has probably lost the members too.
+                was_lost = self._earlier_run_id not in (None, self.run_id)
+                report = sync(folder.path, self._options.uri, check=was_lost)
+                self._warn(next(iter(report.errors.values()), None))
             if self._link:
                 with suppress(OSError, EOFError):  # If the sender was killed, another takes over.
                     if self._link.is_shared and not folder.is_group and folder.in_live_group():
                         # The next trial need not wait: the group checks every delivery at its end.
                         return self._link.tell("finish")
                     return self._warn(self._link.ask("finish"))
-            self._warn(request(folder, "finish", self._options.uri))
+            self._warn(request(folder, self._options.uri, False, "finish"))
 
     def update(self, register_as: Mapping[str, str]) -> None:
         with self._warning():
@@ -138,38 +147,47 @@ class Mirror:
 
 
 @contextmanager
-def mirror(folder: RunFolder, options: TrackingOptions, active: bool = True) -> Iterator[Mirror]:
+def mirror(
+    folder: RunFolder, options: TrackingOptions, active: bool = True, hide: Hide = hide_credentials
+) -> Iterator[Mirror]:
     """Follows the journal; leaving sends the rest, and the status that result.json has then.
 
     Without `active` it leaves the process alone and does not wait, so many can be open at once.
     """
-    mirrored = Mirror(folder.path, options)
+    mirrored = Mirror(folder.path, options, hide)
     with mirrored.following(active):
         yield mirrored
 
 
-def mirror_group(path: Path, options: TrackingOptions) -> AbstractContextManager[Mirror]:
+def mirror_group(
+    path: Path, options: TrackingOptions, hide: Hide = hide_credentials
+) -> AbstractContextManager[Mirror]:
     """One parent run for the runs and groups inside `path`; leaving delivers them all.
 
     Own the folder and write its record before entering, and its last status before leaving.
     """
-    return mirror(RunFolder(path), options, active=False)
+    return mirror(RunFolder(path), options, active=False, hide=hide)
 
 
 def update(
-    folder: RunFolder, options: TrackingOptions, register_as: Mapping[str, str] | None = None
+    folder: RunFolder,
+    options: TrackingOptions,
+    register_as: Mapping[str, str] | None = None,
+    hide: Hide = hide_credentials,
 ) -> None:
     """Sends what was added to a run that has ended.
 
     `register_as` has registry names, by exporter, that config.yaml does not.
     """
-    Mirror(folder.path, options).update(register_as or {})
+    Mirror(folder.path, options, hide).update(register_as or {})
 
 
-def send_if_behind(folder: RunFolder, options: TrackingOptions) -> None:
+def send_if_behind(
+    folder: RunFolder, options: TrackingOptions, hide: Hide = hide_credentials
+) -> None:
     """Sends a run or a group that has ended, unless MLflow has all of it."""
     if not TrackedFolder(folder.path).is_delivered():
-        update(folder, options)
+        update(folder, options, hide=hide)
 
 
 def where(run: RunFolder, options: TrackingOptions) -> str:

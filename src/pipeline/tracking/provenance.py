@@ -6,12 +6,14 @@ import json
 import platform
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.credentials import without_credentials
 from pipeline.plugin.registry import BUILT_IN, discover
-from pipeline.record.files import without_credentials, write_text
+from pipeline.record.files import write_text
 
 FOLDER = "provenance"
 FACTS_FILE = "environment.json"
@@ -26,7 +28,9 @@ def capture_for_trials(project: Path, git_diff: bool) -> None:
     _for_trials[project, git_diff] = _capture(project, git_diff)
 
 
-def write(folder: Path, project: Path, git_diff: bool, is_trial: bool) -> None:
+def write(
+    folder: Path, project: Path, git_diff: bool, is_trial: bool, hide: Callable[[str], str]
+) -> None:
     """Writes provenance/, and provenance/resume-N/ for a resume that differs from the last."""
     if not (is_trial and (project, git_diff) in _for_trials):
         capture_for_trials(project, git_diff)
@@ -39,7 +43,7 @@ def write(folder: Path, project: Path, git_diff: bool, is_trial: bool) -> None:
     if last != files[FACTS_FILE]:
         target.mkdir(exist_ok=True)
         for name, text in files.items():
-            write_text(target / name, text)
+            write_text(target / name, hide(text) if name == DIFF_FILE else text)
 
 
 def edited_plugins(folder: Path) -> list[str]:

@@ -23,9 +23,6 @@ class Sender:
         self.uri = uri
         self._is_open = False
 
-    def follow(self) -> None:
-        """Sends nothing yet: a short run is cheapest to send all at once, at its end."""
-
     def begin(self) -> None:
         """Only makes sure that the run exists, since training waits for this."""
         self._with_run(lambda: None)
@@ -35,6 +32,34 @@ class Sender:
 
     def finish(self) -> None:
         self._with_run(self._deliver, running=False)
+
+    def check(self) -> None:
+        """Restores a deleted run, and notes it if the store has lost anything that it was sent."""
+        folder = self.folder
+        with FileLock(folder.path / ".sender.lock"):
+            client = self._client = store.connect(self.uri)
+            if (run := self._find()) is None:
+                folder.note(delivered_record=None)
+                return
+            if is_deleted := run.info.lifecycle_stage == "deleted":
+                store.require_active(client, client.get_experiment(run.info.experiment_id))
+                folder.note(delivered_record=None)
+                client.restore_run(run.info.run_id)
+            delivered = folder.notes().delivered
+            stored = artifacts.stored_files(client, run, set(delivered))
+            if is_deleted or len(stored) < len(delivered) or not self._is_complete(run):
+                folder.note(delivered_record=None, delivered={n: delivered[n] for n in stored})
+
+    def _is_complete(self, run: Run) -> bool:
+        state, entries = self.folder.read_state(), read_journal(self.folder.journal_file)
+        names = {name for entry in entries for name in entry.metrics}
+        return (
+            run.info.status == STATUSES.get(state.status, "FAILED")
+            and (not state.ended_at or run.info.end_time == _milliseconds(state.ended_at))
+            and {describe.legal_key(name) for name in names} <= run.data.metrics.keys()
+            and self._parent_tag().items() <= run.data.tags.items()
+            and artifacts.has_models(self._client, run, self.folder)
+        )
 
     def _with_run(self, *steps: Callable[[], None], running: bool = True) -> None:
         with FileLock(self.folder.path / ".sender.lock"):
@@ -128,7 +153,7 @@ class Sender:
         if not self._has_settings:
             self._add_settings()
         tags = [RunTag(*item) for item in self._changed_tags.items()]
-        self._client.log_batch(self._run_id, self._metrics, self._params, tags)
+        self._client.log_batch(self._run_id, self._metrics, self._params, tags, synchronous=True)
         self._metrics, self._params, self._changed_tags = [], [], {}
 
     def _send_journal(self) -> None:
@@ -174,17 +199,21 @@ class Sender:
 
     def _deliver(self) -> None:
         self.folder.record_run_id(self._run_id)
-        record_digest = self.folder.record_digest()
-        if self._run.info.lifecycle_stage != "deleted":
-            self._send_everything()
-        self.folder.note(delivered_record=record_digest)
+        record_digest, delivered = self.folder.record_digest(), self.folder.notes().delivered
+        sent = None
+        try:
+            if self._run.info.lifecycle_stage != "deleted":  # Only `check` restores a run.
+                self._send_everything(delivered)
+            sent = record_digest
+        finally:
+            self.folder.note(delivered=delivered, delivered_record=sent)
 
-    def _send_everything(self) -> None:
+    def _send_everything(self, delivered: dict[str, str]) -> None:
         folder, record = self.folder, self.folder.record()
         self._send_journal()
         model, refusal = None, None
         try:
-            artifacts.upload_files(self._client, self._run, folder)
+            artifacts.upload_files(self._client, self._run, folder, delivered)
             model = artifacts.log_models(self._client, self._run, folder)
         except Exception as error:
             if isinstance(store.cause(error), TimeoutError):

@@ -19,7 +19,9 @@ from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from pipeline.record.files import without_credentials
+from pipeline.credentials import without_credentials
+from pipeline.errors import RunError
+from pipeline.tracking import environment
 from pipeline.tracking.tracked import TrackedFolder
 
 JOURNAL_SECONDS = 2.0
@@ -30,10 +32,11 @@ STALL_SECONDS = 30.0
 # MLflow loads these if they are installed, which doubles its time and memory to import.
 UNUSED_PACKAGES = ("numpy", "pandas", "pyarrow", "scipy")
 
-Action = Literal["follow", "begin", "finish"]
-"""A method of `Sender`."""
+Action = Literal["follow", "begin", "finish", "check"]
+"""`follow` only starts the sending of the journal. The others are methods of `Sender`."""
 
-_stalls: dict[str, tuple[float, str]] = {}
+_failures: dict[str, tuple[float, str]] = {}
+"""For each store whose last request failed: until when it is left alone, and the message."""
 _warm_ups = ThreadPoolExecutor(max_workers=1)
 
 
@@ -58,7 +61,7 @@ def serve(key: str, parent: "Connection[str, str]") -> NoReturn:
     address = f"\0pipeline-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     listener = Listener(address, backlog=128, authkey=key.encode())
     parent.send(os.fsdecode(str(address or listener.address)))
-    _set_environment(dict(os.environ), long_timeout=False)
+    environment.adopt(dict(os.environ))
     _warm_ups.submit(_import_mlflow)
     threading.Thread(target=_accept, args=(listener,)).start()
     with suppress(OSError, EOFError):
@@ -97,34 +100,25 @@ def _answer(connection: "Connection[str | None, Request]") -> None:
     with connection, suppress(OSError, EOFError):
         request = connection.recv()
         # Waits for MLflow's import, and for a warm-up to find out whether the store answers.
-        _warm_ups.submit(_set_environment, request.environment, request.long_timeout).result()
+        _warm_ups.submit(environment.adopt, request.environment, request.long_timeout).result()
         try:
             from pipeline.tracking.sender import Sender
         except Exception as fault:
             return connection.send(f"cannot import MLflow: {fault}")
         if request.long_timeout:
-            _stalls.pop(request.uri, None)
+            _failures.pop(request.uri, None)
         sender = Sender(TrackedFolder(request.path), request.uri)
         # A sweep fills every core, and most of its trials are over before anyone looks.
         pause = TRIAL_JOURNAL_SECONDS if sender.folder.parent() else JOURNAL_SECONDS
+        error = None
         while True:
-            error = _attempt(request.uri, getattr(sender, request.action))
+            if request.action != "follow":
+                error = _attempt(request.uri, getattr(sender, request.action))
             if request.wants_answer:
                 connection.send(error)
             while not connection.poll(OUTAGE_SECONDS if error else pause):
                 error = _attempt(request.uri, sender.send_journal, pauses=(0,))
             request = connection.recv()
-
-
-def _set_environment(environment: dict[str, str], long_timeout: bool) -> None:
-    """Takes the caller's environment, where credentials may have changed since the start."""
-    timeout = "30" if long_timeout else "8"
-    defaults = {"MLFLOW_HTTP_REQUEST_TIMEOUT": timeout, "MLFLOW_DISABLE_TELEMETRY": "true"}
-    # MLflow's own retries take minutes, and would repeat a request that creates a run.
-    wanted = defaults | environment | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted)
 
 
 def _attempt(
@@ -133,22 +127,25 @@ def _attempt(
     """Tries again after a quick failure. A store that timed out is left alone for a while."""
     from pipeline.tracking.store import cause
 
-    until, message = _stalls.get(uri, (0.0, ""))
+    until, message = _failures.get(uri, (0.0, ""))
     if time.monotonic() < until:
         return message
-    for pause in pauses:
+    for pause in pauses[:1] if message else pauses:
         time.sleep(pause)
         started = time.monotonic()
         try:
             work()
-            return None
+        except RunError as error:
+            return str(error)
         except Exception as error:
             found = cause(error)
             text = without_credentials(str(found) or type(found).__name__)
             message = " ".join(text.split())[:300]
-            if isinstance(found, TimeoutError) or time.monotonic() - started > SLOW_SECONDS:
-                _stalls[uri] = (time.monotonic() + STALL_SECONDS, message)
+            is_slow = isinstance(found, TimeoutError) or time.monotonic() - started > SLOW_SECONDS
+            _failures[uri] = (time.monotonic() + STALL_SECONDS * is_slow, message)
+            if is_slow or isinstance(found, ConnectionRefusedError):
                 break
-            if isinstance(found, ConnectionRefusedError):
-                break
+        else:
+            _failures.pop(uri, None)
+            return None
     return message

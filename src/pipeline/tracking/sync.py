@@ -2,11 +2,12 @@
 
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from pipeline.config.references import fill
 from pipeline.errors import UserError
 from pipeline.plugin.config import TrackingOptions
-from pipeline.record.files import without_credentials
 from pipeline.tracking import address
 from pipeline.tracking.link import Action, Link
 from pipeline.tracking.tracked import TrackedFolder, tracked_folders
@@ -22,14 +23,19 @@ class Report:
 
 
 def sync(
-    path: Path, uri: str | None = None, *, move: bool = False, long_timeout: bool = False
+    path: Path,
+    uri: str | None = None,
+    *,
+    move: bool = False,
+    check: bool = False,
+    long_timeout: bool = False,
 ) -> Report:
     """Delivers every run and group at or below `path` that no process is working on.
 
-    Each goes to its own store, with the credentials of `uri`; with `move`, to that URI.
+    Each goes to its own store, with the credentials of `uri`; with `move`, to that URI. With
+    `check`, the store is asked whether it still has what it was sent.
     """
     report = Report()
-    target = without_credentials(address.resolve(uri, Path.cwd()))
     for folder in tracked_folders(path):
         try:
             if folder.is_live():
@@ -39,12 +45,17 @@ def sync(
                 report.killed.append(folder.path)
             if not folder.has_notes():
                 folder.note_destination(_saved_options(folder))
-            if move and target != folder.notes().uri:
-                folder.note(uri=target, delivered_record=None)
-            if folder.is_delivered():
-                report.up_to_date.append(folder.path)
+            if move:
+                target = folder.destination_at(address.resolve(uri, Path.cwd()), Path.cwd())
+                if target["uri"] != folder.destination()["uri"]:
+                    folder.note(**target, delivered_record=None)
             # Once a store has failed, do not wait for it again folder by folder.
-            elif error := request(folder, "finish", uri, long_timeout and not report.errors):
+            send = partial(request, folder, uri, long_timeout and not report.errors)
+            if check and folder.notes().run_id and (error := send("check")):
+                report.errors[folder.path] = error
+            elif folder.is_delivered():
+                report.up_to_date.append(folder.path)
+            elif error := send("finish"):
                 report.errors[folder.path] = error
             else:
                 report.sent.append(folder.path)
@@ -54,12 +65,12 @@ def sync(
 
 
 def request(
-    folder: TrackedFolder, action: Action, given_uri: str | None, long_timeout: bool = False
+    folder: TrackedFolder, given_uri: str | None, long_timeout: bool, action: Action
 ) -> str | None:
     """Has the sender do one thing, and returns what went wrong, if anything."""
-    uri = folder.notes().uri
-    if (moved := address.after_move(uri, folder.path)) != uri:
-        uri = folder.note(uri=moved).uri
+    destination = folder.destination()
+    if (uri := destination["uri"]) != folder.notes().uri:
+        folder.note(**destination)
     with closing(Link(folder.path, address.with_credentials(uri, given_uri), long_timeout)) as link:
         return link.ask(action)
 
@@ -69,4 +80,8 @@ def _saved_options(folder: TrackedFolder) -> TrackingOptions:
         member = next((found for found in tracked_folders(folder.path) if not found.is_group), None)
         options = _saved_options(member) if member else TrackingOptions()
         return options.model_copy(update={"run_name": None})
-    return TrackingOptions(**folder.read_settings().get("tracking", {}))
+    saved = folder.read_settings().get("tracking", {})
+    # These say where the run goes, so their references to the environment are filled in.
+    for key in {"uri", "experiment"} & {key for key, value in saved.items() if value}:
+        saved[key] = fill(f"tracking.{key}", saved[key], folder.path)
+    return TrackingOptions(**saved)

@@ -14,8 +14,9 @@ from typing import Any
 from filelock import FileLock
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from pipeline.credentials import without_credentials
 from pipeline.plugin.config import TrackingOptions
-from pipeline.record.files import without_credentials, write_text
+from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import all_folders
 from pipeline.tracking import address
@@ -33,6 +34,8 @@ class Notes(BaseModel):
     uri: str
     """Without credentials, as is `configured_uri`."""
     configured_uri: str
+    place_in_project: str | None = None
+    """Of a SQLite file that belongs to the project, and so goes wherever the project goes."""
     experiment: str
     run_name: str
     tags: dict[str, str]
@@ -97,9 +100,9 @@ class TrackedFolder(RunFolder):
 
     def note(self, **fields: Any) -> Notes:
         with FileLock(self.path / ".notes.lock"):
-            known = self.notes().model_dump() if self.has_notes() else {}
+            known = self.notes().model_dump(exclude_unset=True) if self.has_notes() else {}
             notes = Notes.model_validate(known | fields)
-            write_text(self.path / NOTES_FILE, without_credentials(notes.model_dump_json(indent=2)))
+            write_text(self.path / NOTES_FILE, notes.model_dump_json(indent=2, exclude_unset=True))
             return notes
 
     def note_destination(self, options: TrackingOptions) -> Notes:
@@ -113,23 +116,35 @@ class TrackedFolder(RunFolder):
             "tags": {key: str(value) for key, value in options.tags.items()},
             "delivered_record": None,
         }
-        if self.has_notes():
-            source: Notes | None = self.notes()
-        else:
-            source = parent.notes() if parent else None
+        source = self if self.has_notes() else parent
+        if source is not self:
             default = os.environ.get("MLFLOW_EXPERIMENT_NAME") or project.name or "Default"
             fields |= {
                 "key": uuid.uuid4().hex,
                 "run_id": record.get("run_id"),
                 "run_name": self.path.name,
-                "experiment": source.experiment if source else default,
+                "experiment": source.notes().experiment if source else default,
             }
-        if source and configured in ("", source.configured_uri):
-            fields["uri"] = address.after_move(source.uri, self.path)
+        if source and configured in ("", source.notes().configured_uri):
+            fields |= source.destination()
         else:
-            fields["uri"] = without_credentials(address.resolve(options.uri, project))
+            fields |= self.destination_at(address.resolve(options.uri, project), project)
         chosen = {"experiment": options.experiment, "run_name": options.run_name}
         return self.note(**fields | {key: value for key, value in chosen.items() if value})
+
+    def destination(self) -> dict[str, Any]:
+        """The notes' fields that name the store, as it lies today."""
+        notes, project = self.notes(), Path(self.record().get("project") or ".")
+        place = notes.place_in_project
+        if "place_in_project" not in notes.model_fields_set:  # Format 1.
+            place = address.place_in_project(notes.uri, project, project)
+            if place and not any((parent / place).is_file() for parent in self.path.parents):
+                place = address.place_in_project(notes.uri, self.path, project)
+        return {"uri": address.after_move(notes.uri, self.path, place), "place_in_project": place}
+
+    def destination_at(self, uri: str, project: Path) -> dict[str, Any]:
+        place = address.place_in_project(uri, self.path, project)
+        return {"uri": without_credentials(uri), "place_in_project": place}
 
     def must_wait_for_sync(self) -> bool:
         """A cluster's trials outlive an interrupted sweep, so its host stays the only writer."""
