@@ -19,7 +19,7 @@ test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not service and not gpu' $(ARGS)
 
 test-services: install
-	bash .ci/servers
+	VENV=$(VENV) bash .ci/servers
 	$(BIN)/pytest -m service $(ARGS)
 
 test-gpu: install

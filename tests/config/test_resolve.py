@@ -165,7 +165,7 @@ def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, overr
     monkeypatch.setenv("TOKEN", "first-secret")
     first = config(*CUSTOM, *overrides)
     assert "first-secret" in str(first.model.arguments)
-    assert "first-secret" not in stored_text(first) + first.hide("It is first-secret.")
+    assert "first-secret" not in stored_text(first) + first.hide("It is afirst-secrets.")
     assert reopened(first).as_dict() == rerun(first).as_dict() == first.as_dict()
     monkeypatch.setenv("TOKEN", "second-secret")
     assert reopened(first).as_dict() == config(*CUSTOM, *overrides).as_dict()

@@ -103,7 +103,9 @@ class Config(TopLevelOptions):
         names = set(re.findall(r"oc\.env:(\w+)", " ".join(self.origin.references.values())))
         for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
             if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"${{oc.env:{name}}}", text)
+                # A short value, such as "data", is part of many other words.
+                word = "{}" if len(value) >= 2 * _SHORTEST_SECRET else r"(?<!\w){}(?!\w)"
+                text = re.sub(word.format(re.escape(value)), f"${{oc.env:{name}}}", text)
         return hide_credentials(text)
 
     def as_dict(self) -> dict[str, Any]:
