@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 EXAMPLES = """\
-  pipeline predict latest new.csv -o predictions.csv
+  pipeline predict latest new.csv -o predictions.csv --keep customer_id
   pipeline predict latest photos/ -o predictions.parquet"""
 
 
@@ -30,15 +30,22 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "-o", "--output", metavar="OUT", required=True, help="a .csv, .tsv, .parquet or .jsonl file"
     )
+    parser.add_argument(
+        "--keep",
+        metavar="COLUMN",
+        action="append",
+        default=[],
+        help="copy this column of a table to the output; may be given several times",
+    )
     arguments = parser.parse_args(argv)
     source, output = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
 
     from pipeline.record.locate import find_run
-    from pipeline.saved.output import check_output, write_predictions
+    from pipeline.saved.output import check_output, is_present, write_predictions
 
     folder = find_run(arguments.run)
     check_output(output, source)
-    if not source.exists():
+    if not is_present(source):
         raise UserError(f"There is no file '{source}'.")
 
     from rich import progress
@@ -59,7 +66,7 @@ def main(argv: list[str]) -> None:
     task = bar.add_task("", total=total)
 
     def counted() -> Iterator[pa.Table]:
-        for table in predictor.tables(source):
+        for table in predictor.tables(source, list(dict.fromkeys(arguments.keep))):
             yield table
             bar.advance(task, len(table))
 

@@ -17,6 +17,7 @@ from pipeline.plugin.task import Direction, precise
 from pipeline.tasks import task_of
 
 MAX_VALUES = 100
+MOST_NAMED = 5
 TRIAL_ROWS = 16
 # These give a figure and the threshold that reaches it.
 WITH_THRESHOLD = (
@@ -34,6 +35,33 @@ def is_from_torchmetrics(kind: type) -> bool:
     return kind.__module__.startswith("torchmetrics.")
 
 
+class ClassCounts:
+    """The rows of each class. Torchmetrics averages a class with none in as a score of 0."""
+
+    def __init__(self, metric: Any, classes: int) -> None:
+        self._classes = classes
+        self._needs_negatives = type(metric).__name__.endswith(("AUROC", "EER"))
+        self._ignored = metric.ignore_index if hasattr(metric, "num_classes") else None
+
+    def reset(self, device: torch.device) -> None:
+        self._counts, self._rows = torch.zeros(self._classes, dtype=torch.long, device=device), 0
+
+    def update(self, targets: torch.Tensor) -> None:
+        self._rows += len(targets)
+        if targets.ndim == 1:
+            self._counts.index_add_(0, targets, torch.ones_like(targets))
+        else:
+            self._counts += targets.sum(0)
+
+    def absent(self) -> list[int]:
+        useless = (0, self._rows) if self._needs_negatives else (0,)
+        return [index for index, count in enumerate(self._counts.tolist()) if count in useless]
+
+    def mean(self, per_class: Any) -> float:
+        kept = sorted(set(range(self._classes)) - {*self.absent(), self._ignored})
+        return float(torch.as_tensor(per_class)[kept].mean())
+
+
 class Metric:
     def __init__(self, key: str, metric: Any, schema: Schema, weighted: bool, place: str) -> None:
         """`place` is the config key to name in messages."""
@@ -49,6 +77,9 @@ class Metric:
             raise UserError(f"{place}: '{key}' is for two classes, not {schema.outputs}.")
         stock_name = type(metric).__name__ if self._is_stock else ""
         self._has_threshold = stock_name.endswith(WITH_THRESHOLD)
+        self._classes = None
+        if stock_name.startswith("Multi") and getattr(metric, "average", None) == "macro":
+            self._classes = ClassCounts(metric, schema.outputs)
         self.direction: Direction | None = None
         if metric.higher_is_better or stock_name.endswith(RISING):
             self.direction = "max"
@@ -75,10 +106,14 @@ class Metric:
                 self._metric.set_dtype(precise(torch.zeros(0, device=device)).dtype)
             self._metric.to(device)
         self._metric.reset()
+        if self._classes:
+            self._classes.reset(device)
 
     def update(
         self, predictions: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
     ) -> None:
+        if self._classes:
+            self._classes.update(targets)
         if self._is_binary:
             predictions = predictions[:, 1]
         if self._weighted or self._takes_weights:
@@ -93,7 +128,7 @@ class Metric:
             warnings.simplefilter("always", UserWarning)
             try:
                 values = self._values()
-                remarks = [str(item.message) for item in caught]
+                remarks = self._absent_classes() or [str(item.message) for item in caught]
             except ValueError as error:
                 if not self._is_stock:
                     raise
@@ -104,6 +139,14 @@ class Metric:
             self._warned.add(remark)
             warn(f"{self._place}: {self._key}: {remark}")
         return values
+
+    def _absent_classes(self) -> list[str]:
+        if not (absent := self._classes and self._classes.absent()):
+            return []
+        names = self._schema.labels or self._schema.target_names or range(self._schema.outputs)
+        shown = ", ".join(str(names[index]) for index in absent[:MOST_NAMED])
+        more = f" and {len(absent) - MOST_NAMED:,} more" * (len(absent) > MOST_NAMED)
+        return [f"the average leaves out classes that these rows cannot score: {shown}{more}."]
 
     def _trial(self) -> list[str]:
         """Scores made-up rows, so that a metric that does not fit is found before training."""
@@ -126,6 +169,12 @@ class Metric:
             ) from error
 
     def _values(self) -> dict[str, float]:
+        if self._classes and self._classes.absent():
+            self._metric.average = None
+            try:
+                return {self._key: self._classes.mean(self._metric.compute())}
+            finally:
+                self._metric.average = "macro"
         result = self._metric.compute()
         return self._spread(self._key, result[0] if self._has_threshold else result)
 
@@ -141,6 +190,6 @@ class Metric:
             )
         if values.ndim == 0:
             return {key: float(values)}
-        per_class = len(values) == len(self._schema.labels) and not self._is_binary
-        names = self._schema.labels if per_class else range(len(values))
+        labels = self._schema.labels or self._schema.target_names
+        names = labels if len(values) == len(labels) and not self._is_binary else range(len(values))
         return {f"{key}_{name}": float(v) for name, v in zip(names, values.tolist(), strict=True)}

@@ -1,6 +1,5 @@
 """Torchmetrics takes no row weights, so scikit-learn's equivalents stand in for weighted rows."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -48,9 +47,18 @@ NEUTRAL = {
 class Twin:
     """Keeps one pass's rows, and scores them with a function of scikit-learn."""
 
-    def __init__(self, function: Callable[..., Any], decide: Callable[..., torch.Tensor]) -> None:
-        self._function = function
-        self._decide = decide
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        decide: Callable[..., torch.Tensor],
+        classes: int,
+    ) -> None:
+        self._function, self._options, self._decide = function, options, decide
+        self.average = options.get("average")
+        accepted = inspect.signature(function).parameters
+        has_labels = "labels" in accepted and "y_score" not in accepted
+        self._all_labels = {"labels": np.arange(classes)} if has_labels else {}
         self._batches: list[tuple[torch.Tensor, ...]] = []
 
     def reset(self) -> None:
@@ -67,7 +75,10 @@ class Twin:
         )
         if predictions.ndim > targets.ndim:
             targets = targets[:, None] == np.arange(predictions.shape[1])  # Each against the rest.
-        value = self._function(targets, predictions, sample_weight=weights.astype(np.float64))
+        options = self._options | {"sample_weight": weights.astype(np.float64)}
+        if self.average is None:  # A class with no row keeps its place.
+            options |= self._all_labels | ({"average": None} if "average" in options else {})
+        value = self._function(targets, predictions, **options)
         return np.asarray(value)
 
 
@@ -75,7 +86,7 @@ def weighted_twin(metric: Any, schema: Schema) -> Twin | None:
     """The metric's equivalent that takes weights, or None if it has none with these options."""
     import sklearn.metrics
 
-    name = re.sub("^(Binary|Multiclass)", "", type(metric).__name__)
+    name = re.sub("^(Binary|Multiclass|Multilabel(?!Accuracy|Matthews))", "", type(metric).__name__)
     settings = vars(metric)
     neutral = NEUTRAL | ({"average": "micro"} if name == "Accuracy" else {})
     if name not in EQUIVALENTS or any(settings.get(k, v) != v for k, v in neutral.items()):
@@ -85,13 +96,12 @@ def weighted_twin(metric: Any, schema: Schema) -> Twin | None:
     options = {key: settings[key] for key in SHARED if key in settings and key in accepted}
     options = {key: None if value == "none" else value for key, value in options.items()}
     ranks = "y_score" in accepted
-    if "labels" in accepted and not ranks and options.get("average") is None:
-        options["labels"] = np.arange(schema.outputs)  # Those with no row keep their place.
     predicts_amounts = task_of(schema).predicts_amounts
 
     def decide(predictions: torch.Tensor) -> torch.Tensor:
         if ranks or predicts_amounts:
             return predictions
-        return predictions.argmax(1) if predictions.ndim == 2 else predictions > metric.threshold
+        is_one_of_many = predictions.ndim == 2 and not hasattr(metric, "num_labels")
+        return predictions.argmax(1) if is_one_of_many else predictions > metric.threshold
 
-    return Twin(functools.partial(function, **options), decide)
+    return Twin(function, options, decide, schema.outputs)

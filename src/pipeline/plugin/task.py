@@ -111,6 +111,19 @@ class Task(ABC):
         `options` are those that the user gave."""
         return {}
 
+    # Baselines
+
+    def constant_outputs(self, targets: Tensor, weights: Tensor) -> Tensor | None:
+        """The best outputs [outputs] for a model that sees no input. None: there is no baseline."""
+        return None
+
+    def fit_boosting(
+        self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
+    ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        """Fits scikit-learn's gradient boosting, and returns a function of inputs that gives
+        outputs as a model would. A task that leaves this out refuses `baseline=boosting`."""
+        raise NotImplementedError
+
     # Answers
 
     def fits(self, outputs: Tensor) -> bool:

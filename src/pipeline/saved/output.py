@@ -1,5 +1,6 @@
 """Writes predictions to a file, whole or not at all."""
 
+import glob
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +11,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.csv
 
+from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.record.files import replacing
 
@@ -17,6 +19,11 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER_OR_SIGN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?%?|[=+\-@]")
 
 Tables = Iterator[pa.Table]
+
+
+def is_present(source: Path) -> bool:
+    """A table may be a pattern that matches its parts."""
+    return source.exists() or bool(glob.glob(str(source), recursive=True))  # noqa: PTH207
 
 
 def check_output(path: Path, source: Path) -> None:
@@ -44,23 +51,29 @@ def as_spreadsheet_text(text: str) -> str:
 
 
 def _write_delimited(delimiter: str, file: IO[bytes], tables: Tables) -> None:
-    # No header can be a formula: a label in one follows `probability_`.
+    escaped = set()
     for number, table in enumerate(tables):
         has_classes = any(name.startswith("probability_") for name in table.column_names)
-        for place, field in enumerate(table.schema):
-            if pa.types.is_string(field.type) or (has_classes and field.name == "prediction"):
-                table = table.set_column(place, field.name, _spelled(table.column(place)))
+        columns = {}
+        for name, cells in zip(table.column_names, table.columns, strict=True):
+            if pa.types.is_nested(cells.type) or "binary" in str(cells.type):
+                raise UserError(f"--keep: '{name}' holds lists or bytes. Write a .parquet file.")
+            # Arrow would write the label 1.0 as 1 and True as true, unlike the header.
+            is_label = has_classes and name == "prediction" and not pa.types.is_integer(cells.type)
+            if is_label or "string" in str(cells.type):
+                coded = cells.combine_chunks().dictionary_encode()
+                texts = list(map(str, coded.dictionary.to_pylist()))
+                if (safe := list(map(as_spreadsheet_text, texts))) != texts:
+                    escaped.add(name)
+                cells = pa.array(safe, pa.string()).take(coded.indices)
+            columns[as_spreadsheet_text(name)] = cells
         options = pyarrow.csv.WriteOptions(include_header=number == 0, delimiter=delimiter)
-        pyarrow.csv.write_csv(table, file, options)
-
-
-def _spelled(cells: pa.ChunkedArray) -> pa.Array:
-    """Labels as the header spells them; Arrow would write 1.0 as 1 and True as true."""
-    if pa.types.is_integer(cells.type):
-        return cells
-    coded = cells.combine_chunks().dictionary_encode()
-    texts = [as_spreadsheet_text(str(cell)) for cell in coded.dictionary.to_pylist()]
-    return pa.array(texts, pa.string()).take(coded.indices)
+        pyarrow.csv.write_csv(pa.table(columns), file, options)
+    for name in sorted(escaped):
+        warn(
+            f"cells of '{name}' that a spreadsheet would run as a formula got a leading "
+            "apostrophe. A .parquet or .jsonl file keeps them as they are."
+        )
 
 
 def _write_parquet(file: IO[bytes], tables: Tables) -> None:
@@ -75,7 +88,8 @@ def _write_parquet(file: IO[bytes], tables: Tables) -> None:
 def _write_json_lines(file: IO[bytes], tables: Tables) -> None:
     for table in filter(len, tables):
         options = {"lines": True, "force_ascii": False, "double_precision": 15}
-        file.write(table.to_pandas().to_json(orient="records", **options).encode())
+        frame = table.to_pandas(integer_object_nulls=True)  # As floats, long IDs lose digits.
+        file.write(frame.to_json(orient="records", date_format="iso", **options).encode())
 
 
 _WRITERS: dict[str, Callable[[IO[bytes], Tables], None]] = {

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import torch
 
+from pipeline.console import warn
 from pipeline.data.forms import encode_rows, form_of
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
@@ -20,6 +22,7 @@ from pipeline.plugin.form import Chunk
 from pipeline.record.folder import RunFolder
 from pipeline.saved.config import read_config
 from pipeline.saved.network import rebuild_or_stand_in
+from pipeline.saved.output import is_present
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,17 +50,23 @@ class Predictor:
         if schema.is_flat:
             self.batch_size = max(self.batch_size, FLAT_BATCH_VALUES // widest)
 
-    def tables(self, source: Any) -> Iterator[pa.Table]:
+    def tables(self, source: Any, keep: Sequence[str] = ()) -> Iterator[pa.Table]:
         """The answers in order. There is always one table at least, to give the columns."""
         is_path = isinstance(source, str | os.PathLike)
-        if is_path and not (source := Path(source).expanduser()).exists():
+        if is_path and not is_present(source := Path(source).expanduser()):
             raise UserError(f"There is no file '{source}'. {self.form.source_hint}".strip())
         source = list(source) if isinstance(source, Iterator) else source
         chunk = None
-        for chunk in self.form.read(source, self.chunk_size):
+        for chunk in self.form.read(source, self.chunk_size, keep):
+            if absent := [name for name in keep if name not in chunk.columns]:
+                raise UserError(f"--keep: this run reads no table, so there is no '{absent[0]}'.")
             yield self._answer(chunk)
+        for line in self.form.notes():
+            warn(line)
         if chunk is None:
-            yield self._answer(self.form.blank())[:0]
+            blank = self.form.blank()
+            columns = {name: [""] for name in keep} | dict(blank.columns)
+            yield self._answer(dataclasses.replace(blank, columns=columns))[:0]
 
     def frame(self, source: Any) -> pd.DataFrame:
         import pandas as pd
@@ -81,4 +90,6 @@ class Predictor:
         if any(answer.shape[:1] != (len(chunk.rows),) for answer in joined.values()):
             raise UserError("The model's `forward` does not give one answer for each row.")
         columns = answer_columns(self.model.to_arrays(joined), task.answer_columns)
+        if taken := [name for name in chunk.columns if name in columns]:
+            raise UserError(f"--keep: the answers have a column '{taken[0]}' too. Rename yours.")
         return pa.table({**chunk.columns, **columns})

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.task import Criterion, Direction, Task
-from pipeline.tasks import MOST_CLASSES
+from pipeline.tasks import MOST_CLASSES, losses
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -88,6 +88,8 @@ class Classification(Task):
         )
         if takes_one_logit and self.schema.outputs == 2:
             return outputs[:, 1] - outputs[:, 0], targets.to(outputs.dtype)
+        unfit = losses.LOGITS + losses.PROBABILITIES + losses.COUNTS + losses.AMOUNTS
+        losses.refuse_loss(criterion, unfit, "one class for each row", "CrossEntropyLoss")
         return outputs, targets
 
     def widen(self, column: Tensor) -> Tensor:
@@ -114,6 +116,18 @@ class Classification(Task):
         is_binary = self.schema.outputs == 2 and not {"average", "top_k"} & set(options)
         return {"task": "binary" if is_binary else "multiclass", "num_classes": self.schema.outputs}
 
+    def constant_outputs(self, targets: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.repeat_interleave(targets[0].numel())  # One for each token of a text.
+        totals = targets.flatten().bincount(weights, minlength=self.schema.outputs)
+        # A class that training lacks counts as half a row, so that its loss is finite.
+        totals = totals.where(totals > 0, weights.min() / 2)
+        return (totals / totals.sum()).log()
+
+    def fit_boosting(
+        self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
+    ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        return boosted_logits(inputs, targets, weights, self.schema.outputs, options)
+
     def fits(self, outputs: Tensor) -> bool:
         return super().fits(outputs) or (
             self.schema.outputs == 2 and outputs.shape[1:] in ((), (1,))
@@ -139,6 +153,30 @@ class Classification(Task):
     def answer_columns(self) -> dict[str, list[str]]:
         labels = self.schema.labels or range(self.schema.outputs)
         return {"probabilities": [f"probability_{label}" for label in labels]}
+
+
+def boosted_logits(
+    inputs: NDArray[Any],
+    targets: NDArray[Any],
+    weights: NDArray[Any],
+    classes: int,
+    options: dict[str, Any],
+) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    import numpy as np
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    present, counts = np.unique(targets, return_counts=True)
+    # Early stopping makes a stratified split, which takes two rows of each class.
+    stops = "auto" if counts.min() > 1 else False
+    model = HistGradientBoostingClassifier(early_stopping=stops, **options)
+    model.fit(inputs, targets, sample_weight=weights)
+
+    def logits(rows: NDArray[Any]) -> NDArray[Any]:
+        probabilities = np.zeros((len(rows), classes))
+        probabilities[:, present] = model.predict_proba(rows)[:, : len(present)]
+        return np.asarray(np.log(probabilities.clip(1e-15)))
+
+    return logits
 
 
 @hookimpl

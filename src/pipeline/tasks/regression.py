@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.task import Criterion, Direction, Task, precise
+from pipeline.tasks import losses
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -28,14 +29,19 @@ class Regression(Task):
 
     @classmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
+        import numpy as np
+
         if values.dtype.kind not in "iufb":
             example = str(values.flat[0])
             raise UserError(f"data.task=regression needs numbers, but a target is {example!r}.")
         columns = values.reshape(len(values), -1).astype("float64")
+        # The squares of 1e155 overflow. Dividing by a power of two changes no digit.
+        unit = np.ldexp(0.5, np.frexp(np.abs(columns).max(0))[1])
+        mean, deviation = (columns / unit).mean(0) * unit, (columns / unit).std(0) * unit
         return {
             "outputs": columns.shape[1],
-            "target_mean": tuple(columns.mean(0).tolist()),
-            "target_scale": tuple(scale or 1.0 for scale in columns.std(0).tolist()),
+            "target_mean": tuple(mean.tolist()),
+            "target_scale": tuple(scale or 1.0 for scale in deviation.tolist()),
         }
 
     def encode(self, values: NDArray[Any], source: str) -> NDArray[Any]:
@@ -64,6 +70,15 @@ class Regression(Task):
         from torch.nn import functional
 
         return functional.mse_loss
+
+    def loss_inputs(
+        self, criterion: Criterion, outputs: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        # A user's own data is not scaled, so its targets may be probabilities or counts.
+        if {*self.schema.target_mean} != {0} or {*self.schema.target_scale} != {1}:
+            unfit = losses.ONE_CLASS + losses.LOGITS + losses.PROBABILITIES + losses.COUNTS
+            losses.refuse_loss(criterion, unfit, "regression on standardised targets", "L1Loss")
+        return outputs, targets
 
     @property
     def directions(self) -> Mapping[str, Direction]:
@@ -98,6 +113,21 @@ class Regression(Task):
 
     def metric_arguments(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return {"num_outputs": self.schema.outputs}
+
+    def constant_outputs(self, targets: Tensor, weights: Tensor) -> Tensor:
+        return weights @ targets.reshape(len(targets), -1).double() / weights.sum()
+
+    def fit_boosting(
+        self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
+    ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        import numpy as np
+        from sklearn.ensemble import HistGradientBoostingRegressor
+
+        models = [
+            HistGradientBoostingRegressor(**options).fit(inputs, column, sample_weight=weights)
+            for column in targets.reshape(len(targets), -1).T
+        ]
+        return lambda rows: np.stack([model.predict(rows) for model in models], axis=1)
 
     def answer(self, outputs: Tensor) -> dict[str, Tensor]:
         values = self.unscale(outputs.unsqueeze(1) if outputs.ndim == 1 else outputs)

@@ -19,15 +19,6 @@ from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext
 
 
-@pytest.fixture
-def table(tmp_path):
-    def save(**columns):
-        cells = zip(*columns.values(), strict=True)
-        return write(tmp_path / "t.csv", [dict(zip(columns, row, strict=True)) for row in cells])
-
-    return save
-
-
 def kinds(data):
     return {column["name"]: column["kind"] for column in data.schema.preprocessing["columns"]}
 
@@ -116,6 +107,11 @@ def test_doubtful_columns_are_pointed_out(table):
         (["007", "010"], {}, ("007", "010")),
         (["None", "Mild"], {}, ("Mild", "None")),
         (["0.5", "1.5"], {"task": "classification"}, (0.5, 1.5)),
+        (["3.1", "3.10", "3.0"], {"task": "classification"}, ("3.0", "3.1", "3.10")),
+        (["1e3", "2e3"], {"task": "classification"}, ("1e3", "2e3")),
+        (["v1", "2.0", "2"], {}, ("2.0", "v1")),
+        ([2**62 + 1, 2**62 + 2], {}, (2**62 + 1, 2**62 + 2)),
+        ([10**20 + 1, 10**20 + 2], {}, (f"{10**20 + 1}", f"{10**20 + 2}")),
         (["0.5", "1.5"], {}, ()),
         (["1", "2"], {"task": "regression"}, ()),
     ],

@@ -8,8 +8,7 @@ import pytest
 import torch
 from tables import assert_same, load, people, whole, write
 
-from pipeline.data.table import formats, labelled, stream
-from pipeline.data.table import load as loading
+from pipeline.data.table import formats, labelled, splits, stream
 from pipeline.plugin.data import DataContext, Plan
 from pipeline.plugin.schema import Schema
 
@@ -69,7 +68,7 @@ def test_streaming_gives_the_same_rows_as_memory(tmp_path, monkeypatch):
     path = write(tmp_path / "t.csv", people(2500))
     in_memory = load(path, validation=0, test=0)
     assert_same(load(path, validation=0, test=0, stream=True), in_memory)
-    monkeypatch.setattr(loading, "MEMORY_INPUT_BYTES", 1000)
+    monkeypatch.setattr(splits, "MEMORY_INPUT_BYTES", 1000)
     too_wide = load(path, validation=0, test=0)
     assert isinstance(too_wide.splits["train"], stream.StreamedSplit)
     assert_same(too_wide, in_memory)

@@ -70,6 +70,9 @@ class Distinct:
         """Which cells should hold something, if the column is one of numbers or dates."""
         return ~matches(self.text, f"{NO_NUMBER}|^$")
 
+    def composed(self) -> "Distinct":
+        return Distinct(_normalize(self.text, "NFC"), self.indices)
+
     def categories(self) -> pa.Array:
         """One spelling for each category: 12.0 is 12, TRUE is true, and accents are composed."""
         text = pc.replace_substring_regex(self.text, r"^(-?\d+)\.0+$", r"\1")

@@ -1,5 +1,6 @@
 """What was decided for each column, as `Schema.preprocessing` stores it."""
 
+import math
 import re
 import shlex
 import unicodedata
@@ -16,6 +17,8 @@ MISSING_MARKS = (
     *("NaN", "nan", "NULL", "null", "None"),
 )
 ONE_HOT_LIMIT = 64
+WILD_RANGES = 10
+"""A value is wild if it lies this many times the training range outside that range."""
 # The names that Hydra takes as a key on the command line.
 PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 
@@ -55,6 +58,11 @@ class Column(Stored):
     date_format: str | None = None
     mean: float = 0.0
     scale: float = 1.0
+    low: float | None = None
+    high: float | None = None
+    """The training range, without wild values. A wild value is read as the nearer end."""
+    float64: bool = False
+    """Other numbers are rounded to float32, in training as in an export."""
     knots: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
     """With quantile scaling, the input is interpolated between the scores of the knots."""
@@ -62,6 +70,17 @@ class Column(Stored):
     """Adds an input that is 1 where the value is missing."""
     periods: tuple[float, ...] = ()
     """A date is a number of days, and each period adds the sine and cosine of its phase."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.kind in ("number", "date")
+
+    def limits(self, ranges: float) -> tuple[float, float]:
+        """The training range, widened at each end by this many times its length."""
+        if self.low is None or self.high is None:  # Format 1 stored no range.
+            return -math.inf, math.inf
+        margin = ranges * (self.high - self.low)
+        return self.low - margin, self.high + margin
 
     @property
     def embedded(self) -> bool:
@@ -113,7 +132,14 @@ def kind_override(name: str, kind: str) -> str:
     return list_override(f"+data.columns.{kind}", name)
 
 
+def key_override(key: str, name: str) -> str:
+    return shlex.quote(f"{key}={name if PLAIN_KEY.fullmatch(name) else _quoted(name)}")
+
+
 def list_override(key: str, item: str) -> str:
-    """Quoted for Hydra and for a shell, so that the item stays text."""
-    quoted = QuotedString(item.replace("${", r"\${"), Quote.double).with_quotes()
-    return shlex.quote(f"{key}=[{quoted}]")
+    return shlex.quote(f"{key}=[{_quoted(item)}]")
+
+
+def _quoted(text: str) -> str:
+    """So that Hydra takes it as text."""
+    return QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()

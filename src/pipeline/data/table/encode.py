@@ -12,11 +12,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.data.table.cells import Distinct, Floats, read_values, timestamps
-from pipeline.data.table.columns import Column, Notation, Preprocessing
+from pipeline.data.table.columns import WILD_RANGES, Column, Notation, Preprocessing
+from pipeline.data.table.notes import FAR, NEW_GAP, UNSEEN, UNSEEN_OR_RARE, WILD, Unusual
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.schema import Schema
 
 Inputs = NDArray[np.float32]
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FAR_RANGES = 0.5
+"""A value is far if it lies this share of the training range outside that range."""
 
 
 def input_columns(schema: Schema) -> dict[str, Literal["number", "text"]]:
@@ -25,19 +29,25 @@ def input_columns(schema: Schema) -> dict[str, Literal["number", "text"]]:
     return {column.name: "number" if column.kind == "number" else "text" for column in columns}
 
 
-def encode(schema: Schema, rows: pa.Table) -> Inputs:
-    """Dense inputs first, then a code for each large category column. Ignores extra columns."""
-    return _encoder(json.dumps(schema.preprocessing))(rows)
+def encode(schema: Schema, rows: pa.Table, unusual: Unusual | None = None) -> Inputs:
+    """Dense inputs first, then a code for each large category column. Ignores extra columns.
+
+    `unusual` counts the cells that are unlike those of training.
+    """
+    return _encoder(json.dumps(schema.preprocessing))(
+        rows, Unusual() if unusual is None else unusual
+    )
 
 
 def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
-    """The inputs of the ONNX file: float32 with NaN for a gap, or strings with ""."""
+    """The inputs of the ONNX file: numbers with NaN for a gap, or strings with ""."""
     preprocessing = Preprocessing.of(schema)
     typed = typed_columns(rows, preprocessing.columns, preprocessing.notation)
     feeds = {}
     for column, cells in zip(preprocessing.columns, typed.columns, strict=True):
         if column.kind == "number":
-            feeds[column.name] = _single(cells.to_numpy())
+            values = model_precision(column, cells.to_numpy())
+            feeds[column.name] = values if column.float64 else values.astype(np.float32)
         else:
             distinct = Distinct.of(cells, preprocessing.notation.missing)
             feeds[column.name] = np.asarray(distinct.categories())[distinct.indices]
@@ -94,29 +104,36 @@ class _Encoder:
                 codes = column.codes(self.notation.missing)
                 self.spellings[column.name] = pa.array(list(codes)), np.array([*codes.values(), 0])
 
-    def __call__(self, rows: pa.Table) -> Inputs:
+    def __call__(self, rows: pa.Table, unusual: Unusual) -> Inputs:
         width = sum(column.width for column in self.columns)
         inputs = np.zeros((len(rows), width), np.float32)
         first = 0
         for column, cells in zip(self.columns, _select(rows, self.columns), strict=True):
             if column.kind != "category":
-                values = read_values(cells, column, self.notation)
+                values = model_precision(column, read_values(cells, column, self.notation))
+                _count_unusual(column, values, unusual)
                 for offset, feature in enumerate(_features(column, values)):
                     inputs[:, first + offset] = feature
             elif column.embedded:
-                inputs[:, first] = self._codes(column, cells)
+                inputs[:, first] = self._codes(column, cells, unusual)
             else:
-                codes = self._codes(column, cells)
+                codes = self._codes(column, cells, unusual)
                 known = np.flatnonzero(codes)
                 inputs.reshape(-1)[known * width + codes[known] + (first - 1)] = 1
             first += column.width
         return inputs
 
-    def _codes(self, column: Column, cells: pa.ChunkedArray) -> NDArray[np.int64]:
+    def _codes(self, column: Column, cells: pa.ChunkedArray, unusual: Unusual) -> NDArray[np.int64]:
         spellings, codes = self.spellings[column.name]
         distinct = Distinct.of(cells, self.notation.missing)
         found = pc.index_in(distinct.categories(), spellings).fill_null(len(spellings))
-        return np.asarray(codes[found.to_numpy()][distinct.indices])
+        codes = codes[found.to_numpy()]
+        if not codes.all():
+            is_gap, counts = np.asarray(pc.equal(distinct.text, "")), distinct.counts * (codes == 0)
+            unseen = UNSEEN_OR_RARE if column.embedded else UNSEEN
+            unusual[column.name, unseen] += int(counts[~is_gap].sum())
+            unusual[column.name, NEW_GAP] += int(counts[is_gap].sum())
+        return np.asarray(codes[distinct.indices])
 
 
 _encoder = functools.lru_cache(maxsize=1)(_Encoder)
@@ -127,22 +144,26 @@ def _select(rows: pa.Table, columns: Sequence[Column]) -> list[pa.ChunkedArray]:
     return [rows.column(position) for position in positions]
 
 
-def _single(values: Floats) -> Inputs:
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32)
-
-
 def model_precision(column: Column, values: Floats) -> Floats:
-    """ONNX takes numbers as float32, so training rounds them too."""
-    return _single(values).astype(np.float64) if column.kind == "number" else values
+    """Rounded as an export takes them."""
+    if column.kind != "number" or column.float64:
+        return values
+    if column.low is not None:  # Too large a number is then wild. In format 1 it is a gap.
+        values = values.clip(-FLOAT32_MAX, FLOAT32_MAX)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
 
 
 def _features(column: Column, values: Floats) -> list[NDArray[Any]]:
-    values = model_precision(column, values)
     if column.knots:
         features = [np.interp(values, column.knots, column.scores)]
     else:
-        features = [(values - column.mean) / column.scale]
+        least, most = column.limits(WILD_RANGES)
+        is_wild = (values < least) | (values > most)
+        tame = (
+            np.where(is_wild, values.clip(*column.limits(0)), values) if is_wild.any() else values
+        )
+        features = [(tame - column.mean) / column.scale]
     for period in column.periods:
         turns = values / period
         angle = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
@@ -151,3 +172,14 @@ def _features(column: Column, values: Floats) -> list[NDArray[Any]]:
     for feature in features:
         feature[gaps] = 0
     return [*features, gaps] if column.has_gaps else features
+
+
+def _count_unusual(column: Column, values: Floats, unusual: Unusual) -> None:
+    least, most = column.limits(FAR_RANGES)
+    if len(far := values[(values < least) | (values > most)]):
+        least, most = column.limits(WILD_RANGES)
+        wild = int(((far < least) | (far > most)).sum())
+        unusual[column.name, FAR] += len(far) - wild
+        unusual[column.name, WILD] += wild
+    if not column.has_gaps:
+        unusual[column.name, NEW_GAP] += int((~np.isfinite(values)).sum())

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from pipeline.data.table import scaling
 from pipeline.data.table.cells import Distinct, Floats, read_values
 from pipeline.data.table.columns import ONE_HOT_LIMIT, Column, Notation
 from pipeline.data.table.encode import model_precision
@@ -18,7 +18,6 @@ from pipeline.data.table.specs import Table
 MAX_CATEGORIES = 50_000
 MIN_CATEGORY_ROWS = 3
 MIN_ID_ROWS = 20
-QUANTILES = 100
 DAYS_IN_A_YEAR = 365.2425
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)|^index|^row.?(no|num|number)?)$|[a-z]I[dD]$")
 PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
@@ -47,7 +46,7 @@ def fit_columns(rows: pa.Table, spec: Table, notation: Notation, notes: Notes) -
                 values = read_values(cells, column, notation)
                 if not chosen and column.kind == "number" and _is_id(name, values, rows):
                     raise Useless("a row number or ID")
-                fitted = _fit_values(column, model_precision(column, values), spec.numeric)
+                fitted = _fit_values(column, values, spec.numeric)
             columns.append(column.model_copy(update=fitted))
         except Useless as reason:
             notes.ignored[name] = str(reason)
@@ -84,25 +83,21 @@ def _fit_categories(distinct: Distinct, chosen: bool) -> dict[str, Any]:
 
 def _fit_values(column: Column, values: Floats, numeric: str) -> dict[str, Any]:
     known = values[np.isfinite(values)]
-    has_gaps = len(known) < len(values)
     if not len(known):
         raise Useless("empty")
+    fitted: dict[str, Any] = {"has_gaps": len(known) < len(values)}
+    known = scaling.without_wild(known)
+    if column.kind == "number":
+        fitted["float64"] = scaling.needs_float64(known)
+        known = model_precision(column.model_copy(update=fitted), known)
     varies = known.min() < known.max()
-    if not (varies or has_gaps):
+    if not (varies or fitted["has_gaps"]):
         raise Useless("constant")
-    fitted: dict[str, Any] = {"has_gaps": has_gaps}
+    fitted |= {"low": float(known.min()), "high": float(known.max())}
     if column.kind == "date":
         # A cycle is left out where the data covers too little of it to learn.
         periods = [period for period in (DAYS_IN_A_YEAR, 7.0) if np.ptp(known) >= period / 2]
         fitted["periods"] = (*periods, 1.0) if (known % 1).any() else tuple(periods)
     if numeric == "quantile" and column.kind == "number" and varies:
-        return fitted | _fit_quantiles(np.sort(known))
-    return fitted | {"mean": float(known.mean()), "scale": float(known.std()) if varies else 1.0}
-
-
-def _fit_quantiles(ordered: Floats) -> dict[str, Any]:
-    knots = np.unique(ordered[np.linspace(0, len(ordered) - 1, QUANTILES + 1).astype(int)])
-    # Equal values share the middle of their ranks.
-    ranks = (np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / 2
-    scores = [NormalDist().inv_cdf(rank / len(ordered)) for rank in ranks]
-    return {"knots": tuple(knots.tolist()), "scores": tuple(scores)}
+        return fitted | scaling.fit_quantiles(known)
+    return fitted | scaling.fit_standard(known)

@@ -21,9 +21,25 @@ if TYPE_CHECKING:
 class TableForm(Form):
     """A row has named columns."""
 
+    def __init__(self, schema: Schema) -> None:
+        from pipeline.data.table.notes import Unusual
+
+        super().__init__(schema)
+        self._unusual = Unusual()
+
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
+        from pipeline.data.table.reader import read_as_written
+
+        self._unusual.clear()
+        kept = read_as_written(source, self.schema, keep) if keep else None
         for table in _tables(source, self.schema):
-            yield from (Chunk(table[first : first + size]) for first in range(0, len(table), size))
+            columns = dict(zip(keep, next(kept).columns, strict=True)) if kept else {}
+            for first in range(0, len(table), size):
+                span = slice(first, first + size)
+                yield Chunk(table[span], {name: cells[span] for name, cells in columns.items()})
+
+    def notes(self) -> list[str]:
+        return self._unusual.lines()
 
     def blank(self) -> Chunk:
         import pyarrow as pa
@@ -35,6 +51,8 @@ class TableForm(Form):
     def count_rows(self, path: Path) -> int | None:
         import pyarrow.parquet
 
+        if not path.is_file():
+            return None
         if path.suffix.lower() == ".parquet":
             return int(pyarrow.parquet.read_metadata(path).num_rows)
         is_plain = path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".txt")
@@ -43,7 +61,7 @@ class TableForm(Form):
     def encode(self, rows: Any) -> NDArray[Any]:
         from pipeline.data.table.encode import encode
 
-        return encode(self.schema, rows)
+        return encode(self.schema, rows, self._unusual)
 
     def feeds(self, rows: Any) -> dict[str, NDArray[Any]]:
         from pipeline.data.table.encode import onnx_feeds
@@ -59,7 +77,7 @@ class TableForm(Form):
         from pipeline.data.table.columns import Preprocessing
 
         stored = Preprocessing.of(self.schema)
-        column_keys = {"__all__": {"name", "kind", "lenient", "date_format"}}
+        column_keys = {"__all__": {"name", "kind", "lenient", "date_format", "float64", "low"}}
         settings = stored.model_dump(include={"columns": column_keys, "notation": True})
         kinds: dict[str, str] = {column.name: column.kind for column in stored.columns}
         return Serving(Path(__file__).with_name("serving.py"), settings, kinds)
@@ -103,9 +121,15 @@ def _frame(source: Any) -> Any:
 def _column(cells: Any) -> pa.Array:
     import pyarrow as pa
 
+    from pipeline.data.table.formats import plain_cells
+
     try:
-        return pa.array(cells, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError):  # Numbers mixed with text such as "?".
+        return plain_cells(pa.array(cells, from_pandas=True))
+    except (
+        pa.ArrowInvalid,
+        pa.ArrowTypeError,
+        OverflowError,
+    ):  # Numbers mixed with text such as "?".
         return pa.array(cells.astype("string"))
 
 

@@ -7,11 +7,12 @@ import json
 import unicodedata
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
@@ -26,6 +27,7 @@ MAX_COLUMNS = 10_000
 CHUNK_CELLS = 2**18
 JSON_KEY_ROWS = 10_000
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+CellTest = Callable[[pa.ChunkedArray], Any]
 _JSON_FORMS = (
     "Save the rows as an array of objects, or as one object on each line. "
     'In pandas, that is to_json(orient="records").'
@@ -94,7 +96,7 @@ class TableFile(ABC):
         try:
             yield
         except BadCell as error:
-            raise UserError(f"{self.place_of(error) or repr(str(self.path))}: {error}") from error
+            raise UserError(f"{self._place_of(error)}: {error}") from error
         except (UnicodeError, pa.ArrowException, csv.Error, zipfile.BadZipFile, OSError) as error:
             raise UserError(f"Cannot read '{self.path}': {self._cause(error)}") from error
 
@@ -109,12 +111,21 @@ class TableFile(ABC):
             return f"a quote is never closed, or a cell is over the limit of {limit:,} characters."
         return f"{str(error).splitlines()[0].rstrip('.')}."
 
-    def place_of(self, error: BadCell) -> str | None:
+    def _place_of(self, error: BadCell) -> str:
+        def is_bad(cells: pa.ChunkedArray) -> Any:
+            text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+            return pc.equal(text, error.cell).fill_null(False)
+
+        found = self.find_cell(error.column, is_bad)
+        return found[0] if found else f"'{self.path}'"
+
+    def find_cell(self, name: str, test: CellTest) -> tuple[str, str] | None:
+        """The place and the text of the column's first cell that passes."""
         passed = 0
-        for rows in self.chunks([error.column]):
-            text = pc.utf8_trim_whitespace(rows.column(0).cast(pa.string()))
-            if (index := pc.index(text, error.cell).as_py()) >= 0:
-                return f"'{self.path}', data row {passed + index + 1}"
+        for rows in self.chunks([name]):
+            if len(found := np.flatnonzero(test(rows.column(0)))):
+                place = f"'{self.path}', data row {passed + found[0] + 1}"
+                return place, str(rows.column(0)[int(found[0])].as_py()).strip()
             passed += len(rows)
         return None
 

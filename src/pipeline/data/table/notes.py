@@ -3,7 +3,8 @@
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pipeline.data.table.columns import PLAIN_KEY, Column, Preprocessing, kind_override
@@ -11,6 +12,22 @@ from pipeline.plugin.schema import Schema
 
 MOST_NAMES = 40
 MOST_DOUBTS = 10
+UNSEEN = "with a category that training did not have"
+UNSEEN_OR_RARE = "with a category that was unseen or rare in training"
+NEW_GAP = "with a gap, where training had none"
+FAR = "with a value far outside the training range"
+WILD = "with a value so far outside the training range that it is read as the range's end"
+
+
+class Unusual(Counter[tuple[str, str]]):
+    """How many rows are unlike those of training, by column and by what is unusual."""
+
+    def lines(self) -> list[str]:
+        return [
+            f"column '{name}': {count:,} row{'s' * (count != 1)} {what}."
+            for (name, what), count in self.most_common()
+            if count
+        ]
 
 
 @dataclass
@@ -20,9 +37,11 @@ class Notes:
     mostly_numbers: dict[str, str] = field(default_factory=dict)
     """Columns that were not read as numbers, each with a cell that stood in the way."""
 
-    def lines(self, schema: Schema, target: str) -> list[str]:
+    def lines(self, schema: Schema, targets: Sequence[str]) -> list[str]:
         columns = Preprocessing.of(schema).columns
-        groups: dict[str, list[str]] = {"target": [f"{target} ({_task(schema)})"]}
+        groups: dict[str, list[str]] = {
+            "target": [*targets[:-1], f"{targets[-1]} ({_task(schema)})"]
+        }
         for column in columns:
             details = ", ".join(_details(column))
             entry = f"{column.name} ({details})" if details else column.name
@@ -31,9 +50,9 @@ class Notes:
         plain = all(PLAIN_KEY.fullmatch(column.name) for column in columns)
         override = kind_override("NAME" if plain else "THE NAME", "KIND")
         lines = [f"Columns by kind (change one with {override}):"]
-        for kind in ("target", "number", "category", "date", "ignore"):
+        for kind in ("target", "number", "category", "date", "text", "ignore"):
             lines += _wrap(kind, groups.get(kind, []))
-        doubts = _lookalikes(target, map(str, schema.labels))
+        doubts = _lookalikes(targets[0], map(str, schema.labels))
         doubts += [
             f"{name!r} is mostly numbers, but also holds {cell[:60]!r}. To count such cells as "
             f"missing, set {kind_override(name, 'number')}"

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.data.table.cells import ISO_DATE, NO_NUMBER, SECONDS_IN_A_DAY, numeric_marks
-from pipeline.data.table.columns import Column, Preprocessing
+from pipeline.data.table.columns import WILD_RANGES, Column, Preprocessing
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
 
@@ -42,13 +42,10 @@ def build(schema: Schema, opset: int) -> onnx.ModelProto:
             parts += _features(graph, column, *read(graph, column, missing))
     output = graph.free_name("inputs")
     graph.nodes.append(helper.make_node("Concat", parts, [output], axis=1))
-    types = {
-        c.name: TensorProto.FLOAT if c.kind == "number" else TensorProto.STRING for c in columns
-    }
     body = helper.make_graph(
         graph.nodes,
         "table",
-        [helper.make_tensor_value_info(name, kind, ["batch"]) for name, kind in types.items()],
+        [helper.make_tensor_value_info(c.name, _input_type(c), ["batch"]) for c in columns],
         [helper.make_tensor_value_info(output, TensorProto.FLOAT, ["batch", *schema.input_shape])],
         graph.constants,
     )
@@ -56,6 +53,12 @@ def build(schema: Schema, opset: int) -> onnx.ModelProto:
     return helper.make_model(
         body, opset_imports=imports, ir_version=helper.find_min_ir_version_for(imports)
     )
+
+
+def _input_type(column: Column) -> int:
+    if column.kind != "number":
+        return TensorProto.STRING
+    return TensorProto.DOUBLE if column.float64 else TensorProto.FLOAT
 
 
 class _Graph:
@@ -125,7 +128,8 @@ def _category(graph: _Graph, column: Column, missing: tuple[str, ...]) -> str:
 def _numbers(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[str, str]:
     gaps = graph("Or", graph("IsNaN", column.name), graph("IsInf", column.name))
     for mark in numeric_marks(missing):
-        gaps = graph("Or", gaps, graph("Equal", column.name, np.float32(mark)))
+        value = mark if column.float64 else np.float32(mark)
+        gaps = graph("Or", gaps, graph("Equal", column.name, value))
     return graph("Cast", column.name, to=TensorProto.DOUBLE), gaps
 
 
@@ -188,7 +192,12 @@ def _features(graph: _Graph, column: Column, values: str, gaps: str) -> list[str
         rise = graph("ReduceSum", graph("Mul", passed, np.diff(column.scores)), [1], keepdims=0)
         scaled = graph("Add", rise, column.scores[0])
     else:
-        scaled = graph("Div", graph("Sub", values, column.mean), column.scale)
+        tame = values
+        if column.low is not None:
+            least, most = column.limits(WILD_RANGES)
+            tame = graph("Where", graph("Less", values, least), column.low, tame)
+            tame = graph("Where", graph("Greater", values, most), column.high, tame)
+        scaled = graph("Div", graph("Sub", tame, column.mean), column.scale)
     features = [graph("Cast", scaled, to=TensorProto.FLOAT)]
     for period in column.periods:
         turns = graph("Div", values, period)

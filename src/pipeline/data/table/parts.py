@@ -6,9 +6,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from pipeline.data.table.cells import BadCell
 from pipeline.data.table.encode import find_columns, name_key
-from pipeline.data.table.formats import TableFile
+from pipeline.data.table.formats import CellTest, TableFile
 from pipeline.data.table.layout import Request
 
 HIVE_GAP = "__HIVE_DEFAULT_PARTITION__"
@@ -59,9 +58,9 @@ class Parts(TableFile):
                         {name: columns[name].cast(kind) for name, kind in wanted.items()}
                     )
 
-    def place_of(self, error: BadCell) -> str | None:
-        files = (file for file, _ in self._parts if error.column in file.names)
-        return next(filter(None, (file.place_of(error) for file in files)), None)
+    def find_cell(self, name: str, test: CellTest) -> tuple[str, str] | None:
+        files = (file for file, _ in self._parts if name_key(name) in map(name_key, file.names))
+        return next(filter(None, (file.find_cell(name, test) for file in files)), None)
 
 
 def _common_type(types: set[pa.DataType]) -> pa.DataType:

@@ -5,7 +5,7 @@ import glob
 import itertools
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.data.table import formats
 from pipeline.data.table.columns import Notation, Preprocessing
 from pipeline.data.table.delimited import DelimitedFile
-from pipeline.data.table.encode import typed_columns
+from pipeline.data.table.encode import name_key, typed_columns
 from pipeline.data.table.layout import Request
 from pipeline.data.table.parts import Parts, folder_columns
 from pipeline.data.table.workbook import Workbook
@@ -55,6 +55,19 @@ def read_for_prediction(path: str | Path, schema: Schema) -> Iterator[pa.Table]:
     with file.explaining():
         for rows in file.chunks(names):
             yield typed_columns(rows, preprocessing.columns, file.notation)
+
+
+def read_as_written(path: Path, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:
+    """These columns with no cell interpreted, in the chunks of `read_for_prediction`."""
+    preprocessing = Preprocessing.of(schema)
+    request = Request([column.name for column in preprocessing.columns], like_training=True)
+    file = open_table(path, request, preprocessing.notation.model_copy(update={"missing": ()}))
+    known = set(map(name_key, file.names))
+    if absent := [name for name in names if name_key(name) not in known]:
+        hint = suggest(absent[0], filter(None, file.names))
+        raise UserError(f"--keep: '{path}' has no column '{absent[0]}'. {hint}")
+    with file.explaining():
+        yield from file.chunks(names)
 
 
 def open_table(path: str | Path, request: Request, notation: Notation) -> formats.TableFile:

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from pipeline.data.table.columns import Preprocessing, kind_override
+from pipeline.data.table.division import Division
 from pipeline.data.table.fit import fit_columns
 from pipeline.data.table.formats import TableFile
 from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.notes import Notes
 from pipeline.data.table.specs import Table
+from pipeline.data.table.targets import distinct_targets
 from pipeline.errors import UserError, suggest
+from pipeline.plugin.data import DataContext
 from pipeline.plugin.schema import Schema
-from pipeline.tasks import fit_targets, task_type
+from pipeline.tasks import TARGET_FIELDS, fit_targets, task_type
 from pipeline.tasks.classification import MOST_INFERRED_CLASSES
 
 MAX_INPUTS = 50_000
@@ -23,31 +24,50 @@ MAX_INPUTS = 50_000
 def feature_names(spec: Table, file: TableFile, known: Schema | None, notes: Notes) -> list[str]:
     """The columns that may become inputs. `notes` gets the reason for each of the others."""
     kinds, names = spec.chosen_kinds(), list(filter(None, file.names))
-    roles = {"target": [spec.target], "weight": [spec.weight] if spec.weight else []}
-    for key, used in (roles | {"exclude": spec.exclude, "columns": list(kinds)}).items():
-        # A later file need not have the columns that the first one left out.
-        if (key in roles or not known) and (absent := [n for n in used if n not in names]):
+    roles = {key: [name] for key in ("weight", "group", "time") if (name := getattr(spec, key))}
+    # A later file need not have the columns that the first one left out.
+    optional = {} if known else {"exclude": spec.exclude, "columns": list(kinds)}
+    for key, used in ({"target": spec.targets} | roles | optional).items():
+        if absent := [name for name in used if name not in names]:
             hint = suggest(absent[0], names)
             raise UserError(f"data.{key}: '{file.path}' has no column '{absent[0]}'. {hint}")
-    if spec.weight == spec.target:
-        raise UserError(f"data.weight: '{spec.target}' is the target. Name another column.")
+        if key in roles and used[0] in spec.targets:
+            raise UserError(f"data.{key}: '{used[0]}' is the target. Name another column.")
     excluded = [*spec.exclude, *(name for name, kind in kinds.items() if kind == "ignore")]
-    reserved = dict.fromkeys(excluded, "excluded") | dict.fromkeys(roles["weight"], "the weight")
+    reserved = dict.fromkeys(excluded, "excluded")
+    reserved |= {roles[key][0]: f"the {key}" for key in ("weight", "group") if key in roles}
     if known:
         features = [column.name for column in Preprocessing.of(known).columns]
-        if taken := [name for name in features if name in (spec.target, *reserved)]:
+        if taken := [name for name in features if name in (*spec.targets, *reserved)]:
             raise UserError(
-                f"The trained model reads '{taken[0]}', so it cannot be the target or the weight, "
-                "or be excluded. Train a new model, without model.init_from."
+                f"The trained model reads '{taken[0]}', so it cannot be the target, the weight or "
+                "the group, or be excluded. Train a new model, without model.init_from."
             )
         return features
-    ignored = {f"column {n}": "no name" for n, name in enumerate(file.names, 1) if not name}
-    ignored |= {name: reserved[name] for name in names if name in reserved and name != spec.target}
-    notes.ignored |= ignored
-    return [name for name in names if name not in ignored and name != spec.target]
+    names = [name for name in names if name not in spec.targets]
+    notes.ignored |= {f"column {n}": "no name" for n, name in enumerate(file.names, 1) if not name}
+    notes.ignored |= {name: reserved[name] for name in names if name in reserved}
+    return [name for name in names if name not in reserved]
 
 
-def fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> dict[str, Any]:
+def fit_schema(
+    source: LabelledRows,
+    division: Division,
+    features: list[str],
+    context: DataContext,
+    notes: Notes,
+) -> Schema:
+    outputs = _fit_targets(source, division)
+    if context.schema:
+        inputs = context.schema.model_dump(exclude=set(TARGET_FIELDS))
+    else:
+        inputs = _fit_inputs(source.spec, source.file, division.train.select(features), notes)
+    if unit := source.targets[0].column.unit:
+        inputs["preprocessing"]["target_unit"] = unit
+    return context.with_files(Schema(**inputs, **outputs))
+
+
+def _fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> dict[str, Any]:
     """The input fields of a Schema."""
     columns = fit_columns(train, spec, file.notation, notes)
     if not columns:
@@ -75,18 +95,17 @@ def fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> d
     }
 
 
-def fit_labels(
-    source: LabelledRows, task: str, values: NDArray[Any], train: pa.Table
-) -> dict[str, Any]:
-    """The target fields of a Schema. `values` are the different targets of all rows."""
-    name = source.spec.target
-    if not task_type(task).has_classes:
-        return fit_targets(np.asarray(train[name]), task)
-    if len(values) > max(MOST_INFERRED_CLASSES, source.count / 2):
+def _fit_targets(source: LabelledRows, division: Division) -> dict[str, Any]:
+    """The target fields of a Schema. Classes come from all rows, and scales from training."""
+    names, values = source.spec.targets, division.targets
+    if not task_type(division.task).has_classes:
+        values, which = distinct_targets(division.train, names)
+        values = values[which]
+    elif values.ndim == 1 and len(values) > max(MOST_INFERRED_CLASSES, source.count / 2):
         is_text = values.dtype.kind == "U"
-        fix = kind_override(name, "number") if is_text else "data.task=regression"
+        fix = kind_override(names[0], "number") if is_text else "data.task=regression"
         raise UserError(
-            f"data.target: '{name}' has {len(values):,} different values in {source.count:,} rows, "
-            f"too many for classes. Name another column or, if it holds amounts, set {fix}."
+            f"data.target: '{names[0]}' has {len(values):,} different values in {source.count:,} "
+            f"rows, too many for classes. Name another column or, if it holds amounts, set {fix}."
         )
-    return fit_targets(values, task)
+    return fit_targets(values, division.task) | {"target_names": names if len(names) > 1 else ()}

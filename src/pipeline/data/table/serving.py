@@ -1,7 +1,7 @@
 """Reads a DataFrame for an MLflow model. Each holds a copy, so this imports nothing of ours."""
 
 import re
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,26 @@ def read(frame: Any, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
 
 
 def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
-    """A pandas column of any type, as float32 with NaN for a gap or as text with ""."""
-    if column["kind"] == "number" and cells.dtype.kind in "biuf":
-        return np.asarray(cells.to_numpy(np.float32, na_value=np.nan))
-    codes, distinct = cells.factorize()  # A gap has the code -1.
-    if column["kind"] == "number":
-        values = np.array([*(_number(cell, column) for cell in distinct), np.nan], np.float32)
+    """A pandas column of any type, as numbers with NaN for a gap or as text with ""."""
+    if column["kind"] != "number":
+        codes, distinct = cells.factorize()  # A gap has the code -1.
+        return np.take(np.array([*(_text(cell, column) for cell in distinct), ""], object), codes)
+    if cells.dtype.kind in "biuf":
+        values = cells.to_numpy(np.float64, na_value=np.nan)
     else:
-        values = np.array([*(_text(cell, column) for cell in distinct), ""], object)
-    return np.asarray(values[codes])
+        codes, distinct = cells.factorize()
+        values = np.array([*(_number(cell, column) for cell in distinct), np.nan])[codes]
+    if column["float64"]:
+        return np.asarray(values)
+    if column["low"] is not None:  # Too large a number is wild, and not a gap.
+        largest = np.finfo(np.float32).max
+        values = np.where(np.isinf(values), values, values.clip(-largest, largest))
+    return np.asarray(values, np.float32)
 
 
 def _number(cell: Any, column: dict[str, Any]) -> float:
+    if isinstance(cell, timedelta):
+        return cell.total_seconds()
     if not isinstance(cell, str):
         return float(cell)
     text = cell.strip()
@@ -45,6 +53,7 @@ def _text(cell: Any, column: dict[str, Any]) -> str:
     is_float = isinstance(cell, float | np.floating)
     text = np.format_float_positional(cell, trim="-") if is_float else str(cell).strip()
     if form := column["date_format"]:
-        moment = pd.to_datetime(text, format=form, utc=True, errors="coerce")
+        plain = re.sub(r"(?i)(\d)(?:st|nd|rd|th)\b|\b(sep)t\b", r"\1\2", text)  # 1st and Sept.
+        moment = pd.to_datetime(plain, format=form, utc=True, errors="coerce")
         return text if moment is pd.NaT else str(moment.isoformat())
     return text

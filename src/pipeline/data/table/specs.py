@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
+from pipeline.data.folds import CrossValidated
 from pipeline.errors import suggest
 from pipeline.plugin.data import Data, DataContext, DataSpec, Split
 from pipeline.plugin.hooks import hookimpl
@@ -18,13 +19,19 @@ if TYPE_CHECKING:
 KINDS = ("number", "category", "date", "ignore")
 
 
-class Table(DataSpec):
+class Table(CrossValidated):
     """A CSV, Excel, Parquet or JSON table of numbers, categories and dates."""
+
+    form: ClassVar[str] = "table"
 
     path: InputPath
     """A file, or a folder or a glob of parts. Text may be compressed: .gz, .bz2, .zst or .zip."""
-    target: str
-    """The column to predict."""
+    target: str | list[str]
+    """The column to predict. Several, as [a,b], hold amounts or the labels of a multilabel task."""
+    group: str | None = None
+    """A column, such as a customer's ID, whose rows stay in one split. It is not a feature."""
+    time: str | None = None
+    """A column of dates or numbers. The latest rows are the validation and test splits."""
     exclude: list[str] = Field(default_factory=list)
     """Columns to leave out."""
     weight: str | None = None
@@ -63,6 +70,13 @@ class Table(DataSpec):
     def _accept_one_item(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int | float) else value
 
+    @field_validator("target")
+    @classmethod
+    def _check_targets(cls, target: str | list[str]) -> str | list[str]:
+        if isinstance(target, list) and not 0 < len(target) == len(set(target)):
+            raise ValueError("should name one column at least, and each of them once")
+        return target
+
     @field_validator("columns")
     @classmethod
     def _check_kinds(cls, columns: dict[str, str | list[str]]) -> dict[str, str | list[str]]:
@@ -78,6 +92,10 @@ class Table(DataSpec):
             return codecs.lookup(encoding).name
         except LookupError as error:
             raise ValueError(f"{error}. Usual ones are utf-8, cp1252 and utf-16") from error
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target
 
     def chosen_kinds(self) -> dict[str, str]:
         """The kind that the user set for each column, in either form."""

@@ -8,15 +8,14 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
 from pipeline.data.partition import fractions
 from pipeline.data.splits import Weights, share_batch
 from pipeline.data.table.encode import Inputs
-from pipeline.data.table.labelled import distinct_targets
 from pipeline.data.table.specs import Table
+from pipeline.data.table.targets import distinct_targets
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.data import Batch, Plan, Split
 from pipeline.plugin.schema import Schema
@@ -35,7 +34,7 @@ def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[str, pa.Ta
     bounds = np.cumsum(list(shares.values()))
     random = np.random.default_rng(spec.split_seed)
     for rows in chunks:
-        _, classes = distinct_targets(rows[spec.target])
+        _, classes = distinct_targets(rows, spec.targets[:1])
         by_class = np.lexsort((random.random(len(rows)), classes))
         # Any stretch of this sequence covers 0 to 1 evenly.
         places = np.empty(len(rows))
@@ -46,15 +45,16 @@ def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[str, pa.Ta
                 yield name, part
 
 
-def survey(chunks: Iterable[pa.Table], spec: Table) -> tuple[pa.Table, pa.ChunkedArray]:
+def survey(parts: Iterable[tuple[str, pa.Table]], spec: Table) -> tuple[pa.Table, pa.Table]:
     """A uniform sample of the training rows, in order, and the different targets of all rows."""
     random = np.random.default_rng([spec.split_seed, 1])
     held: list[pa.Table] = []
-    targets: list[pa.Array] = []
+    targets: list[pa.Table] = []
     keys, threshold = np.empty(0), 1.0
-    for name, rows in assign(chunks, spec):
+    for name, rows in parts:
         if not targets or len(targets[0]) <= MOST_CLASSES:
-            targets = [pc.unique(pa.chunked_array([*targets, *rows[spec.target].chunks]))]
+            seen = pa.concat_tables([*targets, rows.select(spec.targets)])
+            targets = [seen.group_by(spec.targets, use_threads=False).aggregate([])]
         if name == "train":
             # Each row draws a key, and those below a falling threshold stay.
             drawn = random.random(len(rows))
@@ -66,7 +66,7 @@ def survey(chunks: Iterable[pa.Table], spec: Table) -> tuple[pa.Table, pa.Chunke
                 keys = keys[keys < threshold]
     if not held:
         raise UserError("No row is left for training. Lower data.validation and data.test.")
-    return pa.concat_tables(held), pa.chunked_array(targets)
+    return pa.concat_tables(held), targets[0]
 
 
 class StreamedSplit(Split):
@@ -76,11 +76,14 @@ class StreamedSplit(Split):
 
     def __init__(self, schema: Schema, pool_rows: int, weighted: bool) -> None:
         self.rows = 0
-        self.has_classes, self.weighted = task_of(schema).has_classes, weighted
+        task = task_of(schema)
+        self.has_classes, self.weighted = task.has_classes, weighted
+        self.example = task.example_targets(1).numpy()
         self.class_counts = np.zeros(schema.outputs, np.int64)
         self.class_weights: Weights | None = None
         """One for each class."""
-        self.width = schema.input_shape[0] + 2  # The inputs, the target and the weight.
+        self.input_width = schema.input_shape[0]
+        self.width = self.input_width + self.example.size + 1  # The last is the weight.
         pool_rows = max(1, min(pool_rows, POOL_BYTES // (4 * self.width)))
         self.block_rows = -(-pool_rows // BLOCKS_IN_A_POOL)
         self.pool_blocks = pool_rows // self.block_rows
@@ -92,7 +95,8 @@ class StreamedSplit(Split):
         if self.has_classes:
             self.class_counts += np.bincount(targets.astype(int), minlength=len(self.class_counts))
         records = np.ones((len(inputs), self.width), np.float32)
-        records[:, :-2], records[:, -2] = inputs, targets.ravel()
+        records[:, : self.input_width] = inputs
+        records[:, self.input_width : -1] = targets.reshape(len(inputs), -1)
         if weights is not None:
             records[:, -1] = weights
         try:
@@ -157,9 +161,10 @@ class StreamedSplit(Split):
         return records.reshape(-1, self.width)[-first % every_nth :: every_nth]
 
     def _batch(self, records: Inputs, plan: Plan) -> Batch:
-        targets = records[:, -2].astype(np.int64) if self.has_classes else records[:, -2:-1].copy()
+        targets = records[:, self.input_width : -1].astype(self.example.dtype)
+        targets = targets.reshape(len(records), *self.example.shape[1:])
         weights = records[:, -1] if self.weighted else None
         if plan.training and self.class_weights is not None:
-            weights = records[:, -1] * self.class_weights[targets.astype(np.int64)]
-        inputs = torch.from_numpy(records[:, :-2].copy())
+            weights = records[:, -1] * self.class_weights[targets]
+        inputs = torch.from_numpy(records[:, : self.input_width].copy())
         return share_batch(inputs, torch.from_numpy(targets), weights, plan)
