@@ -18,6 +18,7 @@ from pipeline.plugin.schema import Schema
 from pipeline.record.files import without_credentials, write_text
 from pipeline.record.folder import RunFolder
 from pipeline.saved.config import read_config
+from pipeline.saved.output import is_present
 
 SCORES_FILE = "evaluations.jsonl"
 Scores = dict[str, dict[str, float]]
@@ -84,7 +85,7 @@ def _what_can_be_scored(
     for name, spec in config.eval.items():
         if isinstance(spec, Absent):
             problems[name] = spec.why_absent
-        elif spec.path is not None and not Path(spec.path).exists():
+        elif spec.path is not None and not is_present(Path(spec.path)):
             problems[name] = f"There is no file '{spec.path}'. Set eval.{name}.path to its place."
     kept = {name: spec for name, spec in config.eval.items() if name not in problems}
     for name, problem in problems.items():

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat
 
-from pipeline.plugin.data import Data, DataContext, DataSpec, Split
+from pipeline.data.folds import CrossValidated
+from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.spec import InputPath, Spec
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from pipeline.plugin.schema import Schema
 
 
-class ArrayDataSpec(DataSpec):
+class ArrayDataSpec(CrossValidated):
     """A data plugin that supplies arrays, which are then split, scaled and batched for it."""
 
     standardize: bool = True

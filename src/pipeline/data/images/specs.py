@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from pipeline.plugin.data import Data, DataContext, DataSpec, Split
+from pipeline.data.folds import CrossValidated
+from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.spec import InputPath, Spec
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
-class ImageOptions(DataSpec):
+class ImageOptions(CrossValidated):
     """What all image data shares. A split that is given as a path has a folder per class."""
 
     form: ClassVar[str] = "image"
