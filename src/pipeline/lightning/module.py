@@ -50,7 +50,7 @@ class Supervised(pl.LightningModule):
     def training_step(self, batch: Scaled, batch_idx: int) -> torch.Tensor:
         inputs, targets, weights, scale = batch
         # One row has no batch statistics, so it is normalised by the running ones.
-        paused = self._training_batch_norms() if inputs.shape[0] == 1 else ()
+        paused = self._training_batch_norms() if len(targets) == 1 else ()
         for layer in paused:
             layer.eval()
         loss = self.batch_loss(inputs, targets, weights)
