@@ -10,7 +10,7 @@ from pipeline.api.job import run_composed as run_composed
 from pipeline.config.compose import Composer
 from pipeline.config.store import callers_hydra_kept
 from pipeline.plugin.registry import project_on_path
-from pipeline.saved import Run
+from pipeline.saved import Run as Run
 
 if TYPE_CHECKING:
     import pandas as pd
