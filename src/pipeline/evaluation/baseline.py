@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pipeline.console import format_value
 from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import TensorSplit
+from pipeline.data.tokens import TokenSplit
 from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.plugin.config import Config
@@ -111,7 +112,7 @@ def _score(predict: Predict, evaluator: Evaluator) -> dict[str, float]:
 
 def _fit_constant(data: Data) -> Predict | None:
     split, task = data.splits["train"], task_of(data.schema)
-    if isinstance(split, TensorSplit):
+    if isinstance(split, TensorSplit | TokenSplit):
         targets = split.targets.cpu()
         weights = torch.ones(len(targets)) if split.weights is None else torch.tensor(split.weights)
     else:

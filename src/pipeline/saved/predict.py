@@ -56,7 +56,7 @@ class Predictor:
         if is_path and not is_present(source := Path(source).expanduser()):
             raise UserError(f"There is no file '{source}'. {self.form.source_hint}".strip())
         source = list(source) if isinstance(source, Iterator) else source
-        chunk = None
+        chunk, self.form = None, form_of(self.schema)  # A form counts what is odd in its rows.
         for chunk in self.form.read(source, self.chunk_size, keep):
             if absent := [name for name in keep if name not in chunk.columns]:
                 raise UserError(f"--keep: this run reads no table, so there is no '{absent[0]}'.")
@@ -81,11 +81,14 @@ class Predictor:
 
     @torch.inference_mode()
     def _answer(self, chunk: Chunk) -> pa.Table:
-        values, task, parts = encode_rows(self.form, chunk.rows), self.model.task, []
+        task, parts = self.model.task, []
+        # Text is encoded by the batch, so that each is padded to its own longest row.
+        whole = None if self.schema.named_inputs else encode_rows(self.form, chunk.rows)
         for first in range(0, len(chunk.rows), self.batch_size):
             span = slice(first, first + self.batch_size)
             lengths = None if chunk.lengths is None else torch.from_numpy(chunk.lengths[span])
-            parts.append(task.row_answers(self.model(values[span]), lengths))
+            values = encode_rows(self.form, chunk.rows[span]) if whole is None else whole[span]
+            parts.append(task.row_answers(self.model(values), lengths))
         joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         if any(answer.shape[:1] != (len(chunk.rows),) for answer in joined.values()):
             raise UserError("The model's `forward` does not give one answer for each row.")

@@ -121,9 +121,8 @@ def test_unusual_cells_are_counted_by_column(tmp_path):
     changes = [{"city": "Paris"}] * 3 + [{"age": None}] * 2 + [{"age": 200}, {"age": 10**9}]
     rows[: len(changes)] = [row | change for row, change in zip(rows, changes, strict=False)]
     path, form = write(tmp_path / "new.csv", rows), TableForm(schema)
-    for _ in range(2):
-        for chunk in form.read(path, 4):
-            form.encode(chunk.rows)
+    for chunk in form.read(path, 4):
+        form.encode(chunk.rows)
     assert [line.partition(" training")[0] for line in form.notes()] == [
         "column 'city': 3 rows with a category that",
         "column 'age': 2 rows with a gap, where",

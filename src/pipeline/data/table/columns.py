@@ -46,7 +46,7 @@ class Notation(Stored):
 
 class Column(Stored):
     name: str
-    kind: Literal["number", "category", "date"]
+    kind: Literal["number", "category", "date", "text"]
 
     values: tuple[str, ...] = ()
     """Categories, with codes from 1 and "" for missing. Code 0 is for unseen and rare ones."""
@@ -88,6 +88,8 @@ class Column(Stored):
 
     @property
     def width(self) -> int:
+        if self.kind == "text":
+            return 0
         if self.kind == "category":
             return 1 if self.embedded else len(self.values)
         return 1 + self.has_gaps + 2 * len(self.periods)
@@ -110,8 +112,17 @@ class Preprocessing(Stored):
         return cls.model_validate(schema.preprocessing)
 
     @property
+    def encoded(self) -> list[Column]:
+        return [column for column in self.columns if column.kind != "text"]
+
+    @property
+    def texts(self) -> list[Column]:
+        """These go to the model's tokenizer."""
+        return [column for column in self.columns if column.kind == "text"]
+
+    @property
     def input_order(self) -> list[Column]:
-        return sorted(self.columns, key=lambda column: column.embedded)
+        return sorted(self.encoded, key=lambda column: column.embedded)
 
 
 def _aliases(value: str) -> list[str]:

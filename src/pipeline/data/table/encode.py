@@ -40,17 +40,19 @@ def encode(schema: Schema, rows: pa.Table, unusual: Unusual | None = None) -> In
 
 
 def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
-    """The inputs of the ONNX file: numbers with NaN for a gap, or strings with ""."""
+    """The inputs of the ONNX file: numbers with NaN for a gap, or strings with "". Text is last."""
     preprocessing = Preprocessing.of(schema)
-    typed = typed_columns(rows, preprocessing.columns, preprocessing.notation)
+    columns = [*preprocessing.encoded, *preprocessing.texts]
+    typed = typed_columns(rows, columns, preprocessing.notation)
     feeds = {}
-    for column, cells in zip(preprocessing.columns, typed.columns, strict=True):
+    for column, cells in zip(columns, typed.columns, strict=True):
         if column.kind == "number":
             values = model_precision(column, cells.to_numpy())
             feeds[column.name] = values if column.float64 else values.astype(np.float32)
         else:
             distinct = Distinct.of(cells, preprocessing.notation.missing)
-            feeds[column.name] = np.asarray(distinct.categories())[distinct.indices]
+            text = distinct.text if column.kind == "text" else distinct.categories()
+            feeds[column.name] = np.asarray(text)[distinct.indices]
     return feeds
 
 
@@ -58,7 +60,7 @@ def typed_columns(rows: pa.Table, columns: Sequence[Column], notation: Notation)
     """Just these columns, with their numbers and dates read, so that no notation is left."""
     typed = {}
     for column, cells in zip(columns, _select(rows, columns), strict=True):
-        if column.kind != "category":
+        if column.is_scaled:
             values = read_values(cells, column, notation)
             cells = timestamps(values) if column.kind == "date" else pa.array(values)
         typed[column.name] = cells

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.data.table import scaling
 from pipeline.data.table.cells import Distinct, Floats, read_values
@@ -14,12 +15,15 @@ from pipeline.data.table.encode import model_precision
 from pipeline.data.table.infer import infer_column, stray_text
 from pipeline.data.table.notes import Notes
 from pipeline.data.table.specs import Table
+from pipeline.errors import UserError
 
 MAX_CATEGORIES = 50_000
 MIN_CATEGORY_ROWS = 3
 MIN_ID_ROWS = 20
 DAYS_IN_A_YEAR = 365.2425
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)|^index|^row.?(no|num|number)?)$|[a-z]I[dD]$")
+# These scripts put no spaces between words, so two characters count as one.
+WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,2}|\pL[^\s\p{Han}\p{Hiragana}\p{Katakana}]*"
 PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 
 
@@ -27,9 +31,20 @@ class Useless(Exception):
     """The column has nothing to learn from, for the reason given."""
 
 
-def fit_columns(rows: pa.Table, spec: Table, notation: Notation, notes: Notes) -> list[Column]:
+def fit_columns(
+    rows: pa.Table, spec: Table, notation: Notation, notes: Notes, reads_text: bool
+) -> list[Column]:
     """The columns to use. `notes` gets the reason for each of the others."""
     columns, kinds = [], spec.chosen_kinds()
+    texts = [name for name in rows.column_names if kinds.get(name) == "text"]
+    if texts and not reads_text:
+        raise UserError(
+            f"data.columns: '{texts[0]}' is text, which this model does not read. Choose one that "
+            "does, such as model=huggingface, or another kind for the column."
+        )
+    if reads_text:
+        free = [name for name in rows.column_names if name not in kinds]
+        texts += _find_texts(rows.select(free), notation, must_find=not texts)
     for name, cells in zip(rows.column_names, rows.columns, strict=True):
         chosen = kinds.get(name)
         try:
@@ -37,6 +52,9 @@ def fit_columns(rows: pa.Table, spec: Table, notation: Notation, notes: Notes) -
                 raise Useless("lists, records or bytes")
             if PANDAS_INDEX.fullmatch(name) and not chosen:
                 raise Useless("an index")
+            if name in texts:
+                columns.append(Column(name=name, kind="text"))
+                continue
             column = infer_column(name, cells, notation, chosen)
             if column.kind == "category":
                 if not chosen and (cell := stray_text(cells, notation)):
@@ -51,6 +69,25 @@ def fit_columns(rows: pa.Table, spec: Table, notation: Notation, notes: Notes) -
         except Useless as reason:
             notes.ignored[name] = str(reason)
     return columns
+
+
+def _find_texts(rows: pa.Table, notation: Notation, must_find: bool) -> list[str]:
+    """Columns of words that vary too much to be categories, or else the one with most words."""
+    found, words = [], {}
+    for name, cells in zip(rows.column_names, rows.columns, strict=True):
+        if "string" not in str(cells.type) or pa.types.is_nested(cells.type):
+            continue
+        distinct = Distinct.of(cells, notation.missing)
+        text = distinct.text.filter(distinct.filled)
+        if len(text) < 2 or infer_column(name, cells, notation, None).is_scaled:
+            continue
+        words[name] = pc.mean(pc.count_substring_regex(text, WORD)).as_py()
+        is_varied = len(text) > 0.5 * distinct.counts[distinct.filled].sum()
+        if words[name] >= (1.5 if is_varied else 4 if len(text) > ONE_HOT_LIMIT else 8):
+            found.append(name)
+    if must_find and not found and max(words.values(), default=0) >= 1.5:
+        return [max(words, key=words.__getitem__)]
+    return found
 
 
 def _is_id(name: str, values: Floats, rows: pa.Table) -> bool:

@@ -30,7 +30,6 @@ class TableForm(Form):
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
         from pipeline.data.table.reader import read_as_written
 
-        self._unusual.clear()
         kept = read_as_written(source, self.schema, keep) if keep else None
         for table in _tables(source, self.schema):
             columns = dict(zip(keep, next(kept).columns, strict=True)) if kept else {}
@@ -39,7 +38,7 @@ class TableForm(Form):
                 yield Chunk(table[span], {name: cells[span] for name, cells in columns.items()})
 
     def notes(self) -> list[str]:
-        return self._unusual.lines()
+        return super().notes() + self._unusual.lines()
 
     def blank(self) -> Chunk:
         import pyarrow as pa
@@ -63,6 +62,11 @@ class TableForm(Form):
 
         return encode(self.schema, rows, self._unusual)
 
+    @property
+    def text_columns(self) -> list[str]:
+        columns = self.schema.preprocessing["columns"]
+        return [column["name"] for column in columns if column["kind"] == "text"]
+
     def feeds(self, rows: Any) -> dict[str, NDArray[Any]]:
         from pipeline.data.table.encode import onnx_feeds
 
@@ -71,7 +75,7 @@ class TableForm(Form):
     def onnx_front(self, opset: int) -> onnx.ModelProto | None:
         from pipeline.data.table import onnx_front
 
-        return onnx_front.build(self.schema, opset)
+        return onnx_front.build(self.schema, opset) if self.schema.input_shape[0] else None
 
     def serving(self) -> Serving:
         from pipeline.data.table.columns import Preprocessing

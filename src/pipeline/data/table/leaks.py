@@ -66,7 +66,8 @@ def find_leaks(spec: Table, columns: Sequence[Column], train: Rows, held: list[R
             f"{key_override('data.group', name)}"
         )
     values = {column.name: pool.values(column) for column in columns}
-    for column in columns if len(columns) > 1 else ():
+    suspects = [column for column in columns if column.kind != "text" and len(columns) > 1]
+    for column in suspects:
         if column.name not in repeated and (score := pool.gives_target(column, values)):
             exclude = list_override("data.exclude", column.name)
             fix = f"If it is not known at prediction time, set {exclude}"

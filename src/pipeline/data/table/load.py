@@ -19,6 +19,7 @@ from pipeline.data.table.schema import feature_names, fit_schema
 from pipeline.data.table.specs import Table
 from pipeline.data.table.splits import SplitBuilder
 from pipeline.data.table.wild import wild_cells
+from pipeline.errors import UserError
 from pipeline.plugin.data import Data, DataContext, Split
 from pipeline.plugin.schema import Schema
 
@@ -34,6 +35,8 @@ def load(spec: Table, context: DataContext) -> Data:
 def _load(spec: Table, context: DataContext) -> Data:
     context.require_form("table")
     known = context.schema
+    if context.preprocessing.tokenizer or (known and known.named_inputs):
+        spec = _in_memory(spec)
     schema = None if context.new_targets else known
     file = open_table(spec.path, Request(spec.targets, spec.skip_rows), _notation(spec, known))
     file.accept_spellings([*spec.exclude, spec.weight, spec.group, spec.time, *spec.targets])
@@ -70,6 +73,7 @@ def _read_split(
     spec: Table, path: str, schema: Schema, name: str
 ) -> tuple[SplitBuilder, list[str]]:
     stored = Preprocessing.of(schema)
+    spec = _in_memory(spec) if stored.texts else spec
     names = [column.name for column in stored.columns]
     given = _notation(spec, schema).model_dump(exclude_none=True)
     notation = stored.notation.model_copy(update=given)
@@ -84,6 +88,12 @@ def _read_split(
         source = LabelledRows(spec, file, names, schema)
         built = SplitBuilder(source, schema, ((name, rows) for rows in source.chunks()))
     return built, notes + source.notes()
+
+
+def _in_memory(spec: Table) -> Table:
+    if spec.stream:
+        raise UserError("data.stream: a table with text is kept in memory. Leave data.stream out.")
+    return spec.model_copy(update={"stream": False})
 
 
 def _notation(spec: Table, known: Schema | None) -> Notation:

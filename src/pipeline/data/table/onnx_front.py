@@ -29,7 +29,7 @@ def build(schema: Schema, opset: int) -> onnx.ModelProto:
     column's. The model imports the `ai.onnx.ml` domain too. Text columns need opset 20.
     """
     preprocessing = Preprocessing.of(schema)
-    columns, missing = preprocessing.columns, preprocessing.notation.missing
+    columns, missing = preprocessing.encoded, preprocessing.notation.missing
     if opset < STRING_OPSET and any(column.kind != "number" for column in columns):
         raise UserError(f"Text and date columns need ONNX opset {STRING_OPSET} or later.")
     graph = _Graph({column.name for column in columns})

@@ -61,18 +61,23 @@ def fit_schema(
     if context.schema:
         inputs = context.schema.model_dump(exclude=set(TARGET_FIELDS))
     else:
-        inputs = _fit_inputs(source.spec, source.file, division.train.select(features), notes)
+        train, reads_text = division.train.select(features), bool(context.preprocessing.tokenizer)
+        inputs = _fit_inputs(source.spec, source.file, train, notes, reads_text)
     if unit := source.targets[0].column.unit:
         inputs["preprocessing"]["target_unit"] = unit
     return context.with_files(Schema(**inputs, **outputs))
 
 
-def _fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> dict[str, Any]:
+def _fit_inputs(
+    spec: Table, file: TableFile, train: pa.Table, notes: Notes, reads_text: bool
+) -> dict[str, Any]:
     """The input fields of a Schema."""
-    columns = fit_columns(train, spec, file.notation, notes)
+    columns = fit_columns(train, spec, file.notation, notes, reads_text)
     if not columns:
         reasons = ", ".join(f"'{name}' ({reason})" for name, reason in notes.ignored.items())
         fix = "Add one, or keep one with +data.columns.NAME=number or category."
+        if "free text" in reasons:
+            fix += " Free text needs a model that reads it, such as model=huggingface."
         raise UserError(
             f"'{file.path}' has no feature column to learn from. "
             + (f"Ignored: {reasons}. {fix}" if reasons else "It holds only the target.")
@@ -90,6 +95,7 @@ def _fit_inputs(spec: Table, file: TableFile, train: pa.Table, notes: Notes) -> 
     return {
         "form": "table",
         "input_shape": (width,),
+        "named_inputs": bool(stored.texts),
         "categories": tuple(len(column.values) + 1 for column in columns if column.embedded),
         "preprocessing": stored.model_dump(mode="json", exclude_defaults=True),
     }

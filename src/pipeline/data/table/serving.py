@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 def read(frame: Any, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
     notation = settings["notation"]
-    return {c["name"]: _feed(frame[c["name"]], c | notation) for c in settings["columns"]}
+    columns = sorted(settings["columns"], key=lambda column: column["kind"] == "text")
+    return {c["name"]: _feed(frame[c["name"]], c | notation) for c in columns}
 
 
 def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
@@ -56,4 +57,4 @@ def _text(cell: Any, column: dict[str, Any]) -> str:
         plain = re.sub(r"(?i)(\d)(?:st|nd|rd|th)\b|\b(sep)t\b", r"\1\2", text)  # 1st and Sept.
         moment = pd.to_datetime(plain, format=form, utc=True, errors="coerce")
         return text if moment is pd.NaT else str(moment.isoformat())
-    return text
+    return "" if column["kind"] == "text" and text in column["missing"] else text

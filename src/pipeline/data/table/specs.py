@@ -16,7 +16,7 @@ from pipeline.plugin.spec import InputPath
 if TYPE_CHECKING:
     from pipeline.plugin.schema import Schema
 
-KINDS = ("number", "category", "date", "ignore")
+KINDS = ("number", "category", "date", "text", "ignore")
 
 
 class Table(CrossValidated):
@@ -41,7 +41,7 @@ class Table(CrossValidated):
     numeric: Literal["standard", "quantile"] = "standard"
     """Scale numbers by mean and deviation, or map their ranks to a normal distribution."""
     columns: dict[str, str | list[str]] = Field(default_factory=dict)
-    """NAME: KIND or KIND: [NAMES], where KIND is number, category, date or ignore."""
+    """NAME: KIND or KIND: [NAMES], where KIND is number, category, date, text or ignore."""
     missing: list[str] = Field(default_factory=list)
     """Further marks of a missing value, such as [unknown,-999]."""
     not_missing: list[str] = Field(default_factory=list)

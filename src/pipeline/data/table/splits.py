@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.class_weights import class_weights
 from pipeline.data.splits import TensorSplit, Weights
+from pipeline.data.table.cells import Distinct
 from pipeline.data.table.columns import Preprocessing
 from pipeline.data.table.encode import Inputs, encode, typed_columns
 from pipeline.data.table.labelled import LabelledRows
@@ -17,6 +18,7 @@ from pipeline.data.table.leaks import Rows
 from pipeline.data.table.notes import Unusual
 from pipeline.data.table.stream import StreamedSplit
 from pipeline.data.table.targets import distinct_targets
+from pipeline.data.tokens import TokenSplit
 from pipeline.plugin.data import Split
 from pipeline.plugin.schema import Schema
 from pipeline.tasks import task_of
@@ -63,6 +65,11 @@ class SplitBuilder:
         if name == "train" and (setting := self.source.spec.class_weights):
             counts = np.bincount(targets.ravel().clip(0).astype(int), minlength=self.schema.outputs)
             by_row = class_weights(setting, self.schema, counts)[targets]
+        stored = Preprocessing.of(self.schema)
+        if stored.texts:
+            cells = (Distinct.of(rows[c.name], stored.notation.missing) for c in stored.texts)
+            texts = [column.text.take(column.indices).to_pylist() for column in cells]
+            return TokenSplit(self.schema, texts, inputs, targets, weights, by_row)
         return TensorSplit(inputs, targets, weights, by_row)
 
     def _on_disk(self, parts: Iterable[tuple[str, pa.Table]]) -> dict[str, StreamedSplit]:
