@@ -25,7 +25,8 @@ width, steps = map(int, sys.argv[2:])
 model = nn.Sequential(
     nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
 )
-options = {"lr": 1e-3, "fused": True}  # Unfused, AdamW takes two more copies of a layer.
+options = {"lr": 1e-4, "fused": True}  # Unfused, AdamW takes two more copies of a layer.
+options |= {"momentum": 0.9} if sys.argv[1] == "SGD" else {}
 optimizer = getattr(torch.optim, sys.argv[1])(model.parameters(), **options)
 for inputs, targets in list(zip(x.float().split(128), y.split(128)))[:steps]:
     optimizer.zero_grad()

@@ -41,6 +41,15 @@ def test_the_default_run(cli, project):
         result["objective"],
     )
     assert len(history["test/loss"]) == 1
+    assert 0.05 < result["baselines"]["constant"]["test"]["accuracy"] < 0.15
+    assert (outcome.out.count("\n  constant "), result["warnings"]) == (2, [])
+
+
+def test_a_model_that_is_no_better_than_a_constant_is_told_so(cli, project):
+    outcome = cli("train", "optimizer.lr=0", "trainer.max_steps=1", "exporter=[]")
+    (warning,) = pipeline.load("latest").result.warnings
+    assert "no better than a constant on test" in warning
+    assert f"warning: {warning}" in outcome.out
 
 
 @pytest.mark.parametrize(

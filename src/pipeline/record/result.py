@@ -24,6 +24,10 @@ class Result(State):
     direction: Literal["min", "max"] = "min"
     metrics: dict[str, dict[str, int | float | None]] = Field(default_factory=dict)
     """Those of the kept weights, by eval spec."""
+    baselines: dict[str, dict[str, dict[str, int | float | None]]] = Field(default_factory=dict)
+    """The same for simple predictors, by their name."""
+    warnings: list[str] = Field(default_factory=list)
+    """What may make the scores misleading: first the data's, then the baselines'."""
     exports: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Paths within the run folder, by export name and exporter."""
     stopped: dict[str, str] | None = None

@@ -74,7 +74,7 @@ class ActiveRun:
         folder, config, hooks = self.folder, self.parts.config, discover().manager.hook
         folder.remove_leftovers()
         try:
-            with tracking.mirror(folder, config.tracking, active=alone) as mirror:
+            with tracking.mirror(folder, config.tracking, active=alone, hide=config.hide) as mirror:
                 self._in_mlflow = nullcontext if alone else mirror.active
                 try:
                     self._fire(hooks.pipeline_run_started)

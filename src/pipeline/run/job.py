@@ -63,7 +63,7 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     further = goes_further(before, config, changes, checkpoint)
     if before.is_complete and not further:
         if is_owner:  # It may have been killed while it was being uploaded.
-            tracking.send_if_behind(folder, config.tracking)
+            tracking.send_if_behind(folder, config.tracking, hide=config.hide)
         say(f"{folder} is {before.status}, after {before.steps:,} steps. Nothing is left to do.")
         return None
     if before.is_complete and checkpoint is None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from pipeline.data.randomness import RandomState, isolated_randomness
+from pipeline.evaluation.baseline import check_baseline
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.own_steps import evaluators_for
 from pipeline.machine import allowed_cores, launched_ranks
@@ -58,6 +59,7 @@ def is_small(parts: Parts) -> bool:
 def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> Parts:
     """Builds the model from the seed, and checks that all the parts fit together."""
     config = _fitted_to_data(config, data)
+    check_baseline(config, data)
     with (random := RandomState(config.seed)):
         model = build_within_memory(lambda: _model(config, data, checkpoint))
         if checkpoint:

@@ -1,18 +1,21 @@
 """After training: scores the kept weights on every eval spec, and exports them."""
 
 from contextlib import closing
+from typing import Any
 
 import torch
 
 from pipeline.console import warn
 from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
+from pipeline.evaluation.baseline import lost_to, score_baselines
 from pipeline.export.write import write_exports
 from pipeline.models.build import build_model, set_to_kept_step
 from pipeline.plugin.trainer import TrainerSpec
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
+from pipeline.record.status import describe
 from pipeline.record.tensors import read_weights
 from pipeline.run.parts import Parts
 from pipeline.training.selection import further_exports
@@ -25,8 +28,9 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
         model.load_state_dict(read_weights(folder.weights_file()))
         set_to_kept_step(model, before)
-        _score(folder, parts, model.to(_device(parts.config.trainer)), plots=export and plots)
-        folder.update(exports={})
+        model.to(_device(parts.config.trainer))
+        scores = _score(folder, parts, model, before.steps, plots=export and plots)
+        folder.update(exports={}, **scores, **_against_baselines(parts, scores["metrics"]))
         if export and parts.config.exporter:
             _export(folder, parts, model)
     if stale := sorted(_exported(before) - _exported(folder.read_result())):
@@ -46,9 +50,10 @@ def _exported(result: Result) -> set[str]:
     return {path for paths in result.exports.values() for path in paths.values()}
 
 
-def _score(folder: RunFolder, parts: Parts, model: torch.nn.Module, plots: bool) -> None:
+def _score(
+    folder: RunFolder, parts: Parts, model: torch.nn.Module, steps: int, plots: bool
+) -> dict[str, Any]:
     metrics = {}
-    steps = folder.read_result().steps
     if plots and parts.evaluators:
         folder.plots.mkdir(exist_ok=True)
     with closing(Journal(folder.journal_file, folder.journal_file.stat().st_size)) as journal:
@@ -61,7 +66,18 @@ def _score(folder: RunFolder, parts: Parts, model: torch.nn.Module, plots: bool)
                 journal.log(steps, {f"{name}/{k}": v for k, v in scores.items() if k != "rows"})
     spec, _, metric = parts.config.objective.partition("/")
     objective = {"objective": metrics[spec][metric]} if spec in metrics else {}
-    folder.update(metrics=metrics, **objective)
+    return {"metrics": metrics, **objective}
+
+
+def _against_baselines(parts: Parts, metrics: dict[str, dict[str, float]]) -> dict[str, Any]:
+    config, evaluators = parts.config, parts.evaluators
+    try:
+        baselines = score_baselines(config, parts.data, evaluators)
+        remarks = lost_to(metrics, baselines, evaluators, config.objective)
+    except Exception as error:  # A user's loss or metric may refuse them. The run is still good.
+        baselines, remarks = {}, [f"there is no baseline: {describe(error)}"]
+    warnings = [config.hide(text) for text in [*parts.data.warnings, *remarks]]
+    return {"baselines": baselines, "warnings": warnings}
 
 
 def _export(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> None:

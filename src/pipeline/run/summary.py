@@ -1,9 +1,10 @@
 """What a run prints before and after training."""
 
 from pipeline import tracking
-from pipeline.console import say, short_path, show_metrics
+from pipeline.console import say, short_path, show_table, warn
 from pipeline.plugin.config import Config
 from pipeline.record.folder import RunFolder
+from pipeline.record.result import Result
 from pipeline.run.parts import Parts
 
 
@@ -23,15 +24,20 @@ def show_start(folder: RunFolder, parts: Parts) -> None:
     for note in data.notes:
         say(f"       {note}")
     say(f"model  {config.model.name}, {parameters:,} parameters, on {device}")
+    for warning in data.warnings:
+        warn(warning)
 
 
 def show_end(folder: RunFolder, config: Config) -> None:
     result = folder.read_result()
     reason = result.stopped["reason"].rstrip(".") if result.stopped else "done"
-    say(f"\nTrained {result.steps:,} steps in {result.training_seconds:.1f} s: {reason}.")
+    steps = f"{result.steps:,} step{'s' * (result.steps != 1)}"
+    say(f"\nTrained {steps} in {result.training_seconds:.1f} s: {reason}.")
     if result.metrics:
         say(f"The weights of step {result.best_step or result.steps:,} are kept:\n")
-        show_metrics(result.metrics)
+        _show_scores(result)
+    for warning in result.warnings:
+        say(f"warning: {warning}")
     places = [("weights", short_path(folder.weights_file()))]
     for name, paths in result.exports.items():
         label = "" if name == config.export_name else f" ({name})"
@@ -39,3 +45,15 @@ def show_end(folder: RunFolder, config: Config) -> None:
     places.append(("open", tracking.where(folder, config.tracking)))
     width = max(len(label) for label, _ in places)
     say("\n" + "\n".join(f"{label:<{width}}  {place}" for label, place in places))
+
+
+def _show_scores(result: Result) -> None:
+    """A row for each eval spec, with its baselines' rows under it."""
+    names = list(dict.fromkeys(name for scores in result.metrics.values() for name in scores))
+    rows = []
+    for spec, scores in result.metrics.items():
+        rows.append([spec, *map(scores.get, names)])
+        for name, baseline in result.baselines.items():
+            theirs = baseline.get(spec, {}) | {"rows": None}
+            rows.append([f"  {name}", *map(theirs.get, names)])
+    show_table(["", *names], rows)

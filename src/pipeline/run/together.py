@@ -1,6 +1,5 @@
 """Several runs in one process, which their trainer fits together. Each fails alone."""
 
-import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -89,8 +88,7 @@ class _Member:
                     raise
             except (Exception, SystemExit) as error:
                 is_explained = isinstance(error, UserError | RunError)
-                print(
-                    f"error: {error}" if is_explained else traceback.format_exc(), file=sys.stderr
-                )
-                if self._folder.record_failure(self.job.config, error):
-                    tracking.update(self._folder, self.job.config.tracking)
+                text = f"error: {error}" if is_explained else traceback.format_exc()
+                print((config := self.job.config).hide(text))
+                if self._folder.record_failure(config, error):
+                    tracking.update(self._folder, config.tracking, hide=config.hide)
