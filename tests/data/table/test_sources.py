@@ -48,6 +48,8 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_a_margin(tmp_path, clean):
     assert_same(load(path), clean)
     assert_same(load(path, decimal="comma"), clean)
     assert_predicts_on_people(path, clean.schema)
+    rows[0][1] = str(rows[0][1]).replace(".", ",")
+    assert_same(load(workbook(path, Data=[NAMES, *rows])), clean)
 
 
 def test_one_of_several_sheets_must_be_named(tmp_path, clean):
@@ -131,6 +133,12 @@ def test_columns_divided_by_spaces(tmp_path, clean, divide):
     assert_predicts_on_people(path, clean.schema)
     path.write_text(spaced(cells(people()), divide))
     assert_same(load(path, names=NAMES), clean)
+
+
+def test_a_name_with_a_space_among_spaced_columns(tmp_path):
+    (tmp_path / "t.txt").write_text("body mass  label\n" + "3.5  a\n4.5  b\n" * 9)
+    with pytest.raises(UserError, match="the row has 2 cells, but the header on line 1 has 3"):
+        load(tmp_path / "t.txt")
 
 
 def test_the_spaced_files_of_r_and_numpy(tmp_path, clean):

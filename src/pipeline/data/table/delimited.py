@@ -10,7 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from pipeline.data.table.formats import TableFile
-from pipeline.data.table.layout import DELIMITERS, Request, find_decimal, find_layout, split_lines
+from pipeline.data.table.layout import (
+    DELIMITERS,
+    SPACES,
+    Request,
+    find_decimal,
+    find_layout,
+    split_lines,
+)
 from pipeline.errors import UserError
 
 HEAD_CHARACTERS = 2**20
@@ -27,9 +34,11 @@ class DelimitedFile(TableFile):
         self.layout = find_layout(lines, delimiters, request, self.notation)
         self._set_header(self.layout.header)
         delimiter, decimal = self.layout.delimiter, self.notation.decimal
-        # As in `1, "a, b"`, where Arrow would not see the quotes.
+        # Arrow would miss the quotes in `1, "a, b"`, and see an empty cell between two spaces.
         mark = re.escape(delimiter)
-        self._spaced_quotes = bool(re.search(f'{mark} +"[^{mark}\r\n]', "".join(lines)))
+        self._suits_arrow = not re.search(f'{mark} +"[^{mark}\r\n]', "".join(lines)) and (
+            delimiter != SPACES or given == SPACES or self.layout.width == len(self.raw_names)
+        )
         if request.like_training or not decimal:
             first = next(self.pieces(list(range(len(self.raw_names)))), None)
             inherited = decimal if delimiter == given else None
@@ -43,7 +52,7 @@ class DelimitedFile(TableFile):
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         """Arrow reads regular rows. The csv module is slower, but takes or explains the rest."""
         done = 0
-        if self.notation.encoding == "utf-8" and not self._spaced_quotes:
+        if self.notation.encoding == "utf-8" and self._suits_arrow:
             with suppress(pa.ArrowInvalid):
                 for batch in self._regular_rows(positions):
                     self._check_quotes(batch)

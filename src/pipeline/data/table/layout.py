@@ -80,7 +80,7 @@ def find_header(rows: Rows, request: Request, notation: Notation) -> Header:
 
 def _given_names(rows: Rows, request: Request, notation: Notation) -> Header:
     width, _ = _usual_width(rows)
-    titles = next(index for index, row in enumerate(rows) if len(row) > 1 or width == 1)
+    titles = next(index for index, row in enumerate(rows) if len(row) >= width or any(row[1:]))
     choices = [list(notation.names)]
     if request.like_training:
         choices.append([name for name in notation.names if name not in notation.targets])
@@ -138,9 +138,12 @@ def find_layout(
         key=lambda c: (c.header.hits, bool(c.header.hits) or c.width > 1, c.regular_rows, c.width),
     )
     # Cells hold spaces too, so spaces divide the columns only where nothing else does.
-    if spaced and _is_table(spaced) and not _is_table(best):
+    if spaced and not _is_table(best):
         is_undivided = best.width == 1 and not best.header.hits
-        if is_undivided or spaced.header.hits > best.header.hits:
+        has_more_names = spaced.header.hits > best.header.hits
+        if (is_undivided and has_more_names) or (
+            _is_table(spaced) and (is_undivided or has_more_names)
+        ):
             return spaced
     return best
 

@@ -6,7 +6,14 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.data.table.formats import TableFile
-from pipeline.data.table.layout import HEADER_SEARCH_ROWS, Header, Request, Rows, find_header
+from pipeline.data.table.layout import (
+    HEADER_SEARCH_ROWS,
+    Header,
+    Request,
+    Rows,
+    find_decimal,
+    find_header,
+)
 from pipeline.errors import UserError, suggest
 
 
@@ -40,6 +47,11 @@ class Workbook(TableFile):
             )
         header, self._rows = found[best[0]] if best else (Header([], 0, 0), [])
         self._set_header(header)
+        if not self.notation.decimal:  # Numbers that were pasted in may have stayed text.
+            first = self._rows[: self.chunk_rows]
+            texts = pa.array([c for row in first for c in row if isinstance(c, str)], pa.string())
+            decimal = find_decimal(pa.table({"": texts}))
+            self.notation = self.notation.model_copy(update={"decimal": decimal})
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         return self._from_cells([self._spell(row[p]) for p in positions] for row in self._rows)
