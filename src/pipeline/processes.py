@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pipeline.console import terminal
 from pipeline.errors import Interrupted, RunError
-from pipeline.machine import die_with_parent
+from pipeline.machine import die_with_parent, is_command
 
 if TYPE_CHECKING:
     Connection = multiprocessing.connection.Connection[Any, Any]
@@ -42,9 +42,13 @@ class Killed(RunError):
 
 
 def fork_is_safe() -> bool:
-    """macOS's libraries and CUDA do not survive a fork, and Windows has none."""
-    torch = sys.modules.get("torch")
-    return sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+    """macOS's libraries, CUDA and OpenMP's threads do not survive a fork. Windows has none."""
+    if torch := sys.modules.get("torch"):
+        # The command keeps to one thread until it has forked. Another program may not have.
+        may_have_threads = not is_command() and torch.get_num_threads() > 1
+        if may_have_threads or torch.cuda.is_initialized():
+            return False
+    return sys.platform == "linux"
 
 
 class Child:

@@ -84,6 +84,10 @@ def test_a_fork_is_unsafe_after_cuda_has_started_and_off_linux(monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     assert fork_is_safe()
+    with monkeypatch.context() as in_a_notebook:
+        in_a_notebook.setattr("pipeline.processes.is_command", lambda: False)
+        in_a_notebook.setattr(torch, "get_num_threads", lambda: 2)
+        assert not fork_is_safe()
     monkeypatch.setattr(sys, "platform", "darwin")
     assert not fork_is_safe()
     monkeypatch.setattr(sys, "platform", "linux")

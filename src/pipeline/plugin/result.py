@@ -19,6 +19,11 @@ class RunResult(Protocol):
     stopped: dict[str, str] | None
     overrides: list[str]
     project: str
-
-    def __getattr__(self, name: str) -> Any:
-        """The other keys of result.json."""
+    objective_name: str
+    direction: Literal["min", "max"]
+    best_epoch: int | None
+    monitors: dict[str, dict[str, Any]]
+    training_seconds: float
+    started_at: float
+    ended_at: float | None
+    changes: list[dict[str, Any]]
