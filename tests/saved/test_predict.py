@@ -72,7 +72,8 @@ def test_the_command_streams_from_a_moved_run(cli, name, read):
     rows = pd.concat([rows] * 130, ignore_index=True)  # More than one chunk.
     rows.to_csv("new.csv", index=False)
     outcome = cli("predict", "moved", "new.csv", "-o", name)
-    assert (outcome.out, outcome.err) == (f"Wrote 39,000 predictions to {name}\n", "")
+    unseen = "warning: column 'shop': 4,420 rows with a category that training did not have.\n"
+    assert (outcome.out, outcome.err) == (f"Wrote 39,000 predictions to {name}\n", unseen)
     assert_answers(read(name), table_logits(stored, rows), stored.schema.labels)
 
 

@@ -49,7 +49,8 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     task = (reused.task if reused else None) or infer_task(main.y, spec.task)
     classes = main.y if task_type(task).has_classes and main.y.ndim == 1 else None
     cuts = partition(len(main.x), spec.model_copy(update=dict.fromkeys(fixed, 0.0)), classes)
-    parts = {name: main.pick(indices) for name, indices in cuts.items()} | fixed
+    parts = {name: main.pick(indices) for name, indices in cuts.items()}
+    parts |= {name: rows for name, rows in fixed.items() if name not in cuts}  # A fold prevails.
     train = parts["train"]
     if (schema := reused) is None:
         known = context.schema

@@ -125,7 +125,8 @@ def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, Rows]:
 
 def _split(spec: ImageOptions, main: Rows, fixed: dict[str, Rows]) -> dict[str, Rows]:
     cuts = partition(len(main.x), spec.model_copy(update=dict.fromkeys(fixed, 0.0)), main.y)
-    return {name: main.pick(indices) for name, indices in cuts.items()} | fixed
+    others = {name: rows for name, rows in fixed.items() if name not in cuts}  # A fold prevails.
+    return {name: main.pick(indices) for name, indices in cuts.items()} | others
 
 
 def _as_the_model_asks(spec: Images, asked: ImagePreprocessing) -> Schema:
