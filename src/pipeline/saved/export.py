@@ -37,7 +37,8 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
                 folder.update(exports=exports | {name: exports.get(name, {}) | paths})
     if written:
         asked = {key: dict(spec).get("register_as") for key, spec in config.exporter.items()}
-        tracking.update(folder, config.tracking, {key: to for key, to in asked.items() if to})
+        registered = {key: name for key, name in asked.items() if name}
+        tracking.update(folder, config.tracking, registered, hide=config.hide)
     if failures:
         raise RunError("\n".join(failures))
     return written
