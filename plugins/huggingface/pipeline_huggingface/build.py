@@ -1,0 +1,133 @@
+"""Loads a pretrained model, or only its architecture, and decides what in it trains."""
+
+import json
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from pipeline import Schema, UserError
+from pipeline_huggingface.architectures import (
+    FAMILIES,
+    LANGUAGE,
+    TEXT,
+    Family,
+    make_config,
+    unsuitable,
+)
+from pipeline_huggingface.hub import CONFIG_FILE, explained, loading_options, quiet
+from pipeline_huggingface.networks import Classifier, LanguageModel
+
+Source = tuple[str, str | None]
+
+
+def build(schema: Schema, source: Source | None, frozen: bool, lora_rank: int | None) -> nn.Module:
+    """`source` is the name and revision of the weights, or None if stored ones will follow."""
+    family = FAMILIES[schema.form]
+    if CONFIG_FILE not in schema.files and source:
+        raise UserError("model.init_from: that run did not train model=huggingface.")
+    if family is TEXT and not schema.named_inputs:
+        raise UserError(
+            "model=huggingface reads text, and no column holds free text. "
+            "Name one with +data.columns.NAME=text."
+        )
+    config = make_config(json.loads(schema.file(CONFIG_FILE)), family)
+    config.use_cache = False
+    if family is not LANGUAGE:
+        config.id2label = {index: str(index) for index in range(schema.outputs)}
+        config.label2id = {label: index for index, label in config.id2label.items()}
+    pretrained = _load(config, family, source, frozen)
+    if family is LANGUAGE:
+        _check_language_model(pretrained, schema)
+    network = (
+        LanguageModel(pretrained, schema.outputs)
+        if family is LANGUAGE
+        else Classifier(pretrained, schema, frozen)
+    )
+    for name, parameter in pretrained.named_parameters():
+        if name.endswith("mask_token"):  # Only pretraining uses it, and ranks would wait for it.
+            parameter.requires_grad_(False)
+    if frozen:
+        pretrained.requires_grad_(False)
+    elif lora_rank:
+        _add_adapters(pretrained, lora_rank, has_head=family is not LANGUAGE)
+    return network.train()
+
+
+def _load(config: Any, family: Family, source: Source | None, frozen: bool) -> Any:
+    # Layers that the file lacks may stay frozen, so they must not depend on the run's seed.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if source is None:
+            with quiet():
+                return family.auto_class.from_config(config, dtype=torch.float32)
+        with explained(source[0], "weights"):
+            model, report = family.auto_class.from_pretrained(
+                source[0],
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **loading_options(*source),
+            )
+    absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    inside = "" if family is LANGUAGE else f"{model.base_model_prefix}."
+    if lost := sorted(n for n in absent if n.startswith(inside) and "pooler" not in n):
+        if family is LANGUAGE and len(lost) < len(model.state_dict()) / 2:
+            raise unsuitable(config, family)
+        raise UserError(
+            f"model.pretrained: the weights of '{source[0]}' do not fit its {CONFIG_FILE}: "
+            f"{len(lost)} are missing or have another shape, such as {lost[0]}."
+        )
+    if family is not LANGUAGE:
+        _pass_through(model, absent, frozen)
+    return model
+
+
+@torch.no_grad()
+def _pass_through(model: nn.Module, absent: set[str], frozen: bool) -> None:
+    """Starts the layers between the body and the head as the identity.
+
+    They are new or, like BERT's pooler, were trained for another purpose.
+    """
+    # One that cannot learn must lose nothing to the tanh or the ReLU that follows it.
+    gain, shift = (0.3, 0.3) if frozen else (1.0, 0.0)
+    for name, layer in model.named_modules():
+        is_square = isinstance(layer, nn.Linear) and layer.in_features == layer.out_features
+        if is_square and (f"{name}.weight" in absent or name.endswith("pooler.dense")):
+            nn.init.eye_(layer.weight).mul_(gain)
+            if layer.bias is not None:
+                layer.bias.fill_(shift)
+
+
+@torch.no_grad()
+def _check_language_model(model: Any, schema: Schema) -> None:
+    positions = getattr(model.config, "max_position_embeddings", 0)
+    if 0 < positions < schema.input_shape[0]:
+        raise UserError(f"data.context_length: this model takes at most {positions} tokens.")
+    # Transformers also offers encoders for this, which would see the token that they predict.
+    with quiet():
+        logits = model.eval()(input_ids=torch.tensor([[3, 4], [3, 5]])).logits[:, 0]
+    if not torch.allclose(logits[0], logits[1], rtol=1e-5, atol=1e-5):
+        raise unsuitable(model.config, LANGUAGE)
+
+
+def _add_adapters(model: Any, rank: int, has_head: bool) -> None:
+    """To each linear layer of the body, or each convolution if it has none."""
+    import peft
+
+    body = set(model.base_model.modules())
+    layers = {name: layer for name, layer in model.named_modules() if layer in body}
+    names = [name for name, layer in layers.items() if isinstance(layer, nn.Linear | Conv1D)] or [
+        name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1
+    ]
+    new = set(model.parameters()) - set(model.base_model.parameters()) if has_head else set()
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # Of GPT-2's transposed layers, which it handles.
+        settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names)
+        peft.inject_adapter_in_model(settings, model)
+    for parameter in new:
+        parameter.requires_grad_(True)

@@ -1,0 +1,36 @@
+"""`exporter=huggingface`. It has the model's name, so it needs an entry point of its own."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pipeline import Config, ExportContext, ExporterSpec, UserError, hookimpl
+from pipeline_huggingface import HuggingFace
+
+
+class Folder(ExporterSpec):
+    """A folder that `from_pretrained` opens, with the label names and the preprocessing."""
+
+    def check(self, config: Config) -> None:
+        if not isinstance(config.model, HuggingFace):
+            raise UserError("exporter=huggingface needs model=huggingface.")
+
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline_huggingface.save import require_stock_form
+
+        require_stock_form(context.model)
+
+    def export(self, context: ExportContext) -> Path:
+        from pipeline_huggingface.save import write
+
+        return write(context)
+
+    def reload(self, path: Path, context: ExportContext) -> Callable[[Any, Any], Any]:
+        from pipeline_huggingface.save import reload
+
+        return reload(path, context.schema)
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[ExporterSpec]]:
+    return {"huggingface": Folder}

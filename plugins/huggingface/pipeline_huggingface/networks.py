@@ -1,0 +1,112 @@
+"""A pretrained model in the shape that a run trains: inputs in, logits out."""
+
+import inspect
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pipeline import NamedTensors, Schema
+
+# Rows of up to this many tokens are too quick to be worth a pass of their own.
+SHORT_ROW = 16
+COLUMN_UNITS = 128
+MAX_EMBEDDING_WIDTH = 16
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, pretrained: nn.Module, tokens: int) -> None:
+        super().__init__()
+        self.pretrained, self.tokens = pretrained, tokens
+
+    def forward(self, inputs: NamedTensors) -> Tensor:
+        # No mask: the padding lies after the text, where a causal model does not look.
+        logits: Tensor = self.pretrained(input_ids=inputs["input_ids"], use_cache=False).logits
+        # Some models have spare outputs, which are no token.
+        return logits if logits.shape[-1] == self.tokens else logits[..., : self.tokens]
+
+
+class Classifier(nn.Module):
+    """The library's own classifier, with its last layer taken out and `head` in its place."""
+
+    def __init__(self, pretrained: Any, schema: Schema, frozen: bool) -> None:
+        super().__init__()
+        layers = [(n, m) for n, m in pretrained.named_modules() if isinstance(m, nn.Linear)]
+        self.last_name, last = layers[-1]
+        pretrained.set_submodule(self.last_name, nn.Identity())
+        self.last_has_bias = last.bias is not None
+        self.reads_types = (
+            "token_type_ids" in inspect.signature(pretrained.forward).parameters
+            and getattr(pretrained.config, "type_vocab_size", 0) > 1
+        )
+        self.pretrained, self.frozen = pretrained, frozen
+        self.head = Head(last.in_features, schema, frozen, self.last_has_bias)
+
+    def embed(self, inputs: Any) -> NamedTensors:
+        if isinstance(inputs, Tensor):
+            return NamedTensors(embedding=self.pretrained(pixel_values=inputs).logits)
+        names = ["input_ids", "attention_mask", *["token_type_ids"] * self.reads_types]
+        tokens = NamedTensors({name: inputs[name] for name in names if name in inputs})
+        if self.training and tokens["input_ids"].is_cpu:
+            embedding = self._embed_by_length(tokens)
+        else:
+            embedding = self.pretrained(**tokens).logits
+        columns = {"features": inputs["features"]} if "features" in inputs else {}
+        return NamedTensors(embedding=embedding, **columns)
+
+    def _embed_by_length(self, tokens: NamedTensors) -> Tensor:
+        """The same result in less time: on a CPU, padding costs as much as text does."""
+        lengths, order = tokens["attention_mask"].sum(1).sort(descending=True, stable=True)
+        parts, first = [], 0
+        while first < len(order):
+            longest = int(lengths[first])
+            end = int((lengths > longest // 2).sum()) if longest > SHORT_ROW else len(order)
+            parts.append(self.pretrained(**tokens[order[first:end], :longest]).logits)
+            first = end
+        return torch.cat(parts)[order.argsort()]
+
+    def forward(self, inputs: Any) -> Tensor:
+        is_embedded = isinstance(inputs, dict) and "embedding" in inputs
+        outputs: Tensor = self.head(**(inputs if is_embedded else self.embed(inputs)))
+        return outputs
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.pretrained.train(mode and not self.frozen)
+        return self
+
+
+class Head(nn.Module):
+    """Linear in the embedding. A table's other columns join it, with one hidden layer."""
+
+    def __init__(self, width: int, schema: Schema, frozen: bool, bias: bool) -> None:
+        super().__init__()
+        # Frozen features come on any scale; standardised, one rate suits every model.
+        self.norm = nn.BatchNorm1d(width, eps=1e-8, affine=False) if frozen else nn.Identity()
+        self.embeddings = nn.ModuleList(
+            nn.Embedding(size, min(MAX_EMBEDDING_WIDTH, math.isqrt(size)))
+            for size in schema.categories
+        )
+        self.hidden = None
+        if columns := schema.input_shape[0] if schema.named_inputs else 0:
+            width += columns - len(self.embeddings)
+            for table in self.embeddings.parameters():
+                width += nn.init.normal_(table, std=0.01).shape[1]
+            self.hidden = nn.Linear(width, COLUMN_UNITS)
+            width += COLUMN_UNITS
+        self.output = nn.Linear(width, schema.outputs, bias=bias or frozen)
+        # So that the first steps do not send a random head's gradients into pretrained weights.
+        for parameter in self.output.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, embedding: Tensor, features: Tensor | None = None) -> Tensor:
+        values = self.norm(embedding)
+        if self.hidden is not None and features is not None:
+            plain = features.shape[1] - len(self.embeddings)
+            codes = features[:, plain:].long()
+            vectors = [table(codes[:, column]) for column, table in enumerate(self.embeddings)]
+            values = torch.cat([values, features[:, :plain], *vectors], 1)
+            values = torch.cat([values, self.hidden(values).relu()], 1)
+        outputs: Tensor = self.output(values)
+        return outputs

@@ -1,0 +1,94 @@
+"""A pretrained model's tokenizer or image settings, and the files that rebuild it offline."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from pipeline import ImagePreprocessing, ModelPreprocessing, UserError
+from pipeline_huggingface.architectures import FAMILIES, IMAGES, LANGUAGE, make_config
+from pipeline_huggingface.hub import CONFIG_FILE, explained, loading_options, read_config
+
+USUAL_MAX_LENGTH = 512
+TOKENIZER_FILE = "tokenizer.json"
+# ConvNeXt's processor crops only below this size.
+CONVNEXT_CROP_LIMIT = 384
+
+
+def read_preprocessing(
+    name: str, revision: str | None, form: str, max_length: int | None
+) -> ModelPreprocessing:
+    settings, family = read_config(name, revision), FAMILIES[form]
+    config, options = make_config(settings, family), loading_options(name, revision)
+    if family is IMAGES:
+        with explained(name, "image preprocessing"):
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                name, backend="pil", **options
+            )
+        files = _files(processor, settings)
+        return ModelPreprocessing(image=_image_steps(processor), files=files)
+    with explained(name, "tokenizer"):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, config=config, **options)
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"model.pretrained: '{name}' has no tokenizer that `tokenizers` can run.")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+    tokenizer.model_max_length = length = _max_length(tokenizer, config, max_length)
+    tokenizer.padding_side = "right"
+    # A language model goes on from the end of its text, so it loses the start.
+    tokenizer.truncation_side = "left" if family is LANGUAGE else "right"
+    files = _files(tokenizer, settings | {"pad_token_id": tokenizer.pad_token_id})
+    del files[TOKENIZER_FILE]
+    backend = tokenizer.backend_tokenizer
+    backend.enable_truncation(length, direction=tokenizer.truncation_side)
+    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    return ModelPreprocessing(tokenizer=backend.to_str().encode(), files=files)
+
+
+def _max_length(tokenizer: Any, config: Any, asked: int | None) -> int:
+    positions = getattr(config, "max_position_embeddings", 0)
+    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else 2**31)
+    if asked and asked > limit:
+        raise UserError(f"model.max_length: this model takes at most {limit} tokens.")
+    return asked or min(limit, USUAL_MAX_LENGTH)
+
+
+def _files(processor: Any, settings: dict[str, Any]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    return files | {CONFIG_FILE: json.dumps(settings, indent=2).encode()}
+
+
+def _image_steps(processor: Any) -> ImagePreprocessing:
+    size = dict(processor.size or {})
+    resize: Any = size.get("shortest_edge") or (size.get("height"), size.get("width"))
+    if fraction := getattr(processor, "crop_pct", None):
+        is_cropped = isinstance(resize, int) and resize < CONVNEXT_CROP_LIMIT
+        resize = int(resize / fraction) if is_cropped else (resize, resize)
+    probe = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 417, 3), np.uint8))
+    wanted = processor(probe, return_tensors="np")["pixel_values"][0]
+    unit = processor.rescale_factor if processor.do_rescale else 1.0
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    mean, scale = (tuple((np.broadcast_to(v, 3) / unit).tolist()) for v in (mean, std))
+    steps = ImagePreprocessing(resize, wanted.shape[-2:], int(processor.resample), mean, scale)
+    if not _agrees(steps, probe, wanted):
+        raise UserError(
+            f"model.pretrained: its {type(processor).__name__} does more than resize, crop and "
+            f"scale. Choose another model, such as {IMAGES.example}."
+        )
+    return steps
+
+
+def _agrees(steps: ImagePreprocessing, probe: Image.Image, wanted: Any) -> bool:
+    """Processors differ in many small ways, so ours is held against the model's own."""
+    try:
+        pixels = np.asarray(steps.resize_and_crop(probe))
+    except (TypeError, ValueError):  # Its size is given in another way.
+        return False
+    ours = ((pixels - steps.mean) / steps.scale).transpose(2, 0, 1)
+    return ours.shape == wanted.shape and np.allclose(ours, wanted, atol=1e-4)

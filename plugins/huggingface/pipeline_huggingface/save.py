@@ -1,0 +1,104 @@
+"""Saves the trained model as the library's own class, so that opening it needs none of our code."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline import ExportContext, Schema, UserError
+from pipeline_huggingface.architectures import FAMILIES
+from pipeline_huggingface.hub import CONFIG_FILE, quiet
+from pipeline_huggingface.networks import Classifier, Head
+
+PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multilabel": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+def require_stock_form(model: nn.Module) -> None:
+    if isinstance(model, Classifier) and model.head.hidden is not None:
+        raise UserError(
+            "exporter=huggingface: no class of transformers reads columns beside the text. "
+            "Leave those out with data.exclude, or choose exporter=onnx or exporter=mlflow."
+        )
+
+
+@torch.no_grad()
+def write(context: ExportContext) -> Path:
+    model: Any = context.model
+    require_stock_form(model)
+    schema, folder = context.schema, context.path / "huggingface"
+    stock = _merge_adapters(copy.deepcopy(model.pretrained))
+    if isinstance(model, Classifier):
+        last = _as_one_layer(model.head, schema)
+        if not model.last_has_bias:
+            if last.bias.any():
+                raise UserError(
+                    f"exporter=huggingface: the last layer of a {stock.config.model_type} model "
+                    "has no bias, which this head needs. Choose exporter=onnx."
+                )
+            last.register_parameter("bias", None)
+        stock.set_submodule(model.last_name, last)
+        names = schema.labels or schema.target_names or range(schema.outputs)
+        stock.config.id2label = dict(enumerate(map(str, names)))
+        stock.config.label2id = {name: index for index, name in stock.config.id2label.items()}
+        stock.config.problem_type = PROBLEM_TYPES.get(str(schema.task))
+    else:
+        stock.config.use_cache = stock.generation_config.use_cache = True
+    with quiet():
+        stock.save_pretrained(folder)
+    for name, content in schema.files.items():
+        if name != CONFIG_FILE:
+            (folder / name).write_bytes(content)
+    return folder
+
+
+def reload(folder: Path, schema: Schema) -> Callable[[Any, Any], Any]:
+    with quiet():
+        model = FAMILIES[schema.form].auto_class.from_pretrained(folder, local_files_only=True)
+    mean, scale = (torch.tensor(v).double() for v in (schema.target_mean, schema.target_scale))
+    unread = () if getattr(model.config, "type_vocab_size", 0) > 1 else ("token_type_ids",)
+
+    def outputs(_rows: Any, inputs: Any) -> Any:
+        if isinstance(inputs, torch.Tensor):
+            inputs = {"pixel_values": inputs}
+        elif schema.form == "prompt":
+            return model(input_ids=inputs["input_ids"]).logits[..., : schema.outputs]
+        logits = model(**{name: v for name, v in inputs.items() if name not in unread}).logits
+        return (logits - mean) / scale
+
+    return outputs
+
+
+def _merge_adapters(model: Any) -> Any:
+    if not hasattr(model, "peft_config"):
+        return model
+    from peft.tuners.lora import LoraLayer
+
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, LoraLayer):
+            layer.merge()
+            model.set_submodule(name, layer.get_base_layer())
+    del model.peft_config
+    return model
+
+
+def _as_one_layer(head: Head, schema: Schema) -> nn.Linear:
+    """With the standardising before it, and the return to the target's units after it."""
+    weight = head.output.weight.double()
+    bias = torch.zeros(schema.outputs) if head.output.bias is None else head.output.bias
+    if isinstance(norm := head.norm, nn.BatchNorm1d):
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
+        weight = weight / (norm.running_var.double() + norm.eps).sqrt()
+        bias = bias - weight @ norm.running_mean.double()
+    mean, scale = (weight.new_tensor(v) for v in (schema.target_mean, schema.target_scale))
+    layer = nn.Linear(weight.shape[1], schema.outputs, device="meta")
+    layer.weight = nn.Parameter((weight * scale[:, None]).float())
+    layer.bias = nn.Parameter((bias * scale + mean).float())
+    return layer
