@@ -34,3 +34,21 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(
     assert children(sweep)[1] == [(f"seed={seed}", "FINISHED") for seed in range(4)]
     assert cli("train", *sweep.quick, *shared, "seed=1", "hydra.run.dir=alone").code == 0
     sweep.assert_equal(1, "alone")
+
+
+def test_a_killed_search_goes_on_from_its_checkpoints_after_a_sync(cli, spawn, sweep, children):
+    search = ["hydra/sweeper=search", "hydra.sweeper.n_trials=2", "hydra.launcher.n_jobs=2"]
+    shared = ["optimizer.lr=interval(0.001,0.1)", "checkpoint.every_n_steps=4"]
+    command = spawn(*sweep.command(*search, *shared, "monitor.trap.does=await_signal"))
+    command.wait_until(lambda: sweep.is_waiting(0) and sweep.is_waiting(1))
+    family = psutil.Process(command.pid).children(recursive=True)
+    command.send(signal.SIGKILL)
+    sweep.await_end(family)
+    assert cli("sync", "sweep").code == 0
+    assert [sweep.result(n)["failure_kind"] for n in (0, 1)] == ["killed"] * 2
+
+    sweep.mend()
+    assert cli("resume", "sweep").code == 0
+    assert sweep.statuses == ["finished"] * 2
+    assert sweep.starts(0) == sweep.starts(1) == [0, 4]
+    assert [status for _, status in children(sweep)[1]] == ["FINISHED"] * 2

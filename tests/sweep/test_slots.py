@@ -47,6 +47,6 @@ def test_four_gpus_are_shared_out(options, trainer, gpus):
 
 def test_the_next_trial_gets_the_gpu_that_came_free():
     slots, config, taken = fill(20, 8, "012")
-    assert not slots.may_have_room(config)
+    assert not slots.has_room(config)
     slots.release(taken[1])
     assert slots.take(config).gpus == ("1",)

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from pipeline.config.compose import Composer
 from pipeline.config.sweeping import SearchOptions
-from pipeline.sweep.jobs import JobComposer
+from pipeline.config.trials import TrialComposer
 from pipeline.sweep.ranking import settings_of
 from pipeline.sweep.sampling import Sampler
 from pipeline.sweep.space import dimension, grid, read_arguments, sobol
@@ -41,14 +41,16 @@ def test_the_command_line_wins_over_params():
 
 def test_a_job_is_composed_as_hydra_would(project):
     composer = Composer()
-    loader, master = composer.hydra.config_loader, composer.compose([], RunMode.MULTIRUN)
-    jobs, draw = JobComposer(loader, master), random.Random(0)
+    loader, master = composer.loader, composer.compose([], RunMode.MULTIRUN)
+    jobs, draw = TrialComposer(loader, master), random.Random(0)
     values = ["seed=3", "optimizer.lr=0.5", "~monitor.early_stopping", "+tracking.tags.a=b"]
     values += ["model.hidden=[3]", "+eval.other.path=x", "export_name=s${seed}", "++extra=1"]
     for number in range(6):
         point = [*draw.sample(values, 4), *draw.choice([[], ["optimizer=sgd"]])]
         ours, theirs = jobs.compose(point, number), loader.load_sweep_config(master, point)
         theirs.hydra.job.id, theirs.hydra.job.num = str(number), number
+        theirs.hydra.sweep.subdir = str(number)
+        theirs.hydra.runtime.output_dir = str(project / master.hydra.sweep.dir / str(number))
         assert OmegaConf.to_container(ours) == OmegaConf.to_container(theirs)
 
 

@@ -7,10 +7,11 @@ from pydantic import Field
 from pipeline.plugin.spec import Options
 
 PLUGINS = "hydra_plugins.pipeline_sweep.plugins"
+GRID, SEARCH = "pipeline.sweep.grid.Grid", "pipeline.sweep.search.Search"
 
 
 class LocalOptions(Options):
-    """Runs each trial in a forked process on this machine."""
+    """Runs each trial in a process of its own on this machine."""
 
     n_jobs: int | None = Field(None, ge=-1)
     """Trials at a time. Null, 0 or -1: as many as the cores or the GPUs hold."""
@@ -52,6 +53,6 @@ class SearchOptions(GridOptions):
 
 CHOICES: dict[tuple[str, str], tuple[str, type[Options]]] = {
     ("hydra/launcher", "local"): (f"{PLUGINS}.LocalLauncher", LocalOptions),
-    ("hydra/sweeper", "grid"): (f"{PLUGINS}.GridSweeper", GridOptions),
-    ("hydra/sweeper", "search"): (f"{PLUGINS}.SearchSweeper", SearchOptions),
+    ("hydra/sweeper", "grid"): (GRID, GridOptions),
+    ("hydra/sweeper", "search"): (SEARCH, SearchOptions),
 }

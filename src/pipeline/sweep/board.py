@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.console import format_value, say, terminal
 from pipeline.record.journal import read_journal
-from pipeline.sweep.ledger import Ledger
+from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.ranking import label
 from pipeline.sweep.summary import Trial
 
@@ -24,8 +24,8 @@ REDRAW_SECONDS = 0.25
 
 
 class Board:
-    def __init__(self, ledger: Ledger, varying: tuple[str, ...], count: int) -> None:
-        self._ledger, self._varying, self._count = ledger, varying, count
+    def __init__(self, folder: SweepFolder, varying: tuple[str, ...], count: int) -> None:
+        self._folder, self._varying, self._count = folder, varying, count
         self._under_way: dict[str, Trial] = {}
         self._journals: dict[str, tuple[int, int, float | None]] = {}
         self._ended: Counter[str] = Counter()
@@ -43,7 +43,7 @@ class Board:
         with Live(console=terminal(), auto_refresh=False, transient=True) as self._live:
             yield
 
-    def handed_out(self, trial: Trial) -> None:
+    def started(self, trial: Trial) -> None:
         self._under_way[trial.folder] = trial
 
     def ended(self, trial: Trial) -> None:
@@ -51,7 +51,6 @@ class Board:
         if self._under_way.pop(trial.folder, None) is None:
             return
         self._ended[trial.status] += 1
-        self._ledger.save_now_and_then()
         if self._live is None or trial.status == "failed":
             score = f"{trial.objective_name} {format_value(trial.objective)}"
             has_score = trial.status != "failed" and trial.objective is not None
@@ -66,8 +65,8 @@ class Board:
         if time.monotonic() - self._drawn_at < REDRAW_SECONDS:
             return
         for trial in list(self._under_way.values()):
-            self._ledger.refresh(trial)
-            if trial.is_done:
+            self._folder.refresh(trial)
+            if trial.has_ended:
                 self.ended(trial)
         if self._live:
             self._live.update(self._render(), refresh=True)
@@ -79,7 +78,7 @@ class Board:
         from rich.text import Text
 
         running = [trial for trial in self._under_way.values() if trial.status == "running"]
-        trials = self._ledger.trials.values()
+        trials = self._folder.trials.values()
         scored = [t for t in trials if t.status == "finished" and t.objective is not None]
         scored.sort(key=lambda t: (t.objective or 0) * (1 if t.direction == "min" else -1))
         name = next((t.objective_name for t in [*scored, *running]), "") or "objective"
@@ -95,7 +94,7 @@ class Board:
             settings = Text(
                 label(trial.overrides, self._varying), no_wrap=True, overflow="ellipsis"
             )
-            table.add_row(*cells, settings, style=None if trial.is_done else "cyan")
+            table.add_row(*cells, settings, style=None if trial.has_ended else "cyan")
         return Group(self._headline(len(running)), table)
 
     def _headline(self, running: int) -> str:
@@ -112,7 +111,7 @@ class Board:
     def _latest(self, trial: Trial) -> tuple[int, float | None]:
         offset, step, value = self._journals.get(trial.folder, (0, 0, None))
         try:
-            for entry in read_journal(self._ledger.folder(trial).journal_file, offset):
+            for entry in read_journal(self._folder.run(trial).journal_file, offset):
                 offset, step = entry.end, entry.step
                 value = entry.metrics.get(trial.objective_name, value)
         except ValueError:  # A resume has cut the journal back.

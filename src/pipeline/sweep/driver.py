@@ -1,140 +1,109 @@
-"""Runs a sweep's trials through its launcher, and keeps the folder and MLflow in step."""
+"""Runs a sweep: asks the sweeper for jobs, has the executor train them, and keeps the records."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator, Sequence
-
-from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+from collections.abc import Callable, Iterator
 
 from pipeline import tracking
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import quote
-from pipeline.config.settings import TrackingOptions
-from pipeline.config.sweeping import PLUGINS
 from pipeline.console import say
+from pipeline.credentials import hide_credentials
 from pipeline.errors import UserError
-from pipeline.record.folder import RunFolder
-from pipeline.sweep.batches import Batches, recall_jobs
+from pipeline.plugin.config import TrackingOptions
 from pipeline.sweep.board import Board
-from pipeline.sweep.jobs import Job, JobComposer
-from pipeline.sweep.ledger import Ledger
-from pipeline.sweep.local import LocalPool
+from pipeline.sweep.dry_run import find_mistake
+from pipeline.sweep.edits import check_config
+from pipeline.sweep.executor import Executor
+from pipeline.sweep.folder import SweepFolder
+from pipeline.sweep.jobs import Job, JobMaker
+from pipeline.sweep.launchers import recall_jobs
+from pipeline.sweep.outcome import export_winner
 from pipeline.sweep.preload import DataCache
-from pipeline.sweep.ranking import label, rank, settings_of, varying_keys
-from pipeline.sweep.rehearsal import find_mistake
-from pipeline.sweep.summary import Trial
+from pipeline.sweep.schedule import create_executor, execute
+from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask
 from pipeline.training.signals import Signals
 
 
+@dataclasses.dataclass
 class Driver:
-    def __init__(
-        self, composer: Composer, context: HydraContext, master: DictConfig, ledger: Ledger
-    ) -> None:
-        self.context, self.master, self.ledger = context, master, ledger
-        if master.hydra.job.chdir:
-            raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
-        is_per_trial = OmegaConf.is_interpolation(master.tracking, "run_name")
-        name = None if is_per_trial else master.tracking.run_name
-        self.task = TrialTask(composer.registry.project, sweep_name=name and str(name))
-        self.is_resume = False
-        self._composer, self._signals = composer, Signals()
-        # Each job composes afresh, and must arrive at this folder from anywhere.
-        master.hydra.sweep.dir = str(ledger.path)
-        master.hydra.overrides.hydra.append(f"hydra.sweep.dir={quote(str(ledger.path))}")
-        self._jobs = JobComposer(context.config_loader, master)
-        self.pool: LocalPool | Batches = (
-            LocalPool(context, master, self._jobs, self._signals)
-            if master.hydra.launcher._target_.startswith(PLUGINS)
-            else Batches(context, master)
+    folder: SweepFolder
+    maker: JobMaker
+    task: TrialTask
+    is_resume: bool = False
+    signals: Signals = dataclasses.field(default_factory=Signals)
+
+    def run(self, sweeper: Sweeper) -> None:
+        folder, config, data = self.folder, sweeper.examples[0].config, DataCache()
+        options = config.tracking
+        check_config(folder, self.maker, self.is_resume)
+        task = dataclasses.replace(
+            self.task,
+            varying=self.maker.varying,
+            export=sweeper.export == "all",
+            pruner=sweeper.pruner,
         )
-
-    def job(self, overrides: Sequence[str], number: int | None = None) -> Job:
-        """Composes and validates one point."""
-        with self._naming(overrides), self._composer.explained(list(overrides)):
-            return self._jobs.job(overrides, self.ledger.next_number if number is None else number)
-
-    def job_of(self, trial: Trial) -> Job:
-        return dataclasses.replace(self.job(trial.overrides, trial.number), folder=trial.folder)
-
-    def check(self, jobs: Sequence[Job]) -> None:
-        """Finds the mistakes that only the data can show, where the data is on this machine."""
-        if not jobs or (isinstance(self.pool, Batches) and self.pool.is_remote):
-            return
-        data = self.pool.data if isinstance(self.pool, LocalPool) else DataCache()
-        if mistake := find_mistake(jobs, data):
-            with self._naming(mistake[0].overrides):
+        executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
+        must_check = sweeper.remaining and not executor.is_remote
+        if must_check and (mistake := find_mistake(sweeper.examples, data)):
+            with self.maker.naming_point(mistake[0].overrides):
                 raise UserError(mistake[1])
+        with self.recorded(options, config.hide):
+            of_total = f" of {sweeper.total:,}" if sweeper.total > sweeper.remaining else ""
+            say(f"Sweep {folder}: {sweeper.remaining:,}{of_total} trial(s) to run.")
+            if sweeper.remaining:
+                self._train(sweeper, executor, task)
+            folder.rank()
+            is_exported = export_winner(folder, options, sweeper.export)
+            if all(trial.has_ended for trial in sweeper.trials):
+                folder.summary.close(is_exported and sweeper.has_succeeded())
 
-    def name_trials(self, examples: Iterable[Sequence[str]] = ()) -> None:
-        points = [*examples, *(trial.overrides for trial in self.ledger.trials.values())]
-        self.task = dataclasses.replace(self.task, varying=varying_keys(points))
+    def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask) -> None:
+        folder = self.folder
+        board = Board(folder, task.varying, sweeper.remaining)
 
-    def run(self, jobs: Iterable[Job], count: int, total: int) -> None:
-        """Returns when each of the `count` jobs has ended. The whole sweep has `total` trials."""
-        ledger, board = self.ledger, Board(self.ledger, self.task.varying, count)
-        of_total = f" of {total}" if total > count else ""
-        say(f"Sweep {RunFolder(ledger.path)}: {count}{of_total} trial(s) to run.")
+        def ask(count: int) -> list[Job]:
+            jobs = sweeper.ask(count)
+            for trial in (folder.trials[job.folder] for job in jobs):
+                if trial.status == "failed":
+                    folder.reopen(trial)
+            folder.save()  # Before a trial's folder exists: a resume must know what it holds.
+            return jobs
 
-        def handed_out() -> Iterator[Job]:
-            for job in jobs:
-                if (trial := ledger.trials[job.folder]).status == "failed":
-                    ledger.reopen(trial)
-                board.handed_out(trial)
-                yield job
+        def start(job: Job) -> None:
+            board.started(folder.trials[job.folder])
 
-        if not count:
-            return
-        live = not (isinstance(self.pool, Batches) and self.pool.keeps_terminal)
-        # Threads are shared out by the total, so that a resume gives the same last digits.
-        ending = self.pool.run(self.task, handed_out(), total, board.tick)
-        with board.shown(live), contextlib.closing(ending):
+        like = sweeper.examples[0].config
+        ending = execute(executor, task, ask, like, self.signals, start, board.tick)
+        with board.shown(live=not executor.uses_terminal), contextlib.closing(ending):
             for job in ending:
-                ledger.refresh(ledger.trials[job.folder])
-                board.ended(ledger.trials[job.folder])
+                folder.refresh(trial := folder.trials[job.folder])
+                sweeper.tell(trial)
+                board.ended(trial)
+                folder.save_if_due()
 
     @contextlib.contextmanager
-    def tracked(self, options: TrackingOptions) -> Iterator[None]:
+    def recorded(
+        self, options: TrackingOptions, hide: Callable[[str], str] = hide_credentials
+    ) -> Iterator[None]:
         """The block sets the status; if it does not get that far, the sweep was interrupted."""
-        summary = self.ledger.summary
-        summary.status, summary.ended_at = "running", None
+        folder, summary = self.folder, self.folder.summary
+        summary.start()
         summary.started_at = summary.started_at or time.time()
-        self.settle()
-        recall_jobs(self.ledger.path)
+        folder.rank()
+        recall_jobs(folder.path)
         options = options.model_copy(update={"run_name": self.task.sweep_name})
-        with self._signals.handled(), tracking.mirror_group(self.ledger.path, options) as mirror:
+        with (
+            self.signals.handled(),
+            tracking.mirror_group(folder.path, options, hide=hide) as mirror,
+        ):
             try:
                 summary.run_id = mirror.run_id or summary.run_id
                 yield
             finally:
                 if summary.status == "running":
-                    summary.status = "interrupted"
-                summary.run_id, summary.ended_at = mirror.run_id or summary.run_id, time.time()
-                self.settle()
-
-    def settle(self) -> None:
-        """Brings sweep.json up to date with the trials' folders."""
-        trials = self.ledger.summary.trials = list(self.ledger.trials.values())
-        varying = varying_keys(trial.overrides for trial in trials)
-        self.ledger.refresh_all()
-        for trial in trials:
-            trial.settings = settings_of(trial.overrides, varying)
-        rank(self.ledger.summary)
-        self.ledger.save()
-
-    @contextlib.contextmanager
-    def _naming(self, overrides: Sequence[str]) -> Iterator[None]:
-        try:
-            yield
-        except UserError as error:
-            point = label(overrides, self.task.varying)
-            raise UserError(f"{error}\nThis is at the point {point}" if point else error) from error
-
-
-@dataclasses.dataclass
-class SweepContext(HydraContext):
-    """What our own sweepers are set up with."""
-
-    driver: Driver
+                    summary.end("interrupted")
+                summary.run_id = mirror.run_id or summary.run_id
+                folder.rank()
+                if summary.status == "interrupted" and summary.kind in ("grid", "search"):
+                    say(f"The sweep is unfinished. Go on with: pipeline resume {folder}")

@@ -1,24 +1,24 @@
 """Turns a trial's overrides into its config and its folder."""
 
-import copy
-import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.config.compose import as_current
-from pipeline.config.overrides import parse_override
-from pipeline.config.settings import Config, TopLevelOptions
-from pipeline.config.validate import parse, validate
+from pipeline.config.compose import Composer
+from pipeline.config.resolve import resolve
+from pipeline.config.stored import settings_of, to_stored
+from pipeline.config.trials import TrialComposer
+from pipeline.config.validate import parse
 from pipeline.errors import UserError
+from pipeline.plugin.config import Config
+from pipeline.plugin.custom import Custom
 from pipeline.plugin.spec import Options
+from pipeline.sweep.ranking import label
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
@@ -31,51 +31,41 @@ class Job:
     folder: str
     """Within the sweep's."""
 
-    def config_hash(self) -> str:
-        settings = self.config.as_dict()
+    def identity(self) -> str:
+        """The same for two spellings of one trial."""
+        settings = settings_of(to_stored(self.config))
         del settings["tracking"]["uri"]
-        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+        # A user's module may have its own optimizer, which gives way to any that was picked.
+        is_picked = isinstance(self.config.model, Custom) and self.config.picked("optimizer")
+        return json.dumps([settings, is_picked], sort_keys=True)
 
 
-class JobComposer:
-    """Hydra takes a tenth of a second to compose, so it does so once per choice of groups."""
+class JobMaker:
+    def __init__(self, composer: Composer, master: DictConfig) -> None:
+        self.composer, self.master = composer, master
+        self.varying: tuple[str, ...] = ()
+        """The keys that tell the trials apart, in their names and in errors."""
+        self._trials = TrialComposer(composer.loader, master)
 
-    def __init__(self, loader: ConfigLoader, master: DictConfig) -> None:
-        self._loader, self._master = loader, master
-        self._bases: dict[tuple[str, ...], DictConfig] = {}
+    def job(self, overrides: Sequence[str], number: int = 0, folder: str | None = None) -> Job:
+        with self.naming_point(overrides), self.composer.explained(list(overrides)):
+            composed = self._trials.compose(overrides, number, folder)
+            config, path = resolve(composed), Path(composed.hydra.sweep.subdir)
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise UserError(f"hydra.sweep.subdir: '{path}' is not a folder within the sweep's.")
+        return Job(number, list(overrides), config, path.as_posix())
 
-    def compose(self, overrides: Sequence[str], number: int) -> DictConfig:
-        """What `load_sweep_config` gives, with the job's number. Good until the next call."""
-        parsed = [parse_override(text) for text in overrides]
-        groups = tuple(str(item.input_line) for item in parsed if _may_choose_group(item))
-        if groups not in self._bases:
-            self._bases[groups] = self._loader.load_sweep_config(self._master, list(groups))
-        base = self._bases[groups]
-        # Hydra's own node is most of a config, so it is passed on rather than copied.
-        composed = copy.deepcopy(base, {id(base.hydra): base.hydra})
-        composed.hydra._set_parent(composed)
-        values = [item for item in parsed if not _may_choose_group(item)]
-        ConfigLoaderImpl._apply_overrides_to_config(values, composed)
-        job = composed.hydra.job
-        composed.hydra.overrides.task = list(overrides)
-        job.override_dirname = get_overrides_dirname(parsed, **job.config.override_dirname)
-        job.id, job.num = str(number), number
-        return composed
+    def composed(self, job: Job) -> DictConfig:
+        """The job as Hydra sees it. Good until the next call."""
+        return self._trials.compose(job.overrides, job.number, job.folder)
 
-    def job(self, overrides: Sequence[str], number: int) -> Job:
-        composed = self.compose(overrides, number)
-        with as_current(composed):
-            config = validate(composed, overrides)
-            folder = Path(composed.hydra.sweep.subdir)
-        if folder.is_absolute() or ".." in folder.parts or not folder.parts:
-            raise UserError(f"hydra.sweep.subdir: '{folder}' is not a folder within the sweep's.")
-        return Job(number, list(overrides), config, folder.as_posix())
-
-
-def _may_choose_group(override: Override) -> bool:
-    key = override.key_or_group
-    is_value = "." in key or key in TopLevelOptions.model_fields
-    return override.package is not None or not (is_value or isinstance(override.value(), dict))
+    @contextmanager
+    def naming_point(self, overrides: Sequence[str]) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            point = label(overrides, self.varying)
+            raise UserError(f"{error}\nThis is at the point {point}" if point else error) from error
 
 
 def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> SomeOptions:

@@ -4,44 +4,42 @@ import shlex
 from collections.abc import Sequence
 
 from pipeline import tracking
-from pipeline.config.settings import TrackingOptions
 from pipeline.console import say, short_path, warn
 from pipeline.errors import RunError, UserError
-from pipeline.record.files import without_credentials
-from pipeline.record.folder import RunFolder
-from pipeline.sweep.ledger import Ledger
+from pipeline.plugin.config import TrackingOptions
+from pipeline.record.folder import LOG_FILE, RunFolder
+from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.preload import one_thread
 from pipeline.sweep.ranking import key_of, label, show_ranking, varying_keys
-from pipeline.sweep.summary import Trial
+from pipeline.sweep.summary import Trial, as_stored
 from pipeline.sweep.task import uri_override
-from pipeline.sweep.worker import LOG_FILE
 
 
-def conclude(ledger: Ledger, options: TrackingOptions, export: str) -> bool:
+def export_winner(sweep: SweepFolder, options: TrackingOptions, export: str) -> bool:
     """Returns False if an export failed."""
-    summary = ledger.summary
+    summary = sweep.summary
     summary.reproduce = None
     if summary.winner is None:
         return True
-    winner = ledger.trials[summary.winner]
-    summary.reproduce = reproduce_command(ledger, winner)
+    winner = sweep.trials[summary.winner]
+    summary.reproduce = reproduce_command(sweep, winner)
     finished = [trial for trial in summary.trials if trial.status == "finished"]
     chosen = {"winner": [winner], "all": finished, "none": []}[export]
-    outcomes = [export_trial(ledger.folder(trial), options) for trial in chosen]
+    outcomes = [export_trial(sweep.run(trial), options) for trial in chosen]
     return all(outcomes)
 
 
-def reproduce_command(ledger: Ledger, trial: Trial) -> str:
-    summary = ledger.summary
+def reproduce_command(sweep: SweepFolder, trial: Trial) -> str:
+    summary = sweep.summary
     words = ["pipeline", "train"]
     words += ["--config-dir", summary.config_dir] if summary.config_dir else []
     words += ["--config-name", summary.config_name] if summary.config_name else []
-    words += trial.overrides
+    words += map(as_stored, trial.overrides)
     # The order of a sum, and so the last digits, depends on the threads.
-    threads = ledger.folder(trial).read_settings()["trainer"].get("threads")
+    threads = sweep.run(trial).read_settings()["trainer"].get("threads")
     if threads and "trainer.threads" not in map(key_of, trial.overrides):
         words.append(f"trainer.threads={threads}")
-    return without_credentials(shlex.join(words))
+    return shlex.join(words)
 
 
 def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
@@ -58,26 +56,26 @@ def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
     return True
 
 
-def show_outcome(ledger: Ledger, trials: Sequence[Trial], options: TrackingOptions) -> None:
-    summary = ledger.summary
+def show_outcome(sweep: SweepFolder, trials: Sequence[Trial], options: TrackingOptions) -> None:
+    summary = sweep.summary
     if summary.ranking:
         show_ranking(summary)
     if pruned := sum(trial.status == "pruned" for trial in trials):
         say(f"{pruned} of {len(trials)} trials were pruned.")
     if failed := [trial for trial in trials if trial.status == "failed"]:
-        varying = varying_keys(trial.overrides for trial in ledger.trials.values())
+        varying = varying_keys(trial.overrides for trial in sweep.trials.values())
         say(f"\n{len(failed)} of {len(trials)} trials failed:")
         for trial in failed:
-            log = ledger.folder(trial).path / LOG_FILE
+            log = sweep.run(trial).path / LOG_FILE
             place = short_path(log if log.exists() else log.parent)
             say(f"  {place}  {label(trial.overrides, varying)}".rstrip())
             say("\n".join(f"    {line}" for line in (trial.error or "").splitlines()))
     say("")
     if summary.winner:
-        winner = RunFolder(ledger.path / summary.winner)
+        winner = RunFolder(sweep.path / summary.winner)
         exports = winner.read_result().exports
         exported = f", exported to {short_path(winner.exports)}" if exports else ""
         say(f"winner     {winner}{exported}")
         say(f"reproduce  {summary.reproduce}")
-        say(f"report     pipeline report {RunFolder(ledger.path)}")
-    say(f"mlflow     {tracking.where(RunFolder(ledger.path), options)}")
+        say(f"report     pipeline report {sweep}")
+    say(f"mlflow     {tracking.where(RunFolder(sweep.path), options)}")

@@ -10,27 +10,28 @@ from typing import TYPE_CHECKING
 import psutil
 
 from pipeline import tracking
-from pipeline.config.settings import Config
 from pipeline.errors import UserError
-from pipeline.machine import import_modules
+from pipeline.machine import import_modules, is_command
+from pipeline.plugin.config import Config
 
 if TYPE_CHECKING:
     from pipeline.plugin.data import Data
 
 # A run imports these on first use.
 LATE_IMPORTS = (
-    *("pipeline.run", "pipeline.training.lightning", "torch._dynamo", "safetensors.torch"),
-    *("pipeline.monitors.progress", "pipeline.monitors.stopping", "torch.utils.serialization"),
+    *("pipeline.run", "pipeline.monitors.progress", "pipeline.monitors.stopping"),
+    *("safetensors.torch", "torch.utils.serialization"),
 )
 MAX_DATA_SETS = 8
 MEMORY_SHARE = 0.25
 
 
 def import_training(config: Config) -> None:
-    # Makes torch.cuda.is_available() leave CUDA unstarted, for the forks to start.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    if is_command():  # Makes torch.cuda.is_available() leave CUDA unstarted, for the forks.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     tracking.warm_up(config.tracking)
     import_modules(LATE_IMPORTS)
+    config.trainer.preload(config)
     tracking.preload(config.tracking)
 
 
@@ -43,9 +44,9 @@ class DataCache:
 
     def get(self, config: Config) -> Data | None:
         """None when the user's code fails: the trial then meets that fault, and records it."""
-        from pipeline import run
+        from pipeline.models.data import data_key, load_data
 
-        key = run.data_key(config)
+        key = data_key(config)
         if key not in self._entries:
             while self._entries and (
                 len(self._entries) >= MAX_DATA_SETS
@@ -55,7 +56,7 @@ class DataCache:
             before = psutil.Process().memory_info().rss
             try:
                 with one_thread():
-                    data = run.load_data(config)
+                    data = load_data(config)
             except UserError:
                 raise
             except Exception:

@@ -6,8 +6,7 @@ from typing import Any
 
 from pipeline.config.overrides import parse_override
 from pipeline.console import format_value, say, show_table
-from pipeline.record.files import without_credentials
-from pipeline.sweep.summary import Rank, Summary, Trial
+from pipeline.sweep.summary import Rank, Summary, Trial, as_stored
 
 SEED = "seed"
 SHOWN_RANKS = 20
@@ -19,7 +18,7 @@ def key_of(override: str) -> str:
 
 def settings_of(overrides: Iterable[str], keys: Collection[str] | None = None) -> dict[str, Any]:
     """Where a trial is tracked is no setting of it."""
-    parsed = map(parse_override, map(without_credentials, overrides))
+    parsed = map(parse_override, map(as_stored, overrides))
     return {
         item.key_or_group: "removed" if item.is_delete() else item.value()
         for item in parsed
@@ -34,7 +33,7 @@ def varying_keys(points: Iterable[Sequence[str]]) -> tuple[str, ...]:
 
 
 def label(overrides: Iterable[str], keys: Collection[str]) -> str:
-    return without_credentials(" ".join(text for text in overrides if key_of(text) in keys))
+    return " ".join(as_stored(text) for text in overrides if key_of(text) in keys)
 
 
 def point_of(overrides: Iterable[str]) -> str:

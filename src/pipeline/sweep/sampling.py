@@ -81,7 +81,7 @@ class Sampler:
             if trial.objective is not None and trial.status in ("finished", "pruned")
         ]
         outcome: dict[str, Any]
-        if not all(trial.is_done for trial in seeds):
+        if not all(trial.has_ended for trial in seeds):
             outcome = {"state": TrialState.RUNNING}
         elif len(scores) < len(seeds):
             # TPE ignores a failed trial, and would go on proposing what diverges.

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
-from pipeline.config.settings import Config
 from pipeline.config.sweeping import LocalOptions
+from pipeline.plugin.config import Config
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,12 @@ class Slots:
         self._trials, self._cores, self._gpus = max(1, trials), cores, gpus
         self._taken: list[Slot] = []
 
-    def may_have_room(self, config: Config) -> bool:
+    def capacity(self, config: Config) -> int:
+        usual = len(self._gpus) * self._per_gpu if self._on_gpus(config) else self._cores
+        ranks = max(1, config.trainer.process_count())
+        return min(self._n_jobs or max(1, usual // ranks), self._trials)
+
+    def has_room(self, config: Config) -> bool:
         """Whether another trial like this one could start."""
         return self._find(config) is not None
 
@@ -37,17 +42,17 @@ class Slots:
     def release(self, slot: Slot) -> None:
         self._taken.remove(slot)
 
+    def _on_gpus(self, config: Config) -> bool:
+        return bool(self._gpus) and config.trainer.can_use_gpus()
+
     def _find(self, config: Config) -> Slot | None:
         ranks = max(1, config.trainer.process_count())
-        accelerator = getattr(config.trainer, "accelerator", "cpu")
-        on_gpus = bool(self._gpus) and accelerator in ("auto", "gpu", "cuda")
-        usual = len(self._gpus) * self._per_gpu if on_gpus else self._cores
-        at_a_time = min(self._n_jobs or max(1, usual // ranks), self._trials)
+        on_gpus, at_a_time = self._on_gpus(config), self.capacity(config)
         threads = config.trainer.threads or max(1, self._cores // (at_a_time * ranks))
 
         load = Counter(gpu for slot in self._taken for gpu in slot.gpus)
-        named = getattr(config.trainer, "devices", None)
-        if on_gpus and isinstance(named, list):
+        named = config.trainer.gpu_numbers()
+        if on_gpus and named:
             gpus = [gpu for index, gpu in enumerate(self._gpus) if index in named]
         else:
             gpus = sorted(self._gpus, key=load.__getitem__)[: ranks if on_gpus else 0]
@@ -60,7 +65,7 @@ class Slots:
             has_room = sum(slot.cores for slot in self._taken) + ranks * threads <= self._cores
         if self._taken and not has_room:
             return None
-        return Slot(ranks * threads, tuple(gpus), on_gpus and not isinstance(named, list))
+        return Slot(ranks * threads, tuple(gpus), on_gpus and not named)
 
 
 def visible_gpus() -> list[str]:

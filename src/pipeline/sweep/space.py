@@ -11,10 +11,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from pipeline.config.overrides import parse_override, quote_plain_text
-from pipeline.config.settings import LIST_KINDS, flatten
 from pipeline.errors import UserError
+from pipeline.plugin.config import LIST_KINDS, flatten
 
 MAX_TRIALS = 100_000
+SAMPLED_VALUES = 16
 SIGNIFICANT_DIGITS = 4
 
 
@@ -50,6 +51,18 @@ def grid(overrides: Sequence[Override]) -> list[list[str]]:
             "Use fewer values, or sample it with hydra/sweeper=search."
         )
     return [list(point) for point in itertools.product(*axes)]
+
+
+def sample(points: Sequence[Sequence[str]]) -> list[int]:
+    """The indices of a few points that hold each key's values, or its ends and some between."""
+    first_with: dict[str, dict[str, int]] = {}
+    for index, point in enumerate(points):
+        for text in point:
+            first_with.setdefault(text.partition("=")[0], {}).setdefault(text, index)
+    chosen = {0} if points else set()
+    for indices in (list(values.values()) for values in first_with.values()):
+        chosen |= {*indices[:: math.ceil(len(indices) / SAMPLED_VALUES)], indices[-1]}
+    return sorted(chosen)
 
 
 def choices(override: Override) -> list[str]:

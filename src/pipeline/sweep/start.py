@@ -1,59 +1,69 @@
 """Where a sweep begins: `pipeline train -m`, `pipeline resume`, or a list of points."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from pipeline.compat.hydra import Callbacks
 from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override, quote, quote_plain_text
-from pipeline.config.settings import TrackingOptions
 from pipeline.config.store import PRIMARY_CONFIG
-from pipeline.config.sweeping import PLUGINS
-from pipeline.console import say
+from pipeline.config.sweeping import GRID, SEARCH, GridOptions, SearchOptions
 from pipeline.errors import RunError, UserError
-from pipeline.plugin.registry import KINDS
-from pipeline.record.files import without_credentials
-from pipeline.record.folder import RunFolder
-from pipeline.record.locate import run_folders
-from pipeline.sweep.batches import Batches
-from pipeline.sweep.driver import Driver, SweepContext
-from pipeline.sweep.grid import run_all
-from pipeline.sweep.jobs import read_options
-from pipeline.sweep.ledger import open_ledger
-from pipeline.sweep.outcome import conclude, show_outcome
+from pipeline.plugin.registry import KINDS, project_on_path
+from pipeline.sweep.driver import Driver
+from pipeline.sweep.folder import SweepFolder, open_folder
+from pipeline.sweep.foreign import host_sweeper
+from pipeline.sweep.grid import Grid
+from pipeline.sweep.jobs import JobMaker, read_options
+from pipeline.sweep.outcome import show_outcome
 from pipeline.sweep.ranking import key_of
-from pipeline.sweep.space import MAX_TRIALS, choices, read_arguments
-from pipeline.sweep.summary import Summary, Trial, read_summary
-
-SWEEPERS = {"GridSweeper": "grid", "SearchSweeper": "search"}
+from pipeline.sweep.search import Search
+from pipeline.sweep.space import choices, grid, read_arguments
+from pipeline.sweep.summary import Summary, Trial, as_stored, read_summary
+from pipeline.sweep.sweeper import Sweeper
+from pipeline.sweep.task import TrialTask
 
 
 def multirun(composer: Composer, overrides: Sequence[str], *, is_resume: bool = False) -> int:
     """Returns the exit status."""
-    master = _compose_master(composer, overrides)
-    if master.hydra.sweeper._target_.endswith("core_plugins.basic_sweeper.BasicSweeper"):
-        # The same grid from the same options, but checked first and resumable.
-        master.hydra.sweeper._target_ = f"{PLUGINS}.GridSweeper"
-    module, _, name = master.hydra.sweeper._target_.rpartition(".")
-    kind = SWEEPERS[name] if module == PLUGINS else "other"
-    arguments = _task_overrides(overrides)
-    with _opened(composer, master, overrides, kind) as driver:
-        driver.is_resume = is_resume
+    path = run_sweep(composer, overrides, is_resume=is_resume)
+    return 0 if read_summary(path).status == "finished" else 1
+
+
+def run_sweep(composer: Composer, overrides: Sequence[str], *, is_resume: bool = False) -> Path:
+    """Returns the sweep's folder, whether or not trials failed."""
+    master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
+    target = master.hydra.sweeper._target_
+    # Hydra's own grid gets ours: the same points from the same options, checked and resumable.
+    is_grid = target == GRID or target.endswith("core_plugins.basic_sweeper.BasicSweeper")
+    kind = "grid" if is_grid else "search" if target == SEARCH else "other"
+    with _opened(composer, master, overrides, kind, is_resume) as driver:
         if kind == "other":
-            _host_sweeper(driver, arguments)
+            host_sweeper(driver, arguments)
         else:
-            context = SweepContext(driver.context.config_loader, driver.context.callbacks, driver)
-            sweeper = Plugins.instance().instantiate_sweeper(
-                hydra_context=context, task_function=driver.task, config=master
-            )
-            sweeper.sweep(arguments)
-    return 0 if driver.ledger.summary.status == "finished" else 1
+            driver.run(sweeper := _create_sweeper(driver, arguments))
+            show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
+    return driver.folder.path
+
+
+def _create_sweeper(driver: Driver, arguments: list[str]) -> Sweeper:
+    folder, maker = driver.folder, driver.maker
+    schema = SearchOptions if folder.summary.kind == "search" else GridOptions
+    options = read_options(schema, maker.master, "hydra.sweeper")
+    space = read_arguments(options.params, arguments, maker.composer.loader)
+    sweeper: Sweeper
+    if isinstance(options, SearchOptions):
+        sweeper = Search(folder, maker, options, space)
+    else:
+        retried = ("error", "diverged") if driver.is_resume else ()
+        sweeper = Grid(folder, maker, grid(space), retried)
+    sweeper.export = options.export
+    sweeper.batch_size = options.max_batch_size or sweeper.batch_size
+    return sweeper
 
 
 def run_points(
@@ -62,24 +72,25 @@ def run_points(
     path: Path,
     overrides: Sequence[str] = (),
     *,
+    retry: bool = False,
     show_ranking: bool = False,
 ) -> list[Trial]:
     """Runs lists of overrides as one sweep, and returns the trial of each, failed or not.
 
     `overrides` go before each point's, and may choose the launcher. A second call on the same
-    folder runs only what is new or was interrupted. Nothing is exported.
+    folder runs only what is new, interrupted or killed; with `retry`, also what ended in an
+    error. Nothing is exported.
     """
     overrides = [*map(quote_plain_text, overrides), f"hydra.sweep.dir={quote(str(path))}"]
-    master = composer.compose(overrides, RunMode.MULTIRUN)
-    shared = _task_overrides(overrides)
-    with _opened(composer, master, overrides, "list") as driver:
+    master, shared = composer.compose(overrides, RunMode.MULTIRUN), _task_overrides(overrides)
+    with _opened(composer, master, overrides, "list", is_resume=False) as driver:
         full = [[*shared, *map(quote_plain_text, point)] for point in points]
-        trials, options = run_all(driver, full, export="none")
+        driver.run(sweeper := Grid(driver.folder, driver.maker, full, ["error"] if retry else []))
         if show_ranking:
-            show_outcome(driver.ledger, trials, options)
-    if driver.ledger.summary.status == "interrupted":
+            show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
+    if driver.folder.summary.status == "interrupted":
         raise RunError("Some trials were stopped from outside before they ended.")
-    return trials
+    return sweeper.trials
 
 
 def resume_sweep(path: Path, overrides: Sequence[str] = ()) -> int:
@@ -106,22 +117,30 @@ def _compose_master(composer: Composer, overrides: Sequence[str]) -> DictConfig:
     for index, text in enumerate(overrides):
         if key_of(text) in (*KINDS, "experiment"):
             with composer.explained([text], RunMode.MULTIRUN):
-                [group] = read_arguments(None, [text], composer.hydra.config_loader)
+                [group] = read_arguments(None, [text], composer.loader)
             pinned[index] = choices(group)[0]
     return composer.compose(pinned, RunMode.MULTIRUN)
 
 
 @contextlib.contextmanager
 def _opened(
-    composer: Composer, master: DictConfig, overrides: Sequence[str], kind: str
+    composer: Composer, master: DictConfig, overrides: Sequence[str], kind: str, is_resume: bool
 ) -> Iterator[Driver]:
     with composer.explained(list(overrides), RunMode.MULTIRUN):
         path = Path(master.hydra.sweep.dir).expanduser().absolute()
-    with open_ledger(path) as ledger:
+    if master.hydra.job.chdir:
+        raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
+    # Each job composes afresh, and must arrive at this folder from anywhere.
+    master.hydra.sweep.dir = str(path)
+    master.hydra.overrides.hydra.append(f"hydra.sweep.dir={quote(str(path))}")
+    is_per_trial = OmegaConf.is_interpolation(master.tracking, "run_name")
+    name = None if is_per_trial else master.tracking.run_name
+    with project_on_path(), open_folder(path) as folder:
         kept = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
-        _check_rerun(ledger.summary, RunFolder(path), kept, kind)
-        ledger.summary = ledger.summary.model_copy(
+        _check_rerun(folder, kept, kind)
+        folder.summary = folder.summary.model_copy(
             update={
+                "format": Summary().format,
                 "kind": kind,
                 "overrides": kept,
                 "project": str(composer.registry.project),
@@ -131,40 +150,10 @@ def _opened(
         )
         callbacks = Callbacks(master)
         callbacks.on_multirun_start(config=master, config_name=PRIMARY_CONFIG)
-        context = HydraContext(composer.hydra.config_loader, callbacks)
-        try:
-            yield Driver(composer, context, master, ledger)
-        finally:
-            if (
-                ledger.summary.status == "interrupted"
-                and ledger.was_saved
-                and kind in SWEEPERS.values()
-            ):
-                say(f"The sweep is unfinished. Go on with: pipeline resume {RunFolder(path)}")
+        context = HydraContext(composer.loader, callbacks)
+        task = TrialTask(composer.registry.project, path, context, name and str(name))
+        yield Driver(folder, JobMaker(composer, master), task, is_resume)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
-
-
-def _host_sweeper(driver: Driver, arguments: list[str]) -> None:
-    """Another package's sweeper runs as it likes; the runs that it leaves are then ranked."""
-    ledger, options = driver.ledger, read_options(TrackingOptions, driver.master, "tracking")
-    swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
-    task = dataclasses.replace(driver.task, varying=tuple(swept))
-    if isinstance(driver.pool, Batches):
-        task = driver.pool.fit(task, total=MAX_TRIALS)
-    sweeper = Plugins.instance().instantiate_sweeper(
-        hydra_context=driver.context, task_function=task, config=driver.master
-    )
-    with driver.tracked(options):
-        try:
-            sweeper.sweep(arguments)
-        finally:
-            for number, folder in enumerate(run_folders(ledger.path)):
-                name, typed = folder.path.relative_to(ledger.path), folder.read_result().overrides
-                ledger.trials[str(name)] = Trial(number=number, folder=str(name), overrides=typed)
-        driver.settle()
-        is_whole = conclude(ledger, options, export="winner") and ledger.summary.winner
-        ledger.summary.status = "finished" if is_whole else "failed"
-    show_outcome(ledger, list(ledger.trials.values()), options)
 
 
 def _task_overrides(overrides: Sequence[str]) -> list[str]:
@@ -181,7 +170,7 @@ def _merged(stored: Sequence[str], changes: Sequence[str]) -> list[str]:
 def _check_changes(summary: Summary, overrides: Sequence[str]) -> None:
     swept = [key_of(text) for text in summary.overrides if parse_override(text).is_sweep_override()]
     for text in _task_overrides(overrides):
-        key, is_restated = key_of(text), without_credentials(text) in summary.overrides
+        key, is_restated = key_of(text), as_stored(text) in summary.overrides
         if not (is_restated or key == "tracking.uri" or key in swept):
             raise UserError(
                 f"{key}: a resumed sweep keeps its settings, so that its trials stay comparable. "
@@ -190,11 +179,12 @@ def _check_changes(summary: Summary, overrides: Sequence[str]) -> None:
             )
 
 
-def _check_rerun(summary: Summary, folder: RunFolder, overrides: Sequence[str], kind: str) -> None:
+def _check_rerun(folder: SweepFolder, overrides: Sequence[str], kind: str) -> None:
     def fixed(texts: Sequence[str]) -> set[str]:
         plain = [t for t in _task_overrides(texts) if not parse_override(t).is_sweep_override()]
-        return {without_credentials(text) for text in plain if key_of(text) != "tracking.uri"}
+        return {as_stored(text) for text in plain if key_of(text) != "tracking.uri"}
 
+    summary = folder.summary
     if not summary.trials:
         return
     if summary.kind == "other":

@@ -1,38 +1,50 @@
 """The content of sweep.json."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, Field, PlainSerializer
 
-from pipeline.record.files import without_credentials, write_text
+from pipeline.credentials import hide_credentials, without_credentials
+from pipeline.errors import RunError
+from pipeline.record.files import write_text
 from pipeline.record.formats import read_record
 from pipeline.record.locate import SWEEP_FILE
-from pipeline.record.result import Status
+from pipeline.record.status import FailureKind, State, Status, is_done
 
-FORMAT = 1
-DONE = ("finished", "failed", "pruned")
+
+def as_stored(override: str) -> str:
+    """MLflow's address works without its credentials, which it can take from the environment."""
+    is_address = override.lstrip("+").startswith("tracking.uri=")
+    return without_credentials(override) if is_address else hide_credentials(override)
+
+
+Overrides = list[Annotated[str, PlainSerializer(as_stored)]]
 
 
 class Trial(BaseModel):
     number: int
     folder: str
     """Its run folder, within the sweep's. A pending trial has none yet."""
-    overrides: list[str]
+    overrides: Overrides
     settings: dict[str, Any] = {}
     """The values of the overrides that differ between trials, by key."""
     status: Literal["pending"] | Status = "pending"
+    failure_kind: FailureKind | None = None
     objective: float | None = None
     objective_name: str = ""
     direction: Literal["min", "max"] = "min"
     steps: int = 0
     error: str | None = None
-    config_hash: str = ""
-    """Tells a rerun that it has this point already."""
 
     @property
     def is_done(self) -> bool:
-        return self.status in DONE
+        return is_done(self.status, self.failure_kind)
+
+    @property
+    def has_ended(self) -> bool:
+        """A killed trial has ended too, though a resume goes on with it."""
+        return self.status in ("finished", "pruned", "failed")
 
 
 class Rank(BaseModel):
@@ -48,21 +60,12 @@ class Rank(BaseModel):
     """Seeds that did not finish. Such a point ranks below every complete one."""
 
 
-class Summary(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    format: int = FORMAT
-    status: Literal["running", "finished", "failed", "interrupted"] = "running"
+class Summary(State):
     kind: Literal["grid", "search", "list", "other"] = "grid"
     """Where the points come from; `other` is a sweeper from another package."""
-    run_id: str | None = None
-    """MLflow's parent run; null until MLflow has been reached."""
-    started_at: float = 0.0
-    ended_at: float | None = None
-    project: str = ""
     config_dir: str | None = None
     config_name: str | None = None
-    overrides: list[str] = []
+    overrides: Overrides = Field(default_factory=list)
     winner: str | None = None
     """The folder of the best trial of the best point."""
     objective: float | None = None
@@ -71,8 +74,14 @@ class Summary(BaseModel):
     direction: Literal["min", "max"] = "min"
     reproduce: str | None = None
     """The shell command that trains the winner again."""
-    ranking: list[Rank] = []
-    trials: list[Trial] = []
+    ranking: list[Rank] = Field(default_factory=list)
+    trials: list[Trial] = Field(default_factory=list)
+
+    def close(self, has_succeeded: bool) -> None:
+        if has_succeeded:
+            self.end()
+        else:
+            self.fail(RunError("Trials failed, or the winner's export did."))
 
 
 def read_summary(folder: Path) -> Summary:
@@ -80,4 +89,4 @@ def read_summary(folder: Path) -> Summary:
 
 
 def write_summary(folder: Path, summary: Summary) -> None:
-    write_text(folder / SWEEP_FILE, without_credentials(summary.model_dump_json(indent=2)) + "\n")
+    write_text(folder / SWEEP_FILE, summary.model_dump_json(indent=2) + "\n")

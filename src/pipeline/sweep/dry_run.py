@@ -1,37 +1,37 @@
 """Builds the trials' parts before any trains, to find the mistakes that no schema shows."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from pipeline import processes
 from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.machine import import_modules
 from pipeline.plugin.data import Data
 from pipeline.sweep.jobs import Job
+from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache, import_training, one_thread
 from pipeline.sweep.ranking import SEED, settings_of
-from pipeline.sweep.worker import Worker
 
 
 def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | None:
     """A fault in the user's own code is no mistake in the config: its trial will record it."""
     import_training(jobs[0].config)
-    from pipeline import run
+    from pipeline.models.data import data_key
 
     by_data: dict[str, list[Job]] = {}
     for job in distinct(jobs):
-        by_data.setdefault(run.data_key(job.config), []).append(job)
+        by_data.setdefault(data_key(job.config), []).append(job)
     warnings: dict[str, None] = {}
     for group in by_data.values():
         try:
             data = cache.get(group[0].config)
         except UserError as error:
             return group[0], str(error)
-        if data and (mistake := _rehearse(group, data, warnings)):
+        if data and (mistake := _try(group, data, warnings)):
             return mistake
     for warning in warnings:
         warn(warning)
@@ -50,19 +50,16 @@ def distinct(jobs: Sequence[Job]) -> Iterator[Job]:
             yield job
 
 
-def _rehearse(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[Job, str] | None:
-    """In a fork, so that what the user's code does there reaches no trial."""
+def _try(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[Job, str] | None:
+    """In another process, so that what the user's code does there reaches no trial."""
+    inherited = data if processes.fork_is_safe() else None
+    work = Portable(lambda connection: connection.send(_build(jobs, inherited)))
     with TemporaryDirectory() as scratch:
-        log, findings = Path(scratch, "log"), Path(scratch, "findings")
-        worker = Worker(lambda: findings.write_text(json.dumps(_build(jobs, data))), log)
-        try:
-            while worker.is_alive():
-                Worker.wait([worker])
-        finally:
-            worker.close()
-        if not findings.exists():
-            return None
-        mistake, libraries = json.loads(findings.read_text())
+        with processes.Child(work, log := Path(scratch, "log")) as child:
+            try:
+                mistake, libraries = child.connection.recv()
+            except (EOFError, OSError):
+                return None
         for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
             if line.startswith("warning: "):
                 warnings[line.removeprefix("warning: ")] = None
@@ -74,12 +71,14 @@ def _rehearse(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[J
     return None
 
 
-def _build(jobs: list[Job], data: Data) -> tuple[tuple[int, str] | None, list[str]]:
+def _build(jobs: list[Job], data: Data | None) -> tuple[tuple[int, str] | None, list[str]]:
     """The first mistake, or else the libraries that each trial would have to import."""
     import torch
 
+    from pipeline.models.data import load_data
     from pipeline.run.parts import build
 
+    data = data or load_data(jobs[0].config)
     known = set(sys.modules)
     for index, job in enumerate(jobs):
         try:

@@ -10,12 +10,22 @@ from pipeline.errors import UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import SWEEP_FILE
 from pipeline.sweep.jobs import Job
+from pipeline.sweep.ranking import rank, settings_of, varying_keys
 from pipeline.sweep.summary import Summary, Trial, read_summary, write_summary
 
 SAVE_SECONDS = 2
+_FROM_RESULT = [
+    "status",
+    "failure_kind",
+    "objective",
+    "objective_name",
+    "direction",
+    "steps",
+    "error",
+]
 
 
-class Ledger:
+class SweepFolder:
     """The trials' own folders are the truth; sweep.json may lag behind them."""
 
     def __init__(self, path: Path) -> None:
@@ -23,9 +33,11 @@ class Ledger:
         self.summary = read_summary(path) if (path / SWEEP_FILE).is_file() else Summary()
         self.trials = {trial.folder: trial for trial in self.summary.trials}
         self.next_number = max((trial.number for trial in self.summary.trials), default=-1) + 1
-        self._saved_at = 0.0
-        self.was_saved = False
-        self.refresh_all()
+        self._next_save = 0.0
+        self._refresh_all()
+
+    def __str__(self) -> str:
+        return str(RunFolder(self.path))
 
     def add(self, job: Job) -> Trial:
         if other := self.trials.get(job.folder):
@@ -34,65 +46,64 @@ class Ledger:
                 f"[{' '.join(other.overrides)}] and [{' '.join(job.overrides)}]. "
                 "Put ${hydra.job.num} in it."
             )
-        if RunFolder(self.path / job.folder).holds_run():
+        trial = Trial(number=job.number, folder=job.folder, overrides=job.overrides)
+        if self.run(trial).holds_run():
             raise UserError(
-                f"{RunFolder(self.path / job.folder)} holds a run that is no part of this sweep. "
+                f"{self.run(trial)} holds a run that is no part of this sweep. "
                 "Choose another hydra.sweep.dir."
             )
-        trial = self.trials[job.folder] = Trial(
-            number=job.number,
-            folder=job.folder,
-            overrides=job.overrides,
-            config_hash=job.config_hash(),
-        )
+        self.trials[job.folder] = trial
         self.next_number = max(self.next_number, job.number + 1)
         return trial
 
-    def folder(self, trial: Trial) -> RunFolder:
+    def run(self, trial: Trial) -> RunFolder:
         return RunFolder(self.path / trial.folder)
 
     def refresh(self, trial: Trial) -> None:
-        folder = self.folder(trial)
-        if not folder.holds_run():
-            trial.status, trial.objective, trial.error, trial.steps = "pending", None, None, 0
-            return
-        result = folder.read_result()
-        for name in ("status", "objective", "objective_name", "direction", "steps", "error"):
-            setattr(trial, name, getattr(result, name))
+        run = self.run(trial)
+        source = run.read_result() if run.holds_run() else Trial(number=0, folder="", overrides=[])
+        for name in _FROM_RESULT:
+            setattr(trial, name, getattr(source, name))
 
-    def refresh_all(self) -> None:
+    def _refresh_all(self) -> None:
         for trial in self.trials.values():
             self.refresh(trial)
-            folder = self.folder(trial)
-            if trial.status == "running" and not folder.is_live():
-                # Its process was killed along with the sweep, through no fault of its own.
-                with contextlib.suppress(UserError), folder.owned():
-                    if folder.read_result().status == "running":
-                        folder.update(status="interrupted")
+            if trial.status == "running" and self.run(trial).mark_if_killed():
                 self.refresh(trial)
 
     def reopen(self, trial: Trial) -> None:
         """A failed trial goes on from its checkpoint, or starts anew if it never began."""
-        folder = self.folder(trial)
-        if folder.read_result().data_fingerprint:
-            folder.update(status="interrupted")
+        run = self.run(trial)
+        if run.read_result().data_fingerprint:
+            with run.editing() as result:
+                result.end("interrupted")
         else:
-            folder.result_file.unlink()
+            run.result_file.unlink()
         self.refresh(trial)
+
+    def rank(self) -> None:
+        """Brings sweep.json up to date with the trials' folders."""
+        trials = self.summary.trials = list(self.trials.values())
+        varying = varying_keys(trial.overrides for trial in trials)
+        self._refresh_all()
+        for trial in trials:
+            trial.settings = settings_of(trial.overrides, varying)
+        rank(self.summary)
+        self.save()
 
     def save(self) -> None:
         self.summary.trials = list(self.trials.values())
         write_summary(self.path, self.summary)
-        self._saved_at, self.was_saved = time.monotonic(), True
+        self._next_save = time.monotonic() + SAVE_SECONDS * max(1, len(self.trials) / 1000)
 
-    def save_now_and_then(self) -> None:
+    def save_if_due(self) -> None:
         """A save after each trial would make a sweep's cost grow with the square of its size."""
-        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+        if time.monotonic() > self._next_save:
             self.save()
 
 
 @contextlib.contextmanager
-def open_ledger(path: Path) -> Iterator[Ledger]:
+def open_folder(path: Path) -> Iterator[SweepFolder]:
     """Keeps other processes out. A sweep that is refused before it begins leaves no folder."""
     folder = RunFolder(path)
     if folder.holds_run():
@@ -104,7 +115,7 @@ def open_ledger(path: Path) -> Iterator[Ledger]:
         raise UserError(f"hydra.sweep.dir: cannot create {short_path(path)}: {error}") from error
     with folder.owned():
         try:
-            yield Ledger(path)
+            yield SweepFolder(path)
         finally:
             if created and not (path / SWEEP_FILE).exists():
                 with contextlib.suppress(OSError):

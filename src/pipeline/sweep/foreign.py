@@ -1,0 +1,75 @@
+"""Another package's sweeper, which chooses its points and calls a launcher as it likes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+
+from pipeline.config.overrides import parse_override
+from pipeline.config.sweeping import PLUGINS
+from pipeline.errors import RunError
+from pipeline.plugin.config import TrackingOptions
+from pipeline.record.locate import run_folders
+from pipeline.sweep.driver import Driver
+from pipeline.sweep.jobs import read_options
+from pipeline.sweep.launchers import BatchExecutor
+from pipeline.sweep.outcome import export_winner, show_outcome
+from pipeline.sweep.preload import DataCache, import_training
+from pipeline.sweep.ranking import key_of
+from pipeline.sweep.schedule import create_executor, execute
+from pipeline.sweep.space import MAX_TRIALS
+from pipeline.sweep.summary import Trial
+from pipeline.sweep.task import objective_of
+
+
+def host_sweeper(driver: Driver, arguments: list[str]) -> None:
+    """The runs that it leaves are ranked afterwards."""
+    folder, master = driver.folder, driver.maker.master
+    options = read_options(TrackingOptions, master, "tracking")
+    swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
+    task = dataclasses.replace(driver.task, varying=tuple(swept))
+    function = (
+        _BatchRunner(dataclasses.replace(driver, task=task))
+        if master.hydra.launcher._target_.startswith(PLUGINS)
+        else BatchExecutor(task, master, MAX_TRIALS, None).task_function
+    )
+    sweeper = Plugins.instance().instantiate_sweeper(
+        hydra_context=task.context, task_function=function, config=master
+    )
+    with driver.recorded(options):
+        try:
+            sweeper.sweep(arguments)
+        finally:
+            for number, run in enumerate(run_folders(folder.path)):
+                name, typed = str(run.path.relative_to(folder.path)), run.read_result().overrides
+                folder.trials[name] = Trial(number=number, folder=name, overrides=typed)
+        folder.rank()
+        is_exported = export_winner(folder, options, "winner")
+        folder.summary.close(is_exported and folder.summary.winner is not None)
+    show_outcome(folder, list(folder.trials.values()), options)
+
+
+@dataclasses.dataclass
+class _BatchRunner:
+    """Our own launchers get this as their task function, and call it with each batch."""
+
+    driver: Driver
+    data: DataCache = dataclasses.field(default_factory=DataCache)
+
+    def __call__(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        task, maker = self.driver.task, self.driver.maker
+        jobs = [maker.job(point, number) for number, point in enumerate(batch, first_number)]
+        import_training(jobs[0].config)
+        executor, batches = create_executor(task, maker, len(jobs), None, self.data), [[], jobs]
+        list(execute(executor, task, lambda _: batches.pop(), jobs[0].config, self.driver.signals))
+        returns = []
+        for job in jobs:
+            outcome = JobReturn(job.overrides, working_dir=str(task.project))
+            try:
+                outcome.return_value = objective_of(task.folder(job))
+                outcome.status = JobStatus.COMPLETED
+            except RunError as error:
+                outcome.return_value, outcome.status = error, JobStatus.FAILED
+            returns.append(outcome)
+        return returns

@@ -1,0 +1,37 @@
+"""What decides a sweep's trials: it is asked for jobs, and told how they ended."""
+
+from abc import ABC, abstractmethod
+
+from pipeline.sweep.jobs import Job
+from pipeline.sweep.pruning import PrunerSpec
+from pipeline.sweep.summary import Trial
+
+
+class Sweeper(ABC):
+    examples: list[Job]
+    """Jobs that stand for all the others in the checks before training. At least one."""
+    trials: list[Trial]
+    """Those that count for this command, as far as they are known."""
+    remaining: int
+    """How many jobs it expects to hand out."""
+    total: int
+    """The whole sweep's trials. Threads are shared out by it, so a resume gets the same."""
+    export = "none"
+    batch_size: int | None = None
+    """How many processes a launcher that works in batches is given at a time."""
+    pruner: PrunerSpec | None = None
+
+    @abstractmethod
+    def ask(self, count: int) -> list[Job]:
+        """The next jobs, each entered in the sweep's folder; none at the end.
+
+        `count` is how many could start now, and only a hint.
+        """
+
+    @abstractmethod
+    def tell(self, trial: Trial) -> None:
+        """A trial that was asked for has ended."""
+
+    @abstractmethod
+    def has_succeeded(self) -> bool:
+        """Decides the exit status, once every trial has ended."""
