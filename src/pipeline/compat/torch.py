@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
@@ -19,7 +20,40 @@ def allow_scheduler_step(optimizer: Optimizer) -> None:
 
 def decompositions(operators: Sequence[str]) -> dict[Any, Callable[..., Any]]:
     """A table for `ExportedProgram.run_decompositions` that expands these aten operators."""
-    import torch
     from torch._decomp import get_decompositions
 
     return get_decompositions([getattr(torch.ops.aten, name) for name in operators])
+
+
+def fused_adam(
+    tensors: Sequence[torch.Tensor],
+    step: torch.Tensor,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    decay: float,
+    decoupled: bool,
+) -> None:
+    """Adam's kernel on one parameter, its gradient and its two averages, in place.
+
+    The public `torch.optim.adam.adam` around it takes longer than a small network's whole update.
+    """
+    param, grad, mean, square = tensors
+    kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    kernel(
+        *([param], [grad], [mean], [square], [], [step]),
+        lr=lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=decay,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def hook_count(model: nn.Module) -> int:
+    """The forward and backward hooks on the model's layers and parameters."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    on_layers = sum(len(getattr(layer, kind)) for layer in model.modules() for kind in kinds)
+    return on_layers + sum(len(param._backward_hooks or ()) for param in model.parameters())

@@ -21,12 +21,13 @@ def apply_rule(
     state: dict[str, Tensor],
     lr: Tensor,
     step: Tensor,
-    decay: float,
+    decay: float | Tensor,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """One update with its weight decay, for training and for the exported graph alike."""
-    if decay and rule.decoupled_decay:
+    """One update with its weight decay, for a run, a stack and the exported graph alike."""
+    decays = isinstance(decay, Tensor) or decay
+    if decays and rule.decoupled_decay:
         param = param * (1 - lr * decay)
-    elif decay:
+    elif decays:
         grad = grad + decay * penalty_gradient(param, rule.regularization)
     return rule.update(param, grad, dict(state), lr, step)
 

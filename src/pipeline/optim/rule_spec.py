@@ -21,9 +21,13 @@ class UpdateRuleSpec(OptimizerSpec):
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
         # A `build` that stands for an earlier rule, such as SGD's fused one, ignores a new rule.
-        builder = next(base for base in cls.__mro__ if "build" in vars(base))
-        if "update" in vars(cls) and builder is not cls and "update" in vars(builder):
+        if "update" in vars(cls) and "build" not in vars(cls) and cls.builds_its_rule():
             cls.build = UpdateRuleSpec.build  # type: ignore[method-assign]
+
+    @classmethod
+    def builds_its_rule(cls) -> bool:
+        """False if a subclass has a `build` of its own, which may do what the rule does not."""
+        return "update" in vars(next(base for base in cls.__mro__ if "build" in vars(base)))
 
     def init(self, param: Tensor) -> dict[str, Tensor]:
         """The parameter's state before its first update."""

@@ -1,0 +1,1 @@
+"""`trainer=stacked`: several runs trained as one batched model, without Lightning."""

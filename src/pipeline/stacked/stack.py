@@ -1,0 +1,184 @@
+"""Trials of one shape, at one step, whose weights are the rows of one matrix."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from pipeline.optim.schedules import after_update
+from pipeline.plugin.data import Batch
+from pipeline.stacked.gradients import Models
+from pipeline.stacked.layout import Layout, alias
+from pipeline.stacked.method import untrained_tensors
+from pipeline.stacked.rules import RowOptimizer, Rules
+from pipeline.stacked.trial import Trial
+
+Ended = dict[Trial, BaseException | None]
+# With a multiple of this many rows, no trial's values share a vector register with the next one's.
+WHOLE_VECTORS = 32
+CHECKED_STEPS = 3
+
+
+class Stack:
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        by_rule: defaultdict[Hashable, list[Trial]] = defaultdict(list)
+        for trial in trials:
+            optimizer = trial.update.optimizer
+            by_rule[isinstance(optimizer, RowOptimizer) and optimizer.batch_key()].append(trial)
+        self.trials = list(itertools.chain(*by_rule.values()))
+        first = self.trials[0]
+        assert first.method.gradients
+        self.compute, self.device = first.method.gradients, first.device
+
+        self.layout = Layout(first.params)
+        self.weights = torch.stack([self.layout.flatten(trial.params) for trial in self.trials])
+        self.grads = torch.zeros_like(self.weights)
+        own = [untrained_tensors(trial.model) for trial in self.trials]
+        self.untrained = {name: torch.stack([o[name].detach() for o in own]) for name in own[0]}
+        self.buffers = [self.untrained[name] for name, _ in first.model.named_buffers()]
+        self.rows = [_Row(trial, self, row) for row, trial in enumerate(self.trials)]
+        self.whole = self.models(slice(None))
+
+        self.rules = []
+        for key, members in by_rule.items():
+            start = self.trials.index(members[0])
+            rows = slice(start, start + len(members))
+            if key:
+                optimizers = [trial.update.optimizer for trial in members]
+                self.rules.append(Rules(optimizers, self.weights[rows], self.grads[rows]))  # type: ignore[arg-type]
+        self.feeds = {trial.plan().seed: trial.batches() for trial in self.trials}
+        """Trials with one seed get the same batches."""
+        self.checks: Counter[torch.Size] = Counter()
+        self.differs: set[torch.Size] = set()
+        """Shapes of batch on which a trial's gradient was seen to depend on its place."""
+
+    def step(self) -> Ended:
+        """One update of every trial. After any has ended, the rest need a new stack."""
+        drawn = {seed: next(feed) for seed, feed in self.feeds.items()}
+        batches = [drawn[row.seed] for row in self.rows]
+        ended: Ended = {}
+        for row in self.rows:
+            row.before_gradients()
+        losses = self._gradients([batch for batch, _ in batches], ended)
+        for row in self.rows:
+            row.clip()
+        for rules in self.rules:
+            rules.step(self.trials[0].supervisor.steps + 1)
+        for row, loss, (batch, ends_epoch) in zip(self.rows, losses, batches, strict=True):
+            try:
+                if row.trial not in ended and row.finish_step(batch, ends_epoch, loss):
+                    ended[row.trial] = None
+            except (Exception, KeyboardInterrupt) as error:
+                ended[row.trial] = error
+        return ended
+
+    def _gradients(self, batches: list[Batch], ended: Ended) -> Sequence[Tensor | float]:
+        """All at once, unless that fails or gives other bits than each trial gets alone."""
+        shape = batches[0].inputs.shape
+        if len(batches) == 1 or shape in self.differs:
+            return self._one_by_one(batches, ended)
+        buffers = [buffer.clone() for buffer in self.buffers]
+        try:
+            losses = self.compute(self.whole, *_stacked(batches, self.device))
+        except Exception:  # One trial's fault must not end the others.
+            _copy(buffers, self.buffers)
+            return self._one_by_one(batches, ended)
+        if not self._is_check_due(shape):
+            # On a GPU the losses stay tensors, since reading them would wait for the device.
+            return losses.tolist() if losses.is_cpu else losses.unbind()
+        together = [losses, self.grads.clone(), *(buffer.clone() for buffer in self.buffers)]
+        _copy(buffers, self.buffers)
+        alone = self._one_by_one(batches, ended)
+        results = [torch.stack(alone), self.grads, *self.buffers]
+        if not all(map(self._agree, together, results)):
+            self.differs.add(shape)
+        return alone
+
+    def _one_by_one(self, batches: list[Batch], ended: Ended) -> list[Tensor]:
+        losses = []
+        for row, batch in zip(self.rows, batches, strict=True):
+            try:
+                losses.append(self.compute(row.models, *_stacked([batch], self.device))[0])
+            except Exception as error:
+                ended[row.trial] = error
+                losses.append(self.weights.new_zeros(()))
+        return losses
+
+    def _is_check_due(self, shape: torch.Size) -> bool:
+        self.checks[shape] += 1
+        return self.checks[shape] <= (CHECKED_STEPS if shape[0] % WHOLE_VECTORS else 1)
+
+    def _agree(self, first: Tensor, second: Tensor) -> bool:
+        # A GPU picks its kernels by the size of the stack, and they round differently.
+        relative, absolute = (0.0, 0.0) if first.is_cpu else (1e-2, 1e-4)
+        return torch.equal(first, second) or torch.allclose(first, second, relative, absolute, True)
+
+    def models(self, rows: slice) -> Models:
+        trials = self.trials[rows]
+        # A model that drops nothing may lack the layers for it.
+        template = max(trials, key=lambda trial: len(trial.dropout.rates))
+        return Models(
+            template.model,
+            template.loss,
+            self.layout.views(self.weights[rows]),
+            self.layout.views(self.grads[rows]),
+            {name: tensor[rows] for name, tensor in self.untrained.items()},
+            [trial.dropout for trial in trials],
+        )
+
+
+class _Row:
+    """Ties one trial's model and optimizer to its row of the stack."""
+
+    def __init__(self, trial: Trial, stack: Stack, row: int) -> None:
+        self.trial, self.seed = trial, trial.context.config.seed
+        self.models = stack.models(slice(row, row + 1))
+        self.weights = stack.layout.views(stack.weights[row])
+        self.grads = stack.layout.views(stack.grads[row])
+        self.flat = stack.weights[row]
+        self.flat.grad = stack.grads[row]
+        for name, tensor in untrained_tensors(trial.model).items():
+            tensor.data = alias(stack.untrained[name][row])
+        # A torch optimizer may keep or replace its tensors, so it works on copies.
+        self.has_rule = isinstance(trial.update.optimizer, RowOptimizer)
+        for name, param in trial.params.items() if self.has_rule else ():
+            param.data, param.grad = alias(self.weights[name]), alias(self.grads[name])
+
+    def before_gradients(self) -> None:
+        self.trial.dropout.drawn.clear()
+        if not self.has_rule:
+            _copy([p.detach() for p in self.trial.params.values()], list(self.weights.values()))
+
+    def clip(self) -> None:
+        if clip := self.trial.update.clip:
+            clip([self.flat])
+
+    def finish_step(self, batch: Batch, ends_epoch: bool, loss: Tensor | float) -> bool:
+        """Steps a torch optimizer and the scheduler, and returns whether the run stops."""
+        trial, update = self.trial, self.trial.update
+
+        def gradients() -> Tensor:
+            for name, param in trial.params.items():
+                param.grad = self.grads[name].clone()
+            return torch.as_tensor(loss)
+
+        rate = update.rate
+        if not self.has_rule:
+            with trial.supervisor.random:
+                update.apply(gradients)
+        after_update(update.scheduler)
+        return trial.report(batch, ends_epoch, loss, rate)
+
+
+def _stacked(batches: list[Batch], device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+    inputs = torch.stack([batch.inputs for batch in batches]).to(device, non_blocking=True)
+    targets = torch.stack([batch.targets for batch in batches]).to(device)
+    weights = [batch.weights for batch in batches if batch.weights is not None]
+    return inputs, targets, torch.stack(weights).to(device) if weights else None
+
+
+def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)

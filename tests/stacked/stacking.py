@@ -1,0 +1,101 @@
+"""Models and optimizers for the tests of stacks, and the ways to train a list of trials."""
+
+import itertools
+import random
+from pathlib import Path
+
+import torch
+from plain_training import last_weights
+from torch import nn
+
+from pipeline import run
+from pipeline.config.compose import Composer
+from pipeline.models.data import load_data
+
+# 81 training rows: two whole batches, and one of 17.
+COMMON = ["data=arrays", "data.path=rows.npz", "exporter=[]", "data.batch_size=32"]
+COMMON += ["trainer=stacked", "trainer.max_epochs=3", "monitor=[]", "~eval.test"]
+_numbers = itertools.count()
+
+
+def jobs(trials, common=()):
+    composer = Composer()
+    configs = [
+        composer.config(list({t.partition("=")[0]: t for t in [*COMMON, *common, *own]}.values()))
+        for own in trials
+    ]
+    data = load_data(configs[0])
+    return [run.Job(config, Path(f"run{next(_numbers)}"), data) for config in configs]
+
+
+def together(listed):
+    results = dict(run.train_together(listed))
+    return [results[job] for job in listed]
+
+
+def alone(own=(), common=()):
+    (job,) = jobs([own], common)
+    run.execute(job)
+    return job.path
+
+
+def assert_close(first, second, tolerance=1e-5):
+    torch.testing.assert_close(last_weights(first), last_weights(second), rtol=0, atol=tolerance)
+
+
+class Gated(nn.Module):
+    """With tied weights, a buffer drawn from the seed, and functions that round by position."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.first, self.gate, self.head = nn.Linear(6, 7), nn.Linear(6, 7), nn.Linear(7, 3)
+        self.gate.bias, self.dropout = self.first.bias, dropout
+        self.register_buffer("shift", torch.randn(7))
+
+    def forward(self, x):
+        hidden = nn.functional.silu(self.first(x)) * self.gate(x).sigmoid() + self.shift
+        return self.head(nn.functional.dropout(hidden, self.dropout, self.training))
+
+
+class Projected(nn.Linear):
+    """Each seed draws another tensor, which is not registered."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.projection = torch.randn(6, 6)
+
+    def forward(self, x):
+        return super().forward(x @ self.projection)
+
+
+class Awkward(nn.Linear):
+    def __init__(self, habit):
+        super().__init__(6, 3)
+        self.habit, self.calls = habit, 0
+
+    def forward(self, x):
+        if self.training and self.habit == "counts":
+            self.calls += 1
+            x = x * (1 + 1 / self.calls)
+        if self.training and self.habit == "draws":
+            x = x * random.uniform(0.5, 1)
+        if self.training and self.habit == "noise":
+            x = x + torch.randn_like(x)
+        if self.habit == "branches" and x.mean() > 0:
+            x = x * 2
+        return super().forward(x)
+
+
+class Remembering(torch.optim.Optimizer):
+    """Keeps the gradient itself, replaces the weights' tensor, and draws noise."""
+
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, {"lr": lr})
+
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                before = self.state[param].get("before", 0)
+                noise = torch.randn_like(param) / 100
+                param.data = param.data - group["lr"] * (param.grad + before / 2 + noise)
+                self.state[param]["before"] = param.grad
