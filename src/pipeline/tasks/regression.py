@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+LARGEST_TARGET = 1e15
+"""In deviations. A held-out target beyond this would make the float32 loss infinite."""
+
 
 class Regression(Task):
     """One amount or several for each row."""
@@ -49,7 +52,7 @@ class Regression(Task):
         if columns.shape[1] != schema.outputs or columns.dtype.kind not in "iufb":
             raise UserError(f"{source} must have {schema.outputs} number(s) as each row's target.")
         scaled: NDArray[Any] = (columns - schema.target_mean) / schema.target_scale
-        return scaled.astype("float32")
+        return scaled.clip(-LARGEST_TARGET, LARGEST_TARGET).astype("float32")
 
     def example_targets(self, rows: int) -> Tensor:
         import torch

@@ -10,6 +10,7 @@ from pipeline.data.table.encode import encode, onnx_feeds
 from pipeline.data.table.form import TableForm
 from pipeline.data.table.specs import Table
 from pipeline.export.standalone import OnnxModel
+from pipeline.plugin.data import DataContext
 
 ROWS = 400
 
@@ -99,7 +100,13 @@ def test_a_wild_cell_among_the_held_out_rows_or_the_targets(table, random):
     assert "data row 1: column 'label' holds 1e+155" in data.warnings[0]
     assert f"data row {ROWS}: column 'x'" in data.warnings[1]
     assert whole(data.splits["test"]).inputs.abs().max() < 5
-    assert whole(data.splits["train"]).targets.std() == pytest.approx(1, abs=0.01)
+    tame = np.append(y[1:320].max(), y[1:320])
+    expected = (tame - tame.mean()) / tame.std()
+    for loaded in (data, load(path, DataContext(data.schema), time="n")):
+        np.testing.assert_allclose(whole(loaded.splits["train"]).targets[:, 0], expected, atol=1e-5)
+    data = load(table(n=range(ROWS), x=x, label=[*y[1:], 1e155]), time="n")
+    assert f"data row {ROWS}: column 'label'" in data.warnings[0]
+    assert 1e20 < whole(data.splits["test"]).targets.square().mean() < np.inf
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
 from hydra.core.override_parser.types import Quote, QuotedString
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from pipeline.plugin.schema import Schema
@@ -82,6 +84,12 @@ class Column(Stored):
         margin = ranges * (self.high - self.low)
         return self.low - margin, self.high + margin
 
+    def tame(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """With each wild value replaced by the nearer end of the training range."""
+        least, most = self.limits(WILD_RANGES)
+        is_wild = (values < least) | (values > most)
+        return np.where(is_wild, values.clip(*self.limits(0)), values) if is_wild.any() else values
+
     @property
     def embedded(self) -> bool:
         return len(self.values) > ONE_HOT_LIMIT
@@ -106,6 +114,8 @@ class Preprocessing(Stored):
     """In the file's order."""
     notation: Notation
     target_unit: str = ""
+    wild_targets: tuple[Column, ...] = ()
+    """The targets that had wild values in training, with the range of their other values."""
 
     @classmethod
     def of(cls, schema: Schema) -> "Preprocessing":

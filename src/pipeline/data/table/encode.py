@@ -160,12 +160,7 @@ def _features(column: Column, values: Floats) -> list[NDArray[Any]]:
     if column.knots:
         features = [np.interp(values, column.knots, column.scores)]
     else:
-        least, most = column.limits(WILD_RANGES)
-        is_wild = (values < least) | (values > most)
-        tame = (
-            np.where(is_wild, values.clip(*column.limits(0)), values) if is_wild.any() else values
-        )
-        features = [(tame - column.mean) / column.scale]
+        features = [(column.tame(values) - column.mean) / column.scale]
     for period in column.periods:
         turns = values / period
         angle = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)

@@ -68,7 +68,9 @@ def find_leaks(spec: Table, columns: Sequence[Column], train: Rows, held: list[R
     values = {column.name: pool.values(column) for column in columns}
     suspects = [column for column in columns if column.kind != "text" and len(columns) > 1]
     for column in suspects:
-        if column.name not in repeated and (score := pool.gives_target(column, values)):
+        if column.name not in repeated and (
+            score := pool.gives_target(column, values, spec.targets)
+        ):
             exclude = list_override("data.exclude", column.name)
             fix = f"If it is not known at prediction time, set {exclude}"
             if len(column.values) >= 2 * MIN_IDS and not spec.group:
@@ -120,7 +122,9 @@ class _Pool:
         train, held = np.split(codes, [self.first_held])
         return float((np.isin(held, train) & (held >= 0)).mean()) if len(held) else 0.0
 
-    def gives_target(self, column: Column, values: dict[str, NDArray[Any]]) -> str | None:
+    def gives_target(
+        self, column: Column, values: dict[str, NDArray[Any]], names: list[str]
+    ) -> str | None:
         """The score of a look-up table on this one column, if it is nearly perfect."""
         size = min(SAMPLE_ROWS, max(200, SAMPLE_CELLS // len(values)))
         train, held = (
@@ -141,8 +145,10 @@ class _Pool:
             is_leak = expected >= 5 and wrong <= ERROR_LEFT * expected
             return f"accuracy {1 - wrong / len(held):.3f}" if is_leak else None
         spread = targets.var(0, dtype=np.float64)
-        left = np.square(answers - targets).mean(0)[spread > 0] / spread[spread > 0]
-        return f"r2 {1 - left.min():.3f}" if left.min(initial=1) <= ERROR_LEFT else None
+        error = np.square(answers - targets).mean(0)
+        left = np.divide(error, spread, out=np.ones_like(error), where=spread > 0)
+        score = f"r2 {1 - left.min():.3f}" + f" on '{names[left.argmin()]}'" * (len(names) > 1)
+        return score if left.min() <= ERROR_LEFT else None
 
     def copied_rows(self, columns: list[NDArray[Any]]) -> int:
         """The held-out rows that are in training too, or 0 if chance explains them.

@@ -46,9 +46,9 @@ def _load(spec: Table, context: DataContext) -> Data:
         source = LabelledRows(spec, file, features, schema)
         division = Division(source, schema.task if schema else None)
         schema = schema or fit_schema(source, division, features, context, found)
-        columns = Preprocessing.of(schema).columns
         built = SplitBuilder(source, schema, division)
-        train = Rows(division.train, file.notation, built.targets(division.train))
+        columns = built.stored.columns
+        train = Rows(division.train, file.notation, built.targets("train", division.train))
         sample = _sample(typed_columns(division.train, columns, file.notation))
         warnings = division.warnings + wild_cells(built, division.train)
     notes = found.lines(schema, spec.targets) + source.notes() + division.notes

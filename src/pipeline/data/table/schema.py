@@ -11,7 +11,7 @@ from pipeline.data.table.formats import TableFile
 from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.notes import Notes
 from pipeline.data.table.specs import Table
-from pipeline.data.table.targets import distinct_targets
+from pipeline.data.table.targets import distinct_targets, find_wild_targets, tame_targets
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.data import DataContext
 from pipeline.plugin.schema import Schema
@@ -57,14 +57,18 @@ def fit_schema(
     context: DataContext,
     notes: Notes,
 ) -> Schema:
-    outputs = _fit_targets(source, division)
+    wild = []
+    if task_type(division.task).predicts_amounts:
+        wild = find_wild_targets(division.train, source.targets)
+    outputs = _fit_targets(source, division, tame_targets(division.train, wild))
     if context.schema:
         inputs = context.schema.model_dump(exclude=set(TARGET_FIELDS))
     else:
         train, reads_text = division.train.select(features), bool(context.preprocessing.tokenizer)
         inputs = _fit_inputs(source.spec, source.file, train, notes, reads_text)
-    if unit := source.targets[0].column.unit:
-        inputs["preprocessing"]["target_unit"] = unit
+    about_targets = {"target_unit": source.targets[0].column.unit, "wild_targets": wild}
+    stored = Preprocessing.model_validate(inputs["preprocessing"] | about_targets)
+    inputs["preprocessing"] = stored.model_dump(mode="json", exclude_defaults=True)
     return context.with_files(Schema(**inputs, **outputs))
 
 
@@ -97,15 +101,15 @@ def _fit_inputs(
         "input_shape": (width,),
         "named_inputs": bool(stored.texts),
         "categories": tuple(len(column.values) + 1 for column in columns if column.embedded),
-        "preprocessing": stored.model_dump(mode="json", exclude_defaults=True),
+        "preprocessing": stored.model_dump(),
     }
 
 
-def _fit_targets(source: LabelledRows, division: Division) -> dict[str, Any]:
+def _fit_targets(source: LabelledRows, division: Division, train: pa.Table) -> dict[str, Any]:
     """The target fields of a Schema. Classes come from all rows, and scales from training."""
     names, values = source.spec.targets, division.targets
     if not task_type(division.task).has_classes:
-        values, which = distinct_targets(division.train, names)
+        values, which = distinct_targets(train, names)
         values = values[which]
     elif values.ndim == 1 and len(values) > max(MOST_INFERRED_CLASSES, source.count / 2):
         is_text = values.dtype.kind == "U"

@@ -17,7 +17,7 @@ from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.leaks import Rows
 from pipeline.data.table.notes import Unusual
 from pipeline.data.table.stream import StreamedSplit
-from pipeline.data.table.targets import distinct_targets
+from pipeline.data.table.targets import distinct_targets, tame_targets
 from pipeline.data.tokens import TokenSplit
 from pipeline.plugin.data import Split
 from pipeline.plugin.schema import Schema
@@ -32,7 +32,7 @@ class SplitBuilder:
     ) -> None:
         """`parts` are rows, each with the name of their split."""
         self.source, self.schema, self._task = source, schema, task_of(schema)
-        self.columns = Preprocessing.of(schema).columns
+        self.stored = Preprocessing.of(schema)
         self.unusual: dict[str, Unusual] = defaultdict(Unusual)
         self.held_rows: list[Rows] = []
         """The first piece of each split other than `train`, for the leak checks."""
@@ -46,16 +46,17 @@ class SplitBuilder:
         for name, split in self.splits.items():
             split.warnings = self.unusual[name].lines()
 
-    def targets(self, rows: pa.Table) -> NDArray[Any]:
+    def targets(self, name: str, rows: pa.Table) -> NDArray[Any]:
+        rows = tame_targets(rows, self.stored.wild_targets) if name == "train" else rows
         values, which = distinct_targets(rows, self.source.spec.targets)
         return np.asarray(self._task.encode(values, f"'{self.source.file.path}'")[which])
 
     def _encode(self, name: str, rows: pa.Table) -> tuple[Inputs, NDArray[Any], Weights | None]:
         notation, weight = self.source.file.notation, self.source.spec.weight
-        targets = self.targets(rows)
+        targets = self.targets(name, rows)
         if name != "train" and name not in self.unusual:
             self.held_rows.append(Rows(rows, notation, targets))
-        typed = typed_columns(rows, self.columns, notation)
+        typed = typed_columns(rows, self.stored.columns, notation)
         inputs = encode(self.schema, typed, self.unusual[name])
         return inputs, targets, np.array(rows[weight]) if weight else None
 
@@ -65,7 +66,7 @@ class SplitBuilder:
         if name == "train" and (setting := self.source.spec.class_weights):
             counts = np.bincount(targets.ravel().clip(0).astype(int), minlength=self.schema.outputs)
             by_row = class_weights(setting, self.schema, counts)[targets]
-        stored = Preprocessing.of(self.schema)
+        stored = self.stored
         if stored.texts:
             cells = (Distinct.of(rows[c.name], stored.notation.missing) for c in stored.texts)
             texts = [column.text.take(column.indices).to_pylist() for column in cells]

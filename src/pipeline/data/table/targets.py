@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pipeline.data.table.cells import BadCell, Distinct, matches, read_values
 from pipeline.data.table.columns import Column, Notation, Preprocessing
 from pipeline.data.table.infer import ANY_NUMBER, infer_number
+from pipeline.data.table.scaling import without_wild
 from pipeline.data.table.specs import Table
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
@@ -137,6 +138,26 @@ def _survive_as_numbers(labels: pa.Array, are_classes: bool, was_asked: bool) ->
     text = [label.replace(",", ".") for label in labels.to_pylist()]
     is_plain = matches(labels, r"^-?\d+([.,]\d+)?(e[-+]\d+)?$").all()
     return bool(is_plain) and all(repr(float(t)).removesuffix(".0") == t for t in text)
+
+
+def find_wild_targets(rows: pa.Table, targets: Sequence[Target]) -> list[Column]:
+    """Each column of amounts that has wild values, with the range of its other values."""
+    found = []
+    for target in targets:
+        ordinary = without_wild(np.asarray(rows[target.column.name], np.float64))
+        if len(ordinary) < len(rows):
+            limits = {"low": float(ordinary.min()), "high": float(ordinary.max())}
+            found.append(target.column.model_copy(update=limits))
+    return found
+
+
+def tame_targets(rows: pa.Table, columns: Sequence[Column]) -> pa.Table:
+    """For training rows only: a held-out row is scored against its target as it is."""
+    for column in columns:
+        if (place := rows.schema.get_field_index(column.name)) >= 0:
+            tame = column.tame(np.asarray(rows[place], np.float64))
+            rows = rows.set_column(place, column.name, pa.array(tame))
+    return rows
 
 
 def distinct_targets(rows: pa.Table, names: Sequence[str]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -11,11 +11,12 @@ from pipeline.data.table.cells import read_values
 from pipeline.data.table.columns import WILD_RANGES, Column, list_override
 from pipeline.data.table.formats import TableFile
 from pipeline.data.table.notes import WILD
-from pipeline.data.table.scaling import without_wild
 from pipeline.data.table.splits import SplitBuilder
+from pipeline.data.table.targets import find_wild_targets
 from pipeline.tasks import task_of
 
 MOST_COLUMNS = 5
+READ_AS = "Such a value is read as the nearer end of the others' range"
 
 
 def wild_cells(built: SplitBuilder, train: pa.Table) -> list[str]:
@@ -26,16 +27,17 @@ def wild_cells(built: SplitBuilder, train: pa.Table) -> list[str]:
 
 def _wild_columns(built: SplitBuilder, train: pa.Table) -> Iterator[tuple[Column, int, str]]:
     source = built.source
-    for target in source.targets if task_of(built.schema).predicts_amounts else ():
+    if task_of(built.schema).predicts_amounts:
         rows = train if source.whole is None else source.whole
-        values = np.asarray(rows[target.column.name], np.float64)
-        if len(tame := without_wild(values)) < len(values):
-            column = target.column.model_copy(update={"low": tame.min(), "high": tame.max()})
-            effect = "A target is kept as it is, so this will dominate the loss"
-            yield column, len(values) - len(tame), effect
-    for column in built.columns:
+        stored = [column for column in built.stored.wild_targets if column.name in source.names]
+        found = [*find_wild_targets(rows, source.targets), *stored]
+        for column in {column.name: column for column in found}.values():
+            values = np.asarray(rows[column.name], np.float64)
+            effect = f"{READ_AS} in training, and is scored as it is in a held-out row"
+            yield column, int((column.tame(values) != values).sum()), effect
+    for column in built.stored.columns:
         if count := sum(unusual[column.name, WILD] for unusual in built.unusual.values()):
-            yield column, count, "Such a value is read as the nearer end of the others' range"
+            yield column, count, READ_AS
 
 
 def _name_cell(file: TableFile, column: Column, count: int, effect: str) -> str | None:
