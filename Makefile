@@ -7,9 +7,10 @@ INSTALLED := $(VENV)/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt plugins/sdca/pyproject.toml
+$(INSTALLED): pyproject.toml constraints.txt $(wildcard plugins/*/pyproject.toml)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' --editable plugins/sdca
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]' \
+		--editable plugins/sdca --editable plugins/huggingface
 	touch $@
 
 run: install
