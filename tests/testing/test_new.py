@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.config.settings import LIST_KINDS
+from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS
 from pipeline.testing import check
 

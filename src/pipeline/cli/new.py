@@ -1,8 +1,8 @@
 """`pipeline new`."""
 
 from pipeline.cli.arguments import command_parser
-from pipeline.config.settings import LIST_KINDS
 from pipeline.console import say
+from pipeline.plugin.config import LIST_KINDS
 from pipeline.plugin.registry import KINDS
 from pipeline.scaffold import write_plugin
 

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import torch
 
-from pipeline.api import prepare
+from pipeline.api import Run
+from pipeline.api.job import prepare
 from pipeline.config.compose import Composer
 from pipeline.config.store import callers_hydra_kept
 from pipeline.console import say, warn
@@ -32,7 +33,6 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_sample
 from pipeline.run.active import ActiveRun
 from pipeline.run.parts import Parts, threads
-from pipeline.saved import Run
 from pipeline.training.signals import Signals
 from pipeline.training.specs import Lightning
 
