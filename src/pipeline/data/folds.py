@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.plugin.data import DataSpec
 
 if TYPE_CHECKING:
-    from pipeline.config.settings import Config
+    from pipeline.plugin.config import Config
 
 
 class CrossValidated(DataSpec):

@@ -13,6 +13,7 @@ from tables import assert_same, load, people, whole, write
 
 import pipeline
 from pipeline.config.compose import Composer
+from pipeline.config.resolve import resolve
 from pipeline.data.table.encode import encode
 from pipeline.data.table.specs import Table
 from pipeline.errors import UserError
@@ -205,7 +206,7 @@ def test_the_overrides_in_messages_work_as_typed(cli, project):
     assert len(fixes) == 3
     composer = Composer()
     for fix, kind in zip(fixes, ["number", "number", "category"], strict=True):
-        spec = composer.validate(composer.compose([*command[1:], fix])).data
+        spec = resolve(composer.compose([*command[1:], fix])).data
         assert kinds(spec.load(DataContext())) == {"Body Mass (g)": kind}
 
 

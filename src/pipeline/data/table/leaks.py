@@ -22,7 +22,8 @@ MIN_IDS = 10
 ERROR_LEFT = 0.05
 """A column gives the target away if it leaves this little of the constant answer's error."""
 IDS_SHARED = 0.1
-ROWS_SHARED = 0.03
+ROWS_SHARED = 0.02
+MIN_UNUSUAL_ROWS = 40
 MOST_WARNINGS = 5
 _ENTITY = re.compile(
     r"(?i)(customer|client|user|patient|subject|participant|person|student|employee|account"
@@ -168,8 +169,10 @@ class _Pool:
             -np.log((np.bincount(column)[column[self.first_held :]] - copies) / len(keys))
             for column in codes
         )
-        unusual = surprise >= max(np.quantile(surprise, 0.75) - 1e-9, np.log(100 * len(train)))
-        is_leak = is_copy[unusual].sum() >= max(2, ROWS_SHARED * unusual.sum())
+        least = np.sort(surprise)[-max(MIN_UNUSUAL_ROWS, len(held) // 10) :][0] - 1e-9
+        unusual = surprise >= max(least, np.log(100 * len(train)))
+        by_chance = ROWS_SHARED * unusual.sum()
+        is_leak = is_copy[unusual].sum() >= max(2, by_chance + 2 * np.sqrt(by_chance))
         return int(is_copy.sum()) if is_leak else 0
 
 

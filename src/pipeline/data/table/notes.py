@@ -83,7 +83,7 @@ def _task(schema: Schema) -> str:
 def _details(column: Column) -> Iterable[str]:
     if column.kind == "category":
         yield f"{len(column.values):,}{', embedded' * column.embedded}"
-    yield from filter(None, (column.unit, column.date_format))
+    yield from filter(None, (column.unit, column.date_format, "float64" * column.float64))
     if column.has_gaps:
         yield "gaps"
 
