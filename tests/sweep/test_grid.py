@@ -178,3 +178,17 @@ def test_glob_expands_a_group_and_an_edited_plugin_is_named_on_a_resume(cli, swe
     with (project / "plugins/trap.py").open("a") as file:
         file.write("# Edited.\n")
     assert "monitor.trap changed since sweep began" in cli("resume", "sweep").err
+
+
+def test_a_large_grid_is_checked_by_a_sample_and_composed_in_chunks(cli, sweep, monkeypatch):
+    monkeypatch.setattr("pipeline.sweep.grid.CHUNK", 1)
+    refused = cli(*sweep.command("optimizer.lr=0.1,0.2,-1", "seed=range(30000)"))
+    assert (refused.code, "optimizer.lr=-1" in refused.err) == (2, True)
+    assert not sweep.path.exists()
+
+    # The last point is a mistake, though each of its values works in another.
+    done = cli(
+        *sweep.command("objective=train/loss,validation/accuracy", "eval=[validation],[test]")
+    )
+    assert (done.code, sweep.statuses) == (1, ["finished"] * 3)
+    assert "skipping a point. objective" in done.err

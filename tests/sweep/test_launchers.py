@@ -4,6 +4,7 @@ import types
 
 import psutil
 import pytest
+import torch
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from joblib.externals.loky import get_reusable_executor
@@ -72,3 +73,23 @@ def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, s
     assert done.code == 0, done.err
     assert returned == [sweep.result(trial)["objective"] for trial in (0, 1)]
     assert sweep.summary["winner"] == "1"
+
+
+def test_trials_are_spawned_once_loading_the_data_has_started_cuda(cli, sweep, project):
+    """A flag stands in for CUDA. The sweep fails if it forks."""
+    (project / "on_gpu.py").write_text(
+        "import torch\n"
+        "def rows():\n"
+        "    torch.cuda.is_started = True\n"
+        "    return torch.utils.data.TensorDataset(torch.randn(99, 4), torch.arange(99) % 2)\n"
+    )
+    data = ["data=custom", "data._target_=on_gpu.rows", "model.dropout=0.2"]
+    assert cli("train", *sweep.quick, *data, "hydra.run.dir=alone").code == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_started", False)
+        patch.setattr(torch.cuda, "is_initialized", lambda: torch.cuda.is_started)
+        patch.delattr("os.fork")
+        done = cli(*sweep.command(*data))
+    del torch.cuda.is_started
+    assert done.code == 0, done
+    sweep.assert_equal(0, "alone")

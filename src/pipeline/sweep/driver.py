@@ -12,7 +12,7 @@ from pipeline.errors import UserError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.sweep.board import Board
 from pipeline.sweep.dry_run import find_mistake
-from pipeline.sweep.edits import check_config
+from pipeline.sweep.edits import check_config, check_data
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
@@ -37,6 +37,9 @@ class Driver:
         folder, config, data = self.folder, sweeper.examples[0].config, DataCache()
         options = config.tracking
         check_config(folder, self.maker, self.is_resume)
+        # A list may be one stage of a comparison, whose next stage trains on the same data.
+        if sweeper.remaining or folder.summary.kind == "list":
+            check_data(folder, self.maker, data)
         task = dataclasses.replace(
             self.task,
             varying=self.maker.varying,

@@ -9,6 +9,7 @@ from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.record.folder import RunFolder
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
+from pipeline.sweep.preload import DataCache, import_training
 from pipeline.sweep.ranking import label
 from pipeline.sweep.space import sample
 
@@ -29,6 +30,30 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
             raise UserError(
                 f"Old and new trials would not be comparable: {problem} ({key}, at {point}). "
                 "Undo the edit, or choose another folder."
+            )
+
+
+def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
+    """Loads each data set that old trials trained on, and refuses one that has changed."""
+    begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
+    by_data = {folder.run(trial).read_result().data_fingerprint: trial for trial in begun}
+    by_data.pop("", None)  # Those that failed before they had any.
+    for fingerprint, trial in by_data.items():
+        try:
+            config = maker.job(trial.overrides, trial.number, trial.folder).config
+        except UserError:
+            continue
+        import_training(config)
+        from pipeline.models.data import load_data
+
+        # With the stored schema, new trials are preprocessed as the old ones were.
+        schema = folder.run(trial).read_schema()
+        data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
+        if data.fingerprint != fingerprint:
+            raise UserError(
+                f"The data has changed since {folder} began ({config.hide(data.source)}), so old "
+                "and new trials would not be comparable. Put it back, or start anew in another "
+                "folder."
             )
 
 

@@ -5,12 +5,17 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
+from pipeline.console import say, warn
 from pipeline.errors import UserError
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
 from pipeline.sweep.ranking import settings_of, varying_keys
+from pipeline.sweep.space import sample
 from pipeline.sweep.summary import Trial
 from pipeline.sweep.sweeper import Sweeper
+
+CHUNK = 200
+"""Points composed at a time. All of a large grid would take minutes."""
 
 
 class Grid(Sweeper):
@@ -32,43 +37,63 @@ class Grid(Sweeper):
         self._planned: set[str] = set()
         maker.varying = varying_keys([*points, *(trial.overrides for trial in self._old)])
         self.trials = []
-        self._ready = self._plan()
+        self._is_list, self._skipped = folder.summary.kind == "list", False
+        if len(points) > CHUNK and not self._is_list:
+            say(f"Checking a sample of the {len(points):,} points.")
+        self._ready = self._plan(len(points) if self._is_list else CHUNK)
         for trial in self._old:
             if trial.status == "pending" and trial.folder not in self._planned:
                 del folder.trials[trial.folder]
-        self.examples = self._ready or [maker.job(points[0])]
-        self.remaining = len(self._ready)
-        self.total = len({trial.folder for trial in self.trials})
+        later = list(self._points)
+        self.examples = [*self._ready, *(maker.job(later[index]) for index in sample(later))]
+        self.examples = self.examples or [maker.job(points[0])]
+        self.remaining = len(self._ready) + len(later)
+        self.total = len({trial.folder for trial in self.trials}) + len(later)
 
     def ask(self, count: int) -> list[Job]:
         jobs, self._ready = self._ready, []
-        return jobs
+        return jobs + self._plan(max(count, CHUNK) - len(jobs), is_late=True)
 
     def tell(self, trial: Trial) -> None:
         """The points do not depend on the results."""
 
     def has_succeeded(self) -> bool:
-        # In a list, a failed trial is a result like any other.
-        is_list = self._folder.summary.kind == "list"
-        return is_list or all(trial.status == "finished" for trial in self.trials)
+        is_whole = not self._skipped and all(trial.status == "finished" for trial in self.trials)
+        return is_whole or self._is_list  # In a list, a failed trial is a result like any other.
 
-    def _plan(self) -> list[Job]:
+    def _plan(self, count: int, is_late: bool = False) -> list[Job]:
         jobs: list[Job] = []
-        while self._points:
-            point, job = self._points.popleft(), None
-            if not (trial := self._by_spelling.get(_spelling(point))):
-                job = self._maker.job(point, self._folder.next_number)
-                if not (trial := self._by_identity.get(identity := job.identity())):
-                    trial = self._by_identity[identity] = self._folder.add(job)
-            trial.overrides = list(point)
-            self.trials.append(trial)
-            is_wanted = not trial.is_done or trial.failure_kind in self._retried
-            if is_wanted and trial.folder not in self._planned:
-                self._planned.add(trial.folder)
-                if job is None or job.folder != trial.folder:
-                    job = self._maker.job(point, trial.number, trial.folder)
-                jobs.append(job)
+        while self._points and len(jobs) < count:
+            try:
+                jobs += self._jobs_for(self._points.popleft())
+            except UserError as error:
+                if not is_late:
+                    raise
+                # Values that are valid apart need not be so together, and others are training.
+                warn(f"skipping a point. {error}")
+                self._skipped = True
         return jobs
+
+    def _jobs_for(self, point: Sequence[str]) -> list[Job]:
+        """None if the folder has its outcome."""
+        job = None
+        if not (trial := self._kept(self._by_spelling.get(_spelling(point)))):
+            job = self._maker.job(point, self._folder.next_number)
+            if not (trial := self._kept(self._by_identity.get(identity := job.identity()))):
+                trial = self._by_identity[identity] = self._folder.add(job)
+        trial.overrides = list(point)
+        self.trials.append(trial)
+        is_wanted = not trial.is_done or trial.failure_kind in self._retried
+        if not is_wanted or trial.folder in self._planned:
+            return []
+        self._planned.add(trial.folder)
+        if job and job.folder == trial.folder:
+            return [job]
+        return [self._maker.job(point, trial.number, trial.folder)]
+
+    def _kept(self, trial: Trial | None) -> Trial | None:
+        """Old trials that had not begun are dropped, unless the first chunk holds them."""
+        return trial if trial and self._folder.trials.get(trial.folder) is trial else None
 
     @functools.cached_property
     def _by_identity(self) -> dict[str, Trial]:

@@ -1,5 +1,6 @@
 """Turns a trial's overrides into its config and its folder."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,9 @@ class Job:
         del settings["tracking"]["uri"]
         # A user's module may have its own optimizer, which gives way to any that was picked.
         is_picked = isinstance(self.config.model, Custom) and self.config.picked("optimizer")
-        return json.dumps([settings, is_picked], sort_keys=True)
+        return hashlib.sha256(
+            json.dumps([settings, is_picked], sort_keys=True).encode()
+        ).hexdigest()
 
 
 class JobMaker:

@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from pipeline import processes
 from pipeline.config.resolve import resolve
-from pipeline.machine import die_with_parent, launched_ranks
+from pipeline.machine import die_with_parent, launched_ranks, tune_process
 from pipeline.plugin.registry import project_on_path
 from pipeline.record.folder import RunFolder
 from pipeline.sweep.jobs import Job
@@ -59,6 +59,8 @@ class LaunchedTask:
         """The launcher's own worker survives a crash, and can answer a preemption."""
         if os.getppid() == self.sweep_pid:  # joblib's worker, which would idle on for minutes.
             die_with_parent()
+        if os.getpid() != self.sweep_pid:
+            tune_process()
         import_training(jobs[0].config)
         warned, stopping = [], False
         with self.task.start(jobs, None, self.cores) as child:

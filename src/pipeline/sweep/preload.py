@@ -1,11 +1,8 @@
 """What the parent of forked trials pays once, so that no trial pays it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import psutil
 
@@ -13,9 +10,8 @@ from pipeline import tracking
 from pipeline.errors import UserError
 from pipeline.machine import import_modules, is_command
 from pipeline.plugin.config import Config
-
-if TYPE_CHECKING:
-    from pipeline.plugin.data import Data
+from pipeline.plugin.data import Data
+from pipeline.plugin.schema import Schema
 
 # A run imports these on first use.
 LATE_IMPORTS = (
@@ -40,13 +36,18 @@ class DataCache:
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Data | None, int]] = {}
+        self._schemas: dict[str, Schema | None] = {}
         self._budget = MEMORY_SHARE * psutil.virtual_memory().available
 
-    def get(self, config: Config) -> Data | None:
-        """None when the user's code fails: the trial then meets that fault, and records it."""
+    def get(self, config: Config, schema: Schema | None = None) -> Data | None:
+        """None when the user's code fails: the trial then meets that fault, and records it.
+
+        `schema` is an earlier run's preprocessing, which then holds for this data set.
+        """
         from pipeline.models.data import data_key, load_data
 
         key = data_key(config)
+        stored = self._schemas.setdefault(key, schema)
         if key not in self._entries:
             while self._entries and (
                 len(self._entries) >= MAX_DATA_SETS
@@ -56,7 +57,7 @@ class DataCache:
             before = psutil.Process().memory_info().rss
             try:
                 with one_thread():
-                    data = load_data(config)
+                    data = load_data(config, stored)
             except UserError:
                 raise
             except Exception:

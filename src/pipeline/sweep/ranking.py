@@ -13,7 +13,8 @@ SHOWN_RANKS = 20
 
 
 def key_of(override: str) -> str:
-    return parse_override(override).key_or_group
+    """Without Hydra's parser, which takes a millisecond."""
+    return override.lstrip("+~").partition("=")[0].partition("@")[0].strip()
 
 
 def settings_of(overrides: Iterable[str], keys: Collection[str] | None = None) -> dict[str, Any]:
@@ -27,9 +28,16 @@ def settings_of(overrides: Iterable[str], keys: Collection[str] | None = None) -
 
 
 def varying_keys(points: Iterable[Sequence[str]]) -> tuple[str, ...]:
-    settings = [settings_of(point) for point in points]
-    keys = dict.fromkeys(key for values in settings for key in values)
-    return tuple(k for k in keys if len({repr(values.get(k, ...)) for values in settings}) > 1)
+    keyed = [{key_of(text): text for text in point} for point in points]
+
+    def varies(key: str) -> bool:
+        texts = {point.get(key) for point in keyed}
+        values = (text and settings_of([text]) for text in texts)
+        first = repr(next(values))
+        return any(repr(value) != first for value in values)
+
+    keys = dict.fromkeys(key for point in keyed for key in point if key != "tracking.uri")
+    return tuple(filter(varies, keys))
 
 
 def label(overrides: Iterable[str], keys: Collection[str]) -> str:

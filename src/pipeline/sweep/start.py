@@ -12,6 +12,7 @@ from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override, quote, quote_plain_text
 from pipeline.config.store import PRIMARY_CONFIG
 from pipeline.config.sweeping import GRID, SEARCH, GridOptions, SearchOptions
+from pipeline.credentials import has_hidden_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.registry import KINDS, project_on_path
 from pipeline.sweep.driver import Driver
@@ -103,6 +104,11 @@ def resume_sweep(path: Path, overrides: Sequence[str] = ()) -> int:
     with contextlib.chdir(summary.project if at_home else Path.cwd()):
         composer = Composer(summary.config_dir, summary.config_name)
         merged = [*_merged(summary.overrides, overrides), f"hydra.sweep.dir={quote(str(path))}"]
+        if hidden := [text for text in merged if has_hidden_credentials(text)]:
+            raise UserError(
+                f"sweep.json does not keep the credentials in {hidden[0]}. Give that override "
+                "again, with them."
+            )
         if summary.kind != "list":
             return multirun(composer, merged, is_resume=True)
         points = [trial.overrides for trial in summary.trials]
