@@ -20,6 +20,7 @@ from pipeline.sweep.launchers import recall_jobs
 from pipeline.sweep.outcome import export_winner
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.schedule import create_executor, execute
+from pipeline.sweep.screen import open_screen
 from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask
 from pipeline.training.signals import Signals
@@ -55,15 +56,16 @@ class Driver:
             of_total = f" of {sweeper.total:,}" if sweeper.total > sweeper.remaining else ""
             say(f"Sweep {folder}: {sweeper.remaining:,}{of_total} trial(s) to run.")
             if sweeper.remaining:
-                self._train(sweeper, executor, task)
+                with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
+                    board = Board(folder, task.varying, sweeper.remaining, draw)
+                    self._train(sweeper, executor, task, board)
             folder.rank()
             is_exported = export_winner(folder, options, sweeper.export)
             if all(trial.has_ended for trial in sweeper.trials):
                 folder.summary.close(is_exported and sweeper.has_succeeded())
 
-    def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask) -> None:
+    def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board) -> None:
         folder = self.folder
-        board = Board(folder, task.varying, sweeper.remaining)
 
         def ask(count: int) -> list[Job]:
             jobs = sweeper.ask(count)
@@ -78,12 +80,13 @@ class Driver:
 
         like = sweeper.examples[0].config
         ending = execute(executor, task, ask, like, self.signals, start, board.tick)
-        with board.shown(live=not executor.uses_terminal), contextlib.closing(ending):
+        with contextlib.closing(ending):
             for job in ending:
                 folder.refresh(trial := folder.trials[job.folder])
                 sweeper.tell(trial)
                 board.ended(trial)
                 folder.save_if_due()
+        board.draw()
 
     @contextlib.contextmanager
     def recorded(

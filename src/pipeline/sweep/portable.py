@@ -2,6 +2,8 @@
 
 import contextlib
 import pickle
+import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +11,17 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
-from pipeline.plugin.registry import discover, project_on_path
+from pipeline.plugin.registry import discover, notebook_hooks, project_on_path
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Portable(Generic[Value]):
-    """Unpickling it loads the project's plugins first. A fork inherits it at no cost."""
+    """Unpickling it loads the project's plugins, and what a notebook has defined.
+
+    A fork inherits it at no cost.
+    """
 
     value: Value
 
@@ -24,10 +29,15 @@ class Portable(Generic[Value]):
         return self.value(argument)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (Path.cwd(), cloudpickle.dumps(self.value))
+        value, main = cloudpickle.dumps(self.value), vars(sys.modules["__main__"])
+        # A config names a notebook's class as text: `_target_=__main__.Net`.
+        names = {name.decode() for name in re.findall(rb"__main__\.(\w+)", value)}
+        definitions = notebook_hooks() | {name: main[name] for name in names if name in main}
+        return _unpack, (Path.cwd(), cloudpickle.dumps(definitions), value)
 
 
-def _unpack(project: Path, value: bytes) -> Portable[Any]:
+def _unpack(project: Path, definitions: bytes, value: bytes) -> Portable[Any]:
     with contextlib.chdir(project), project_on_path():
+        vars(sys.modules["__main__"]).update(pickle.loads(definitions))
         discover()
         return Portable(pickle.loads(value))

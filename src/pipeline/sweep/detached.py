@@ -1,0 +1,90 @@
+"""Runs a sweep for a program or a notebook, in a fresh interpreter.
+
+The caller may have started CUDA or torch's threads, which a fork does not survive. The fresh
+process can fork its trials, and nothing that it does stays with the caller.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, Any, TypeVar
+
+from pipeline.errors import Interrupted, RunError, UserError
+from pipeline.machine import tune_process
+from pipeline.processes import Child, Connection, wait
+from pipeline.sweep.portable import Portable
+from pipeline.sweep.screen import REDIRECTED, Draw, Table, open_screen
+
+Value = TypeVar("Value")
+WAIT_SECONDS = 0.1
+
+
+def multirun(overrides: Sequence[str]) -> Path:
+    """Returns the sweep's folder, whether or not trials failed."""
+    return call_detached(_sweep, list(overrides))
+
+
+def _sweep(overrides: list[str]) -> Path:
+    from pipeline.config.compose import Composer
+    from pipeline.config.overrides import for_hydra
+    from pipeline.sweep.start import run_sweep
+
+    return run_sweep(Composer(), for_hydra(overrides))
+
+
+def call_detached(function: Callable[..., Value], *arguments: Any) -> Value:
+    """Returns what the function returns there, or raises what it raises. Its output shows here."""
+
+    def work(connection: Connection) -> None:
+        _serve(connection, lambda: function(*arguments), has_screen)
+
+    with open_screen() as draw, TemporaryDirectory() as scratch:
+        has_screen, log = draw is not None, Path(scratch, "log")
+        log.touch()
+        child = Child(Portable(work), log, fork=False)
+        with child, log.open(encoding="utf-8", errors="replace") as output:
+            try:
+                outcome = _follow(child, output, draw)
+            except KeyboardInterrupt:
+                child.stop()  # A second interrupt leaves the block, which kills it.
+                _follow(child, output, draw)
+                raise Interrupted from None
+    if outcome is None:
+        raise child.error() or RunError("The sweep's process ended without a result.")
+    value: Value
+    value, error = outcome
+    if error:
+        raise error
+    return value
+
+
+def _follow(child: Child, output: IO[str], draw: Draw | None) -> tuple[Any, Any] | None:
+    """Shows what the child prints and draws, until it ends. Returns its value and its error."""
+    outcome, is_alive = None, True
+    while is_alive:
+        wait([child], WAIT_SECONDS)
+        is_alive = child.is_alive()
+        for line in output.readlines():
+            (sys.stderr if line.startswith("warning: ") else sys.stdout).write(line)
+        sys.stdout.flush()
+        with suppress(EOFError, OSError):
+            while child.connection.poll():
+                if not isinstance(message := child.connection.recv(), Table):
+                    outcome = message
+                elif draw:
+                    draw(message)
+    return outcome
+
+
+def _serve(connection: Connection, call: Callable[[], object], has_screen: bool) -> None:
+    tune_process()
+    REDIRECTED.set(connection.send if has_screen else None)
+    try:
+        connection.send((call(), None))
+    except (UserError, RunError) as error:
+        connection.send((None, error))
+    except Exception:  # Its class may not exist in the caller.
+        connection.send((None, RunError(traceback.format_exc())))
