@@ -14,7 +14,7 @@ from pipeline.plugin.data import Data
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache, import_training, one_thread
-from pipeline.sweep.ranking import SEED, settings_of
+from pipeline.sweep.ranking import REPEATS, settings_of
 
 
 def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | None:
@@ -31,6 +31,7 @@ def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | Non
             data = cache.get(group[0].config)
         except UserError as error:
             return group[0], str(error)
+        warnings |= dict.fromkeys(data.warnings if data else ())
         if data and (mistake := _try(group, data, warnings)):
             return mistake
     for warning in warnings:
@@ -39,10 +40,10 @@ def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | Non
 
 
 def distinct(jobs: Sequence[Job]) -> Iterator[Job]:
-    """Every combination of choices and sizes. A rate is tried once, and a seed is no setting."""
+    """Every combination of choices and sizes. A rate is tried once, and a repeat is no setting."""
     seen: set[str] = set()
     for job in jobs:
-        settings = [item for item in settings_of(job.overrides).items() if item[0] != SEED]
+        settings = [item for item in settings_of(job.overrides).items() if item[0] not in REPEATS]
         traits = {repr(item) for item in settings if isinstance(item[1], float)}
         traits.add(repr([item for item in settings if not isinstance(item[1], float)]))
         if not traits <= seen:

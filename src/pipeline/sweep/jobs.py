@@ -19,7 +19,7 @@ from pipeline.errors import UserError
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.spec import Options
-from pipeline.sweep.ranking import label
+from pipeline.sweep.ranking import FOLD, SEED, key_of, label
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
@@ -49,6 +49,7 @@ class JobMaker:
         self.varying: tuple[str, ...] = ()
         """The keys that tell the trials apart, in their names and in errors."""
         self._trials = TrialComposer(composer.loader, master)
+        self._folds: dict[tuple[str, ...], list[list[str]]] = {}
 
     def job(self, overrides: Sequence[str], number: int = 0, folder: str | None = None) -> Job:
         with self.naming_point(overrides), self.composer.explained(list(overrides)):
@@ -57,6 +58,16 @@ class JobMaker:
         if path.is_absolute() or ".." in path.parts or not path.parts:
             raise UserError(f"hydra.sweep.subdir: '{path}' is not a folder within the sweep's.")
         return Job(number, list(overrides), config, path.as_posix())
+
+    def folds(self, point: Sequence[str]) -> list[list[str]]:
+        """The overrides that repeat a point on each fold; one empty list if it needs none."""
+        deciding = tuple(text for text in point if _may_set_folds(key_of(text)))
+        if deciding not in self._folds:
+            data = self.job(point).config.data
+            is_open = getattr(data, "fold", None) is None
+            count = is_open and getattr(data, "folds", None)
+            self._folds[deciding] = [[f"{FOLD}={fold}"] for fold in range(count or 0)] or [[]]
+        return self._folds[deciding]
 
     def composed(self, job: Job) -> DictConfig:
         """The job as Hydra sees it. Good until the next call."""
@@ -69,6 +80,10 @@ class JobMaker:
         except UserError as error:
             point = label(overrides, self.varying)
             raise UserError(f"{error}\nThis is at the point {point}" if point else error) from error
+
+
+def _may_set_folds(key: str) -> bool:
+    return key in (FOLD, "data.folds") or not ("." in key or key == SEED)
 
 
 def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> SomeOptions:

@@ -24,7 +24,8 @@ class PrunerSpec(MonitorSpec):
     reduction_factor: int
     folder: Path
     judged_seed: int | None = None
-    """Where a point has several seeds, this one is judged and the others share its fate."""
+    judged_fold: int | None = None
+    """Where a point is repeated, this repeat is judged and the others share its fate."""
     point: str = ""
 
     def build(self, context: MonitorContext) -> Monitor:
@@ -59,15 +60,21 @@ class Pruner(Monitor):
         self.best = min(self.best, self.sign * float(report.metrics[self.metric]))
         if report.step == self.context.total_steps:
             return
-        if self.spec.judged_seed not in (None, self.context.config.seed):
+        if not self._is_judged():
             if self.verdict_file.exists():
-                self.context.stop(f"seed {self.spec.judged_seed} of this point was pruned")
+                self.context.stop("the first repeat of this point was pruned")
         elif self.spec.judges_at(self.evaluations) and self.spec.lags(self.best, self._exchange()):
             self.verdict_file.touch()
             self.context.stop(
                 f"{self.context.config.objective} {format_value(self.sign * self.best)} lags "
                 f"behind other trials after {self.evaluations} evaluations ({self.spec.rule})"
             )
+
+    def _is_judged(self) -> bool:
+        seed, fold, config = self.spec.judged_seed, self.spec.judged_fold, self.context.config
+        if fold is not None and fold != getattr(config.data, "fold", None):
+            return False
+        return seed in (None, config.seed)
 
     def _exchange(self) -> list[float]:
         """Adds this point's value, and returns the values of those that came here before."""

@@ -8,7 +8,9 @@ from pipeline.config.overrides import parse_override
 from pipeline.console import format_value, say, show_table
 from pipeline.sweep.summary import Rank, Summary, Trial, as_stored
 
-SEED = "seed"
+SEED, FOLD = "seed", "data.fold"
+REPEATS = (SEED, FOLD)
+"""The keys that repeat a point, rather than make another."""
 SHOWN_RANKS = 20
 
 
@@ -45,8 +47,8 @@ def label(overrides: Iterable[str], keys: Collection[str]) -> str:
 
 
 def point_of(overrides: Iterable[str]) -> str:
-    """The same for trials that differ in nothing but the seed."""
-    return repr(sorted(item for item in settings_of(overrides).items() if item[0] != SEED))
+    """The same for trials that differ in nothing but the seed and the fold."""
+    return repr(sorted(item for item in settings_of(overrides).items() if item[0] not in REPEATS))
 
 
 def by_point(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
@@ -69,15 +71,15 @@ def rank(summary: Summary) -> None:
         for trial in finished
         if trial.objective is not None and trial.objective_name == summary.objective_name
     }
-    for seeds in by_point(summary.trials).values():
-        folders = [trial.folder for trial in seeds if trial.folder in scores]
+    for repeats in by_point(summary.trials).values():
+        folders = [trial.folder for trial in repeats if trial.folder in scores]
         if values := [scores[folder] for folder in folders]:
             row = Rank(
-                settings={key: v for key, v in seeds[0].settings.items() if key != SEED},
+                settings={k: v for k, v in repeats[0].settings.items() if k not in REPEATS},
                 mean=statistics.fmean(values),
                 sd=statistics.stdev(values) if len(values) > 1 else None,
                 trials=sorted(folders, key=lambda folder: sign * scores[folder]),
-                missing=len(seeds) - len(values),
+                missing=len(repeats) - len(values),
             )
             summary.ranking.append(row)
     summary.ranking.sort(key=lambda row: (row.missing > 0, sign * row.mean))
@@ -87,18 +89,20 @@ def rank(summary: Summary) -> None:
 def show_ranking(summary: Summary) -> None:
     shown = summary.ranking[:SHOWN_RANKS]
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
-    has_seeds = any(len(row.trials) + row.missing > 1 for row in shown)
+    is_repeated = any(len(row.trials) + row.missing > 1 for row in shown)
     rows = []
     for place, row in enumerate(shown, 1):
         score = format_value(row.mean)
         if row.sd is not None:
             score += f" ± {row.sd:.4f}" if row.sd >= 0.0001 else f" ± {row.sd:.1g}"
         count = len(row.trials)
-        seeds = f"{count} of {count + row.missing}" if row.missing else count
+        repeats = f"{count} of {count + row.missing}" if row.missing else count
         # As typed: format_value would pad 0.01 to 0.0100.
         values = [str(row.settings.get(key, "(default)")) for key in keys]
-        rows.append([place, *values, score, *[seeds] * has_seeds, row.trials[0]])
-    last = ["seeds", "best trial"] if has_seeds else ["trial"]
+        rows.append([place, *values, score, *[repeats] * is_repeated, row.trials[0]])
+    repeated = tuple(key for key in REPEATS if any(key in t.settings for t in summary.trials))
+    title = {(FOLD,): "folds", REPEATS: "repeats"}.get(repeated, "seeds")
+    last = [title, "best trial"] if is_repeated else ["trial"]
     say("")
     show_table(["rank", *keys, summary.objective_name, *last], rows)
     if hidden := len(summary.ranking) - len(shown):

@@ -31,7 +31,7 @@ class Sampler:
     def candidates(self, trials: Iterable[Trial]) -> Iterator[list[str]]:
         """Points that have not been tried: the sampler's choice, and then random ones."""
         points = list(by_point(trials).values())
-        known = {point_of(self._own(seeds[0].overrides)) for seeds in points}
+        known = {point_of(self._own(repeats[0].overrides)) for repeats in points}
         for attempt in range(ATTEMPTS):
             point = self._draw(points, attempt)
             if point_of(point) not in known:
@@ -71,29 +71,29 @@ class Sampler:
             for d in self._space
         ]
 
-    def _told(self, seeds: list[Trial]) -> FrozenTrial | None:
+    def _told(self, repeats: list[Trial]) -> FrozenTrial | None:
         """One point as Optuna's trial, with lower values better."""
         from optuna.trial import TrialState, create_trial
 
         scores = [
             trial.objective * (1 if trial.direction == "min" else -1)
-            for trial in seeds
+            for trial in repeats
             if trial.objective is not None and trial.status in ("finished", "pruned")
         ]
         outcome: dict[str, Any]
-        if not all(trial.has_ended for trial in seeds):
+        if not all(trial.has_ended for trial in repeats):
             outcome = {"state": TrialState.RUNNING}
-        elif len(scores) < len(seeds):
+        elif len(scores) < len(repeats):
             # TPE ignores a failed trial, and would go on proposing what diverges.
             outcome = {"state": TrialState.PRUNED}
-        elif any(trial.status == "pruned" for trial in seeds):
+        elif any(trial.status == "pruned" for trial in repeats):
             outcome = {
                 "state": TrialState.PRUNED,
-                "intermediate_values": {seeds[0].steps: scores[0]},
+                "intermediate_values": {repeats[0].steps: scores[0]},
             }
         else:
             outcome = {"value": statistics.fmean(scores)}
-        texts = {text.partition("=")[0]: text for text in seeds[0].overrides}
+        texts = {text.partition("=")[0]: text for text in repeats[0].overrides}
         try:
             params = {
                 d.key: texts[d.key]

@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.sweep import pruning
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
-from pipeline.sweep.ranking import SEED, by_point, varying_keys
+from pipeline.sweep.ranking import FOLD, REPEATS, SEED, by_point, varying_keys
 from pipeline.sweep.sampling import Sampler
 from pipeline.sweep.space import Choice, Span, choices, dimension
 from pipeline.sweep.summary import Trial, as_stored
@@ -28,7 +28,7 @@ class Search(Sweeper):
         overrides: list[Override],
     ) -> None:
         self._folder, self._maker = folder, maker
-        swept = [o for o in overrides if o.is_sweep_override() and o.key_or_group != SEED]
+        swept = [o for o in overrides if o.is_sweep_override() and o.key_or_group not in REPEATS]
         if not swept:
             raise UserError(
                 "hydra/sweeper=search has nothing to search. Give a space, such as "
@@ -36,14 +36,25 @@ class Search(Sweeper):
             )
         space = [dimension(override) for override in swept]
         others = [override for override in overrides if override not in swept]
-        self._fixed = [str(o.input_line) for o in others if o.key_or_group != SEED]
-        listed = [text for o in others if o.key_or_group == SEED for text in choices(o)]
+        self._fixed = [str(o.input_line) for o in others if o.key_or_group not in REPEATS]
+        seeds, folds = (
+            [text for o in others if o.key_or_group == key for text in dict.fromkeys(choices(o))]
+            for key in (SEED, FOLD)
+        )
 
-        probes = [[*self._fixed, *point, *listed[:1]] for point in _probes(space)]
+        probes = [[*self._fixed, *point, *seeds[:1], *folds[:1]] for point in _probes(space)]
         maker.varying = varying_keys(probes)
+        every_fold = maker.folds(probes[0])
+        if any(maker.folds(probe) != every_fold for probe in probes):
+            raise UserError("data.folds: a search compares its points on the same folds.")
+        probes = [[*probe, *every_fold[0]] for probe in probes]
         self.examples = [maker.job(probe) for probe in probes]
         config = self.examples[0].config
-        self._repeats = _seeds(listed, config.seed, options.n_seeds)
+        self._repeats = [
+            [*seed, *fold]
+            for seed in _seeds(seeds, config.seed, options.n_seeds)
+            for fold in [[text] for text in folds] or every_fold
+        ]
         self._sampler, self._new_points = Sampler(space, options), options.n_trials
         if options.pruner not in (None, "none"):
             self.pruner = pruning.PrunerSpec(
@@ -52,6 +63,7 @@ class Search(Sweeper):
                 reduction_factor=options.reduction_factor,
                 folder=folder.path / pruning.FOLDER,
                 judged_seed=config.seed if len(self._repeats) > 1 else None,
+                judged_fold=getattr(config.data, "fold", None),
             )
         self.trials = list(folder.trials.values())
         repeated = [[*probes[0], *repeat] for repeat in self._repeats]
@@ -125,4 +137,4 @@ def _seeds(listed: list[str], first: int, count: int) -> list[list[str]]:
         raise UserError("Give either several values of seed or hydra.sweeper.n_seeds, not both.")
     if count > 1:
         return [[f"{SEED}={first + index}"] for index in range(count)]
-    return [[text] for text in dict.fromkeys(listed)] or [[]]
+    return [[text] for text in listed] or [[]]

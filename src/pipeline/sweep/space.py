@@ -45,12 +45,16 @@ def _expression(value: Any) -> str:
 def grid(overrides: Sequence[Override]) -> list[list[str]]:
     """Every combination, in Hydra's order."""
     axes = [choices(override) for override in overrides]
-    if (count := math.prod(map(len, axes))) > MAX_TRIALS:
+    check_size(math.prod(map(len, axes)))
+    return [list(point) for point in itertools.product(*axes)]
+
+
+def check_size(count: int) -> None:
+    if count > MAX_TRIALS:
         raise UserError(
             f"This grid has {count:,} points or more, and the limit is {MAX_TRIALS:,}. "
             "Use fewer values, or sample it with hydra/sweeper=search."
         )
-    return [list(point) for point in itertools.product(*axes)]
 
 
 def sample(points: Sequence[Sequence[str]]) -> list[int]:

@@ -21,9 +21,9 @@ from pipeline.sweep.foreign import host_sweeper
 from pipeline.sweep.grid import Grid
 from pipeline.sweep.jobs import JobMaker, read_options
 from pipeline.sweep.outcome import show_outcome
-from pipeline.sweep.ranking import key_of
+from pipeline.sweep.ranking import key_of, varying_keys
 from pipeline.sweep.search import Search
-from pipeline.sweep.space import choices, grid, read_arguments
+from pipeline.sweep.space import check_size, choices, grid, read_arguments
 from pipeline.sweep.summary import Summary, Trial, as_stored, read_summary
 from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask
@@ -61,7 +61,11 @@ def _create_sweeper(driver: Driver, arguments: list[str]) -> Sweeper:
         sweeper = Search(folder, maker, options, space)
     else:
         retried = ("error", "diverged") if driver.is_resume else ()
-        sweeper = Grid(folder, maker, grid(space), retried)
+        maker.varying = varying_keys(points := grid(space))
+        folds = [maker.folds(point) for point in points]
+        check_size(sum(map(len, folds)))
+        points = [[*point, *fold] for point, own in zip(points, folds, strict=True) for fold in own]
+        sweeper = Grid(folder, maker, points, retried)
     sweeper.export = options.export
     sweeper.batch_size = options.max_batch_size or sweeper.batch_size
     return sweeper

@@ -48,16 +48,16 @@ class Trial(BaseModel):
 
 
 class Rank(BaseModel):
-    """One point: the trials that differ in nothing but the seed."""
+    """One point: the trials that differ in nothing but the seed and the fold."""
 
     settings: dict[str, Any]
     mean: float
     sd: float | None
-    """The sample standard deviation over seeds; null for one seed."""
+    """The sample standard deviation over these repeats; null for one."""
     trials: list[str]
-    """The folders of the seeds that finished, best first."""
+    """The folders of the repeats that finished, best first."""
     missing: int = 0
-    """Seeds that did not finish. Such a point ranks below every complete one."""
+    """Repeats that did not finish. Such a point ranks below every complete one."""
 
 
 class Summary(State):
