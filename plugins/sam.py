@@ -4,11 +4,11 @@ Generalization" (2021)."""
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from pipeline import OptimizerSpec, hookimpl
+from pipeline import OptimizerNeeds, OptimizerSpec, hookimpl
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 class SAM(OptimizerSpec):
     """SGD with the gradient of the worst weights nearby. Two passes for each update."""
+
+    needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds(repeats_closure=True)
 
     lr: float = 0.03
     """The learning rate."""

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from pipeline import OptimizerSpec, UpdateRuleSpec, hookimpl
+from pipeline import OptimizerNeeds, OptimizerSpec, UpdateRuleSpec, hookimpl
 
 CALLS = itertools.count()
 
@@ -22,6 +22,10 @@ class Descent(torch.optim.Optimizer):
             rate = group["lr"]
             if self.flaw == "one_rate":
                 rate = self.param_groups[0]["lr"]
+            if self.flaw == "last_rate":
+                rate = self.param_groups[-1]["lr"]
+            if self.flaw == "fixed_rate":
+                rate = 0.05
             if self.flaw == "copied_rate":
                 rate = self.first_rates[index]
             if self.flaw == "unsaved" and self.hidden_steps % 50 == 0:
@@ -73,6 +77,16 @@ class InPlace(UpdateRuleSpec):
         return param - lr * state["velocity"].mul_(0.5).add_(grad), state
 
 
+class Misdeclared(OptimizerSpec):
+    """Says nothing of its line search."""
+
+    needs = OptimizerNeeds()
+    lr: float = 1.0
+
+    def build(self, params):
+        return torch.optim.LBFGS(params, max_iter=2, line_search_fn="strong_wolfe")
+
+
 @hookimpl
 def pipeline_components():
-    return {"flawed": Flawed, "in_place": InPlace}
+    return {"flawed": Flawed, "in_place": InPlace, "misdeclared": Misdeclared}

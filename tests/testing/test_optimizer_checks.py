@@ -2,9 +2,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+from pipeline import OptimizerSpec
+from pipeline.optim.build import build_update
+from pipeline.optim.custom import CustomOptimizer
 from pipeline.testing import assert_passes, check
 from pipeline.testing.optimizer import Checks
+from pipeline.testing.optimizer_facts import optimizer_facts
 from pipeline.testing.suite import Check
 
 FLAWS = {
@@ -15,6 +20,7 @@ FLAWS = {
     "shared_state": "is deterministic",
     "unsaved": "resumes exactly from its saved state",
     "one_rate": "follows each group's rate",
+    "last_rate": "follows each group's rate",
     "copied_rate": "follows a scheduler",
     "decays_frozen": "leaves frozen parameters alone",
     "decays_unused": "leaves parameters with no gradient alone",
@@ -22,6 +28,7 @@ FLAWS = {
     "space": "declares a search space for `compare`",
 }
 PURE = "has a pure update rule"
+NEEDS = "declares the needs that it has"
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +43,7 @@ def failed(report):
 
 def test_every_check_has_a_flaw_here():
     names = {found.name for found in vars(Checks).values() if isinstance(found, Check)}
-    assert names == {*FLAWS.values(), PURE}
+    assert names == {*FLAWS.values(), PURE, NEEDS}
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
@@ -52,6 +59,11 @@ def test_a_rule_that_works_in_place_fails():
         assert_passes("optimizer=in_place")
 
 
+def test_a_wrong_declaration_fails():
+    outcome = next(o for o in check("optimizer=misdeclared").failures if o.name == NEEDS)
+    assert "repeats_closure=True, reads_loss=True" in outcome.detail
+
+
 def test_the_command_shows_the_facts_and_leaves_no_run(cli):
     outcome = cli("check", "optimizer=flawed")
     assert outcome.code == 0, outcome.out
@@ -63,6 +75,40 @@ def test_the_command_shows_the_facts_and_leaves_no_run(cli):
 @pytest.mark.parametrize("name", ["Muon", "LBFGS", "SparseAdam", "Adafactor"])
 def test_torchs_unusual_classes_raise_no_false_alarm(name):
     assert_passes("optimizer=custom", [f"optimizer._target_=torch.optim.{name}"])
+
+
+@pytest.mark.parametrize(
+    ("target", "skips_rates"),
+    [
+        ("pytorch_optimizer.Prodigy", True),
+        ("pytorch_optimizer.AdaFactor", True),  # By default it ignores lr.
+        ("pytorch_optimizer.AdaMod", False),  # It starts slowly.
+        ("pytorch_optimizer.Gravity", False),  # It divides by lr.
+        ("pytorch_optimizer.SPlus", False),  # It has no average before its first step.
+    ],
+)
+def test_a_correct_optimizer_is_not_blamed(target, skips_rates, monkeypatch):
+    monkeypatch.setattr(Checks, "facts", lambda _: {})
+    report = check("optimizer=custom", [f"optimizer._target_={target}"])
+    assert not report.failures, report
+    assert ("it sets its own rate" in str(report)) == skips_rates
+
+
+def test_a_plugin_that_ignores_its_rate_does_not_pass_for_one_that_sets_it():
+    names = failed(check("optimizer=flawed", ["optimizer.flaw=fixed_rate"]))
+    assert names == [FLAWS["one_rate"], FLAWS["copied_rate"]]
+
+
+def test_rounding_in_bf16_is_not_taken_for_an_ignored_decay():
+    class Torchs(OptimizerSpec):
+        decoupled_decay = True
+
+        def build(self, params):
+            return torch.optim.AdamW(params)
+
+    assert optimizer_facts(Torchs(weight_decay=0.01))["bf16 weights"] == "yes"
+    spec = CustomOptimizer(_target_="torch.optim.AdamW", weight_decay=0.01)
+    assert build_update(spec, torch.nn.Linear(4, 4).bfloat16()).penalty is None
 
 
 def test_the_facts_of_known_optimizers():

@@ -92,6 +92,10 @@ def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
         except Exception:
             return False
 
+    def in_32_bits(decay: float) -> Probe:
+        """In 16 bits a small decay is lost to rounding."""
+        return Probe(*settings(decay), plain.gradient_graph, widen=True).run()
+
     decayed = any(group.get("weight_decay") for group in groups)
     plain = _first_run(*settings(0.0))
     if hasattr(plain.optimizer, "backward") and plain.ends_as(Probe(spec, groups)):
@@ -106,8 +110,7 @@ def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
         # The second comparison rules out an optimizer that is not deterministic.
         reads_loss=not matches(true_loss=False) and matches(),
         gradient_graph=plain.gradient_graph,
-        applies_decay=not decayed
-        or not Probe(*settings(0.5), plain.gradient_graph).run().ends_as(plain),
+        applies_decay=not decayed or not in_32_bits(0.5).ends_as(in_32_bits(0.0)),
     )
 
 
@@ -135,7 +138,7 @@ def _same_randomness(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _stand_in(group: dict[str, Any], generator: torch.Generator) -> dict[str, Any]:
+def _stand_in(group: dict[str, Any], generator: torch.Generator, widen: bool) -> dict[str, Any]:
     """One small tensor for each kind of parameter in the group."""
     kinds = {
         (param.ndim, param.dtype, name in group.get("sparse", ())): (name, param)
@@ -145,7 +148,8 @@ def _stand_in(group: dict[str, Any], generator: torch.Generator) -> dict[str, An
     for _, param in kinds.values():
         shape = [min(side, LARGEST_SIDE) or LARGEST_SIDE for side in param.shape]
         values = torch.randn(shape, generator=generator) / 4
-        params.append(nn.Parameter(values.to(param.device, param.dtype)))
+        dtype = torch.promote_types(param.dtype, torch.float32) if widen else param.dtype
+        params.append(nn.Parameter(values.to(param.device, dtype)))
     group = group | {"params": params, "param_names": [name for name, _ in kinds.values()]}
     # At an extreme rate every probe would end alike: unmoved, or as NaN.
     return group | ({"lr": min(max(group["lr"], 1e-3), 1.0)} if "lr" in group else {})
@@ -158,13 +162,14 @@ class Probe:
     spec: OptimizerSpec
     groups: Groups
     gradient_graph: bool = False
+    widen: bool = False
     calls: list[int] = field(default_factory=list)
     """How often each update called the closure."""
     evaluated_elsewhere: bool = False
 
     def __post_init__(self) -> None:
         generator = torch.Generator().manual_seed(0)
-        self.groups = [_stand_in(group, generator) for group in self.groups]
+        self.groups = [_stand_in(group, generator, self.widen) for group in self.groups]
         self.params: list[Tensor] = [param for group in self.groups for param in group["params"]]
         self._rebuild()
 

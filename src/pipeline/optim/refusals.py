@@ -117,9 +117,7 @@ def needs_of(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds | None:
             fix = "Every trained layer must be an embedding with sparse=True."
             raise SparseOnly(f"{problem} {fix}") from error
         raise UserError(f"{problem} {_fix(spec, error)}") from error
-    # In 16 bits a small decay is lost to rounding, which says nothing of the optimizer.
-    is_precise = all(p.element_size() >= 4 for group in groups for p in group["params"])
-    if spec.decoupled_decay and not needs.applies_decay and is_precise:
+    if spec.decoupled_decay and not needs.applies_decay:
         raise UserError(
             f"{label(spec)} declares decoupled_decay but ignores weight_decay. "
             "Read it from each parameter group, or set optimizer.weight_decay=0."

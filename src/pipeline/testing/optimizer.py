@@ -1,5 +1,7 @@
 """The contract of an optimizer."""
 
+import functools
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -8,13 +10,15 @@ from pydantic import ValidationError
 from pipeline.config.overrides import parse_override
 from pipeline.data.randomness import get_random_state, set_random_state
 from pipeline.errors import UserError, suggest
+from pipeline.optim.groups import parameter_groups
+from pipeline.optim.probe import observe
 from pipeline.optim.refusals import SparseOnly
 from pipeline.optim.rule_spec import UpdateRuleSpec
 from pipeline.plugin.custom import Custom
-from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 from pipeline.sweep.space import dimension
 from pipeline.testing.optimizer_facts import optimizer_facts
-from pipeline.testing.problems import Problem, through_checkpoint
+from pipeline.testing.problems import Problem, network, through_checkpoint
 from pipeline.testing.subject import Subject
 from pipeline.testing.suite import Skip, Suite, checks, require
 
@@ -24,6 +28,14 @@ STEPS = 8
 # Long enough to meet what is done only now and then, such as a new preconditioner.
 RESUMED_STEPS = 110
 LEAST_GAIN = 0.01
+# A default rate that was chosen for large networks may not suit these small problems.
+RATE_FACTORS = (1, 10, 0.1, 100, 0.01)
+# Long enough for optimizers that wait for some gradients before they move.
+RATE_STEPS = 20
+# A warm-up of the optimizer's own may override the rate for hundreds of steps.
+PAST_WARM_UP = 600
+# Under a constant gradient. Momentum and warm-ups make a step grow less.
+OWN_RATE_GROWTH = 1000
 SKIP_NO_GRADIENT = (
     "Begin each parameter's update, decay included, with `if p.grad is None: continue`."
 )
@@ -43,6 +55,8 @@ class Checks(Suite):
         super().__init__(subject)
         # The user's groups name the layers of another model.
         self.spec = cast(OptimizerSpec, subject.spec).model_copy(update={"groups": []})
+        self.stable = self.spec
+        """At a rate that has lowered the loss."""
         if self.spec.from_model:
             raise UserError(
                 "optimizer=from_model is no optimizer of its own. Check the module's class with "
@@ -63,22 +77,38 @@ class Checks(Suite):
 
     @checks(
         "lowers the loss on a convex problem",
-        "Step against the gradient, change the parameter in place, and check the default lr.",
+        "Step against the gradient, and change the parameter in place.",
     )
     def convex(self) -> str:
-        return self._learns(Problem(self.spec, "convex"))
+        return self._learn("convex")[1]
 
     @checks(
         "lowers the loss on a small network",
-        "Keep state for each parameter apart, in its own shape, and check the default lr.",
+        "Keep state for each parameter apart, in its own shape.",
     )
     def small_network(self) -> str:
-        problem = Problem(self.spec)
-        start = {name: p.detach().clone() for name, p in problem.model.named_parameters()}
-        change = self._learns(problem)
+        problem, change = self._learn("network")
+        start = dict(Problem(self.spec).model.named_parameters())
         still = [name for name, p in problem.model.named_parameters() if _same(p, start[name])]
         require(not still, f"It never moved {', '.join(still)}.")
         return change
+
+    @checks(
+        "declares the needs that it has",
+        "Correct `needs`, or leave it out, and it is found out before each run.",
+    )
+    def declared_needs(self) -> None:
+        if (declared := self.spec.needs) is None:
+            raise Skip("it declares none")
+        spec = self.spec.model_copy(update={"weight_decay": 0.1})
+        found = observe(spec, parameter_groups(spec, network()))
+        # Declaring more than is needed only costs time.
+        wrong = [
+            f"{name}={value}"
+            for name, value in vars(found).items()
+            if value != getattr(OptimizerNeeds(), name) and value != getattr(declared, name)
+        ]
+        require(not wrong, f"It behaves as one with {', '.join(wrong)}.")
 
     @checks(
         "is deterministic",
@@ -96,7 +126,7 @@ class Checks(Suite):
         "numbers. Other attributes are not saved.",
     )
     def resumes(self) -> None:
-        resumed, whole = Problem(self.spec), Problem(self.spec).train(STEPS - 1)
+        resumed, whole = Problem(self.stable), Problem(self.stable).train(STEPS - 1)
         resumed.model.load_state_dict(whole.model.state_dict())
         resumed.optimizer.load_state_dict(through_checkpoint(whole.optimizer.state_dict()))
         random_state = get_random_state()
@@ -108,34 +138,41 @@ class Checks(Suite):
 
     @checks("follows each group's rate", READ_THE_RATE)
     def group_rates(self) -> None:
-        def trained(rate: float) -> Problem:
-            groups = [{"pattern": "head", "lr": rate}]
+        def moves(factor: float, steps: int = RATE_STEPS) -> tuple[torch.Tensor, float]:
+            """The head's weights, and how far the other group has moved."""
+            groups = [{"pattern": "head", "lr": (self.rate or 1.0) * factor}]
             try:
-                return Problem(self._changed(groups=groups, weight_decay=0)).train(STEPS)
+                problem = Problem(self._changed(groups=groups, weight_decay=0))
             except UserError as error:
                 raise Skip(f"it refuses groups: {error}") from error
+            start = problem.weights("first")
+            problem.train(steps)
+            return problem.weights("head"), _distance(problem.weights("first"), start)
 
-        start = Problem(self.spec)
-        rate, halted = start.optimizer.param_groups[0].get("lr") or 1.0, trained(0)
-        drift = _distance(halted.weights("head"), start.weights("head"))
-        require(drift < 1e-6, f"A group with lr=0 moved by {drift:.3g}.")
-        is_still = _same(halted.weights("first"), start.weights("first"))
-        require(not is_still, "With lr=0 in one group, the other group stood still too.")
-        is_deaf = _same(trained(rate).weights(), trained(rate / 10).weights())
-        require(not is_deaf, "A tenth of the rate in one group gave the same weights.")
+        self._skip_if_it_sets_its_rate()
+        (head, other), (slow_head, other_beside_slow) = moves(1), moves(0.01)
+        is_ignored = _same(head, slow_head) and _same(
+            *(moves(f, PAST_WARM_UP)[0] for f in (1, 0.01))
+        )
+        require(not is_ignored, "A hundredth of a group's rate gave the same weights.")
+        is_slowed = other_beside_slow < other / 20
+        require(not is_slowed, "A hundredth of one group's rate slowed the other group too.")
 
     @checks("follows a scheduler", READ_THE_RATE)
     def scheduler(self) -> None:
-        def scheduled(factor: float) -> torch.Tensor:
+        def scheduled(factor: float, steps: int) -> torch.Tensor:
             problem = Problem(self._changed(weight_decay=0))
             schedule = torch.optim.lr_scheduler.ExponentialLR(problem.optimizer, factor)
-            for _ in range(STEPS):
+            for _ in range(steps):
                 problem.train(1)
                 schedule.step()
             return problem.weights()
 
-        is_deaf = _same(scheduled(1.0), scheduled(0.5))
-        require(not is_deaf, "Halving the rate after each step gave the same weights.")
+        self._skip_if_it_sets_its_rate()
+        is_ignored = all(
+            _same(scheduled(1.0, n), scheduled(0.5, n)) for n in (RATE_STEPS, PAST_WARM_UP)
+        )
+        require(not is_ignored, "Halving the rate after each step gave the same weights.")
 
     @checks("leaves frozen parameters alone", SKIP_NO_GRADIENT)
     def frozen(self) -> None:
@@ -144,13 +181,15 @@ class Checks(Suite):
         self._stays(problem, "A frozen layer")
 
     @checks("leaves parameters with no gradient alone", SKIP_NO_GRADIENT)
-    def no_gradient(self) -> None:
-        problem = Problem(self._changed(weight_decay=0.1))
-        # A line search moves all weights as one vector, along what it has learned of each.
-        if not problem.update.needs.reads_loss:
-            problem.train(STEPS)
-        problem.model.get_submodule("hidden").forward = lambda inputs: inputs
-        self._stays(problem, "A layer that the loss does not use")
+    def no_gradient(self) -> str:
+        never, once = (Problem(self._changed(weight_decay=0.1)) for _ in range(2))
+        for problem in (never, once.train(STEPS)):
+            problem.model.get_submodule("hidden").forward = lambda inputs: inputs
+        self._stays(never, "A layer that the loss does not use")
+        before = once.weights("hidden")
+        # No fault in a line search, or in an optimizer that averages the weights.
+        stops = _same(before, once.train(STEPS).weights("hidden"))
+        return "" if stops else "but one that had a gradient earlier goes on moving"
 
     @checks(
         "stays finite on zero gradients",
@@ -200,11 +239,48 @@ class Checks(Suite):
     def facts(self) -> dict[str, str]:
         return optimizer_facts(self.spec)
 
-    def _learns(self, problem: Problem) -> str:
-        before, after = problem.score(), problem.train(LEARNING_STEPS).score()
-        change = f"{before:.3g} to {after:.3g} in {LEARNING_STEPS} steps"
-        require(after < (1 - LEAST_GAIN) * before, f"The loss went from {change}.")
-        return change
+    @functools.cached_property
+    def rate(self) -> float | None:
+        rate = Problem(self.spec).optimizer.param_groups[0].get("lr")
+        return float(rate) if rate else None
+
+    def _learn(self, shape: str) -> tuple[Problem, str]:
+        """At the default rate, or else at the nearest one that works."""
+        first: Exception | None = None
+        for factor in RATE_FACTORS if self.rate else [1]:
+            spec = self.spec if factor == 1 else self._at_rate(factor)
+            try:
+                before, after = (problem := Problem(spec, shape)).losses_around(LEARNING_STEPS)
+                change = f"{before:.3g} to {after:.3g} in {LEARNING_STEPS} steps"
+                require(after < (1 - LEAST_GAIN) * before, f"The loss went from {change}.")
+            except Exception as error:  # Divergence may raise, as in an SVD.
+                first = first or error
+                continue
+            self.stable = spec
+            return problem, change + ("" if factor == 1 else f", but only at lr={spec.lr:.3g}")
+        assert first
+        raise first
+
+    def _at_rate(self, factor: float) -> OptimizerSpec:
+        return self.spec.model_copy(update={"lr": (self.rate or 1.0) * factor})
+
+    def _skip_if_it_sets_its_rate(self) -> None:
+        if self.sets_its_rate:
+            raise Skip("it sets its own rate")
+
+    @functools.cached_property
+    def sets_its_rate(self) -> bool:
+        if self.rate is None:
+            return True
+        # A plugin that has `compare` tune lr must use it. A class may have it for another mode.
+        if isinstance(self.spec, Custom) or "lr" not in self.spec.search_space():
+            specs = [self._at_rate(f).model_copy(update={"weight_decay": 0.0}) for f in (1, 0.1)]
+            if _same(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
+                return True
+        with suppress(Exception):  # A line search finds no end on a slope.
+            steps = [size for size in Problem(self.spec).steps_on_a_slope(LEARNING_STEPS) if size]
+            return max(steps) > OWN_RATE_GROWTH * steps[0]
+        return False
 
     def _stays(self, problem: Problem, layer: str) -> None:
         before = problem.weights("hidden")

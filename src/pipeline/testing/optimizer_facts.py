@@ -36,8 +36,7 @@ def optimizer_facts(spec: OptimizerSpec) -> dict[str, str]:
 
 def _support(spec: OptimizerSpec, **setting: Any) -> str:
     try:
-        problem = Problem(spec, **setting)
-        before, after = problem.score(), problem.train(50).score()
+        before, after = Problem(spec, **setting).losses_around(50)
     except Exception as error:
         return f"no: {str(error.__cause__ or error).strip().partition(chr(10))[0][:120]}"
     return "yes" if after < before else f"no: the loss went from {before:.3g} to {after:.3g}"

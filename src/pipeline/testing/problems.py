@@ -1,6 +1,6 @@
 """Small problems on which an optimizer is driven as the trainer drives it."""
 
-import io
+import tempfile
 from collections import OrderedDict
 from typing import Any, Self
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from pipeline.data.randomness import seed_everything
 from pipeline.optim.build import build_update, evaluating
 from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.record.checkpoints import read_checkpoint, write_checkpoint
+from pipeline.record.folder import RunFolder
 from pipeline.testing.suite import require
 
 ROWS, FEATURES = 64, 8
@@ -27,13 +29,11 @@ def network(width: int = 16) -> nn.Module:
 
 
 def through_checkpoint(state: dict[str, Any]) -> Any:
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    unsafe = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
-    require(not unsafe, f"Its state holds {unsafe}, which a checkpoint cannot.")
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder(scratch)
+        unsafe = write_checkpoint(folder, {"step": 0, "model": {}, "trainer": state}, keep=1)
+        require(not unsafe, f"Its state holds {', '.join(unsafe)}, which a checkpoint cannot.")
+        return (read_checkpoint(folder) or {})["trainer"]
 
 
 class Problem:
@@ -54,18 +54,33 @@ class Problem:
         if shape == "sparse":
             self.inputs = torch.arange(ROWS)
             self.model = nn.Sequential(nn.Embedding(ROWS, FEATURES, sparse=True), self.model)
+        for param in self.model.parameters():  # Some optimizers train only the small weights.
+            param.detach().view(-1)[0] /= 1000
         self.update = build_update(spec, self.model.to(dtype))
         self.optimizer = self.update.optimizer
         self.loss_scale = 1.0
 
+    @torch.enable_grad()
     def train(self, steps: int) -> Self:
         for _ in range(steps):
             self.update.step(lambda: self.loss_scale * self.loss())
         return self
 
-    def score(self) -> float:
-        with evaluating(self.optimizer), torch.no_grad():
-            return float(self.loss())
+    @torch.no_grad()
+    def losses_around(self, steps: int) -> tuple[float, float]:
+        """Before and after this many steps."""
+        before = float(self.loss())
+        with evaluating(self.train(steps).optimizer):
+            return before, float(self.loss())
+
+    def steps_on_a_slope(self, steps: int) -> list[float]:
+        """The length of each step while the gradient stays the same."""
+        sizes, slope = [], torch.randn_like(self.weights())
+        for _ in range(steps):
+            before = self.weights()
+            self.update.step(lambda: nn.utils.parameters_to_vector(self.model.parameters()) @ slope)
+            sizes.append(float((self.weights() - before).norm()))
+        return sizes
 
     def weights(self, layer: str = "") -> Tensor:
         return nn.utils.parameters_to_vector(self.model.get_submodule(layer).parameters()).detach()
