@@ -1,132 +1,166 @@
-"""Kills runs with SIGKILL at random moments, resumes them, and compares each with an unbroken run.
+"""Kills runs, sweeps and comparisons at seeded moments, resumes them, and compares each with an
+unbroken one. Between the kill and the resume may come a sync, a move or the loss of the server.
 
-    python benchmarks/fault_campaign.py [--kills 100] [--seed 0]
+    python benchmarks/fault_campaign.py [--faults 300] [--seed 0] [--only grid search]
 
-The weights, every metric, the exports' answers and MLflow's copy must be the same, bit for bit,
-and no process may outlive the kill. The seed fixes each moment as a share of the run's time.
+The weights, every metric, the ranking, the exports' answers and MLflow's copy must be the same,
+bit for bit. No saved step may be trained again, and no process may outlive the kill.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import random
 import shutil
 import signal
-import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-TESTS = Path(__file__).parents[1] / "tests"
-sys.path.append(str(TESTS))
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
 
-import numpy as np  # noqa: E402
-import psutil  # noqa: E402
-import tables  # noqa: E402
-from mlflow import MlflowClient  # noqa: E402
-from PIL import Image  # noqa: E402
-from plain_training import assert_same_run, save_rows  # noqa: E402
-from processes import Command  # noqa: E402
+import fault_setups  # First, since it puts the tests' helpers on the path.
 
-import pipeline  # noqa: E402
+# isort: split
+import numpy as np
+import psutil
+from mlflow import MlflowClient
+from plain_training import assert_same_run
+from processes import Command
 
-COMMON = (
-    "model.dropout=0.2 data.batch_size=8 checkpoint.every_n_steps=37 tracking.log_every_n_steps=3 "
-    "trainer.max_steps=300 trainer.threads=1 trainer.accelerator=cpu exporter=[] "
-    "monitor.early_stopping.patience=50"
-)
-ARRAYS = "data=arrays data.path=rows.npz"
-SCENARIOS = {
-    "accumulation": f"{ARRAYS} trainer.accumulate_grad_batches=3 model.batch_norm=true "
-    "scheduler=cosine scheduler.warmup_steps=20 +monitor=phase",
-    "early stopping": f"{ARRAYS} scheduler=plateau eval.validation.every_n_steps=7 "
-    "monitor.early_stopping.patience=25",
-    "augmentation": "data=images data.path=images data.crop=2 data.flip=true model=cnn",
-    "loader workers": "data=custom data._target_=mine.Noisy data.workers=2 +data.count=800",
-    "streamed table": "data=table data.path=people.csv data.target=label data.stream=true "
-    "data.shuffle_pool=100",
-    "exports": f"{ARRAYS} exporter=[torch,onnx]",
-    "two ranks": f"{ARRAYS} trainer.devices=2 scheduler=one_cycle",
-}
-BEFORE_TRAINING = 0.15
-"""The share of the kills that come before the first step."""
+import pipeline
+from pipeline.record.folder import RunFolder
+from pipeline.tracking import shared_sender
+
+EVENTS = ("nothing", "sync", "moved folder", "lost server")
+PHASES = {"start": 1, "training": 7, "end": 2}
+STEPS = Path("steps")
+HOLD_STEPS = 8
+"""How far training may run on past the chosen step, however late the kill is."""
 
 
-def make_data() -> None:
-    save_rows(rows=300)
-    tables.write(Path("people.csv"), tables.people(600))
-    shutil.copy(TESTS / "run/users_project.py", "mine.py")
-    for index, picture in enumerate(np.random.default_rng(0).integers(256, size=(90, 12, 12))):
-        (folder := Path("images", "abc"[index % 3])).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(picture.astype(np.uint8)).save(folder / f"{index}.png")
+class Fault(NamedTuple):
+    setup: str
+    phase: str
+    moment: float
+    """As a share of the phase."""
+    event: str
 
 
 class Scenario:
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.whole = Path(name.replace(" ", "-"), "whole")
-        began = time.monotonic()
-        command = self._train(self.whole)
-        command.wait_until((self.whole / "metrics.jsonl").exists)
-        self.seconds_to_start = time.monotonic() - began
+        self._command = fault_setups.SETUPS[name].command
+        self.whole = Path("whole", name.replace(" ", "-"))
+        began = time.time()
+        command = _start(self._command.format(self.whole))
+        command.wait_until(_steps)
+        self._seconds_to_start = time.time() - began
         assert command.wait() == 0, command.output
-        self.seconds_after = time.monotonic() - began - self.seconds_to_start
+        self._steps, self._seconds_to_end = _steps(), time.time() - STEPS.stat().st_mtime
 
-    def kill_and_resume(self, folder: Path, moment: float) -> str:
+    def suffer(self, fault: Fault, name: str, line: fault_setups.Line | None) -> str:
         """Returns where the kill fell, which is `after the end` if it came too late."""
-        command = self._train(folder)
-        if moment < BEFORE_TRAINING:
-            time.sleep(moment / BEFORE_TRAINING * self.seconds_to_start)
-        else:
-            command.wait_until((folder / "metrics.jsonl").exists)
-            time.sleep((moment - BEFORE_TRAINING) / (1 - BEFORE_TRAINING) * self.seconds_after)
+        folder, settings = Path("cut", name), {"MLFLOW_EXPERIMENT_NAME": name}
+        if line := line if fault.event == "lost server" else None:
+            settings["MLFLOW_TRACKING_URI"] = line.uri
+        is_late = self._kill(fault, folder, settings)
+        place = "after the end" if is_late else self._place(folder)
+        saved = sum(map(_saved_steps, _runs(folder)))
+        exists = RunFolder(folder).record_file is not None
+        if fault.event == "sync" and exists:
+            _complete(f"sync {folder}", **settings)
+        if fault.event == "moved folder" and exists:
+            Path("moved").mkdir(exist_ok=True)
+            folder = folder.rename(Path("moved", name))
+        if line:
+            line.is_cut = True
+        _complete(f"resume {folder}" if exists else self._command.format(folder), **settings)
+        assert _steps() == self._steps - saved, f"{_steps()} steps after {saved} saved ones"
+        if line:
+            line.is_cut = False
+            _complete(f"sync {folder}", **settings)
+        self._compare(folder, MlflowClient(line.uri if line else None), name)
+        shutil.rmtree(folder)
+        return place
+
+    def _kill(self, fault: Fault, folder: Path, settings: dict[str, str]) -> bool:
+        """Returns whether the command had ended by then."""
+        step = 1 + int(fault.moment * (self._steps - HOLD_STEPS - 2))
+        step, delay, hold = {
+            "start": (0, fault.moment * self._seconds_to_start, self._steps),
+            "training": (step, 0, step + HOLD_STEPS),
+            "end": (self._steps, fault.moment * self._seconds_to_end, self._steps),
+        }[fault.phase]
+        command = _start(self._command.format(folder), HOLD_AFTER=str(hold), **settings)
+        command.wait_until(lambda: _steps() >= step)
+        time.sleep(delay)
         family = []
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             family = psutil.Process(command.pid).children(recursive=True)
             command.send(signal.SIGKILL)
-        place = "after the end" if command.wait() == 0 else _place(folder)
+        code = command.wait()
+        assert code in (0, -signal.SIGKILL), command.output
         _await_end(family)
-        is_run = (folder / "result.json").exists()
-        command = _start("resume", folder) if is_run else self._train(folder)
-        assert command.wait() == 0, command.output
-        self._compare(folder)
-        return place
+        return code == 0
 
-    def _train(self, folder: Path) -> Command:
-        overrides = [*COMMON.split(), *SCENARIOS[self.name].split()]
-        return _start("train", *overrides, f"hydra.run.dir={folder}")
+    def _place(self, folder: Path) -> str:
+        if not _steps():
+            return "before the first step"
+        if _steps() < self._steps:
+            return "in training"
+        is_finished = RunFolder(folder).read_state().status == "finished"
+        return "while uploading to MLflow" if is_finished else "while saving, scoring or exporting"
 
-    def _compare(self, folder: Path) -> None:
-        assert_same_run(folder, self.whole)
-        run, whole = pipeline.load(folder), pipeline.load(self.whole)
-        assert run.result.exports == whole.result.exports
-        for name, path in run.exports.get("final", {}).items():
-            assert _answers(path) == _answers(whole.exports["final"][name])
-        client = MlflowClient()
-        info = client.get_run(run.run_id).info
-        assert info.status == "FINISHED"
-        namesakes = client.search_runs([info.experiment_id], f"run_name = '{folder.name}'")
-        assert len(namesakes) == 1
-        for key, points in whole.history.items():
-            logged = client.get_metric_history(run.run_id, key)
-            assert sorted((metric.step, metric.value) for metric in logged) == points
-
-
-def _start(*words: object) -> Command:
-    Path("output.txt").unlink(missing_ok=True)
-    return Command(words, Path("output.txt").absolute(), {})
+    def _compare(self, folder: Path, client: MlflowClient, experiment: str) -> None:
+        runs = [path.relative_to(folder) for path in _runs(folder)]
+        assert runs == [path.relative_to(self.whole) for path in _runs(self.whole)]
+        assert _outcome(folder) == _outcome(self.whole)
+        groups = [*folder.rglob("sweep.json"), *folder.glob("comparison.json")]
+        tracked = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+        assert [run.info.status for run in tracked] == ["FINISHED"] * (len(runs) + len(groups))
+        for place in runs:
+            assert_same_run(folder / place, self.whole / place)
+            run, whole = pipeline.load(folder / place), pipeline.load(self.whole / place)
+            assert run.result.exports == whole.result.exports
+            for name, path in run.exports.get("final", {}).items():
+                assert _answers(path) == _answers(whole.exports["final"][name])
+            for key, points in whole.history.items():
+                logged = client.get_metric_history(run.run_id, key)
+                assert sorted((metric.step, metric.value) for metric in logged) == points
 
 
-def _place(folder: Path) -> str:
-    if not (folder / "result.json").exists():
-        return "before the run existed"
-    if (result := pipeline.load(folder).result).status == "finished":
-        return "while delivering to MLflow"
-    if result.stopped:
-        return "while scoring or exporting"
-    return "in training" if any(folder.glob("checkpoints/*.ckpt")) else "before a checkpoint"
+def _start(words: str, **settings: str) -> Command:
+    for file in (STEPS, output := Path("output.txt").absolute()):
+        file.unlink(missing_ok=True)
+    return Command(words.split(), output, {"HOLD_AFTER": str(10**9)} | settings)
+
+
+def _complete(words: str, **settings: str) -> None:
+    command = _start(words, **settings)
+    assert command.wait() == 0, command.output
+
+
+def _steps() -> int:
+    return STEPS.stat().st_size if STEPS.exists() else 0
+
+
+def _runs(folder: Path) -> list[Path]:
+    return sorted(file.parent for file in folder.rglob("result.json"))
+
+
+def _saved_steps(run: Path) -> int:
+    return max((int(f.stem.removeprefix("step-")) for f in run.glob("*/step-*.ckpt")), default=0)
+
+
+def _outcome(folder: Path) -> list[object]:
+    record = json.loads(RunFolder(folder).record_file.read_bytes())
+    standings = [s for e in record.get("experiments", []) for s in e["optimizers"].values()]
+    outcome = [record.get(key) for key in ("status", "failure_kind", "ranking", "verdicts")]
+    return outcome + [(s["trials"], s["seeds"], s["test"]) for s in standings]
 
 
 def _await_end(family: list[psutil.Process]) -> None:
@@ -148,29 +182,45 @@ def _answers(path: Path) -> list[list[float]]:
     return torch.export.load(path).module()(torch.from_numpy(x))["logits"].tolist()
 
 
-def campaign(kills: int, seed: int, names: list[str]) -> Counter[str]:
-    """In the current folder. Raises at the first difference; a kill that is too late is redrawn."""
-    make_data()
-    draw, places = random.Random(seed), Counter()
-    scenarios = [Scenario(name) for name in names]
-    attempts = 0
-    while places.total() < kills:
-        scenario, moment = scenarios[places.total() % len(scenarios)], draw.random()
-        attempts += 1
-        place = scenario.kill_and_resume(scenario.whole.with_name(f"cut-{attempts}"), moment)
-        print(f"{attempts:>3}  {scenario.name:<15} at {moment:.2f}, {place}: the same", flush=True)
-        places.update([place] if place != "after the end" else [])
+def draw_faults(count: int, seed: int, names: Sequence[str]) -> list[Fault]:
+    draw = random.Random(seed)
+    setups = draw.choices(names, [fault_setups.SETUPS[name].share for name in names], k=count)
+    phases = draw.choices(list(PHASES), list(PHASES.values()), k=count)
+    pairs = zip(setups, phases, strict=True)
+    return [Fault(setup, phase, draw.random(), draw.choice(EVENTS)) for setup, phase in pairs]
+
+
+def campaign(faults: Sequence[Fault]) -> list[str]:
+    """In the current folder. Returns where each kill fell, and raises at the first difference."""
+    fault_setups.make_project()
+    scenarios, places, prefix = {}, [], Path.cwd().name
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(shared_sender())
+        needs_server = any(fault.event == "lost server" for fault in faults)
+        line = stack.enter_context(fault_setups.server()) if needs_server else None
+        for number, fault in enumerate(faults):
+            scenario = scenarios[fault.setup] = scenarios.get(fault.setup) or Scenario(fault.setup)
+            print(f"{number:>3}  {fault.setup}, {fault.event}: ", end="", flush=True)
+            for attempt in range(100):  # A kill that comes too late is made earlier.
+                earlier = fault._replace(moment=fault.moment / 2**attempt)
+                place = scenario.suffer(earlier, f"{prefix}-{number}-{attempt}", line)
+                if place != "after the end":
+                    break
+            print(f"killed {place}, and the same", flush=True)
+            places.append(place)
     return places
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--only", nargs="+", choices=fault_setups.SETUPS)
     options = parser.parse_args()
+    drawn = draw_faults(options.faults, options.seed, options.only or list(fault_setups.SETUPS))
     with tempfile.TemporaryDirectory() as project, contextlib.chdir(project):
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{project}/mlflow.db"
-        found = campaign(options.kills, options.seed, options.only)
-    print(f"\n{found.total()} kills, with no loss and no difference:")
-    print("\n".join(f"{count:>4} {place}" for place, count in found.most_common()))
+        found = campaign(drawn)
+    print(f"\n{len(found)} faults, with no loss and no difference:")
+    for counted in (found, [fault.setup for fault in drawn], [fault.event for fault in drawn]):
+        print(", ".join(f"{count} {what}" for what, count in Counter(counted).most_common()))

@@ -1,10 +1,22 @@
-import fault_campaign
+import random
+
 import pytest
+from fault_campaign import Fault, campaign
 
-from pipeline.tracking import shared_sender
 
-
-@pytest.mark.parametrize("scenario", ["augmentation", "loader workers", "streamed table"])
-def test_kills_at_random_moments_change_nothing(project, scenario):
-    with shared_sender():
-        assert fault_campaign.campaign(kills=2, seed=len(scenario), names=[scenario]).total() == 2
+@pytest.mark.parametrize(
+    ("setup", "events"),
+    [
+        ("augmentation", ["nothing", "moved folder"]),
+        ("loader workers", ["nothing", "sync"]),
+        ("streamed table", ["nothing", "nothing"]),
+        ("grid", ["moved folder"]),
+        ("search", ["sync"]),
+        ("comparison", ["sync"]),
+        pytest.param("stacked grid", ["lost server"], marks=pytest.mark.service),
+    ],
+)
+def test_kills_in_training_change_nothing(project, setup, events):
+    draw = random.Random(setup)
+    faults = [Fault(setup, "training", draw.uniform(0.2, 0.9), event) for event in events]
+    assert campaign(faults) == ["in training"] * len(events)
