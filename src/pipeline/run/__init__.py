@@ -52,10 +52,11 @@ def execute(job: Job, open_job: Callable[[Job, ExitStack], Parts | None] = open_
             return folder.read_result()
         run = ActiveRun(folder, parts, signals, job.pruner)
         if is_follower(parts.config):  # Under torchrun or srun. The first rank keeps the records.
-            run.fit()
+            if not parts.has_trained:
+                run.fit()
             return Result(status="finished")
         with run.recorded():
-            if not run.has_trained():
+            if not parts.has_trained:
                 has_own_ranks = parts.config.trainer.rank_count() > launched_ranks()[1] == 1
                 fit_on_ranks(run) if has_own_ranks else run.fit()
             run.release_model()

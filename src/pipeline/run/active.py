@@ -21,7 +21,6 @@ from pipeline.plugin.registry import discover
 from pipeline.plugin.trainer import FitContext
 from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
-from pipeline.record.journal import Journal
 from pipeline.record.result import Result
 from pipeline.record.tensors import write_sample
 from pipeline.run.memory import LARGE_BYTES, explaining_lack_of_memory, weight_bytes
@@ -92,16 +91,6 @@ class ActiveRun:
             self._say_how_to_go_on()
             raise
         show_end(folder, config)
-
-    def has_trained(self) -> bool:
-        """Whether only scoring and exports are left. If so, drops what an earlier try logged."""
-        if "closed_journal" not in (checkpoint := self.parts.checkpoint or {}):
-            return False
-        result = self.folder.read_result()
-        if not result.stopped or result.steps != checkpoint["step"]:
-            return False  # That end lies before a raised limit.
-        Journal(self.folder.journal_file, checkpoint["closed_journal"]).close()
-        return True
 
     @contextmanager
     def supervised(self) -> Iterator[RunSupervisor]:

@@ -17,6 +17,7 @@ from pipeline.plugin.monitor import MonitorSpec
 from pipeline.record.checkpoints import add_best_weights, read_checkpoint, write_checkpoint
 from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
+from pipeline.record.journal import Journal
 from pipeline.record.result import FORMAT
 from pipeline.run.active import new_folder
 from pipeline.run.changes import allowed_changes, goes_further
@@ -77,12 +78,15 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
             f"The data has changed since {folder} began ({data.source}). Put it back, name "
             "the original with data.path=FILE, or start anew with `pipeline train`."
         )
-    will_train = further or not before.stopped
-    if checkpoint and will_train and add_best_weights(folder, checkpoint) and is_owner:
-        write_checkpoint(
-            folder, checkpoint, config.checkpoint.keep
-        )  # Training replaces their file.
+    # A checkpoint may also be that of an earlier end, before a limit was raised.
+    is_last = checkpoint and "closed_journal" in checkpoint and checkpoint["step"] == before.steps
+    has_trained = bool(is_last and before.stopped and not further)
+    if checkpoint and not has_trained and add_best_weights(folder, checkpoint) and is_owner:
+        write_checkpoint(folder, checkpoint, config.checkpoint.keep)  # Their file will be replaced.
+    if checkpoint and has_trained and is_owner:  # Drops the scores of an earlier try.
+        Journal(folder.journal_file, checkpoint["closed_journal"]).close()
     parts = build(config, data, checkpoint)
+    parts.has_trained = has_trained
     if is_owner:
         parts.undo = _undo(folder) if before.is_complete else None
         folder.write_config(parts.config)

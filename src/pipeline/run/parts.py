@@ -38,6 +38,8 @@ class Parts:
     evaluators: dict[str, Evaluator]
     checkpoint: Checkpoint | None
     random: RandomState
+    has_trained: bool = False
+    """Only scoring and exports are left."""
     undo: Callable[[], bool] | None = None
     """When a complete run goes further: puts it back as it was, if it still can."""
 

@@ -58,7 +58,7 @@ class _Member:
             if parts := open_any(self.job, stack):
                 run = ActiveRun(self._folder, parts, self._signals, self.job.pruner)
                 stack.enter_context(run.recorded(alone=False))
-                if not run.has_trained():
+                if not parts.has_trained:
                     self.context = self._fitting.enter_context(run.fitting())
                 self._run, self._owning = run, stack.pop_all()
 
