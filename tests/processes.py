@@ -8,7 +8,21 @@ import sys
 import time
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["pytorch_lightning", "mlflow", "sklearn.datasets", "pipeline.run"])
+_forks.set_forkserver_preload(
+    [
+        "pytorch_lightning",
+        "mlflow",
+        "sklearn.datasets",
+        "torch._dynamo",
+        "safetensors.torch",
+        "pipeline.run",
+        "pipeline.api",
+        "pipeline.charts.draw",
+        "pipeline.compare.start",
+        "pipeline.lightning.fit",
+        "pipeline.saved",
+    ]
+)
 
 
 def _run(argv, output, folder, environment):

@@ -90,7 +90,7 @@ class ActiveRun:
                 self._record_end(error)
             self._say_how_to_go_on()
             raise
-        show_end(folder, config)
+        show_end(folder, config, briefly=not alone)
 
     @contextmanager
     def supervised(self) -> Iterator[RunSupervisor]:

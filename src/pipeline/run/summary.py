@@ -28,11 +28,13 @@ def show_start(folder: RunFolder, parts: Parts) -> None:
         warn(warning)
 
 
-def show_end(folder: RunFolder, config: Config) -> None:
+def show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:
     result = folder.read_result()
     reason = result.stopped["reason"].rstrip(".") if result.stopped else "done"
     steps = f"{result.steps:,} step{'s' * (result.steps != 1)}"
     say(f"\nTrained {steps} in {result.training_seconds:.1f} s: {reason}.")
+    if briefly:  # The table would be a tenth of the time of a small trial in a stack.
+        return
     if result.metrics:
         say(f"The weights of step {result.best_step or result.steps:,} are kept:\n")
         _show_scores(result)
