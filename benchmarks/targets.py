@@ -2,13 +2,14 @@
 
     python benchmarks/targets.py [ADULT.csv] [accelerator=gpu] [--repeats 3] [--only run sweep ...]
 
-The workload is Adult, a 2x128 MLP, batch 128, 5 epochs, validation after each and no exports.
-Without a path, a generated table of Adult's shape stands in for it. It needs Linux.
+The workload is Adult, a 2x128 MLP (2x32 in `narrow`), batch 128, 5 epochs, validation after each
+and no exports. Without a path, a generated table of Adult's shape stands in. It needs Linux.
 """
 
 import argparse
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,15 +19,23 @@ import predict
 import scaling
 from measure import HERE, PIPELINE, in_turn, megabytes, seconds, show, show_ratio
 
-PARTS = ("startup", "run", "sweep", "steps", "predict", "scaling")
+PARTS = ("startup", "run", "sweep", "narrow", "steps", "stacks", "predict", "scaling")
 ADULT_ROWS = 32_561
-RATES, SEEDS = "0.0003,0.001,0.003,0.01", "0,1,2,3,4,5,6,7"
+RATES = "0.0003,0.001,0.003,0.01"
+BASELINES = HERE / "baselines"
 
 
-def commands(table: Path, accelerator: str, rates: str, seeds: str) -> dict[str, list[object]]:
+def commands(
+    table: Path,
+    accelerator: str,
+    rates: str,
+    seeds: str,
+    width: int = 128,
+    folder: Path = BASELINES,
+) -> dict[str, list[object]]:
     ours = [*PIPELINE, "train", "data=table", f"data.path={table}", "data.target=income"]
-    ours += ["model.hidden=[128,128]", "trainer.max_epochs=5", "exporter=[]"]
-    stock = [HERE / "baselines/stock.py", f"path={table}", f"accelerator={accelerator}"]
+    ours += [f"model.hidden=[{width},{width}]", "trainer.max_epochs=5", "exporter=[]"]
+    stock = [folder / "stock.py", f"path={table}", f"accelerator={accelerator}"]
     device = "cuda" if accelerator == "gpu" else "cpu"
     return {
         "pipeline": [
@@ -36,15 +45,23 @@ def commands(table: Path, accelerator: str, rates: str, seeds: str) -> dict[str,
             f"seed={seeds}",
         ],
         "stock": [*stock, f"lr={rates}", f"seed={seeds}"],
-        "plain": [HERE / "baselines/plain.py", table, device, rates, seeds],
+        "plain": [folder / "plain.py", table, device, rates, seeds],
     }
 
 
-def measure(title: str, sides: dict[str, list[object]], repeats: int, speedup: float) -> None:
+def baselines_of_width(width: int, scratch: Path) -> Path:
+    """A copy of the baselines that differs only in the width of the hidden layers."""
+    folder = shutil.copytree(BASELINES, scratch / f"baselines-{width}")
+    before, marker, network = (folder / "adult.py").read_text().partition("def network")
+    assert network.count("128") == 4
+    (folder / "adult.py").write_text(before + marker + network.replace("128", str(width)))
+    return folder
+
+
+def measure(title: str, sides: dict[str, list[object]], repeats: int) -> dict[str, list[float]]:
     times = in_turn({n: functools.partial(seconds, *c) for n, c in sides.items()}, repeats)
     show(title, times, "s")
-    show_ratio(times, "stock", "pipeline", at_least=speedup)
-    show_ratio(times, "pipeline", "plain")
+    return times
 
 
 def startup(repeats: int) -> None:
@@ -63,16 +80,21 @@ def startup(repeats: int) -> None:
 def one_run(table: Path, accelerator: str, repeats: int) -> None:
     sides = commands(table, accelerator, "0.001", "0")
     peaks = {name: [megabytes(*command)] for name, command in sides.items()}
-    measure("One run, on a new store", sides, 2 * repeats + 1, speedup=1.4)
+    times = measure("One run, on a new store", sides, 2 * repeats + 1)
+    show_ratio(times, "stock", "pipeline", at_least=1.4)
+    show_ratio(times, "pipeline", "plain")
     show("Its peak memory", peaks, "MB")
     show_ratio(peaks, "pipeline", "stock", at_most=1)
 
 
-def sweep(table: Path, accelerator: str, repeats: int, scratch: Path) -> None:
+def sweep(table: Path, accelerator: str, repeats: int, scratch: Path, narrow: bool) -> None:
+    seeds, width = (16, 32) if narrow else (8, 128)
     # Stock's workers crash on a new store, so it gets a ready one. Ours makes its own.
     store = f"sqlite:///{scratch}/stock.db"
     seconds("-c", f"import mlflow; mlflow.MlflowClient({store!r})", folder=scratch)
-    sides = commands(table, accelerator, RATES, SEEDS)
+    listed = ",".join(map(str, range(seeds)))
+    sides = commands(table, accelerator, RATES, listed, width, baselines_of_width(width, scratch))
+    sides["stacked"] = [*sides["pipeline"], "trainer=stacked", "-m"]
     sides["pipeline"] += ["-m"]
     cores = len(os.sched_getaffinity(0))
     sides["stock"] += [
@@ -83,8 +105,14 @@ def sweep(table: Path, accelerator: str, repeats: int, scratch: Path) -> None:
     ]
     if accelerator == "gpu":
         sides["4 trials a GPU"] = [*sides["pipeline"], "hydra.launcher.trials_per_gpu=4"]
-    measure("A sweep of 32 trials", sides, repeats, speedup=2.5)
-    show("Its peak memory", {name: [megabytes(*command)] for name, command in sides.items()}, "MB")
+    times = measure(f"A sweep of {4 * seeds} trials, 2x{width}", sides, repeats)
+    show_ratio(times, "stock", "pipeline", at_least=None if narrow else 2.5)
+    show_ratio(times, "pipeline", "plain")
+    show_ratio(times, "stock", "stacked", at_least=10 if narrow else 4.5)
+    show_ratio(times, "stacked", "plain", at_most=1 if narrow else 1.05)
+    peaks = {name: [megabytes(*command)] for name, command in sides.items()}
+    show("Its peak memory", peaks, "MB")
+    show_ratio(peaks, "stacked", "stock", at_most=0.5)
 
 
 def main() -> None:
@@ -103,13 +131,19 @@ def main() -> None:
         if not paths:
             seconds(HERE / "generate.py", table, ADULT_ROWS)
         print(f"{table.name} on the {accelerator}, {len(os.sched_getaffinity(0))} cores; medians")
-        # In a process of its own, since it imports torch.
-        steps = [HERE / "steps.py", f"--repeats={2 * repeats + 1}", f"--accelerator={accelerator}"]
+        device = f"--accelerator={accelerator}"
+
+        def script(name: str, rounds: int) -> None:
+            """In a process of its own, since it imports torch."""
+            subprocess.run([sys.executable, HERE / name, f"--repeats={rounds}", device], check=True)
+
         parts = {
             "startup": lambda: startup(repeats),
             "run": lambda: one_run(table, accelerator, repeats),
-            "sweep": lambda: sweep(table, accelerator, repeats, Path(scratch)),
-            "steps": lambda: subprocess.run([sys.executable, *steps], check=True),
+            "sweep": lambda: sweep(table, accelerator, repeats, Path(scratch), narrow=False),
+            "narrow": lambda: sweep(table, accelerator, repeats, Path(scratch), narrow=True),
+            "steps": lambda: script("steps.py", 2 * repeats + 1),
+            "stacks": lambda: script("stacks.py", repeats),
             "predict": lambda: predict.compare(2 * repeats + 1),
             "scaling": lambda: scaling.compare(repeats),
         }

@@ -31,8 +31,12 @@ class Stacked(GradientTrainer):
 
     batched: bool | None = None
     """Compute the trials' gradients in one pass. Null: where that is possible and faster."""
-    stack_size: int = Field(32, ge=1)  # type: ignore[misc]
+    trials_per_stack: int = Field(32, ge=1)
     """The most trials in one process, which holds all their models at once."""
+
+    @property
+    def stack_size(self) -> int:  # type: ignore[override]
+        return self.trials_per_stack
 
     @classmethod
     def in_place_of(cls, config: Config) -> bool:

@@ -1,0 +1,99 @@
+"""The time of one trial's step under `trainer=stacked`, batched and not, by the network's width.
+
+    python benchmarks/stacks.py [--repeats 3] [--accelerator gpu] [--widths 32 128 ...]
+
+The network has two hidden layers on Adult's 107 inputs, with batch 128 and AdamW, on one thread.
+The peak is the best rate that a product of two large float32 matrices reaches on that thread.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import in_turn
+
+from pipeline import run, tracking
+from pipeline.config.compose import Composer
+from pipeline.models.data import load_data
+
+INPUTS, BATCH, TRIALS = 107, 128, 16
+WIDTHS = (32, 128, 256, 512, 1024)
+RUN = ["data=arrays", "data.path=rows.npz", "trainer=stacked", "trainer.threads=1"]
+RUN += ["objective=train/loss", "eval=[]", "monitor=[]", "exporter=[]"]
+NUMBERS = itertools.count()
+
+
+def operations(width: int) -> int:
+    """In a step's matrix products: forward, for the weights' gradients, and for the inputs'."""
+    later = width * width + width * 2
+    return 2 * BATCH * (2 * INPUTS * width + 3 * later)
+
+
+def peak_rate(device: str) -> float:
+    size = 512 if device == "cpu" else 8192
+    matrix, times = torch.randn(size, size, device=device), []
+    for _ in range(50):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
+
+
+def step_seconds(overrides: list[str], width: int, trials: int) -> float:
+    composer, steps = Composer(), max(10, min(2000, int(2e10 / operations(width))) // trials)
+    overrides = [*RUN, *overrides, f"model.hidden=[{width},{width}]", f"trainer.max_steps={steps}"]
+    configs = [composer.config([*overrides, f"seed={seed}"]) for seed in range(trials)]
+    data = load_data(configs[0])
+    jobs = [run.Job(config, Path(f"run{next(NUMBERS)}"), data, export=False) for config in configs]
+    results = [result for _, result in run.train_together(jobs)]
+    assert all(result.steps == steps for result in results), results[0].error
+    # The later ones' clocks go on while the first are scored.
+    return results[0].training_seconds / steps / trials
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--accelerator", default="cpu")
+    parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    peak = peak_rate("cpu" if options.accelerator == "cpu" else "cuda")
+    print(f"\nA trial's step in a stack of {TRIALS}; the peak is {peak / 1e9:.0f} GFLOP/s")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        tracking.shared_sender(),
+    ):
+        random = np.random.default_rng(0)
+        rows = random.normal(size=(32_000, INPUTS)).astype(np.float32)
+        np.savez("rows.npz", x=rows, y=random.integers(2, size=len(rows)))
+        device, slower = f"trainer.accelerator={options.accelerator}", []
+        for width in options.widths:
+            batched = [device, "trainer.batched=true"]
+            sides = {
+                "batched": (batched, width, TRIALS),
+                # Any loss of the user's own goes through vmap.
+                "through vmap": ([*batched, "model.loss=torch.nn.CrossEntropyLoss"], width, TRIALS),
+                "one by one": ([device, "trainer.batched=false"], width, 1),
+            }
+            with contextlib.redirect_stdout(None):
+                calls = {name: functools.partial(step_seconds, *how) for name, how in sides.items()}
+                times = in_turn(calls, options.repeats)
+            median = {name: statistics.median(values) for name, values in times.items()}
+            shown = ", ".join(f"{name} {value * 1000:.2f} ms" for name, value in median.items())
+            share = operations(width) / median["batched"] / peak
+            print(f"  2x{width}: {shown}; batched reaches {share:.0%} of the peak", flush=True)
+            slower += [width] * (median["batched"] >= median["one by one"])
+    print(f"  Batching stops paying at width {slower[0]}" if slower else "  Batching always paid")
+
+
+if __name__ == "__main__":
+    main()
