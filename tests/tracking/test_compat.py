@@ -1,13 +1,17 @@
 """Each of these fails if MLflow renames something private that we use."""
 
 import socket
+import sys
 import time
+from types import SimpleNamespace
 
 import mlflow
 import pytest
 from mlflow.store.db import utils
 
 from pipeline.compat import mlflow as compat
+from pipeline.record.journal import read_history
+from pipeline.tracking.system import SystemSampler
 
 
 def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store, monkeypatch):
@@ -20,6 +24,24 @@ def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store,
     assert store.get_run(run_id).data.params == {"a": "1"}
     assert (mlflow.get_tracking_uri(), fluent._active_experiment_id) == ("theirs://", "77")
     assert mlflow.active_run() is None
+
+
+def test_gpus_are_sampled_where_nvidias_library_finds_any(monkeypatch, tmp_path):
+    from mlflow.system_metrics.metrics import gpu_monitor
+
+    nvml = SimpleNamespace(
+        nvmlInit=lambda: None,
+        nvmlDeviceGetCount=lambda: 1,
+        nvmlDeviceGetHandleByIndex=str,
+        nvmlDeviceGetMemoryInfo=lambda _: SimpleNamespace(used=2e6, total=8e6),
+        nvmlDeviceGetUtilizationRates=lambda _: SimpleNamespace(gpu=40),
+        nvmlDeviceGetPowerUsage=lambda _: 1000,
+        nvmlDeviceGetEnforcedPowerLimit=lambda _: 2000,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setattr(gpu_monitor, "pynvml", nvml, raising=False)
+    SystemSampler(journal := tmp_path / "system.jsonl").sample()
+    assert read_history(journal)["system/gpu_0_utilization_percentage"] == [(0, 40)]
 
 
 def test_a_database_that_is_down_is_tried_once(monkeypatch):

@@ -173,6 +173,22 @@ def test_many_runs_are_open_at_once_and_close_in_any_order(store, new_run, log_s
     assert [history(store, folder) for folder in folders] == [[(n, 1 / n)] for n in range(1, 5)]
 
 
+def test_system_metrics_are_logged_on_request_and_go_on_after_a_resume(store, new_run, history):
+    folder = new_run(status="finished")
+    for _ in range(2):
+        with tracking.mirror(folder, TrackingOptions(system_metrics=True)):
+            pass
+    steps, megabytes = zip(
+        *history(store, folder, "system/system_memory_usage_megabytes"), strict=True
+    )
+    assert (steps[:2], len(steps)) == (
+        (0, 1),
+        len(folder.path.joinpath("system.jsonl").read_text().splitlines()),
+    )
+    assert 0 < min(megabytes) <= max(megabytes) < psutil.virtual_memory().total / 1e6
+    assert 0 <= run_of(store, folder).data.metrics["system/cpu_utilization_percentage"] <= 100
+
+
 def test_a_killed_sender_is_replaced(store, new_run, log_steps, history, capsys):
     folder = new_run()
     with tracking.mirror(folder, DEFAULTS):

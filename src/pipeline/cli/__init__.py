@@ -11,6 +11,10 @@ from pipeline.machine import tune_process
 COMMANDS = {
     "train": "Train, evaluate, export and track one run, or a sweep with -m",
     "resume": "Continue a run, a sweep or a comparison",
+    "rerun": "Train a new run from a stored run's config",
+    "runs": "List, filter and sort runs, sweeps and comparisons",
+    "diff": "Show what differs between two runs",
+    "remove": "Delete runs, or only their checkpoints",
     "eval": "Score a run on its eval specs or on new ones",
     "predict": "Write a prediction for each row of a file",
     "export": "Write a run's model in further formats",
@@ -18,9 +22,10 @@ COMMANDS = {
     "new": "Write a working plugin",
     "check": "Test a plugin against its contract",
     "compare": "Compare optimizers fairly",
-    "report": "Write one HTML page for a run, a sweep or a comparison",
+    "report": "Write one HTML page for a run, a sweep, a comparison or several runs",
     "ui": "Open MLflow's UI on this project's store",
     "sync": "Send MLflow what it missed",
+    "completion": "Print the script for tab completion in bash or zsh",
 }
 
 
@@ -47,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help", "help"):
         print("usage: pipeline COMMAND [ARGUMENTS]\n")
-        print("\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items()))
+        print("\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()))
         print("\n`pipeline COMMAND --help` says more. Start with `pipeline train`.")
         return 0
     if argv[0] == "--version":

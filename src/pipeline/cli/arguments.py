@@ -4,7 +4,7 @@ import argparse
 
 from pipeline.cli import COMMANDS
 
-RUN_HELP = "a run folder, an MLflow run ID or `latest`"
+RUN_HELP = "a run's folder, its name, its MLflow run ID or `latest`"
 
 
 def command_parser(command: str, examples: str = "") -> argparse.ArgumentParser:

@@ -130,3 +130,14 @@ def move_artifact_root(database: Path, root: str) -> None:
                 f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
                 {"old": old, "new": root},
             )
+
+
+def system_monitors() -> list[Any]:
+    """MLflow's own collectors, so that the metrics have the names that its UI expects."""
+    from mlflow.system_metrics.metrics.cpu_monitor import CPUMonitor
+    from mlflow.system_metrics.metrics.gpu_monitor import GPUMonitor
+
+    try:
+        return [CPUMonitor(), GPUMonitor()]
+    except (ImportError, RuntimeError):  # No nvidia-ml-py, or no GPU.
+        return [CPUMonitor()]

@@ -1,7 +1,11 @@
-"""Finds what a RUN argument means: a folder, an MLflow run ID or `latest`."""
+"""Finds what a RUN argument means: a folder, a name, an MLflow run ID or `latest`."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from difflib import get_close_matches
 from pathlib import Path
 
 from pipeline.errors import UserError
@@ -11,6 +15,7 @@ from pipeline.record.folder import SWEEP_FILE as SWEEP_FILE
 from pipeline.record.status import State
 
 RUNS = Path("runs")
+NOTES_FILE = "tracking.json"
 _RECORDS = (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE)
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -54,7 +59,38 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
             if _state(child).run_id == str(name):
                 return child
         raise UserError(f"No folder under runs/ has the MLflow run ID {name}. Give its folder.")
-    raise UserError(f"'{name}' is not a run. Give a run folder, an MLflow run ID or `latest`.")
+    return _find_by_name(str(name))
+
+
+def name_of(path: Path) -> str | None:
+    """The name in MLflow, unless it is only that of the folder."""
+    name = None
+    with suppress(UserError, OSError, ValueError, LookupError, TypeError):
+        try:
+            name = json.loads((path / NOTES_FILE).read_bytes())["run_name"]
+        except FileNotFoundError:
+            name = RunFolder(path).read_settings()["tracking"]["run_name"]
+    return str(name) if name and name != path.name else None
+
+
+def _find_by_name(name: str) -> Path:
+    names = {path: name_of(path) for path in all_folders(RUNS)}
+    matches = [path for path in names if names[path] == name]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        lines = [f"{len(matches)} runs are named '{name}'. Give one's folder:"]
+        for path in matches:
+            state = _state(path)
+            started = datetime.fromtimestamp(state.started_at)
+            lines.append(f"  {RunFolder(path)}  {started:%Y-%m-%d %H:%M}  {state.status}")
+        raise UserError("\n".join(lines))
+    near = get_close_matches(name, {known for known in names.values() if known}, n=1)
+    advice = f"Did you mean '{near[0]}'?" if near else "`pipeline runs` lists them."
+    raise UserError(
+        f"'{name}' is not a run. Give a run's folder, its name, its MLflow run ID or `latest`. "
+        + advice
+    )
 
 
 def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:

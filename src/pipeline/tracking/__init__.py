@@ -8,5 +8,3 @@ from pipeline.tracking.mirroring import send_if_behind as send_if_behind
 from pipeline.tracking.mirroring import update as update
 from pipeline.tracking.mirroring import warm_up as warm_up
 from pipeline.tracking.mirroring import where as where
-
-settle = send_if_behind

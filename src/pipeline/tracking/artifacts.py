@@ -14,9 +14,10 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModel, LoggedModelOutput, Run
 
 from pipeline.compat.mlflow import local_path
+from pipeline.record.locate import NOTES_FILE
 from pipeline.tracking import provenance
 from pipeline.tracking.environment import upload_timeout
-from pipeline.tracking.tracked import NOTES_FILE, TrackedFolder, digest
+from pipeline.tracking.tracked import TrackedFolder, digest
 
 MODEL_FILE = "MLmodel"
 MAIN_MODEL = "model"
@@ -32,7 +33,7 @@ def upload_files(
 ) -> None:
     """Sends each file that is new or has changed, and adds its digest to `delivered`."""
     home = local_path(run.info.artifact_uri)
-    for name, file in _files(folder):
+    for name, file in files(folder):
         if delivered.get(name) != (current := digest(file)):
             if home:
                 _link_or_copy(file, home / name)
@@ -76,6 +77,24 @@ def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedM
     return models.get(MAIN_MODEL)
 
 
+def delete_copies(client: MlflowClient, run: Run) -> None:
+    """Deletes the run's logged models, but for registered ones, and its files in a local store."""
+    models = _logged_models(client, run)
+    versions = client.search_model_versions(f"run_id = '{run.info.run_id}'")
+    for model in models:
+        if not any(model.model_id in version.source for version in versions):
+            _delete_local(model.artifact_location, model.model_id)
+            client.delete_logged_model(model.model_id)
+    # A version that a user registered may point into the run's own files.
+    if all(version.source.startswith("models:/") for version in versions):
+        _delete_local(run.info.artifact_uri, run.info.run_id)
+
+
+def _delete_local(location: str, owner_id: str) -> None:
+    if (home := local_path(location)) and home.parent.name == owner_id and home.is_dir():
+        shutil.rmtree(home.parent)
+
+
 def _link_or_copy(file: Path, target: Path) -> None:
     """A hard link takes no space. It is safe, since a run replaces its files and edits none."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -97,12 +116,12 @@ def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
                 yield export, exporter, folder.path / path
 
 
-def _files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+def files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
     models = [path for _, _, path in _models(folder)]
-    files = [file for file in folder.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
+    found = [file for file in folder.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
     for inner in GROUP_FOLDERS if folder.is_group else RUN_FOLDERS:
-        files += (folder.path / inner).rglob("*")
-    for file in sorted(files):
+        found += (folder.path / inner).rglob("*")
+    for file in sorted(found):
         name = file.relative_to(folder.path).as_posix()
         in_model = any(file.is_relative_to(model) for model in models)
         if file.is_file() and name != NOTES_FILE and "/." not in f"/{name}" and not in_model:

@@ -75,6 +75,22 @@ def tags(folder: TrackedFolder) -> dict[str, str]:
     return fitted({key: value for key, value in (values | notes.tags).items() if value is not None})
 
 
+def ranking(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A sweep's points, best first."""
+    return [
+        {
+            "rank": place,
+            **point["settings"],
+            record["objective_name"]: point["mean"],
+            "sd": point["sd"],
+            "seeds": len(point["trials"]),
+            "unfinished seeds": point.get("missing", 0),
+            "trials": " ".join(point["trials"]),
+        }
+        for place, point in enumerate(record.get("ranking", []), 1)
+    ]
+
+
 def summary(record: Mapping[str, Any]) -> dict[str, float]:
     """The kept weights' figures. MLflow shows a history's last value, which is not theirs."""
     if record.get("status") not in ("finished", "pruned") and not record.get("winner"):

@@ -4,17 +4,21 @@ import json
 import time
 from collections.abc import Callable, Iterable
 from itertools import islice
+from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
 
+from pipeline.record.files import write_text
 from pipeline.record.journal import Entry, read_journal
+from pipeline.spreadsheet import as_csv
 from pipeline.tracking import artifacts, describe, store
 from pipeline.tracking.tracked import TrackedFolder, tracked_folders
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
 ENTRIES_PER_BATCH = 1000
+RANKING_FILE = "ranking.csv"
 
 
 class Sender:
@@ -47,8 +51,17 @@ class Sender:
                 client.restore_run(run.info.run_id)
             delivered = folder.notes().delivered
             stored = artifacts.stored_files(client, run, set(delivered))
-            if is_deleted or len(stored) < len(delivered) or not self._is_complete(run):
+            lacks_files = any(name not in stored for name, _ in artifacts.files(folder))
+            if is_deleted or lacks_files or not self._is_complete(run):
                 folder.note(delivered_record=None, delivered={n: delivered[n] for n in stored})
+
+    def delete(self) -> None:
+        self.folder.note(delivered_record=None, delivered={})
+        client = self._client = store.connect(self.uri)
+        if run := self._find():
+            artifacts.delete_copies(client, run)
+            if run.info.lifecycle_stage != "deleted":
+                client.delete_run(run.info.run_id)
 
     def _is_complete(self, run: Run) -> bool:
         state, entries = self.folder.read_state(), read_journal(self.folder.journal_file)
@@ -80,7 +93,8 @@ class Sender:
         self._run_id: str = run.info.run_id
         self._tags: dict[str, str] = dict(run.data.tags)
         self._steps: dict[str, set[int]] = {}
-        self._last: tuple[int, Entry] | None = None
+        self._last: dict[Path, tuple[int, Entry]] = {}
+        """By journal: the last line that was sent, and where it starts."""
         self._has_settings = False
         # Each call to the store has a fixed cost, so these go together in `_flush`.
         self._metrics: list[Metric] = []
@@ -158,23 +172,23 @@ class Sender:
 
     def _send_journal(self) -> None:
         """Sends whole batches, and leaves the rest for `_flush`."""
-        journal = self.folder.journal_file
-        offset = self._resume_offset()
-        entries = read_journal(journal, offset)
-        while batch := list(islice(entries, ENTRIES_PER_BATCH)):
-            self._add_metrics(batch)
-            if len(batch) == ENTRIES_PER_BATCH:
-                self._flush()
-            self._last = (batch[-2].end if len(batch) > 1 else offset, batch[-1])
-            offset = batch[-1].end
+        for journal in (self.folder.journal_file, self.folder.system_file):
+            offset = self._resume_offset(journal)
+            entries = read_journal(journal, offset)
+            while batch := list(islice(entries, ENTRIES_PER_BATCH)):
+                self._add_metrics(batch)
+                if len(batch) == ENTRIES_PER_BATCH:
+                    self._flush()
+                self._last[journal] = (batch[-2].end if len(batch) > 1 else offset, batch[-1])
+                offset = batch[-1].end
 
-    def _resume_offset(self) -> int:
+    def _resume_offset(self, journal: Path) -> int:
         """Past the last line sent, unless a resume has since cut the journal back."""
-        if self._last is None:
+        if journal not in self._last:
             return 0
-        start, last = self._last
+        start, last = self._last[journal]
         try:
-            found = next(read_journal(self.folder.journal_file, start), None)
+            found = next(read_journal(journal, start), None)
         except (ValueError, TypeError):
             return 0
         return last.end if found and (found.time, found.end) == (last.time, last.end) else 0
@@ -211,6 +225,8 @@ class Sender:
     def _send_everything(self, delivered: dict[str, str]) -> None:
         folder, record = self.folder, self.folder.record()
         self._send_journal()
+        if ranking := describe.ranking(record):
+            write_text(folder.path / RANKING_FILE, as_csv(ranking))
         model, refusal = None, None
         try:
             artifacts.upload_files(self._client, self._run, folder, delivered)

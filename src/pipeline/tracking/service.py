@@ -22,6 +22,7 @@ from typing import Literal, NoReturn
 from pipeline.credentials import without_credentials
 from pipeline.errors import RunError
 from pipeline.tracking import environment
+from pipeline.tracking.system import SystemSampler
 from pipeline.tracking.tracked import TrackedFolder
 
 JOURNAL_SECONDS = 2.0
@@ -32,7 +33,7 @@ STALL_SECONDS = 30.0
 # MLflow loads these if they are installed, which doubles its time and memory to import.
 UNUSED_PACKAGES = ("numpy", "pandas", "pyarrow", "scipy")
 
-Action = Literal["follow", "begin", "finish", "check"]
+Action = Literal["follow", "begin", "finish", "check", "delete"]
 """`follow` only starts the sending of the journal. The others are methods of `Sender`."""
 
 _failures: dict[str, tuple[float, str]] = {}
@@ -108,15 +109,22 @@ def _answer(connection: "Connection[str | None, Request]") -> None:
         if request.long_timeout:
             _failures.pop(request.uri, None)
         sender = Sender(TrackedFolder(request.path), request.uri)
+        folder = sender.folder
         # A sweep fills every core, and most of its trials are over before anyone looks.
-        pause = TRIAL_JOURNAL_SECONDS if sender.folder.parent() else JOURNAL_SECONDS
+        pause = TRIAL_JOURNAL_SECONDS if folder.parent() else JOURNAL_SECONDS
+        is_sampled = request.action == "follow" and folder.notes().system_metrics
+        sampler = SystemSampler(folder.system_file) if is_sampled else None
         error = None
         while True:
+            if sampler and request.action == "finish":
+                sampler.sample()
             if request.action != "follow":
                 error = _attempt(request.uri, getattr(sender, request.action))
             if request.wants_answer:
                 connection.send(error)
             while not connection.poll(OUTAGE_SECONDS if error else pause):
+                if sampler:
+                    sampler.sample()
                 error = _attempt(request.uri, sender.send_journal, pauses=(0,))
             request = connection.recv()
 

@@ -18,10 +18,9 @@ from pipeline.credentials import without_credentials
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
-from pipeline.record.locate import all_folders
+from pipeline.record.locate import NOTES_FILE, all_folders
 from pipeline.tracking import address
 
-NOTES_FILE = "tracking.json"
 _RECORD_KEYS = ("delivered_record", "settled")  # The second is that of format 1.
 
 
@@ -41,6 +40,7 @@ class Notes(BaseModel):
     tags: dict[str, str]
     register_as: dict[str, str] = {}
     """Registry names, by exporter, that were given after config.yaml was written."""
+    system_metrics: bool = False
     experiment_id: str | None = None
     run_id: str | None = None
     delivered: dict[str, str] = {}
@@ -62,6 +62,7 @@ class TrackedFolder(RunFolder):
 
     def __init__(self, path: Path) -> None:
         super().__init__(os.path.normpath(path.absolute()))
+        self.system_file = self.path / "system.jsonl"
 
     @property
     def is_group(self) -> bool:
@@ -114,6 +115,7 @@ class TrackedFolder(RunFolder):
             "host": socket.gethostname(),
             "configured_uri": configured,
             "tags": {key: str(value) for key, value in options.tags.items()},
+            "system_metrics": options.system_metrics,
             "delivered_record": None,
         }
         source = self if self.has_notes() else parent

@@ -1,0 +1,62 @@
+"""`pipeline remove`"""
+
+from pipeline.cli.arguments import RUN_HELP, command_parser
+from pipeline.console import say, short_path
+from pipeline.errors import UserError
+
+EXAMPLES = """\
+  pipeline remove latest
+  pipeline remove first-try second-try --yes
+  pipeline remove runs/2612* --checkpoints"""
+
+
+def main(argv: list[str]) -> int:
+    parser = command_parser("remove", EXAMPLES)
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help=f"a sweep, a comparison, {RUN_HELP}")
+    add("-y", "--yes", action="store_true", help="do not ask")
+    add("--checkpoints", action="store_true", help="delete only the checkpoints")
+    add("--keep-mlflow", action="store_true", help="leave the MLflow run as it is")
+    arguments = parser.parse_intermixed_args(argv)
+
+    from rich.filesize import decimal
+
+    from pipeline.history.removal import Removal
+    from pipeline.history.terminal import aligned, printable
+    from pipeline.record.locate import find_folder, name_of
+
+    paths = dict.fromkeys(find_folder(name).resolve() for name in arguments.runs)
+    outermost = [path for path in paths if paths.keys().isdisjoint(path.parents)]
+    removals = [Removal(path, arguments.checkpoints) for path in outermost]
+    if not (removals := [removal for removal in removals if removal.paths]):
+        say("There are no checkpoints to delete.")
+        return 0
+
+    sizes = [removal.size() for removal in removals]
+    what = "these, and their MLflow runs" if not arguments.keep_mlflow else "these folders"
+    say(f"This deletes {'the checkpoints of these' if arguments.checkpoints else what}:")
+    table = []
+    for removal, size in zip(removals, sizes, strict=True):
+        folder, trials = removal.folder, sum(not member.is_group for member in removal.members)
+        content = f"{trials} trials" if folder.is_group else ""
+        table.append([f"  {folder}", name_of(folder.path) or "", content, decimal(size)])
+    say("\n".join(aligned(table)))
+    for path in (path for removal in removals for path in removal.kept):
+        say(printable(f"It keeps {short_path(path)}, which the run did not write."))
+    if arguments.checkpoints:
+        say("A finished run can then not be trained on, and any other resumes from its start.")
+    if not (arguments.yes or _confirm(f"Delete {decimal(sum(sizes))}? [y/N] ")):
+        say("Nothing was deleted.")
+        return 1
+    for removal in removals:
+        removal.carry_out(in_mlflow=not arguments.keep_mlflow)
+    say(f"Deleted {decimal(sum(sizes))}.")
+    return 0
+
+
+def _confirm(question: str) -> bool:
+    try:
+        return input(question).strip().lower() in ("y", "yes")
+    except (EOFError, OSError):
+        say("")
+        raise UserError("There is nobody to ask, so nothing was deleted. Add --yes.") from None

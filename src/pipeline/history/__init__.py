@@ -1,0 +1,1 @@
+"""Lists, compares and removes stored runs. Imports neither torch nor MLflow."""

@@ -1,0 +1,72 @@
+"""What differs between two runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.console import format_value
+from pipeline.history import rows
+from pipeline.history.table import as_text
+from pipeline.history.terminal import aligned
+from pipeline.plugin.config import flatten
+from pipeline.record.folder import RunFolder
+from pipeline.tracking import provenance
+
+ABSENT = "-"
+
+
+def facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
+    """By section. A section is empty if nothing of it was recorded."""
+    result, made_with = folder.read_result(), provenance.read(folder.path)
+    data = {"source": result.data_source, "fingerprint": result.data_fingerprint}
+    settings = rows.settings(folder)
+    for change in result.changes:
+        key = f"{change['key']} before step {change['step']}"
+        settings[key] = change["old"]
+    code = {"git": made_with.get("git", {}), "plugin": made_with.get("plugins", {})}
+    versions = {"python": made_with["python"], **made_with["packages"]} if made_with else {}
+    scores = ("status", "failure_kind", "steps", "best_step", "objective_name", "objective")
+    return {
+        "settings": settings,
+        "data": data if result.data_fingerprint else {},
+        "code": flatten({key: value for key, value in code.items() if value}),
+        "versions": versions,
+        "scores": {key: getattr(result, key) for key in scores} | rows.metrics(dict(result)),
+    }
+
+
+def format_diff(first: RunFolder, second: RunFolder) -> list[str]:
+    old, new = facts(first), facts(second)
+    table = [["", str(first), str(second), ""]]
+    for section in old:
+        changed = _changed(section, old[section], new[section])
+        summary = "" if changed else "the same" if old[section] else "not recorded"
+        if section == "code" and not changed and "git.commit" not in old[section]:
+            summary = "no git commit recorded"
+        table += [[section, summary, "", ""], *changed]
+    lines = aligned(table)
+    patches = [folder.path / provenance.FOLDER / provenance.DIFF_FILE for folder in (first, second)]
+    if old["code"].get("git.diff") != new["code"].get("git.diff"):
+        places = " and ".join(f"{RunFolder(patch)}" for patch in patches if patch.is_file())
+        lines += ["", f"The uncommitted changes are in {places}"] if places else []
+    return lines
+
+
+def _changed(section: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[list[str]]:
+    lines = []
+    for key in sorted({**old, **new}) if section == "settings" else {**old, **new}:
+        if (key in old, old.get(key)) == (key in new, new.get(key)):
+            continue
+        values = [side.get(key) for side in (old, new)]
+        texts = [as_text(side[key]) if key in side else ABSENT for side in (old, new)]
+        change = ""
+        if section == "scores":
+            texts = [format_value(value) or ABSENT for value in values]
+            is_comparable = key != "objective" or old["objective_name"] == new["objective_name"]
+            if is_comparable and all(isinstance(value, int | float) for value in values):
+                change = (
+                    f"{new[key] - old[key]:+{'.4g' if '/' in key or key == 'objective' else ''}}"
+                )
+        elif key in ("fingerprint", "git.commit"):
+            texts = [text[:12] for text in texts]
+        lines.append([f"  {key}", *texts, change])
+    return lines

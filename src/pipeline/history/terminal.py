@@ -1,0 +1,119 @@
+"""Lays rows out for the terminal. Rich would take a second over a thousand of them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.console import format_value
+from pipeline.history.rows import Row, is_setting
+from pipeline.history.table import SECONDS, as_text
+from pipeline.record.locate import RUNS
+
+MAX_VALUE_WIDTH = 40
+
+
+def format_runs(rows: Sequence[Row], columns: Sequence[str], width: int | None) -> list[str]:
+    """Each row shows the settings in which it differs from most, and the last line the rest."""
+    differences, usual = differing_settings(rows, without=columns)
+    objectives = {row["objective_name"] for row in rows if row["objective"] is not None}
+    table = {
+        "run": [row["folder"].removeprefix(f"{RUNS}/") for row in rows],
+        "name": [_own_name(row) for row in rows],
+        "kind": [_kind(row) for row in rows],
+        "age": [_age(row["age"]) for row in rows],
+        "status": [_status(row) for row in rows],
+        next(iter(objectives)) if len(objectives) == 1 else "objective": [
+            _objective(row, named=len(objectives) > 1) for row in rows
+        ],
+    }
+    for key in columns:
+        table.setdefault(key, [_cell(key, row.get(key)) for row in rows])
+    table["settings"] = [" ".join(texts) for texts in differences]
+    table = {name: cells for name, cells in table.items() if any(cells) or name in columns}
+    lines = aligned([list(table), *zip(*table.values(), strict=True)])
+    if width:
+        lines = [line if len(line) <= width else f"{line[: width - 1]}…" for line in lines]
+    return [*lines, "", printable(f"Where not shown: {' '.join(usual)}")] if usual else lines
+
+
+def differing_settings(
+    rows: Sequence[Row], without: Sequence[str] = ()
+) -> tuple[list[list[str]], list[str]]:
+    """For each row, KEY=VALUE where it departs from the majority; and the majority's values."""
+    differences: list[list[str]] = [[] for _ in rows]
+    usual = []
+    for key in sorted({key for row in rows for key in row}):
+        if not is_setting(key) or key in without:
+            continue
+        having = [index for index, row in enumerate(rows) if key in row]
+        values = [rows[index][key] for index in having]
+        is_tag = key.startswith("tags.")
+        if values.count(values[0]) == len(rows if is_tag else values):
+            continue
+        texts, kind = [as_text(value) for value in values], key.partition(".")[0]
+        # An option that only follows from the choice of its component is no difference.
+        components = [as_text(rows[index].get(kind)) for index in having]
+        if (
+            key != kind
+            and not is_tag
+            and len({*zip(components, texts, strict=True)}) == len({*components})
+        ):
+            continue
+        ((common, count),) = Counter(texts).most_common(1)
+        has_majority = count > len(texts) / 2 and not is_tag
+        if has_majority:
+            usual.append(f"{key}={_short(values[texts.index(common)])}")
+        for index, value, text in zip(having, values, texts, strict=True):
+            if not (has_majority and text == common):
+                differences[index].append(f"{key}={_short(value)}")
+    return differences, usual
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """A line break or an escape code in a user's text must not act on the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _short(value: object) -> str:
+    if isinstance(value, tuple) and len(value) > 3 and all(type(v) in (int, float) for v in value):
+        return f"{min(value):.3g}..{max(value):.3g}"
+    text = as_text(value)
+    return text if len(text) <= MAX_VALUE_WIDTH else f"…{text[1 - MAX_VALUE_WIDTH :]}"
+
+
+def _cell(key: str, value: object) -> str:
+    return _short(value) if is_setting(key) and value is not None else format_value(value)
+
+
+def _own_name(row: Row) -> str:
+    """A trial is named after its settings, which are shown already."""
+    is_default = row["name"] == Path(row["folder"]).name or "=" in row["name"]
+    return "" if is_default else str(row["name"])
+
+
+def _kind(row: Row) -> str:
+    if row["kind"] == "run":
+        return ""
+    return f"sweep of {row['trials']}" if row["trials"] else str(row["kind"])
+
+
+def _status(row: Row) -> str:
+    return str(row["status"] if row["failure_kind"] in (None, "error") else row["failure_kind"])
+
+
+def _objective(row: Row, named: bool) -> str:
+    value = format_value(row["objective"])
+    return f"{value} {row['objective_name']}" if value and named else value
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit = next((unit for unit, length in SECONDS.items() if seconds >= length), "s")
+    return f"{max(0, int(seconds // SECONDS[unit]))}{unit}"
