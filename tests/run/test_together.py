@@ -1,6 +1,7 @@
 """Several runs in one process, under a trainer that has them take turns step by step."""
 
 import random
+import re
 import signal
 from pathlib import Path
 
@@ -95,6 +96,7 @@ def test_a_run_equals_itself_alone_whatever_its_neighbours_do(options):
         "first": None,
     }
     assert "the planned fault" in Path("fails/output.log").read_text()
+    assert re.findall(r"step (\d+)  loss", Path("second/output.log").read_text())[-1] == "9"
     assert "Trained 9 steps" in Path("second/output.log").read_text()
     assert_same_run("first", pipeline.train(options).path)
     assert_same_run("second", pipeline.train([*options, "seed=1", "trainer.max_steps=9"]).path)

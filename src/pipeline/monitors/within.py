@@ -1,4 +1,4 @@
-"""Makes each call of a plugin's monitor within a context, for runs that share a process."""
+"""Makes each call of a monitor within a context, for runs that share a process."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,16 +6,9 @@ from typing import Any
 
 from pipeline.plugin.monitor import Monitor, MonitorContext, MonitorSpec
 
-Enter = Callable[[], AbstractContextManager[Any]]
 
-
-def within(enter: Enter, spec: MonitorSpec) -> MonitorSpec:
-    """Our own monitors touch nothing global, and are spared the cost."""
-    return spec if type(spec).__module__.startswith("pipeline.") else _Within(enter=enter, of=spec)
-
-
-class _Within(MonitorSpec):
-    enter: Enter
+class Within(MonitorSpec):
+    enter: Callable[[], AbstractContextManager[Any]]
     of: MonitorSpec
 
     def build(self, context: MonitorContext) -> Monitor:

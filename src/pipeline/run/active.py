@@ -5,16 +5,23 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    closing,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import torch
 from pluggy import HookCaller
 
 from pipeline import tracking
 from pipeline.console import say
-from pipeline.monitors.within import within
+from pipeline.monitors.within import Within
 from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.plugin.registry import discover
@@ -58,6 +65,8 @@ class ActiveRun:
     parts: Parts
     signals: Signals
     pruner: MonitorSpec | None = None
+    log: TextIO | None = None
+    """For a run that shares its process: where its monitors print."""
     _in_mlflow: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @classmethod
@@ -68,10 +77,11 @@ class ActiveRun:
             yield run
 
     @contextmanager
-    def recorded(self, alone: bool = True) -> Iterator[None]:
+    def recorded(self) -> Iterator[None]:
         """Tracks the block, fires the run's hooks, and records how it ended. For the owner."""
         folder, config, hooks = self.folder, self.parts.config, discover().manager.hook
         folder.remove_leftovers()
+        alone = self.log is None
         try:
             with tracking.mirror(folder, config.tracking, active=alone, hide=config.hide) as mirror:
                 self._in_mlflow = nullcontext if alone else mirror.active
@@ -96,8 +106,8 @@ class ActiveRun:
     def supervised(self) -> Iterator[RunSupervisor]:
         parts = self.parts
         monitors = {**parts.config.monitor, **({PRUNER: self.pruner} if self.pruner else {})}
-        if self._in_mlflow is not nullcontext:
-            monitors = {name: within(self._as_own, spec) for name, spec in monitors.items()}
+        if self.log:
+            monitors = {name: self._kept_apart(spec) for name, spec in monitors.items()}
         supervisor = RunSupervisor(
             self.folder,
             parts.config,
@@ -154,6 +164,11 @@ class ActiveRun:
         """A plugin's random draws and its calls of MLflow are this run's, and not a neighbour's."""
         with self.parts.random, self._in_mlflow():
             yield
+
+    def _kept_apart(self, spec: MonitorSpec) -> MonitorSpec:
+        if not type(spec).__module__.startswith("pipeline."):  # Ours touch nothing global.
+            spec = Within(enter=self._as_own, of=spec)
+        return Within(enter=lambda: redirect_stdout(self.log), of=spec)
 
     def _fire(self, hook: HookCaller) -> None:
         if hook.get_hookimpls():

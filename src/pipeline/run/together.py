@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import TextIO
 
 from pipeline import tracking
 from pipeline.errors import RunError, UserError
@@ -56,8 +57,9 @@ class _Member:
         self._is_open = True
         with self._contained(), ExitStack() as stack:
             if parts := open_any(self.job, stack):
-                run = ActiveRun(self._folder, parts, self._signals, self.job.pruner)
-                stack.enter_context(run.recorded(alone=False))
+                log = stack.enter_context(self._open_log())
+                run = ActiveRun(self._folder, parts, self._signals, self.job.pruner, log)
+                stack.enter_context(run.recorded())
                 if not parts.has_trained:
                     self.context = self._fitting.enter_context(run.fitting())
                 self._run, self._owning = run, stack.pop_all()
@@ -75,12 +77,14 @@ class _Member:
         if self._folder.holds_run():
             yield self.job, self._folder.read_result()
 
+    def _open_log(self) -> TextIO:
+        self._folder.make()
+        return (self._folder.path / LOG_FILE).open("a", 1, "utf-8", "backslashreplace")
+
     @contextmanager
     def _contained(self) -> Iterator[None]:
         """What the block prints or raises goes into this run's folder."""
-        self._folder.make()
-        log = (self._folder.path / LOG_FILE).open("a", 1, "utf-8", "backslashreplace")
-        with log, redirect_stdout(log), redirect_stderr(log):
+        with self._open_log() as log, redirect_stdout(log), redirect_stderr(log):
             try:
                 yield
             except KeyboardInterrupt:
