@@ -53,7 +53,7 @@ class Tokenizer:
             inputs["token_type_ids"] = np.zeros(is_text.shape, np.int64)
         for index, row in enumerate(rows):
             inputs["input_ids"][index, : len(row.ids)] = row.ids
-            if pairs:
+            if row.types is not None:
                 inputs["token_type_ids"][index, : len(row.ids)] = row.types
         return inputs
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.config.settings import Config
 from pipeline.data.splits import TensorSplit
 from pipeline.errors import UserError
 from pipeline.models.build import build_model, check_model
 from pipeline.models.loss import build_loss
 from pipeline.models.specs import CustomModel
+from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.schema import Schema
 

@@ -5,10 +5,10 @@ import torch
 from pydantic import ValidationError
 from torch.nn import functional
 
-from pipeline.config.settings import Config
 from pipeline.errors import UserError
 from pipeline.models.build import build_model
 from pipeline.models.specs import CNN, MLP, Linear, Transformer
+from pipeline.plugin.config import Config
 from pipeline.plugin.schema import Schema
 
 TEXT = Schema(task="next_token", input_shape=(6,), input_dtype="int64", outputs=256)

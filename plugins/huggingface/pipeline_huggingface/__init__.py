@@ -90,20 +90,19 @@ class HuggingFace(ModelSpec):
         return settings
 
     def pinned(self) -> Self:
-        from pipeline_huggingface.hub import find_revision
+        from .hub import find_revision
 
         return self.model_copy(update={"revision": find_revision(self.pretrained, self.revision)})
 
     def preprocessing(self, form: str) -> ModelPreprocessing:
-        from pipeline_huggingface.preprocessing import read_preprocessing
+        from .preprocessing import read_preprocessing
 
         return read_preprocessing(self.pretrained, self.revision, form, self.max_length)
 
     def build(self, context: ModelContext) -> nn.Module:
-        from pipeline_huggingface.build import build
+        from .build import build
 
         rank = self.lora_rank if self.tune == "lora" else None
-        # With init_from, that run's weights replace these.
         source = None if context.weights_follow else (self.pretrained, self.revision)
         return build(context.schema, source, frozen=self.tune == "head", lora_rank=rank)
 

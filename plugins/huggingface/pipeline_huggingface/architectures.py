@@ -37,7 +37,7 @@ FAMILIES = {"table": TEXT, "image": IMAGES, "text": LANGUAGE, "prompt": LANGUAGE
 
 
 def make_config(settings: dict[str, Any], family: Family) -> Any:
-    kind = settings.get("model_type")
+    kind = str(settings.get("model_type"))
     if kind not in transformers.CONFIG_MAPPING:
         reason = "needs code of its own" if "auto_map" in settings else "is unknown to transformers"
         raise UserError(

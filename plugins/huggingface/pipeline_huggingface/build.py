@@ -9,7 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from pipeline import Schema, UserError
-from pipeline_huggingface.architectures import (
+
+from .architectures import (
     FAMILIES,
     LANGUAGE,
     TEXT,
@@ -17,8 +18,8 @@ from pipeline_huggingface.architectures import (
     make_config,
     unsuitable,
 )
-from pipeline_huggingface.hub import CONFIG_FILE, explained, loading_options, quiet
-from pipeline_huggingface.networks import Classifier, LanguageModel
+from .hub import CONFIG_FILE, explained, loading_options, quiet
+from .networks import Classifier, LanguageModel
 
 Source = tuple[str, str | None]
 

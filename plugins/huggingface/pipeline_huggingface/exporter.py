@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import Config, ExportContext, ExporterSpec, UserError, hookimpl
-from pipeline_huggingface import HuggingFace
+
+from . import HuggingFace
 
 
 class Folder(ExporterSpec):
@@ -16,17 +17,17 @@ class Folder(ExporterSpec):
             raise UserError("exporter=huggingface needs model=huggingface.")
 
     def try_export(self, context: ExportContext) -> None:
-        from pipeline_huggingface.save import require_stock_form
+        from .save import require_stock_form
 
         require_stock_form(context.model)
 
     def export(self, context: ExportContext) -> Path:
-        from pipeline_huggingface.save import write
+        from .save import write
 
         return write(context)
 
     def reload(self, path: Path, context: ExportContext) -> Callable[[Any, Any], Any]:
-        from pipeline_huggingface.save import reload
+        from .save import reload
 
         return reload(path, context.schema)
 

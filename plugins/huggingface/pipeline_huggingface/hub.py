@@ -101,7 +101,7 @@ def quiet() -> Iterator[None]:
         return make(*args, **options | {"disable": True})
 
     verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(no_bar)
-    logging.set_verbosity(logging.ERROR)
+    logging.set_verbosity_error()
     try:
         yield
     finally:

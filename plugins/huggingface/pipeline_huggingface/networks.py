@@ -83,7 +83,8 @@ class Head(nn.Module):
     def __init__(self, width: int, schema: Schema, frozen: bool, bias: bool) -> None:
         super().__init__()
         # Frozen features come on any scale; standardised, one rate suits every model.
-        self.norm = nn.BatchNorm1d(width, eps=1e-8, affine=False) if frozen else nn.Identity()
+        norm = nn.BatchNorm1d(width, eps=1e-8, momentum=None, affine=False)
+        self.norm = norm if frozen else nn.Identity()
         self.embeddings = nn.ModuleList(
             nn.Embedding(size, min(MAX_EMBEDDING_WIDTH, math.isqrt(size)))
             for size in schema.categories

@@ -10,8 +10,9 @@ import transformers
 from PIL import Image
 
 from pipeline import ImagePreprocessing, ModelPreprocessing, UserError
-from pipeline_huggingface.architectures import FAMILIES, IMAGES, LANGUAGE, make_config
-from pipeline_huggingface.hub import CONFIG_FILE, explained, loading_options, read_config
+
+from .architectures import FAMILIES, IMAGES, LANGUAGE, make_config
+from .hub import CONFIG_FILE, explained, loading_options, read_config
 
 USUAL_MAX_LENGTH = 512
 TOKENIZER_FILE = "tokenizer.json"

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from pipeline import ExportContext, Schema, UserError
-from pipeline_huggingface.architectures import FAMILIES
-from pipeline_huggingface.hub import CONFIG_FILE, quiet
-from pipeline_huggingface.networks import Classifier, Head
+
+from .architectures import FAMILIES
+from .hub import CONFIG_FILE, quiet
+from .networks import Classifier, Head
 
 PROBLEM_TYPES = {
     "classification": "single_label_classification",

@@ -22,7 +22,7 @@ class NextToken(Classification):
 
     output_meaning = "one logit per position and token"
     has_classes = False
-    plot = None
+    plot = None  # type: ignore[assignment]
 
     @property
     def _has_tokenizer(self) -> bool:
