@@ -50,9 +50,17 @@ def main(argv: list[str]) -> None:
 
     from rich import progress
 
+    from pipeline.data.table.form import TableForm
     from pipeline.saved.predict import Predictor
 
     predictor = Predictor(folder)
+    is_inside = output.resolve().is_relative_to(source.resolve())
+    if isinstance(predictor.form, TableForm) and (
+        is_inside or output.absolute().match(str(source.absolute()))
+    ):
+        raise UserError(
+            f"-o: '{output}' would be a part of the table '{source}'. Name another place."
+        )
     bar = progress.Progress(
         progress.BarColumn(),
         "{task.completed:,.0f} rows",

@@ -1,7 +1,6 @@
 """Writes predictions to a file, whole or not at all."""
 
 import glob
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -14,9 +13,7 @@ import pyarrow.csv
 from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.record.files import replacing
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER_OR_SIGN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?%?|[=+\-@]")
+from pipeline.spreadsheet import as_spreadsheet_text
 
 Tables = Iterator[pa.Table]
 
@@ -43,11 +40,6 @@ def write_predictions(path: Path, tables: Tables) -> None:
             _WRITERS[path.suffix.lower()](file, chain([first], tables))
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise UserError(f"-o: cannot write '{path}': {error.strerror}.") from error
-
-
-def as_spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER_OR_SIGN.fullmatch(text) else text
 
 
 def _write_delimited(delimiter: str, file: IO[bytes], tables: Tables) -> None:

@@ -213,5 +213,8 @@ def test_a_multilabel_run_through_to_predict_and_the_exports(mixed, cli, project
         rows[list("abc")]
     )
     pd.testing.assert_frame_equal(served, answers, atol=1e-4)
+    assert cli("predict", run.path, "n*.csv", "-o", "out.jsonl").code == 0
+    for source in (".", "n*.csv"):
+        assert "would be a part" in cli("predict", run.path, source, "-o", "new.csv").err
     refused = cli("predict", run.path, "new.csv", "-o", "out.csv", "--keep", "IDs")
     assert (refused.code, "Did you mean 'ID'" in refused.err) == (2, True)

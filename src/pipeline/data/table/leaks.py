@@ -132,7 +132,9 @@ class _Pool:
             np.linspace(first, end - 1, min(size, end - first)).astype(int)
             for first, end in ((0, self.first_held), (self.first_held, len(self.targets)))
         )
-        if len(held) < MIN_HELD_ROWS:
+        # A plugin's task may have targets that are neither classes nor columns of numbers.
+        is_known = (self.targets.dtype.kind, self.targets.ndim) in (("i", 1), ("f", 2))
+        if len(held) < MIN_HELD_ROWS or not is_known:
             return None
         cells, targets = values[column.name], self.targets[held]
         known, which = np.unique(cells[train], return_inverse=True)
