@@ -21,6 +21,7 @@ from pipeline.sweep.outcome import export_winner
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.schedule import create_executor, execute
 from pipeline.sweep.screen import open_screen
+from pipeline.sweep.stacks import hints
 from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask
 from pipeline.training.signals import Signals
@@ -55,6 +56,11 @@ class Driver:
         with self.recorded(options, config.hide):
             of_total = f" of {sweeper.total:,}" if sweeper.total > sweeper.remaining else ""
             say(f"Sweep {folder}: {sweeper.remaining:,}{of_total} trial(s) to run.")
+            if sweeper.remaining and folder.summary.kind != "list":
+                for hint in hints(
+                    self.maker.composer.registry, sweeper.examples, sweeper.remaining
+                ):
+                    say(hint)
             if sweeper.remaining:
                 with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
                     board = Board(folder, task.varying, sweeper.remaining, draw)

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,16 +39,18 @@ def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | Non
     return None
 
 
-def distinct(jobs: Sequence[Job]) -> Iterator[Job]:
-    """Every combination of choices and sizes. A rate is tried once, and a repeat is no setting."""
-    seen: set[str] = set()
+def distinct(jobs: Sequence[Job]) -> list[Job]:
+    """Every combination of choices and sizes, and each rate's two ends. A repeat is no setting."""
+    by_choices: dict[str, Job] = {}
+    by_rate: dict[str, dict[float, Job]] = {}
     for job in jobs:
-        settings = [item for item in settings_of(job.overrides).items() if item[0] not in REPEATS]
-        traits = {repr(item) for item in settings if isinstance(item[1], float)}
-        traits.add(repr([item for item in settings if not isinstance(item[1], float)]))
-        if not traits <= seen:
-            seen |= traits
-            yield job
+        settings = {k: v for k, v in settings_of(job.overrides).items() if k not in REPEATS}
+        rates = {key: value for key, value in settings.items() if isinstance(value, float)}
+        by_choices.setdefault(repr([i for i in settings.items() if i[0] not in rates]), job)
+        for key, value in rates.items():
+            by_rate.setdefault(key, {}).setdefault(value, job)
+    ends = [values[end(values)] for values in by_rate.values() for end in (min, max)]
+    return list(dict.fromkeys([*by_choices.values(), *ends]))
 
 
 def _try(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[Job, str] | None:

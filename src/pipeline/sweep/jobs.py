@@ -24,7 +24,7 @@ from pipeline.sweep.ranking import FOLD, SEED, key_of, label
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     number: int
     overrides: list[str]

@@ -18,7 +18,6 @@ from pipeline import processes
 from pipeline.config.resolve import resolve
 from pipeline.machine import die_with_parent, launched_ranks, tune_process
 from pipeline.plugin.registry import project_on_path
-from pipeline.record.folder import RunFolder
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import import_training
@@ -88,13 +87,10 @@ class LaunchedTask:
 
 def unfinished(task: TrialTask, jobs: Sequence[Job]) -> list[Job]:
     """A job that a cluster starts again may find its work done, or its last start still saving."""
-
-    def is_done(folder: RunFolder) -> bool:
+    for folder in map(task.folder, jobs):
         while launched_ranks()[0] == 0 and folder.holds_run() and folder.is_live():
             time.sleep(1)
-        return folder.holds_run() and folder.read_result().is_done
-
-    return [job for job in jobs if not is_done(task.folder(job))]
+    return [job for job in jobs if not task.is_done(job)]
 
 
 def _is_running(pid: int) -> bool:

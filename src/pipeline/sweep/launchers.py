@@ -51,7 +51,8 @@ class BatchExecutor(Executor):
         self._lease = task.path / f"{LEASE}{secrets.token_hex(4)}"
 
     def capacity(self, config: Config) -> int:
-        return min(self._at_a_time, self._size)
+        # A cluster does not say, and each of its jobs is slow to start: it gets full stacks.
+        return 1 if self.is_remote else min(self._at_a_time, self._size)
 
     def has_room(self, config: Config) -> bool:
         return len(self._batch) < self._size

@@ -10,6 +10,7 @@ from pipeline.sweep.jobs import Job, JobMaker
 from pipeline.sweep.launchers import BatchExecutor
 from pipeline.sweep.local import LocalExecutor
 from pipeline.sweep.preload import DataCache
+from pipeline.sweep.stacks import stack
 from pipeline.sweep.task import TrialTask
 from pipeline.training.signals import Signals
 
@@ -54,12 +55,25 @@ def execute(
                 signals.raise_if_received()
                 running += 1
             elif has_more and not waiting and executor.has_room(like):
-                waiting.extend([job] for job in ask(1))
+                slots, size = executor.capacity(like), like.trainer.stack_size
+                jobs = ask(slots * size if size > 1 and task.may_stack else 1)
+                waiting.extend(stack(jobs, slots) if task.may_stack else ([job] for job in jobs))
                 has_more = bool(waiting)
             else:
                 tick()
-                record(exits := executor.poll(tick))
-                running -= len(exits)
-                yield from (job for jobs, _ in exits for job in jobs)
+                for ending in executor.poll(tick):
+                    running -= 1
+                    again = _crashed_together(task, ending)
+                    waiting.extend([job] for job in again)
+                    ended = [job for job in ending.jobs if job not in again]
+                    record([Exit(ended, ending.error)])
+                    yield from ended
     finally:
         record(executor.cancel())
+
+
+def _crashed_together(task: TrialTask, ending: Exit) -> list[Job]:
+    """Each of these goes on alone, so that only the trial that caused the crash fails."""
+    if len(ending.jobs) == 1 or not isinstance(ending.error, Exception):
+        return []
+    return [job for job in ending.jobs if not task.is_done(job)]

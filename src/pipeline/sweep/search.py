@@ -18,7 +18,7 @@ from pipeline.sweep.sweeper import Sweeper
 
 
 class Search(Sweeper):
-    batch_size = 8
+    batch_size: int = 8
 
     def __init__(
         self,
@@ -68,6 +68,11 @@ class Search(Sweeper):
         self.trials = list(folder.trials.values())
         repeated = [[*probes[0], *repeat] for repeat in self._repeats]
         maker.varying = varying_keys([*probes, *repeated, *(t.overrides for t in self.trials)])
+        # TPE learns nothing from the points that it has drawn along with this one.
+        at_once = options.max_batch_size or self.batch_size
+        self._most_at_once = (at_once if options.sampler == "tpe" else options.n_trials) * len(
+            self._repeats
+        )
         self._continue()
 
     def _continue(self) -> None:
@@ -90,7 +95,7 @@ class Search(Sweeper):
 
     def ask(self, count: int) -> list[Job]:
         jobs, self._unfinished = self._unfinished, []
-        while len(jobs) < count and self._new_points:
+        while len(jobs) < min(count, self._most_at_once) and self._new_points:
             self._new_points -= 1
             jobs += self._next_point()
         return jobs

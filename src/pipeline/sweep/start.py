@@ -26,7 +26,7 @@ from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
 from pipeline.sweep.summary import Summary, Trial, as_stored, read_summary
 from pipeline.sweep.sweeper import Sweeper
-from pipeline.sweep.task import TrialTask
+from pipeline.sweep.task import TrialTask, needs_run_job
 
 
 def multirun(composer: Composer, overrides: Sequence[str], *, is_resume: bool = False) -> int:
@@ -161,7 +161,9 @@ def _opened(
         callbacks = Callbacks(master)
         callbacks.on_multirun_start(config=master, config_name=PRIMARY_CONFIG)
         context = HydraContext(composer.loader, callbacks)
-        task = TrialTask(composer.registry.project, path, context, name and str(name))
+        task = TrialTask(
+            composer.registry.project, path, context, name and str(name), not needs_run_job(master)
+        )
         yield Driver(folder, JobMaker(composer, master), task, is_resume)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 

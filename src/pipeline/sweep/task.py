@@ -42,6 +42,8 @@ class TrialTask:
     context: HydraContext
     sweep_name: str | None = None
     """A tracking.run_name that all trials share names their parent."""
+    may_stack: bool = True
+    """False where each trial must be a job of Hydra's, with its callbacks and its log."""
     varying: tuple[str, ...] = ()
     """The keys that name a trial in MLflow."""
     export: bool = False
@@ -49,6 +51,10 @@ class TrialTask:
 
     def folder(self, job: Job) -> RunFolder:
         return RunFolder(self.path / job.folder)
+
+    def is_done(self, job: Job) -> bool:
+        folder = self.folder(job)
+        return folder.holds_run() and folder.read_result().is_done
 
     def start(
         self,
