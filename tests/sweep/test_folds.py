@@ -15,6 +15,9 @@ def test_a_grid_trains_every_fold_and_ranks_their_mean(cli, sweep):
         ({"optimizer.lr": 0.0001}, statistics.fmean(losses[:2])),
     ]
     assert " folds " in done.out
+    constant = [sweep.result(n)["baselines"]["constant"]["validation"]["loss"] for n in (2, 3)]
+    assert f"baseline   constant {statistics.fmean(constant):.4f}" in done.out
+    assert "does not beat" not in done.err
     assert "0 of 4 trial(s) to run" in cli("resume", "sweep").out
     alone = ["data.folds=2", "data.fold=1", "optimizer.lr=0.01", "hydra.run.dir=alone"]
     assert cli("train", *sweep.quick, *alone).code == 0
@@ -25,6 +28,8 @@ def test_a_search_optimises_the_mean_of_folds_and_prunes_them_together(cli, swee
     search = ["hydra/sweeper=search", "hydra.launcher.n_jobs=1", "hydra.sweeper.n_trials=1"]
     pruning = ["hydra.sweeper.pruner=halving", "eval.validation.every_n_steps=2", "data.folds=2"]
     assert cli(*sweep.command(*search, *pruning, "optimizer.lr=interval(0.01,0.02)")).code == 0
+    poor = cli(*sweep.command("hydra.sweep.dir=poor", "optimizer=sgd", "optimizer.lr=1e-9"))
+    assert "the winner does not beat the constant baseline" in poor.err
     worse = ["hydra.sweeper.n_trials=2", "optimizer.lr=interval(1e-6,1e-5)"]
     assert cli("resume", "sweep", *worse).code == 0
     assert sweep.statuses == ["finished", "finished", "pruned", "pruned"]

@@ -1,8 +1,8 @@
 import pytest
 
 from pipeline.errors import UserError
+from pipeline.record.sweep import Summary, Trial, read_summary, write_summary
 from pipeline.sweep.ranking import rank, varying_keys
-from pipeline.sweep.summary import Summary, Trial, read_summary, write_summary
 
 
 def test_a_point_with_a_failed_seed_cannot_win():

@@ -11,10 +11,10 @@ from omegaconf import OmegaConf
 from pipeline.config.compose import Composer
 from pipeline.config.sweeping import SearchOptions
 from pipeline.config.trials import TrialComposer
+from pipeline.record.sweep import Trial
 from pipeline.sweep.ranking import settings_of
 from pipeline.sweep.sampling import Sampler
 from pipeline.sweep.space import dimension, grid, read_arguments, sobol
-from pipeline.sweep.summary import Trial
 
 SPACE = [
     "lr=tag(log,interval(1e-6,1))",

@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from pipeline.console import format_value, say
 from pipeline.record.journal import read_journal
+from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.ranking import label
 from pipeline.sweep.screen import Draw, Table
-from pipeline.sweep.summary import Trial
 
 BEST_ROWS = 5
 REDRAW_SECONDS = 0.25

@@ -7,14 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pipeline import processes
-from pipeline.console import warn
+from pipeline.console import say, warn
 from pipeline.errors import UserError
 from pipeline.machine import import_modules
 from pipeline.plugin.data import Data
+from pipeline.record.sweep import REPEATS
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache, import_training, one_thread
-from pipeline.sweep.ranking import REPEATS, settings_of
+from pipeline.sweep.ranking import settings_of
+
+WARNING, NOTE = "warning: ", "note: "
 
 
 def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | None:
@@ -25,17 +28,17 @@ def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | Non
     by_data: dict[str, list[Job]] = {}
     for job in distinct(jobs):
         by_data.setdefault(data_key(job.config), []).append(job)
-    warnings: dict[str, None] = {}
+    remarks: dict[str, None] = {}
     for group in by_data.values():
         try:
             data = cache.get(group[0].config)
         except UserError as error:
             return group[0], str(error)
-        warnings |= dict.fromkeys(data.warnings if data else ())
-        if data and (mistake := _try(group, data, warnings)):
+        remarks |= dict.fromkeys(WARNING + text for text in (data.warnings if data else ()))
+        if data and (mistake := _try(group, data, remarks)):
             return mistake
-    for warning in warnings:
-        warn(warning)
+    for line in remarks:
+        say(line) if line.startswith(NOTE) else warn(line.removeprefix(WARNING))
     return None
 
 
@@ -53,7 +56,7 @@ def distinct(jobs: Sequence[Job]) -> list[Job]:
     return list(dict.fromkeys([*by_choices.values(), *ends]))
 
 
-def _try(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[Job, str] | None:
+def _try(jobs: list[Job], data: Data, remarks: dict[str, None]) -> tuple[Job, str] | None:
     """In another process, so that what the user's code does there reaches no trial."""
     inherited = data if processes.fork_is_safe() else None
     work = Portable(lambda connection: connection.send(_build(jobs, inherited)))
@@ -64,8 +67,8 @@ def _try(jobs: list[Job], data: Data, warnings: dict[str, None]) -> tuple[Job, s
             except (EOFError, OSError):
                 return None
         for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
-            if line.startswith("warning: "):
-                warnings[line.removeprefix("warning: ")] = None
+            if line.startswith((WARNING, NOTE)):
+                remarks[line] = None
     if mistake:
         return jobs[mistake[0]], mistake[1]
     for name in libraries:

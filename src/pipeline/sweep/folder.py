@@ -9,9 +9,9 @@ from pipeline.console import short_path
 from pipeline.errors import UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import SWEEP_FILE
+from pipeline.record.sweep import Summary, Trial, read_summary, write_summary
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.ranking import rank, settings_of, varying_keys
-from pipeline.sweep.summary import Summary, Trial, read_summary, write_summary
 
 SAVE_SECONDS = 2
 _FROM_RESULT = [

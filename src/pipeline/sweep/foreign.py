@@ -11,6 +11,7 @@ from pipeline.config.sweeping import PLUGINS
 from pipeline.errors import RunError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.locate import run_folders
+from pipeline.record.sweep import Trial
 from pipeline.sweep.driver import Driver
 from pipeline.sweep.jobs import read_options
 from pipeline.sweep.launchers import BatchExecutor
@@ -19,7 +20,6 @@ from pipeline.sweep.preload import DataCache, import_training
 from pipeline.sweep.ranking import key_of
 from pipeline.sweep.schedule import create_executor, execute
 from pipeline.sweep.space import MAX_TRIALS
-from pipeline.sweep.summary import Trial
 from pipeline.sweep.task import objective_of
 
 

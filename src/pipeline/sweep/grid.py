@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from pipeline.console import say, warn
 from pipeline.errors import UserError
+from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
 from pipeline.sweep.ranking import settings_of, varying_keys
 from pipeline.sweep.space import sample
-from pipeline.sweep.summary import Trial
 from pipeline.sweep.sweeper import Sweeper
 
 CHUNK = 200

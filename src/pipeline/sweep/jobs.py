@@ -19,7 +19,8 @@ from pipeline.errors import UserError
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.spec import Options
-from pipeline.sweep.ranking import FOLD, SEED, key_of, label
+from pipeline.record.sweep import FOLD, SEED
+from pipeline.sweep.ranking import key_of, label
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 

@@ -1,6 +1,7 @@
 """The end of a sweep: the winner's export, the ranking, the failures and what to type next."""
 
 import shlex
+import statistics
 from collections.abc import Sequence
 
 from pipeline import tracking
@@ -8,10 +9,10 @@ from pipeline.console import say, short_path, warn
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.folder import LOG_FILE, RunFolder
+from pipeline.record.sweep import Trial, as_stored, baseline_scores
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.preload import one_thread
-from pipeline.sweep.ranking import key_of, label, show_ranking, varying_keys
-from pipeline.sweep.summary import Trial, as_stored
+from pipeline.sweep.ranking import format_score, key_of, label, show_ranking, varying_keys
 from pipeline.sweep.task import uri_override
 
 
@@ -56,6 +57,19 @@ def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
     return True
 
 
+def _show_baselines(sweep: SweepFolder) -> None:
+    summary, texts = sweep.summary, []
+    sign = 1 if summary.direction == "min" else -1
+    for name, scores in baseline_scores(sweep.path, summary).items():
+        mean = statistics.fmean(scores)
+        spread = statistics.stdev(scores) if len(set(scores)) > 1 else None
+        texts.append(f"{name} {format_score(mean, spread)}")
+        if sign * summary.ranking[0].mean >= sign * mean:
+            warn(f"the winner does not beat the {name} baseline on {summary.objective_name}.")
+    if texts:
+        say(f"baseline   {', '.join(texts)}")
+
+
 def show_outcome(sweep: SweepFolder, trials: Sequence[Trial], options: TrackingOptions) -> None:
     summary = sweep.summary
     if summary.ranking:
@@ -71,6 +85,7 @@ def show_outcome(sweep: SweepFolder, trials: Sequence[Trial], options: TrackingO
             say(f"  {place}  {label(trial.overrides, varying)}".rstrip())
             say("\n".join(f"    {line}" for line in (trial.error or "").splitlines()))
     say("")
+    _show_baselines(sweep)
     if summary.winner:
         winner = RunFolder(sweep.path / summary.winner)
         exports = winner.read_result().exports

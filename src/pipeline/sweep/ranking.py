@@ -6,11 +6,8 @@ from typing import Any
 
 from pipeline.config.overrides import parse_override
 from pipeline.console import format_value, say, show_table
-from pipeline.sweep.summary import Rank, Summary, Trial, as_stored
+from pipeline.record.sweep import FOLD, REPEATS, Rank, Summary, Trial, as_stored
 
-SEED, FOLD = "seed", "data.fold"
-REPEATS = (SEED, FOLD)
-"""The keys that repeat a point, rather than make another."""
 SHOWN_RANKS = 20
 
 
@@ -86,15 +83,18 @@ def rank(summary: Summary) -> None:
     summary.winner, summary.objective = summary.ranking[0].trials[0], summary.ranking[0].mean
 
 
+def format_score(mean: float, sd: float | None) -> str:
+    spread = "" if sd is None else f" ± {sd:.4f}" if sd >= 0.0001 else f" ± {sd:.1g}"
+    return format_value(mean) + spread
+
+
 def show_ranking(summary: Summary) -> None:
     shown = summary.ranking[:SHOWN_RANKS]
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
     is_repeated = any(len(row.trials) + row.missing > 1 for row in shown)
     rows = []
     for place, row in enumerate(shown, 1):
-        score = format_value(row.mean)
-        if row.sd is not None:
-            score += f" ± {row.sd:.4f}" if row.sd >= 0.0001 else f" ± {row.sd:.1g}"
+        score = format_score(row.mean, row.sd)
         count = len(row.trials)
         repeats = f"{count} of {count + row.missing}" if row.missing else count
         # As typed: format_value would pad 0.01 to 0.0100.

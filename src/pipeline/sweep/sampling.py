@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.config.overrides import parse_override
 from pipeline.config.sweeping import SearchOptions
+from pipeline.record.sweep import Trial
 from pipeline.sweep.ranking import by_point, point_of
 from pipeline.sweep.space import Choice, Span, sobol
-from pipeline.sweep.summary import Trial
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution

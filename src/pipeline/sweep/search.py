@@ -7,13 +7,13 @@ from hydra.core.override_parser.types import Override
 from pipeline.config.sweeping import SearchOptions
 from pipeline.console import say, warn
 from pipeline.errors import UserError
+from pipeline.record.sweep import FOLD, REPEATS, SEED, Trial, as_stored
 from pipeline.sweep import pruning
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
-from pipeline.sweep.ranking import FOLD, REPEATS, SEED, by_point, varying_keys
+from pipeline.sweep.ranking import by_point, varying_keys
 from pipeline.sweep.sampling import Sampler
 from pipeline.sweep.space import Choice, Span, choices, dimension
-from pipeline.sweep.summary import Trial, as_stored
 from pipeline.sweep.sweeper import Sweeper
 
 

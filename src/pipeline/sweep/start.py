@@ -15,6 +15,7 @@ from pipeline.config.sweeping import GRID, SEARCH, GridOptions, SearchOptions
 from pipeline.credentials import has_hidden_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.registry import KINDS, project_on_path
+from pipeline.record.sweep import Summary, Trial, as_stored, read_summary
 from pipeline.sweep.driver import Driver
 from pipeline.sweep.folder import SweepFolder, open_folder
 from pipeline.sweep.foreign import host_sweeper
@@ -24,7 +25,6 @@ from pipeline.sweep.outcome import show_outcome
 from pipeline.sweep.ranking import key_of, varying_keys
 from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
-from pipeline.sweep.summary import Summary, Trial, as_stored, read_summary
 from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask, needs_run_job
 

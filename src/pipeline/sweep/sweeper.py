@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 
+from pipeline.record.sweep import Trial
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.pruning import PrunerSpec
-from pipeline.sweep.summary import Trial
 
 
 class Sweeper(ABC):

@@ -1,0 +1,108 @@
+"""The content of sweep.json."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PlainSerializer
+
+from pipeline.credentials import hide_credentials, without_credentials
+from pipeline.errors import RunError
+from pipeline.record.files import write_text
+from pipeline.record.folder import SWEEP_FILE, RunFolder
+from pipeline.record.formats import read_record
+from pipeline.record.status import FailureKind, State, Status, is_done
+
+SEED, FOLD = "seed", "data.fold"
+REPEATS = (SEED, FOLD)
+"""The keys that repeat a point, rather than make another."""
+
+
+def as_stored(override: str) -> str:
+    """MLflow's address works without its credentials, which it can take from the environment."""
+    is_address = override.lstrip("+").startswith("tracking.uri=")
+    return without_credentials(override) if is_address else hide_credentials(override)
+
+
+Overrides = list[Annotated[str, PlainSerializer(as_stored)]]
+
+
+class Trial(BaseModel):
+    number: int
+    folder: str
+    """Its run folder, within the sweep's. A pending trial has none yet."""
+    overrides: Overrides
+    settings: dict[str, Any] = {}
+    """The values of the overrides that differ between trials, by key."""
+    status: Literal["pending"] | Status = "pending"
+    failure_kind: FailureKind | None = None
+    objective: float | None = None
+    objective_name: str = ""
+    direction: Literal["min", "max"] = "min"
+    steps: int = 0
+    error: str | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return is_done(self.status, self.failure_kind)
+
+    @property
+    def has_ended(self) -> bool:
+        """A killed trial has ended too, though a resume goes on with it."""
+        return self.status in ("finished", "pruned", "failed")
+
+
+class Rank(BaseModel):
+    """One point: the trials that differ in nothing but the seed and the fold."""
+
+    settings: dict[str, Any]
+    mean: float
+    sd: float | None
+    """The sample standard deviation over these repeats; null for one."""
+    trials: list[str]
+    """The folders of the repeats that finished, best first."""
+    missing: int = 0
+    """Repeats that did not finish. Such a point ranks below every complete one."""
+
+
+class Summary(State):
+    kind: Literal["grid", "search", "list", "other"] = "grid"
+    """Where the points come from; `other` is a sweeper from another package."""
+    config_dir: str | None = None
+    config_name: str | None = None
+    overrides: Overrides = Field(default_factory=list)
+    winner: str | None = None
+    """The folder of the best trial of the best point."""
+    objective: float | None = None
+    """The best point's mean."""
+    objective_name: str = ""
+    direction: Literal["min", "max"] = "min"
+    reproduce: str | None = None
+    """The shell command that trains the winner again."""
+    ranking: list[Rank] = Field(default_factory=list)
+    trials: list[Trial] = Field(default_factory=list)
+
+    def close(self, has_succeeded: bool) -> None:
+        if has_succeeded:
+            self.end()
+        else:
+            self.fail(RunError("Trials failed, or the winner's export did."))
+
+
+def read_summary(folder: Path) -> Summary:
+    return read_record(folder / SWEEP_FILE, Summary, "sweep")
+
+
+def baseline_scores(folder: Path, summary: Summary) -> dict[str, list[float]]:
+    """Each baseline's objective on each repeat of the best point. Folds have rows of their own."""
+    spec, _, metric = summary.objective_name.partition("/")
+    runs = [RunFolder(folder / name) for row in summary.ranking[:1] for name in row.trials]
+    scores: dict[str, list[float]] = {}
+    for run in filter(RunFolder.holds_run, runs):
+        for name, by_spec in run.read_result().baselines.items():
+            if (score := by_spec.get(spec, {}).get(metric)) is not None:
+                scores.setdefault(name, []).append(score)
+    return scores
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    write_text(folder / SWEEP_FILE, summary.model_dump_json(indent=2) + "\n")
