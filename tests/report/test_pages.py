@@ -9,6 +9,7 @@ import yaml
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
+from pipeline.report.notebook import run_html
 from pipeline.sweep.summary import Rank, Summary, Trial, write_summary
 
 LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
@@ -104,6 +105,33 @@ def test_a_sweep(cli, project):
     assert (page.count("line"), page.markers("dots"), page.markers("crosses")) == (8, 6, 2)
 
 
+def test_runs_side_by_side(cli, project):
+    for seed, name in enumerate(("a", "b")):
+        fields = {"metrics": {"test": {"loss": 0.25 + seed}}, "data_fingerprint": name}
+        folder = write_run(project / "runs" / name, status="finished", **fields)
+        folder.config_file.write_text(yaml.safe_dump({"seed": seed, "same": LABEL, name: 1}))
+    write_summary(project / "runs", Summary(winner="b"))
+    assert cli("report", "a", "runs").out == "runs/side-by-side.html\n"
+    page = Document(project / "runs/side-by-side.html")
+    assert "differ a b a 1 (not set) seed 0 1 b (not set) 1 Scores" in page.text
+    assert "test/loss 0.2500 1.2500" in page.text
+    assert f"key value same {LABEL}" in page.text
+    assert "These runs read different data" in page.text
+    assert page.count("line") == 6
+
+
+def test_a_notebook_gets_the_scores_the_baselines_and_the_curves(project):
+    scores = {
+        "metrics": {"test": {"loss": 0.25}},
+        "baselines": {"constant": {"test": {"loss": 2.5}}},
+    }
+    folder = write_run(project / "a", status="finished", warnings=[LABEL], **scores)
+    (project / "cell.html").write_text(run_html(folder.path), encoding="utf-8")
+    cell = Document(project / "cell.html")
+    assert f"test 0.2500 constant baseline on test 2.5000 {LABEL}" in cell.text
+    assert [cell.count(name) for name in ("line", "body", "details")] == [3, 0, 0]
+
+
 def test_a_sweep_with_nothing_finished(cli, project):
     write_summary(project, Summary(trials=[Trial(number=0, folder="0", overrides=[])]))
     assert cli("report", ".").code == 0
@@ -116,6 +144,7 @@ def test_a_sweep_with_nothing_finished(cli, project):
         ("nowhere", "is not a run"),
         ("a -o a/result.json", "does not end in .html"),
         ("a -o a/result.json/page.html", "Cannot write"),
+        ("a c", "is a comparison"),
         ("c", "comparison.json is damaged"),
     ],
 )

@@ -135,7 +135,8 @@ def _draw_chart(axes: Axes, chart: Chart) -> Tooltips:
 
 
 def _draw_dots(axes: Axes, dots: Sequence[Dot], low: float, high: float) -> Tooltips:
-    groups, tooltips = defaultdict(list), {}
+    groups = defaultdict(list)
+    tooltips: Tooltips = {}
     for dot in dots:
         groups[dot.is_best, dot.y is None, dot.colour].append(dot)
     for (is_best, has_failed, colour), group in sorted(groups.items()):

@@ -5,24 +5,62 @@ from pathlib import Path
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.console import say, short_path
 from pipeline.errors import UserError
-from pipeline.record.folder import RunFolder
-from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
+from pipeline.record.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+from pipeline.record.locate import RUNS, find_folder, find_run
 from pipeline.report.page import REPORT_FILE, Page, write_page
+
+SIDE_BY_SIDE_FILE = RUNS / "side-by-side.html"
+MAX_RUNS = 50
+EXAMPLES = """\
+  pipeline report latest
+  pipeline report DIR -o lr.html
+  pipeline report wide narrow latest"""
 
 
 def main(argv: list[str]) -> None:
-    parser = command_parser("report", "  pipeline report latest\n  pipeline report DIR -o lr.html")
-    parser.add_argument("folder", metavar="DIR", help=f"a sweep, a comparison, {RUN_HELP}")
+    parser = command_parser("report", EXAMPLES)
     parser.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, help=f"default: DIR/{REPORT_FILE}"
+        "folders",
+        metavar="DIR",
+        nargs="+",
+        help=f"a sweep, a comparison, {RUN_HELP}. Several runs are put side by side, and a sweep "
+        "then stands for its winner",
     )
-    arguments = parser.parse_args(argv)
-    path = find_folder(arguments.folder)
-    file = (arguments.output or path / REPORT_FILE).expanduser()
-    if file.suffix.lower() not in (".html", ".htm"):
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help=f"default: DIR/{REPORT_FILE}, or {SIDE_BY_SIDE_FILE}",
+    )
+    arguments = parser.parse_intermixed_args(argv)
+    file = arguments.output and arguments.output.expanduser()
+    if file and file.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"-o: '{file}' does not end in .html. Name a file such as report.html.")
-    write_page(_page(path), file)
-    say(short_path(file))
+    if len(arguments.folders) > MAX_RUNS:
+        raise UserError(f"Name up to {MAX_RUNS} runs. `pipeline runs` lists any number.")
+    paths = list(dict.fromkeys(find_folder(name).resolve() for name in arguments.folders))
+    if paths[1:]:
+        write_page(_side_by_side(paths), file := file or SIDE_BY_SIDE_FILE)
+    elif (paths[0] / COMPARISON_FILE).is_file() and not file:
+        from pipeline.compare.paper import write_report
+        from pipeline.compare.record import read_comparison
+
+        write_report(paths[0], read_comparison(paths[0]))
+    else:
+        write_page(_page(paths[0]), file or paths[0] / REPORT_FILE)
+    say(short_path(file or paths[0] / REPORT_FILE))
+
+
+def _side_by_side(paths: list[Path]) -> Page:
+    from pipeline.report.side_by_side import side_by_side_page
+
+    for path in paths:
+        if (path / COMPARISON_FILE).is_file():
+            raise UserError(
+                f"{RunFolder(path)} is a comparison. Report on it alone, or name runs within it."
+            )
+    return side_by_side_page([find_run(path) for path in paths])
 
 
 def _page(path: Path) -> Page:

@@ -78,8 +78,6 @@ Plot = ConfusionMatrix | Residuals
 PLOTS: dict[str | None, type[Plot]] = {
     "confusion_matrix": ConfusionMatrix,
     "residuals": Residuals,
-    "classification": ConfusionMatrix,
-    "regression": Residuals,
 }
 
 

@@ -1,14 +1,15 @@
 """A page as plain data. The template escapes it, so whatever users named stays text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from pipeline.charts.kinds import Chart
 from pipeline.console import format_value, short_path
+from pipeline.credentials import hide_credentials
 from pipeline.errors import UserError
-from pipeline.record.files import without_credentials, write_text
+from pipeline.record.files import write_text
 
 REPORT_FILE = "report.html"
 Tone = Literal["", "good", "bad", "plain", "warning"]
@@ -30,7 +31,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
-    header: Sequence[str]
+    header: Sequence[str | Cell]
     rows: Sequence[Sequence[object]]
 
 
@@ -60,6 +61,8 @@ class Section:
     blocks: Sequence[Block]
     """A section with none is left out."""
     is_folded: bool = False
+    is_detail: bool = False
+    """Left out in a notebook, as a folded one is."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,23 @@ def status_cell(status: str) -> Cell:
 
 
 def write_page(page: Page, file: Path) -> None:
+    html = _render("page.html", page)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, html)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {short_path(file)}: {error.strerror}. Name another file with -o."
+        ) from error
+
+
+def as_fragment(page: Page) -> str:
+    """The main sections, with styles that reach nothing else in a notebook."""
+    sections = [s for s in page.sections if not (s.is_folded or s.is_detail)]
+    return _render("fragment.html", replace(page, sections=sections))
+
+
+def _render(template: str, page: Page) -> str:
     import jinja2
 
     from pipeline.charts.draw import as_svg, colour_of
@@ -89,15 +109,8 @@ def write_page(page: Page, file: Path) -> None:
     )
     environment.filters |= {"as_svg": as_svg, "colour": colour_of, "cell": _as_cell}
     environment.filters["kind"] = lambda block: type(block).__name__
-    html = environment.get_template("page.html").render(page=page)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_text(file, html)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {short_path(file)}: {error.strerror}. Name another file with -o."
-        ) from error
+    return environment.get_template(template).render(page=page)
 
 
 def _as_cell(value: object) -> Cell:
-    return value if isinstance(value, Cell) else Cell(without_credentials(format_value(value)))
+    return value if isinstance(value, Cell) else Cell(hide_credentials(format_value(value)))

@@ -1,5 +1,6 @@
 """The page of a sweep."""
 
+import statistics
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
 from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text, status_cell
 from pipeline.report.run import when
+from pipeline.sweep.ranking import REPEATS
 from pipeline.sweep.summary import Summary, Trial, read_summary
 
 MAX_ROWS = 200
@@ -29,9 +31,9 @@ def sweep_page(path: Path) -> Page:
         "started": when(summary.started_at),
     }
     sections = [
-        Section("Ranking", _ranking(summary)),
+        Section("Ranking", [*_ranking(summary), *_baselines(path, summary)]),
         Section("Learning curves", _curves(path, summary)),
-        Section("The objective against each setting", _effects(summary)),
+        Section("The objective against each setting", _effects(summary), is_detail=True),
         Section("Failures", _failures(summary)),
     ]
     return Page("Sweep", path.resolve().name, facts, sections)
@@ -41,7 +43,7 @@ def _ranking(summary: Summary) -> list[Block]:
     if not summary.ranking:
         return [Text("No trial has finished.", "warning")]
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
-    has_seeds = any(len(row.trials) + row.missing > 1 for row in summary.ranking)
+    has_repeats = any(len(row.trials) + row.missing > 1 for row in summary.ranking)
     rows = []
     for index, row in enumerate(summary.ranking[:MAX_ROWS]):
         spread = "" if row.sd is None else f" ± {format_value(row.sd)}"
@@ -50,19 +52,34 @@ def _ranking(summary: Summary) -> list[Block]:
                 Cell(str(index + 1), colour=index if index < COLOURED else None),
                 *(str(row.settings.get(key, UNSET)) for key in keys),
                 format_value(row.mean) + spread,
-                *[f"{len(row.trials)} of {len(row.trials) + row.missing}"] * has_seeds,
+                *[f"{len(row.trials)} of {len(row.trials) + row.missing}"] * has_repeats,
                 row.trials[0],
             ]
         )
-    last = ["seeds finished", "best trial"] if has_seeds else ["trial"]
+    last = ["repeats finished", "best trial"] if has_repeats else ["trial"]
     header = ["rank", *keys, summary.objective_name, *last]
     better = "Lower" if summary.direction == "min" else "Higher"
-    caption = f"{better} is better." + " Seeds are folded into mean ± sd." * has_seeds
+    caption = f"{better} is better." + " Seeds and folds give a mean ± sd." * has_repeats
     blocks: list[Block] = [Table(header, rows), Text(caption, "caption")]
     blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")
     if summary.reproduce:
         blocks += [Text("To train the winner again:"), Text(summary.reproduce, "code")]
     return blocks
+
+
+def _baselines(path: Path, summary: Summary) -> list[Block]:
+    """Over the repeats of the best point, since each fold has validation rows of its own."""
+    folders = [RunFolder(path / name) for row in summary.ranking[:1] for name in row.trials]
+    results = [folder.read_result() for folder in folders if folder.holds_run()]
+    spec, _, metric = summary.objective_name.partition("/")
+    blocks: list[Block] = []
+    for kind in results[0].baselines if results else ():
+        found = [result.baselines.get(kind, {}).get(spec, {}).get(metric) for result in results]
+        if values := [value for value in found if value is not None]:
+            mean = format_value(statistics.fmean(values))
+            blocks.append(Text(f"The {kind} baseline has a {summary.objective_name} of {mean}."))
+    warnings = dict.fromkeys(warning for result in results for warning in result.warnings)
+    return [*blocks, *(Text(warning, "warning") for warning in warnings)]
 
 
 def _curves(path: Path, summary: Summary) -> list[Block]:
@@ -92,7 +109,7 @@ def _effects(summary: Summary) -> list[Block]:
 
 def _effect(key: str, trials: list[Trial], summary: Summary) -> Chart:
     values = [trial.settings.get(key, UNSET) for trial in trials]
-    is_number = key != "seed" and all(type(value) in (int, float) for value in values)
+    is_number = key not in REPEATS and all(type(value) in (int, float) for value in values)
     names = [] if is_number else list(dict.fromkeys(map(str, values)))
     dots = []
     for trial, value in zip(trials, values, strict=True):
