@@ -1,9 +1,11 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 from scipy import stats
 
+from pipeline.compare.results import compare_optimizers
 from pipeline.config.compose import Composer
 from pipeline.record.folder import RunFolder
 
@@ -47,7 +49,7 @@ def test_a_comparison_over_two_experiments(cli, project, shared_store):
     words += ["optimizer.lr=0.01"]
     outcome = cli("compare", *words, "--seeds", 3, "-o", "my results")
     assert outcome.code == 0, outcome.err
-    assert "24 runs" in outcome.out.splitlines()[0]
+    assert "18 runs" in outcome.out.splitlines()[0]
     assert "still is worse than adamw (worse on small, acc)." in outcome.out
     folder = project / "my results"
     record = read(folder / "comparison.json")
@@ -61,13 +63,13 @@ def test_a_comparison_over_two_experiments(cli, project, shared_store):
         assert [run.read_settings()["seed"] for run in runs] == [1, 2, 3]
         assert {run.read_result().steps for run in runs} == {12}
         scores[label] = [run.read_result().metrics["test"]["loss"] for run in runs]
-    low, high = stats.ttest_rel(scores["still"], scores["adamw"]).confidence_interval(1 - 0.05 / 4)
+    low, high = stats.ttest_rel(scores["still"], scores["adamw"]).confidence_interval(1 - 0.03 / 4)
     difference = standings["still"]["against_first"]["difference"]
     assert (difference["low"], difference["high"]) == pytest.approx((low, high))
 
     winner = RunFolder(folder / standings["still"]["winner"]["folder"]).read_config()
     again = Composer().config(shlex.split(standings["still"]["reproduce"])[2:])
-    assert (again.optimizer, again.model, again.seed) == (winner.optimizer, winner.model, 0)
+    assert (again.optimizer, again.model, again.seed) == (winner.optimizer, winner.model, 2)
 
     client = MlflowClient(shared_store)
     parent = client.get_run(record["run_id"])
@@ -96,6 +98,7 @@ def test_resume_after_a_crash_and_after_ctrl_c(cli, project):
     assert (read(record)["status"], read(record)["verdicts"]) == ("failed", {})
     assert "no verdicts yet" in cli("report", "c").err
     assert "keeps its settings" in cli("resume", "c", "trainer.max_epochs=2").err
+    (project / "c/tuning/1/mine.txt").touch()
     first_trial = (project / "c/tuning/0/result.json").read_bytes()
 
     (project / "broken").unlink()
@@ -111,13 +114,51 @@ def test_resume_after_a_crash_and_after_ctrl_c(cli, project):
     scores = [run["test"] for run in sgd["seeds"]]
     assert scores == [run["test"] for run in moody["seeds"]]
     assert scores[0] != scores[1]
-    best = min(sgd["trials"], key=lambda run: run["validation"])
-    rerun = RunFolder(project / "c" / sgd["seeds"][0]["folder"]).read_settings()
-    assert rerun["optimizer"]["lr"] == best["settings"]["optimizer.lr"]
+    for winner in sgd["seeds"]:
+        tried = [run for run in sgd["trials"] if run["seed"] == winner["seed"]]
+        assert len(tried) == 2
+        assert winner["folder"] == min(tried, key=lambda run: run["validation"])["folder"]
+        stored = RunFolder(project / "c" / winner["folder"]).read_settings()
+        assert stored["optimizer"]["lr"] == winner["settings"]["optimizer.lr"]
+    assert len(sgd["extra_trials"]) >= 7
+    assert (project / "c/tuning/1/mine.txt").exists()
 
     finished = record.read_bytes()
     assert "moody: no detectable difference from sgd." in cli("resume", "c").out
     assert record.read_bytes() == finished
+
+
+def test_an_extension_reuses_the_runs_and_refuses_changed_data(cli, project, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    np.savez("rows.npz", x=x, y=x.sum(1))
+    monkeypatch.setenv("TOKEN", "s3cret")
+    address = "+tracking.tags.source=https://me:s3cret@example.org"
+    words = ["adamw", "sgd", "optimizer.lr=0.01,0.1", "data=arrays", "data.path=rows.npz", *SHORT]
+    words += ["+tracking.tags.token=${oc.env:TOKEN}", address]
+    results = compare_optimizers([*words, "--trials", 1, "--seeds", 2, "-o", "c"])
+    assert list(results.table["optimizer"]) == ["adamw", "sgd"]
+    assert (list(results.verdicts), len(results.trials)) == (["sgd"], 4)
+    assert "<svg" in results._repr_html_()
+    record = project / "c/comparison.json"
+    first, old = record.read_bytes(), set(project.glob("c/seeds/*/result.json"))
+    ends = {file: read(file)["ended_at"] for file in old}
+
+    assert "Type this again" in cli("resume", "c", "--seeds", 3).err
+    assert "from 2 to" in cli("resume", "c", "--seeds", 1).err
+    assert "is none" in cli("resume", "c/seeds", "--seeds", 3).err
+    np.savez("rows.npz", x=x, y=-x.sum(1))
+    outcome = cli("resume", "c", "--seeds", 3, address)
+    assert (outcome.code, "data" in outcome.err, record.read_bytes()) == (2, True, first)
+
+    np.savez("rows.npz", x=x, y=x.sum(1))
+    outcome = cli("resume", "c", "--seeds", 3, "--trials", 2, address)
+    assert outcome.code == 0, outcome.err
+    assert len(results.trials) == len(list(project.glob("c/seeds/*/result.json"))) == 12
+    assert ends == {file: read(file)["ended_at"] for file in old}
+    assert "it had 1 trials on 2 seeds before" in (project / "c/report.html").read_text()
+    assert "cannot be lower" in cli("resume", "c", "--trials", 1).err
+    files = [file for file in (project / "c").rglob("*") if file.is_file()]
+    assert [file for file in files if b"s3cret" in file.read_bytes()] == []
 
 
 def test_a_refused_optimizer_stops_all_before_any_run(cli, project):

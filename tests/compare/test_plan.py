@@ -1,17 +1,18 @@
-import math
-
 import pytest
 
-from pipeline.compare.plan import even_points, plan
+from pipeline.compare.plan import plan
 from pipeline.compare.request import sort_arguments
+from pipeline.compare.suite import read_suite
 from pipeline.config.compose import Composer
+from pipeline.errors import UserError
 
 
-def planned(words, trials=3):
+def planned(words, suite=None):
     composer, words = Composer(), words.split()
     overrides = [word for word in words if "=" in word]
     names = [word for word in words if word not in overrides]
-    return plan(composer, sort_arguments(composer, names, overrides), trials)
+    workloads = read_suite(suite) if suite else {}
+    return plan(composer, sort_arguments(composer, names, overrides), workloads)
 
 
 def write(path, text):
@@ -19,18 +20,9 @@ def write(path, text):
     path.write_text(text)
 
 
-def values(points, index=0):
-    return [float(point[index].partition("=")[2]) for point in points]
-
-
-def test_points_are_even_in_each_dimension_and_hold_the_default():
-    points = even_points(["a=tag(log,interval(1e-9,1e9))", "b=interval(0.0,0.9)", "c=1,2,3"], 9)
-    assert sorted(map(math.log10, values(points))) == pytest.approx(range(-8, 9, 2))
-    assert sorted(values(points, 1)) == pytest.approx([0.05 + n / 10 for n in range(9)])
-    assert sorted(values(points, 2)) == [1, 1, 1, 2, 2, 2, 3, 3, 3]
-    assert even_points(["a=tag(log, interval(3.33e-05, 0.03))"], 1) == [["a=0.001"]]
-    assert len(even_points(["a=tag(log,interval(0.001,1))"], 200)) == 200
-    assert len(even_points(["a=x,y"], 9)) == 2
+def values(entry, index=0):
+    points = entry.space.points(0, 3, 3, 0)
+    return sorted(float(point.overrides[index].partition("=")[2]) for point in points)
 
 
 def test_no_recipe_reaches_an_optimizer_and_nothing_stops_early(project):
@@ -43,7 +35,7 @@ def test_no_recipe_reaches_an_optimizer_and_nothing_stops_early(project):
         "monitor: {early_stopping: {patience: 1}, clock: {name: time_limit}}\n"
         "trainer: {max_steps: 11}",
     )
-    [workload] = planned("adamw sgd tuned experiment=r", trials=1)
+    [workload] = planned("adamw sgd tuned experiment=r")
     adamw, sgd, tuned = (entry.config.optimizer for entry in workload.entries)
     assert adamw == type(adamw)(name="adamw")
     assert sgd == type(sgd)(name="sgd")
@@ -61,18 +53,18 @@ def test_overrides_for_all_and_for_one(project):
         "sgd.momentum=0.5,0.8,0.9 plain.lr=0.5 plain.scheduler=cosine"
     )
     sgd, plain = workload.entries
-    assert [text.partition("=")[0] for text in sgd.space] == ["optimizer.lr", "optimizer.momentum"]
-    assert sorted(values(sgd.points, 1)) == [0.5, 0.8, 0.9]
+    assert list(sgd.space.sweeps) == ["optimizer.lr", "optimizer.momentum"]
+    assert values(sgd, 1) == [0.5, 0.8, 0.9]
     assert sgd.config.optimizer.weight_decay == 0.1
     own = plain.config.optimizer
-    assert (plain.points, own.lr, own.momentum, own.weight_decay) == ([[]], 0.5, 0, 0.2)
+    assert (plain.space.axes, own.lr, own.momentum, own.weight_decay) == ([], 0.5, 0, 0.2)
     assert workload.differences(plain) == ["scheduler"]
 
 
 def test_experiments_may_be_listed_repeated_or_globbed(project):
     for name in ("a1", "a2", "b"):
         write(project / f"experiments/{name}.yaml", "seed: 1")
-    workloads = planned("adamw sgd experiment=b experiment=glob(a*)", trials=1)
+    workloads = planned("adamw sgd experiment=b experiment=glob(a*)")
     assert [workload.name for workload in workloads] == ["b", "a1", "a2"]
 
 
@@ -80,7 +72,6 @@ def test_classes_by_import_path(project):
     [workload] = planned(
         "torch.optim.RMSprop rms:torch.optim.RMSprop custom rms.alpha=0.5,0.9 "
         "torch.optim.RMSprop.centered=true optimizer._target_=torch.optim.Adadelta",
-        trials=1,
     )
     first, second, third = (entry.config.optimizer for entry in workload.entries)
     assert (first.import_path, first.lr) == ("torch.optim.RMSprop", 0.01)
@@ -100,8 +91,75 @@ def test_a_plugin_declares_its_space_and_may_imply_a_schedule(project):
         "def pipeline_components(): return {'wide': Wide}\n",
     )
     [workload] = planned("adamw wide")
-    assert sorted(values(workload.entries[1].points)) == [0.1, 0.3, 0.5]
+    low, middle, high = values(workload.entries[1])
+    assert (low // 0.2, middle // 0.2, high // 0.2) == (0, 1, 2)
     assert workload.differences(workload.entries[1]) == ["scheduler"]
+
+
+def test_only_a_rate_that_the_user_did_not_type_may_move(project):
+    [workload] = planned("adamw sgd sgd.lr=tag(log,interval(0.1,1))")
+    assert [bool(entry.space.rate) for entry in workload.entries] == [True, False]
+
+
+def test_a_rate_is_tried_only_within_the_limits_of_its_spec(project):
+    write(
+        project / "plugins/capped.py",
+        "from pydantic import Field\n"
+        "from pipeline import hookimpl\n"
+        "from pipeline.optim.specs import SGD\n"
+        "class Capped(SGD):\n"
+        "    lr: float = Field(0.03, le=1)\n"
+        "@hookimpl\n"
+        "def pipeline_components(): return {'capped': Capped}\n",
+    )
+    [workload] = planned("capped torch.optim.RMSprop")
+    accepted = [[entry.accepts_rate(power) for power in (1, 2)] for entry in workload.entries]
+    assert accepted == [[True, False], [True, True]]
+
+
+def test_the_quick_suite_is_judged_at_the_end_of_a_full_schedule(project):
+    workloads = planned("adamw sgd", "quick")
+    assert [w.config.model.name for w in workloads] == ["mlp", "mlp", "cnn", "transformer"]
+    for workload in workloads:
+        config = workload.config
+        assert (config.scheduler.name, config.scheduler.final_factor) == ("linear", 0)
+        assert config.eval["validation"].every_n_steps > config.trainer.max_steps
+        assert workload.curve_spec == "curve"
+        assert workload.differences(workload.entries[1]) == []
+
+
+def test_a_projects_suite_with_several_budgets(project):
+    write(project / "experiments/wide.yaml", "model: {hidden: [9]}")
+    write(
+        project / "suites/ours.yaml",
+        "shared: [data.batch_size=7, 'trainer.max_steps=1,2']\n"
+        "workloads: {a: [experiment=wide], 2: [trainer.max_steps=3]}",
+    )
+
+    def found(words):
+        workloads = planned(f"adamw sgd {words}", "ours")
+        return {w.name: (w.config.trainer.max_steps, w.config.data.batch_size) for w in workloads}
+
+    assert found("") == {"a, 1 steps": (1, 7), "a, 2 steps": (2, 7), "2": (3, 7)}
+    assert (
+        list(found("trainer.max_steps=50,200 data.batch_size=8").values())
+        == [(50, 8), (200, 8)] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "A suite is"),
+        ("workloads: {a: {data: text}}", "workloads: a: "),
+        ("workloads: [", "cannot read suites/bad.yaml"),
+        ("workloads: {a: ['seed=1,2']}", "a: seed has several values"),
+    ],
+)
+def test_a_bad_suite(project, text, message):
+    write(project / "suites/bad.yaml", text)
+    with pytest.raises(UserError, match=message):
+        planned("adamw sgd", "bad")
 
 
 @pytest.mark.parametrize(
@@ -128,6 +186,7 @@ def test_a_plugin_declares_its_space_and_may_imply_a_schedule(project):
         ("adamw sgd eval=[validation]", "needs test rows"),
         ("adamw sgd data.validation=0", "picked on validation data"),
         ("adamw sgd +eval=eval_on_train objective=eval_on_train/loss", "picked on validation"),
+        ("adamw sgd --suite quik", "Did you mean 'quick'"),
         ("adamw sgd --seeds 1", "--seeds"),
         ("adamw sgd --trials 0", "--trials"),
         ("adamw sgd --trials 99999999", "--trials"),

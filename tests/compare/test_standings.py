@@ -1,76 +1,91 @@
 """The analysis, on run folders whose scores are written here."""
 
+import csv
 import itertools
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
-from pipeline.compare import tables
+from pipeline.compare import protocol, tables
 from pipeline.compare.caveats import caveats
 from pipeline.compare.page import comparison_page
+from pipeline.compare.paper import write_report
+from pipeline.compare.points import Space
 from pipeline.compare.record import Comparison, Request
-from pipeline.compare.standings import judge_experiment, pick_winners, read_run
+from pipeline.compare.stages import Contest
+from pipeline.compare.standings import judge_experiment
+from pipeline.compare.tuning import Budget, Tuning
 from pipeline.errors import RunError, UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
 from pipeline.record.status import Diverged
-from pipeline.report.page import write_page
 
 DIVERGED, CRASHED = "Training diverged: the loss is not finite.", "KeyError: 'x'"
-SPACE = "optimizer.lr=tag(log,interval(0.001,1))"
-VALLEY = [[3.0], [1.0], [2.0]]
+RATES = [0.001, 0.01, 0.1]
+VALLEY = [2, 0, 1]
 
 
 @pytest.fixture
 def analyse(tmp_path):
-    """Takes each optimizer's trials and seeds: a validation curve, or the error of a failure."""
+    """Takes, for each optimizer, what each rate adds to a score and each seed's validation curve.
+    Either may be the error of a failure. Without rates, the range is searched for."""
     numbers = itertools.count()
 
-    def run(outcome, rate, direction, test_spec, metric=None):
+    def write_run(added, curve, direction, test_spec):
         folder = RunFolder(tmp_path / str(next(numbers)))
         folder.path.mkdir()
-        result = Result(status="failed", objective_name="validation/m", direction=direction)
-        if isinstance(outcome, str):
-            result.fail(Diverged(outcome) if outcome == DIVERGED else RunError(outcome))
+        folder.config_file.write_text("optimizer: {name: o}")
+        result = Result(objective_name="validation/m", direction=direction)
+        if error := next((part for part in (added, curve) if isinstance(part, str)), None):
+            result.fail(Diverged(error) if error == DIVERGED else RunError(error))
         else:
             with closing(Journal(folder.journal_file)) as journal:
-                for index, value in enumerate(outcome, 1):
-                    journal.log(10 * index, {"validation/m": value})
-            best = {"min": min, "max": max}[direction](outcome)
-            result.status, result.objective, result.steps = "finished", best, 10 * len(outcome)
+                for index, value in enumerate(curve, 1):
+                    journal.log(10 * index, {"validation/m": value + added})
+            best = {"min": min, "max": max}[direction](curve)
+            result.status, result.objective, result.steps = (
+                "finished",
+                best + added,
+                10 * len(curve),
+            )
             result.training_seconds = result.steps / 100
-            # Tuning trials' test scores run the other way, so reading them would show.
-            result.metrics = {test_spec: {"rows": 1000, "m": best if metric else -best, "n": 7.0}}
+            # The rates' test scores run the other way, so choosing by them would show.
+            result.metrics = {test_spec: {"rows": 1000, "m": best - added, "n": 7.0}}
         folder.write_result(result)
-        return read_run(tmp_path, folder.path.name, [f"optimizer.lr={rate}"], 0, metric)
+        return folder.path.name, result
 
-    def analyse(direction="min", test_spec="test", **given):
-        entries = [SimpleNamespace(label=label, space=[SPACE]) for label in given]
+    def contest(label, costs, curves, *kind):
+        rates = ",".join(map(str, RATES[: len(costs)])) if costs else "tag(log,interval(0.001,1))"
+        space = Space([f"optimizer.lr={rates}"])
+        entry = SimpleNamespace(label=label, overrides=lambda point: point.overrides)
+        found = Contest(entry, tuning := Tuning(space, 0, [Budget(3, len(curves))]))
+        for points in itertools.chain(tuning.scan(), tuning.tune()):
+            for index, point in enumerate(points):
+                added = costs[index % len(costs)] if costs else 0
+                if point not in found.runs:
+                    found.record(point, *write_run(added, curves[point.seed - 1], *kind))
+        return found
+
+    def analyse(direction="min", test_spec="test", name="w", **given):
+        contests = [contest(label, *sides, direction, test_spec) for label, sides in given.items()]
         workload = SimpleNamespace(
-            name="w", entries=entries, test_spec="test", differences=lambda entry: []
+            name=name,
+            entries=[found.entry for found in contests],
+            test_spec="test",
+            curve_spec="validation",
+            budget="",
+            is_stacked=False,
+            differences=lambda entry: [],
         )
-        trials = [
-            [run(outcome, 10.0 ** (n - 3), direction, test_spec) for n, outcome in enumerate(tried)]
-            for tried, _ in given.values()
-        ]
-        experiment = pick_winners(tmp_path, workload, trials)
-        for label, (_, seeds) in given.items():
-            reruns = [run(outcome, 0.01, direction, test_spec, "test/m") for outcome in seeds]
-            experiment.optimizers[label].seeds = reruns
-        count = max(len(seeds) for _, seeds in given.values())
-        judge_experiment(tmp_path, experiment, count, len(given) - 1)
+        request = Request(optimizers=list(given), trials=3, seeds=len(given["a"][1]))
+        comparison = analyse.comparison = Comparison(baseline="a", request=request)
+        experiment = judge_experiment(tmp_path, comparison, workload, contests, len(given) - 1)
         experiment.warnings = caveats(workload, experiment)
-        # Whatever happened, it must be possible to show it.
-        comparison = Comparison(
-            status="finished",
-            baseline=entries[0].label,
-            verdicts=experiment.verdicts,
-            request=Request(optimizers=list(given), trials=3, seeds=count),
-            experiments=[experiment],
-        )
-        write_page(comparison_page(tmp_path, comparison), tmp_path / "page.html")
+        comparison.experiments, comparison.verdicts = [experiment], experiment.verdicts
+        comparison.end()
+        comparison_page(tmp_path, comparison)  # Whatever happened, it must be possible to show it.
         return experiment
 
     return analyse
@@ -78,7 +93,7 @@ def analyse(tmp_path):
 
 def test_winners_are_picked_on_validation_and_edges_are_named(analyse):
     seeds = [[1.0], [1.1], [0.9]]
-    found = analyse(a=(VALLEY, seeds), b=([[3.0], [2.0], [1.0]], [[5.0], [5.2], [4.9]]))
+    found = analyse(a=(VALLEY, seeds), b=([2, 1, 0], [[5.0], [5.2], [4.9]]))
     winners = [standing.winner.settings["optimizer.lr"] for standing in found.optimizers.values()]
     assert (winners, found.verdicts) == ([0.01, 0.1], {"b": "worse"})
     [warning] = found.warnings
@@ -89,9 +104,9 @@ def test_winners_are_picked_on_validation_and_edges_are_named(analyse):
 
 def test_a_metric_that_rises(analyse):
     found = analyse(
-        "max", a=(VALLEY, [[1.0], [1.1], [0.9]]), b=(VALLEY, [[1, 5.0], [2, 5.2], [1, 5]])
+        "max", a=([-2, 0, -1], [[1.0], [1.1], [0.9]]), b=([-2, 0, -1], [[1, 5.0], [2, 5.2], [1, 5]])
     )
-    assert found.optimizers["a"].winner.validation == 3.0
+    assert found.optimizers["a"].winner.settings == {"optimizer.lr": 0.01}
     assert (found.verdicts, found.target) == ({"b": "better"}, 0.9)
 
 
@@ -103,7 +118,7 @@ def test_steps_to_target_count_seeds_that_never_arrive(analyse):
     )
     a, b, c = (standing.pace for standing in found.optimizers.values())
     assert found.target == 2
-    assert (a.steps_to_target, a.seeds_on_target, a.trials_on_target) == (20, 3, 2)
+    assert (a.steps_to_target, a.seeds_on_target, a.trials_on_target) == (20, 3, 5)
     assert (a.seconds_to_target, a.seconds_per_step) == pytest.approx((0.2, 0.01))
     assert (b.steps_to_target, c.steps_to_target, c.seeds_on_target) == (10, None, 1)
 
@@ -112,14 +127,14 @@ def test_survivors_do_not_win(analyse):
     steady = [[1.0], [1.1], [0.9], [1.05], [0.95]]
     found = analyse(a=(VALLEY, steady), b=(VALLEY, [[0.1], [0.11], DIVERGED, DIVERGED, CRASHED]))
     assert found.verdicts == {"b": "no detectable difference"}
-    assert "b failed on 3 of 5 seeds" in found.warnings[0]
-    assert CRASHED in found.warnings[0]
+    assert "b failed on 3 of 5 seeds" in found.warnings[1]
+    assert CRASHED in found.warnings[1]
     assert "(2 of 5 seeds)" in tables.score_table(found).rows[1][2]
-    assert tables.pace_table(found).rows[1][-1] == "2 of 5 seeds"
+    assert tables.tuning_table(found).rows[1][-1] == "6 of 15"
 
 
 def test_one_that_never_trains_loses_even_on_two_seeds(analyse):
-    never, fine = ([DIVERGED] * 3, []), (VALLEY, [[1.0], [1.1]])
+    never, fine = ([DIVERGED] * 3, [[1], [1]]), (VALLEY, [[1.0], [1.1]])
     assert analyse(a=fine, b=never).verdicts == {"b": "worse"}
     found = analyse(a=never, b=fine, c=never)
     assert found.verdicts == {"b": "better", "c": "no detectable difference"}
@@ -127,24 +142,45 @@ def test_one_that_never_trains_loses_even_on_two_seeds(analyse):
 
 
 def test_no_verdict_without_evidence(analyse):
-    with pytest.raises(RunError, match="Every trial of b on w crashed: KeyError"):
-        analyse(a=(VALLEY, []), b=([CRASHED] * 3, []))
     with pytest.raises(RunError, match="No trial on w finished"):
-        analyse(a=([DIVERGED], []), b=([DIVERGED], []))
+        analyse(a=([DIVERGED], [[1], [1]]), b=([DIVERGED], [[1], [1]]))
     with pytest.raises(UserError, match="needs test rows"):
-        analyse(test_spec="validation", a=(VALLEY, []), b=(VALLEY, []))
+        analyse(test_spec="validation", a=(VALLEY, [[1], [1]]), b=(VALLEY, [[1], [1]]))
+
+
+def test_no_verdict_without_a_best_rate_and_the_files_for_a_paper(analyse, tmp_path):
+    fine, poor = (VALLEY, [[1.0], [1.1], [0.9]]), (VALLEY, [[5.0], [5.2], [4.9]])
+    found = analyse(name="=50% a_b & $c$", a=fine, b=([], [[9.0]] * 3), c=poor)
+    assert found.verdicts == {"b": "no verdict", "c": "worse"}
+    assert "it scored the same at every rate" in found.warnings[0]
+    assert (len(found.optimizers["b"].extra_trials), found.optimizers["b"].seeds) == (25, [])
+    assert tables.sentence(analyse.comparison, "b").startswith("b: no verdict against a")
+
+    write_report(tmp_path, analyse.comparison)
+    rows = list(csv.DictReader((tmp_path / "tables/scores.csv").read_text().splitlines()))
+    assert [row["verdict"] for row in rows] == ["", "no verdict", "worse"]
+    assert float(rows[2]["difference"]) == pytest.approx((4 + 4.1 + 4) / 3)
+    assert rows[0]["experiment"] == "'=50% a_b & $c$"
+    assert len((tmp_path / "tables/runs.csv").read_text().splitlines()) == 1 + 9 + 25 + 9
+    assert r"& =50\% a\_b \& \$c\$ & overall \\" in (tmp_path / "tables/verdicts.tex").read_text()
+    assert (tmp_path / "figures/1-50-a_b-c-lr.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_change_of_code_between_the_runs_is_named():
+    versions = {"torch": ["2.13"], "optimizer.mine": ["sha256:a", "sha256:b"]}
+    [warning] = protocol.warnings(SimpleNamespace(earlier_budgets=[], versions=versions))
+    assert "The code of optimizer.mine changed" in warning
 
 
 @pytest.mark.parametrize(
     ("b", "warning"),
     [
-        (([[1.0]] * 3, [[2.0], [3.0], [4.0]]), "its space makes no difference"),
-        (([[1.0]], [[2.0], [3.0], [4.0]]), "was not tuned"),
-        (([[1.0]], [[2.0], [3.0], [4.0]]), "b had 1 trial(s) and a had 3"),
-        (([[2.0], [1.0], CRASHED], [[2.0], [3.0], [4.0]]), "1 of b's 3 trials crashed"),
+        (([0, 0, 0], [[2.0], [3.0], [4.0]]), "its space makes no difference"),
+        (([0], [[2.0], [3.0], [4.0]]), "was not tuned"),
+        (([0], [[2.0], [3.0], [4.0]]), "b had 1 trial(s) and a had 3"),
+        (([1, 0, CRASHED], [[2.0], [3.0], [4.0]]), "3 of b's 9 trials crashed"),
         ((VALLEY, [[2.0]] * 3), "b scored the same on every seed"),
         ((VALLEY, [[1.0], [2.0], [3.0]]), "exactly the same on every seed"),
-        ((VALLEY, [[1.1], [2.1], [3.1]]), "luck in the tuning"),
         ((VALLEY, [[2.0, 2.0], [3.0, 3.0], [5.0, 5.0]]), "b ran 20 steps and a ran 10"),
     ],
 )

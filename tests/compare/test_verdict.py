@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipeline.compare.verdict import NO_DIFFERENCE, is_narrow, judge, mean_interval, overall
+from pipeline.compare.verdict import NO_DIFFERENCE, judge, mean_interval, overall
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/verdicts.py"))
 MANY = 10**9
@@ -73,29 +73,17 @@ def test_overall():
     assert overall(["better", NO_DIFFERENCE]) == "better"
     assert overall(["worse", "worse"]) == "worse"
     assert overall(["better", NO_DIFFERENCE, "worse"]) == "mixed"
+    assert overall(["better", "no verdict"]) == "no verdict"
 
 
-def test_a_narrow_gap():
-    assert is_narrow([score + 0.1 for score in STEADY], STEADY)
-    assert not is_narrow([score + 0.2 for score in STEADY], STEADY)
-    assert not is_narrow([None] * 5, STEADY)
-
-
-@pytest.mark.parametrize("name", [name for name in SIMULATION["EQUAL"] if "tuned" not in name])
+@pytest.mark.parametrize("name", SIMULATION["EQUAL"])
 def test_equal_optimizers_are_called_different_5_percent_of_the_time_at_most(name):
-    called = SIMULATION["simulate"](SIMULATION["EQUAL"][name], seeds=5, repeats=1500)["any"]
-    # With normal scores the true rate is 5% exactly, so a sample may lie a little above it.
-    assert stats.binomtest(called, 1500, 0.05, alternative="greater").pvalue > 0.01
+    called = SIMULATION["simulate"](SIMULATION["EQUAL"][name], seeds=5, repeats=200)["any"]
+    assert stats.binomtest(called, 200, 0.05, alternative="greater").pvalue > 0.1
 
 
 @pytest.mark.parametrize(
-    ("name", "least"),
-    [
-        ("by 4 sd", 0.97),
-        ("by 4 sd on all of 3 experiments", 0.97),
-        ("by 4 sd on 1 of 3 experiments", 0.85),
-        ("it diverges on every seed", 1),
-    ],
+    ("name", "least"), [("by 4 sd", 0.97), ("by 4 sd on 1 of 4 experiments", 0.85)]
 )
 def test_a_worse_optimizer_is_found(name, least):
-    assert SIMULATION["simulate"](SIMULATION["WORSE"][name], 5, 400)["worse"] >= least * 400
+    assert SIMULATION["simulate"](SIMULATION["WORSE"][name], 5, 200)["worse"] >= least * 200

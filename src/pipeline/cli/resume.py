@@ -3,25 +3,33 @@
 from pipeline import tracking
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.config.overrides import quote_plain_text
+from pipeline.errors import UserError
 from pipeline.machine import import_modules, launched_ranks
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
 
+EXAMPLES = """\
+  pipeline resume latest
+  pipeline resume latest trainer.max_epochs=200
+  pipeline resume COMPARISON --seeds 10"""
+
 
 def main(argv: list[str]) -> int | None:
-    parser = command_parser(
-        "resume", "  pipeline resume latest\n  pipeline resume latest trainer.max_epochs=200"
-    )
+    parser = command_parser("resume", EXAMPLES)
     parser.add_argument("folder", metavar="DIR", help=f"a sweep, a comparison, {RUN_HELP}")
     parser.add_argument("overrides", nargs="*", help="changed settings, such as a raised limit")
-    arguments = parser.parse_args(argv)
+    parser.add_argument("--seeds", type=int, metavar="K", help="extend a comparison to K seeds")
+    parser.add_argument("--trials", type=int, metavar="N", help="extend it to N trials on each")
+    arguments = parser.parse_intermixed_args(argv)
     path = find_folder(arguments.folder)
     overrides = [quote_plain_text(text) for text in arguments.overrides]
     if (path / COMPARISON_FILE).is_file():
         from pipeline.compare.start import resume_comparison
 
-        resume_comparison(path, overrides)
+        resume_comparison(path, overrides, seeds=arguments.seeds, trials=arguments.trials)
         return None
+    if arguments.seeds is not None or arguments.trials is not None:
+        raise UserError(f"--seeds and --trials extend a comparison, and {RunFolder(path)} is none.")
     if (path / SWEEP_FILE).is_file():
         from pipeline.sweep.start import resume_sweep
 

@@ -1,10 +1,11 @@
 """What a reader must know before trusting an experiment's verdicts."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from pipeline.compare.plan import Workload
+from pipeline.compare.points import RATE
 from pipeline.compare.record import Experiment, Standing
-from pipeline.compare.verdict import NARROW_SDS, NO_DIFFERENCE, is_narrow
 from pipeline.plugin.optimizer import log_interval
 
 
@@ -16,64 +17,77 @@ def caveats(workload: Workload, experiment: Experiment) -> list[str]:
         found += [*_of_tuning(label, standing), *_of_seeds(label, standing)]
         if groups := workload.differences(entry):
             found.append(f"{label} and {first} differ in the {' and the '.join(groups)} too.")
-        if len(standing.trials) != len(base.trials):
-            found.append(
-                f"{label} had {len(standing.trials)} trial(s) and {first} had {len(base.trials)}, "
-                "because a space has fewer points than --trials."
-            )
-        if standing.pace and base.pace and standing.pace.steps != base.pace.steps:
-            found.append(
-                f"{label} ran {standing.pace.steps:,} steps and {first} ran {base.pace.steps:,}: "
-                "a monitor or a callback stopped one of them."
-            )
-        if standing is not base and standing.test:
-            found += _of_gap(label, standing, first, base)
+        if standing is not base and not (standing.problem or base.problem):
+            found += _of_pair(label, standing, first, base)
     return found
 
 
-def _of_gap(label: str, standing: Standing, first: str, base: Standing) -> Iterator[str]:
+def _of_pair(label: str, standing: Standing, first: str, base: Standing) -> Iterator[str]:
+    if standing.trials_per_seed != base.trials_per_seed:
+        yield (
+            f"{label} had {standing.trials_per_seed} trial(s) and {first} had "
+            f"{base.trials_per_seed}, because a space has fewer points than --trials."
+        )
+    if standing.pace and base.pace and standing.pace.steps != base.pace.steps:
+        yield (
+            f"{label} ran {standing.pace.steps:,} steps and {first} ran {base.pace.steps:,}: "
+            "a monitor or a callback stopped one of them."
+        )
     own, other = ([run.test for run in side.seeds] for side in (standing, base))
     judged = standing.against_first
-    is_called = judged and judged.verdict != NO_DIFFERENCE
     if judged and judged.p_value and not judged.difference and None not in (*own, *other):
         yield f"One seed of {label} or {first} was far worse than the rest, so ranks decided."
-    if own == other:
+    if standing.test and own == other:
         yield f"{label} and {first} scored exactly the same on every seed."
-    elif is_called and len(standing.trials) > 1 and is_narrow(own, other):
-        yield (
-            f"{label} and {first} are under {NARROW_SDS} standard deviations of the seeds apart, "
-            "which luck in the tuning can cause. Repeat the comparison with another seed=N."
-        )
 
 
 def _of_tuning(label: str, standing: Standing) -> Iterator[str]:
-    trials, winner = standing.trials, standing.winner
-    if crashed := [run for run in trials if run.failure == "crashed"]:
-        cause = _cause(crashed[0].error)
-        yield f"{len(crashed)} of {label}'s {len(trials)} trials crashed: {cause}"
-    if winner is None:
+    runs = [*standing.extra_trials, *standing.trials]
+    if crashed := [run for run in runs if run.failure == "crashed"]:
+        yield f"{len(crashed)} of {label}'s {len(runs)} trials crashed: {_cause(crashed[0].error)}"
+    if standing.problem:
+        yield (
+            f"There is no verdict with {label}: {standing.problem}. To judge it all the same, type "
+            f"its rate or its range, as in {label}.lr=0.001."
+        )
+    elif standing.winner is None:
         yield f"{label} failed in every trial. If its rates were too high, search lower ones."
-    elif len(trials) == 1:
+    elif standing.trials_per_seed == 1:
         yield f"{label} had one trial, so it was not tuned."
-    elif len({run.validation for run in trials}) == 1:
+    elif len({(run.seed, run.validation) for run in standing.trials}) == standing.tunings:
         yield f"Every trial of {label} scored the same: its space makes no difference."
     else:
-        for key, value in winner.settings.items():
-            tried = {run.settings[key] for run in trials if type(run.settings[key]) in (int, float)}
-            is_range = "interval(" in standing.space[key] or len(tried) > 2
+        yield from _of_edges(label, standing)
+
+
+def _of_edges(label: str, standing: Standing) -> Iterator[str]:
+    """Names each setting that most tunings wanted at one end of a range that did not move."""
+    winners = [run for run in standing.seeds if not run.failure]
+    if standing.tunings == 1 and standing.winner:
+        winners = [standing.winner]
+    for key, sweep in standing.space.items():
+        tried = defaultdict(set)
+        for run in standing.trials:
+            if type(run.settings[key]) in (int, float):
+                tried[run.seed].add(run.settings[key])
+        ends = Counter[str]()
+        for run in winners:
+            value, values = run.settings[key], tried[run.seed]
             # Nothing lies below a decay or a momentum of 0.
-            if is_range and value and value in tried and value in (min(tried), max(tried)):
-                yield _at_edge(label, key, value, "highest" if value == max(tried) else "lowest")
+            if value and value in values and ("interval(" in sweep or len(values) > 2):
+                ends.update(lowest=value == min(values), highest=value == max(values))
+        for end, count in ends.items():
+            if 2 * count > len(winners) and not (key == RATE and standing.is_range_found):
+                pick = max if end == "highest" else min
+                yield _at_edge(label, key, pick(run.settings[key] for run in winners), end)
 
 
 def _at_edge(label: str, key: str, value: float, end: str) -> str:
-    own_key = f"{label}.{key.removeprefix('optimizer.')}"
-    wider = (
-        f": '{own_key}={log_interval(value).replace(' ', '')}'" if key == "optimizer.lr" else "."
-    )
+    name = key.removeprefix("optimizer.")
+    wider = f": '{label}.{name}={log_interval(value).replace(' ', '')}'" if key == RATE else "."
     return (
-        f"{label}'s best {key.removeprefix('optimizer.')}, {value:g}, is the {end} one tried, at "
-        f"the edge of its space. It may do better beyond. Move the space{wider}"
+        f"{label}'s best {name}, {value:g}, is the {end} one tried, at the edge of a space that "
+        f"is kept as given. It may do better beyond. Move the space{wider}"
     )
 
 

@@ -1,35 +1,56 @@
 """Decides every run's overrides, so that the optimizer is all that differs."""
 
+import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
+from pydantic import ValidationError
 
-from pipeline.compare.request import Arguments, Contender
+from pipeline.compare.points import RATE, Point, Space
+from pipeline.compare.request import BUDGETS, Arguments, Contender
 from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override, quote
 from pipeline.errors import UserError
 from pipeline.plugin.config import Config, flatten
 from pipeline.plugin.monitor import MonitorSpec
-from pipeline.sweep.space import Choice, Span, dimension
+from pipeline.plugin.trainer import TrainerSpec
+from pipeline.sweep.space import choices
 
 OWN = "own_defaults"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Entry:
     """One optimizer on one experiment."""
 
     label: str
+    workload: str
     base: list[str]
-    space: list[str]
-    points: list[list[str]]
+    space: Space
     config: Config
-    """That of the first point."""
+    """That of the middle of the space."""
     set_aside: list[str]
     """The optimizer's keys that the recipe sets, and that go back to their defaults."""
+
+    def overrides(self, point: Point) -> list[str]:
+        texts = [*(t for t in self.base if not t.startswith("seed=")), *point.overrides]
+        data = self.config.data
+        if (folds := getattr(data, "folds", None)) and getattr(data, "fold", None) is None:
+            texts.append(f"data.fold={point.seed % folds}")  # Folds are repeats, as seeds are.
+        return [*texts, f"seed={point.seed}"]
+
+    def accepts_rate(self, position: float) -> bool:
+        spec = self.config.optimizer
+        try:
+            type(spec).model_validate(spec.model_dump() | {"lr": self.space.rate_at(position)})
+        except ValidationError as error:
+            return not any(problem["loc"] == ("lr",) for problem in error.errors())
+        return True
 
 
 @dataclass(frozen=True)
@@ -46,6 +67,25 @@ class Workload:
         held_out = [name for name, spec in self.config.eval.items() if spec.held_out]
         return "test" if "test" in held_out else next(iter(held_out), "")
 
+    @property
+    def curve_spec(self) -> str:
+        """The objective's eval spec, or one that scores the same rows more often."""
+        specs, own = self.config.eval, self.config.objective.partition("/")[0]
+        rows = {name: (spec.split, spec.path, spec.sample_1_of_n) for name, spec in specs.items()}
+        steps = {
+            n: s.every_n_steps for n, s in specs.items() if s.every_n_steps and rows[n] == rows[own]
+        }
+        return min(steps, key=steps.__getitem__) if own in steps else own
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.config.trainer.stack_size > 1
+
+    @property
+    def budget(self) -> str:
+        limits = {"steps": self.config.trainer.max_steps, "epochs": self.config.trainer.epoch_limit}
+        return " or ".join(f"{count:,} {unit}" for unit, count in limits.items() if count)
+
     def differences(self, entry: Entry) -> list[str]:
         """What else than the optimizer is not as in the first entry."""
         first, own = (flatten(config.as_dict()) for config in (self.config, entry.config))
@@ -53,43 +93,68 @@ class Workload:
         return sorted({key.partition(".")[0] for key in keys} - {"optimizer"})
 
 
-def plan(composer: Composer, arguments: Arguments, trials: int) -> list[Workload]:
+def plan(
+    composer: Composer,
+    arguments: Arguments,
+    suite: Mapping[str, list[str]],
+    *,
+    may_change_trainer: bool = True,
+) -> list[Workload]:
+    recipes = [*suite.items(), *((t.partition("=")[2], [t]) for t in arguments.experiments)]
     workloads = []
-    for recipe in [[text] for text in arguments.experiments] or [[]]:
-        shared = [*recipe, *arguments.shared]
-        entries = [_entry(composer, shared, c, trials) for c in arguments.contenders]
-        name = parse_override(recipe[0]).value() if recipe else entries[0].config.data.name
-        workloads.append(Workload(str(name), entries))
-        _check_splits(workloads[-1])
+    for name, recipe in recipes or [("", [])]:
+        for budget, shared in _by_budget(name, [*recipe, *arguments.shared]):
+            entries = [_entry(composer, shared, c) for c in arguments.contenders]
+            title = f"{name or entries[0].config.data.name}{budget}"
+            if may_change_trainer:
+                entries = _with_faster_trainer(composer, entries)
+            workloads.append(Workload(title, [replace(e, workload=title) for e in entries]))
+            _check_splits(workloads[-1])
+    if len({workload.name for workload in workloads}) < len(workloads):
+        raise UserError("An experiment has the name of one of the suite's workloads. Rename one.")
     return workloads
 
 
-def even_points(space: Sequence[str], count: int) -> list[list[str]]:
-    """Sobol points, each moved to the middle of its own stratum in every dimension.
-
-    No seed is involved, each optimizer gets the same layout, and an odd count holds the centre.
-    """
-    from scipy.stats import qmc
-
-    if not space:
-        return [[]]
-    dimensions = [dimension(parse_override(text)) for text in space]
-    # The first Sobol point is a corner.
-    rows = qmc.Sobol(len(space), scramble=False).random_base2(count.bit_length())[1 : count + 1]
-    shares = (rows.argsort(axis=0).argsort(axis=0) + 0.5) / count
-    columns = [[_value(d, float(u), count) for u in shares[:, n]] for n, d in enumerate(dimensions)]
-    return [list(point) for point in dict.fromkeys(zip(*columns, strict=True))]
-
-
-def _value(axis: Choice | Span, share: float, count: int) -> str:
-    """Rates that lie far apart get two digits, which is all that they mean."""
-    text = axis.at(share)
-    if isinstance(axis, Span) and axis.log and (axis.high / axis.low) ** (1 / count) > 1.25:
-        return axis.override(float(f"{float(text.rpartition('=')[2]):.2g}"))
-    return text
+def _by_budget(name: str, texts: list[str]) -> list[tuple[str, list[str]]]:
+    """The overrides for each budget, with what it adds to the workload's name."""
+    latest = {override.key_or_group: override for override in map(parse_override, texts)}
+    swept = {key: override for key, override in latest.items() if override.is_sweep_override()}
+    if others := [key for key in swept if key not in BUDGETS]:
+        raise UserError(f"{name}: {others[0]} has several values. Write a workload for each.")
+    fixed = [text for text in texts if not _is_replaced(parse_override(text), latest)]
+    axes = [
+        [(f", {text.partition('=')[2]} {BUDGETS[key]}", text) for text in dict.fromkeys(choices(o))]
+        for key, o in swept.items()
+    ]
+    return [
+        ("".join(words for words, _ in budget), [*fixed, *(text for _, text in budget)])
+        for budget in itertools.product(*axes)
+    ]
 
 
-def _entry(composer: Composer, shared: list[str], contender: Contender, trials: int) -> Entry:
+def _is_replaced(override: Override, latest: Mapping[str, Override]) -> bool:
+    last = latest[override.key_or_group]
+    is_budget = override.key_or_group in BUDGETS
+    return is_budget and (last.is_sweep_override() or override.input_line != last.input_line)
+
+
+def _with_faster_trainer(composer: Composer, entries: list[Entry]) -> list[Entry]:
+    """A trainer that offers to stand in for the default one, if the user has not chosen."""
+    if any(parse_override(text).key_or_group == "trainer" for text in entries[0].base):
+        return entries
+    for name, component in composer.registry.components["trainer"].items():
+        spec, choice = component.spec, f"trainer={name}"
+        if issubclass(spec, TrainerSpec) and all(spec.in_place_of(e.config) for e in entries):
+            with suppress(UserError):  # It may refuse another of the settings.
+                middles = [[*e.base, choice, *e.space.centre(0).overrides] for e in entries]
+                return [
+                    replace(entry, base=[*entry.base, choice], config=composer.config(middle))
+                    for entry, middle in zip(entries, middles, strict=True)
+                ]
+    return entries
+
+
+def _entry(composer: Composer, shared: list[str], contender: Contender) -> Entry:
     latest = {parse_override(text).key_or_group: text for text in contender.overrides}
     swept = {key: text for key, text in latest.items() if parse_override(text).is_sweep_override()}
     groups = [text for key, text in latest.items() if "." not in key and key not in swept]
@@ -113,13 +178,13 @@ def _entry(composer: Composer, shared: list[str], contender: Contender, trials: 
         declared = composer.config(base).optimizer.search_space()
         space = {f"optimizer.{key}": f"optimizer.{key}={sweep}" for key, sweep in declared.items()}
         space = {key: text for key, text in space.items() if key not in latest} | swept
-        points = even_points([settable(text) for text in space.values()], trials)
-        config = composer.config([*base, *points[0]])
+        searched = Space([settable(text) for text in space.values()], is_rate_typed=RATE in swept)
+        config = composer.config([*base, *searched.centre(0).overrides])
     except UserError as error:
         raise UserError(f"{contender.label}: {error}{_scope_hint(str(error))}") from error
     base = [text for text in base if parse_override(text).key_or_group not in space]
     set_aside = [key for key in resets if key not in latest]
-    return Entry(contender.label, base, list(space.values()), points, config, set_aside)
+    return Entry(contender.label, "", base, searched, config, set_aside)
 
 
 def _is_stopper(composer: Composer, key: str, node: Any) -> bool:

@@ -12,6 +12,7 @@ from pipeline.plugin.config import Config
 from pipeline.sweep.space import choices, read_arguments
 
 TUNABLE = ("optimizer", "scheduler")
+BUDGETS = {"trainer.max_steps": "steps", "trainer.max_epochs": "epochs"}
 NAME_THE_CLASS = "name the class itself, as in `pipeline compare adamw torch.optim.RMSprop`."
 _NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)")
 
@@ -31,11 +32,12 @@ class Arguments:
     experiments: list[str] = field(default_factory=list)
     """An override for each."""
     shared: list[str] = field(default_factory=list)
+    """A budget among them may have several values."""
     launcher: list[str] = field(default_factory=list)
 
 
 def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence[str]) -> Arguments:
-    loader = composer.hydra.config_loader
+    loader = composer.loader
     known = loader.get_group_options("optimizer")
     arguments = Arguments([_contender(name, known) for name in names])
     _check_labels([contender.label for contender in arguments.contenders])
@@ -114,7 +116,7 @@ def _share(arguments: Arguments, override: Override) -> None:
     elif key.partition(".")[0] in TUNABLE:
         for contender in arguments.contenders:
             contender.overrides.append(text)
-    elif override.is_sweep_override():
+    elif override.is_sweep_override() and key not in BUDGETS:
         hint = "Use --seeds K." if key == "seed" else "Write a recipe for each: experiment=a,b."
         raise UserError(
             f"'{text}' has several values, and only the optimizer and the scheduler are tuned. "

@@ -1,27 +1,53 @@
-"""The protocol: one sweep tunes every optimizer, and a second reruns the winners."""
+"""Trains what each optimizer's tuning asks for, as two sweeps that grow round by round."""
 
-import shlex
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
-from pipeline.compare.caveats import caveats
-from pipeline.compare.plan import Entry, Workload
-from pipeline.compare.record import Experiment, Run
-from pipeline.compare.standings import judge_experiment, pick_winners, read_run
+from pipeline.compare.plan import Entry
+from pipeline.compare.points import Point
+from pipeline.compare.record import Run
+from pipeline.compare.tuning import Score, Tuning
 from pipeline.config.compose import Composer
-from pipeline.console import say
+from pipeline.config.overrides import parse_override
+from pipeline.console import say, short_path
+from pipeline.errors import RunError
+from pipeline.record.folder import RunFolder
+from pipeline.record.result import Result
 from pipeline.sweep.start import run_points
 
 
-class _Job(NamedTuple):
+@dataclass
+class Contest:
+    """One optimizer's tuning on one experiment, and the runs that it has had."""
+
     entry: Entry
-    point: list[str]
-    repeat: int = 0
-    """Added to the seed. Tuning has the seed itself, so the reruns' are fresh."""
-    metric: str | None = None
+    tuning: Tuning
+    runs: dict[Point, Run] = field(default_factory=dict)
+    results: dict[Point, Result] = field(default_factory=dict)
+
+    def record(self, point: Point, folder: str, result: Result) -> None:
+        settings = {o.key_or_group: o.value() for o in map(parse_override, point.overrides)}
+        run = self.runs[point] = Run(folder=folder, seed=point.seed, settings=settings)
+        self.results[point], self.tuning.scores[point] = result, Score()
+        if result.status != "finished" or result.objective is None:
+            run.failure = "crashed" if result.failure_kind in ("error", "killed") else "diverged"
+            run.error = result.error or "A score is not finite."
+            return
+        run.validation = result.objective
+        objective = result.objective if result.direction == "min" else -result.objective
+        loss = result.metrics.get(result.objective_name.partition("/")[0], {}).get(
+            "loss", objective
+        )
+        self.tuning.scores[point] = Score(objective, math.inf if loss is None else loss)
+
+    def needs_run(self, point: Point) -> bool:
+        """A rate beyond the limits that the optimizer declares fails without a run."""
+        if self.tuning.moves_range and not self.entry.accepts_rate(point.position):
+            self.tuning.scores[point] = Score()
+        return point not in self.tuning.scores
 
 
 @dataclass(frozen=True)
@@ -30,54 +56,43 @@ class Stages:
     path: Path
     launcher: list[str]
 
-    def run(self, workloads: Sequence[Workload], seeds: int) -> list[Experiment]:
-        experiments = self._tune(workloads)
-        self._rerun(workloads, experiments, seeds)
-        comparisons = sum(len(workload.entries) - 1 for workload in workloads)
-        for workload, experiment in zip(workloads, experiments, strict=True):
-            judge_experiment(self.path, experiment, seeds, comparisons)
-            experiment.warnings = caveats(workload, experiment)
-        return experiments
+    def run(self, contests: Sequence[Contest]) -> None:
+        scans = [contest.tuning.scan() for contest in contests]
+        self._stage("tuning", "Stage 1: the range of each rate", contests, scans)
+        tunings = [contest.tuning.tune() for contest in contests]
+        self._stage("seeds", "Stage 2: fresh seeds", contests, tunings)
 
-    def _tune(self, workloads: Sequence[Workload]) -> list[Experiment]:
-        say("\nStage 1 of 2: tuning.")
-        entries = [entry for workload in workloads for entry in workload.entries]
-        # The optimizers take turns, so that a broken one shows early.
-        turns = range(max(len(entry.points) for entry in entries))
-        jobs = [_Job(e, e.points[turn]) for turn in turns for e in entries if turn < len(e.points)]
-        runs = self._sweep("tuning", jobs)
-        return [pick_winners(self.path, w, [runs[entry] for entry in w.entries]) for w in workloads]
-
-    def _rerun(
-        self, workloads: Sequence[Workload], experiments: Sequence[Experiment], seeds: int
+    def _stage(
+        self,
+        folder: str,
+        title: str,
+        contests: Sequence[Contest],
+        askers: Sequence[Iterator[list[Point]]],
     ) -> None:
-        say("\nStage 2 of 2: the winners, on fresh seeds.")
-        standings, winners = {}, []
-        for workload, experiment in zip(workloads, experiments, strict=True):
-            for entry in workload.entries:
-                standing = standings[entry] = experiment.optimizers[entry.label]
-                if standing.winner:
-                    point = entry.points[standing.trials.index(standing.winner)]
-                    standing.reproduce = self._command([*entry.base, *point])
-                    winners.append(_Job(entry, point, metric=experiment.metric))
-        # In turns again, so that a change in the machine's load meets them all.
-        jobs = [job._replace(repeat=n) for n in range(1, seeds + 1) for job in winners]
-        for entry, runs in self._sweep("seeds", jobs).items():
-            standings[entry].seeds = runs
+        for number, asked in enumerate(zip_longest(*askers, fillvalue=[]), 1):
+            wanted = [
+                [(contest, point) for point in points if contest.needs_run(point)]
+                for contest, points in zip(contests, asked, strict=True)
+            ]
+            # The optimizers take turns, so that a change in the machine's load meets them all.
+            if jobs := [job for turn in zip_longest(*wanted) for job in turn if job]:
+                say(f"\n{title}, round {number}.")
+                points = [contest.entry.overrides(point) for contest, point in jobs]
+                trials = run_points(
+                    self.composer, points, self.path / folder, self.launcher, retry=True
+                )
+                for (contest, point), trial in zip(jobs, trials, strict=True):
+                    name = f"{folder}/{trial.folder}"
+                    contest.record(point, name, RunFolder(self.path / name).read_result())
+            for contest in contests:
+                _refuse_only_crashes(self.path, contest.entry, contest.runs)
 
-    def _sweep(self, name: str, jobs: Sequence[_Job]) -> dict[Entry, list[Run]]:
-        seeds = [(job.entry.config.seed + job.repeat) % 2**32 for job in jobs]
-        points = [
-            [*(t for t in job.entry.base if not t.startswith("seed=")), *job.point, f"seed={seed}"]
-            for job, seed in zip(jobs, seeds, strict=True)
-        ]
-        trials = run_points(self.composer, points, self.path / name, self.launcher)
-        runs = defaultdict(list)
-        for job, seed, trial in zip(jobs, seeds, trials, strict=True):
-            folder = f"{name}/{trial.folder}"
-            runs[job.entry].append(read_run(self.path, folder, job.point, seed, job.metric))
-        return runs
 
-    def _command(self, overrides: Sequence[str]) -> str:
-        flags = ["--config-dir", self.composer.config_dir] if self.composer.config_dir else []
-        return shlex.join(["pipeline", "train", *flags, *overrides])
+def _refuse_only_crashes(path: Path, entry: Entry, runs: Mapping[Point, Run]) -> None:
+    """A bug says nothing about an optimizer, so it earns no verdict."""
+    if runs and all(run.failure == "crashed" for run in runs.values()):
+        first = next(iter(runs.values()))
+        raise RunError(
+            f"Every trial of {entry.label} on {entry.workload} crashed: {first.error}\n"
+            f"See {short_path(path / first.folder)}/output.log."
+        )

@@ -1,98 +1,137 @@
 """Turns finished runs into each optimizer's standing on an experiment."""
 
 import math
+import shlex
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.compare.plan import Workload, no_test_rows
-from pipeline.compare.record import Experiment, Pace, Run, Standing
-from pipeline.compare.verdict import NO_DIFFERENCE, Judgement, judge, mean_interval
-from pipeline.config.overrides import parse_override
-from pipeline.console import short_path
+from pipeline.compare.points import RATE, Point
+from pipeline.compare.record import Comparison, Experiment, Pace, Run, Standing
+from pipeline.compare.stages import Contest
+from pipeline.compare.verdict import NO_DIFFERENCE, NO_VERDICT, Judgement, judge, mean_interval
 from pipeline.errors import RunError
+from pipeline.plugin.config import flatten
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
 from pipeline.record.result import Result
 
-
-def read_run(
-    path: Path, folder: str, point: Sequence[str], seed: int, metric: str | None = None
-) -> Run:
-    """`metric` is the test score to read."""
-    result = _result(path, folder)
-    settings = {item.key_or_group: item.value() for item in map(parse_override, point)}
-    run = Run(folder=folder, seed=seed, settings=settings)
-    spec, _, name = (metric or "").partition("/")
-    test = result.metrics.get(spec, {}).get(name)
-    if result.status != "finished" or result.objective is None or (metric and test is None):
-        run.failure = "crashed" if result.failure_kind in ("error", "killed") else "diverged"
-        run.error = result.error or "A score is not finite."
-    else:
-        run.validation, run.test = result.objective, test
-    return run
+DESCRIBED = ("data", "model", "trainer", "scheduler")
 
 
-def pick_winners(path: Path, workload: Workload, trials: Sequence[list[Run]]) -> Experiment:
-    """`trials` has the runs of each entry."""
-    for entry, runs in zip(workload.entries, trials, strict=True):
-        # A bug says nothing about an optimizer, so it earns no verdict.
-        if all(run.failure == "crashed" for run in runs):
-            raise RunError(
-                f"Every trial of {entry.label} on {workload.name} crashed: {runs[0].error}\n"
-                f"See {short_path(path / runs[0].folder)}/output.log."
-            )
-    finished = [run for runs in trials for run in runs if not run.failure]
+def judge_experiment(
+    path: Path, comparison: Comparison, workload: Workload, contests: Sequence[Contest], tests: int
+) -> Experiment:
+    """`tests` counts the verdicts of the whole comparison, which share its error rate."""
+    experiment = _describe(path, workload, contests)
+    for contest in contests:
+        standing = _standing(path, experiment, contest, comparison.request.config_dir)
+        experiment.optimizers[contest.entry.label] = standing
+    experiment.target = _target(experiment)
+    for contest, standing in zip(contests, experiment.optimizers.values(), strict=True):
+        if scores := [run.test for run in standing.seeds if run.test is not None]:
+            standing.test = mean_interval(scores, experiment.test_rows) if scores[1:] else None
+            by_folder = {run.folder: contest.results[point] for point, run in contest.runs.items()}
+            results = {r.folder: by_folder[r.folder] for r in standing.seeds if not r.failure}
+            standing.other_metrics = _other_metrics(experiment, list(results.values()))
+            standing.pace = _pace(path, experiment, standing, results)
+            if workload.is_stacked:
+                standing.pace.seconds_per_step = standing.pace.seconds_to_target = None
+    (_, first), *others = experiment.optimizers.items()
+    for label, standing in others:
+        judged = _judge(comparison, experiment, standing, first, tests)
+        standing.against_first, experiment.verdicts[label] = judged, judged.verdict
+    return experiment
+
+
+def _describe(path: Path, workload: Workload, contests: Sequence[Contest]) -> Experiment:
+    runs = [(run, c.results[point]) for c in contests for point, run in c.runs.items()]
+    finished = [(run, result) for run, result in runs if not run.failure]
     if not finished:
-        raise RunError(f"No trial on {workload.name} finished: {trials[0][0].error}")
-    example, spec = _result(path, finished[0].folder), workload.test_spec
+        raise RunError(f"No trial on {workload.name} finished: {runs[0][0].error}")
+    if len({result.data_fingerprint for _, result in finished}) > 1:
+        raise RunError(f"The data of {workload.name} changed between its runs. Start anew.")
+    (run, example), spec = finished[0], workload.test_spec
     name = example.objective_name.partition("/")[2]
     if name not in example.metrics.get(spec, {}):
         raise no_test_rows(workload)
-    sign = 1 if example.direction == "min" else -1
-    standings = {}
-    for entry, runs in zip(workload.entries, trials, strict=True):
-        scored = [run for run in runs if not run.failure]
-        standings[entry.label] = Standing(
-            space={parse_override(t).key_or_group: t.partition("=")[2] for t in entry.space},
-            trials=runs,
-            winner=min(scored, key=lambda run: sign * (run.validation or 0), default=None),
-        )
+    # The stored config has references where the live one has secrets.
+    stored = RunFolder(path / run.folder).read_settings()
     return Experiment(
         name=workload.name,
         objective=example.objective_name,
+        curve=f"{workload.curve_spec}/{name}",
         metric=f"{spec}/{name}",
         direction=example.direction,
         test_rows=int(example.metrics[spec].get("rows") or 1),
-        optimizers=standings,
+        budget=workload.budget,
+        settings=flatten({key: stored[key] for key in DESCRIBED if key in stored}),
+        baselines={kind: by.get(spec, {}).get(name) for kind, by in example.baselines.items()},
+        optimizers={},
     )
 
 
-def judge_experiment(path: Path, experiment: Experiment, seeds: int, comparisons: int) -> None:
-    """Fills in all that follows from the seeds' runs."""
-    (_, first), *others = experiment.optimizers.items()
-    experiment.target = _target(experiment)
-    for standing in experiment.optimizers.values():
-        scores = [run.test for run in standing.seeds if run.test is not None]
-        if len(scores) > 1:
-            standing.test = mean_interval(scores, experiment.test_rows)
-        if scores:
-            results = {r.folder: _result(path, r.folder) for r in standing.seeds if not r.failure}
-            standing.other_metrics = _other_metrics(experiment, list(results.values()))
-            standing.pace = _pace(path, experiment, standing, results)
-    for label, standing in others:
-        own, base = ([run.test for run in s.seeds] or [None] * seeds for s in (standing, first))
-        judged = judge(own, base, experiment.direction, experiment.test_rows, comparisons)
-        # No test is needed to rank one that failed at every setting below one that trains.
-        if judged.verdict == NO_DIFFERENCE and standing.test and not first.winner:
-            judged = Judgement(verdict="better", wins=judged.wins)
-        elif judged.verdict == NO_DIFFERENCE and first.test and not standing.winner:
-            judged = Judgement(verdict="worse")
-        standing.against_first, experiment.verdicts[label] = judged, judged.verdict
+def _standing(
+    path: Path, experiment: Experiment, contest: Contest, config_dir: str | None
+) -> Standing:
+    tuning, runs, entry = contest.tuning, contest.runs, contest.entry
+    candidates = dict.fromkeys(point for point in tuning.candidates() if point in runs)
+    # Where every trial of a seed failed, the first stands for it.
+    chosen = [
+        winner or next(point for point in points if point in runs)
+        for winner, points in zip(tuning.winners(), tuning.trials, strict=True)
+    ]
+    standing = Standing(
+        space=tuning.searched(),
+        is_range_found=tuning.moves_range,
+        problem=tuning.problem,
+        trials=[runs[point] for point in candidates],
+        extra_trials=[r for point, r in runs.items() if point not in (*candidates, *chosen)],
+        seeds=[_with_test_score(contest, point, experiment.metric) for point in chosen],
+    )
+    if winners := [point for point in chosen if point in candidates and not runs[point].failure]:
+        point = sorted(winners, key=lambda p: _rate(runs[p]))[(len(winners) - 1) // 2]
+    elif finished := [point for point in candidates if not runs[point].failure]:
+        point = min(finished, key=lambda p: tuning.scores[p].objective)  # Format 1's one winner.
+    else:
+        return standing
+    standing.winner = runs[point]
+    standing.settings = flatten(RunFolder(path / runs[point].folder).read_settings()["optimizer"])
+    flags = ["--config-dir", config_dir] if config_dir else []
+    standing.reproduce = shlex.join(["pipeline", "train", *flags, *entry.overrides(point)])
+    return standing
 
 
-def _result(path: Path, folder: str) -> Result:
-    return RunFolder(path / folder).read_result()
+def _rate(run: Run) -> float:
+    rate = run.settings.get(RATE)
+    return rate if isinstance(rate, int | float) else 0.0
+
+
+def _with_test_score(contest: Contest, point: Point, metric: str) -> Run:
+    run, (spec, _, name) = contest.runs[point].model_copy(), metric.partition("/")
+    if not run.failure:
+        run.test = contest.results[point].metrics.get(spec, {}).get(name)
+        if run.test is None:
+            run.validation, run.failure, run.error = None, "diverged", "A score is not finite."
+    return run
+
+
+def _judge(
+    comparison: Comparison, experiment: Experiment, standing: Standing, first: Standing, tests: int
+) -> Judgement:
+    if standing.problem or first.problem:
+        return Judgement(verdict=NO_VERDICT)
+    failed = [None] * comparison.request.seeds
+    own, base = ([run.test for run in side.seeds] or failed for side in (standing, first))
+    rows, rate = experiment.test_rows, comparison.error_rate
+    judged = judge(own, base, experiment.direction, rows, tests, rate)
+    # No test is needed to rank one that failed at every setting below one that trains.
+    if judged.verdict == NO_DIFFERENCE and standing.test and not first.winner:
+        return Judgement(verdict="better", wins=judged.wins)
+    if judged.verdict == NO_DIFFERENCE and first.test and not standing.winner:
+        return Judgement(verdict="worse")
+    return judged
 
 
 def _target(experiment: Experiment) -> float | None:
@@ -136,7 +175,7 @@ def _pace(
 
     arrivals = []
     for name in results:
-        curve = read_history(RunFolder(path / name).journal_file).get(experiment.objective, [])
+        curve = read_history(RunFolder(path / name).journal_file).get(experiment.curve_key, [])
         arrivals += [(step, step * costs[name]) for step, value in curve if is_there(value)][:1]
     pace.seeds_on_target = len(arrivals)
     pace.trials_on_target = sum(is_there(run.validation) for run in standing.trials)

@@ -7,28 +7,34 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline import tracking
-from pipeline.compare.page import comparison_page
+from pipeline.compare.caveats import caveats
+from pipeline.compare.command_line import check_budget
+from pipeline.compare.format_1 import SingleTuning
+from pipeline.compare.paper import write_report
 from pipeline.compare.plan import plan
 from pipeline.compare.record import Comparison, Request, read_comparison, write_comparison
 from pipeline.compare.request import sort_arguments
-from pipeline.compare.stages import Stages
+from pipeline.compare.stages import Contest, Stages
+from pipeline.compare.standings import judge_experiment
 from pipeline.compare.terminal import show_outcome, show_plan
-from pipeline.compare.verdict import overall
+from pipeline.compare.tuning import Budget, Tuning
+from pipeline.compare.verdict import ERROR_RATE, overall
+from pipeline.compare.versions import versions_used
 from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override
 from pipeline.config.store import new_folder_name
 from pipeline.console import say
+from pipeline.credentials import has_hidden_credentials, hide_credentials, without_credentials
 from pipeline.errors import RunError, UserError
-from pipeline.plugin.config import TrackingOptions
+from pipeline.plugin.config import Config, TrackingOptions
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, RUNS, run_folders
-from pipeline.report.page import REPORT_FILE, write_page
 from pipeline.training.signals import Signals
 
 CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
 
 
-def start_comparison(request: Request, path: Path | None = None) -> None:
+def start_comparison(request: Request, path: Path | None = None) -> Path:
     path = (path or RUNS / new_folder_name()).expanduser().absolute()
     # Runs are known by their config, so those of an optimizer since edited would pass for new.
     if (path / COMPARISON_FILE).is_file():
@@ -38,70 +44,143 @@ def start_comparison(request: Request, path: Path | None = None) -> None:
         )
     if path.is_file() or any(path.glob("[!.]*")):
         raise UserError(f"-o: {RunFolder(path)} is not an empty folder. Choose another.")
-    _compare(path, Comparison(baseline="", request=request, started_at=time.time()))
+    started = Comparison(
+        baseline="", request=request, error_rate=ERROR_RATE, started_at=time.time()
+    )
+    _compare(path, started)
+    return path
 
 
-def resume_comparison(path: Path, overrides: Sequence[str] = ()) -> None:
+def resume_comparison(
+    path: Path,
+    overrides: Sequence[str] = (),
+    *,
+    seeds: int | None = None,
+    trials: int | None = None,
+) -> None:
+    """More `seeds` or `trials` extend it."""
     path = path.absolute()
     comparison = read_comparison(path)
-    request, changed = comparison.request, [parse_override(t).key_or_group for t in overrides]
-    if refused := [key for key in changed if not key.startswith(CHANGEABLE)]:
-        raise UserError(
-            f"{refused[0]}: a resumed comparison keeps its settings, so that its runs stay "
-            "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri."
-        )
-    if comparison.status == "finished" and not _crashed(path):
+    _change(comparison.request, overrides)
+    is_extended = _extend(comparison, trials, seeds)
+    results = (folder.read_result() for folder in run_folders(path))
+    has_crashes = any(result.failure_kind in ("error", "killed") for result in results)
+    # What format 1 concluded stands.
+    if comparison.is_complete and not is_extended and (comparison.format == 1 or not has_crashes):
         tracking.send_if_behind(RunFolder(path), TrackingOptions())
         return show_outcome(path, comparison)
-    if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
-        request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
-    kept = [text for text in request.overrides if parse_override(text).key_or_group not in changed]
-    request.overrides = [*kept, *overrides]
+    _require_credentials(comparison.request)
     # Its recipes and plugins are its project's, unless the folder has been moved out of it.
     is_at_home = Path(comparison.project).is_dir() and path.is_relative_to(comparison.project)
     with contextlib.chdir(comparison.project if is_at_home else Path.cwd()):
         _compare(path, comparison)
 
 
+def _change(request: Request, overrides: Sequence[str]) -> None:
+    """Takes changes of where runs go, and the passwords that the record leaves out."""
+    restated = {hide_credentials(text): text for text in overrides}
+    stored = [request.overrides, *request.workloads.values()]
+    overrides = [t for t in overrides if not any(hide_credentials(t) in texts for texts in stored)]
+    for texts in stored:
+        texts[:] = [restated.get(text, text) for text in texts]
+    changed = [parse_override(text).key_or_group for text in overrides]
+    if refused := [key for key in changed if not key.startswith(CHANGEABLE)]:
+        raise UserError(
+            f"{refused[0]}: a resumed comparison keeps its settings, so that its runs stay "
+            "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri, and "
+            "raise --seeds and --trials."
+        )
+    if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
+        request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
+    kept = [text for text in request.overrides if parse_override(text).key_or_group not in changed]
+    request.overrides = [*kept, *overrides]
+
+
+def _require_credentials(request: Request) -> None:
+    for texts in (request.overrides, *request.workloads.values()):
+        for index, text in enumerate(texts):
+            if parse_override(text).key_or_group == "tracking.uri":
+                # MLflow can take them from the environment.
+                texts[index] = without_credentials(text) if has_hidden_credentials(text) else text
+            elif has_hidden_credentials(text):
+                raise UserError(f"Credentials are not stored. Type this again, in full: {text}")
+
+
+def _extend(comparison: Comparison, trials: int | None, seeds: int | None) -> bool:
+    request = comparison.request
+    before = (request.trials, request.seeds)
+    after = (before[0] if trials is None else trials, before[1] if seeds is None else seeds)
+    if after == before:
+        return False
+    check_budget(*after)
+    if after[0] < before[0] or after[1] < before[1]:
+        raise UserError(
+            f"This comparison has --trials {before[0]} and --seeds {before[1]}. Give the new "
+            "totals, which cannot be lower."
+        )
+    if comparison.format == 1:
+        raise UserError(
+            "This comparison was tuned only once, so more seeds would only make its luck look "
+            "certain. It keeps its verdicts. Start a new one with `pipeline compare`."
+        )
+    comparison.earlier_budgets.append(before)
+    request.trials, request.seeds = after
+    return True
+
+
 def _compare(path: Path, comparison: Comparison) -> None:
     request, composer = comparison.request, Composer(comparison.request.config_dir)
-    arguments = sort_arguments(composer, request.optimizers, request.overrides)
-    workloads = plan(composer, arguments, request.trials)
-    show_plan(path, workloads, request.seeds)
+    arguments, is_old = (
+        sort_arguments(composer, request.optimizers, request.overrides),
+        comparison.format == 1,
+    )
+    workloads = plan(composer, arguments, request.workloads, may_change_trainer=not is_old)
+    budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]
+    protocol = SingleTuning if is_old else Tuning
+    contests = [
+        Contest(entry, protocol(entry.space, entry.config.seed, budgets))
+        for workload in workloads
+        for entry in workload.entries
+    ]
+    show_plan(path, comparison, workloads, contests)
     comparison.baseline = arguments.contenders[0].label
     comparison.project = str(composer.registry.project)
-    with _recorded(path, comparison, workloads[0].config.tracking):
-        for folder in _crashed(path):  # The cause may have been mended since.
-            with folder.editing() as result:
-                result.end("interrupted")
-        experiments = Stages(composer, path, arguments.launcher).run(workloads, request.seeds)
-        comparison.experiments = experiments
-        comparison.end()
+    with _recorded(path, comparison, workloads[0].config):
+        Stages(composer, path, arguments.launcher).run(contests)
+        for workload in workloads:
+            own = [contest for contest in contests if contest.entry.workload == workload.name]
+            tests = len(contests) - len(workloads)
+            comparison.experiments.append(judge_experiment(path, comparison, workload, own, tests))
+            comparison.experiments[-1].warnings = caveats(workload, comparison.experiments[-1])
         comparison.verdicts = {
-            label: overall(experiment.verdicts[label] for experiment in experiments)
-            for label in experiments[0].verdicts
+            label: overall(experiment.verdicts[label] for experiment in comparison.experiments)
+            for label in comparison.experiments[0].verdicts
         }
-        write_page(comparison_page(path, comparison), path / REPORT_FILE)
+        comparison.versions = versions_used(path, contests)
+        comparison.end()
+        write_comparison(path, comparison)
+        # From the record, which has no credentials.
+        write_report(path, comparison := read_comparison(path))
     show_outcome(path, comparison)
 
 
-def _crashed(path: Path) -> list[RunFolder]:
-    return [folder for folder in run_folders(path) if folder.read_result().failure_kind == "error"]
-
-
 @contextlib.contextmanager
-def _recorded(path: Path, comparison: Comparison, options: TrackingOptions) -> Iterator[None]:
+def _recorded(path: Path, comparison: Comparison, config: Config) -> Iterator[None]:
     """Keeps comparison.json and MLflow's parent run in step with how the block ends."""
     folder = RunFolder(path)
     with _owning(folder), Signals().handled():
+        before = read_comparison(path) if folder.record_file else None
         comparison.start()
         comparison.verdicts, comparison.experiments = {}, []
         write_comparison(path, comparison)
-        with tracking.mirror_group(path, options) as mirror:
+        with tracking.mirror_group(path, config.tracking, hide=config.hide) as mirror:
             try:
                 yield
             except BaseException as error:
-                comparison.fail(error)
+                comparison.fail(error, hide=config.hide)
+                comparison.verdicts, comparison.experiments = {}, []
+                if isinstance(error, UserError) and before and before.is_complete:
+                    comparison = before  # A refused extension costs it nothing.
                 if isinstance(error, KeyboardInterrupt):
                     say(f"The comparison is unfinished. Go on with: pipeline resume {folder}")
                 if isinstance(error, RunError):

@@ -1,17 +1,20 @@
 """The tables and sentences that the terminal and the page share."""
 
 import math
+import re
 import statistics
 
 from pipeline.compare.record import Comparison, Experiment, Run, Standing
-from pipeline.compare.verdict import NO_DIFFERENCE, Interval, Verdict
+from pipeline.compare.verdict import NO_DIFFERENCE, NO_VERDICT, Interval, Verdict
+from pipeline.console import format_value
 from pipeline.report.page import Cell, Table, Tone
 
-COVERAGE = (
-    "The intervals cover the luck of the seed: initial weights, batch order and dropout. They do "
-    "not cover the luck of the tuning, another sample of test rows, or another task or budget."
-)
-TONES: dict[Verdict, Tone] = {"better": "good", "worse": "bad", "mixed": "warning"}
+TONES: dict[Verdict, Tone] = {
+    "better": "good",
+    "worse": "bad",
+    "mixed": "warning",
+    NO_VERDICT: "warning",
+}
 
 
 def verdict_cell(verdict: Verdict) -> Cell:
@@ -32,52 +35,87 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
         if judged := standing.against_first:
             wins = f"{judged.wins} of {len(standing.seeds)}" if standing.seeds else ""
             against = [_difference(judged.difference, reach), wins, verdict_cell(judged.verdict)]
+            if judged.verdict == NO_VERDICT:
+                against[:2] = ["", ""]
         rows.append([*row, *map(standing.other_metrics.get, names), *against])
     header = ["optimizer", "tuned", experiment.metric, *names, f"minus {first}", "seeds won"]
     return Table([*header, "verdict"], rows)
 
 
 def pace_table(experiment: Experiment) -> Table:
-    rows = []
+    rows, is_timed = [], _is_timed(experiment)
     for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        pace, cells = standing.pace, ["", "", "", ""]
+        pace, cells = standing.pace, [""] * (4 if is_timed else 2)
         if pace:
             steps = "not reached" if pace.steps_to_target is None else f"{pace.steps_to_target:,}"
             cells = [
                 f"{steps} ({pace.seeds_on_target} of {len(standing.seeds)} seeds)",
-                "" if pace.seconds_to_target is None else f"{pace.seconds_to_target:,.2f} s",
-                f"{1000 * pace.seconds_per_step:,.2f} ms",
                 f"{pace.trials_on_target} of {len(standing.trials)}",
             ]
-        diverged = ", ".join(
-            f"{sum(run.failure == 'diverged' for run in runs)} of {len(runs)} {name}"
-            for name, runs in (("trials", standing.trials), ("seeds", standing.seeds))
-            if any(run.failure == "diverged" for run in runs)
+        if pace and pace.seconds_per_step is not None:
+            cells += [
+                "" if pace.seconds_to_target is None else f"{pace.seconds_to_target:,.2f} s",
+                f"{1000 * pace.seconds_per_step:,.2f} ms",
+            ]
+        rows.append([Cell(label, colour=colour), *cells])
+    times = ["time to target", "time per step"] * is_timed
+    return Table(["optimizer", "steps to target", "trials on target", *times], rows)
+
+
+def _is_timed(experiment: Experiment) -> bool:
+    paces = [standing.pace for standing in experiment.optimizers.values()]
+    return any(pace and pace.seconds_per_step is not None for pace in paces)
+
+
+def tuning_table(experiment: Experiment) -> Table:
+    rows = []
+    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
+        space = "  ".join(f"{_short(key)}={_range(sweep)}" for key, sweep in standing.space.items())
+        trials, runs = standing.trials, [*standing.trials, *standing.extra_trials]
+        rows.append(
+            [
+                Cell(label, colour=colour),
+                space or "nothing",
+                f"{standing.trials_per_seed} x {standing.tunings}" if trials else "",
+                len(standing.extra_trials),
+                _median_trial(experiment, standing) if trials else "",
+                f"{sum(run.failure == 'diverged' for run in runs)} of {len(runs)}",
+            ]
         )
-        middle = _median_trial(experiment, standing)
-        rows.append([Cell(label, colour=colour), *cells, middle, diverged or "none"])
-    header = ["steps to target", "time to target", "time per step", "trials on target"]
-    return Table(["optimizer", *header, "median trial", "diverged"], rows)
+    header = ["searched", "trials x tunings", "extra trials", "median trial", "diverged"]
+    return Table(["optimizer", *header], rows)
+
+
+def overall_table(comparison: Comparison) -> Table:
+    experiments = comparison.experiments
+    rows = [
+        [
+            Cell(label, colour=colour),
+            *(verdict_cell(experiment.verdicts[label]) for experiment in experiments),
+            verdict_cell(verdict),
+        ]
+        for colour, (label, verdict) in enumerate(comparison.verdicts.items(), 1)
+    ]
+    names = [experiment.name for experiment in experiments]
+    return Table([f"against {comparison.baseline}", *names, "overall"], rows)
 
 
 def about(experiment: Experiment) -> str:
     better = "lower" if experiment.direction == "min" else "higher"
-    return f"{experiment.metric} on {experiment.test_rows:,} rows; {better} is better"
+    baselines = "".join(
+        f"; the {kind} baseline has {format_value(value)}"
+        for kind, value in experiment.baselines.items()
+        if value is not None
+    )
+    return f"{experiment.metric} on {experiment.test_rows:,} rows; {better} is better{baselines}"
 
 
 def about_target(experiment: Experiment) -> str:
     if experiment.target is None:
         return "There is no target, since no optimizer finished on every seed."
-    return f"The target is a {experiment.objective} of {experiment.target:.4g}."
-
-
-def about_intervals(comparison: Comparison) -> str:
-    count = len(comparison.verdicts) * len(comparison.experiments)
-    corrected = f", and corrected for {count} comparisons" if count > 1 else ""
-    return (
-        f"± is a 95% interval over {comparison.request.seeds} seeds. "
-        f"Differences are paired by seed{corrected}."
-    )
+    untimed = " Stacked runs have no times of their own: trainer=lightning gives them."
+    target = f"The target is a {experiment.objective} of {experiment.target:.4g}."
+    return target if _is_timed(experiment) else target + untimed
 
 
 def sentence(comparison: Comparison, label: str) -> str:
@@ -85,23 +123,36 @@ def sentence(comparison: Comparison, label: str) -> str:
     verdict, first = comparison.verdicts[label], comparison.baseline
     if verdict == NO_DIFFERENCE:
         return f"{label}: no detectable difference from {first}."
-    if len(comparison.experiments) == 1:
+    if len(comparison.experiments) == 1 and verdict != NO_VERDICT:
         return f"{label} is {verdict} than {first}."
-    where: dict[str, list[str]] = {"better": [], "worse": [], NO_DIFFERENCE: []}
+    where: dict[str, list[str]] = {"better": [], "worse": [], NO_DIFFERENCE: [], NO_VERDICT: []}
     for experiment in comparison.experiments:
         where[experiment.verdicts[label]].append(experiment.name)
     parts = "; ".join(f"{found} on {', '.join(names)}" for found, names in where.items() if names)
+    if verdict == NO_VERDICT:
+        return f"{label}: no verdict against {first}, since a best rate was not found ({parts})."
     lead = "is mixed against" if verdict == "mixed" else f"is {verdict} than"
     return f"{label} {lead} {first} ({parts})."
 
 
 def tuned(run: Run | None) -> str:
     settings = run.settings.items() if run else ()
-    return " ".join(f"{key.removeprefix('optimizer.')}={value}" for key, value in settings)
+    return " ".join(f"{_short(key)}={value}" for key, value in settings)
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("optimizer.")
+
+
+def _range(sweep: str) -> str:
+    ends = re.fullmatch(r"tag\(log, ?interval\((.*?), ?(.*?)\)\)", sweep)
+    return f"{ends[1]} to {ends[2]} (log)" if ends else sweep
 
 
 def _score(standing: Standing) -> str:
     finished = sum(not run.failure for run in standing.seeds)
+    if standing.problem and not standing.seeds:
+        return "not tuned"
     if standing.test is None:
         return f"{finished} of {len(standing.seeds)} seeds finished" if finished else "failed"
     note = f" ({finished} of {len(standing.seeds)} seeds)" if finished < len(standing.seeds) else ""

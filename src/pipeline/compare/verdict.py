@@ -1,17 +1,18 @@
 """The statistics: intervals, paired differences and verdicts."""
 
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
-ERROR_RATE = 0.05
-NARROW_SDS = 2
+USUAL_ERROR_RATE = 0.05
+ERROR_RATE = 0.03
+"""The test's level. Winners' scores are not quite normal, so 5% would be exceeded at times."""
 WILD_SPREADS = 10
-Verdict = Literal["better", "worse", "no detectable difference", "mixed"]
+Verdict = Literal["better", "worse", "no detectable difference", "mixed", "no verdict"]
 NO_DIFFERENCE: Verdict = "no detectable difference"
+NO_VERDICT: Verdict = "no verdict"
 Scores = Sequence[float | None]
 """One for each seed; None where the run failed."""
 
@@ -36,11 +37,16 @@ class Judgement(BaseModel):
 
 def mean_interval(values: Sequence[float], rows: int) -> Interval:
     """Student's 95% interval, for two values or more."""
-    return _student(values, _resolution(values, rows), comparisons=1)[0]
+    return _student(values, _resolution(values, rows), 1, USUAL_ERROR_RATE)[0]
 
 
 def judge(
-    scores: Scores, first: Scores, direction: Literal["min", "max"], rows: int, comparisons: int
+    scores: Scores,
+    first: Scores,
+    direction: Literal["min", "max"],
+    rows: int,
+    comparisons: int,
+    error_rate: float = USUAL_ERROR_RATE,
 ) -> Judgement:
     """A paired t-test, with Bonferroni's correction so that the interval shows the verdict.
 
@@ -55,7 +61,7 @@ def judge(
     values = finished if is_whole else [sign * rank for rank in _ranks(merits)]
     differences = [own - other for own, other in zip(values[:count], values[count:], strict=True)]
     least_sd = _resolution(finished, rows) if is_whole else 1.0
-    interval, p_value = _student(differences, least_sd, comparisons)
+    interval, p_value = _student(differences, least_sd, comparisons, error_rate)
     verdict = NO_DIFFERENCE
     if interval.low > 0 or interval.high < 0:
         verdict = "better" if sign * interval.mean > 0 else "worse"
@@ -80,23 +86,11 @@ def has_wild_seed(
     return any(side[-1] - side[-2] > WILD_SPREADS * spread for side in sides)
 
 
-def is_narrow(scores: Scores, first: Scores) -> bool:
-    """Whether the gap is small enough to be the luck of the tuning, which no interval covers.
-
-    Each trial has one seed, so a setting that is worse by about the seeds' spread can win.
-    """
-    sides = [[score for score in side if score is not None] for side in (scores, first)]
-    if min(map(len, sides)) < 2:
-        return False
-    means = [statistics.fmean(side) for side in sides]
-    spreads = [_sd(side, mean) for side, mean in zip(sides, means, strict=True)]
-    # The steadier one's spread counts, since one wild run would excuse any gap.
-    return abs(means[0] - means[1]) < NARROW_SDS * min(spreads)
-
-
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
     """Adds no error of its own, since the correction spans every experiment."""
     found = set(verdicts) - {NO_DIFFERENCE}
+    if NO_VERDICT in found:  # The experiment that is missing might have pointed the other way.
+        return NO_VERDICT
     return "mixed" if len(found) > 1 else next(iter(found), NO_DIFFERENCE)
 
 
@@ -106,13 +100,15 @@ def _resolution(scores: Sequence[float], rows: int) -> float:
     return sorted(map(abs, scores))[len(scores) // 2] / rows
 
 
-def _student(values: Sequence[float], least_sd: float, comparisons: int) -> tuple[Interval, float]:
+def _student(
+    values: Sequence[float], least_sd: float, comparisons: int, error_rate: float
+) -> tuple[Interval, float]:
     from scipy.special import stdtr, stdtrit
 
     count = len(values)
     mean = math.fsum(values) / count
     error = max(_sd(values, mean), least_sd, 1e-12 * abs(mean), 1e-300) / math.sqrt(count)
-    margin = error * float(stdtrit(count - 1, 1 - ERROR_RATE / 2 / comparisons))
+    margin = error * float(stdtrit(count - 1, 1 - error_rate / 2 / comparisons))
     p_value = min(1.0, 2 * comparisons * float(stdtr(count - 1, -abs(mean) / error)))
     return Interval(mean=mean, low=mean - margin, high=mean + margin), p_value
 

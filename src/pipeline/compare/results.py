@@ -1,0 +1,72 @@
+"""A comparison from Python."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from pipeline.compare.command_line import parse_arguments
+from pipeline.compare.page import comparison_page
+from pipeline.compare.paper import run_rows, score_rows
+from pipeline.compare.record import Request, read_comparison
+from pipeline.errors import UserError
+from pipeline.report.page import as_fragment
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class ComparisonResults:
+    """A finished comparison's folder. In Jupyter it shows as its tables and curves."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """Each other optimizer against the first, over all experiments."""
+        return dict(read_comparison(self.path).verdicts)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each optimizer on each experiment."""
+        import pandas as pd
+
+        return pd.DataFrame(score_rows(read_comparison(self.path)))
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """A row for each run."""
+        import pandas as pd
+
+        return pd.DataFrame(run_rows(read_comparison(self.path)))
+
+    def __repr__(self) -> str:
+        return f"ComparisonResults({str(self.path)!r}, verdicts={self.verdicts})"
+
+    def _repr_html_(self) -> str:
+        return as_fragment(comparison_page(self.path, read_comparison(self.path)))
+
+
+def compare_optimizers(arguments: Sequence[str] | str) -> ComparisonResults:
+    """Does what `pipeline compare` does with these arguments, flags included."""
+    from pipeline.sweep.detached import call_detached
+
+    words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
+    request, path = parse_arguments(_Parser(add_help=False), words)
+    return ComparisonResults(call_detached(_start, request, path, words))
+
+
+def _start(request: Request, path: Path | None, words: list[str]) -> Path:
+    """`words` show `call_detached` which of the caller's own classes to take along."""
+    from pipeline.compare.start import start_comparison
+
+    return start_comparison(request, path)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)

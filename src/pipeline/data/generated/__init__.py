@@ -1,0 +1,1 @@
+"""Problems that need no download, and have as many test rows as a benchmark wants."""
