@@ -31,10 +31,8 @@ def build_model(
     model = _embedded(spec, context)
     if model is None:
         model = _network(spec, context)
-    if is_lightning_module(model):
-        from pipeline.models.own_module import complete
-
-        complete(model, datamodule, config.seed)
+    if is_lightning_module(model):  # For any other, the run's trainer need not be installed.
+        config.trainer.prepare_model(model, datamodule)
     if warm_start and spec.init_from is not None:
         load_first_weights(model, spec, schema)
     return model

@@ -10,7 +10,7 @@ from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
 from pipeline.export.standalone import OnnxModel
-from pipeline.models.build import build_model, set_to_kept_step
+from pipeline.models.build import build_model, is_lightning_module
 from pipeline.plugin.config import Config
 from pipeline.plugin.exporter import ExporterSpec
 from pipeline.plugin.registry import discover
@@ -39,7 +39,9 @@ def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Mo
             f"The weights of {folder} do not fit the model as its code is now. Restore the code "
             f"that the run was trained with.\n{error}"
         ) from error
-    set_to_kept_step(model, folder.read_result())
+    if is_lightning_module(model):
+        result = folder.read_result()
+        config.trainer.set_progress(model, result.best_epoch or 0, result.best_step or 0)
     return model.eval()
 
 
