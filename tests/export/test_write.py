@@ -183,3 +183,18 @@ def test_a_model_with_no_known_task_exports_its_forward(run):
     inputs = (x - np.array(run.schema.input_mean)) / run.schema.input_scale
     np.testing.assert_allclose(answers["prediction"], inputs[:, :3], atol=1e-5)
     np.testing.assert_allclose(answers["output_1"], inputs.sum(1), atol=1e-5)
+
+
+def test_a_model_that_cannot_be_exported_is_refused_before_training(cli, project):
+    (project / "nets.py").write_text(
+        "from torch import nn\n"
+        "class Branching(nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x.flatten(1) * (2 if x.sum() > 0 else 1))\n"
+    )
+    model = ["model=custom", "model._target_=nets.Branching", "trainer.max_steps=1"]
+    outcome = cli("train", *model)
+    assert outcome.code == 2
+    assert "exporter=torch would fail after training" in outcome.err
+    assert "nets.py" in outcome.err
+    assert not list(project.rglob("result.json"))
