@@ -114,6 +114,14 @@ def test_only_what_trains_is_in_a_checkpoint_and_a_resume_is_exact(cli, tune):
     assert "are not those of model.revision" in refused.err
 
 
+def test_a_run_with_frozen_groups_resumes(cli):
+    write_reviews()
+    groups = "optimizer.groups=[{pattern: '*.embeddings', freeze: true}]"
+    run = pipeline.train([*MOOD, groups, "trainer.max_steps=1", "exporter=[]"])
+    assert cli("resume", run.path, "trainer.max_steps=2").code == 0
+    assert run.steps == 2
+
+
 def test_an_image_backbone_runs_once_a_row_with_its_own_preprocessing(project, monkeypatch):
     files = write_images(project / "photos", 20)
     seen, forward = [], transformers.ResNetModel.forward

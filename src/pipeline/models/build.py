@@ -2,6 +2,7 @@
 
 import dataclasses
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -17,6 +18,8 @@ from pipeline.plugin.custom import Custom
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.record.result import Result
+
+_FROZEN_WHEN_BUILT: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 def build_model(
@@ -35,13 +38,15 @@ def build_model(
         config.trainer.prepare_model(model, datamodule)
     if warm_start and spec.init_from is not None:
         load_first_weights(model, spec, schema)
+    if _rebuilds(config):
+        _FROZEN_WHEN_BUILT[model] = _frozen_names(model)
     return model
 
 
 def checkpoint_weights(config: Config, model: nn.Module) -> dict[str, Any]:
     """The model's state, less what its spec can build again."""
     state = model.state_dict()
-    for name in _rebuilt_names(config, model):
+    for name in _rebuilt_names(model):
         del state[name]
     return state
 
@@ -51,7 +56,7 @@ def restore_model(
 ) -> nn.Module:
     """The model that `checkpoint_weights` gave these weights of."""
     model = build_model(config, schema, warm_start=_rebuilds(config), datamodule=datamodule)
-    if rebuilt := _rebuilt_names(config, model):
+    if rebuilt := _rebuilt_names(model):
         weights = {name: model.get_parameter(name) for name in rebuilt} | weights
     model.load_state_dict(weights)
     return model
@@ -62,8 +67,14 @@ def _rebuilds(config: Config) -> bool:
     return config.model.rebuilds_frozen and config.model.init_from is None
 
 
-def _rebuilt_names(config: Config, model: nn.Module) -> set[str]:
-    parameters = model.named_parameters(remove_duplicate=False) if _rebuilds(config) else ()
+def _rebuilt_names(model: nn.Module) -> set[str]:
+    """A parameter that was frozen or released later may have trained."""
+    names = _FROZEN_WHEN_BUILT.get(model)
+    return names & _frozen_names(model) if names else set()
+
+
+def _frozen_names(model: nn.Module) -> set[str]:
+    parameters = model.named_parameters(remove_duplicate=False)
     return {name for name, parameter in parameters if not parameter.requires_grad}
 
 
