@@ -27,8 +27,6 @@ def fit_together(contexts: Sequence[FitContext]) -> Endings:
         (stacks[_shape(context, method)] if method.gradients else alone).append((context, method))
     for members in stacks.values():
         yield from _fit_stack(members)
-    for reason in dict.fromkeys(method.why_alone for _, method in alone):
-        say(f"trainer=stacked trains one trial after another, since {reason}.")
     for context, method in alone:
         try:
             with context.supervisor.random:
@@ -43,9 +41,7 @@ def _method(context: FitContext) -> Method:
     spec, saved = context.config.trainer, context.supervisor.resumed
     assert isinstance(spec, Stacked)
     # A run that is resumed on another device keeps its method, which its saved state belongs to.
-    batched = True if saved and saved["batched"] else spec.batched
-    if saved and not saved["batched"]:
-        return Method(why_alone="the run began that way")
+    batched = saved["batched"] if saved else spec.batched
     return choose_method(context.config, context.data, context.model, batched)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
+from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.machine import import_modules
 from pipeline.models.specs import CNN, MLP, Linear, Transformer
@@ -67,6 +68,7 @@ class Stacked(GradientTrainer):
     def check_fit(self, config: Config, data: Data, model: nn.Module) -> None:
         from pipeline.models.check import is_lightning_module
         from pipeline.optim.refusals import check_optimizer
+        from pipeline.stacked.method import choose_method
 
         if is_lightning_module(model):
             raise UserError(
@@ -77,11 +79,13 @@ class Stacked(GradientTrainer):
             raise UserError("trainer=stacked needs batches that are (input, target) pairs.")
         self.device_type()
         check_optimizer(config, model)
-        if self.batched:
-            from pipeline.stacked.method import choose_method
-
-            if reason := choose_method(config, data, model, batched=True).why_alone:
-                raise UserError(f"trainer.batched=true, but {reason}. Leave it out.")
+        if self.batched is False:
+            return
+        reason = choose_method(config, data, model, self.batched).why_alone
+        if reason and self.batched:
+            raise UserError(f"trainer.batched=true, but {reason}. Leave it out.")
+        if reason:
+            say(f"note: trainer=stacked trains one trial after another, since {reason}.")
 
     def fit(self, context: FitContext) -> None:
         for _, error in self.fit_together([context]):
