@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data.arrays.form import ArrayForm
 from pipeline.data.arrays.load import Rows, encode_split
+from pipeline.data.forms import form_of
 from pipeline.data.splits import TensorSplit
 from pipeline.errors import UserError
 from pipeline.models.warm_start import data_context
@@ -34,7 +36,7 @@ class Examples:
         self._fields: dict[str, Any] = {}
         """The schema, as far as it is known."""
         if known := context.schema:
-            if known.form not in ("array", "image"):
+            if not isinstance(form_of(known), ArrayForm) or known.input_dtype != "float32":
                 raise UserError(
                     f"model.init_from: that run read {known.form} data, and online examples are "
                     "arrays. Name a run on arrays or images, or a safetensors file."
