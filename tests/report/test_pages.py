@@ -9,8 +9,8 @@ import yaml
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
+from pipeline.record.sweep import Rank, Summary, Trial, write_summary
 from pipeline.report.notebook import run_html
-from pipeline.sweep.summary import Rank, Summary, Trial, write_summary
 
 LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
 

@@ -8,16 +8,30 @@ from pipeline.charts.kinds import Chart, Dot, Line
 from pipeline.console import format_value
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text, status_cell
+from pipeline.record.sweep import REPEATS, Summary, Trial, baseline_scores, read_summary
+from pipeline.report.page import (
+    REPORT_FILE,
+    Block,
+    Cell,
+    Charts,
+    Page,
+    Section,
+    Table,
+    Text,
+    status_cell,
+    write_page,
+)
 from pipeline.report.run import when
-from pipeline.sweep.ranking import REPEATS
-from pipeline.sweep.summary import Summary, Trial, read_summary
 
 MAX_ROWS = 200
 MAX_CURVES = 100
 MAX_DOTS = 2000
 COLOURED = 6
 UNSET = "(default)"
+
+
+def write_sweep_report(path: Path) -> None:
+    write_page(sweep_page(path), path / REPORT_FILE)
 
 
 def sweep_page(path: Path) -> Page:
@@ -68,18 +82,14 @@ def _ranking(summary: Summary) -> list[Block]:
 
 
 def _baselines(path: Path, summary: Summary) -> list[Block]:
-    """Over the repeats of the best point, since each fold has validation rows of its own."""
-    folders = [RunFolder(path / name) for row in summary.ranking[:1] for name in row.trials]
-    results = [folder.read_result() for folder in folders if folder.holds_run()]
-    spec, _, metric = summary.objective_name.partition("/")
+    """With the winner's warnings."""
     blocks: list[Block] = []
-    for kind in results[0].baselines if results else ():
-        found = [result.baselines.get(kind, {}).get(spec, {}).get(metric) for result in results]
-        if values := [value for value in found if value is not None]:
-            mean = format_value(statistics.fmean(values))
-            blocks.append(Text(f"The {kind} baseline has a {summary.objective_name} of {mean}."))
-    warnings = dict.fromkeys(warning for result in results for warning in result.warnings)
-    return [*blocks, *(Text(warning, "warning") for warning in warnings)]
+    for kind, scores in baseline_scores(path, summary).items():
+        mean = format_value(statistics.fmean(scores))
+        blocks.append(Text(f"The {kind} baseline has a {summary.objective_name} of {mean}."))
+    if summary.winner and (winner := RunFolder(path / summary.winner)).holds_run():
+        blocks += [Text(warning, "warning") for warning in winner.read_result().warnings]
+    return blocks
 
 
 def _curves(path: Path, summary: Summary) -> list[Block]:
