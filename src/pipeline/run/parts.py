@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,8 +11,7 @@ from torch import nn
 
 from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.evaluation.baseline import check_baseline
-from pipeline.evaluation.evaluator import Evaluator
-from pipeline.evaluation.own_steps import evaluators_for
+from pipeline.evaluation.evaluator import Evaluator, build_evaluators
 from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, restore_model
 from pipeline.models.data import load_data as load_data
@@ -73,7 +73,9 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
         check_model(model, data, loss)
     with isolated_randomness(config.seed):
         config.trainer.check_fit(config, data, model)
-        evaluators = evaluators_for(config, data, model, loss)
+        evaluators = config.trainer.evaluators(
+            config, data, model, partial(build_evaluators, loss=loss)
+        )
     if config.objective == DEFAULT_OBJECTIVE and "validation" not in evaluators:
         config = config.model_copy(update={"objective": TRAINING_LOSS})
     direction_of(config.objective, config, evaluators)

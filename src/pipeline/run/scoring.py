@@ -10,7 +10,7 @@ from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.evaluation.baseline import lost_to, score_baselines
 from pipeline.export.write import write_exports
-from pipeline.models.build import build_model, set_to_kept_step
+from pipeline.models.build import build_model
 from pipeline.plugin.trainer import TrainerSpec
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
@@ -27,7 +27,7 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         data, before = parts.data, folder.read_result()
         model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
         model.load_state_dict(read_weights(folder.weights_file()))
-        set_to_kept_step(model, before)
+        parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         model.to(_device(parts.config.trainer))
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
         folder.update(exports={}, **scores, **_against_baselines(parts, scores["metrics"]))
