@@ -39,7 +39,7 @@ def stored_sweep(stored_run):
     def make(folder):
         trials, ranking = [], []
         for number, lr in enumerate([0.1, 0.2]):
-            optimizer = {"optimizer": {"name": "sgd", "lr": lr, "weight_decay": 0.0}}
+            optimizer = {"optimizer": {"name": "sgd", "lr": lr}}
             metrics = {"test": {"accuracy": 0.8 - lr}}
             run = stored_run(
                 f"{folder}/{number}", None, (), optimizer, objective=lr, metrics=metrics

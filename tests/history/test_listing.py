@@ -14,7 +14,7 @@ from pipeline.history import rows
 from pipeline.history.table import list_runs
 from pipeline.record.locate import find_folder, find_run
 
-SGD = {"optimizer": {"name": "sgd", "lr": 0.05, "weight_decay": 0.0}}
+SGD = {"optimizer": {"name": "sgd", "lr": 0.05}}
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_the_table_shows_what_differs(runs, cli):
         "b                      58m  finished  0.2000           seed=1 tags.team=search",
         "a    base              59m  finished  0.3000",
         "",
-        "Where not shown: model.hidden=[128,128] optimizer=adamw optimizer.lr=0.001 seed=0",
+        "Where not shown: optimizer=adamw optimizer.lr=0.001 model.hidden=[128,128] seed=0",
     ]
     assert find_run("d").read_result().status == "running"  # Listing writes nothing.
 
@@ -174,7 +174,7 @@ def test_diff_shows_each_kind_of_difference(stored_run, cli):
         ["settings"],
         ["optimizer", "adamw", "sgd"],
         ["optimizer.lr", "0.001", "0.05"],
-        ["optimizer.weight_decay", "0.01", "0.0"],
+        ["optimizer.weight_decay", "0.01", "-"],
         ["data"],
         ["fingerprint", "a" * 12, "b" * 12],
         ["code"],

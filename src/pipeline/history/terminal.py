@@ -7,9 +7,11 @@ from pathlib import Path
 from pipeline.console import format_value
 from pipeline.history.rows import Row, is_setting
 from pipeline.history.table import SECONDS, as_text
+from pipeline.plugin.registry import KINDS
 from pipeline.record.locate import RUNS
 
 MAX_VALUE_WIDTH = 40
+SELDOM_OF_INTEREST = ("tracking.", "trainer.threads")
 
 
 def format_runs(rows: Sequence[Row], columns: Sequence[str], width: int | None) -> list[str]:
@@ -40,32 +42,25 @@ def differing_settings(
     rows: Sequence[Row], without: Sequence[str] = ()
 ) -> tuple[list[list[str]], list[str]]:
     """For each row, KEY=VALUE where it departs from the majority; and the majority's values."""
+    varying: dict[str, dict[int, str]] = {}
+    for key in sorted({key for row in rows for key in row}.difference(without)):
+        if is_setting(key) and not key.startswith(SELDOM_OF_INTEREST):
+            values = {index: row[key] for index, row in enumerate(rows) if key in row}
+            first = next(iter(values.values()))
+            in_some_only = key.startswith("tags.") and len(values) < len(rows)
+            if in_some_only or isinstance(first, tuple) or any(v != first for v in values.values()):
+                varying[key] = {index: _short(value) for index, value in values.items()}
     differences: list[list[str]] = [[] for _ in rows]
     usual = []
-    for key in sorted({key for row in rows for key in row}):
-        if not is_setting(key) or key in without:
-            continue
-        having = [index for index, row in enumerate(rows) if key in row]
-        values = [rows[index][key] for index in having]
-        is_tag = key.startswith("tags.")
-        if values.count(values[0]) == len(rows if is_tag else values):
-            continue
-        texts, kind = [as_text(value) for value in values], key.partition(".")[0]
-        # An option that only follows from the choice of its component is no difference.
-        components = [as_text(rows[index].get(kind)) for index in having]
-        if (
-            key != kind
-            and not is_tag
-            and len({*zip(components, texts, strict=True)}) == len({*components})
-        ):
-            continue
-        ((common, count),) = Counter(texts).most_common(1)
-        has_majority = count > len(texts) / 2 and not is_tag
-        if has_majority:
-            usual.append(f"{key}={_short(values[texts.index(common)])}")
-        for index, value, text in zip(having, values, texts, strict=True):
-            if not (has_majority and text == common):
-                differences[index].append(f"{key}={_short(value)}")
+    # A narrow terminal cuts the line, so components and what varies most come first.
+    for key in sorted(varying, key=lambda key: (key not in KINDS, -len({*varying[key].values()}))):
+        texts = varying[key]
+        ((common, count),) = Counter(texts.values()).most_common(1)
+        if is_usual := count > max(1, len(texts) / 2) and not key.startswith("tags."):
+            usual.append(f"{key}={common}")
+        for index, text in texts.items():
+            if not (is_usual and text == common):
+                differences[index].append(f"{key}={text}")
     return differences, usual
 
 
