@@ -5,7 +5,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import psutil
 import pytest
@@ -93,6 +93,24 @@ def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
     with closing(sqlite3.connect(project / "new/mlflow.db")) as database:
         query = "select e.name, status from runs join experiments e using (experiment_id)"
         assert database.execute(query).fetchall() == [("crowded", "FINISHED")] * 8
+
+
+def test_a_stack_of_trials_that_end_together_arrives_whole(
+    project, store, new_run, log_steps, capsys
+):
+    write_group(sweep := project / "runs/sweep")
+    with group_mirror(sweep) as group:
+        with ExitStack() as stack:
+            for index in range(32):
+                trial = new_run(f"sweep/{index}", status="finished")
+                stack.enter_context(tracking.mirror(trial, DEFAULTS, active=False))
+                log_steps(trial, [index + 1])
+        write_group(sweep, status="finished")
+    assert capsys.readouterr().err == ""
+    query = f"tags.mlflow.parentRunId = '{group.run_id}' and status = 'FINISHED'"
+    runs = store.search_runs([store.get_run(group.run_id).info.experiment_id], query)
+    losses = sorted((run.data.metrics["train/loss"] for run in runs), reverse=True)
+    assert losses == [1 / step for step in range(1, 33)]
 
 
 def test_a_launchers_own_worker_uses_the_sweeps_sender(project, store, new_run):

@@ -3,14 +3,16 @@
 import json
 import re
 import signal
+import subprocess
 import urllib.request
 from pathlib import Path
 
 import mlflow
 import psutil
 
+from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.record.locate import find_run
+from pipeline.record.locate import find_folder, find_run
 
 SMALL = ("model=linear", "trainer.max_epochs=2", "tracking.log_every_n_steps=5")
 PLUGIN = """
@@ -81,6 +83,30 @@ def test_a_direct_call_lands_in_the_run_and_an_exception_marks_it_failed(store, 
     assert run.data.tags["pipeline.error"] == "KeyError: 'lost'"
     copy = store.download_artifacts(run.info.run_id, folder.traceback_file.name)
     assert "meddler.py" in Path(copy).read_text()
+
+
+def test_no_value_from_the_environment_reaches_mlflow(project, store, cli, monkeypatch):
+    monkeypatch.setenv("TOKEN", "made-up-token")
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@b"]
+    Path("notes.txt").write_text("nothing yet")
+    for command in (["init"], ["add", "notes.txt"], ["commit", "-m", "first"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    Path("notes.txt").write_text("TOKEN=made-up-token")
+    secrets = ["+tracking.tags.key=${oc.env:TOKEN}", "tracking.run_name=${oc.env:TOKEN}"]
+    secrets.append("+tracking.tags.url='https://ann:made-up-password@host/data'")
+    assert (
+        cli(
+            "train", "-m", "seed=0", "model=linear", "trainer.max_steps=1", "exporter=[]", *secrets
+        ).code
+        == 0
+    )
+    for folder in (find_folder("latest"), find_run("latest").path):
+        run = store.get_run(RunFolder(folder).read_state().run_id)
+        assert run.data.tags["key"] == "${oc.env:TOKEN}"
+        copies = Path(store.download_artifacts(run.info.run_id, ""))
+        assert "+TOKEN=${oc.env:TOKEN}" in (copies / "provenance/git.diff").read_text()
+        files = [folder / "tracking.json", *(f for f in copies.rglob("*") if f.is_file())]
+        assert b"made-up" not in b"".join([str(run).encode(), *map(Path.read_bytes, files)])
 
 
 def test_ui_serves_the_run_and_its_files_and_leaves_no_process(new_run, cli, spawn):

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
@@ -22,6 +22,7 @@ from typing import Literal, NoReturn
 from pipeline.credentials import without_credentials
 from pipeline.errors import RunError
 from pipeline.tracking import environment
+from pipeline.tracking.address import is_http, sqlite_file
 from pipeline.tracking.system import SystemSampler
 from pipeline.tracking.tracked import TrackedFolder
 
@@ -38,6 +39,7 @@ Action = Literal["follow", "begin", "finish", "check", "delete"]
 
 _failures: dict[str, tuple[float, str]] = {}
 """For each store whose last request failed: until when it is left alone, and the message."""
+_turns: dict[tuple[str, bool], threading.Semaphore] = {}
 _warm_ups = ThreadPoolExecutor(max_workers=1)
 
 
@@ -119,14 +121,26 @@ def _answer(connection: "Connection[str | None, Request]") -> None:
             if sampler and request.action == "finish":
                 sampler.sample()
             if request.action != "follow":
-                error = _attempt(request.uri, getattr(sender, request.action))
+                with _turn(request.uri, is_urgent=request.action == "begin"):
+                    error = _attempt(request.uri, getattr(sender, request.action))
             if request.wants_answer:
                 connection.send(error)
             while not connection.poll(OUTAGE_SECONDS if error else pause):
                 if sampler:
                     sampler.sample()
-                error = _attempt(request.uri, sender.send_journal, pauses=(0,))
+                with _turn(request.uri, is_urgent=False):
+                    error = _attempt(request.uri, sender.send_journal, pauses=(0,))
             request = connection.recv()
+
+
+def _turn(uri: str, is_urgent: bool) -> AbstractContextManager[object]:
+    """Limits the threads in a database, where a run that waits to begin has a queue of its own.
+
+    One call of MLflow's holds several of its 15 connections, so many at once would deadlock.
+    """
+    if is_http(uri):
+        return nullcontext()
+    return _turns.setdefault((uri, is_urgent), threading.Semaphore(1 if sqlite_file(uri) else 2))
 
 
 def _attempt(
