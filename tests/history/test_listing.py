@@ -32,12 +32,12 @@ def folders(**arguments):
 
 def test_the_table_shows_what_differs(runs, cli):
     assert cli("runs").out.splitlines() == [
-        "run  name  kind        age  status    validation/loss  settings",
-        "s          sweep of 2  54m  finished  0.1000           optimizer=sgd optimizer.lr=0.1,0.2",
-        "d                      56m  killed                     model.hidden=[32]",
-        "c                      57m  diverged                   optimizer=sgd optimizer.lr=0.05",
-        "b                      58m  finished  0.2000           seed=1 tags.team=search",
-        "a    base              59m  finished  0.3000",
+        "run  name          age  status    validation/loss  settings",
+        "s    (sweep of 2)  54m  finished  0.1000           optimizer=sgd optimizer.lr=0.1,0.2",
+        "d                  56m  killed                     model.hidden=[32]",
+        "c                  57m  diverged                   optimizer=sgd optimizer.lr=0.05",
+        "b                  58m  finished  0.2000           seed=1 tags.team=search",
+        "a    base          59m  finished  0.3000",
         "",
         "Where not shown: optimizer=adamw optimizer.lr=0.001 model.hidden=[128,128] seed=0",
     ]

@@ -179,7 +179,7 @@ def _overrides(given: list[str], word: str, stored: bool, bare: bool) -> list[st
 
 def _options(model: Any, prefix: str) -> dict[str, list[str]]:
     """Each key, with its choices if it has a fixed set of them."""
-    keys = {}
+    keys: dict[str, list[str]] = {}
     for name, field in model.model_fields.items():
         if hasattr(field.annotation, "model_fields"):
             keys |= _options(field.annotation, f"{prefix}{name}.")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import TextWrapper
 
 from pipeline.console import format_value
 from pipeline.history.rows import Row, is_setting
@@ -11,6 +12,7 @@ from pipeline.plugin.registry import KINDS
 from pipeline.record.locate import RUNS
 
 MAX_VALUE_WIDTH = 40
+MIN_SETTINGS_WIDTH = 36
 SELDOM_OF_INTEREST = ("tracking.", "trainer.threads")
 
 
@@ -20,8 +22,7 @@ def format_runs(rows: Sequence[Row], columns: Sequence[str], width: int | None) 
     objectives = {row["objective_name"] for row in rows if row["objective"] is not None}
     table = {
         "run": [row["folder"].removeprefix(f"{RUNS}/") for row in rows],
-        "name": [_own_name(row) for row in rows],
-        "kind": [_kind(row) for row in rows],
+        "name": [f"{_own_name(row)} {_kind(row)}".strip() for row in rows],
         "age": [_age(row["age"]) for row in rows],
         "status": [_status(row) for row in rows],
         next(iter(objectives)) if len(objectives) == 1 else "objective": [
@@ -33,9 +34,17 @@ def format_runs(rows: Sequence[Row], columns: Sequence[str], width: int | None) 
     table["settings"] = [" ".join(texts) for texts in differences]
     table = {name: cells for name, cells in table.items() if any(cells) or name in columns}
     lines = aligned([list(table), *zip(*table.values(), strict=True)])
-    if width:
-        lines = [line if len(line) <= width else f"{line[: width - 1]}…" for line in lines]
-    return [*lines, "", printable(f"Where not shown: {' '.join(usual)}")] if usual else lines
+    footer = ["", printable(f"Where not shown: {' '.join(usual)}")] if usual else []
+    if not width:
+        return lines + footer
+    indent = lines[0].rfind("settings") if "settings" in table else width
+    indent = indent if width - indent >= MIN_SETTINGS_WIDTH else 4
+    return [*_wrapped(lines, width, indent), *_wrapped(footer, width, 2)]
+
+
+def _wrapped(lines: Sequence[str], width: int, indent: int) -> list[str]:
+    wrapper = TextWrapper(width, subsequent_indent=" " * indent, break_on_hyphens=False)
+    return [wrapper.fill(line) for line in lines]
 
 
 def differing_settings(
@@ -52,7 +61,7 @@ def differing_settings(
                 varying[key] = {index: _short(value) for index, value in values.items()}
     differences: list[list[str]] = [[] for _ in rows]
     usual = []
-    # A narrow terminal cuts the line, so components and what varies most come first.
+    # Components come first, and then what varies most.
     for key in sorted(varying, key=lambda key: (key not in KINDS, -len({*varying[key].values()}))):
         texts = varying[key]
         ((common, count),) = Counter(texts.values()).most_common(1)
@@ -95,7 +104,7 @@ def _own_name(row: Row) -> str:
 def _kind(row: Row) -> str:
     if row["kind"] == "run":
         return ""
-    return f"sweep of {row['trials']}" if row["trials"] else str(row["kind"])
+    return f"(sweep of {row['trials']})" if row["trials"] else f"({row['kind']})"
 
 
 def _status(row: Row) -> str:

@@ -81,12 +81,13 @@ def delete_copies(client: MlflowClient, run: Run) -> None:
     """Deletes the run's logged models, but for registered ones, and its files in a local store."""
     models = _logged_models(client, run)
     versions = client.search_model_versions(f"run_id = '{run.info.run_id}'")
+    sources = [version.source or "" for version in versions]
     for model in models:
-        if not any(model.model_id in version.source for version in versions):
+        if not any(model.model_id in source for source in sources):
             _delete_local(model.artifact_location, model.model_id)
             client.delete_logged_model(model.model_id)
     # A version that a user registered may point into the run's own files.
-    if all(version.source.startswith("models:/") for version in versions):
+    if all(source.startswith("models:/") for source in sources):
         _delete_local(run.info.artifact_uri, run.info.run_id)
 
 

@@ -21,7 +21,7 @@ class SystemSampler:
             self._step, self._size = self._step + 1, journal.sync()
 
     def _read(self) -> dict[str, float]:
-        values = {}
+        values: dict[str, float] = {}
         for monitor in self._monitors:
             monitor.collect_metrics()
             values |= {f"system/{key}": value for key, value in monitor.aggregate_metrics().items()}
