@@ -24,7 +24,7 @@ from measure import in_turn, show, show_ratio
 from torch.nn.functional import cross_entropy
 
 import pipeline
-from pipeline.tracking.link import shared
+from pipeline.tracking import shared_sender
 
 ROWS = 25_600
 CORES = torch.get_num_threads()
@@ -154,6 +154,6 @@ if __name__ == "__main__":
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
     # One sender to MLflow serves every run, so that no timed step meets its start.
-    with tempfile.TemporaryDirectory() as project, contextlib.chdir(project), shared():
+    with tempfile.TemporaryDirectory() as project, contextlib.chdir(project), shared_sender():
         for name in options.only:
             compare_on(name, options.repeats, options.accelerator)

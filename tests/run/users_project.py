@@ -125,6 +125,9 @@ def unlabelled():
 
 class CountsValidations(pl.Callback):
     def on_validation_end(self, trainer, module):
+        assert "validation/loss" in trainer.callback_metrics
+        if trainer.sanity_checking:
+            return
         with open("validations.txt", "a") as file:  # noqa: PTH123
             print(float(trainer.callback_metrics["val_loss"]), file=file)
 

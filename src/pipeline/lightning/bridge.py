@@ -1,161 +1,270 @@
-"""The one callback: it reports Lightning's updates to the supervisor, and saves their state."""
+"""The callback that reports Lightning's updates to the supervisor. It is the first of all."""
 
-import itertools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, LambdaCallback, ProgressBar
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from pipeline.errors import Interrupted, UserError
-from pipeline.lightning.evaluation import EpochLog
-from pipeline.lightning.feed import Feed
+from pipeline.compat import lightning as compat
+from pipeline.data.randomness import get_random_state, set_random_state
+from pipeline.errors import UserError
+from pipeline.lightning import state
+from pipeline.lightning.extensions import choose_package, refuse_callbacks
+from pipeline.lightning.feed import TrainingFeed
 from pipeline.lightning.module import Supervised
-from pipeline.lightning.plugins import reshard_state
+from pipeline.lightning.options import TrainerOptions
+from pipeline.lightning.plugins import JournalLogger
+from pipeline.lightning.validation import Validation
+from pipeline.models.build import checkpoint_weights
 from pipeline.optim.build import evaluating
-from pipeline.optim.schedules import after_update
+from pipeline.optim.schedules import after_evaluation, after_update
+from pipeline.plugin.config import TRAINING_LOSS
 from pipeline.plugin.monitor import EvalReport, StepReport
 from pipeline.plugin.scheduler import SchedulerContext
 from pipeline.plugin.trainer import FitContext
-from pipeline.training.ranks import Ranks
+from pipeline.training.selection import copy_weights
 
 
-class Paused(Exception):
-    """Carries an interruption out past Lightning, which would turn it into exit(1)."""
+class Bridge(compat.Callback):
+    trainer: Any
+    feed: TrainingFeed
 
-
-class Bridge(pl.Callback):
-    def __init__(self, context: FitContext) -> None:
-        self.config, self.supervisor = context.config, context.supervisor
-        self.datamodule = context.data.datamodule
-        self.scheduler: LRScheduler | None = None
+    def __init__(
+        self,
+        spec: TrainerOptions,
+        context: FitContext,
+        validation: Validation | None,
+        resume: state.Resume | None,
+    ) -> None:
+        self.spec, self.context, self.supervisor = spec, context, context.supervisor
+        self.validation, self.resume = validation, resume
+        self.is_own = compat.is_instance(context.model, "LightningModule")
+        self.journal: JournalLogger | None = None
+        self.loggers: list[Any] = []
+        """Those that are to get our metrics, since the model logs none of its own."""
+        self.scheduler: Any = None
+        self._has_started = self._is_stopping = self._has_ended = self._ran_on = False
         self._loss: Any = None
+        self._backward_losses: list[torch.Tensor] = []
         self._rows, self._weight = 0, 0.0
+        self._last_weights: dict[str, torch.Tensor] | None = None
+        self._skipped: tuple[int, int, int] | None = None
+        self._epoch_sums: dict[str, list[Any]] = {}
+        if validation:
+            validation.evaluating, validation.on_scores = self._evaluating, self._on_scores
+            validation.copy_weights = self._copy_weights
 
-    def attach(self, trainer: pl.Trainer, feed: Feed) -> None:
-        """Winds Lightning's counters to where the run stands. Its own restart is not exact."""
-        self.trainer, self.feed = trainer, feed
-        if (saved := self.supervisor.resumed) is None:
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        """By now the module has added its own callbacks."""
+        self._others = [c for c in trainer.callbacks if c not in (self, self.validation)]
+        pl = choose_package(module, *self._others)
+        refuse_callbacks(self.spec, self._others)
+        if self.feed.stock:
+            compat.use_batch_hooks(trainer, trainer.datamodule)
+        self._first_weights = module.state_dict() if self.context.config.model.init_from else {}
+        if not (self._others or self.validation):
             return
-        epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        epochs.epoch_progress.increment_by(self.supervisor.epoch)
-        batches.batch_progress.increment_by(self.supervisor.position)
-        updates = batches.automatic_optimization.optim_progress.optimizer.step
-        for counter in (updates, batches.manual_optimization.optim_step_progress):
-            counter.increment_by(saved["global_step"])
-        batches.on_load_checkpoint({"_batches_that_stepped": self.supervisor.steps})
-        batches.restarting = True
+        # A step ends, and weights are scored, only once the other callbacks have acted.
+        hooks: dict[str, Any] = {"on_train_batch_end": self.on_train_batch_end}
+        self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign]
+        if self.validation:
+            hooks["on_validation_epoch_start"] = self.validation.after_callbacks_began
+            self.validation.copies_weights = bool(self._others) and not self.spec.is_sharded()
+        savers = [c for c in self._others if compat.is_instance(c, "Checkpoint")]
+        before = [c for c in trainer.callbacks if c not in savers]
+        trainer.callbacks = [*before, pl.callbacks.LambdaCallback(**hooks), *savers]
 
-    # Between these two only, or Lightning would set the DataModule up again, and tear it down.
-    def setup(self, trainer: Any, module: pl.LightningModule, stage: str) -> None:
-        trainer.datamodule = self.datamodule
-        self._weights_before_setup = module.state_dict()
-
-    def on_fit_end(self, trainer: Any, module: pl.LightningModule) -> None:
-        trainer.datamodule = None
-
-    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        """A module's `setup` may have made its layers anew, over a resume or a warm start."""
-        weights = vars(self).pop("_weights_before_setup")
-        if not isinstance(module, Supervised):
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        config, weights = self.context.config, vars(self).pop("_first_weights")
+        if self.is_own and not self.resume:  # Its `setup` may have made anew what init_from filled.
             module.load_state_dict(weights, strict=False)
-
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.supervisor.signals.install()  # In place of Lightning's, which exits without saving.
-        self._surround_other_callbacks(trainer)
-        self.supervisor.ranks = Ranks(distributed=trainer.world_size > 1)
-        total_steps = self._total_steps()
-        if trainer.lr_scheduler_configs and self.config.picked("scheduler"):
+        if trainer.lr_scheduler_configs and config.picked("scheduler"):
             raise UserError(
                 f"scheduler: {type(module).__name__} has a schedule of its own. "
                 "Pick an optimizer too, which replaces both."
             )
+        limits = [self.spec.max_steps or 0, trainer.estimated_stepping_batches]
+        self._total_steps = min((n for n in limits if 0 < n < float("inf")), default=None)
         if trainer.optimizers:
-            context = SchedulerContext(
-                trainer.optimizers[0], total_steps, self.supervisor.direction
-            )
-            self.scheduler = self.config.scheduler.build(context)
-        if self.supervisor.resumed is not None:
-            self._restore(self.supervisor.resumed)
+            optimizer, direction = trainer.optimizers[0], self.supervisor.direction
+            context = SchedulerContext(optimizer, self._total_steps, direction)
+            self.scheduler = config.scheduler.build(context)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._leave_validation()
+        # Lightning's would refuse an epoch that ends before their metric is first computed.
+        watchers = [*trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs]
+        self._waiting = [watcher for watcher in watchers if watcher.strict]
+        self._unscored = {n for n, e in self.context.evaluators.items() if not e.spec.held_out}
+        for watcher in self._waiting if self._unscored else ():
+            watcher.strict = False
         self.supervisor.start(
-            total_steps=total_steps,
+            total_steps=self._total_steps,
             state=self._state,
             evaluating=self._evaluating,
             on_evaluation=self._on_evaluation,
-            validating=self._validating,
+            own_evaluations=self.validation.evaluators if self.validation else (),
+            distributed=trainer.world_size > 1,
+            min_epochs=self.spec.min_epochs or 0,
         )
+        self._has_started = True
+        if self.resume:
+            self._random_state = get_random_state()
+            self.resume.add_groups(trainer, as_epoch_began=self.supervisor.position > 0)
 
-    # Checkpoints wait for these two hooks, by when all hooks of the step before have run.
-    def on_train_epoch_start(self, *_: Any) -> None:
-        try:
-            self.supervisor.settle()
-        except Interrupted as interruption:
-            raise Paused from interruption
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        if self._is_stopping:  # SWA adds an epoch, to compute batch statistics for its average.
+            self._end_training()
+            self._ran_on, self.feed.accumulates = True, False
+        elif not self.resume:
+            self._save_if_due()
+        elif self.supervisor.position == 0:
+            self._restore()
+        self._groups = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
-        self.on_train_epoch_start()
+    def between_batches(self) -> None:
+        if not self._has_started:  # Lightning reads ahead in data of unknown length.
+            return
+        self._leave_validation()
+        if self.resume:
+            self._restore()
+        if self._skipped:
+            compat.skip_batches(self.trainer, *self._skipped)
+            self._skipped = None
+        elif self._loss is None and self.supervisor.position:
+            self._save_if_due()
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
         self._lr = groups[0].get("lr")
 
+    def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
+        if self.is_own and not module.automatic_optimization:
+            scale = trainer.scaler.get_scale() if trainer.scaler else 1
+            self._backward_losses.append(loss.detach() / scale)
+
     def on_train_batch_end(
-        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, index: int
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         window, ends_epoch = trainer.accumulate_grad_batches, trainer.is_last_batch
+        loss = self._batch_loss(module, outputs, window)
+        rows, weight = self.feed.sizes.popleft()
+        if self._epoch_sums:
+            compat.add_epoch_sums(trainer, self._epoch_sums)
+        if self._has_ended:
+            return
+        self._loss = loss if self._loss is None else self._loss + loss
+        self._rows, self._weight = self._rows + rows, self._weight + weight
+        if stepped := ends_epoch or (index + 1) % window == 0:
+            self._report_step(trainer, index + 1, ends_epoch)
+        if self.validation:
+            self.validation.after_batch(trainer, stepped, ends_epoch)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._leave_validation()
+        compat.add_epoch_sums(trainer, self._epoch_sums)
+        self._epoch_sums = {}
+        # A raised limit goes on in this epoch, so the state must be from before its end.
+        if self.supervisor.position and (self._is_stopping or trainer.should_stop):
+            self._end_training()
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._end_training()
+        if self.spec.is_sharded():  # While the shards are still on their devices.
+            self.supervisor.finish()
+        elif self.is_own or self._others:
+            self._last_weights = self._copy_weights()
+
+    def on_exception(self, *_: Any) -> None:
+        self._leave_validation()
+
+    def finish(self) -> None:
+        """Weights that the last hooks put in place, such as an average, are the ones to keep."""
+        is_new = False
+        if self._last_weights is not None:
+            final = self._copy_weights()
+            scored = self.validation.weights if self.validation else None
+            is_new = not any(_equal(final, old) for old in (self._last_weights, scored) if old)
+        self.supervisor.finish(keep_last=is_new or self._ran_on)
+
+    def _batch_loss(self, module: Any, outputs: Any, window: int) -> torch.Tensor:
         if isinstance(module, Supervised):
             loss = module.losses[0] if window == 1 else module.losses[0] / window
             module.losses.clear()
-        else:
-            loss = (outputs or {}).get("loss", torch.zeros((), device=module.device))
-            loss = loss.detach().float().mean()
-        rows, weight = self.feed.sizes.popleft()
-        self._loss = loss if self._loss is None else self._loss + loss
-        self._rows, self._weight = self._rows + rows, self._weight + weight
-        if (index + 1) % window and not ends_epoch:
-            return
+            return loss.float()
+        # Under manual optimization a step may return nothing.
+        losses, self._backward_losses = self._backward_losses, []
+        if isinstance(outputs, Mapping) and "loss" in outputs:
+            losses = [outputs["loss"].detach()]
+        return sum((loss.float().mean() for loss in losses), torch.zeros((), device=module.device))
 
-        after_update(self.scheduler)
+    def _report_step(self, trainer: Any, position: int, ends_epoch: bool) -> None:
+        if self.scheduler and not trainer.lr_scheduler_configs:  # SWA brings its own.
+            after_update(self.scheduler)
         report = StepReport(
             step=self.supervisor.steps + 1,
-            epoch=self.supervisor.epoch,
-            position=index + 1,
-            raw_loss=self.supervisor.ranks.mean(self._loss),
+            epoch=trainer.current_epoch,
+            position=position,
+            raw_loss=self._loss,
             lr=None if self._lr is None else float(self._lr),
             rows=self._rows,
             weight=self._weight,
             ends_epoch=ends_epoch,
         )
         self._loss, self._rows, self._weight = None, 0, 0.0
-        if self.supervisor.step(report, settle=False):
-            trainer.should_stop = True
+        if self.loggers and report.step % trainer.log_every_n_steps == 0:
+            self._log({TRAINING_LOSS: report.loss}, report.step)
+        if self.supervisor.step(report, save=False):
+            self._stop()
 
-    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.supervisor.stop("a Lightning callback or module asked to stop")
-        self.supervisor.finish()
+    def _on_scores(self, spec: str, scores: dict[str, float], weights: Any) -> None:
+        if not self._ran_on and self.supervisor.evaluate(spec, scores, weights):
+            self._stop()
 
-    def _surround_other_callbacks(self, trainer: Any) -> None:
-        """A step ends, and may be evaluated, only once they have seen it, as in Lightning."""
-        self._callbacks: list[pl.Callback] = [c for c in trainer.callbacks if c is not self]
-        # Lightning's would refuse an epoch that ends before its metric's first evaluation.
-        self._lenient = [c for c in self._callbacks if isinstance(c, EarlyStopping) and c.strict]
-        for callback in self._lenient:
-            callback.strict = False
-        if not self._callbacks:
+    def _on_evaluation(self, report: EvalReport) -> None:
+        if not self.trainer.lr_scheduler_configs:
+            after_evaluation(self.scheduler, report, self.context.config.objective)
+        self._unscored.discard(report.spec)
+        for watcher in () if self._unscored else self._waiting:
+            watcher.strict = True
+        named = {f"{report.spec}/{metric}": value for metric, value in report.metrics.items()}
+        # For users' callbacks to monitor. A module's own train/loss stays its own.
+        if not (self.is_own and report.spec == "train" and self._logs_training_loss()):
+            self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in named.items()})
+        if report.spec != "train":
+            self._log(named, report.step)
+
+    def _logs_training_loss(self) -> bool:
+        return TRAINING_LOSS in self.trainer.logged_metrics
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        for logger in self.loggers:
+            logger.log_metrics(metrics, step - 1)  # Lightning counts from 0.
+
+    def _stop(self) -> None:
+        self._is_stopping = True
+        if self.supervisor.epoch != self.spec.epoch_limit:  # That limit is Lightning's to apply.
+            compat.stop_now(self.trainer)
+
+    def _end_training(self) -> None:
+        if self._has_ended:
             return
-        step_end = LambdaCallback(on_train_batch_end=self.on_train_batch_end)
-        self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign]
-        savers = [c for c in self._callbacks if isinstance(c, Checkpoint)]
-        others = [c for c in self._callbacks if c not in savers]
-        trainer.callbacks = [self, *others, step_end, *savers]
+        self._has_ended = True
+        self.supervisor.stop("a Lightning callback or module asked to stop")
+        if self.validation or self._others or self.is_own:
+            self.supervisor.end_training()
+            if self.validation:
+                self.validation.score_last_weights(self.trainer)
+        else:  # Nothing can change the weights now, so no copy of them is needed.
+            self.supervisor.finish()
 
-    def _total_steps(self) -> int | None:
-        spec, batches = self.config.trainer, self.feed.split.batch_count(self.feed.plan)
-        limits = [spec.max_steps]
-        if spec.epoch_limit and batches is not None:
-            limits.append(spec.epoch_limit * -(-batches // self.trainer.accumulate_grad_batches))
-        return min(filter(None, limits), default=None)
+    def _copy_weights(self) -> dict[str, torch.Tensor]:
+        return dict(copy_weights(checkpoint_weights(self.context.config, self.context.model)))
+
+    def _leave_validation(self) -> None:
+        if self.validation:
+            self.validation.leave()
 
     def _evaluating(self) -> ExitStack:
         stack = ExitStack()
@@ -163,67 +272,30 @@ class Bridge(pl.Callback):
             stack.enter_context(evaluating(optimizer))
         return stack
 
-    @contextmanager
-    def _validating(self) -> Iterator[None]:
-        """Users' callbacks get their validation hooks, in which some swap in averaged weights."""
-        trainer, module = self.trainer, self.trainer.lightning_module
-        # These act at the end of a training epoch when Lightning itself does not validate.
-        served = (Checkpoint, EarlyStopping, ProgressBar)
-        callbacks = [c for c in self._callbacks if not isinstance(c, served)]
-        log = EpochLog()
-
-        def call(*moments: str) -> None:
-            with log.in_place_of(module, *callbacks):
-                for moment, callback in itertools.product(moments, callbacks):
-                    getattr(callback, f"on_validation_{moment}")(trainer, module)
-
-        call("start", "epoch_start")
-        yield
-        call("epoch_end", "end")
-        self.supervisor.log(log.compute())
-
-    def _on_evaluation(self, report: EvalReport) -> None:
-        spec, _, objective = self.config.objective.partition("/")
-        if report.spec == spec and isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(report.metrics[objective])
-        for callback in self._lenient if report.spec == spec else ():
-            callback.strict = True
-        for metric, value in report.metrics.items():  # For users' callbacks to monitor.
-            self.trainer.callback_metrics[f"{report.spec}/{metric}"] = torch.tensor(value)
-
-    def _stateful(self) -> dict[str, Any]:
-        trainer = self.trainer
-        return {  # Optimizers load first, so that a schedule has the last word on the rate.
-            **{f"optimizer {i}": optimizer for i, optimizer in enumerate(trainer.optimizers)},
-            **({} if self.scheduler is None else {"scheduler": self.scheduler}),
-            **{f"scheduler {i}": c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)},
-            "precision": trainer.precision_plugin,
-            **{callback.state_key: callback for callback in self._callbacks},
-        }
+    def _save_if_due(self) -> None:
+        # A module may skip the rest of an epoch, and the supervisor then lags by that epoch.
+        if self.supervisor.epoch == self.trainer.current_epoch:
+            self.supervisor.save_if_due()
 
     def _state(self) -> dict[str, Any]:
-        module, own = self.trainer.lightning_module, {}
-        if self._callbacks or not isinstance(module, Supervised):
-            own["state_dict"] = module.state_dict()
-            for callback in self._callbacks:
-                callback.on_save_checkpoint(self.trainer, module, own)
-            module.on_save_checkpoint(own)
-        return {
-            "global_step": self.trainer.global_step,
-            "parts": {name: part.state_dict() for name, part in self._stateful().items()},
-            "module": own,
-            "callback_metrics": dict(self.trainer.callback_metrics),
+        return state.save(self.trainer, self._groups) | {
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
+            "order": self.feed.order_state(),
         }
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        for name, part in self._stateful().items():
-            if state := saved["parts"].get(name):
-                part.load_state_dict(state)
-        for optimizer in self.trainer.optimizers:
-            reshard_state(optimizer)
-        if own := saved["module"]:
-            module = self.trainer.lightning_module
-            module.on_load_checkpoint(own)
-            for callback in self._callbacks:
-                callback.on_load_checkpoint(self.trainer, module, own)
-        self.trainer.callback_metrics.update(saved["callback_metrics"])
+    def _restore(self) -> None:
+        assert self.resume
+        saved, position = self.resume.saved, self.supervisor.position
+        self.resume.restore(self.trainer, self.scheduler, mid_epoch=position > 0)
+        self._skipped = position, saved.get("batches", position), self.supervisor.steps
+        self._epoch_sums = saved.get("epoch_sums", {})
+        set_random_state(self._random_state)
+        self.resume = None
+        if self.journal:
+            self.journal.is_muted = False
+
+
+def _equal(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> bool:
+    return first.keys() == second.keys() and all(
+        torch.equal(first[name].nan_to_num(), second[name].nan_to_num()) for name in first
+    )

@@ -1,63 +1,57 @@
 """What the Lightning trainer refuses before a run exists."""
 
-from __future__ import annotations
+import tempfile
+from pathlib import Path
+from typing import Any
 
-from typing import TYPE_CHECKING
-
-import pytorch_lightning as pl
 import torch
 
+from pipeline.compat.lightning import is_instance, overrides
+from pipeline.console import warn
 from pipeline.errors import UserError
-from pipeline.optim.build import check_optimizer
-from pipeline.plugin.custom import instantiate
+from pipeline.lightning.extensions import (
+    build_callbacks,
+    build_loggers,
+    choose_package,
+    refuse_callbacks,
+)
+from pipeline.lightning.feed import limited_count, loaders_of
+from pipeline.lightning.options import TrainerOptions
+from pipeline.optim.refusals import check_optimizer
+from pipeline.plugin.config import Config
+from pipeline.plugin.custom import Custom
+from pipeline.plugin.data import Data, Plan
 
-if TYPE_CHECKING:
-    from pipeline.lightning.specs import Lightning
-    from pipeline.plugin.config import Config
-    from pipeline.plugin.data import Data
 
-
-def check_fit(spec: Lightning, config: Config, data: Data, model: torch.nn.Module) -> None:
+def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.Module) -> None:
     _check_devices(spec)
-    _refuse_other_package(model, "model")
-    build_callbacks(spec)
-    if isinstance(model, pl.LightningModule):
+    _check_batch_counts(spec, config, data)
+    callbacks = build_callbacks(spec)
+    with tempfile.TemporaryDirectory() as folder:
+        choose_package(model, data.datamodule, *callbacks, *build_loggers(spec, Path(folder)))
+    refuse_callbacks(spec, callbacks)
+    if is_own := is_instance(model, "LightningModule"):
         _check_own_module(spec, config, model)
-    elif data.schema.task is None:
+    else:
+        _check_plain_data(data)
+    if spec.precision == "bf16-true" and data.schema.categories:
         raise UserError(
-            "The data's batches are not (input, target) pairs of tensors. Return such pairs, "
-            "or read the batches in a LightningModule of your own through model=custom."
+            "trainer.precision=bf16-true would round the codes of this table's large category "
+            "columns. Use bf16-mixed."
         )
-    if uses_our_optimizer(config, model):
+    if not config.optimizer.from_model:
+        scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
         check_optimizer(
             config,
             model,
-            accumulates=spec.accumulate_grad_batches > 1,
+            accumulates=spec.accumulate_grad_batches > 1 or scheduled,
             scales_loss=spec.precision == "16-mixed",
             ranks=spec.rank_count(),
+            own_backward=is_own,
         )
 
 
-def uses_our_optimizer(config: Config, model: torch.nn.Module) -> bool:
-    inherited = pl.LightningModule.configure_optimizers
-    has_own = getattr(type(model), "configure_optimizers", inherited) is not inherited
-    return config.picked("optimizer") or not (isinstance(model, pl.LightningModule) and has_own)
-
-
-def build_callbacks(spec: Lightning) -> list[pl.Callback]:
-    nodes = list(spec.callbacks.values()) if isinstance(spec.callbacks, dict) else spec.callbacks
-    callbacks: list[pl.Callback] = instantiate(nodes, "trainer.callbacks")
-    for callback in callbacks:
-        _refuse_other_package(callback, "trainer.callbacks")
-        if not isinstance(callback, pl.Callback):
-            raise UserError(
-                f"trainer.callbacks: {callback!r} is not a Lightning callback. "
-                "Write each as {_target_: module.Class}."
-            )
-    return callbacks
-
-
-def _check_devices(spec: Lightning) -> None:
+def _check_devices(spec: TrainerOptions) -> None:
     device = spec.device_type()
     if device == "cpu" and isinstance(spec.devices, list):
         raise UserError("trainer.devices lists GPUs, but this run is on the CPU. Give a count.")
@@ -67,27 +61,51 @@ def _check_devices(spec: Lightning) -> None:
     needed = max(spec.devices) + 1 if isinstance(spec.devices, list) else spec.process_count()
     if device != "cpu" and needed > present:
         raise UserError(f"trainer.devices={spec.devices}, but there are only {present} GPU(s).")
+    if spec.sync_batchnorm and spec.rank_count() > 1 and (device != "cuda" or spec.is_sharded()):
+        raise UserError("trainer.sync_batchnorm needs CUDA GPUs and trainer.strategy=ddp.")
 
 
-def _refuse_other_package(value: object, key: str) -> None:
-    if any(base.__module__.startswith("lightning.pytorch") for base in type(value).__mro__):
+def _check_batch_counts(spec: TrainerOptions, config: Config, data: Data) -> None:
+    plan = Plan(config.data.batch_size, world_size=spec.rank_count())
+    batches = limited_count(data.splits["train"], plan, spec.batch_limit("train"), "training")
+    interval = spec.val_check_interval
+    if interval == 0:
+        raise UserError("trainer.val_check_interval must be above 0.")
+    too_long = isinstance(interval, int) and batches is not None and interval > batches
+    if too_long and spec.check_val_every_n_epoch and not spec.fast_dev_run:
         raise UserError(
-            f"{key}: {type(value).__name__} is written against `lightning.pytorch`, and this "
-            "trainer runs `pytorch_lightning`, the same code under its other name. Change the "
-            "import to `import pytorch_lightning as L` (or `as pl`)."
+            f"trainer.val_check_interval={interval}, but an epoch has {batches} batches. "
+            "To count across epochs, add trainer.check_val_every_n_epoch=null."
         )
 
 
-def _check_own_module(spec: Lightning, config: Config, module: pl.LightningModule) -> None:
+def _check_plain_data(data: Data) -> None:
+    fix = "or read them in a LightningModule of your own through model=custom."
+    if data.schema.task is None:
+        raise UserError(
+            f"The data's batches are not (input, target) pairs of tensors. Return such pairs, {fix}"
+        )
+    for name, split in data.splits.items():
+        if len(loaders_of(split)) > 1:
+            raise UserError(f"The data has several {name} loaders. Return one, {fix}")
+
+
+def _check_own_module(spec: TrainerOptions, config: Config, module: Any) -> None:
+    name = type(module).__name__
     if spec.strategy == "fsdp":
         raise UserError("trainer.strategy=fsdp does not apply to your own LightningModule.")
+    if overrides(module, "train_dataloader") and not isinstance(config.data, Custom):
+        warn(
+            f"{name} trains on data={config.data.name}, not on its train_dataloader. To use that, "
+            f"add data=custom data._target_={type(module).__module__}.{name}."
+        )
     if module.automatic_optimization:
         return
     refused = {
-        "optimizer": config.picked("optimizer"),
+        "optimizer": not config.optimizer.from_model,
         "scheduler": config.picked("scheduler"),
         "trainer.accumulate_grad_batches": spec.accumulate_grad_batches > 1,
         "trainer.gradient_clip_val": spec.gradient_clip_val,
     }
     if keys := [key for key, is_set in refused.items() if is_set]:
-        raise UserError(f"{keys[0]} does not apply: {type(module).__name__} optimizes manually.")
+        raise UserError(f"{keys[0]} does not apply: {name} optimizes manually.")

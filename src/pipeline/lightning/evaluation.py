@@ -1,174 +1,198 @@
-"""Scores a user's LightningModule through its own validation_step or test_step."""
+"""The evaluators of a run whose model, callbacks or loggers take part in Lightning's loops."""
 
-import inspect
+import dataclasses
+import itertools
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal
 
 import torch
 
+from pipeline.compat.lightning import Callback, is_instance, overrides
 from pipeline.errors import UserError
-from pipeline.evaluation.evaluator import Evaluator, Forward, Loss, build_evaluators, eval_mode
-from pipeline.evaluation.sums import Direction
-from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data, Plan
+from pipeline.evaluation.evaluator import eval_mode
+from pipeline.lightning.feed import Feed, limited_count, loaders_of
+from pipeline.lightning.options import TrainerOptions
+from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
+from pipeline.plugin.data import Batch, Data, Plan, Split
 
 _STAGE_PREFIX = re.compile(r"^(val|valid|validation|test|train)[_/-]")
+_FIRST_LOADER = "/dataloader_idx_0"
 _RISES = re.compile(r"acc|f1|auc|auroc|precision|recall|r2|iou|dice|score")
 _FALLS = re.compile(r"loss|err|mse|mae|nll|perplexity|ppl")
 
 
-def evaluators_for(
-    config: Config, data: Data, model: torch.nn.Module, loss: Loss
-) -> dict[str, Evaluator]:
-    """The usual evaluators, or ones that run the model's own steps if it has any."""
-    if not _overrides(model, "training_step"):
-        return build_evaluators(config, data, loss)
+def evaluators(
+    spec: TrainerOptions,
+    config: Config,
+    data: Data,
+    model: torch.nn.Module,
+    build: Callable[[Config, Data], dict[str, Any]],
+) -> dict[str, Any]:
+    is_own = is_instance(model, "LightningModule")
+    splits = dict(data.splits)
+    for name in splits.keys() - {"train"}:
+        if (limit := spec.batch_limit(name)) == 0:
+            del splits[name]
+        elif isinstance(limit, int) or limit < 1:
+            splits[name] = Limited(splits[name], limit, config.data.batch_size, name)
+    limited, asked = dataclasses.replace(data, splits=splits), config
+    if config.objective == DEFAULT_OBJECTIVE and spec.batch_limit("validation") == 0:
+        asked = config.model_copy(update={"objective": TRAINING_LOSS})
     try:
-        usual = build_evaluators(config, data, loss)
+        usual = build(asked, limited)
     except UserError:
+        if not is_own:
+            raise
         # The objective may be one that the module logs, which only an evaluation can show.
-        objective = f"{config.objective.partition('/')[0]}/loss"
-        usual = build_evaluators(config.model_copy(update={"objective": objective}), data, loss)
-    return {name: OwnSteps(evaluator) for name, evaluator in usual.items()}
-
-
-def _overrides(model: torch.nn.Module, method: str) -> bool:
-    home = getattr(getattr(type(model), method, None), "__module__", "torch.")
-    return not home.startswith(("torch.", "lightning.", "pytorch_lightning.core."))
-
-
-class OwnSteps(Evaluator):
-    """Reports what the module logs, and the usual metrics too where its `forward` gives them."""
-
-    def __init__(self, usual: Evaluator) -> None:
-        vars(self).update(vars(usual))
-        self._forward_fits: bool | None = None
-
-    def direction(self, metric: str) -> Direction:
-        if metric not in self.directions and (_FALLS.search(metric) or _RISES.search(metric)):
-            return "min" if _FALLS.search(metric) else "max"
-        if metric not in self.directions:
+        objective = f"{asked.objective.partition('/')[0]}/loss"
+        usual = build(asked.model_copy(update={"objective": objective}), limited)
+    asks_for_loop = spec.sets_validation_times or spec.num_sanity_val_steps
+    if not (is_own or spec.callbacks or spec.loggers or asks_for_loop):
+        return usual  # The supervisor scores them, which is faster.
+    found = {name: LoopEvaluator(e, config, data, model) for name, e in usual.items()}
+    for name in [name for name, e in found.items() if not (e.stage or e.forward_fits(model))]:
+        is_objective = config.objective.startswith(f"{name}/")
+        if name != found.pop(name).spec.split or (is_objective and config.picked("objective")):
             raise UserError(
-                f"{self.name}/{metric}: if your module logs this, make it the objective and say "
-                "which way it improves, with direction=max or direction=min."
+                f"eval.{name} cannot be scored: {type(model).__name__} has no validation_step, "
+                "and its forward does not map the inputs to the targets."
             )
-        return super().direction(metric)
+    return found
+
+
+class Limited(Split):
+    """The first batches of a split."""
+
+    rows = None
+
+    def __init__(self, split: Split, limit: float, batch_size: int, name: str) -> None:
+        self.split, self.limit, self.batch_size = split, limit, batch_size
+        self.count = limited_count(split, Plan(batch_size), limit, name)
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        plan = dataclasses.replace(plan, batch_size=self.batch_size)
+        return itertools.islice(self.split.batches(plan), self.count)
+
+
+class LoopEvaluator:
+    """An evaluator, with what one of Lightning's loops needs to go over the same rows."""
+
+    def __init__(self, usual: Any, config: Config, data: Data, model: torch.nn.Module) -> None:
+        self.usual, self.config, self.data = usual, config, data
+        self.is_own = is_instance(model, "LightningModule")
+        is_limited = isinstance(usual.split, Limited)
+        self.limit: float = usual.split.limit if is_limited else 1.0
+        self.loaders = loaders_of(usual.split.split if is_limited else usual.split)
+        self.stage = self._stage(model)
+        """The loop that scores it. None: the module has no step for these rows."""
+        self.loggers: list[Any] = []
+        """Those that training used, if that was in this process."""
+        self._forward_fits = None if self.is_own else True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.usual, name)
+
+    def _stage(self, model: torch.nn.Module) -> Literal["validate", "test"] | None:
+        if self.usual.spec.held_out and (not self.is_own or overrides(model, "test_step")):
+            return "test"
+        if not self.is_own:
+            return "validate"
+        if not overrides(model, "validation_step"):
+            return None
+        # A validation_step that is written for several loaders may not take one, nor the reverse.
+        code = getattr(model.validation_step, "__code__", None)
+        takes_index = code is None or "dataloader_idx" in code.co_varnames
+        return "validate" if takes_index or len(self.loaders) == 1 else None
+
+    def direction(self, metric: str) -> Literal["min", "max"]:
+        if not self.is_own or metric in self.usual.directions:
+            return self.usual.direction(metric)  # type: ignore[no-any-return]
+        if _FALLS.search(metric) or _RISES.search(metric):
+            return "min" if _FALLS.search(metric) else "max"
+        raise UserError(
+            f"{self.name}/{metric}: if your module logs this, make it the objective and say "
+            "which way it improves, with direction=max or direction=min."
+        )
+
+    def score(
+        self, model: torch.nn.Module, *, forward: Any = None, plot: Path | None = None
+    ) -> dict[str, float]:
+        """The usual metrics, where the model's `forward` gives them."""
+        if not self.forward_fits(model):
+            return {}
+        return dict(self.usual.score(model, forward=forward, plot=plot))
 
     @torch.no_grad()
-    def score(
-        self, model: torch.nn.Module, *, forward: Forward | None = None, plot: Path | None = None
-    ) -> dict[str, float]:
-        usual = super().score(model, forward=forward, plot=plot) if self._fits(model) else {}
-        stages = ["test", "validation"] if self.spec.held_out else ["validation"]
-        stages += [] if usual else ["training"]
-        stage = next((stage for stage in stages if _overrides(model, f"{stage}_step")), None)
-        scores = usual | (self._own_scores(model, stage) if stage else {})
-        if "loss" not in scores and not self.spec.held_out:
-            raise UserError(
-                f"{type(model).__name__}.{stage}_step gives no loss. Return it, or log it as "
-                "`val_loss`; or train without validation by data.validation=0."
-            )
-        return scores
-
-    def _fits(self, model: torch.nn.Module) -> bool:
-        """Whether `forward` maps inputs to what the task's metrics read."""
+    def forward_fits(self, model: Any) -> bool:
         if self._forward_fits is None:
-            self._forward_fits = False
-            batch = next(self.split.batches(Plan(2)), None)
-            if batch and self._schema.task and _overrides(model, "forward"):
+            self._forward_fits, schema = False, self.data.schema
+            if schema.task and overrides(model, "forward"):
                 # A forward with another purpose is no fault.
                 with suppress(Exception), eval_mode(model):
-                    shape = model(batch.inputs.to(cast(torch.device, model.device))).shape
-                    rows, *_, outputs = shape
-                    self._forward_fits = (rows, outputs) == (batch.rows, self._schema.outputs)
+                    batch = next(self.loaders[0].batches(Plan(2)))
+                    inputs = batch.inputs.to(model.device)
+                    if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
+                        inputs = inputs.to(next(model.parameters()).dtype)
+                    rows, *_, outputs = model(inputs).shape
+                    self._forward_fits = (rows, outputs) == (batch.rows, schema.outputs)
         return self._forward_fits
 
-    def _own_scores(self, module: Any, stage: str) -> dict[str, float]:
-        from lightning_fabric.utilities import move_data_to_device
-
-        from pipeline.data.custom.idle_trainer import in_stage
-
-        step, log, rows = getattr(module, f"{stage}_step"), EpochLog(), 0
-        takes_index = len(inspect.signature(step).parameters) > 1
-        plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=module.device)
-        scoring = in_stage(module.trainer, "test" if self.spec.held_out else "validation")
-        with eval_mode(module), log.in_place_of(module), scoring:
-            _call_hooks(module, stage, "start", "epoch_start")
-            for index, batch in enumerate(self.split.batches(plan)):
-                raw = [batch.inputs, batch.targets] if batch.original is None else batch.original
-                raw = move_data_to_device(module.on_before_batch_transfer(raw, 0), module.device)
-                raw = module.on_after_batch_transfer(raw, 0)
-                log.rows, rows = batch.rows, rows + batch.rows
-                returned = step(raw, index) if takes_index else step(raw)
-                loss = returned.get("loss") if isinstance(returned, Mapping) else returned
-                if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-                    log("returned", loss)
-            _call_hooks(module, stage, "epoch_end", "end")
-        logged = log.compute()
-        returned_loss = {"loss": logged.pop("returned")} if "returned" in logged else {}
-        named = {_STAGE_PREFIX.sub("", name): value for name, value in logged.items()}
-        if self.spec.split == stage == "validation" and not self.spec.path:
-            # Under their own names too, for the module's schedules and callbacks to find.
-            module.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in logged.items()})
-            module.logger.log_metrics(
-                {k: v for k, v in logged.items() if not k.startswith(f"{self.name}/")}
-            )
-        return {"rows": rows} | returned_loss | named
+    def feeds(self, device: torch.device, stock: bool) -> list[Feed]:
+        plan = Plan(self.config.data.batch_size, every_nth=self.spec.sample_1_of_n, device=device)
+        return [Feed(split, plan, raw=self.is_own, stock=stock) for split in self.loaders]
 
 
-def _call_hooks(module: Any, stage: str, *moments: str) -> None:
-    for moment in moments if stage != "training" else ():
-        getattr(module, f"on_{stage}_{moment}")()
+def as_loaders(feeds: list[Feed]) -> Any:
+    return feeds[0] if len(feeds) == 1 else feeds
 
 
-class EpochLog:
-    """Stands in for `self.log`, and reduces over the epoch as Lightning would."""
+class Collector(Callback):
+    """Gathers what one validation or test loop logs and returns. It must be the first callback."""
 
-    def __init__(self) -> None:
-        self.rows = 1
-        self._values: dict[str, list[tuple[torch.Tensor, int]]] = {}
-        self._reductions: dict[str, str] = {}
-        self._metrics: dict[str, Any] = {}
+    def __init__(self, feeds: list[Feed]) -> None:
+        self.feeds = feeds
+        self.logged: dict[str, float] = {}
 
-    def __call__(self, name: str, value: Any, *_: Any, **options: Any) -> None:
-        if hasattr(value, "compute"):
-            self._metrics[name] = value
-            return
-        rows = options.get("batch_size") or self.rows
-        self._values.setdefault(name, []).append((torch.as_tensor(value).reshape(()), rows))
-        reduction = options.get("reduce_fx", "mean")
-        self._reductions[name] = getattr(reduction, "__name__", reduction)
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._before = dict(trainer.callback_metrics)
+        self._rows = 0
+        self._returned: list[tuple[torch.Tensor, int]] = []
 
-    @contextmanager
-    def in_place_of(self, *holders: Any) -> Iterator[None]:
-        originals = [(holder.log, holder.log_dict) for holder in holders]
-        for holder in holders:
-            holder.log, holder.log_dict = self, self._log_dict
-        try:
-            yield
-        finally:
-            for holder, original in zip(holders, originals, strict=True):
-                holder.log, holder.log_dict = original
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if dataloader_idx == 0:
+            rows = self.feeds[0].sizes.popleft()[0]
+            self._rows += rows
+            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+            if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+                self._returned.append((loss.detach(), rows))
 
-    def _log_dict(self, values: Mapping[str, Any], *_: Any, **options: Any) -> None:
-        for name, value in values.items():  # A MetricCollection too.
-            self(name, value, **options)
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self.logged = {
+            name: float(value)
+            for name, value in trainer.callback_metrics.items()
+            if value is not self._before.get(name) and value.numel() == 1
+        }
 
-    def compute(self) -> dict[str, float]:
-        scores = {}
-        for name, entries in self._values.items():
-            values = torch.tensor([float(value) for value, _ in entries], dtype=torch.float64)
-            rows = torch.tensor([rows for _, rows in entries], dtype=torch.float64)
-            if self._reductions[name] in ("sum", "min", "max"):
-                scores[name] = float(getattr(values, self._reductions[name])())
-            else:
-                scores[name] = float(values @ rows / rows.sum())
-        for name, metric in self._metrics.items():
-            # Every rank has seen every row, so a sync would count each again.
-            scores[name] = float(inspect.unwrap(metric.compute)())
-        for metric in self._metrics.values():
-            metric.reset()
-        return scores
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def scores(self) -> dict[str, float]:
+        """Under our names. Of several loaders, the first also gives the names without a number."""
+        scores: dict[str, float] = {"rows": self._rows}
+        if weight := sum(rows for _, rows in self._returned):
+            scores["loss"] = sum(float(loss) * rows for loss, rows in self._returned) / weight
+        named = {_STAGE_PREFIX.sub("", name): value for name, value in self.logged.items()}
+        first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}
+        return scores | first | named

@@ -1,30 +1,52 @@
-"""Gives a user's LightningModule what Lightning would, when it is built or scored outside `fit`."""
+"""A user's LightningModule outside Lightning's loops: when it is built, and when it is exported."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
-from torch import nn
+import torch
 
-from pipeline.data.custom.idle_trainer import idle_trainer, quiet, wind
-from pipeline.data.randomness import isolated_randomness
+from pipeline.compat.lightning import idle_trainer, is_instance, package_of, quiet, set_progress
+from pipeline.data.randomness import get_random_state, set_random_state
+from pipeline.plugin.config import flatten
+from pipeline.plugin.custom import Custom
+from pipeline.plugin.exporter import ExportContext
 
 
-def complete(module: nn.Module, datamodule: Any, seed: int) -> None:
+def prepare(module: Any, datamodule: Any) -> None:
     """Some modules make their layers in `setup` or `configure_model`."""
-    if not isinstance(module, pl.LightningModule):  # The other package's, which is refused later.
+    if not is_instance(module, "LightningModule"):
         return
-    module.trainer = idle_trainer(datamodule)
+    module.trainer = idle_trainer(package_of(module), datamodule)
     module.trainer.strategy.connect(module)
+    random_state = get_random_state()
     # What needs the real Trainer is done in `fit`, which also shows any fault.
-    with suppress(Exception), isolated_randomness(seed):
+    with suppress(Exception):
         module.setup("fit")
         module.configure_model()
+    set_random_state(random_state)
 
 
-def as_at(module: nn.Module, epoch: int, step: int) -> None:
-    """For scoring kept weights: its steps may read the epoch, or their optimizer's rate."""
-    if isinstance(module, pl.LightningModule):
-        wind(module.trainer, epoch, step)
-        with suppress(Exception), quiet():  # It may need the length of the training data.
-            module.trainer.strategy.setup_optimizers(module.trainer)
+def write_checkpoint(context: ExportContext) -> Path:
+    module: Any = context.model
+    path = context.path / "model.ckpt"
+    trainer = idle_trainer(package_of(module))
+    set_progress(trainer, module.current_epoch, module.global_step)
+    trainer.strategy.connect(module)
+    with quiet():
+        trainer.save_checkpoint(path, weights_only=True)
+    if not module.hparams and (arguments := _plain_arguments(context)):
+        # It does not call save_hyperparameters, and would be built with its defaults.
+        torch.save(torch.load(path, weights_only=False) | {"hyper_parameters": arguments}, path)
+    return path
+
+
+def _plain_arguments(context: ExportContext) -> dict[str, Any]:
+    spec = context.config.model
+    if not isinstance(spec, Custom) or not spec.import_path.endswith(type(context.model).__name__):
+        return {}
+    return {
+        name: value
+        for name, value in spec.arguments.items()
+        if not any(key.endswith(("_target_", "_args_")) for key in flatten({name: value}))
+    }

@@ -1,89 +1,86 @@
-"""Lightning's precision, strategy, profiler and logger plugins, as this trainer needs them."""
+"""Lightning's precision, checkpoint, profiler and logger plugins, as this trainer needs them."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
-import torch
-from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
-from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import MixedPrecision, Precision
-from pytorch_lightning.profilers import PassThroughProfiler
-from pytorch_lightning.strategies import DDPStrategy
-from torch import nn
-
-from pipeline.training.supervisor import Supervisor
+from pipeline.compat import lightning as compat
+from pipeline.optim.update import Update
+from pipeline.plugin.config import TRAINING_LOSS
 
 _NOTHING = nullcontext()
 
 
-class ClippingMixedPrecision(MixedPrecision):
-    """Lightning refuses to clip for a fused optimizer, which unscales inside its own step."""
+def precision_plugin(pl: Any, precision: str, device: str) -> Any:
+    if precision.endswith("mixed"):
+        mixed: Any = compat.subclass(Stepping, pl.plugins.MixedPrecision)
+        return mixed(precision, device)
+    if precision == "bf16-true":
+        half: Any = compat.subclass(Stepping, pl.plugins.HalfPrecision)
+        return half(precision)
+    return compat.subclass(Stepping, pl.plugins.Precision)()
+
+
+class Stepping(compat.Precision):
+    """Steps our optimizers through the one update step, and a module's own as Lightning does."""
+
+    update: Update[Any] | None = None
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        if self.update is None:
+            return super().optimizer_step(optimizer, model, closure, **kwargs)
+        scaler = getattr(self, "scaler", None)
+
+        def gradients() -> Any:
+            loss = closure()
+            if scaler and loss is not None:
+                scaler.unscale_(optimizer)
+            compat.after_backward(self, model, optimizer)
+            return loss
+
+        return self.update.apply(gradients, scaler)
 
     def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, *args: Any, **kw: Any) -> None:
-        fused = getattr(optimizer, "_step_supports_amp_scaling", False)
-        if clip_val > 0 and fused and self.scaler is not None:
-            self.scaler.unscale_(optimizer)
-        Precision.clip_gradients(self, optimizer, clip_val, *args, **kw)
+        """Lightning refuses to clip for a fused optimizer, which unscales inside its own step."""
+        if clip_val <= 0:
+            return
+        scaler = getattr(self, "scaler", None)
+        if scaler and self.update is None and compat.unscales_in_step(optimizer):
+            scaler.unscale_(optimizer)
+        by_value = [*args, *kw.values()] == ["value"]
+        (self.clip_grad_by_value if by_value else self.clip_grad_by_norm)(optimizer, clip_val)
 
 
-class ShardedStrategy(DDPStrategy):
-    """FSDP by torch's `fully_shard`, under which clipping and evaluation need no special case."""
+class LoadedCheckpoint(compat.TorchCheckpointIO):
+    """Gives Lightning the checkpoint that the run has read already, when it asks for `path`."""
 
-    def configure_ddp(self) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+    def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
+        super().__init__()
+        self._waiting = {str(path): checkpoint}
 
-        assert self.model is not None
-        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
-        network = self.model.get_submodule("network")
-        owners = [id(p) for _, p in network.named_parameters(remove_duplicate=False)]
-        for container in reversed(list(network.modules())):
-            if isinstance(container, nn.ModuleList | nn.Sequential):
-                for block in container:
-                    own = [id(p) for p in block.parameters()]
-                    # Tied weights must stay in one unit, the outermost.
-                    tied = any(owners.count(parameter) > 1 for parameter in own)
-                    if own and not tied and not isinstance(block, nn.ModuleList | nn.ModuleDict):
-                        fully_shard(block, mesh=mesh)
-        # Resharding at once leaves the same parameters in place after a pass without gradients.
-        fully_shard(network, mesh=mesh, reshard_after_forward=True)
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self._waiting.pop(str(path), None) or super().load_checkpoint(path, *args, **kwargs)
 
 
-def reshard_state(optimizer: torch.optim.Optimizer) -> None:
-    """A checkpoint holds whole optimizer state; under FSDP each rank keeps its part."""
-    for parameter, state in optimizer.state.items():
-        if hasattr(parameter, "device_mesh"):
-            from torch.distributed.tensor import distribute_tensor
-
-            mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                    state[key] = distribute_tensor(value, mesh, placements)
-
-
-def cluster_environment() -> ClusterEnvironment:
-    """Both say that the ranks exist already, so Lightning never replays the command line."""
-    return TorchElasticEnvironment() if "RANK" in os.environ else SLURMEnvironment(False)
-
-
-class NoProfiler(PassThroughProfiler):
+class NoProfiler(compat.PassThroughProfiler):
     """Lightning enters this two dozen times in a step, and its own makes a generator each time."""
 
     def profile(self, action_name: str) -> Any:
         return _NOTHING
 
 
-class JournalLogger(Logger):
+class JournalLogger(compat.Logger):
     """Takes what users' modules and callbacks pass to `self.log` into the run's journal."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Any, folder: Path, eval_specs: Collection[str]) -> None:
         super().__init__()
-        self._supervisor = supervisor
+        self._supervisor, self._folder = supervisor, folder
+        self._reported = tuple(f"{name}/" for name in eval_specs)
         self._logged: dict[str, int] = {}
+        self.is_muted = False
 
     @property
     def name(self) -> str:
@@ -93,12 +90,21 @@ class JournalLogger(Logger):
     def version(self) -> str:
         return ""
 
+    @property
+    def save_dir(self) -> str:
+        return str(self._folder)
+
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The config holds them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        now = self._supervisor.steps
-        fresh = {k: v for k, v in metrics.items() if k != "epoch" and self._logged.get(k) != now}
-        self._logged |= dict.fromkeys(fresh, now)
-        taken = ("train/loss", "train/lr")
-        self._supervisor.log({f"own/{k}" if k in taken else k: v for k, v in fresh.items()})
+        now, taken = self._supervisor.steps, (TRAINING_LOSS, "train/lr")
+        fresh = {
+            f"own/{key}" if key in taken else key: value
+            for key, value in metrics.items()
+            if key != "epoch" and not key.startswith(self._reported)
+        }
+        fresh = {key: value for key, value in fresh.items() if self._logged.get(key) != now}
+        if not self.is_muted:
+            self._logged |= dict.fromkeys(fresh, now)
+            self._supervisor.log(fresh)

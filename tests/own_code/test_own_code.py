@@ -21,7 +21,7 @@ AVERAGING = (
 
 @pytest.fixture(autouse=True)
 def mine(project, monkeypatch):
-    shutil.copy(Path(__file__).with_name("users_project.py"), "mine.py")
+    shutil.copy(Path(__file__).parents[1] / "run/users_project.py", "mine.py")
     monkeypatch.syspath_prepend(project)
     plan_fault("never", "raise")
     return importlib.import_module("mine")
@@ -126,7 +126,8 @@ def test_lightnings_early_stopping_waits_for_the_first_evaluation():
 
 def test_a_module_without_targets_or_a_validation_step():
     run = pipeline.train(own("unlabelled", "Autoencoder"))
-    losses = [value for _, value in run.history["validation/loss"]]
+    assert (run.result.objective_name, run.metrics) == ("train/loss", {})
+    losses = [value for _, value in run.history["train_loss"]]
     assert losses[-1] < losses[0]
     assert len(run.history["train_loss"]) == 4
 
@@ -147,18 +148,6 @@ def test_averaged_weights_are_scored_and_kept(mine):
     module, _ = stock_lightning(mine, "Classifier", callbacks=[averaging])
     assert run.result.best_step == run.steps
     torch.testing.assert_close(run.model.state_dict(), module.state_dict())
-
-
-def test_the_other_lightning_package_gets_the_one_line_fix(cli):
-    Path("theirs.py").write_text(
-        "from torch import nn\n"
-        "class LightningModule(nn.Module):\n"
-        "    __module__ = 'lightning.pytorch.core.module'\n"
-        "class Net(LightningModule): ...\n"
-    )
-    outcome = cli("train", "model=custom", "model._target_=theirs.Net")
-    assert outcome.code == 2
-    assert "import pytorch_lightning as L" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,204 @@
+"""Lightning's two packages, and every private name of theirs that this one uses.
+
+`lightning.pytorch` and `pytorch_lightning` are the same code, refuse each other's classes, and
+take seconds each to import. So neither is imported here: our classes derive from the empty
+stand-ins below, and `subclass` joins them to the package that a run uses.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as Callback
+    from pytorch_lightning import LightningModule as LightningModule
+    from pytorch_lightning import Trainer as Trainer
+    from pytorch_lightning.loggers import Logger as Logger
+    from pytorch_lightning.plugins import Precision as Precision
+    from pytorch_lightning.plugins import TorchCheckpointIO as TorchCheckpointIO
+    from pytorch_lightning.profilers import PassThroughProfiler as PassThroughProfiler
+    from pytorch_lightning.strategies import DDPStrategy as DDPStrategy
+else:
+    Callback = LightningModule = Trainer = Logger = Precision = object
+    TorchCheckpointIO = PassThroughProfiler = DDPStrategy = object
+
+PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+Ours = TypeVar("Ours")
+
+
+def package_name(value: object) -> str | None:
+    """The package that a value's class derives from."""
+    homes = [base.__module__ for base in type(value).__mro__]
+    return next((p for p in PACKAGES for home in homes if home.startswith(f"{p}.")), None)
+
+
+def is_instance(value: object, *class_names: str) -> bool:
+    """Whether it derives from one of these classes, in either package."""
+    bases = [base for base in type(value).__mro__ if base.__module__.startswith(PACKAGES)]
+    return any(base.__name__ in class_names for base in bases)
+
+
+def overrides(value: object, method: str) -> bool:
+    home = getattr(getattr(value, method, None), "__module__", "torch.")
+    return not home.startswith(("torch.", *(f"{package}.core." for package in PACKAGES)))
+
+
+def import_package(name: str) -> Any:
+    importlib.import_module(f"{name}.plugins.environments")
+    return importlib.import_module(name)
+
+
+def package_of(value: object) -> Any:
+    return import_package(package_name(value) or PACKAGES[0])
+
+
+def subclass(ours: type[Ours], base: type) -> type[Ours]:
+    return cast(type[Ours], _joined(cast(Any, ours), base))
+
+
+@functools.cache
+def _joined(ours: type, base: type) -> type:
+    return type(base)(ours.__name__, (ours, base), {"__module__": ours.__module__})
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hides Lightning's tips, which are about a Trainer that the user did not write."""
+    levels = dict.fromkeys([*PACKAGES, "lightning_fabric", "lightning.fabric"], logging.ERROR)
+    asked_for = [f"{package}.{part}" for package in PACKAGES for part in ("callbacks", "profilers")]
+    levels |= dict.fromkeys(asked_for, logging.INFO)
+    before = {name: logging.getLogger(name).level for name in levels}
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"pytorch_lightning|lightning[._]")
+            # Said when the loss scaler skips the first update, as it is meant to.
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)`")
+            yield
+    finally:
+        for name, level in before.items():
+            logging.getLogger(name).setLevel(level)
+
+
+def idle_trainer(pl: Any, datamodule: Any = None) -> Any:
+    """A Trainer that never runs, for users' code that reads `self.trainer` outside a loop."""
+    with quiet():
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            plugins=[pl.plugins.environments.LightningEnvironment()],
+            logger=pl.loggers.logger.DummyLogger(),
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+    trainer.datamodule = datamodule
+    return trainer
+
+
+def set_progress(trainer: Any, epoch: int, step: int = 0) -> None:
+    """Sets `current_epoch` and `global_step`."""
+    epochs, loop = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop
+    updates = loop.automatic_optimization.optim_progress.optimizer.step
+    for counter in (epochs, updates, loop.manual_optimization.optim_step_progress):
+        counter.reset()
+        counter.increment_by(epoch if counter is epochs else step)
+    loop._batches_that_stepped = step  # The step that loggers are given.
+
+
+def skip_batches(trainer: Any, in_epoch: int, in_total: int, logged_steps: int) -> None:
+    """Counts the batches from before a resume as done. Call it once the epoch has begun."""
+    loop = trainer.fit_loop.epoch_loop
+    loop.batch_progress.current.increment_by(in_epoch)
+    loop.batch_progress.total.increment_by(in_total)
+    loop._batches_that_stepped = logged_steps
+    trainer.fit_loop._data_fetcher.fetched += in_epoch
+
+
+def batches_done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+
+
+def stop_now(trainer: Any) -> None:
+    """Unlike `should_stop`, this neither waits for `min_epochs` nor starts a validation."""
+    trainer.fit_loop.epoch_loop.max_steps = trainer.global_step
+
+
+def start_from(trainer: Any, checkpoint: object | None) -> None:
+    """With None, Lightning does not go looking for one, as it does for OnExceptionCheckpoint."""
+    trainer.ckpt_path = checkpoint and str(checkpoint)
+    trainer._checkpoint_connector._user_managed = True
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """What `save_checkpoint` would write."""
+    return dict(trainer._checkpoint_connector.dump_checkpoint(False))
+
+
+def epoch_sums(trainer: Any) -> dict[str, list[Any]]:
+    """What `self.log(..., on_epoch=True)` has added up so far in this training epoch."""
+    return {
+        key: [result.value, getattr(result, "cumulated_batch_size", 0)]
+        for key, result in trainer.fit_loop.epoch_loop._results.items()
+        if result.is_tensor and result.meta.on_epoch and not result.has_reset
+    }
+
+
+def add_epoch_sums(trainer: Any, sums: dict[str, list[Any]]) -> None:
+    """Takes out of `sums` those that have been logged again, and adds them in."""
+    results = trainer.fit_loop.epoch_loop._results
+    for key in sums.keys() & results.keys():
+        result, (value, rows) = results[key], sums.pop(key)
+        value = value.to(result.value.device)
+        if result.meta.is_max_reduction or result.meta.is_min_reduction:
+            result.value = result.meta.reduce_fx(result.value, value)
+        else:
+            result.value = result.value + value
+        if result.meta.is_mean_reduction:
+            result.cumulated_batch_size = result.cumulated_batch_size + int(rows)
+
+
+def metric_states(module: Any) -> dict[str, dict[str, Any]]:
+    """Of its torchmetrics objects, which leave theirs out of a `state_dict`."""
+    metrics = {name: part for name, part in module.named_modules() if hasattr(part, "metric_state")}
+    return {name: m.metric_state | {"_update_count": m.update_count} for name, m in metrics.items()}
+
+
+def use_batch_hooks(trainer: Any, datamodule: Any) -> None:
+    """Has Lightning call a DataModule's batch hooks, though the loaders are given apart."""
+    trainer._data_connector._datahook_selector.datamodule = datamodule
+
+
+def validate_during_fit(trainer: Any, loaders: Any) -> None:
+    """Runs a validation loop over these loaders, and leaves the logged values as they were."""
+    epoch_loop, logs = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    usual = epoch_loop.val_loop
+    loop = type(usual)(trainer, usual._trainer_fn, usual._stage, False, False)
+    loop._data_source.instance = loaders
+    logged = {name: dict(v) if isinstance(v, dict) else v for name, v in vars(logs).items()}
+    epoch_loop.val_loop, trainer.validating = loop, True
+    logs.epoch_end_reached()
+    try:
+        loop.run()
+    finally:
+        epoch_loop.val_loop, trainer.training = usual, True
+        vars(logs).update(logged)
+
+
+def is_sequential(combined_loader: Any) -> bool:
+    return bool(combined_loader._mode == "sequential")
+
+
+def after_backward(precision: Any, module: Any, optimizer: Any) -> None:
+    """Runs the `on_before_optimizer_step` hooks, then clips the gradients."""
+    precision._after_closure(module, optimizer)
+
+
+def unscales_in_step(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))

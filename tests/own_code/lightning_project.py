@@ -1,0 +1,273 @@
+"""Varied Lightning code, as users write it. Tests copy it into a project as `theirs.py`."""
+
+import numpy as np
+import pytorch_lightning as L
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn.functional import cross_entropy, softplus
+from torch.utils.data import DataLoader, TensorDataset
+
+HOOKS = []
+LOGGED = []
+
+
+def loader(count, seed, mark=None, **options):
+    x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
+    rows = TensorDataset(x if mark is None else x * 0 + mark, x[:, :3].argmax(1))
+    return DataLoader(rows, 8, **options)
+
+
+class Rows(L.LightningDataModule):
+    def train_dataloader(self):
+        return loader(38, 0, shuffle=True)
+
+    def val_dataloader(self):
+        return loader(21, 1)
+
+    def test_dataloader(self):
+        return loader(13, 2)
+
+
+class OwnGenerator(Rows):
+    def train_dataloader(self):
+        return loader(40, 0, shuffle=True, generator=torch.Generator().manual_seed(5))
+
+
+class Augmenting(Rows):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] + self.trainer.training * torch.randn_like(batch[0]) / 10, batch[1]
+
+
+class SeveralLoaders(Rows):
+    def val_dataloader(self):
+        return [loader(21, 1), loader(10, 3)]
+
+    def test_dataloader(self):
+        return {"near": loader(13, 2), "far": loader(9, 4)}
+
+
+class TwoSources(Rows):
+    def train_dataloader(self):
+        return {"long": loader(38, 0), "short": loader(16, 5)}
+
+
+class Marked(L.LightningDataModule):
+    """Each value is the number of its row's split."""
+
+    def train_dataloader(self):
+        return loader(32, 0, mark=0)
+
+    def val_dataloader(self):
+        return loader(8, 1, mark=1)
+
+    def test_dataloader(self):
+        return loader(8, 2, mark=2)
+
+
+class Net(L.LightningModule):
+    def __init__(self, width=8, dropout=0.2):
+        super().__init__()
+        layers = nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(dropout)
+        self.backbone, self.head = nn.Sequential(*layers), nn.Linear(width, 3)
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+
+    def forward(self, x):
+        return self.head(self.backbone(x))
+
+    def loss(self, batch):
+        return cross_entropy(self(batch[0]), batch[1], label_smoothing=0.1)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("train_loss", loss, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.accuracy(self(batch[0]), batch[1])
+        self.log_dict({"val_loss": self.loss(batch), "val_acc": self.accuracy})
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_loss", self.loss(batch))
+
+    def optimizer(self):
+        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.2, 0.5)
+
+    def configure_optimizers(self):
+        return self.optimizer()
+
+
+class Plateau(Net):
+    def configure_optimizers(self):
+        optimizer = self.optimizer()
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.2)
+        return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "val_loss"}
+
+
+class TrainingMetric(Net):
+    """Its schedule follows a torchmetrics object that adds up over the epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean_loss = torchmetrics.MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.mean_loss(loss := super().training_step(batch, batch_idx))
+        self.log("mean_loss", self.mean_loss, on_step=False, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer()
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.1)
+        return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "mean_loss"}
+
+
+class NumpySchedule(Net):
+    def configure_optimizers(self):
+        optimizer = self.optimizer()
+        steps = self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / steps))
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class Growing(Net):
+    """Adds a parameter group in its third epoch, and counts in two ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("epochs", torch.zeros(()))
+        self.count = np.int64(0)
+
+    def on_train_epoch_start(self):
+        self.epochs += 1
+        self.count += 1
+        self.scale = 1 + self.current_epoch / 10
+        if self.current_epoch == 2:
+            self.trainer.optimizers[0].add_param_group({"params": self.backbone.parameters()})
+
+    def loss(self, batch):
+        return super().loss(batch) * getattr(self, "scale", 1) ** self.training
+
+    def training_step(self, batch, batch_idx):
+        self.backbone.zero_grad()
+        return super().training_step(batch, batch_idx) / float(self.count)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["count"] = self.count
+
+    def on_load_checkpoint(self, checkpoint):
+        self.count = checkpoint["count"]
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.head.parameters(), 0.05)
+
+
+class ManyLoaders(Net):
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def test_step(self, batch, batch_idx, dataloader_idx):
+        self.log("test_loss", self.loss(batch))
+
+
+class Mixing(Net):
+    def __init__(self):
+        super().__init__(dropout=0)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch["long"]) + self.loss(batch["short"])
+
+
+class Zeroing(Net):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return [batch[0].to(device) * self.trainer.training, batch[1].to(device)]
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.log("val_largest", batch[0].abs().max(), reduce_fx="max")
+
+
+class Gan(L.LightningModule):
+    """Two optimizers, stepped by hand. `seen` counts each split's rows in training_step."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.generator, self.critic = nn.Linear(2, 6), nn.Linear(6, 1)
+        self.register_buffer("seen", torch.zeros(3))
+
+    def forward(self, noise):
+        return self.generator(noise)
+
+    def training_step(self, batch, batch_idx):
+        self.seen += torch.bincount(batch[0][:, 0].long(), minlength=3)
+        fake = self(torch.randn(8, 2))
+        for optimizer, compute in zip(
+            self.optimizers(),
+            [
+                lambda: softplus(-self.critic(fake)).mean(),
+                lambda: softplus(self.critic(fake.detach()) - self.critic(batch[0])).mean(),
+            ],
+            strict=True,
+        ):
+            optimizer.zero_grad()
+            self.manual_backward(loss := compute())
+            optimizer.step()
+        self.log("critic_loss", loss)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), 0.01) for part in (self.generator, self.critic)]
+
+
+class Unfreeze(L.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone, train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.backbone, optimizer)
+
+
+class Drawing(L.Callback):
+    def on_train_end(self, trainer, module):
+        module.logger.experiment.add_histogram("trained", torch.arange(3))
+
+    def on_test_end(self, trainer, module):
+        module.logger.experiment.add_histogram("tested", torch.arange(3))
+
+
+def rows_in(batch):
+    return len(batch[0])
+
+
+class Memory(L.loggers.Logger):
+    name, version = "memory", 0
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        LOGGED.append((step, dict(metrics)))
+
+
+def record(cls, base, who):
+    """Makes each of the class's hooks note when it is called, and what the trainer then says."""
+
+    def noting(name, hook):
+        def noted(self, *args, **kwargs):
+            trainer = args[0] if who == "callback" else self.trainer
+            about = trainer.state.fn, trainer.state.stage, trainer.current_epoch
+            HOOKS.append((who, name, *about, trainer.global_step))
+            return hook(self, *args, **kwargs)
+
+        return noted
+
+    for name in dir(base):
+        is_hook = name.startswith("on_") or name.endswith("_step") or name in ("setup", "teardown")
+        if is_hook and callable(getattr(base, name)) and "checkpoint" not in name:
+            setattr(cls, name, noting(name, getattr(cls, name)))
+    return cls
+
+
+Watched = record(type("Watched", (Net,), {}), L.LightningModule, "module")
+Watcher = record(type("Watcher", (L.Callback,), {}), L.Callback, "callback")
