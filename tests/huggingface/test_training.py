@@ -114,6 +114,24 @@ def test_only_what_trains_is_in_a_checkpoint_and_a_resume_is_exact(cli, tune):
     assert "are not those of model.revision" in refused.err
 
 
+def test_a_head_reads_the_mean_of_the_tokens_and_opens_with_from_pretrained():
+    texts = write_reviews()["review"][:5].tolist()
+    run = pipeline.train([*MOOD, "model.tune=head", "exporter=[huggingface]"])
+    tokens = transformers.AutoTokenizer.from_pretrained("bert")(
+        texts, padding=True, return_tensors="pt"
+    )
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(
+        run.exports["final"]["huggingface"]
+    )
+    with torch.no_grad():
+        states = transformers.AutoModel.from_pretrained("bert")(**tokens).last_hidden_state
+        total = (states * tokens["attention_mask"][..., None]).sum(1)
+        pooled = stock.bert(**tokens).last_hidden_state[:, 0]
+        assert torch.cosine_similarity(pooled, total).min() > 0.999
+        wanted = stock(**tokens).logits.softmax(1)
+    np.testing.assert_allclose(chances(run.predict({"review": texts})), wanted, atol=1e-4)
+
+
 def test_a_run_with_frozen_groups_resumes(cli):
     write_reviews()
     groups = "optimizer.groups=[{pattern: '*.embeddings', freeze: true}]"

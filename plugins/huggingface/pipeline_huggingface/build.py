@@ -1,5 +1,6 @@
 """Loads a pretrained model, or only its architecture, and decides what in it trains."""
 
+import copy
 import json
 import warnings
 from typing import Any
@@ -42,6 +43,8 @@ def build(schema: Schema, source: Source | None, frozen: bool, lora_rank: int | 
     pretrained = _load(config, family, source, frozen)
     if family is LANGUAGE:
         _check_language_model(pretrained, schema)
+    if family is TEXT and frozen:
+        _add_mean_pooling(pretrained)
     network = (
         LanguageModel(pretrained, schema.outputs)
         if family is LANGUAGE
@@ -101,6 +104,31 @@ def _pass_through(model: nn.Module, absent: set[str], frozen: bool) -> None:
             nn.init.eye_(layer.weight).mul_(gain)
             if layer.bias is not None:
                 layer.bias.fill_(shift)
+
+
+@torch.no_grad()
+def _add_mean_pooling(model: Any) -> None:
+    """Appends a layer that gives each position the mean of all, to a model laid out as BERT is.
+
+    The library's classifiers read only the first token, and frozen, the mean is the better
+    feature. As one more layer of the same class, it leaves a model that `from_pretrained` opens.
+    """
+    try:
+        layers = model.base_model.encoder.layer
+        layer = copy.deepcopy(layers[-1])
+        value, output = layer.attention.self.value, layer.attention.output
+        first_norm, last_norm = output.LayerNorm, layer.output.LayerNorm
+    except AttributeError:
+        return
+    # With zero queries and keys, attention is even over the tokens that are not padding.
+    for parameter in layer.parameters():
+        parameter.zero_()
+    nn.init.eye_(value.weight)
+    nn.init.eye_(output.dense.weight).mul_(100)  # Outweighs the residual connection.
+    first_norm.weight.fill_(1)
+    last_norm.weight.fill_(0.3)  # Small enough for the pooler's tanh to be nearly linear.
+    layers.append(layer)
+    model.config.num_hidden_layers += 1
 
 
 @torch.no_grad()
