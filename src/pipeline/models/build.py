@@ -17,7 +17,6 @@ from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.schema import Schema
-from pipeline.record.result import Result
 
 _FROZEN_WHEN_BUILT: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
@@ -76,13 +75,6 @@ def _rebuilt_names(model: nn.Module) -> set[str]:
 def _frozen_names(model: nn.Module) -> set[str]:
     parameters = model.named_parameters(remove_duplicate=False)
     return {name for name, parameter in parameters if not parameter.requires_grad}
-
-
-def set_to_kept_step(model: nn.Module, result: Result) -> None:
-    if is_lightning_module(model):
-        from pipeline.models.own_module import as_at
-
-        as_at(model, result.best_epoch or 0, result.best_step or 0)
 
 
 def _embedded(spec: ModelSpec, context: ModelContext) -> nn.Module | None:
