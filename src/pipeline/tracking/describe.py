@@ -1,5 +1,6 @@
 """A folder's params, tags and summary, fitted to MLflow's limits without loss or collision."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ MAX_VALUE = 6000
 TAGGED_PACKAGES = ("experiment-pipeline", "torch", "pytorch-lightning", "hydra-core", "mlflow")
 
 
+@functools.lru_cache(maxsize=4096)
 def legal_key(name: str) -> str:
     """`MAP@k` becomes `MAP_k-` and a digest of the name, which keeps it apart from `MAP#k`."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")

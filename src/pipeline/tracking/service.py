@@ -26,6 +26,7 @@ from pipeline.tracking.address import is_http, sqlite_file
 from pipeline.tracking.system import SystemSampler
 from pipeline.tracking.tracked import TrackedFolder
 
+FIRST_SECONDS = 0.2
 JOURNAL_SECONDS = 2.0
 TRIAL_JOURNAL_SECONDS = 10.0
 OUTAGE_SECONDS = 15.0
@@ -125,7 +126,10 @@ def _answer(connection: "Connection[str | None, Request]") -> None:
                     error = _attempt(request.uri, getattr(sender, request.action))
             if request.wants_answer:
                 connection.send(error)
-            while not connection.poll(OUTAGE_SECONDS if error else pause):
+            # Unless `begin` comes next, the run is made now: a stack's trials all end together.
+            wait = FIRST_SECONDS if request.action == "follow" else pause
+            while not connection.poll(OUTAGE_SECONDS if error else wait):
+                wait = pause
                 if sampler:
                     sampler.sample()
                 with _turn(request.uri, is_urgent=False):
