@@ -64,9 +64,12 @@ def score_baselines(
                 known[name,] = fitters[name](data)
         for spec, evaluator in evaluators.items() if known[name,] else ():
             key = (name, *map(repr, (evaluator.spec, evaluator.entries, config.model.loss)))
-            if key not in known:
-                known[key] = _score(known[name,], evaluator)
-            baselines.setdefault(name, {})[spec] = dict(known[key])
+            # A trainer may have cut the split short, for this trial only.
+            is_whole = evaluator.spec.path or evaluator.split in data.splits.values()
+            cache = known if is_whole else {}
+            if key not in cache:
+                cache[key] = _score(known[name,], evaluator)
+            baselines.setdefault(name, {})[spec] = dict(cache[key])
     return baselines
 
 
@@ -105,7 +108,7 @@ def _score(predict: Predict, evaluator: Evaluator) -> dict[str, float]:
     # What a metric says about a baseline would read as a remark on the model.
     with isolated_randomness(0), redirect_stderr(io.StringIO()):
         scores = Evaluator.score(evaluator, nn.Identity(), forward=predict)
-    if type(evaluator) is not Evaluator:  # A user's LightningModule has a loss of its own.
+    if getattr(evaluator, "is_own", False):  # A user's LightningModule has a loss of its own.
         del scores["loss"]
     return scores
 
@@ -129,7 +132,7 @@ def _fit_constant(data: Data) -> Predict | None:
 
 
 def _fit_boosting(data: Data) -> Predict | None:
-    from threadpoolctl import threadpool_limits
+    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped, unused-ignore]
 
     schema = data.schema
     inputs, targets, weights = _sample(data.splits["train"], BOOSTING_VALUES, with_inputs=True)
@@ -158,8 +161,8 @@ def _sample(split: Split, values: int, with_inputs: bool) -> tuple[list[Tensor],
     for batch in split.batches(Plan(batch_size=256, shuffle=True)):
         inputs += [batch.inputs.cpu()] if with_inputs else []
         targets.append(batch.targets.cpu())
-        has_weights = batch.weights is not None
-        weights.append(batch.weights.cpu() if has_weights else torch.ones(len(batch.targets)))
+        given = batch.weights
+        weights.append(torch.ones(len(batch.targets)) if given is None else given.cpu())
         values -= (batch.inputs if with_inputs else batch.targets).numel()
         if values <= 0:
             break

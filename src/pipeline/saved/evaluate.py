@@ -1,5 +1,6 @@
 """Scores a stored run. Its training record stays as it is."""
 
+import functools
 import json
 import math
 import time
@@ -11,11 +12,13 @@ from filelock import FileLock
 from pipeline.config.overrides import override_key
 from pipeline.config.validate import Absent
 from pipeline.console import warn
+from pipeline.credentials import without_credentials
 from pipeline.errors import UserError
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.schema import Schema
-from pipeline.record.files import without_credentials, write_text
+from pipeline.plugin.trainer import TrainerSpec
+from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
 from pipeline.saved.config import read_config
 from pipeline.saved.output import is_present
@@ -32,14 +35,17 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
         spec.check(config)
 
     from pipeline.data.randomness import isolated_randomness
-    from pipeline.evaluation.own_steps import evaluators_for
+    from pipeline.evaluation.evaluator import build_evaluators
     from pipeline.models.loss import build_loss
     from pipeline.saved.network import rebuild_or_stand_in
 
     model = rebuild_or_stand_in(folder, config)
     schema = folder.read_schema()
     config, data = _what_can_be_scored(folder, config, schema, list(map(override_key, overrides)))
-    evaluators = evaluators_for(config, data, model, build_loss(config.model, schema))
+    # A run is scored in the usual way where its trainer's plugin is not installed.
+    trainer = TrainerSpec if isinstance(config.trainer, Absent) else type(config.trainer)
+    build = functools.partial(build_evaluators, loss=build_loss(config.model, schema))
+    evaluators = trainer.evaluators(config.trainer, config, data, model, build)
     if not evaluators:
         raise UserError(f"{folder} has no rows to score. Add some with +eval.NAME.path=FILE.")
     scores = {}
@@ -47,7 +53,7 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
         for line in evaluator.split.warnings:
             warn(f"{name}: {line}")
         with isolated_randomness(0):
-            scores[name] = evaluator.score(model)
+            scores[name] = trainer.score(config.trainer, evaluator, model)
     return scores
 
 

@@ -19,7 +19,8 @@ def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
     """A pandas column of any type, as numbers with NaN for a gap or as text with ""."""
     if column["kind"] != "number":
         codes, distinct = cells.factorize()  # A gap has the code -1.
-        return np.take(np.array([*(_text(cell, column) for cell in distinct), ""], object), codes)
+        texts = np.array([*(_text(cell, column) for cell in distinct), ""], object)
+        return np.asarray(texts[codes])
     if cells.dtype.kind in "biuf":
         values = cells.to_numpy(np.float64, na_value=np.nan)
     else:
