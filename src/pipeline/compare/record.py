@@ -1,5 +1,6 @@
 """The content of comparison.json."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -144,6 +145,14 @@ def read_comparison(folder: Path) -> Comparison:
 
 
 def write_comparison(folder: Path, comparison: Comparison) -> None:
-    write_text(
-        folder / COMPARISON_FILE, hide_credentials(comparison.model_dump_json(indent=2)) + "\n"
-    )
+    fields = _without_secrets(json.loads(comparison.model_dump_json()))
+    write_text(folder / COMPARISON_FILE, json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
+
+
+def _without_secrets(value: Any) -> Any:
+    """Typed overrides recur in commands and settings, so every text is looked at."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return hide_credentials(value) if isinstance(value, str) else value
