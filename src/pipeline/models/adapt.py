@@ -1,5 +1,6 @@
 """Lets a user's network be called as ours are: one batch of inputs in, one tensor out."""
 
+import dataclasses
 import functools
 import inspect
 from typing import Any
@@ -7,18 +8,58 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipeline.data.forms import form_of
+from pipeline.models.check import is_lightning_module
+from pipeline.plugin.custom import Custom, locate
+from pipeline.plugin.data import Data, NamedTensors
+from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.plugin.task import Task
 from pipeline.tasks import task_of
 
+CHOSEN_INPUT = "chosen_input"
+
 
 def adapt(network: nn.Module, schema: Schema) -> None:
     """By hooks, since a wrapper would change the names of its weights."""
+    if is_lightning_module(network):  # Its own steps call it in its own way.
+        if schema.named_inputs or CHOSEN_INPUT in schema.preprocessing:
+            network.register_forward_pre_hook(_for_lightning, with_kwargs=True)
+        return
     if schema.named_inputs:
         network.register_forward_pre_hook(_as_keywords, with_kwargs=True)
     network.register_forward_hook(_take_logits, with_kwargs=True)
     if schema.outputs <= 2:
         network.register_forward_hook(functools.partial(_widen_single_output, task_of(schema)))
+
+
+def with_one_input(data: Data, spec: ModelSpec) -> Data:
+    """For a LightningModule whose `forward` takes one tensor of a batch that holds several, such
+    as an image beside its index: predictions and exports then take that one alone."""
+    if not (data.schema.named_inputs and isinstance(spec, Custom)):
+        return data
+    target = locate(spec.import_path, "model._target_")
+    if not any(base.__name__ == "LightningModule" for base in getattr(target, "__mro__", ())):
+        return data
+    inputs = form_of(data.schema).encode(data.sample)
+    assert isinstance(inputs, dict)
+    names = [name for name in inspect.signature(target.forward).parameters if name in inputs]
+    if len(names) > 1:
+        return data
+    sample = inputs[name := (names or list(inputs))[0]]
+    dtype = "int64" if sample.dtype.name in ("int64", "int32") else "float32"
+    fields = {"form": "array", "named_inputs": False, "preprocessing": {CHOSEN_INPUT: name}}
+    shape = {"input_shape": sample.shape[1:], "input_dtype": dtype}
+    schema = data.schema.model_copy(update=fields | shape)
+    return dataclasses.replace(data, schema=schema, sample=sample.astype(dtype))
+
+
+def _for_lightning(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if len(args) != 1 or not isinstance(inputs := args[0], NamedTensors):
+        return None
+    parameters = inspect.signature(module.forward).parameters
+    keywords = {name: value for name, value in inputs.items() if name in parameters}
+    return ((), keywords) if keywords else ((next(iter(inputs.values())),), {})
 
 
 def _as_keywords(module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -91,6 +91,6 @@ def _network(spec: ModelSpec, context: ModelContext) -> nn.Module:
     network = spec.build(context)
     if not isinstance(network, nn.Module):
         raise UserError(f"model={spec.name} built a {type(network).__name__}, not an nn.Module.")
-    if isinstance(spec, Custom) and not is_lightning_module(network):
+    if isinstance(spec, Custom):
         adapt(network, context.schema)
     return network

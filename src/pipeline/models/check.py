@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from pipeline.compat.lightning import is_instance
 from pipeline.console import short_path
 from pipeline.errors import UserError
 from pipeline.models.dense import Embedded
@@ -23,8 +24,7 @@ BROADCAST = "Using a target size"
 
 
 def is_lightning_module(model: nn.Module) -> bool:
-    """By name: Lightning comes as two packages, and importing either takes seconds."""
-    return any(base.__name__ == "LightningModule" for base in type(model).__mro__)
+    return is_instance(model, "LightningModule")
 
 
 def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:

@@ -10,6 +10,7 @@ from pipeline.console import say
 from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import FeatureSplit, IndexedSplit
 from pipeline.data.tokens import TokenSplit, tokenizer_of
+from pipeline.models.adapt import with_one_input
 from pipeline.models.check import trial_mode
 from pipeline.models.warm_start import data_context
 from pipeline.plugin.config import Config
@@ -23,14 +24,16 @@ _FEATURES: WeakKeyDictionary[Split, Split] = WeakKeyDictionary()
 
 def data_key(config: Config) -> str:
     """Runs with the same key can share one loaded Data."""
+    is_custom = isinstance(config.data, Custom)
     # A user's DataModule is given the batch size when it is built.
-    unused = set() if isinstance(config.data, Custom) else {"batch_size", "shuffle"}
+    unused = set() if is_custom else {"batch_size", "shuffle"}
     asked = {"init_from", "new_head", *config.model.preprocessing_options}
     return json.dumps(
         [
             config.data.model_dump(mode="json", exclude=unused),
             config.model.model_dump(mode="json", include=asked),
             type(config.model).preprocessing.__qualname__,
+            getattr(config.model, "import_path", None) if is_custom else None,
         ],
         sort_keys=True,
     )
@@ -41,7 +44,7 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     context = DataContext(schema) if schema else data_context(config)
     # Data that a user's code draws at random is then the same for every seed and on a resume.
     with isolated_randomness(config.data.split_seed):
-        data = config.data.load(context)
+        data = with_one_input(config.data.load(context), config.model)
     cut = [
         f"{split.cut_rows:,} of the {split.rows:,} {name} rows have more than "
         f"{tokenizer_of(data.schema).max_length} tokens, and are cut."
