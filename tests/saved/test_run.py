@@ -54,6 +54,11 @@ def last_scores(run):
     return json.loads((run.path / "evaluations.jsonl").read_text().splitlines()[-1])["metrics"]
 
 
+def unseen(**counts):
+    line = "warning: {}: column 'shop': {} rows with a category that training did not have.\n"
+    return "".join(line.format(*item) for item in counts.items())
+
+
 def test_the_record_is_read_without_torch_and_predicting_needs_little(project):
     stored, _ = table_run()
     stored.folder.update(steps=7, objective=0.25, objective_name="validation/loss")
@@ -162,7 +167,7 @@ def test_eval_scores_new_rows_and_keeps_the_training_record(cli):
     stored, rows = table_run()
     record = {path: path.read_bytes() for path in stored.path.iterdir()}
     outcome = cli("eval", "latest", "+eval.all.path=data.csv")
-    assert (outcome.code, outcome.err) == (0, "")
+    assert (outcome.code, outcome.err) == (0, unseen(validation=8, test=11, all=34))
     assert [line.split()[0] for line in outcome.out.splitlines()[1:4]] == [
         "validation",
         "test",
@@ -182,7 +187,7 @@ def test_eval_with_data_that_has_moved_or_changed(cli):
     Path("data.csv").rename("moved.csv")
     outcome = cli("eval", "latest")
     assert (outcome.code, "set data.path" in outcome.err) == (2, True)
-    assert cli("eval", "latest", "data.path=moved.csv").err == ""
+    assert cli("eval", "latest", "data.path=moved.csv").err == unseen(validation=8, test=11)
     assert last_scores(stored) == before
 
     pd.read_csv("moved.csv")[:-20].to_csv("data.csv", index=False)

@@ -12,7 +12,7 @@ from filelock import FileLock
 from pipeline.config.overrides import override_key
 from pipeline.config.validate import Absent
 from pipeline.console import warn
-from pipeline.credentials import without_credentials
+from pipeline.credentials import hide_credentials
 from pipeline.errors import UserError
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
@@ -63,12 +63,13 @@ def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> 
         name: {key: value if math.isfinite(value) else None for key, value in values.items()}
         for name, values in scores.items()
     }
-    fields = {"time": round(time.time(), 3), "overrides": list(overrides), "metrics": metrics}
+    typed = [hide_credentials(text) for text in overrides]
+    fields = {"time": round(time.time(), 3), "overrides": typed, "metrics": metrics}
     path = folder.path / SCORES_FILE
     try:
         with FileLock(folder.path / ".evaluations.lock"):
             earlier = path.read_text(encoding="utf-8") if path.exists() else ""
-            write_text(path, f"{earlier}{without_credentials(json.dumps(fields))}\n")
+            write_text(path, f"{earlier}{json.dumps(fields)}\n")
     except OSError as error:
         warn(f"the scores were not kept in {folder}: {error.strerror}.")
         return None
