@@ -23,3 +23,7 @@ class LocalLauncher(Launcher):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         return list(self._run_batch(job_overrides, initial_job_idx))
+
+
+class RayLauncher(LocalLauncher):
+    """The task function picks the executor by this name."""

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from pipeline.plugin.spec import Options
 
@@ -17,6 +17,26 @@ class LocalOptions(Options):
     """Trials at a time. Null, 0 or -1: as many as the cores or the GPUs hold."""
     trials_per_gpu: int = Field(1, ge=1)
     """Trials that share each GPU."""
+
+
+class RayOptions(Options):
+    """Runs the trials on a Ray cluster, whose nodes share the project's folder."""
+
+    address: str | None = None
+    """HOST:PORT of the head node, or `auto`. Null: start Ray on this machine."""
+    cpus_per_trial: float | None = Field(None, ge=0.001)
+    """For a trial or a stack. Null: `trainer.threads`, or else 1, for each rank."""
+    gpus_per_trial: float | None = Field(None, ge=0)
+    """A fraction shares a GPU. Null: 1 for each rank, if the cluster has GPUs."""
+    max_retries: int = Field(3, ge=0)
+    """How often a trial goes on elsewhere after its process, worker or node has died."""
+
+    @field_validator("cpus_per_trial", "gpus_per_trial")
+    @classmethod
+    def _require_whole_above_one(cls, amount: float | None) -> float | None:
+        if amount and amount > 1 and amount % 1:
+            raise ValueError("Ray takes a fraction below 1, or a whole number")
+        return amount
 
 
 class GridOptions(Options):
@@ -53,6 +73,7 @@ class SearchOptions(GridOptions):
 
 CHOICES: dict[tuple[str, str], tuple[str, type[Options]]] = {
     ("hydra/launcher", "local"): (f"{PLUGINS}.LocalLauncher", LocalOptions),
+    ("hydra/launcher", "ray"): (f"{PLUGINS}.RayLauncher", RayOptions),
     ("hydra/sweeper", "grid"): (GRID, GridOptions),
     ("hydra/sweeper", "search"): (SEARCH, SearchOptions),
 }

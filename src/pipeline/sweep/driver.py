@@ -16,7 +16,7 @@ from pipeline.sweep.edits import check_config, check_data
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
-from pipeline.sweep.launchers import recall_jobs
+from pipeline.sweep.launched import recall_jobs
 from pipeline.sweep.outcome import export_winner
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.schedule import create_executor, execute
@@ -53,6 +53,8 @@ class Driver:
         if must_check and (mistake := find_mistake(sweeper.examples, data)):
             with self.maker.naming_point(mistake[0].overrides):
                 raise UserError(mistake[1])
+        if sweeper.remaining:
+            executor.prepare([job.config for job in sweeper.examples])
         with self.recorded(options, config.hide):
             of_total = f" of {sweeper.total:,}" if sweeper.total > sweeper.remaining else ""
             say(f"Sweep {folder}: {sweeper.remaining:,}{of_total} trial(s) to run.")

@@ -22,6 +22,9 @@ class Executor(ABC):
     uses_terminal = False
     """Its trials print to this terminal, so no live table is drawn."""
 
+    def prepare(self, configs: Sequence[Config]) -> None:  # noqa: B027
+        """Comes before any job. Raises UserError if it could not train such configs."""
+
     @abstractmethod
     def capacity(self, config: Config) -> int:
         """How many processes with this config it runs at a time."""

@@ -62,6 +62,7 @@ class _BatchRunner:
         jobs = [maker.job(point, number) for number, point in enumerate(batch, first_number)]
         import_training(jobs[0].config)
         executor, batches = create_executor(task, maker, len(jobs), None, self.data), [[], jobs]
+        executor.prepare([job.config for job in jobs])
         list(execute(executor, task, lambda _: batches.pop(), jobs[0].config, self.driver.signals))
         returns = []
         for job in jobs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import sys
 import time
@@ -22,6 +23,8 @@ from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import import_training
 from pipeline.sweep.task import TrialTask, objective_of
+
+LEASE = ".lease-"
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,16 @@ class LaunchedTask:
                     signal.raise_signal(signal.SIGUSR2)
                 # Slurm stopped it, and will requeue it unless it was cancelled or has a result.
                 sys.exit(128 + signal.SIGTERM)
+
+
+def new_lease(sweep: Path) -> Path:
+    return sweep / f"{LEASE}{secrets.token_hex(4)}"
+
+
+def recall_jobs(sweep: Path) -> None:
+    """Has the jobs that a killed sweep left on a cluster save and stop."""
+    for lease in sweep.glob(f"{LEASE}*"):
+        lease.unlink()
 
 
 def unfinished(task: TrialTask, jobs: Sequence[Job]) -> list[Job]:

@@ -2,12 +2,10 @@
 
 import dataclasses
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from hydra.core.plugins import Plugins
 from omegaconf import DictConfig
@@ -20,13 +18,12 @@ from pipeline.machine import allowed_cores
 from pipeline.plugin.config import Config
 from pipeline.sweep.executor import Executor, Exit
 from pipeline.sweep.jobs import Job
-from pipeline.sweep.launched import LaunchedTask
+from pipeline.sweep.launched import LaunchedTask, new_lease
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.space import MAX_TRIALS
 from pipeline.sweep.task import TrialTask
 
 TICK_SECONDS = 1
-LEASE = ".lease-"
 
 
 class BatchExecutor(Executor):
@@ -48,7 +45,7 @@ class BatchExecutor(Executor):
             in_process=self.uses_terminal,
             sweep_pid=None if self.is_remote else os.getpid(),
         )
-        self._lease = task.path / f"{LEASE}{secrets.token_hex(4)}"
+        self._lease = new_lease(task.path)
 
     def capacity(self, config: Config) -> int:
         # A cluster does not say, and each of its jobs is slow to start: it gets full stacks.
@@ -100,12 +97,6 @@ class BatchExecutor(Executor):
             tell(message)
         while any_live():
             time.sleep(TICK_SECONDS)
-
-
-def recall_jobs(sweep: Path) -> None:
-    """Has the jobs that a killed sweep left on a cluster save and stop."""
-    for lease in sweep.glob(f"{LEASE}*"):
-        lease.unlink()
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """The local launcher: a parent that has paid for imports and data forks a process per trial."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
 from pipeline import processes
 from pipeline.config.sweeping import LocalOptions
 from pipeline.console import say
-from pipeline.errors import Interrupted, UserError
+from pipeline.errors import Interrupted
 from pipeline.machine import allowed_cores
 from pipeline.plugin.config import Config
 from pipeline.sweep.executor import Executor, Exit
@@ -34,11 +33,8 @@ class LocalExecutor(Executor):
         return self._slots.has_room(config)
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        slot, data = self._slots.take(jobs[0].config), None
+        slot, data = self._slots.take(jobs[0].config), self._data.for_fork(jobs[0].config)
         assert slot
-        if processes.fork_is_safe():
-            with contextlib.suppress(UserError):  # The trial meets it too, and records it.
-                data = self._data.get(jobs[0].config)
         env = {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus)} if slot.hides_other_gpus else {}
         child = self._task.start(jobs, self._maker.composed(jobs[0]), slot.cores, data, env)
         self._running[child] = jobs, slot

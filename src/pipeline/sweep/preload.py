@@ -12,6 +12,7 @@ from pipeline.machine import import_modules, is_command
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.schema import Schema
+from pipeline.processes import fork_is_safe
 
 # A run imports these on first use.
 LATE_IMPORTS = (
@@ -65,6 +66,13 @@ class DataCache:
             self._entries[key] = data, max(0, psutil.Process().memory_info().rss - before)
         self._entries[key] = self._entries.pop(key)
         return self._entries[key][0]
+
+    def for_fork(self, config: Config) -> Data | None:
+        """None if the trial must load it: a spawned one, or one that is to record the mistake."""
+        with contextlib.suppress(UserError):
+            data = self.get(config) if fork_is_safe() else None
+            return data if fork_is_safe() else None  # Loading it may have started CUDA.
+        return None
 
 
 @contextlib.contextmanager

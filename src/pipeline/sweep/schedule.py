@@ -10,6 +10,7 @@ from pipeline.sweep.jobs import Job, JobMaker
 from pipeline.sweep.launchers import BatchExecutor
 from pipeline.sweep.local import LocalExecutor
 from pipeline.sweep.preload import DataCache
+from pipeline.sweep.ray_executor import RayExecutor
 from pipeline.sweep.stacks import stack
 from pipeline.sweep.task import TrialTask
 from pipeline.training.signals import Signals
@@ -19,8 +20,11 @@ def create_executor(
     task: TrialTask, maker: JobMaker, total: int, batch_size: int | None, data: DataCache
 ) -> Executor:
     """The one that `hydra/launcher` names."""
-    if maker.master.hydra.launcher._target_ == f"{PLUGINS}.LocalLauncher":
+    target = maker.master.hydra.launcher._target_
+    if target == f"{PLUGINS}.LocalLauncher":
         return LocalExecutor(task, maker, total, data)
+    if target == f"{PLUGINS}.RayLauncher":
+        return RayExecutor(task, maker)
     return BatchExecutor(task, maker.master, total, batch_size)
 
 
