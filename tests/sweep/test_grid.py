@@ -31,6 +31,8 @@ def test_a_grid_is_ranked_tracked_and_reproduced(cli, sweep, children):
     assert (parent.run_name, parent.status) == ("both", "FINISHED")
     assert runs == [(f"optimizer={o} seed={s}", "FINISHED") for o in ("adamw", "sgd") for s in "01"]
 
+    assert "optimizer" in (sweep.path / "report.html").read_text()
+
     # No trial saw what another left in the plugin's module.
     assert {(sweep.path / f"{n}/starts").read_text() for n in range(4)} == {"0 1 1\n"}
     assert sweep.summary["reproduce"] in done.out

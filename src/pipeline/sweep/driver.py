@@ -17,7 +17,7 @@ from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
 from pipeline.sweep.launched import recall_jobs
-from pipeline.sweep.outcome import export_winner
+from pipeline.sweep.outcome import export_winner, write_report
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.schedule import create_executor, execute
 from pipeline.sweep.screen import open_screen
@@ -49,8 +49,9 @@ class Driver:
             pruner=sweeper.pruner,
         )
         executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
+        exports = sweeper.export != "none"
         must_check = sweeper.remaining and not executor.is_remote
-        if must_check and (mistake := find_mistake(sweeper.examples, data)):
+        if must_check and (mistake := find_mistake(sweeper.examples, data, exports)):
             with self.maker.naming_point(mistake[0].overrides):
                 raise UserError(mistake[1])
         if sweeper.remaining:
@@ -121,3 +122,6 @@ class Driver:
                 folder.rank()
                 if summary.status == "interrupted" and summary.kind in ("grid", "search"):
                     say(f"The sweep is unfinished. Go on with: pipeline resume {folder}")
+            # Within the mirror, so that MLflow's parent run gets it. A comparison has its own.
+            if summary.status != "interrupted" and summary.kind != "list":
+                write_report(folder)

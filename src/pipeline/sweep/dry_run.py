@@ -20,7 +20,7 @@ from pipeline.sweep.ranking import settings_of
 WARNING, NOTE = "warning: ", "note: "
 
 
-def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | None:
+def find_mistake(jobs: Sequence[Job], cache: DataCache, exports: bool) -> tuple[Job, str] | None:
     """A fault in the user's own code is no mistake in the config: its trial will record it."""
     import_training(jobs[0].config)
     from pipeline.models.data import data_key
@@ -35,8 +35,9 @@ def find_mistake(jobs: Sequence[Job], cache: DataCache) -> tuple[Job, str] | Non
         except UserError as error:
             return group[0], str(error)
         remarks |= dict.fromkeys(WARNING + text for text in (data.warnings if data else ()))
-        if data and (mistake := _try(group, data, remarks)):
+        if data and (mistake := _try(group, data, exports, remarks)):
             return mistake
+        exports = False  # Trying them takes seconds, so one trial stands for all.
     for line in remarks:
         say(line) if line.startswith(NOTE) else warn(line.removeprefix(WARNING))
     return None
@@ -56,10 +57,12 @@ def distinct(jobs: Sequence[Job]) -> list[Job]:
     return list(dict.fromkeys([*by_choices.values(), *ends]))
 
 
-def _try(jobs: list[Job], data: Data, remarks: dict[str, None]) -> tuple[Job, str] | None:
+def _try(
+    jobs: list[Job], data: Data, exports: bool, remarks: dict[str, None]
+) -> tuple[Job, str] | None:
     """In another process, so that what the user's code does there reaches no trial."""
     inherited = data if processes.fork_is_safe() else None
-    work = Portable(lambda connection: connection.send(_build(jobs, inherited)))
+    work = Portable(lambda connection: connection.send(_build(jobs, inherited, exports)))
     with TemporaryDirectory() as scratch:
         with processes.Child(work, log := Path(scratch, "log")) as child:
             try:
@@ -77,10 +80,13 @@ def _try(jobs: list[Job], data: Data, remarks: dict[str, None]) -> tuple[Job, st
     return None
 
 
-def _build(jobs: list[Job], data: Data | None) -> tuple[tuple[int, str] | None, list[str]]:
+def _build(
+    jobs: list[Job], data: Data | None, exports: bool
+) -> tuple[tuple[int, str] | None, list[str]]:
     """The first mistake, or else the libraries that each trial would have to import."""
     import torch
 
+    from pipeline.export.write import try_exports
     from pipeline.models.data import load_data
     from pipeline.run.parts import build
 
@@ -89,7 +95,11 @@ def _build(jobs: list[Job], data: Data | None) -> tuple[tuple[int, str] | None, 
     for index, job in enumerate(jobs):
         try:
             with one_thread():
-                build(job.config, data)
+                parts = build(job.config, data)
+                if exports and index == 0:
+                    before = set(sys.modules)
+                    try_exports(parts.config, parts.data, parts.model)
+                    known |= set(sys.modules) - before
         except UserError as error:
             return (index, str(error)), []
         except Exception:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
@@ -29,7 +30,7 @@ def host_sweeper(driver: Driver, arguments: list[str]) -> None:
     options = read_options(TrackingOptions, master, "tracking")
     swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
     task = dataclasses.replace(driver.task, varying=tuple(swept))
-    function = (
+    function: Any = (
         _BatchRunner(dataclasses.replace(driver, task=task))
         if master.hydra.launcher._target_.startswith(PLUGINS)
         else BatchExecutor(task, master, MAX_TRIALS, None).task_function

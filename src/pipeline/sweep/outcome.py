@@ -9,7 +9,10 @@ from pipeline.console import say, short_path, warn
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.folder import LOG_FILE, RunFolder
+from pipeline.record.status import describe
 from pipeline.record.sweep import Trial, as_stored, baseline_scores
+from pipeline.report.page import REPORT_FILE
+from pipeline.report.sweep import write_sweep_report
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.preload import one_thread
 from pipeline.sweep.ranking import format_score, key_of, label, show_ranking, varying_keys
@@ -57,6 +60,13 @@ def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
     return True
 
 
+def write_report(sweep: SweepFolder) -> None:
+    try:
+        write_sweep_report(sweep.path)
+    except Exception as error:  # A plot never fails a sweep.
+        warn(f"the report of {sweep} was not written: {describe(error)}")
+
+
 def _show_baselines(sweep: SweepFolder) -> None:
     summary, texts = sweep.summary, []
     sign = 1 if summary.direction == "min" else -1
@@ -92,5 +102,5 @@ def show_outcome(sweep: SweepFolder, trials: Sequence[Trial], options: TrackingO
         exported = f", exported to {short_path(winner.exports)}" if exports else ""
         say(f"winner     {winner}{exported}")
         say(f"reproduce  {summary.reproduce}")
-        say(f"report     pipeline report {sweep}")
+        say(f"report     {short_path(sweep.path / REPORT_FILE)}")
     say(f"mlflow     {tracking.where(RunFolder(sweep.path), options)}")

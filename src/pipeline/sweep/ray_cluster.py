@@ -26,7 +26,7 @@ def connect(address: str | None) -> None:
             "hydra.launcher.address: Ray Client (ray://) is not supported. Start the sweep on one "
             "of the cluster's nodes, and give HOST:PORT or auto."
         )
-    local = {"num_cpus": allowed_cores(), "include_dashboard": False}
+    local: dict[str, Any] = {"num_cpus": allowed_cores(), "include_dashboard": False}
     handler = signal.getsignal(signal.SIGTERM)
     with _environment({} if address else offline_settings()):
         import ray
@@ -82,7 +82,8 @@ def nodes() -> list[dict[str, Any]]:
     """Those that are alive and take tasks."""
     import ray
 
-    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    return [node for node in known if node["Alive"] and node["Resources"].get("CPU")]
 
 
 def check_nodes(project: Path, marker: Path) -> None:

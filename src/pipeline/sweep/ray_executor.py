@@ -73,7 +73,7 @@ class RayExecutor(Executor):
         cpus, gpus = self._request(jobs[0].config)
         composed = self._maker.composed(jobs[0])
         work = (self._task, jobs, composed, max(1, int(cpus)), self._lease)
-        train = ray.remote(
+        train = ray.remote(  # type: ignore[call-overload]
             num_cpus=cpus,
             num_gpus=gpus,
             max_calls=0,  # A worker keeps its imports and data; its children use the GPU.
@@ -150,9 +150,9 @@ def _error_of(task: Any) -> BaseException | None:
     try:
         error: BaseException | None = ray.get(task)
     except ray.exceptions.RayTaskError as raised:
-        return raised.cause
+        error = raised.cause
     except ray.exceptions.RayError as lost:
-        return processes.Killed(f"Ray lost its worker: {str(lost).splitlines()[0]}")
+        error = processes.Killed(f"Ray lost its worker: {str(lost).splitlines()[0]}")
     return error
 
 

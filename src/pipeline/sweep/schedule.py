@@ -46,8 +46,9 @@ def execute(
 
     def record(exits: Iterable[Exit]) -> None:
         for jobs, error in exits:
-            for job in jobs if error else ():
-                task.record_failure(job, error)
+            if error:
+                for job in jobs:
+                    task.record_failure(job, error)
 
     try:
         while waiting or running or has_more:

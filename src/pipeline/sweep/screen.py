@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.console import terminal
 
@@ -61,7 +61,8 @@ class _Display:
     def __init__(self) -> None:
         from IPython.display import DisplayHandle
 
-        self._handle, self._is_shown = DisplayHandle(), False
+        self._handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
+        self._is_shown = False
 
     def draw(self, table: Table) -> None:
         def row(cells: list[str], tag: str = "td") -> str:

@@ -97,7 +97,7 @@ class TrialTask:
                 pruner=self._pruner_of(job),
                 export=self.export,
                 overrides=_credentials(job),
-                plots=False,
+                is_trial=True,
             )
             for job in jobs
         ]
