@@ -72,3 +72,12 @@ def test_a_key_that_a_later_release_adds_is_no_edit(cli, sweep, project):
     done = cli(*sweep.command("seed=0,1"))
     assert (done.code, "edited" in done.err) == (0, False)
     assert (sweep.starts(0), sweep.starts(1)) == ([0], [0])
+
+
+def test_a_sweep_around_a_stored_run_keeps_its_settings_and_resumes(cli, sweep):
+    assert cli("train", *sweep.quick, "model.dropout=0.3", "hydra.run.dir=first").code == 0
+    assert cli("rerun", "first", "-m", "seed=1,0", "hydra.sweep.dir=sweep").code == 0
+    sweep.assert_equal(1, "first")
+    assert sweep.summary["reproduce"].startswith("pipeline train --config-dir first seed=")
+    done = cli("resume", "sweep", "seed=0,1,2")
+    assert (done.code, done.err, sweep.statuses) == (0, "", ["finished"] * 3)

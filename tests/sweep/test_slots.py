@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline.config.sweeping import LocalOptions
+from pipeline.lightning.specs import Lightning
 from pipeline.sweep.slots import Slots
-from pipeline.training.specs import Lightning
 
 
 def fill(trials, cores, gpus=(), trainer=None, **options):

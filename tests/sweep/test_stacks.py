@@ -7,7 +7,7 @@ from hydra.types import RunMode
 
 from pipeline.config.compose import Composer
 from pipeline.sweep.jobs import JobMaker
-from pipeline.sweep.stacks import stack
+from pipeline.sweep.stacks import hints, stack
 
 STACKED = ["trainer=stacked", "model.dropout=0.2", "checkpoint.every_n_steps=4"]
 
@@ -35,7 +35,7 @@ def test_stacks_hold_like_trials_and_fill_the_slots(make):
     assert sizes(narrow[:3], 8) == [1, 1, 1]
 
     kinds = ["trainer=stacked", "trainer=stacked model.hidden=[3]", "trainer=lightning"]
-    kinds += ["trainer=stacked data.split_seed=1", "trainer=stacked trainer.stack_size=2"]
+    kinds += ["trainer=stacked data.split_seed=1", "trainer=stacked trainer.trials_per_stack=2"]
     pool, draw = make(kinds * 6), random.Random(0)
     for _ in range(50):
         jobs = draw.sample(pool, draw.randint(1, len(pool)))
@@ -44,6 +44,12 @@ def test_stacks_hold_like_trials_and_fill_the_slots(make):
         assert all(len({" ".join(job.overrides) for job in s}) == 1 for s in stacks)
         assert all(len(s) <= s[0].config.trainer.stack_size for s in stacks)
         assert max(map(len, stacks)) <= -(-len(jobs) // slots)
+
+
+def test_only_many_small_trials_get_the_hint(make):
+    registry, (small, wide) = Composer().registry, make(["seed=1", "model.hidden=[4096]"])
+    assert ["trainer=stacked" in line for line in hints(registry, [small], 32)] == [True]
+    assert hints(registry, [small], 2) == hints(registry, [wide], 32) == []
 
 
 def test_a_crash_in_a_stack_fails_only_the_trial_that_caused_it(cli, sweep, children):

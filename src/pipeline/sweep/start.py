@@ -12,6 +12,7 @@ from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override, quote, quote_plain_text
 from pipeline.config.store import PRIMARY_CONFIG
 from pipeline.config.sweeping import GRID, SEARCH, GridOptions, SearchOptions
+from pipeline.console import short_path
 from pipeline.credentials import has_hidden_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.registry import KINDS, project_on_path
@@ -154,7 +155,8 @@ def _opened(
                 "kind": kind,
                 "overrides": kept,
                 "project": str(composer.registry.project),
-                "config_dir": composer.config_dir,
+                # Relative where it can be, so that the project can be moved.
+                "config_dir": composer.config_dir and short_path(Path(composer.config_dir)),
                 "config_name": composer.config_name,
             }
         )
