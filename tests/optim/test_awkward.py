@@ -9,6 +9,7 @@ import torch
 from optim.plain import Net, assert_same, loop, loss_of
 
 from pipeline import UserError
+from pipeline.lightning.specs import Lightning
 from pipeline.optim.build import build_update, check_optimizer
 from pipeline.optim.specs import LBFGS, Adagrad, AdamW, CustomOptimizer
 
@@ -18,7 +19,7 @@ def custom(target, *overrides):
 
 
 def check(spec, net=None, accumulates=False, scales_loss=False, ranks=1):
-    config = SimpleNamespace(optimizer=spec, trainer=None, scheduler=None)
+    config = SimpleNamespace(optimizer=spec, trainer=Lightning(), scheduler=None)
     setup = {"accumulates": accumulates, "scales_loss": scales_loss, "ranks": ranks}
     check_optimizer(config, net or Net(), **setup)
 

@@ -128,6 +128,7 @@ def test_torchs_private_names_still_mean_what_they_did():
     assert isinstance(torch.nn.BatchNorm2d(1), compat.BatchNorm)
     assert isinstance(torch.nn.ConvTranspose1d(1, 1, 1), compat.Convolution)
     assert torch.ops.aten.nll_loss_forward.default in compat.decompositions(["nll_loss_forward"])
+    assert compat.tree_leaves({"a": [1, (2,)]}) == [1, 2]
     optimizer = torch.optim.SGD(Net().parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     compat.allow_scheduler_step(optimizer)

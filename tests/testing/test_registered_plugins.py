@@ -60,6 +60,10 @@ OVERRIDES = {
         "model._target_=torch.nn.Linear",
         *("+model.in_features=6", "+model.out_features=3", *save_rows(rows=500)[:2]),
     ],
+    "exporter=lightning": lambda: [
+        *own_code(),
+        *("data=custom", "model=custom", "model._target_=mine.Classifier"),
+    ],
     "optimizer=custom": lambda: ["optimizer._target_=torch.optim.RMSprop"],
     "scheduler=custom": lambda: ["scheduler._target_=torch.optim.lr_scheduler.CosineAnnealingLR"],
 }

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 BatchNorm: type[nn.Module] = _BatchNorm
 Convolution: type[nn.Module] = _ConvNd

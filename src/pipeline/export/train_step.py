@@ -33,8 +33,7 @@ class Step:
         self.task = self.scaling.task
         self.loss = build_loss(config.model, context.schema)
         self.groups = parameter_groups(rule, self.model)
-        limits = config.trainer.model_dump()
-        self.clip = clipper(limits.get("gradient_clip_val"), limits.get("gradient_clip_algorithm"))
+        self.clip = clipper(config.trainer)
 
         stored = self.model.state_dict()
         tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())

@@ -33,8 +33,8 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_sample
 from pipeline.run.active import ActiveRun
 from pipeline.run.parts import Parts, threads
+from pipeline.training.gradient_spec import GradientTrainer
 from pipeline.training.signals import Signals
-from pipeline.training.specs import Lightning
 
 TRAINER_KEYS = (
     "max_steps",
@@ -191,7 +191,7 @@ def _for_a_stream(config: Config) -> Config:
     """Refuses what cannot be honoured, and drops the default eval specs that have no file."""
     if not isinstance(config.data, Online):
         raise UserError(f"data={config.data.name}: online examples come from train_on_example.")
-    if not isinstance(config.trainer, Lightning):
+    if not isinstance(config.trainer, GradientTrainer):
         raise UserError(f"trainer={config.trainer.name} cannot train online. Leave it out.")
     changed = config.trainer.model_dump(exclude_defaults=True, exclude={"name", *TRAINER_KEYS})
     if changed:

@@ -15,20 +15,17 @@ from pipeline.plugin.data import Plan
 from pipeline.plugin.monitor import StepReport
 from pipeline.plugin.scheduler import SchedulerContext
 from pipeline.plugin.trainer import Supervisor
-from pipeline.training.specs import Lightning
 
 
 class Updates:
     def __init__(
         self, config: Config, model: nn.Module, loss: Loss, direction: Literal["min", "max"]
     ) -> None:
-        assert isinstance(config.trainer, Lightning)
         self._spec, self._objective = config.trainer, config.objective
         self._device = self._spec.device_type()
         self._model, self._loss = model.to(self._device), loss
         freeze(config.optimizer, model)
-        clip = clipper(self._spec.gradient_clip_val, self._spec.gradient_clip_algorithm)
-        self._update = build_update(config.optimizer, model, clip)
+        self._update = build_update(config.optimizer, model, clipper(config.trainer))
         self._update.scheduler = config.scheduler.build(
             SchedulerContext(self._update.optimizer, self._spec.max_steps, direction)
         )

@@ -44,22 +44,6 @@ def build_update(
     return Update(construct(spec, groups), needs, penalty, clip)
 
 
-def build_optimizer(spec: OptimizerSpec, model: nn.Module) -> Optimizer:
-    """For the Lightning trainer, until it calls `build_update`."""
-    from types import MethodType, SimpleNamespace
-
-    update: Any = build_update(spec, model)
-    optimizer: Any = update.optimizer
-    optimizer.needs_graph = update.needs.gradient_graph
-    if update.penalty or update.needs.gradient_first:
-        update.optimizer = SimpleNamespace(step=optimizer.step)
-        optimizer.step = MethodType(
-            lambda _, closure=None: update.apply(closure or (lambda: None)), optimizer
-        )
-        vars(optimizer).pop("_step_supports_amp_scaling", None)
-    return optimizer  # type: ignore[no-any-return]
-
-
 @contextmanager
 def evaluating(optimizer: Optimizer) -> Iterator[None]:
     """Inside, the model holds the weights to score: a schedule-free optimizer's average."""

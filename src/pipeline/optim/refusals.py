@@ -45,24 +45,20 @@ def check_optimizer(
     needs = needs_of(spec, groups)
     if needs is None:
         return
-    # Until the Lightning trainer declares these.
-    compiled = getattr(config.trainer, "compile", False)
-    clips = bool(getattr(config.trainer, "gradient_clip_val", None))
-    sharded = ranks > 1 and getattr(config.trainer, "strategy", "") == "fsdp"
-    own_backward = own_backward or hasattr(model, "training_step")
+    trainer = config.trainer
     if needs.repeats_closure or needs.reads_loss:
         _check_closure(spec, needs, accumulates, scales_loss, ranks)
-    if needs.gradient_graph and (scales_loss or ranks > 1 or compiled or own_backward):
+    if needs.gradient_graph and (scales_loss or ranks > 1 or trainer.is_compiled() or own_backward):
         raise UserError(
             f"{label(spec)} differentiates the gradients. That needs a plain nn.Module on one "
             "device, without trainer.compile or 16-mixed."
         )
-    if clips and (sparse := _sparse(groups)):
+    if trainer.gradient_clipping() and (sparse := _sparse(groups)):
         raise UserError(
             f"trainer.gradient_clip_val cannot clip the sparse gradients of {sparse[0]}. "
             "Leave it out, or build the embedding with sparse=False."
         )
-    if sharded and (needs.repeats_closure or spec.marks_hidden_matrices):
+    if trainer.is_sharded() and (needs.repeats_closure or spec.marks_hidden_matrices):
         raise UserError(
             f"{label(spec)} works on whole parameters, and FSDP gives each rank flat pieces of "
             "them. Use trainer.strategy=ddp."

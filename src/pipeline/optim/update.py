@@ -17,6 +17,7 @@ from pipeline.optim.penalty import Penalty
 from pipeline.optim.schedules import after_update
 from pipeline.plugin.data import Batch
 from pipeline.plugin.optimizer import OptimizerNeeds
+from pipeline.plugin.trainer import TrainerSpec
 
 Clip = Callable[[Sequence[Tensor]], object]
 """Limits the gradients of the given parameters, in place."""
@@ -107,9 +108,10 @@ class Update(Generic[Optimizer]):
         return bool(inspect.signature(self.optimizer.step).parameters)
 
 
-def clipper(limit: float | None, algorithm: str | None = "norm") -> Clip | None:
-    if not limit:
+def clipper(trainer: TrainerSpec) -> Clip | None:
+    if (clipping := trainer.gradient_clipping()) is None:
         return None
+    algorithm, limit = clipping
     if algorithm == "value":
         return lambda params: nn.utils.clip_grad_value_(params, limit)
     return lambda params: nn.utils.clip_grad_norm_(params, limit)

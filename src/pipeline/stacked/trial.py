@@ -25,7 +25,6 @@ from pipeline.plugin.trainer import FitContext
 from pipeline.stacked.dropout import Dropout
 from pipeline.stacked.method import Method, trained_parameters
 from pipeline.stacked.rules import RowOptimizer, is_batchable
-from pipeline.training.gradient_spec import GradientTrainer
 
 
 class Trial:
@@ -104,8 +103,7 @@ class Trial:
 
     def _build_update(self) -> Update[Optimizer]:
         config = self.context.config
-        assert isinstance(config.trainer, GradientTrainer)
-        clip = clipper(config.trainer.gradient_clip_val, config.trainer.gradient_clip_algorithm)
+        clip = clipper(config.trainer)
         if not (self.method.gradients and is_batchable(config, self.params)):
             return build_update(config.optimizer, self.model, clip)
         assert isinstance(config.optimizer, UpdateRuleSpec)
