@@ -4,7 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pipeline.api import train as train
+    from pipeline.api.commands import list_runs as list_runs
+    from pipeline.api.commands import multirun as multirun
+    from pipeline.api.commands import train as train
+    from pipeline.api.run import Run as Run
+    from pipeline.api.run import load as load
+    from pipeline.api.sweep import Sweep as Sweep
+    from pipeline.compare.results import ComparisonResults as ComparisonResults
+    from pipeline.compare.results import compare_optimizers as compare_optimizers
     from pipeline.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
     from pipeline.data.images.specs import ImageDataSpec as ImageDataSpec
     from pipeline.errors import UserError as UserError
@@ -46,13 +53,12 @@ if TYPE_CHECKING:
     from pipeline.plugin.trainer import FitContext as FitContext
     from pipeline.plugin.trainer import Supervisor as Supervisor
     from pipeline.plugin.trainer import TrainerSpec as TrainerSpec
-    from pipeline.saved import Run as Run
-    from pipeline.saved import load as load
 
 _HOMES = {
     "ArrayDataSpec": "data.arrays.specs",
     "Batch": "plugin.data",
     "Chunk": "plugin.form",
+    "ComparisonResults": "compare.results",
     "Config": "plugin.config",
     "Data": "plugin.data",
     "DataContext": "plugin.data",
@@ -78,7 +84,7 @@ _HOMES = {
     "OptimizerNeeds": "plugin.optimizer",
     "OptimizerSpec": "plugin.optimizer",
     "Plan": "plugin.data",
-    "Run": "saved",
+    "Run": "api.run",
     "RunContext": "plugin.hooks",
     "SchedulerContext": "plugin.scheduler",
     "SchedulerSpec": "plugin.scheduler",
@@ -87,13 +93,17 @@ _HOMES = {
     "Split": "plugin.data",
     "StepReport": "plugin.monitor",
     "Supervisor": "plugin.trainer",
+    "Sweep": "api.sweep",
     "Task": "plugin.task",
     "TrainerSpec": "plugin.trainer",
     "UpdateRuleSpec": "optim.rule_spec",
     "UserError": "errors",
+    "compare_optimizers": "compare.results",
     "hookimpl": "plugin.hooks",
-    "load": "saved",
-    "train": "api",
+    "list_runs": "api.commands",
+    "load": "api.run",
+    "multirun": "api.commands",
+    "train": "api.commands",
 }
 __all__ = list(_HOMES)
 

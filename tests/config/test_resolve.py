@@ -124,10 +124,16 @@ def test_a_primary_config_that_was_written_for_hydra():
     write("configs/trainer/cpu.yaml", "_target_: lightning.pytorch.Trainer\nmax_epochs: 3")
     write(
         "configs/train.yaml",
-        "defaults: [_self_, {model: mine}, {trainer: cpu}, {paths: default}, {experiment: null}]\n"
+        "defaults: [_self_, {model: mine}, {trainer: cpu}, {paths: default}, {experiment: null},"
+        " {callbacks: some}, {logger: null}, {debug: null}, {optional local: default},"
+        " {hydra: default}]\nseed: null\n"
         "tracking: {tags: {where: '${paths.out}/logs'}}",
     )
-    found = Composer("configs", "train").config(["hydra.run.dir=here"])
+    write("configs/callbacks/some.yaml", "a: {_target_: things.Thing}")
+    write("configs/hydra/default.yaml", "run: {dir: here}")
+    write("configs/outer.yaml", "defaults: [train, _self_]")
+    found = Composer("configs", "outer").config([])
+    assert (found.seed, found.trainer.callbacks) == (0, {"a": {"_target_": "things.Thing"}})
     assert (found.model.import_path, found.trainer.max_epochs) == ("things.Thing", 3)
     assert found.tracking.tags["where"] == f"{Path.cwd()}/here/logs"
     assert reopened(found).tracking.tags["where"] == f"{Path.cwd()}/moved/logs"

@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int | None:
         composed = composer.compose(overrides)
         if composed.hydra.mode is RunMode.MULTIRUN:
             return _sweep(composer, overrides)
-        from pipeline.api import run_composed
+        from pipeline.api.job import run_composed
 
         run_composed(composer, composed)
     return None

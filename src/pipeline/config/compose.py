@@ -13,8 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.compat.hydra import Hydra
-from pipeline.compat.hydra import as_current as as_current
+from pipeline.compat.hydra import Hydra, as_current
 from pipeline.config.loader import ProjectLoader
 from pipeline.config.overrides import for_hydra, parse_override
 from pipeline.config.resolve import resolve
@@ -65,9 +64,6 @@ class Composer:
                     folder = os.path.abspath(Path(str(composed.hydra.run.dir)).expanduser())  # noqa: PTH100
                 composed.hydra.runtime.output_dir = folder.replace("${", r"\${")
             return composed
-
-    def validate(self, composed: DictConfig) -> Config:
-        return resolve(composed)
 
     def config(self, overrides: Sequence[str]) -> Config:
         return resolve(self.compose(overrides))

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pipeline.compat.hydra import Loader, MergedFile
 from pipeline.config.defaults import DEFAULT_CHOICES, spec_node
-from pipeline.plugin.config import LIST_KINDS, flatten
+from pipeline.plugin.config import LIST_KINDS, TopLevelOptions, flatten
 from pipeline.plugin.custom import CLASS_DEFAULTS, Custom
 from pipeline.plugin.registry import KINDS, discover
 
@@ -17,6 +17,7 @@ CLASS_KEYS = "_class_keys_"
 """The keys of a preset that are its class's arguments, although we have keys of their names."""
 _PASSED_ON = ("batch_size", "lr", "weight_decay")
 _NEVER_ARGUMENTS = ("_target_", "init_from", "new_head", "split_seed", "groups", *_PASSED_ON)
+_TEMPLATE_KEYS = {"callbacks": "callbacks", "logger": "loggers"}
 _LIGHTNING_TRAINER = re.compile(r"(pytorch_)?lightning\.[\w.]*Trainer")
 
 
@@ -33,6 +34,22 @@ class ProjectLoader(Loader):
             node = composed.get(kind)
             if kind not in LIST_KINDS and isinstance(node, DictConfig) and "_target_" in node:
                 _complete_preset(kind, node, [file.path for file in files])
+        _adopt_template_keys(composed)
+
+
+def _adopt_template_keys(composed: DictConfig) -> None:
+    """Hydra templates for Lightning keep these at the top level, and leave `seed` null."""
+    written = dict(composed.items_ex(resolve=False))
+    if "seed" in written and written["seed"] is None:
+        composed.seed = TopLevelOptions.model_fields["seed"].default
+    trainer = written.get("trainer")
+    options = dict(trainer.items_ex(resolve=False)) if isinstance(trainer, DictConfig) else {}
+    for theirs, ours in _TEMPLATE_KEYS.items():
+        if theirs in written and options.get(ours) == []:
+            if written[theirs]:
+                composed.trainer[ours] = f"${{{theirs}}}"
+            else:
+                del composed[theirs]
 
 
 def _complete_preset(kind: str, node: DictConfig, merged: list[str]) -> None:

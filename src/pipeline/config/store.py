@@ -71,8 +71,7 @@ def store_configs(
         store.store(_STORED, values.pop(kind), group=kind, provider="pipeline")
         choices[kind] = [_STORED] if kind in LIST_KINDS else _STORED
     # A primary config that was written for Hydra alone lists its groups without `override`.
-    listed = _peek(folders, overlay).get("defaults") if overlay else None
-    own = {str(key).lstrip("/") for item in listed or () if isinstance(item, dict) for key in item}
+    own = _listed_groups(folders, overlay) if overlay else set()
     folder = f"runs/{new_folder_name()}"
     primary = values | {
         "defaults": [
@@ -92,6 +91,17 @@ def store_configs(
         },
     }
     store.store(PRIMARY_CONFIG, primary, provider="pipeline")
+
+
+def _listed_groups(folders: Sequence[Path], name: str, within: Sequence[str] = ()) -> set[str]:
+    """The groups in a config's defaults list, and in those of the configs that it includes."""
+    groups: set[str] = set()
+    for item in _peek(folders, name).get("defaults") or ():
+        if isinstance(item, dict):
+            groups |= {str(key).lstrip("/") for key in item}
+        elif item not in within:
+            groups |= _listed_groups(folders, str(item), [*within, name])
+    return groups
 
 
 def _peek(folders: Sequence[Path], name: str) -> dict[str, Any]:

@@ -62,14 +62,6 @@ def validate(
     With `infer_picks`, whatever is not at its default counts as picked. With `required`, a
     component that holds none of those keys becomes `Absent` where it would be refused.
     """
-    if not isinstance(values, dict):  # TEMPORARY
-        from pipeline.config.resolve import resolve
-
-        return resolve(values, overrides)
-    infer_picks = infer_picks or origin is None
-    if origin is None:
-        origin = Origin(tuple(t.lstrip("+~").partition("=")[0] for t in overrides), {})
-    values = {key: value for key, value in values.items() if key != "_origin_"}
     unreadable = {**_hidden_values(values), **unreadable}
 
     def component(kind: str, key: str, node: Any) -> Spec:

@@ -101,6 +101,11 @@ class Run:
             parts.append(f"{result.objective_name} {format_value(result.objective)}")
         return f"<Run {', '.join(parts)}>"
 
+    def _repr_html_(self) -> str:
+        from pipeline.report.notebook import run_html
+
+        return run_html(self.path)
+
 
 def load(run: str | Path | Run) -> Run:
     """Opens a run folder, an MLflow run ID or `latest`. A sweep stands for its winner."""

@@ -1,9 +1,0 @@
-from pipeline.plugin.config import DEFAULT_OBJECTIVE as DEFAULT_OBJECTIVE
-from pipeline.plugin.config import FOLDER_NAME as FOLDER_NAME
-from pipeline.plugin.config import LIST_KINDS as LIST_KINDS
-from pipeline.plugin.config import TRAINING_LOSS as TRAINING_LOSS
-from pipeline.plugin.config import CheckpointOptions as CheckpointOptions
-from pipeline.plugin.config import Config as Config
-from pipeline.plugin.config import TopLevelOptions as TopLevelOptions
-from pipeline.plugin.config import TrackingOptions as TrackingOptions
-from pipeline.plugin.config import flatten as flatten
