@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import PIPELINE, in_turn, megabytes, seconds, show, show_ratio
+from measure import PIPELINE, in_turn, seconds, show, show_ratio
 
 TRAIN = (*PIPELINE, "train")
 WIDTH = 11_200
@@ -20,6 +20,7 @@ import sys, torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+torch.set_num_threads(1)
 x, y = (torch.tensor(values) for values in load_digits(return_X_y=True))
 width, steps = map(int, sys.argv[2:])
 model = nn.Sequential(
@@ -28,7 +29,7 @@ model = nn.Sequential(
 options = {"lr": 1e-4, "fused": True}  # Unfused, AdamW takes two more copies of a layer.
 options |= {"momentum": 0.9} if sys.argv[1] == "SGD" else {}
 optimizer = getattr(torch.optim, sys.argv[1])(model.parameters(), **options)
-for inputs, targets in list(zip(x.float().split(128), y.split(128)))[:steps]:
+for inputs, targets in list(zip(x.float().split(16), y.split(16)))[:steps]:
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(inputs), targets).backward()
     optimizer.step()
@@ -47,19 +48,31 @@ def disk() -> None:
     show_ratio(sizes, "run", "weights", at_most=7)
 
 
+def peak_megabytes(*arguments: object) -> float:
+    """The kernel's own high-water mark of one process, which no sampling can miss."""
+    with tempfile.TemporaryDirectory() as project:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, cwd=project, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return usage.ru_maxrss * 1024 / 1e6
+
+
 def memory() -> None:
-    """Four steps, with an evaluation and a checkpoint after every second one."""
+    """Two steps, each with an evaluation and a checkpoint. The sender's process is left out."""
     weights = 4 * WIDTH * (WIDTH + 76) / 1e6
-    run = [f"model.hidden=[{WIDTH},{WIDTH}]", "trainer.max_steps=4", "optimizer.lr=1e-4"]
-    run += ["eval.validation.every_n_steps=2", "checkpoint.every_n_steps=2"]
-    for optimizer in ("AdamW", "SGD"):
+    run = [f"model.hidden=[{WIDTH},{WIDTH}]", "trainer.max_steps=2", "optimizer.lr=1e-4"]
+    run += ["eval.validation.every_n_steps=1", "checkpoint.every_n_steps=1", "data.batch_size=16"]
+    run += ["data.validation=0.02", "data.test=0.02", "trainer.threads=1"]
+    for optimizer in ("SGD", "AdamW"):
         ours = (*TRAIN, *run, f"optimizer={optimizer.lower()}")
-        peaks = {"plain": [megabytes("-c", PLAIN, optimizer, WIDTH, 4)]}
+        peaks = {"plain": [peak_megabytes("-c", PLAIN, optimizer, WIDTH, 2)]}
         peaks["target"] = [peaks["plain"][0] + 2 * weights]
-        peaks["training"] = [megabytes(*ours, "exporter=[]")]
-        peaks["with exports"] = [megabytes(*ours)]
+        peaks["no exports"] = [peak_megabytes(*ours, "exporter=[]")]
+        if optimizer == "SGD":  # By then the optimizer is gone, so one will do.
+            peaks["exports"] = [peak_megabytes(*ours)]
         show(f"Peak memory with {weights:.0f} MB of weights and {optimizer}", peaks, "MB")
-        for side in ("training", "with exports"):
+        for side in list(peaks)[2:]:
             show_ratio(peaks, side, "target", at_most=1)
 
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.credentials import without_credentials as without_credentials
-
 PARTIAL_SUFFIX = ".partial"
 
 

@@ -60,5 +60,5 @@ def execute(job: Job, open_job: Callable[[Job, ExitStack], Parts | None] = open_
                 has_own_ranks = parts.config.trainer.rank_count() > launched_ranks()[1] == 1
                 fit_on_ranks(run) if has_own_ranks else run.fit()
             run.release_model()
-            run.score_and_export(job.export, job.plots and not job.is_trial)
+            run.score_and_export(job.export, plots=not job.is_trial)
     return folder.read_result()

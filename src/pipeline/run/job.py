@@ -33,7 +33,6 @@ class Job:
     export: bool = True
     overrides: Sequence[str] = ()
     """For a resume, which goes by the stored config and these."""
-    plots: bool = True
     is_trial: bool = False
     """A sweep has tried the exports once for all its trials, and wants no plots of them."""
 
@@ -46,7 +45,7 @@ def open_new(job: Job, stack: ExitStack) -> Parts:
     """Mistakes in the config or the data are found before the run exists."""
     config = pin_source(job.config)
     parts = build(config, job.data or load_data(config))
-    if job.export and job.plots and not job.is_trial:
+    if job.export and not job.is_trial:
         try_exports(parts.config, parts.data, parts.model)
     if not is_follower(config):
         stack.enter_context(new_folder(RunFolder(job.path), parts))

@@ -14,7 +14,6 @@ from pipeline.evaluation.baseline import check_baseline
 from pipeline.evaluation.evaluator import Evaluator, build_evaluators
 from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, restore_model
-from pipeline.models.data import load_data as load_data
 from pipeline.models.data import with_frozen_features
 from pipeline.models.loss import build_loss
 from pipeline.optim.from_model import choose_optimizer

@@ -73,7 +73,7 @@ class _Member:
                 with self._fitting:
                     if error:
                         raise error
-                run.score_and_export(self.job.export, self.job.plots and not self.job.is_trial)
+                run.score_and_export(self.job.export, plots=not self.job.is_trial)
         if self._folder.holds_run():
             yield self.job, self._folder.read_result()
 

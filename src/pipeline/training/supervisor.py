@@ -16,7 +16,7 @@ from pipeline.evaluation.evaluator import Evaluator
 from pipeline.models.build import checkpoint_weights
 from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
-from pipeline.plugin.trainer import Supervisor as Supervisor
+from pipeline.plugin.trainer import Supervisor
 from pipeline.record.checkpoints import ALLOWED, Checkpoint, write_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
@@ -52,8 +52,7 @@ class RunSupervisor(Supervisor):
         self.position: int = saved.get("position", 0)
         self.resumed: dict[str, Any] | None = saved.get("trainer")
         self.direction = direction_of(config.objective, config, evaluators)
-        self.ranks = Ranks()
-        self.signals, self.random = signals, random
+        self._signals, self.random = signals, random
 
         self._folder, self._config, self._model = folder, config, model
         self._evaluators = {name: e for name, e in evaluators.items() if not e.spec.held_out}
@@ -84,27 +83,25 @@ class RunSupervisor(Supervisor):
         min_epochs: int = 0,
         distributed: bool = False,
     ) -> None:
-        self.signals.install()  # Lightning has put its own handler in, which exits without saving.
+        self._signals.install()  # Lightning has put its own handler in, which exits without saving.
         self._trainer_state, self._notify = state, on_evaluation
         self._evaluating, self._validating = evaluating, validating
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
-        self._min_epochs, self._distributed = min_epochs, distributed
-        if distributed:
-            self.ranks = Ranks(distributed)
-        if self.ranks.rank == 0:
+        self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
+        if self._ranks.rank == 0:
             self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
             for name, spec in self._monitor_specs.items():
                 self._start_monitor(name, spec, total_steps)
-        if self.ranks.rank < len(self._saved.get("random", [])):
+        if self._ranks.rank < len(self._saved.get("random", [])):
             with self.random:
-                set_random_state(self._saved["random"][self.ranks.rank])
+                set_random_state(self._saved["random"][self._ranks.rank])
         self._saved_at = time.monotonic()
         self._began = self._saved_at - self._saved.get("seconds", 0.0)
         self._saved = {}
 
     def step(self, report: StepReport, *, save: bool = True, settle: bool = True) -> bool:
-        if self._distributed:
-            report.raw_loss = self.ranks.mean(torch.as_tensor(report.raw_loss))
+        if self._ranks.size > 1:
+            report.raw_loss = self._ranks.mean(torch.as_tensor(report.raw_loss))
         self._last, self.steps = report, report.step
         self.epoch = report.epoch + report.ends_epoch
         self.position = 0 if report.ends_epoch else report.position
@@ -233,10 +230,10 @@ class RunSupervisor(Supervisor):
                 stack.enter_context(self._evaluating())
             if scores is None:
                 stack.enter_context(self._validating())
-                forward = self.ranks.share_forward(self._model)
+                forward = self._ranks.share_forward(self._model)
                 scores = self._evaluators[name].score(self._model, forward=forward)
             # The first rank's figures decide, should the ranks' differ in a last digit.
-            scores = {key: v for key, v in self.ranks.gather(scores)[0].items() if key != "rows"}
+            scores = {key: v for key, v in self._ranks.gather(scores)[0].items() if key != "rows"}
             report = EvalReport(name, self.steps, epoch, scores)
             self._selection.consider(report, lambda: weights or copy_weights(self._weights()))
             self._notify(report)
@@ -258,7 +255,7 @@ class RunSupervisor(Supervisor):
         due = bool(options.every_n_steps and self.steps % options.every_n_steps == 0) or bool(
             options.every_seconds and time.monotonic() - self._saved_at >= options.every_seconds
         )
-        flags = self.ranks.highest(self._stopped is not None, due, self.signals.received)
+        flags = self._ranks.highest(self._stopped is not None, due, self._signals.received)
         self._stopping, self._save_due, self._signal = bool(flags[0]), bool(flags[1]), flags[2]
 
     def _weights(self) -> Weights:
@@ -274,7 +271,7 @@ class RunSupervisor(Supervisor):
             "seconds": time.monotonic() - self._began,
             "model": whole(self._weights()),
             "trainer": whole(self._trainer_state()),
-            "random": self.ranks.gather(random),
+            "random": self._ranks.gather(random),
             "waiting_stop": self._waiting_stop,
             "losses": self._losses.state_dict(),
             "best": dict(self._selection.best),
@@ -287,13 +284,13 @@ class RunSupervisor(Supervisor):
         covered = {} if needs_latest else self._weights()
         with self._evaluating() if needs_latest else nullcontext():
             others = whole({k: v for k, v in self._model.state_dict().items() if k not in covered})
-            if self.ranks.rank == 0:
+            if self._ranks.rank == 0:
                 self._selection.write(self._folder, others)
 
     def _save(self, checkpoint: Checkpoint, **outcome: Any) -> None:
         """The checkpoint goes last: whatever it implies is on disk before it is."""
         self._write_kept_weights()
-        if self.ranks.rank == 0:
+        if self._ranks.rank == 0:
             if outcome and self._config.objective == TRAINING_LOSS and self._last:
                 outcome["objective"] = self._epoch_loss
             last = {"step": self.steps, "epoch": self.epoch - (self.position == 0)}
