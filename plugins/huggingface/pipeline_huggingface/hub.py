@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import ERROR
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,7 @@ def quiet() -> Iterator[None]:
         return make(*args, **options | {"disable": True})
 
     verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(no_bar)
-    logging.set_verbosity_error()
+    logging.set_verbosity(ERROR)
     try:
         yield
     finally:

@@ -11,7 +11,6 @@ from pipeline.models.adapt import adapt
 from pipeline.models.check import check_model as check_model
 from pipeline.models.check import is_lightning_module as is_lightning_module
 from pipeline.models.dense import Embedded, embedding_width
-from pipeline.models.warm_start import data_context as data_context
 from pipeline.models.warm_start import load_first_weights
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom

@@ -6,7 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pipeline.errors import UserError
 
-Task = str
 TOKENIZER_FILE = "tokenizer.json"
 
 
