@@ -2,12 +2,15 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from faults import plan_fault
+from PIL import Image
 from plain_training import assert_same_run, last_weights, save_rows
 from stacked.stacking import alone, assert_close, jobs, together
 
@@ -16,6 +19,7 @@ from pipeline.errors import Interrupted
 from pipeline.optim.specs import SGD, AdamW
 from pipeline.record.folder import RunFolder
 from pipeline.stacked.rules import is_batchable
+from pipeline.stacked.specs import Stacked
 from pipeline.stacked.stack import Stack
 
 NARROW = "model.hidden=[8,5]"
@@ -124,6 +128,18 @@ def test_a_users_module_in_a_stack_equals_itself_alone(model, second, stacks):
         assert_same_run(job.path, alone(overrides, model))
 
 
+def test_augmented_images_in_a_stack_are_those_of_the_default_trainer(stacks):
+    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(30, 6, 6))):
+        (folder := Path("images", "ab"[index % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{index}.png")
+    common = ["data=images", "data.path=images", "data.size=6", "data.flip=true", NARROW]
+    common += ["data.batch_size=8", "optimizer=sgd"]
+    listed = jobs([["seed=1"], ["seed=2"], ["seed=1", "optimizer.lr=0.1"]], common)
+    together(listed)
+    assert len(stacks[0].trials) == 3
+    assert_close(listed[1].path, alone(["seed=2", "trainer=lightning"], common))
+
+
 def test_trials_resume_from_different_steps_bit_for_bit():
     trials = [
         ["seed=1", "model.dropout=0.2", "scheduler=plateau", "scheduler.patience=0"],
@@ -184,10 +200,17 @@ def test_what_it_cannot_do_is_refused():
         alone(["optimizer=lbfgs", "trainer.batched=true"])
 
 
-def test_a_run_imports_neither_lightning_nor_torchs_compiler(project):
-    import subprocess
-    import sys
+def test_the_hint_is_for_many_narrow_trials_that_it_can_train():
+    def hint(count, *overrides):
+        return Stacked.hint([jobs([["trainer=lightning", *overrides]])[0].config] * count)
 
+    assert "trainer=stacked" in hint(8)
+    assert not hint(7)
+    assert not hint(8, "model.hidden=[1024]")
+    assert not hint(8, "trainer.precision=bf16")
+
+
+def test_a_run_imports_neither_lightning_nor_torchs_compiler(project):
     script = (
         "import sys, pipeline\n"
         "pipeline.train(['trainer=stacked', 'trainer.max_steps=2', 'exporter=[]'])\n"

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pipeline.models.loss import Loss, MeanLoss
 from pipeline.optim.update import running_statistics
 from pipeline.stacked.dropout import Dropout, stacked_masks
+from pipeline.stacked.feed import Batches
 from pipeline.stacked.layout import ALIGNMENT, Tensors
 
 
@@ -31,16 +32,14 @@ class Models:
     dropouts: Sequence[Dropout]
 
 
-Gradients = Callable[[Models, Tensor, Tensor, Tensor | None], Tensor]
-"""From inputs, targets and row weights: fills `grads`, and returns each model's loss."""
+Gradients = Callable[[Models, Batches], Tensor]
+"""Fills `grads`, and returns each model's loss."""
 
 
-def dense_gradients(
-    models: Models, inputs: Tensor, targets: Tensor, weights: Tensor | None
-) -> Tensor:
+def dense_gradients(models: Models, batches: Batches) -> Tensor:
     """Backpropagation through Linear, ReLU and Dropout layers, in half the time that vmap takes."""
     params, grads = models.params, models.grads
-    values, sites = inputs.flatten(2), itertools.count()
+    values, sites = batches.inputs.flatten(2), itertools.count()
     passed: list[tuple[str, nn.Module, Tensor]] = []
     for name, layer in models.template.named_modules():
         prefix = name and f"{name}."
@@ -56,7 +55,7 @@ def dense_gradients(
                 passed.append((prefix, layer, masks))
                 values = values * masks
 
-    losses = _mean_losses(models.loss, values.requires_grad_(), targets, weights)
+    losses = _mean_losses(models.loss, values.requires_grad_(), batches.targets, batches.weights)
     (grad,) = torch.autograd.grad(losses.sum(), values)
 
     while passed:
@@ -94,9 +93,7 @@ def _mean_losses(loss: Loss, outputs: Tensor, targets: Tensor, weights: Tensor |
     return (each.reshape(*weights.shape, -1).mean(2) * weights).sum(1) / weights.sum(1)
 
 
-def vmapped_gradients(
-    models: Models, inputs: Tensor, targets: Tensor, weights: Tensor | None
-) -> Tensor:
+def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
     """Any module and any loss that `torch.vmap` can batch."""
 
     def loss_of_one(
@@ -107,6 +104,8 @@ def vmapped_gradients(
         return models.loss(outputs, targets, weights)
 
     params = {name: param.detach().requires_grad_() for name, param in models.params.items()}
+    # A copy, since a model may write into its input, and the step may be computed again.
+    inputs, targets, weights = batches.inputs.clone(), batches.targets, batches.weights
     trials = torch.arange(len(inputs), device=inputs.device)
     # Only the dropout masks are drawn in here, each from its trial's own generator.
     loss_of_each = torch.vmap(loss_of_one, (0, 0, 0, 0, None if weights is None else 0), 0, "same")

@@ -23,6 +23,7 @@ from pipeline.optim.refusals import needs_of
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Batch, Data, Plan
 from pipeline.stacked.dropout import Dropout
+from pipeline.stacked.feed import Batches
 from pipeline.stacked.gradients import (
     Gradients,
     Models,
@@ -126,7 +127,8 @@ def _try_vmap(
     loss, dropout = build_loss(config.model, data.schema), Dropout(rates, 0, torch.device("cpu"))
     weights = None if batch.weights is None else batch.weights.cpu()[None]
     models = Models(model, loss, params, grads, untrained, [dropout])
-    vmapped_gradients(models, batch.inputs.cpu()[None], batch.targets.cpu()[None], weights)
+    inputs, targets = batch.inputs.cpu()[None], batch.targets.cpu()[None]
+    vmapped_gradients(models, Batches(inputs, targets, weights, [batch.weight], False))
 
 
 def _python_state(model: nn.Module) -> list[object]:

@@ -32,7 +32,7 @@ class Stacked(GradientTrainer):
 
     batched: bool | None = None
     """Compute the trials' gradients in one pass. Null: where that is possible and faster."""
-    trials_per_stack: int = Field(32, ge=1)
+    trials_per_stack: int = Field(16, ge=1)
     """The most trials in one process, which holds all their models at once."""
 
     @property

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from pipeline.data.splits import IndexedSplit
 from pipeline.optim.schedules import after_update
-from pipeline.plugin.data import Batch
+from pipeline.stacked.feed import Batches, stacked_batches
 from pipeline.stacked.gradients import Models
 from pipeline.stacked.layout import Layout, alias
 from pipeline.stacked.method import untrained_tensors
@@ -30,7 +31,7 @@ class Stack:
         self.trials = list(itertools.chain(*by_rule.values()))
         first = self.trials[0]
         assert first.method.gradients
-        self.compute, self.device = first.method.gradients, first.device
+        self.compute = first.method.gradients
 
         self.layout = Layout(first.params)
         self.weights = torch.stack([self.layout.flatten(trial.params) for trial in self.trials])
@@ -48,40 +49,44 @@ class Stack:
             if key:
                 optimizers = [trial.update.optimizer for trial in members]
                 self.rules.append(Rules(optimizers, self.weights[rows], self.grads[rows]))  # type: ignore[arg-type]
-        self.feeds = {trial.plan().seed: trial.batches() for trial in self.trials}
-        """Trials with one seed get the same batches."""
+        split = first.context.data.splits["train"]
+        assert isinstance(split, IndexedSplit)
+        self.feed = stacked_batches(split, [trial.plan() for trial in self.trials])
         self.checks: Counter[torch.Size] = Counter()
         self.differs: set[torch.Size] = set()
         """Shapes of batch on which a trial's gradient was seen to depend on its place."""
 
     def step(self) -> Ended:
         """One update of every trial. After any has ended, the rest need a new stack."""
-        drawn = {seed: next(feed) for seed, feed in self.feeds.items()}
-        batches = [drawn[row.seed] for row in self.rows]
+        batches = next(self.feed)
         ended: Ended = {}
         for row in self.rows:
             row.before_gradients()
-        losses = self._gradients([batch for batch, _ in batches], ended)
+        losses = self._gradients(batches, ended)
         for row in self.rows:
             row.clip()
         for rules in self.rules:
             rules.step(self.trials[0].supervisor.steps + 1)
-        for row, loss, (batch, ends_epoch) in zip(self.rows, losses, batches, strict=True):
+        size = batches.inputs.shape[1]
+        for row, loss, weight in zip(self.rows, losses, batches.total_weights, strict=True):
+            if row.trial in ended:
+                continue
             try:
-                if row.trial not in ended and row.finish_step(batch, ends_epoch, loss):
+                rate = row.finish_update(loss)
+                if row.trial.report(loss, rate, size, weight, batches.ends_epoch):
                     ended[row.trial] = None
             except (Exception, KeyboardInterrupt) as error:
                 ended[row.trial] = error
         return ended
 
-    def _gradients(self, batches: list[Batch], ended: Ended) -> Sequence[Tensor | float]:
+    def _gradients(self, batches: Batches, ended: Ended) -> Sequence[Tensor | float]:
         """All at once, unless that fails or gives other bits than each trial gets alone."""
-        shape = batches[0].inputs.shape
-        if len(batches) == 1 or shape in self.differs:
+        shape = batches.inputs.shape[1:]
+        if len(self.rows) == 1 or shape in self.differs:
             return self._one_by_one(batches, ended)
         buffers = [buffer.clone() for buffer in self.buffers]
         try:
-            losses = self.compute(self.whole, *_stacked(batches, self.device))
+            losses = self.compute(self.whole, batches)
         except Exception:  # One trial's fault must not end the others.
             _copy(buffers, self.buffers)
             return self._one_by_one(batches, ended)
@@ -96,11 +101,11 @@ class Stack:
             self.differs.add(shape)
         return alone
 
-    def _one_by_one(self, batches: list[Batch], ended: Ended) -> list[Tensor]:
+    def _one_by_one(self, batches: Batches, ended: Ended) -> list[Tensor]:
         losses = []
-        for row, batch in zip(self.rows, batches, strict=True):
+        for index, row in enumerate(self.rows):
             try:
-                losses.append(self.compute(row.models, *_stacked([batch], self.device))[0])
+                losses.append(self.compute(row.models, batches.of(index))[0])
             except Exception as error:
                 ended[row.trial] = error
                 losses.append(self.weights.new_zeros(()))
@@ -133,7 +138,7 @@ class _Row:
     """Ties one trial's model and optimizer to its row of the stack."""
 
     def __init__(self, trial: Trial, stack: Stack, row: int) -> None:
-        self.trial, self.seed = trial, trial.context.config.seed
+        self.trial = trial
         self.models = stack.models(slice(row, row + 1))
         self.weights = stack.layout.views(stack.weights[row])
         self.grads = stack.layout.views(stack.grads[row])
@@ -155,8 +160,8 @@ class _Row:
         if clip := self.trial.update.clip:
             clip([self.flat])
 
-    def finish_step(self, batch: Batch, ends_epoch: bool, loss: Tensor | float) -> bool:
-        """Steps a torch optimizer and the scheduler, and returns whether the run stops."""
+    def finish_update(self, loss: Tensor | float) -> float | None:
+        """Steps a torch optimizer and the scheduler, and returns the rate that was used."""
         trial, update = self.trial, self.trial.update
 
         def gradients() -> Tensor:
@@ -169,14 +174,7 @@ class _Row:
             with trial.supervisor.random:
                 update.apply(gradients)
         after_update(update.scheduler)
-        return trial.report(batch, ends_epoch, loss, rate)
-
-
-def _stacked(batches: list[Batch], device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-    inputs = torch.stack([batch.inputs for batch in batches]).to(device, non_blocking=True)
-    targets = torch.stack([batch.targets for batch in batches]).to(device)
-    weights = [batch.weights for batch in batches if batch.weights is not None]
-    return inputs, targets, torch.stack(weights).to(device) if weights else None
+        return rate
 
 
 def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:

@@ -70,7 +70,7 @@ class Trial:
             device=self.device,
         )
 
-    def batches(self) -> Iterator[tuple[Batch, bool]]:
+    def _batches(self) -> Iterator[tuple[Batch, bool]]:
         """Without end, each with whether it is the last of its epoch."""
         plan = self.plan()
         while True:
@@ -85,20 +85,20 @@ class Trial:
             plan = dataclasses.replace(plan, epoch=plan.epoch + 1, start=0)
 
     def report(
-        self, batch: Batch, ends_epoch: bool, loss: Tensor | float, rate: float | None
+        self, loss: Tensor | float, rate: float | None, rows: int, weight: float, ends_epoch: bool
     ) -> bool:
         """Returns whether to stop."""
         supervisor = self.supervisor
         place = supervisor.steps + 1, supervisor.epoch, supervisor.position + 1
-        return supervisor.step(StepReport(*place, loss, rate, batch.rows, batch.weight, ends_epoch))
+        return supervisor.step(StepReport(*place, loss, rate, rows, weight, ends_epoch))
 
     def train_alone(self) -> None:
-        for batch, ends_epoch in self.batches():
+        for batch, ends_epoch in self._batches():
             rate = self.update.rate
             loss = self.update.step(
                 functools.partial(training_loss, self.model, self.loss, batch, self.device)
             )
-            if self.report(batch, ends_epoch, loss, rate):
+            if self.report(loss, rate, batch.rows, batch.weight, ends_epoch):
                 return
 
     def _build_update(self) -> Update[Optimizer]:
