@@ -26,7 +26,7 @@ def terminal() -> "Console":
 
     # A file or a pipe has no width to wrap at.
     width = None if sys.stdout.isatty() else 200
-    return Console(markup=False, emoji=False, highlight=False, width=width)
+    return Console(markup=False, emoji=False, highlight=False, width=width, force_jupyter=False)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
