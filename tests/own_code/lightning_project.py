@@ -154,6 +154,7 @@ class Growing(Net):
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["count"] = self.count
+        del checkpoint["optimizer_states"]
 
     def on_load_checkpoint(self, checkpoint):
         self.count = checkpoint["count"]

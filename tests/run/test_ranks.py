@@ -117,6 +117,55 @@ def test_two_ranks_stop_together_and_resume_exactly(rows, launch, strategy):
     assert_same_run("cut", "whole")
 
 
+WATCHING = """
+import mine, pytorch_lightning as pl, torch, torchmetrics
+
+
+class Counting(mine.Classifier):
+    def __init__(self):
+        super().__init__()
+        self.rows = torchmetrics.SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.rows.update(len(batch[0]))
+        self.log("val_count", self.rows)
+
+
+class NeverWhole(pl.Callback):
+    "Fails if the network is moved to its device in one piece, or is whole in training."
+
+    def setup(self, trainer, module, stage):
+        if stage == "fit":
+            module.to = None
+
+    def on_train_batch_start(self, trainer, module, *_):
+        moments = [t for state in trainer.optimizers[0].state.values() for t in state.values()]
+        for tensor in [*module.parameters(), *(t for t in moments if t.ndim)]:
+            assert tensor.to_local().numel() < tensor.numel()
+"""
+
+
+def test_a_users_module_on_two_ranks_counts_each_validation_row_once(rows, launch):
+    Path("mine.py").symlink_to(Path(__file__).with_name("users_project.py"))
+    Path("watching.py").write_text(WATCHING)
+    classes = ["data=custom", "data._target_=mine.Loaders", "model=custom", "exporter=[]"]
+    options = [*classes, "model._target_=watching.Counting", "trainer.max_epochs=2", *TWO]
+    assert launch("train", *options, "hydra.run.dir=two") == [0, 0]
+    run = pipeline.load("two")
+    assert run.history["validation/count"] == [(4, 37), (8, 37)]
+    assert run.objective == pytest.approx(min(v for _, v in run.history["validation/loss"]))
+
+
+def test_fsdp_moves_and_restores_only_each_ranks_part(rows, launch):
+    Path("mine.py").symlink_to(Path(__file__).with_name("users_project.py"))
+    Path("watching.py").write_text(WATCHING)
+    options = [*rows, *TWO, "trainer.strategy=fsdp", "trainer.max_epochs=2", "hydra.run.dir=two"]
+    assert launch("train", *options, "trainer.callbacks=[{_target_:watching.NeverWhole}]") == [0, 0]
+    assert launch("resume", "two", "trainer.max_epochs=3") == [0, 0]
+    assert [step for step, _ in pipeline.load("two").history["validation/loss"]] == [1, 2, 3]
+
+
 def test_a_dead_rank_fails_the_run_and_ends_the_others(rows, spawn):
     plan_fault(3, "wait")
     command = spawn("train", *rows, *TWO, "+monitor=fault", "hydra.run.dir=cut")

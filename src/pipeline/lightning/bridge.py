@@ -77,8 +77,10 @@ class Bridge(compat.Callback):
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         config, weights = self.context.config, vars(self).pop("_first_weights")
-        if self.is_own and not self.resume:  # Its `setup` may have made anew what init_from filled.
-            module.load_state_dict(weights, strict=False)
+        if weights and self.is_own and not self.resume:
+            module.load_state_dict(weights, strict=False)  # Its `setup` may have remade layers.
+        if self.resume:
+            self.resume.hold_back_optimizers()
         if trainer.lr_scheduler_configs and config.picked("scheduler"):
             raise UserError(
                 f"scheduler: {type(module).__name__} has a schedule of its own. "

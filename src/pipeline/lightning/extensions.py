@@ -62,7 +62,7 @@ def choose_package(*users_objects: object) -> Any:
             f"{first}, and {second}. These two packages refuse each other's classes. "
             "Use one of them in all your imports and in each _target_."
         )
-    name = next(iter([*users, *(name for name in PACKAGES if name in sys.modules)]), PACKAGES[0])
+    name = next(iter([*users, *(name for name in PACKAGES if sys.modules.get(name))]), PACKAGES[0])
     import_modules([name, "torch._dynamo"])
     return import_package(name)
 

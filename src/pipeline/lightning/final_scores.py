@@ -13,7 +13,7 @@ from pipeline.lightning.extensions import build_callbacks, choose_package
 from pipeline.lightning.module import Supervised
 from pipeline.lightning.options import TrainerOptions
 from pipeline.lightning.plugins import precision_plugin
-from pipeline.lightning.trainer import FOLDER, attached, build_trainer, running
+from pipeline.lightning.trainer import attached, build_trainer, running
 from pipeline.models.loss import build_loss
 
 
@@ -33,7 +33,7 @@ def score(
     loggers = evaluator.loggers if is_test else []
     if evaluator.is_own or callbacks:
         with tempfile.TemporaryDirectory() as scratch:
-            folder = path / FOLDER if path else Path(scratch)
+            folder = spec.root_dir(path) if path else Path(scratch)
             own = _run_loop(spec, evaluator, model, folder, callbacks, loggers)
         if evaluator.is_own:
             return scores | own

@@ -18,7 +18,7 @@ from pipeline.lightning.module import Supervised, configure_update
 from pipeline.lightning.options import TrainerOptions
 from pipeline.lightning.plugins import JournalLogger, LoadedCheckpoint, precision_plugin
 from pipeline.lightning.sharding import ShardedStrategy
-from pipeline.lightning.trainer import FOLDER, attached, build_trainer, running
+from pipeline.lightning.trainer import attached, build_trainer, running
 from pipeline.lightning.validation import Validation, loop_evaluators
 from pipeline.models.check import BROADCAST
 from pipeline.models.loss import build_loss
@@ -30,7 +30,7 @@ from pipeline.plugin.trainer import FitContext
 
 def fit(spec: TrainerOptions, context: FitContext) -> None:
     config, data, supervisor = context.config, context.data, context.supervisor
-    folder = context.path / FOLDER
+    folder = spec.root_dir(context.path)
     callbacks, loggers = build_callbacks(spec), build_loggers(spec, folder)
     pl = choose_package(context.model, data.datamodule, *callbacks, *loggers)
     module = _module(pl, spec, context)

@@ -1,5 +1,6 @@
 """The default trainer's keys. They mean what they mean in Lightning."""
 
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator
@@ -28,7 +29,6 @@ class TrainerOptions(GradientTrainer):
         "log_every_n_steps": "Use tracking.log_every_n_steps.",
         "max_time": "Use +monitor=time_limit monitor.time_limit.seconds=N.",
         "min_steps": "Use trainer.min_epochs.",
-        "default_root_dir": "It is lightning/ in the run's folder, which hydra.run.dir names.",
         "enable_checkpointing": "A run always saves; see checkpoint.every_seconds.",
         "enable_progress_bar": "Drop the bar with ~monitor.progress.",
         "enable_model_summary": "Add Lightning's ModelSummary to trainer.callbacks.",
@@ -61,6 +61,8 @@ class TrainerOptions(GradientTrainer):
     """Lightning callbacks, each as {_target_: ...}, in a list or under names."""
     loggers: Targets = Field(default_factory=list)
     """Lightning loggers beside MLflow, written like the callbacks."""
+    default_root_dir: str | None = None
+    """Where callbacks and loggers write. Null: lightning/ in the run's folder."""
     compile: bool = False
     """Run the model through torch.compile."""
     min_epochs: int | None = Field(None, ge=0)
@@ -107,6 +109,9 @@ class TrainerOptions(GradientTrainer):
     @property
     def sets_validation_times(self) -> bool:
         return self.val_check_interval is not None or self.check_val_every_n_epoch != 1
+
+    def root_dir(self, run: Path) -> Path:
+        return Path(self.default_root_dir or run / "lightning")
 
     def batch_limit(self, split: str) -> float:
         """A count as an int, or a fraction as a float, by Lightning's order of precedence."""

@@ -94,6 +94,13 @@ class JournalLogger(compat.Logger):
     def save_dir(self) -> str:
         return str(self._folder)
 
+    @property
+    def experiment(self) -> Any:
+        raise AttributeError(
+            "self.logger.experiment needs one of Lightning's loggers in trainer.loggers. "
+            "For MLflow, call mlflow.log_*, which lands in the run."
+        )
+
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The config holds them."""
 

@@ -35,7 +35,7 @@ class ShardedStrategy(DDPStrategy):
         """A checkpoint holds whole state. It is cut tensor by tensor, before any is loaded."""
         from torch.distributed.tensor import distribute_tensor
 
-        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             for index, state in saved["state"].items():
                 like = parameters[index]

@@ -13,16 +13,23 @@ from pipeline.compat import lightning as compat
 
 # Fine-tuning sets these in one epoch, for all that follow.
 _LAYER_FLAGS = ("training", "track_running_stats")
-_NOT_STATE = ("loops", "hyper_parameters", "hparams_type", "datamodule_hyper_parameters")
+_NOT_STATE = (
+    *("loops", "hyper_parameters", "hparams_type"),
+    *("datamodule_hyper_parameters", "datamodule_hparams_type"),
+)
 
 
 def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
     module = trainer.lightning_module
     checkpoint = compat.dump_checkpoint(trainer)
-    for key in (*_NOT_STATE, "datamodule_hparams_type"):
+    for key in _NOT_STATE:
         checkpoint.pop(key, None)
+    # A module's on_save_checkpoint may drop these, to keep its own files small.
+    checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
+    checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs]
+    checkpoint["callbacks"] = {c.state_key: s for c in trainer.callbacks if (s := c.state_dict())}
     if _addresses(checkpoint.get("state_dict", {})) == _addresses(module.state_dict()):
-        del checkpoint["state_dict"]  # The run saves the weights itself.
+        checkpoint.pop("state_dict", None)  # The run saves the weights itself.
     names = {parameter: name for name, parameter in module.named_parameters()}
     return {
         "checkpoint": checkpoint,
@@ -72,6 +79,7 @@ class Resume:
     def __init__(self, saved: dict[str, Any], module: Any, epoch: int, has_hooks: bool) -> None:
         self.saved, self.module, self.has_hooks = saved, module, has_hooks
         self.checkpoint: dict[str, Any] = {"epoch": epoch} | saved["checkpoint"]
+        self._given: dict[str, Any] = {}
         # SpikeDetection fails to load its own state. It starts a new running mean instead.
         states = self.checkpoint["callbacks"].items()
         self.checkpoint["callbacks"] = {k: v for k, v in states if "bad_batches_path" not in v}
@@ -81,7 +89,12 @@ class Resume:
             self.checkpoint |= {"hyper_parameters": dict(module.hparams)} if module.hparams else {}
 
     def for_lightning(self) -> dict[str, Any]:
-        return self._copy() | {"optimizer_states": [], "lr_schedulers": []}
+        self._given = self._copy()
+        return self._given
+
+    def hold_back_optimizers(self) -> None:
+        """Lightning would load them next, before the later parameter groups are there."""
+        self._given |= {"optimizer_states": [], "lr_schedulers": []}
 
     def add_groups(self, trainer: Any, *, as_epoch_began: bool = False) -> None:
         """Adds the parameter groups that came during training, unless a hook has done so."""

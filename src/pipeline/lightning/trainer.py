@@ -14,8 +14,6 @@ from pipeline.errors import UserError
 from pipeline.lightning.options import TrainerOptions
 from pipeline.lightning.plugins import NoProfiler
 
-FOLDER = "lightning"
-"""In the run's folder: where callbacks and loggers write, unless they are told otherwise."""
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -73,7 +71,7 @@ def attached(trainer: Any, datamodule: Any) -> Iterator[None]:
     if datamodule is None:
         yield
         return
-    done = dict.fromkeys(("prepare_data", "setup", "teardown"), lambda stage=None: None)
+    done = dict.fromkeys(("prepare_data", "setup", "teardown"), _done_already)
     before, datamodule.trainer, trainer.datamodule = datamodule.trainer, trainer, datamodule
     vars(datamodule).update(done)
     try:
@@ -82,3 +80,7 @@ def attached(trainer: Any, datamodule: Any) -> Iterator[None]:
         datamodule.trainer = before
         for name in done:
             del vars(datamodule)[name]
+
+
+def _done_already(stage: str | None = None) -> None:
+    pass

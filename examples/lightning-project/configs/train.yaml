@@ -1,0 +1,10 @@
+defaults:
+  - _self_
+  - data: digits
+  - model: digits
+  - callbacks: default
+  - logger: csv
+  - trainer: default
+  - paths: default
+
+seed: 7

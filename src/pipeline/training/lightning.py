@@ -1,3 +1,0 @@
-"""Moved to pipeline.lightning.fit."""
-
-from pipeline.lightning.fit import fit as fit
