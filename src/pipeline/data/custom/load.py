@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from pipeline.compat.lightning import is_instance
+from pipeline.compat.torch import tree_leaves
 from pipeline.data.custom.batches import SAMPLE_ROWS, convert, describe
 from pipeline.data.custom.datamodule import module_splits
 from pipeline.data.custom.loaders import LoaderSplit
