@@ -1,5 +1,7 @@
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,6 +161,19 @@ def test_an_extension_reuses_the_runs_and_refuses_changed_data(cli, project, mon
     assert "cannot be lower" in cli("resume", "c", "--trials", 1).err
     files = [file for file in (project / "c").rglob("*") if file.is_file()]
     assert [file for file in files if b"s3cret" in file.read_bytes()] == []
+
+
+def test_a_finished_comparison_of_format_1_keeps_its_verdicts(cli, project):
+    stored = Path(__file__).parents[1] / "record/format-1/expected/comparison-record.json"
+    (project / "c").mkdir()
+    record = Path(shutil.copy(stored, project / "c/comparison.json"))
+    before = read(record)
+    [(label, verdict)] = before["verdicts"].items()
+    assert verdict in cli("resume", "c").out.rpartition(f"\n{label}")[2]
+    assert "tuned only once" in cli("resume", "c", "--seeds", 9).err
+    assert cli("report", "c").code == 0
+    assert "not cover the luck of the tuning" in (project / "c/report.html").read_text()
+    assert read(record) | {"run_id": None} == before | {"run_id": None}
 
 
 def test_a_refused_optimizer_stops_all_before_any_run(cli, project):

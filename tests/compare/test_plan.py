@@ -128,6 +128,24 @@ def test_the_quick_suite_is_judged_at_the_end_of_a_full_schedule(project):
         assert workload.differences(workload.entries[1]) == []
 
 
+def test_trials_are_stacked_unless_a_trainer_is_named_or_needed(project):
+    write(project / "experiments/r.yaml", "defaults: [{override /trainer: lightning}]")
+    for words, trainer in {
+        "trainer.max_steps=3": "stacked",
+        "trainer=lightning": "lightning",
+        "experiment=r": "lightning",
+        "trainer.accumulate_grad_batches=2": "lightning",
+    }.items():
+        [workload] = planned(f"adamw sgd {words}")
+        assert [entry.config.trainer.name for entry in workload.entries] == [trainer] * 2, words
+
+
+def test_the_seeds_take_the_folds_in_turn(project):
+    entry = planned("adamw sgd data.folds=3")[0].entries[0]
+    folds = [entry.overrides(entry.space.centre(seed))[-2] for seed in (1, 2, 3)]
+    assert folds == ["data.fold=1", "data.fold=2", "data.fold=0"]
+
+
 def test_a_projects_suite_with_several_budgets(project):
     write(project / "experiments/wide.yaml", "model: {hidden: [9]}")
     write(

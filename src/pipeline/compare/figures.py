@@ -24,7 +24,10 @@ def charts_of(path: Path, experiment: Experiment) -> dict[str, Chart]:
     """By a name that suits a file."""
     charts = {
         "validation": _curves(path, experiment, experiment.curve_key, experiment.objective),
-        **{key.rpartition(".")[2]: _sensitivity(experiment, key) for key in _numeric(experiment)},
+        **{
+            key.removeprefix("optimizer."): _sensitivity(experiment, key)
+            for key in _numeric(experiment)
+        },
         "training": _curves(path, experiment, TRAINING_LOSS, TRAINING_LOSS),
     }
     if any(standing.is_range_found for standing in experiment.optimizers.values()):

@@ -140,7 +140,7 @@ def _is_replaced(override: Override, latest: Mapping[str, Override]) -> bool:
 
 def _with_faster_trainer(composer: Composer, entries: list[Entry]) -> list[Entry]:
     """A trainer that offers to stand in for the default one, if the user has not chosen."""
-    if any(parse_override(text).key_or_group == "trainer" for text in entries[0].base):
+    if {"trainer", "trainer.name"} & set(entries[0].config.origin.picked):
         return entries
     for name, component in composer.registry.components["trainer"].items():
         spec, choice = component.spec, f"trainer={name}"

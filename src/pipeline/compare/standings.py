@@ -79,7 +79,7 @@ def _standing(
     candidates = dict.fromkeys(point for point in tuning.candidates() if point in runs)
     # Where every trial of a seed failed, the first stands for it.
     chosen = [
-        winner or next(point for point in points if point in runs)
+        winner or min(points, key=lambda point: point not in runs)
         for winner, points in zip(tuning.winners(), tuning.trials, strict=True)
     ]
     standing = Standing(
@@ -109,6 +109,9 @@ def _rate(run: Run) -> float:
 
 
 def _with_test_score(contest: Contest, point: Point, metric: str) -> Run:
+    if point not in contest.runs:
+        error = "Every rate in the range is beyond the optimizer's limits."
+        return Run(folder="", seed=point.seed, settings={}, failure="diverged", error=error)
     run, (spec, _, name) = contest.runs[point].model_copy(), metric.partition("/")
     if not run.failure:
         run.test = contest.results[point].metrics.get(spec, {}).get(name)
