@@ -1,9 +1,10 @@
 """Runs every optimizer class of three packages through `optimizer=custom`, and counts.
 
-    python benchmarks/optimizer_zoo.py [NAME ...]
+    python benchmarks/optimizer_zoo.py [--check] [NAME ...]
 
 Each class gets its own defaults and one real run on digits. It "trains" if the run finishes and
-its best validation loss is below that of the untrained network.
+its best validation loss is below that of the untrained network. With --check it gets
+`pipeline check` instead, and each failure is printed.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import schedulefree
 import torch
 
 import pipeline
+from pipeline.testing import check
 
 PACKAGES = (torch.optim, pytorch_optimizer, schedulefree)
 RUN = ["model.hidden=[16,16]", "data.batch_size=256", "monitor=[]", "exporter=[]", "~eval.test"]
@@ -51,10 +53,19 @@ def attempt(overrides, untrained):
     return outcome, f"loss {loss:.4f} {' '.join(warnings.getvalue().split())}"
 
 
+def checked(overrides):
+    report = check(overrides[0], overrides[1:])
+    failures = "; ".join(f"{failure.name}: {failure.detail}" for failure in report.failures)
+    if any(failure.name == "builds and takes a step" for failure in report.failures):
+        return "refused", failures
+    return ("fails" if failures else "passes"), failures
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only the classes with these names")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--check", action="store_true")
     arguments = parser.parse_args()
     run = [*RUN, f"trainer.max_steps={arguments.steps}"]
     counts = {package.__name__: Counter() for package in PACKAGES}
@@ -68,13 +79,15 @@ def main():
                 if arguments.names and path.rpartition(".")[2] not in arguments.names:
                     continue
                 chosen = ["optimizer=custom", f"optimizer._target_={path}"]
-                outcome, detail = attempt(run + chosen, untrained)
+                outcome, detail = (
+                    checked(chosen) if arguments.check else attempt(run + chosen, untrained)
+                )
                 counts[package.__name__][outcome] += 1
                 print(f"{path:48} {outcome:12} {detail}", flush=True)
     counts["all"] = sum(counts.values(), Counter())
     for name, count in counts.items():
         if total := count.total():
-            print(f"{name}: {count['trains'] / total:.1%} of {total} train; {dict(count)}")
+            print(f"{name}: {total} classes; {dict(count)}")
 
 
 if __name__ == "__main__":

@@ -58,14 +58,16 @@ class Gated(nn.Module):
 
 
 class Projected(nn.Linear):
-    """Each seed draws another tensor, which is not registered."""
+    """Each seed draws another tensor, which is in an attribute or hidden in a function."""
 
-    def __init__(self):
+    def __init__(self, hidden):
         super().__init__(6, 3)
-        self.projection = torch.randn(6, 6)
+        matrix = torch.randn(6, 6)
+        self.projection = (lambda: matrix) if hidden else matrix
 
     def forward(self, x):
-        return super().forward(x @ self.projection)
+        matrix = self.projection() if callable(self.projection) else self.projection
+        return super().forward(x @ matrix)
 
 
 class Awkward(nn.Linear):

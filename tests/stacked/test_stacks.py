@@ -112,18 +112,19 @@ def test_a_trial_equals_itself_alone_whatever_its_neighbours_do(stacks):
 
 
 @pytest.mark.parametrize(
-    ("model", "second"),
+    ("model", "second", "size"),
     [
-        (own("Gated", "+model.dropout=0"), ["+model.dropout=0.4"]),
-        (own("Projected"), []),
-        ([NARROW, "model.batch_norm=true"], ["model.dropout=0.4"]),
+        (own("Gated", "+model.dropout=0"), ["+model.dropout=0.4"], 3),
+        (own("Projected", "+model.hidden=true"), [], 3),
+        (own("Projected", "+model.hidden=false"), [], 1),
+        ([NARROW, "model.batch_norm=true"], ["model.dropout=0.4"], 3),
     ],
 )
-def test_a_users_module_in_a_stack_equals_itself_alone(model, second, stacks):
+def test_a_users_module_in_a_stack_equals_itself_alone(model, second, size, stacks):
     trials = [["seed=1"], ["seed=2", *second], ["seed=3"]]
     listed = jobs(trials, model)
     together(listed)
-    assert len(stacks[0].trials) == 3
+    assert len(stacks[0].trials) == size
     for job, overrides in zip(listed[1:], trials[1:], strict=True):
         assert_same_run(job.path, alone(overrides, model))
 

@@ -49,7 +49,7 @@ def _shape(context: FitContext, method: Method) -> Hashable:
     """What only the built model shows. `Stacked.stack_key` has covered the config."""
     tensors = (*context.model.named_parameters(), *context.model.named_buffers())
     shapes = [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors]
-    return method.gradients, id(context.data.splits["train"]), *shapes
+    return method.gradients, method.attributes, id(context.data.splits["train"]), *shapes
 
 
 def _fit_stack(members: list[tuple[FitContext, Method]]) -> Endings:

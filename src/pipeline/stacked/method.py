@@ -1,6 +1,7 @@
 """Chooses how a trial's gradients are computed, from that trial alone and never its neighbours."""
 
 import copy
+import hashlib
 import pickle
 import random
 from collections.abc import Callable, Sequence
@@ -43,6 +44,8 @@ _SLOWER_BATCHED = ("conv", "attention")
 class Method:
     gradients: Gradients | None = None
     dropout_rates: Sequence[float] = ()
+    attributes: str = ""
+    """A stack runs one model's code for all, so its trials must agree in these."""
     why_alone: str = ""
     """Why there are no batched `gradients`."""
 
@@ -78,7 +81,7 @@ def choose_method(config: Config, data: Data, model: nn.Module, batched: bool | 
     except Exception as error:  # If it is the model's own fault, it shows in the plain loop.
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         return Method(why_alone=f"torch.vmap cannot batch the model or its loss ({cause})")
-    return Method(vmapped_gradients, calls.dropout_rates)
+    return Method(vmapped_gradients, calls.dropout_rates, _attributes(model, calls.dropout_rates))
 
 
 def trained_parameters(model: nn.Module) -> Tensors:
@@ -129,6 +132,20 @@ def _try_vmap(
     models = Models(model, loss, params, grads, untrained, [dropout])
     inputs, targets = batch.inputs.cpu()[None], batch.targets.cpu()[None]
     vmapped_gradients(models, Batches(inputs, targets, weights, [batch.weight], False))
+
+
+def _attributes(model: nn.Module, dropout_rates: Sequence[float]) -> str:
+    """A digest of the values that the model holds outside its parameters and buffers."""
+    digest, rates = hashlib.sha256(), {0, *dropout_rates}
+    for layer in model.modules():
+        for value in () if isinstance(layer, nn.Dropout) else vars(layer).values():
+            if isinstance(value, Tensor | np.ndarray):
+                digest.update(repr(value.tolist()).encode())
+            elif isinstance(value, list | tuple | str) or (
+                isinstance(value, int | float) and value not in rates
+            ):
+                digest.update(repr(value).encode())
+    return digest.hexdigest()
 
 
 def _python_state(model: nn.Module) -> list[object]:

@@ -43,12 +43,11 @@ class Stack:
         self.whole = self.models(slice(None))
 
         self.rules = []
-        for key, members in by_rule.items():
-            start = self.trials.index(members[0])
+        for members in by_rule.values():
+            start, optimizers = self.trials.index(members[0]), [t.update.optimizer for t in members]
             rows = slice(start, start + len(members))
-            if key:
-                optimizers = [trial.update.optimizer for trial in members]
-                self.rules.append(Rules(optimizers, self.weights[rows], self.grads[rows]))  # type: ignore[arg-type]
+            if with_rule := [found for found in optimizers if isinstance(found, RowOptimizer)]:
+                self.rules.append(Rules(with_rule, self.weights[rows], self.grads[rows]))
         split = first.context.data.splits["train"]
         assert isinstance(split, IndexedSplit)
         self.feed = stacked_batches(split, [trial.plan() for trial in self.trials])
