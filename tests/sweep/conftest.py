@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from pipeline.record.journal import read_history
+from pipeline.sweep import driver
 
 TRAP = '''
 import ctypes, os, signal, time
@@ -130,7 +131,8 @@ class Sweep:
 
 
 @pytest.fixture
-def sweep(project):
+def sweep(project, monkeypatch):
+    monkeypatch.setattr(driver, "write_report", lambda folder: None)  # It takes a second.
     (project / "plugins").mkdir()
     (project / "plugins" / "trap.py").write_text(TRAP)
     return Sweep(project)

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 from pipeline.config.compose import Composer
+from pipeline.sweep import driver, outcome
 from pipeline.sweep.start import run_points
 
 
-def test_a_grid_is_ranked_tracked_and_reproduced(cli, sweep, children):
+def test_a_grid_is_ranked_tracked_and_reproduced(cli, sweep, children, monkeypatch):
+    monkeypatch.setattr(driver, "write_report", outcome.write_report)
     axes = ["optimizer=sgd,adamw", "seed=0,1", "model.dropout=0.1", "tracking.run_name=both"]
     done = cli(*sweep.command(*axes, "exporter=[torch]", "hydra.launcher.n_jobs=2"))
     assert (done.code, done.err) == (0, "")

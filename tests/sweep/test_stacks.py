@@ -29,7 +29,10 @@ def test_stacks_hold_like_trials_and_fill_the_slots(make):
     def sizes(jobs, slots):
         return [len(jobs) for jobs in stack(jobs, slots)]
 
-    narrow = make(f"trainer=stacked seed={n} model.dropout=0.{n % 3}" for n in range(70))
+    narrow = make(
+        f"trainer=stacked trainer.trials_per_stack=32 seed={n} model.dropout=0.{n % 3}"
+        for n in range(70)
+    )
     assert sizes(narrow[:64], 2) == [32, 32]
     assert sizes(narrow, 2) == [17, 18, 17, 18]
     assert sizes(narrow[:3], 8) == [1, 1, 1]
@@ -52,9 +55,10 @@ def test_only_many_small_trials_get_the_hint(make):
     assert hints(registry, [small], 2) == hints(registry, [wide], 32) == []
 
 
-def test_a_crash_in_a_stack_fails_only_the_trial_that_caused_it(cli, sweep, children):
+@pytest.mark.parametrize("launcher", ["hydra/launcher=local", "hydra/launcher=joblib"])
+def test_a_crash_in_a_stack_fails_only_the_trial_that_caused_it(cli, sweep, children, launcher):
     trap = ["monitor.trap.does=segfault", "monitor.trap.seeds=[1]", "hydra.launcher.n_jobs=1"]
-    assert cli(*sweep.command(*STACKED, *trap, "seed=0,1,2")).code == 1
+    assert cli(*sweep.command(*STACKED, *trap, launcher, "seed=0,1,2")).code == 1
     assert sweep.statuses == ["finished", "failed", "finished"]
     assert "SIGSEGV" in sweep.result(1)["error"]
     assert sweep.starts(2) == [0, 4]

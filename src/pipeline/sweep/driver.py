@@ -37,11 +37,6 @@ class Driver:
 
     def run(self, sweeper: Sweeper) -> None:
         folder, config, data = self.folder, sweeper.examples[0].config, DataCache()
-        options = config.tracking
-        check_config(folder, self.maker, self.is_resume)
-        # A list may be one stage of a comparison, whose next stage trains on the same data.
-        if sweeper.remaining or folder.summary.kind == "list":
-            check_data(folder, self.maker, data)
         task = dataclasses.replace(
             self.task,
             varying=self.maker.varying,
@@ -49,29 +44,39 @@ class Driver:
             pruner=sweeper.pruner,
         )
         executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
-        exports = sweeper.export != "none"
-        must_check = sweeper.remaining and not executor.is_remote
-        if must_check and (mistake := find_mistake(sweeper.examples, data, exports)):
-            with self.maker.naming_point(mistake[0].overrides):
-                raise UserError(mistake[1])
-        if sweeper.remaining:
-            executor.prepare([job.config for job in sweeper.examples])
-        with self.recorded(options, config.hide):
-            of_total = f" of {sweeper.total:,}" if sweeper.total > sweeper.remaining else ""
-            say(f"Sweep {folder}: {sweeper.remaining:,}{of_total} trial(s) to run.")
-            if sweeper.remaining and folder.summary.kind != "list":
-                for hint in hints(
-                    self.maker.composer.registry, sweeper.examples, sweeper.remaining
-                ):
-                    say(hint)
+        self._check(sweeper, executor, data)
+        with self.recorded(config.tracking, config.hide):
+            self._announce(sweeper)
             if sweeper.remaining:
                 with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
                     board = Board(folder, task.varying, sweeper.remaining, draw)
                     self._train(sweeper, executor, task, board)
             folder.rank()
-            is_exported = export_winner(folder, options, sweeper.export)
+            is_exported = export_winner(folder, config.tracking, sweeper.export)
             if all(trial.has_ended for trial in sweeper.trials):
                 folder.summary.close(is_exported and sweeper.has_succeeded())
+
+    def _check(self, sweeper: Sweeper, executor: Executor, data: DataCache) -> None:
+        """Finds what would spoil the sweep, before anything is recorded."""
+        check_config(self.folder, self.maker, self.is_resume)
+        # A list may be one stage of a comparison, whose next stage trains on the same data.
+        if sweeper.remaining or self.folder.summary.kind == "list":
+            check_data(self.folder, self.maker, data)
+        if not sweeper.remaining:
+            return
+        exports = sweeper.export != "none"
+        if not executor.is_remote and (mistake := find_mistake(sweeper.examples, data, exports)):
+            with self.maker.naming_point(mistake[0].overrides):
+                raise UserError(mistake[1])
+        executor.prepare([job.config for job in sweeper.examples])
+
+    def _announce(self, sweeper: Sweeper) -> None:
+        count = sweeper.remaining
+        of_total = f" of {sweeper.total:,}" if sweeper.total > count else ""
+        say(f"Sweep {self.folder}: {count:,}{of_total} trial(s) to run.")
+        if count and self.folder.summary.kind != "list":
+            for hint in hints(self.maker.composer.registry, sweeper.examples, count):
+                say(hint)
 
     def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board) -> None:
         folder = self.folder

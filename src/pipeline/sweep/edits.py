@@ -36,13 +36,15 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
 def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
     """Loads each data set that old trials trained on, and refuses one that has changed."""
     begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
-    by_data = {folder.run(trial).read_result().data_fingerprint: trial for trial in begun}
-    by_data.pop("", None)  # Those that failed before they had any.
-    for fingerprint, trial in by_data.items():
+    checked = {""}  # A trial that failed at its start has no fingerprint.
+    for trial in begun:
+        if (fingerprint := folder.run(trial).read_result().data_fingerprint) in checked:
+            continue
         try:
             config = maker.job(trial.overrides, trial.number, trial.folder).config
         except UserError:
             continue
+        checked.add(fingerprint)
         import_training(config)
         from pipeline.models.data import load_data
 

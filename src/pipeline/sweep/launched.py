@@ -76,7 +76,8 @@ class LaunchedTask:
                 if not stopping and (stopping := bool(warned) or self._is_recalled()):
                     child.stop()
                 processes.wait([child])
-        if error := child.error():
+        alone = self.task.to_train_alone(jobs, error := child.error())
+        if error and not alone:
             for job in jobs:
                 self.task.record_failure(job, error)
         if callable(requeue):
@@ -86,6 +87,9 @@ class LaunchedTask:
                     signal.raise_signal(signal.SIGUSR2)
                 # Slurm stopped it, and will requeue it unless it was cancelled or has a result.
                 sys.exit(128 + signal.SIGTERM)
+        for job in alone:
+            if not self._is_recalled():
+                self._train_in_child([job])
 
 
 def new_lease(sweep: Path) -> Path:

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import logging
 import os
+import secrets
 import signal
 import site
 from collections.abc import Iterator, Mapping
@@ -63,6 +64,9 @@ def _home() -> TemporaryDirectory[str]:
     """Even with statistics off, Ray asks three clouds' metadata services unless it finds this."""
     home = TemporaryDirectory(prefix="pipeline-ray-")
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    token = Path(home.name, ".ray", "auth_token")  # Or Ray makes one, and says so.
+    token.parent.mkdir()
+    token.write_text(secrets.token_hex())
     return home
 
 

@@ -68,17 +68,10 @@ def execute(
                 tick()
                 for ending in executor.poll(tick):
                     running -= 1
-                    again = _crashed_together(task, ending)
+                    again = task.to_train_alone(*ending)
                     waiting.extend([job] for job in again)
                     ended = [job for job in ending.jobs if job not in again]
                     record([Exit(ended, ending.error)])
                     yield from ended
     finally:
         record(executor.cancel())
-
-
-def _crashed_together(task: TrialTask, ending: Exit) -> list[Job]:
-    """Each of these goes on alone, so that only the trial that caused the crash fails."""
-    if len(ending.jobs) == 1 or not isinstance(ending.error, Exception):
-        return []
-    return [job for job in ending.jobs if not task.is_done(job)]

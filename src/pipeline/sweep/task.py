@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import traceback
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ from pipeline.record.folder import LOG_FILE, RunFolder
 from pipeline.record.result import Result
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
+from pipeline.sweep.preload import DataCache
 from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import key_of, label, point_of
 
@@ -55,6 +57,11 @@ class TrialTask:
     def is_done(self, job: Job) -> bool:
         folder = self.folder(job)
         return folder.holds_run() and folder.read_result().is_done
+
+    def to_train_alone(self, jobs: Sequence[Job], error: BaseException | None) -> list[Job]:
+        """After a stack's crash each goes on alone, so that only the trial at fault fails."""
+        has_crashed = len(jobs) > 1 and isinstance(error, Exception)
+        return [job for job in jobs if has_crashed and not self.is_done(job)]
 
     def start(
         self,
@@ -89,6 +96,9 @@ class TrialTask:
         """In this process. `cores` is its share of the machine."""
         from pipeline import run
 
+        if data is None and len(jobs) > 1:  # Only trials with the same Data object are batched.
+            with contextlib.suppress(UserError):  # Each meets it too, and records it.
+                data = DataCache().get(jobs[0].config)
         runs = [
             run.Job(
                 _with_threads(self._named(job.config), cores),
