@@ -85,7 +85,9 @@ def test_a_direct_call_lands_in_the_run_and_an_exception_marks_it_failed(store, 
     assert "meddler.py" in Path(copy).read_text()
 
 
-def test_no_value_from_the_environment_reaches_mlflow(project, store, cli, monkeypatch):
+def test_a_sweep_arrives_with_its_ranking_and_report_and_no_secret(
+    project, store, cli, monkeypatch
+):
     monkeypatch.setenv("TOKEN", "made-up-token")
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@b"]
     Path("notes.txt").write_text("nothing yet")
@@ -100,6 +102,8 @@ def test_no_value_from_the_environment_reaches_mlflow(project, store, cli, monke
         ).code
         == 0
     )
+    parent = RunFolder(find_folder("latest")).read_state().run_id
+    assert {"ranking.csv", "report.html"} <= {file.path for file in store.list_artifacts(parent)}
     for folder in (find_folder("latest"), find_run("latest").path):
         run = store.get_run(RunFolder(folder).read_state().run_id)
         assert run.data.tags["key"] == "${oc.env:TOKEN}"

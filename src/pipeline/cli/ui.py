@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -93,7 +94,8 @@ def _serve(uri: str, port: int, page: str, opens: bool) -> None:
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers=1"]
     command += [f"--host={HOST}", f"--port={port}"]
     if database and (artifacts := address.artifact_root(uri)):
-        move_artifact_root(database, artifacts)
+        with suppress(sqlite3.Error):  # The server says what is wrong with the file.
+            move_artifact_root(database, artifacts)
         command += ["--no-serve-artifacts", f"--default-artifact-root={artifacts}"]
     say(f"Starting MLflow's UI on {without_credentials(uri)}. Stop it with Ctrl-C.")
     with tempfile.TemporaryFile() as log:

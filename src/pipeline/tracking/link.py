@@ -63,9 +63,6 @@ def shared_sender() -> Iterator[None]:
         os.environ.pop(SHARED, None)
 
 
-shared = shared_sender
-
-
 def _connect(endpoint: str) -> "Connection[Request, str | None]":
     address, key = json.loads(endpoint)
     return Client(address, authkey=key.encode())
