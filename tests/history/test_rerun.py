@@ -25,5 +25,6 @@ def test_a_rerun_gives_the_same_weights_and_collides_with_nothing(cli):
     assert [(s["seed"], s["optimizer"]["lr"]) for s in settings] == [(3, 0.5), (3, 0.25)]
 
     Path("rows.csv").write_text(f"x,y\n{rows}61,1\n")
+    assert "the data has changed" in cli("rerun", "base", "-m", "seed=0").err
     assert "the data has changed" in cli("rerun", "base", "optimizer=sgd").err
     assert find_run("latest").read_settings()["optimizer"]["name"] == "sgd"

@@ -17,21 +17,24 @@ def main(argv: list[str]) -> int | None:
     parser.add_argument("--cfg", choices=["job"], help="print the config and stop")
     arguments = parser.parse_intermixed_args(argv)
 
-    from pipeline.api import run_composed
+    from pipeline.api.job import run_composed
     from pipeline.cli import train
     from pipeline.config.compose import Composer
-    from pipeline.config.overrides import override_key
+    from pipeline.config.overrides import for_hydra, override_key
     from pipeline.record.folder import RunFolder
-    from pipeline.record.locate import find_run
+    from pipeline.record.locate import find_run, run_folders
+    from pipeline.sweep.start import run_sweep
 
-    source = find_run(arguments.run)
-    if flags := ["--multirun"] * arguments.multirun + ["--cfg=job"] * bool(arguments.cfg):
-        return train.main([*flags, f"--config-dir={source.path}", *arguments.overrides])
-    before = source.read_result().data_fingerprint
+    source, overrides = find_run(arguments.run), for_hydra(arguments.overrides)
+    if arguments.cfg:
+        return train.main(["--cfg=job", f"--config-dir={source.path}", *overrides])
     composer = Composer(str(source.path))
-    new = RunFolder(run_composed(composer, composer.compose(arguments.overrides)))
-    changed = {override_key(text).partition(".")[0] for text in arguments.overrides}
-    is_comparable = before and new.holds_run() and not changed & {"data", "model", "experiment"}
-    if is_comparable and new.read_result().data_fingerprint != before:
-        warn(f"the data has changed since {source} was trained, so the two are not comparable.")
-    return None
+    if arguments.multirun:
+        path = run_sweep(composer, overrides)
+    else:
+        path = run_composed(composer, composer.compose(overrides))
+    changed = {override_key(text).partition(".")[0] for text in overrides}
+    fingerprints = {run.read_result().data_fingerprint for run in [source, *run_folders(path)]}
+    if len(fingerprints - {""}) > 1 and not changed & {"data", "model", "experiment"}:
+        warn(f"the data has changed since {source} was trained, so the scores are not comparable.")
+    return int(RunFolder(path).read_state().status != "finished")
