@@ -12,7 +12,7 @@ from fault_campaign import Fault, campaign
         ("streamed table", ["nothing", "nothing"]),
         ("grid", ["moved folder"]),
         ("search", ["sync"]),
-        ("comparison", ["sync"]),
+        pytest.param("comparison", ["sync"], marks=pytest.mark.service),
         pytest.param("stacked grid", ["lost server"], marks=pytest.mark.service),
     ],
 )
