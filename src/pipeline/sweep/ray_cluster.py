@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pipeline.errors import UserError
+from pipeline.errors import RunError, UserError
 from pipeline.machine import allowed_cores
 
 PROBE_SECONDS = 120
@@ -40,9 +40,9 @@ def connect(address: str | None) -> None:
                 logging_level=logging.ERROR,
                 **({} if address else local),
             )
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        except Exception as error:  # Ray raises a bare one when a node is too slow to start.
             if not address:
-                raise
+                raise RunError(f"Ray did not start: {error}") from error
             raise UserError(f"hydra.launcher.address: cannot join {address}: {error}") from error
     if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit without saving.
         signal.signal(signal.SIGTERM, handler)
@@ -65,7 +65,8 @@ def _home() -> TemporaryDirectory[str]:
     home = TemporaryDirectory(prefix="pipeline-ray-")
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
     token = Path(home.name, ".ray", "auth_token")  # Or Ray makes one, and says so.
-    token.parent.mkdir()
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
     token.write_text(secrets.token_hex())
     return home
 
