@@ -45,6 +45,8 @@ class Bridge(compat.Callback):
         """Those that are to get our metrics, since the model logs none of its own."""
         self.scheduler: Any = None
         self._has_started = self._is_stopping = self._has_ended = self._ran_on = False
+        self._has_stepped = False
+        """Whether an update has just ended, so that a checkpoint may follow."""
         self._loss: Any = None
         self._backward_losses: list[torch.Tensor] = []
         self._rows, self._weight = 0, 0.0
@@ -119,10 +121,11 @@ class Bridge(compat.Callback):
         if self._is_stopping:  # SWA adds an epoch, to compute batch statistics for its average.
             self._end_training()
             self._ran_on, self.feed.accumulates = True, False
-        elif not self.resume:
-            self._save_if_due()
-        elif self.supervisor.position == 0:
+        elif self.resume and self.supervisor.position == 0:
             self._restore()
+        elif self._has_stepped:  # Not if the module has skipped the rest of the epoch before.
+            self.supervisor.save_if_due()
+        self._has_stepped = False
         self._groups = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
 
     def between_batches(self) -> None:
@@ -134,8 +137,9 @@ class Bridge(compat.Callback):
         if self._skipped:
             compat.skip_batches(self.trainer, *self._skipped)
             self._skipped = None
-        elif self._loss is None and self.supervisor.position:
-            self._save_if_due()
+        elif self._has_stepped:
+            self.supervisor.save_if_due()
+        self._has_stepped = False
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
@@ -214,7 +218,7 @@ class Bridge(compat.Callback):
             weight=self._weight,
             ends_epoch=ends_epoch,
         )
-        self._loss, self._rows, self._weight = None, 0, 0.0
+        self._loss, self._rows, self._weight, self._has_stepped = None, 0, 0.0, True
         if self.loggers and report.step % trainer.log_every_n_steps == 0:
             self._log({TRAINING_LOSS: report.loss}, report.step)
         if self.supervisor.step(report, save=False):
@@ -273,11 +277,6 @@ class Bridge(compat.Callback):
         for optimizer in self.trainer.optimizers:
             stack.enter_context(evaluating(optimizer))
         return stack
-
-    def _save_if_due(self) -> None:
-        # A module may skip the rest of an epoch, and the supervisor then lags by that epoch.
-        if self.supervisor.epoch == self.trainer.current_epoch:
-            self.supervisor.save_if_due()
 
     def _state(self) -> dict[str, Any]:
         return state.save(self.trainer, self._groups) | {
