@@ -2,9 +2,9 @@
 
     python benchmarks/pretrained.py head  BANKING77-TRAIN.csv BANKING77-TEST.csv
     python benchmarks/pretrained.py all   BANKING77-TRAIN.csv BANKING77-TEST.csv
-    python benchmarks/pretrained.py steps BANKING77-TRAIN.csv [--steps 40]
-    python benchmarks/pretrained.py lora  [--steps 60]
-    python benchmarks/pretrained.py images [--rows 300]     # needs dataset-fashion-mnist
+    python benchmarks/pretrained.py steps BANKING77-TRAIN.csv [--steps 25]
+    python benchmarks/pretrained.py lora  [--steps 20]
+    python benchmarks/pretrained.py images [--rows 200]     # needs dataset-fashion-mnist
 
 `steps` times the same batches of `all` under us and in a plain PyTorch loop.
 """
@@ -52,7 +52,7 @@ def steps(arguments: argparse.Namespace) -> None:
     from pipeline.config.compose import Composer
     from pipeline.models.data import load_data
 
-    count = WARM_UP_STEPS + (arguments.steps or 40)
+    count = WARM_UP_STEPS + (arguments.steps or 25)
     settings = [*banking(arguments.files[0], "all"), f"trainer.max_steps={count}", "exporter=[]"]
     settings += ["data.validation=0", "data.test=0", "objective=train/loss", "baseline=none"]
     split = load_data(Composer().config(settings)).splits["train"]
@@ -84,7 +84,7 @@ def lora(arguments: argparse.Namespace) -> None:
     settings = [*model, "data=text", "data.validation=0.03", "data.test=0", "exporter=[]"]
     for name, length in [
         ("before", ["trainer.max_steps=1", "optimizer.lr=0"]),
-        ("after", [f"trainer.max_steps={arguments.steps or 60}"]),
+        ("after", [f"trainer.max_steps={arguments.steps or 20}"]),
     ]:
         run, _ = command(*settings, *length)
         size = max(file.stat().st_size for file in (run.path / "checkpoints").iterdir())
@@ -117,7 +117,7 @@ if __name__ == "__main__":
     parser.add_argument("work", choices=WORKS)
     parser.add_argument("files", nargs="*", type=lambda text: Path(text).absolute())
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--rows", type=int, default=300)
+    parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--folder", help="keep the runs here")
     parsed = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, chdir(parsed.folder or scratch):
