@@ -26,6 +26,7 @@ test-services: install
 test-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.accelerator.is_available() or sys.exit("No GPU found.")'
 	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python benchmarks/steps.py --accelerator gpu --repeats 2
 
 test-versions: install
 	BIN=$(BIN) bash .ci/versions $(ARGS)

@@ -223,6 +223,12 @@ def test_a_rerun_starts_from_the_stored_config_alone():
     assert list(other.monitor) == [*first.monitor, "summaries"]
 
 
+def test_a_rerun_keeps_a_default_that_the_project_has_since_changed():
+    first = config()
+    write("conf/optimizer/adamw.yaml", "lr: 0.5")
+    assert rerun(first).as_dict() == first.as_dict()
+
+
 def test_a_specs_suggestions_give_way_to_the_user():
     write(
         "plugins/tuned.py",

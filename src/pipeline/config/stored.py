@@ -107,10 +107,9 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
     ignored = [_STORE]
     if not config.picked("optimizer") and _has_default_optimizer(stored):
         ignored.append("optimizer")  # The model decides it.
+    checksums = current[ORIGIN]["references"]
     for key, before in stored.get(ORIGIN, {}).get("references", {}).items():
-        if current[ORIGIN]["references"].get(key, before) != before and old.get(key) == new.get(
-            key
-        ):
+        if checksums.get(key, before) != before and old.get(key) == new.get(key):
             _warn_once(f"{key} is read from the environment, where its value has changed.")
 
     def is_same(key: str) -> bool:
@@ -165,7 +164,7 @@ def as_template(run: Path) -> tuple[Stored, list[str]]:
         for node in values[kind].values() if kind in LIST_KINDS else [values[kind]]:
             if found := components[kind].get(node.get("name")):
                 node.update(default_values(found.spec) | node)
-    if not config.picked("optimizer"):
+    if not config.picked("optimizer") and config.optimizer.name != DEFAULT_CHOICES["optimizer"]:
         del values["optimizer"]  # The model decides it again.
     return values, [key for key in config.origin.picked if key != "tracking.run_name"]
 
