@@ -39,6 +39,7 @@ from pipeline.tracking import shared_sender
 EVENTS = ("nothing", "sync", "moved folder", "lost server")
 PHASES = {"start": 1, "training": 7, "end": 2}
 STEPS = Path("steps")
+TIMEOUT_SECONDS = 1500
 HOLD_STEPS = 8
 """How far training may run on past the chosen step, however late the kill is."""
 
@@ -57,9 +58,9 @@ class Scenario:
         self.whole = Path("whole", name.replace(" ", "-"))
         began = time.time()
         command = _start(self._command.format(self.whole))
-        command.wait_until(_steps)
+        command.wait_until(_steps, TIMEOUT_SECONDS)
         self._seconds_to_start = time.time() - began
-        assert command.wait() == 0, command.output
+        assert command.wait(TIMEOUT_SECONDS) == 0, command.output
         self._steps, self._seconds_to_end = _steps(), time.time() - STEPS.stat().st_mtime
 
     def suffer(self, fault: Fault, name: str, line: fault_setups.Line | None) -> str:
@@ -96,13 +97,13 @@ class Scenario:
             "end": (self._steps, fault.moment * self._seconds_to_end, self._steps),
         }[fault.phase]
         command = _start(self._command.format(folder), HOLD_AFTER=str(hold), **settings)
-        command.wait_until(lambda: _steps() >= step)
+        command.wait_until(lambda: _steps() >= step, TIMEOUT_SECONDS)
         time.sleep(delay)
         family = []
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             family = psutil.Process(command.pid).children(recursive=True)
             command.send(signal.SIGKILL)
-        code = command.wait()
+        code = command.wait(TIMEOUT_SECONDS)
         assert code in (0, -signal.SIGKILL), command.output
         _await_end(family)
         return code == 0
@@ -141,7 +142,7 @@ def _start(words: str, **settings: str) -> Command:
 
 def _complete(words: str, **settings: str) -> None:
     command = _start(words, **settings)
-    assert command.wait() == 0, command.output
+    assert command.wait(TIMEOUT_SECONDS) == 0, command.output
 
 
 def _steps() -> int:
@@ -208,7 +209,16 @@ def campaign(faults: Sequence[Fault]) -> list[str]:
                     break
             print(f"killed {place}, and the same", flush=True)
             places.append(place)
+            if len(places) % 10 == 0 or len(places) == len(faults):
+                _show_tally(faults[: len(places)], places)
     return places
+
+
+def _show_tally(faults: Sequence[Fault], places: list[str]) -> None:
+    print(f"\n{len(places)} faults, with no loss and no difference:")
+    for counted in (places, [fault.setup for fault in faults], [fault.event for fault in faults]):
+        print(", ".join(f"{count} {what}" for what, count in Counter(counted).most_common()))
+    print(flush=True)
 
 
 if __name__ == "__main__":
@@ -220,7 +230,4 @@ if __name__ == "__main__":
     drawn = draw_faults(options.faults, options.seed, options.only or list(fault_setups.SETUPS))
     with tempfile.TemporaryDirectory() as project, contextlib.chdir(project):
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{project}/mlflow.db"
-        found = campaign(drawn)
-    print(f"\n{len(found)} faults, with no loss and no difference:")
-    for counted in (found, [fault.setup for fault in drawn], [fault.event for fault in drawn]):
-        print(", ".join(f"{count} {what}" for what, count in Counter(counted).most_common()))
+        campaign(drawn)

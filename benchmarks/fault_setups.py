@@ -73,7 +73,9 @@ SETUPS = {
         20,
     ),
     "comparison": Setup(
-        f"compare adamw sgd -o {{}} --trials 2 --seeds 2 {_TRIALS} hydra.launcher.n_jobs=2", 8
+        f"compare adamw sgd -o {{}} --trials 2 --seeds 2 {_TRIALS} hydra.launcher.n_jobs=2 "
+        "adamw.lr=0.01,0.03 sgd.lr=0.03,0.1",
+        8,
     ),
 }
 COUNTER = '''
@@ -87,7 +89,7 @@ class Counter(Monitor):
             file.write(b".")
             count = file.tell()
         if count > int(os.environ["HOLD_AFTER"]):
-            time.sleep(600)
+            time.sleep(3600)
 
 class Spec(MonitorSpec):
     def build(self, context):
