@@ -25,7 +25,10 @@ def network(width: int = 16) -> nn.Module:
         "bend_again": nn.Tanh(),
         "head": nn.Linear(width, 2),
     }
-    return nn.Sequential(OrderedDict(layers))
+    model = nn.Sequential(OrderedDict(layers))
+    for param in model.parameters():  # Some optimizers train only the small weights.
+        param.detach().view(-1)[0] /= 1000
+    return model
 
 
 def through_checkpoint(state: dict[str, Any]) -> Any:
@@ -54,8 +57,6 @@ class Problem:
         if shape == "sparse":
             self.inputs = torch.arange(ROWS)
             self.model = nn.Sequential(nn.Embedding(ROWS, FEATURES, sparse=True), self.model)
-        for param in self.model.parameters():  # Some optimizers train only the small weights.
-            param.detach().view(-1)[0] /= 1000
         self.update = build_update(spec, self.model.to(dtype))
         self.optimizer = self.update.optimizer
         self.loss_scale = 1.0
