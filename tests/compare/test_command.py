@@ -12,7 +12,7 @@ from pipeline.config.compose import Composer
 from pipeline.record.folder import RunFolder
 
 # With 12 steps in an epoch of the digits.
-SHORT = ["trainer.max_epochs=1", "hydra.launcher.n_jobs=1"]
+SHORT = ["trainer.max_epochs=1", "baseline=none", "hydra.launcher.n_jobs=1"]
 MOODY = """
 import os, signal
 from pathlib import Path

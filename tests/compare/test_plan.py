@@ -7,12 +7,13 @@ from pipeline.config.compose import Composer
 from pipeline.errors import UserError
 
 
-def planned(words, suite=None):
+def planned(words, suite=None, may_stack=False):
     composer, words = Composer(), words.split()
     overrides = [word for word in words if "=" in word]
     names = [word for word in words if word not in overrides]
     workloads = read_suite(suite) if suite else {}
-    return plan(composer, sort_arguments(composer, names, overrides), workloads)
+    arguments = sort_arguments(composer, names, overrides)
+    return plan(composer, arguments, workloads, may_change_trainer=may_stack)
 
 
 def write(path, text):
@@ -136,7 +137,7 @@ def test_trials_are_stacked_unless_a_trainer_is_named_or_needed(project):
         "experiment=r": "lightning",
         "trainer.accumulate_grad_batches=2": "lightning",
     }.items():
-        [workload] = planned(f"adamw sgd {words}")
+        [workload] = planned(f"adamw sgd {words}", may_stack=True)
         assert [entry.config.trainer.name for entry in workload.entries] == [trainer] * 2, words
 
 
