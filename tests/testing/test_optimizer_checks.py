@@ -37,6 +37,12 @@ def _plugins(project):
     shutil.copy(Path(__file__).with_name("broken_optimizers.py"), "plugins")
 
 
+@pytest.fixture
+def _no_facts(monkeypatch):
+    """They are slow to measure, and decide no outcome."""
+    monkeypatch.setattr(Checks, "facts", lambda _: {})
+
+
 def failed(report):
     return [outcome.name for outcome in report.failures]
 
@@ -47,18 +53,21 @@ def test_every_check_has_a_flaw_here():
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
+@pytest.mark.usefixtures("_no_facts")
 def test_each_flaw_fails_its_own_check(flaw):
     names = failed(check("optimizer=flawed", [f"optimizer.flaw={flaw}"]))
     # What does not repeat itself cannot resume exactly either.
     assert names == [FLAWS[flaw], *[FLAWS["unsaved"]] * (flaw == "shared_state")]
 
 
+@pytest.mark.usefixtures("_no_facts")
 def test_a_rule_that_works_in_place_fails():
     assert failed(check("optimizer=in_place")) == [PURE]
     with pytest.raises(AssertionError, match=r"changed state\['velocity'\] in place"):
         assert_passes("optimizer=in_place")
 
 
+@pytest.mark.usefixtures("_no_facts")
 def test_a_wrong_declaration_fails():
     outcome = next(o for o in check("optimizer=misdeclared").failures if o.name == NEEDS)
     assert "repeats_closure=True, reads_loss=True" in outcome.detail
@@ -87,13 +96,14 @@ def test_torchs_unusual_classes_raise_no_false_alarm(name):
         ("pytorch_optimizer.SPlus", False),  # It has no average before its first step.
     ],
 )
-def test_a_correct_optimizer_is_not_blamed(target, skips_rates, monkeypatch):
-    monkeypatch.setattr(Checks, "facts", lambda _: {})
+@pytest.mark.usefixtures("_no_facts")
+def test_a_correct_optimizer_is_not_blamed(target, skips_rates):
     report = check("optimizer=custom", [f"optimizer._target_={target}"])
     assert not report.failures, report
     assert ("it sets its own rate" in str(report)) == skips_rates
 
 
+@pytest.mark.usefixtures("_no_facts")
 def test_a_plugin_that_ignores_its_rate_does_not_pass_for_one_that_sets_it():
     names = failed(check("optimizer=flawed", ["optimizer.flaw=fixed_rate"]))
     assert names == [FLAWS["one_rate"], FLAWS["copied_rate"]]
