@@ -27,6 +27,7 @@ test-gpu: install
 	$(BIN)/python -c 'import sys, torch; torch.accelerator.is_available() or sys.exit("No GPU found.")'
 	$(BIN)/pytest -m gpu $(ARGS)
 	$(BIN)/python benchmarks/steps.py --accelerator gpu --repeats 2
+	$(BIN)/python benchmarks/stacks.py --accelerator gpu --repeats 1
 
 test-versions: install
 	BIN=$(BIN) bash .ci/versions $(ARGS)
