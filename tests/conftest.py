@@ -1,12 +1,19 @@
 import os
+import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", OMP_NUM_THREADS="1")
 os.environ["COLUMNS"] = "200"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Every run syncs its files, which in memory costs nothing.
+if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 2**33:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 
 import processes
 

@@ -48,7 +48,10 @@ def test_a_checkpoint_resumes_and_a_sweep_goes_on(cli):
     assert "from step 3" in cli("resume", "sweep/0", "trainer.max_steps=5").out
     assert pipeline.load("sweep/0").steps == 5
     outcome = cli("resume", "sweep", "seed=0,1,2")
-    assert (outcome.code, outcome.err, "1 of 3 trial(s) to run" in outcome.out) == (0, "", True)
+    assert (outcome.code, "1 of 3 trial(s) to run" in outcome.out) == (0, True)
+    # After three steps that is so, and nothing may say that the sweep was edited.
+    loses = "warning: the winner does not beat the constant baseline on validation/loss.\n"
+    assert outcome.err == loses
     assert cli("report", "sweep").code == 0
 
 
