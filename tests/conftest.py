@@ -21,6 +21,23 @@ from pipeline.cli import main
 from pipeline.tracking import shared_sender
 
 
+WITHOUT_PLOTS = ("history", "monitors", "optim", "own_code", "sdca", "stacked", "testing")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "server" in item.fixturenames:
+            item.add_marker("service")
+
+
+@pytest.fixture(autouse=True)
+def _undrawn_plots(request, monkeypatch):
+    """Drawing takes much of a tiny run's time, and these tests look at no picture."""
+    if request.path.parent.name in WITHOUT_PLOTS:
+        monkeypatch.setattr("pipeline.evaluation.plots._save", lambda *_: None)
+
+
 @dataclass
 class Outcome:
     code: int

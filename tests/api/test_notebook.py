@@ -40,6 +40,7 @@ assert (stopped.status, stopped.steps > 0) == ("interrupted", True)
 """
 
 
+@pytest.mark.service
 def test_the_example_runs_shows_its_results_and_survives_an_interrupt(project, cli, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(project / ".ipython"))
     notebook = nbformat.read(shutil.copy(EXAMPLE, project), 4)

@@ -203,6 +203,7 @@ def test_ranks_die_with_their_owner_and_save_on_ctrl_c(rows, spawn):
     assert pipeline.load("cut").steps >= 5
 
 
+@pytest.mark.service
 def test_two_torchrun_nodes(rows):
     options = [*rows, *SHORT_SGD]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]

@@ -113,6 +113,7 @@ def test_a_sweep_arrives_with_its_ranking_and_report_and_no_secret(
         assert b"made-up" not in b"".join([str(run).encode(), *map(Path.read_bytes, files)])
 
 
+@pytest.mark.service
 def test_ui_serves_the_run_and_its_files_and_leaves_no_process(new_run, cli, spawn):
     folder = new_run(status="finished")
     assert cli("sync").code == 0

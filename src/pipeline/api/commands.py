@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,8 @@ def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run
 
     The overrides are a list of texts, or a dict. A DataFrame as `data` implies `data=table`.
     """
-    with project_on_path(), callers_hydra_kept():
+    with project_on_path(), callers_hydra_kept(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # From tqdm, which we never show.
         composer = Composer()
         return Run(run_composed(composer, composer.compose(as_overrides(overrides, data))))
 

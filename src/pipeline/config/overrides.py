@@ -74,7 +74,7 @@ def _without_needless_plus(text: str) -> str:
         return text
     spec = discover().find("trainer", str(DEFAULT_CHOICES["trainer"])).spec
     has_value = default_values(spec).get(override_key(text).partition(".")[2]) not in (None, [], {})
-    return text[1:] if has_value else text
+    return f"+{text}" if has_value else text
 
 
 def _names(override: Override) -> list[str]:
