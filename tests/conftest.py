@@ -20,8 +20,7 @@ import processes
 from pipeline.cli import main
 from pipeline.tracking import shared_sender
 
-
-WITHOUT_PLOTS = ("history", "monitors", "optim", "own_code", "sdca", "stacked", "testing")
+WITHOUT_PLOTS = ("monitors", "optim", "own_code", "testing")
 
 
 @pytest.hookimpl(tryfirst=True)

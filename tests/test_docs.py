@@ -81,4 +81,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (path, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (
+                path,
+                anchor,
+            )

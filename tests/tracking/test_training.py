@@ -9,6 +9,7 @@ from pathlib import Path
 
 import mlflow
 import psutil
+import pytest
 
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
@@ -17,6 +18,7 @@ from pipeline.record.locate import find_folder, find_run
 SMALL = ("model=linear", "trainer.max_epochs=2", "tracking.log_every_n_steps=5")
 PLUGIN = """
 import os, signal
+import pytest
 from pipeline import Monitor, MonitorSpec, hookimpl
 
 class Meddler(Monitor):

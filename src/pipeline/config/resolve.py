@@ -50,7 +50,7 @@ def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Con
 def _validated(
     composed: DictConfig, hydra: DictConfig, overrides: Sequence[str], picked: list[str]
 ) -> Config:
-    written = {
+    written: dict[str, Any] = {
         str(key): OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
         for key, node in composed.items_ex(resolve=False)
         if key != "hydra"

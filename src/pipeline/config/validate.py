@@ -146,7 +146,8 @@ def parse_spec(kind: str, node: Mapping[str, Any], key: str, project: Path | Non
             f"{key}: this preset does not say which {kind} it sets up. "
             "Begin its file with `defaults: [NAME]`, or name a class with `_target_`."
         )
-    return parse(discover().find(kind, str(node["name"])).spec, node, key, project)
+    spec: type[Spec] = discover().find(kind, str(node["name"])).spec
+    return parse(spec, node, key, project)
 
 
 def parse(

@@ -22,9 +22,9 @@ class FromModel(OptimizerSpec):
     from_model: ClassVar[bool] = True
 
     # The module decides all of these, so they are not config keys.
-    lr: ClassVar[None] = None  # type: ignore[assignment,misc]
-    weight_decay: ClassVar[None] = None  # type: ignore[assignment,misc]
-    regularization: ClassVar[None] = None  # type: ignore[assignment,misc]
+    lr: ClassVar[None] = None  # type: ignore[misc]
+    weight_decay: ClassVar[None] = None  # type: ignore[misc]
+    regularization: ClassVar[None] = None  # type: ignore[misc]
     groups: ClassVar[list[ParameterGroup]] = []  # type: ignore[misc]
 
     @model_validator(mode="before")

@@ -189,7 +189,7 @@ def _checked(found: object) -> Iterator[tuple[str, type[Any]]]:
         if not (isinstance(spec, type) and getattr(spec, "kind", None) in KINDS + SCHEMA_KINDS):
             raise TypeError(f"'{name}' must be a subclass of a spec class, such as OptimizerSpec")
         if inspect.isabstract(spec):
-            missing = ", ".join(sorted(spec.__abstractmethods__))
+            missing = ", ".join(sorted(vars(spec)["__abstractmethods__"]))
             raise TypeError(f"'{name}' lacks the method {missing}")
         yield name, spec
 
