@@ -77,6 +77,13 @@ class InPlace(UpdateRuleSpec):
         return param - lr * state["velocity"].mul_(0.5).add_(grad), state
 
 
+class Signs(UpdateRuleSpec):
+    """A correct rule, which a small decay hardly changes."""
+
+    def update(self, param, grad, state, lr, step):
+        return param - lr * grad.sign(), {}
+
+
 class Misdeclared(OptimizerSpec):
     """Says nothing of its line search."""
 
@@ -89,4 +96,4 @@ class Misdeclared(OptimizerSpec):
 
 @hookimpl
 def pipeline_components():
-    return {"flawed": Flawed, "in_place": InPlace, "misdeclared": Misdeclared}
+    return {"flawed": Flawed, "in_place": InPlace, "signs": Signs, "misdeclared": Misdeclared}

@@ -70,7 +70,8 @@ def test_a_rule_that_works_in_place_fails():
 @pytest.mark.usefixtures("_no_facts")
 def test_a_wrong_declaration_fails():
     outcome = next(o for o in check("optimizer=misdeclared").failures if o.name == NEEDS)
-    assert "repeats_closure=True, reads_loss=True" in outcome.detail
+    assert "repeats_closure=True, reads_loss=True, applies_decay=False" in outcome.detail
+    assert_passes("optimizer=signs")
 
 
 def test_the_command_shows_the_facts_and_leaves_no_run(cli):

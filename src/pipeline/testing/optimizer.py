@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -100,8 +101,11 @@ class Checks(Suite):
     def declared_needs(self) -> None:
         if (declared := self.spec.needs) is None:
             raise Skip("it declares none")
-        spec = self.spec.model_copy(update={"weight_decay": 0.1})
-        found = observe(spec, parameter_groups(spec, network()))
+        specs = [self.spec.model_copy(update={"weight_decay": decay}) for decay in (0.0, 0.5)]
+        found = observe(specs[0], parameter_groups(specs[0], network()))
+        # On the network: the probe's gradients are too large for a decay to change their sign.
+        if _same(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
+            found = replace(found, applies_decay=False)
         # Declaring more than is needed only costs time.
         wrong = [
             f"{name}={value}"
