@@ -37,9 +37,10 @@ def chances(frame):
 def test_text_in_a_table_trains_and_every_export_takes_it():
     write_reviews()
     fast = ["optimizer.lr=0.01", "trainer.max_epochs=8"]
-    run = pipeline.train([*MOOD, *fast, "exporter=[onnx,mlflow,huggingface]"])
+    run = pipeline.train([*MOOD, *fast, "exporter=[]"])
     assert run.metrics["test"]["accuracy"] == 1
     shutil.rmtree("bert")
+    export_run(RunFolder(run.path), ["exporter=[onnx,mlflow,huggingface]"])
     # One is longer than any row that the exports were traced with.
     texts = ["good film", "", "bad " + "long " * 43]
     rows, exports = pd.DataFrame({"review": texts}), run.exports["final"]

@@ -73,7 +73,8 @@ def test_sizes_that_the_constructor_asks_for_come_from_the_data():
         ({"categories": (100,)}, r"Fixed cannot read .* gets float32 of shape \[rows, 14\]"),
         ({"gives": 4}, r"gave float32 of shape \[rows, 4\].*needs outputs of shape \[rows, 3\]"),
         ({"then": "pair"}, "gave a tuple"),
-        ({"loss": "torch.nn.MSELoss"}, r"model.loss does not fit.*targets as int64"),
+        ({"loss": "torch.nn.MSELoss"}, "MSELoss does not fit one class for each row"),
+        ({"loss": "torch.nn.MultiLabelMarginLoss"}, r"model.loss does not fit.*targets as int64"),
         ({"take": 5}, "Did you mean 'model.takes'"),
     ],
 )

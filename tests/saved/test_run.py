@@ -73,7 +73,8 @@ print("pytorch_lightning" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     lines = done.stdout.splitlines()
-    assert done.stderr == ""
+    in_predict = "warning: column 'shop': 34 rows with a category that training did not have.\n"
+    assert done.stderr == in_predict + unseen(validation=8, test=11)
     assert lines[0] == "<Run runs/one: finished, 7 steps, validation/loss 0.2500> False"
     assert (lines[2], lines[-1]) == ("set()", "False")
 
@@ -219,7 +220,7 @@ def test_bad_overrides_are_named(cli, command, override, problem):
 def test_export_adds_formats_and_names_for_each_set_of_weights(cli, monkeypatch):
     mirrored = []
     monkeypatch.setattr(
-        tracking, "update", lambda folder, *_: mirrored.append(folder.read_result())
+        tracking, "update", lambda folder, *_, hide: mirrored.append(folder.read_result())
     )
     stored, x = array_run(np.arange(40) % 2, "model=linear", "exporter=[]", "+eval=eval_on_train")
     stored.folder.update(exports={"final": {"other": "export/final/other"}})

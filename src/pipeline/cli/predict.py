@@ -54,7 +54,7 @@ def main(argv: list[str]) -> None:
     from pipeline.saved.predict import Predictor
 
     predictor = Predictor(folder)
-    is_inside = output.resolve().is_relative_to(source.resolve())
+    is_inside = source.is_dir() and output.resolve().is_relative_to(source.resolve())
     if isinstance(predictor.form, TableForm) and (
         is_inside or output.absolute().match(str(source.absolute()))
     ):
