@@ -42,7 +42,7 @@ def test_what_a_notebook_defines_is_swept_after_torch_has_used_threads(
     torch.set_num_threads(1)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     own = ["model=custom", "model._target_=__main__.Net", "optimizer=plain", "trainer.threads=2"]
-    shared = [*own, "trainer.max_steps=12", "exporter=[]"]
+    shared = [*own, "trainer=stacked", "trainer.max_steps=12", "exporter=[]"]
     before, tables = (dict(os.environ), list(sys.path)), []
     screen = REDIRECTED.set(tables.append)
     try:

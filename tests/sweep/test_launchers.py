@@ -84,6 +84,7 @@ def test_trials_are_spawned_once_loading_the_data_has_started_cuda(cli, sweep, p
         "    return torch.utils.data.TensorDataset(torch.randn(99, 4), torch.arange(99) % 2)\n"
     )
     data = ["data=custom", "data._target_=on_gpu.rows", "model.dropout=0.2"]
+    data += ["trainer=stacked"]  # Spares each fresh process the import of Lightning.
     assert cli("train", *sweep.quick, *data, "hydra.run.dir=alone").code == 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_started", False)
