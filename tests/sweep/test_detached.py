@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -57,18 +58,20 @@ def test_what_a_notebook_defines_is_swept_after_torch_has_used_threads(
     sweep.assert_equal(1, "alone")
 
 
-def test_an_error_is_raised_in_the_caller_and_an_interrupt_is_passed_on(project, capsys):
+def test_an_error_is_raised_in_the_caller_and_an_interrupt_is_passed_on(project, capsys, request):
     with pytest.raises(UserError, match=r"Did you mean 'optimizer.lr'"):
         multirun(["optimizer.lrr=1,2"])
 
     def saves_when_stopped():
-        import signal
         import time
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
         os.kill(os.getppid(), signal.SIGINT)
         time.sleep(60)
 
+    # A background job inherits SIGINT as ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         call_detached(saves_when_stopped)
     assert capsys.readouterr().out == "saved\n"

@@ -16,10 +16,10 @@ from pipeline.config.stored import settings_of, to_stored
 from pipeline.config.trials import TrialComposer
 from pipeline.config.validate import parse
 from pipeline.errors import UserError
-from pipeline.plugin.config import Config
+from pipeline.plugin.config import Config, TopLevelOptions
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.spec import Options
-from pipeline.record.sweep import FOLD, SEED
+from pipeline.record.sweep import FOLD
 from pipeline.sweep.ranking import key_of, label
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
@@ -84,7 +84,7 @@ class JobMaker:
 
 
 def _may_set_folds(key: str) -> bool:
-    return key in (FOLD, "data.folds") or not ("." in key or key == SEED)
+    return key in (FOLD, "data.folds") or not ("." in key or key in TopLevelOptions.model_fields)
 
 
 def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> SomeOptions:
