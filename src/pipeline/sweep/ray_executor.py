@@ -184,6 +184,7 @@ def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseExcepti
         child.stop()
         while child.is_alive():
             processes.wait([child])
-    if lease.exists() and isinstance(error := child.error(), processes.Killed | Interrupted):
+    error: BaseException | None = child.error()
+    if lease.exists() and isinstance(error, processes.Killed | Interrupted):
         raise processes.Killed(str(error) if isinstance(error, RunError) else "Stopped by Ray.")
-    return child.error()
+    return error
