@@ -50,7 +50,19 @@ def own_code():
     return ["data._target_=mine.Noisy"]
 
 
+def pretrained():
+    from tiny_models import save_models, write_reviews
+
+    save_models(Path.cwd())
+    write_reviews()
+    data = ["data=table", "data.path=reviews.csv", "data.target=mood"]
+    model = ["model=huggingface", "model.pretrained=bert", "optimizer.lr=0.01"]
+    return [*data, "data.exclude=[reply,stars,score]", *model, "exporter=[huggingface]"]
+
+
 OVERRIDES = {
+    "model=huggingface": pretrained,
+    "exporter=huggingface": pretrained,
     "data=arrays": lambda: save_rows()[1:],
     "data=table": table,
     "data=images": images,
