@@ -65,7 +65,7 @@ def run_block(project: Path, block: int) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=12)
+    parser.add_argument("--blocks", type=int, default=6)
     parser.add_argument("--first", type=int, default=0, help="the number of the first block")
     parser.add_argument("--keep", type=Path, help="work here, and go on from what it holds")
     arguments, verdicts, runs = parser.parse_args(), Counter[str](), []
