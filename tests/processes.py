@@ -18,6 +18,7 @@ _forks.set_forkserver_preload(
         "pipeline.run",
         "pipeline.api",
         "pipeline.charts.draw",
+        "pipeline.evaluation.plots",
         "pipeline.compare.start",
         "pipeline.lightning.fit",
         "pipeline.saved",
@@ -27,6 +28,7 @@ _forks.set_forkserver_preload(
 
 def _run(argv, output, folder, environment):
     from pipeline.cli import main
+    from pipeline.evaluation import plots
 
     os.setsid()
     multiprocessing.set_start_method(None, force=True)  # As in a new process, for loader workers.
@@ -37,6 +39,8 @@ def _run(argv, output, folder, environment):
     with output.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if "PYTEST_CURRENT_TEST" in environment:  # No test looks at them, and drawing is slow.
+        plots._save = lambda chart, path: None
     sys.exit(main(argv))
 
 

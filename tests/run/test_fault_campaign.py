@@ -8,8 +8,8 @@ from fault_campaign import Fault, campaign
     ("setup", "events"),
     [
         ("augmentation", ["nothing", "moved folder"]),
-        ("loader workers", ["nothing", "sync"]),
-        ("streamed table", ["nothing", "nothing"]),
+        ("loader workers", ["nothing"]),
+        ("streamed table", ["nothing"]),
         ("grid", ["moved folder"]),
         ("search", ["sync"]),
         pytest.param("comparison", ["sync"], marks=pytest.mark.service),

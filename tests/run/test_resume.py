@@ -178,7 +178,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(cli, cut):
 def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
     newest = max((cut / "checkpoints").iterdir())
     content = bytearray(newest.read_bytes())
-    content[content.index(b"optimizer 0")] ^= 1
+    content[content.index(b"optimizer_states")] ^= 1
     newest.write_bytes(content[:1000] if damage == "cut short" else content)
     outcome = cli("resume", cut)
     assert f"{newest} is damaged" in outcome.err
