@@ -13,6 +13,7 @@ from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text
 from pipeline.report.run import MAX_CHARTS, run_facts, run_name, score_rows
 
 UNSET = "(not set)"
+MAX_NAME_LENGTH = 40
 
 
 def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
@@ -20,9 +21,11 @@ def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
     stored = [folder.read_settings() for folder in folders]
     names = [run_name(folder, settings) for folder, settings in zip(folders, stored, strict=True)]
     counts = Counter(names)
-    # The trials of any two sweeps are named 0, 1 and so on.
+    # Trials are named by their number, or by a list of overrides that can be long.
     names = [
-        name if counts[name] == 1 and not name.isdigit() else short_path(folder.path)
+        short_path(folder.path)
+        if counts[name] > 1 or name.isdigit() or len(name) > MAX_NAME_LENGTH
+        else name
         for name, folder in zip(names, folders, strict=True)
     ]
     header = [Cell(""), *(Cell(name, colour=colour) for colour, name in enumerate(names))]
