@@ -29,6 +29,7 @@ MISTAKES = [
     (["monitor.early_stoping.patience=3"], ["'monitor.early_stopping'"]),
     (["monitor.phase.minibatches_per_phase=3"], ["+monitor=phase"]),
     (["optimizer.regularization=l1"], ["optimizer.regularization", "unknown key"]),
+    (["data.target=y"], ["data.target", "It is a key of data=arrays, data=table."]),
     (["data=table"], ["data.path", "required"]),
     (["objective=test/accuracy"], ["objective", "test set"]),
     (["objective=valid/loss"], ["objective", "'validation'"]),

@@ -215,6 +215,23 @@ def test_the_exported_checkpoint_opens_in_lightning(theirs):
     assert torch.load(path, weights_only=True)["global_step"] == run.result.best_step
 
 
+def test_the_exported_checkpoint_holds_no_secret(theirs, monkeypatch, capsys):
+    monkeypatch.setenv("TOKEN", "hush-hush")
+    Path("keeper.py").write_text(
+        "import theirs\n\n"
+        "class Net(theirs.Net):\n"
+        "    def __init__(self, token):\n"
+        "        super().__init__()\n"
+        "        self.save_hyperparameters()\n"
+    )
+    chosen = ["model._target_=keeper.Net", "+model.token=${oc.env:TOKEN}", "optimizer.lr=0.1"]
+    run = pipeline.train([*overrides("Net", max_epochs=1), *chosen, "exporter=[lightning]"])
+    assert b"hush-hush" not in run.exports["final"]["lightning"].read_bytes()
+    shown = capsys.readouterr()
+    assert "give load_from_checkpoint token" in shown.err
+    assert "optimizer=adamw replaces" in shown.out
+
+
 def test_a_module_with_no_usable_forward_is_exported_as_a_checkpoint(theirs):
     run = pipeline.train([*overrides("Gan", "Marked", max_epochs=1), "exporter=[lightning]"])
     assert_same_weights(run, theirs.Gan.load_from_checkpoint(run.exports["final"]["lightning"]))

@@ -231,7 +231,7 @@ def _explain(
         names = [name for name in names if name != "name"] + (siblings if len(path) == 1 else [])
         hint = suggest(path[-1], names, place.removesuffix(path[-1]))
         if issubclass(holder, Spec):
-            hint = holder.equivalents.get(path[-1], hint)
+            hint = holder.equivalents.get(path[-1], hint) + _other_owners(holder.kind, path[-1])
         if len(path) == 1 and siblings:
             hint += f" A key of your own is accepted once something interpolates it: ${{{place}}}."
         return place, f"unknown key. {hint}"
@@ -246,6 +246,12 @@ def _explain(
         hint = suggest(str(details["input"]), choices)
         problem += f" {hint}" if hint.endswith("?") else ""
     return place, problem
+
+
+def _other_owners(kind: str, name: str) -> str:
+    components = discover().components[kind].items()
+    owners = [f"{kind}={choice}" for choice, c in components if name in c.spec.model_fields]
+    return f" It is a key of {', '.join(owners)}." if owners else ""
 
 
 def _model_in(annotation: Any) -> type[BaseModel] | None:

@@ -65,7 +65,7 @@ def differing_settings(
     for key in sorted(varying, key=lambda key: (key not in KINDS, -len({*varying[key].values()}))):
         texts = varying[key]
         ((common, count),) = Counter(texts.values()).most_common(1)
-        if is_usual := count > max(1, len(texts) / 2) and not key.startswith("tags."):
+        if is_usual := count > max(1, len(rows) / 2) and not key.startswith("tags."):
             usual.append(f"{key}={common}")
         for index, text in texts.items():
             if not (is_usual and text == common):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.compat.lightning import idle_trainer, is_instance, package_of, quiet, set_progress
+from pipeline.console import warn
 from pipeline.data.randomness import get_random_state, set_random_state
 from pipeline.plugin.config import flatten
 from pipeline.plugin.custom import Custom
@@ -35,8 +36,13 @@ def write_checkpoint(context: ExportContext) -> Path:
     trainer.strategy.connect(module)
     with quiet():
         trainer.save_checkpoint(path, weights_only=True)
-    if not module.hparams and (arguments := _plain_arguments(context)):
-        # It does not call save_hyperparameters, and would be built with its defaults.
+    # A module that does not call save_hyperparameters would be built with its defaults.
+    arguments = dict(module.hparams) or _plain_arguments(context)
+    secret = [name for name, v in arguments.items() if context.config.hide(repr(v)) != repr(v)]
+    if secret:
+        warn(f"model.ckpt leaves out secrets: give load_from_checkpoint {', '.join(secret)}.")
+        arguments |= {name: context.config.hide(str(arguments[name])) for name in secret}
+    if secret or (arguments and not module.hparams):
         torch.save(torch.load(path, weights_only=False) | {"hyper_parameters": arguments}, path)
     return path
 

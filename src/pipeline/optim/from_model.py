@@ -49,8 +49,11 @@ class FromModel(OptimizerSpec):
 
 def choose_optimizer(config: Config, model: nn.Module) -> Config:
     """The config with `from_model`, if the user picked no optimizer and the model has its own."""
-    definers = [base for base in type(model).__mro__ if "configure_optimizers" in vars(base)]
-    is_lightning = any(base.__name__ == "LightningModule" for base in definers)
-    if config.picked("optimizer") or not is_lightning or len(definers) == 1:
+    if config.picked("optimizer") or not has_own_optimizer(model):
         return config
     return config.model_copy(update={"optimizer": FromModel(name="from_model")})
+
+
+def has_own_optimizer(model: nn.Module) -> bool:
+    definers = [base for base in type(model).__mro__ if "configure_optimizers" in vars(base)]
+    return len(definers) > 1 and any(base.__name__ == "LightningModule" for base in definers)

@@ -2,6 +2,7 @@
 
 from pipeline import tracking
 from pipeline.console import say, short_path, show_table, warn
+from pipeline.optim.from_model import has_own_optimizer
 from pipeline.plugin.config import Config
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
@@ -24,6 +25,8 @@ def show_start(folder: RunFolder, parts: Parts) -> None:
     for note in data.notes:
         say(f"       {note}")
     say(f"model  {config.model.name}, {parameters:,} parameters, on {device}")
+    if has_own_optimizer(parts.model) and not config.optimizer.from_model:
+        say(f"       optimizer={config.optimizer.name} replaces its own configure_optimizers")
     for warning in data.warnings:
         warn(warning)
 
