@@ -159,10 +159,19 @@ def _discover(
         if file.stem == "__init__" or not file.stem.startswith(("_", "test_", "conftest")):
             module = ".".join([FOLDER_PACKAGE, *parts]).removesuffix(".__init__")
             origin = file.relative_to(project).as_posix()
-            registry.add(origin, functools.partial(importlib.import_module, module))
+            registry.add(origin, functools.partial(_import_uncached, module))
     if main_hooks:
         registry.add(NOTEBOOK, lambda: type("Hooks", (), dict(main_hooks)))
     return registry
+
+
+def _import_uncached(module: str) -> types.ModuleType:
+    """Python's cache would miss an edit that keeps the file's size, within one second."""
+    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return importlib.import_module(module)
+    finally:
+        sys.dont_write_bytecode = previous
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
