@@ -1,5 +1,6 @@
 """The manual's commands run, and its lists and links are those of the code."""
 
+import json
 import re
 import runpy
 import shlex
@@ -53,13 +54,14 @@ def test_the_tutorial(cli):
     for language, text in blocks("docs/comparing-optimizers.md"):
         if language == "sh":
             run_commands(cli, text)
-        else:
+        elif language == "python":
             file = Path("plugins/mine.py")
             edited, count = re.subn(r"return param - .*\n", text, file.read_text())
             assert count == 1
             file.write_text(edited)
     (record,) = Path("runs").glob("*/comparison.json")
-    assert re.search(r'"verdicts": {\s*"mine": .*\s*"sgd": ', record.read_text())
+    comparison = json.loads(record.read_text())
+    assert (list(comparison["verdicts"]), len(comparison["experiments"])) == (["mine"], 4)
 
 
 def test_the_option_reference_is_current():

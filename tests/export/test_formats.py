@@ -129,6 +129,7 @@ def test_gaps_reach_the_mlflow_model_as_gaps(table):
             )
 
 
+@pytest.mark.service
 def test_mlflow_serves_the_model_without_this_package_or_torch(table, tmp_path):
     for name in ("pipeline", "torch"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")

@@ -22,6 +22,8 @@ SHORT_SGD = [
 ]
 TWO = ["trainer.devices=2", "trainer.accelerator=cpu"]
 
+pytestmark = pytest.mark.service  # Ranks meet at a server, as a cluster's do.
+
 
 @pytest.fixture
 def rows(project):
@@ -203,7 +205,6 @@ def test_ranks_die_with_their_owner_and_save_on_ctrl_c(rows, spawn):
     assert pipeline.load("cut").steps >= 5
 
 
-@pytest.mark.service
 def test_two_torchrun_nodes(rows):
     options = [*rows, *SHORT_SGD]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]

@@ -156,6 +156,7 @@ def test_data_is_loaded_once_and_hydras_job_features_work(cli, sweep, project):
     assert Path("notes").read_text().splitlines() == ["loaded", *ends, "end"]
 
 
+@pytest.mark.service
 def test_two_configs_on_two_ranks_are_two_runs(cli, sweep, children):
     assert cli(*sweep.command("seed=0,1", "trainer.devices=2")).code == 0
     assert children(sweep)[1] == [("seed=0", "FINISHED"), ("seed=1", "FINISHED")]

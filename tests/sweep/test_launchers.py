@@ -27,6 +27,7 @@ def test_hydras_own_launchers_run_the_same_sweep(cli, sweep, children, launcher)
     sweep.assert_equal(0, sweep.path / "1")
 
 
+@pytest.mark.service
 def test_a_preempted_job_requeues_and_a_stopped_sweep_recalls_it(spawn, cli, sweep, project):
     command = spawn(*sweep.command(*SUBMITIT))
     command.wait_until(lambda: sweep.is_waiting(0))
