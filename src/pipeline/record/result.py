@@ -14,7 +14,7 @@ class Result(State):
     """JSON has no NaN, so a number that is not finite is stored as null."""
 
     format: int = FORMAT
-    """Also that of config.yaml, so it is raised only when that file is written."""
+    """Also covers config.yaml, so it is raised only by a resume, which rewrites that file."""
     steps: int = 0
     best_step: int | None = None
     best_epoch: int | None = None

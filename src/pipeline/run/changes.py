@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeline.config.stored import differences
 from pipeline.errors import UserError
-from pipeline.plugin.config import Config, is_within
+from pipeline.plugin.config import Config, flatten, is_within
 from pipeline.record.checkpoints import Checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
@@ -31,6 +31,14 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
             f"settings, give `pipeline train` the override model.init_from={folder}."
         )
     return changes
+
+
+def applied_changes(folder: RunFolder, result: Result) -> list[Change]:
+    """The recorded changes, without those of a resume that was killed before it stored them."""
+    stored = flatten(folder.read_settings())
+    latest = {change["key"]: change for change in result.changes}
+    lost = [change for key, change in latest.items() if stored.get(key) == change["old"]]
+    return [change for change in result.changes if change not in lost]
 
 
 def _is_changeable(change: Change) -> bool:

@@ -20,7 +20,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import FORMAT
 from pipeline.run.active import new_folder
-from pipeline.run.changes import allowed_changes, goes_further
+from pipeline.run.changes import allowed_changes, applied_changes, goes_further
 from pipeline.run.parts import Parts, build, is_follower
 
 
@@ -61,7 +61,10 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     before = folder.read_result()
     changes = allowed_changes(folder, config)
     checkpoint = read_checkpoint(folder)
-    further = goes_further(before, config, changes, checkpoint)
+    step, earlier = checkpoint["step"] if checkpoint else 0, applied_changes(folder, before)
+    # Those of a resume that was killed before it trained.
+    untried = [change for change in earlier if change["step"] == step and not before.is_complete]
+    further = goes_further(before, config, [*untried, *changes], checkpoint)
     if before.is_complete and not further:
         if is_owner:  # It may have been killed while it was being uploaded.
             tracking.send_if_behind(folder, config.tracking, hide=config.hide)
@@ -89,13 +92,15 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     parts.has_trained = has_trained
     if is_owner:
         parts.undo = _undo(folder) if before.is_complete else None
-        folder.write_config(parts.config)
+        # In this order, a kill never leaves a finished run with a config that it did not train by.
         with folder.editing() as result:
             result.start()
-            result.format, result.stopped = FORMAT, None if further else before.stopped
             result.objective_name, result.direction = parts.config.objective, parts.direction
-            step = checkpoint["step"] if checkpoint else 0
-            result.changes += [change | {"step": step} for change in changes]
+            result.format = FORMAT
+            result.changes = earlier + [change | {"step": step} for change in changes]
+        folder.write_config(parts.config)
+        if further:
+            folder.update(stopped=None)
     return parts
 
 
