@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -35,7 +36,7 @@ def run_onnx(path, feeds):
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("a #1 100% project"))
+        patch.chdir(tmp_path_factory.mktemp("a #1 100% My%20Project?"))
         patch.setattr(sys, "path", list(sys.path))
         Path("uv.lock").touch()
         Path("pyproject.toml").touch()
@@ -91,8 +92,8 @@ def test_exports_hold_no_pickle_no_path_of_this_machine_and_nothing_of_the_proje
     assert names == {"mlflow", "numpy", "pandas", "onnxruntime"}
 
 
-def test_the_mlflow_model_takes_columns_of_any_type(table):
-    model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri())
+def test_the_mlflow_model_takes_columns_of_any_type(table, tmp_path):
+    model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri(), dst_path=tmp_path)
     assert model.metadata.get_input_schema().input_names() == list(table.rows)
     rows = table.rows.set_axis(table.rows.index + 7)
     days = pd.to_datetime(rows["day"], dayfirst=True)
@@ -116,8 +117,8 @@ def test_the_mlflow_model_takes_columns_of_any_type(table):
         model.predict(rows.assign(age="old"))
 
 
-def test_gaps_reach_the_mlflow_model_as_gaps(table):
-    model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri())
+def test_gaps_reach_the_mlflow_model_as_gaps(table, tmp_path):
+    model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri(), dst_path=tmp_path)
     for column in table.rows:
         for gap in (None, np.nan):
             rows = table.rows[:3].astype({column: object})
@@ -140,7 +141,7 @@ def test_mlflow_serves_the_model_without_this_package_or_torch(table, tmp_path):
     path = f"{tools}{os.pathsep}{os.environ['PATH']}"
     command = [tools / "mlflow", "models", "serve", "--env-manager", "local", "-h", "127.0.0.1"]
     server = subprocess.Popen(
-        [*command, "-p", str(port), "-m", table.exports["mlflow"].as_uri()],
+        [*command, "-p", str(port), "-m", shutil.copytree(table.exports["mlflow"], tmp_path / "m")],
         env=os.environ
         | {"PYTHONPATH": str(tmp_path), "PATH": path, "PYTHONDONTWRITEBYTECODE": "1"},
         cwd=tmp_path,

@@ -74,8 +74,11 @@ def write(context: ExportContext) -> Path:
 
 
 def reload(path: Path, schema: Schema) -> Reloaded:
-    with _contained():
-        model = mlflow.pyfunc.load_model(path.absolute().as_uri(), suppress_warnings=True)
+    path = path.absolute()
+    with _contained(), tempfile.TemporaryDirectory() as scratch:
+        # MLflow reads the model's own path as a URI again, so one with these loads from a copy.
+        copy = scratch if set("%#?") & set(str(path)) else None
+        model = mlflow.pyfunc.load_model(path.as_uri(), suppress_warnings=True, dst_path=copy)
 
     form, names = form_of(schema), task_of(schema).answer_columns
 
