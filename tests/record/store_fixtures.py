@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+PEOPLE = Path(__file__).absolute().with_name("format-1") / "people.csv"
 KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
 MODULE = """import pytorch_lightning as pl
 import torch
@@ -81,6 +82,13 @@ PLUGINS = (
     "train data=my_data model=my_model model.width=4 optimizer=my_optimizer scheduler=my_scheduler "
     "+monitor=my_monitor +eval=my_eval exporter=[my_exporter] trainer.max_steps=4"
 )
+TABLE = "data=table data.path=people.csv model.hidden=[4] trainer.max_steps=3"
+STACKS = f"train -m {TINY} trainer=stacked optimizer.lr=0.01,0.1"
+FOLDS = f"train -m {TABLE} {KILLABLE} data.target=label data.folds=3 hydra.launcher.n_jobs=1"
+TARGETS = (
+    f"train {TABLE} exporter=[] data.target=[member,label] data.task=multilabel "
+    "data.path=${oc.env:PEOPLE}"
+)
 
 
 def _main(argv):
@@ -108,6 +116,7 @@ def write_project():
         Image.fromarray(pixels.astype("uint8")).save(file)
     Path("book.txt").write_text(" ".join(random.choice(["one", "two", "three"], 150)))
     Path("own.py").write_text(MODULE)
+    shutil.copy(PEOPLE, ".")
     for kind in KINDS:
         command(f"new {kind} my_{kind}")
     Path("plugins/kill.py").write_text(KILLER)
@@ -128,11 +137,25 @@ def store_runs():
     command(f"{SEARCH} hydra.sweep.dir=search", killed_after=11)
     compare = f"compare adamw sgd {TINY} --trials 2 --seeds 2"
     command(f"{compare} -o runs/comparison")
-    command(f"{compare} -o comparison", killed_after=11)
+    command(f"{compare} -o comparison", killed_after=58)  # In step 5 of a stack of 14 trials.
     for name in ("image", "text", "module", "search/1"):
         shutil.copy(f"runs/{name}/model.safetensors", f"expected/{name.split('/')[0]}.safetensors")
     shutil.copy("runs/comparison/comparison.json", "expected/comparison-record.json")
     command("predict image photos -o expected/image.csv")
+
+
+def store_tables_and_stacks():
+    sweep = f"train -m {TABLE} data.target=label exporter=[onnx] scheduler=cosine seed=0,1"
+    command(f"{sweep} hydra.sweep.dir=sweep")
+    for name, (words, steps) in {"stacks": (STACKS, 9), "folds": (FOLDS, 6)}.items():
+        command(f"{words} hydra.sweep.dir=runs/{name}")
+        command(f"{words} hydra.sweep.dir={name}", killed_after=steps)
+        shutil.copy(f"runs/{name}/1/model.safetensors", f"expected/{name}.safetensors")
+    os.environ["PEOPLE"] = "people.csv"
+    command(f"{TARGETS} hydra.run.dir=targets")
+    command(f"{TARGETS} trainer.max_steps=6 hydra.run.dir=runs/targets")
+    shutil.copy("runs/targets/model.safetensors", "expected/targets.safetensors")
+    command("predict targets people.csv -o expected/targets.csv")
 
 
 def store_names():
@@ -150,8 +173,8 @@ def store_names():
         return sorted(name for name in names if not name.startswith(("_", "model_")))
 
     keys = {"": {option.key: option.default for option in options(TopLevelOptions)}}
-    for kind, components in discover().components.items():
-        for name, found in components.items():
+    for kind in KINDS:
+        for name, found in discover().components[kind].items():
             if found.origin == BUILT_IN:
                 keys[f"{kind}={name}"] = {o.key: o.default for o in options(found.spec)}
     names = {
@@ -178,5 +201,6 @@ if __name__ == "__main__":
     os.chdir(tempfile.mkdtemp())
     write_project()
     store_runs()
+    store_tables_and_stacks()
     store_names()
     copy_to(folder)

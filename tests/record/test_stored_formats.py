@@ -1,4 +1,4 @@
-"""What an earlier release stored must go on opening.
+"""What a release stored must go on opening.
 
 Add a folder for a new format with store_fixtures.py; edit none.
 """
@@ -128,3 +128,27 @@ def test_every_public_name_keeps_its_members_and_arguments():
         elif inspect.isclass(value):
             fields = {field for base in value.__mro__ for field in inspect.get_annotations(base)}
             assert set(stored) - fields - set(dir(value)) == set(), name
+
+
+@pytest.mark.parametrize(("sweep", "trials"), [("stacks", 2), ("folds", 3)])
+def test_killed_stacks_and_folds_go_on(cli, sweep, trials):
+    if not Path(sweep).exists():
+        pytest.skip("Format 1 has neither.")
+    outcome = cli("resume", sweep)
+    assert outcome.code == 0, outcome
+    found = [trial["status"] for trial in read_json(f"{sweep}/sweep.json")["trials"]]
+    assert found == ["finished"] * trials
+    assert "from step" in Path(sweep, "1/output.log").read_text()
+    assert_weights(f"{sweep}/1", sweep)
+
+
+def test_several_targets_predict_as_they_did_and_a_reference_is_read_again(cli, monkeypatch):
+    if not Path("targets").exists():
+        pytest.skip("Format 1 has neither.")
+    assert cli("predict", "targets", "people.csv", "-o", "answers.csv").code == 0
+    answers, expected = pd.read_csv("answers.csv"), pd.read_csv("expected/targets.csv")
+    pd.testing.assert_frame_equal(answers[expected.columns], expected, atol=1e-5)
+    monkeypatch.setenv("PEOPLE", "people.csv")
+    outcome = cli("resume", "targets", "trainer.max_steps=6")
+    assert (outcome.code, "from step 3" in outcome.out) == (0, True), outcome
+    assert_weights("targets", "targets")
