@@ -170,7 +170,7 @@ def test_diff_shows_each_kind_of_difference(stored_run, cli):
         (run.path / "provenance").mkdir()
         (run.path / "provenance/environment.json").write_text(json.dumps(facts))
     assert [line.split() for line in cli("diff", "old", "faster").out.splitlines()] == [
-        ["runs/old", "runs/new"],
+        ["runs/old", "runs/new", "change"],
         ["settings"],
         ["optimizer", "adamw", "sgd"],
         ["optimizer.lr", "0.001", "0.05"],

@@ -36,7 +36,7 @@ def facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
 
 def format_diff(first: RunFolder, second: RunFolder) -> list[str]:
     old, new = facts(first), facts(second)
-    table = [["", str(first), str(second), ""]]
+    table = [["", str(first), str(second), "change"]]
     for section in old:
         changed = _changed(section, old[section], new[section])
         summary = "" if changed else "the same" if old[section] else "not recorded"
