@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from pipeline.errors import UserError
 from pipeline.models.build import build_model
+from pipeline.models.cnn import AsImage
 from pipeline.models.specs import CNN, MLP, Linear, Transformer
 from pipeline.plugin.config import Config
 from pipeline.plugin.schema import Schema
@@ -151,3 +152,16 @@ def test_every_model_exports_with_a_free_batch_size():
         torch.testing.assert_close(program.module()(inputs), expected)
         for got, wanted in zip(session.run(None, feeds), expected, strict=True):
             np.testing.assert_allclose(got, wanted.detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize(
+    "shape", [(9,), (2, 9), (8, 7), (1, 8, 7), (3, 8, 7), (8, 7, 3), (8, 7, 1)]
+)
+def test_images_lie_in_memory_as_channels_last_and_pass_through_vmap(rows, shape):
+    layer, inputs = AsImage(shape, None), torch.randn(rows, *shape)
+    images = inputs.movedim(3, 1) if shape[-1] <= 3 else inputs.reshape(rows, *layer.shape)
+    expected = torch.empty(images.shape, memory_format=torch.channels_last).copy_(images)
+    assert layer(inputs).stride() == expected.stride()
+    assert torch.equal(layer(inputs), expected)
+    assert torch.equal(torch.vmap(layer)(inputs[None])[0], expected)

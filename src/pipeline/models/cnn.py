@@ -45,8 +45,10 @@ class AsImage(nn.Module):
         images = inputs.movedim(3, 1) if self.colours_last else inputs.reshape(-1, *self.shape)
         if torch.compiler.is_exporting():
             return images
-        # Pooling is much faster with the channels innermost in memory.
-        return images.to(memory_format=torch.channels_last)
+        # Pooling is much faster with the channels innermost in memory. vmap refuses
+        # `channels_last`, and without the flattening a single channel would keep its stride.
+        pixels = images.movedim(1, 3)
+        return pixels.flatten(1).contiguous().unflatten(1, pixels.shape[1:]).movedim(3, 1)
 
 
 def cnn(spec: CNN, context: ModelContext) -> nn.Module:
