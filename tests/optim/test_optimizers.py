@@ -125,6 +125,32 @@ def test_the_plain_optimizers_are_fused_and_declare_what_a_probe_finds(spec):
     assert build_update(spec, net).optimizer.param_groups[0]["fused"]
 
 
+@pytest.mark.parametrize("spec", [SGD, Adam, AdamW, Adagrad])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.bfloat16, 11), (torch.float16, 11), (torch.float32, 22)], ids=str
+)
+def test_16_bits_and_slices_move_as_under_the_unfused_optimizer(spec, dtype, width):
+    values = torch.linspace(-1, 1, 9 * width).view(9, width).to(dtype)
+    ours, plain = nn.Parameter(values[:, :11]), nn.Parameter(values[:, :11].double())
+    optimizer = spec(lr=0.1, weight_decay=0).build([{"params": [ours]}])
+    momentum = {"momentum": 0.9} if spec is SGD else {}
+    reference = getattr(torch.optim, spec.__name__)([plain], 0.1, weight_decay=0, **momentum)
+    for param, stepper in [(ours, optimizer), (plain, reference)] * 2:
+        stepper.zero_grad()
+        (param - 2).square().sum().backward()
+        stepper.step()
+    torch.testing.assert_close(ours.double(), plain, rtol=0, atol=4 * torch.finfo(dtype).eps)
+
+
+def test_a_checkpoint_of_fused_sgd_goes_on_in_16_bits_on_a_cpu():
+    param = nn.Parameter(torch.ones(32, dtype=torch.bfloat16))
+    optimizer = SGD(lr=0.5, momentum=0).build([{"params": [param]}])
+    optimizer.load_state_dict(torch.optim.SGD([param], 0.5, fused=True).state_dict())
+    param.sum().backward()
+    optimizer.step()
+    assert param.tolist() == [0.5] * 32
+
+
 @pytest.mark.parametrize("lr", [0, 1e-12, 1e30])
 def test_an_extreme_rate_is_not_taken_for_an_ignored_decay(lr):
     assert build_update(Muon(lr=lr), Net()).optimizer.param_groups[0]["lr"] == lr

@@ -57,6 +57,14 @@ class Gated(nn.Module):
         return self.head(nn.functional.dropout(hidden, self.dropout, self.training))
 
 
+class Turned(nn.Linear):
+    """Its weights lie in memory by columns."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.weight = nn.Parameter(torch.randn(6, 3).T)
+
+
 class Projected(nn.Linear):
     """Each seed draws another tensor, which is in an attribute or hidden in a function."""
 

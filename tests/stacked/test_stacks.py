@@ -61,11 +61,14 @@ def stacks(monkeypatch):
         ["model=linear", "optimizer=adam", "optimizer.weight_decay=0.1"],
         [NARROW, *custom("stacked.stacking.Remembering")],
         own("Gated", "+model.dropout=0.2", "optimizer.groups=[{pattern: head, freeze: true}]"),
+        own("Turned", "optimizer=adagrad"),
+        ["model=cnn", "model.channels=[2]", "model.hidden=[]", "trainer.batched=true"],
     ],
 )
 def test_a_batched_run_agrees_with_the_default_trainer(overrides, stacks):
     overrides = ["optimizer=sgd", *overrides]
-    batched, default = alone(overrides), alone([*overrides, "trainer=lightning"])
+    shared = [override for override in overrides if not override.startswith("trainer.batched")]
+    batched, default = alone(overrides), alone([*shared, "trainer=lightning"])
     assert stacks
     assert_close(batched, default)
     found, expected = (RunFolder(path).read_result() for path in (batched, default))

@@ -23,14 +23,31 @@ Groups = list[dict[str, Any]]
 def _fused(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
     """True where torch has a fused kernel; None lets torch choose among the others."""
     tensors = [param for group in params for param in group["params"]]
-    fits = all(param.is_floating_point() and param.device.type in devices for param in tensors)
-    return True if fits and not any(group.get("sparse") for group in params) else None
+    fits = all(p.is_floating_point() and p.device.type in devices for p in tensors)
+    is_sparse = any(group.get("sparse") for group in params)
+    return True if fits and not is_sparse and not any(map(_has_gaps, tensors)) else None
+
+
+def _has_gaps(param: Tensor) -> bool:
+    """As a slice of columns has. A fused kernel would update the memory between its rows."""
+    import torch
+
+    if torch.nn.parameter.is_lazy(param) or param.is_contiguous():
+        return False
+    return torch.empty_like(param, device="meta").stride() != param.stride()
 
 
 def _fused_if_whole(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
     """Only Adam's fused kernel takes the sharded parameters of FSDP."""
     sharded = any(hasattr(param, "device_mesh") for group in params for param in group["params"])
     return None if sharded else _fused(params, devices)
+
+
+def _unfuse_16_bits(optimizer: Optimizer) -> None:
+    """On a CPU, torch's fused SGD leaves most values of a 16-bit tensor as they were."""
+    for group in optimizer.param_groups:
+        if any(param.is_cpu and param.dtype.itemsize == 2 for param in group["params"]):
+            group["fused"] = None
 
 
 class SGD(UpdateRuleSpec):
@@ -68,6 +85,9 @@ class SGD(UpdateRuleSpec):
 
         settings = self.model_dump(include={"lr", "weight_decay", "momentum", "nesterov"})
         optimizer = torch.optim.SGD(params, **settings, fused=_fused_if_whole(params))
+        _unfuse_16_bits(optimizer)
+        # A checkpoint brings its own `fused`, which may be a GPU's.
+        optimizer.register_load_state_dict_post_hook(_unfuse_16_bits)
         if self.momentum:
             # The fused kernel makes its buffers in the first step only: none for a parameter that
             # had no gradient then, and unset memory if loss scaling skipped that step.

@@ -165,7 +165,8 @@ class _Row:
 
         def gradients() -> Tensor:
             for name, param in trial.params.items():
-                param.grad = self.grads[name].clone()
+                # A fused kernel takes the gradient to lie in memory as its parameter does.
+                param.grad = torch.empty_like(param).copy_(self.grads[name])
             return torch.as_tensor(loss)
 
         rate = update.rate
