@@ -13,6 +13,8 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""At 1, torch.cuda.is_available() leaves CUDA's driver unstarted, so that a fork can use it."""
 
 
 _is_command = False
@@ -24,6 +26,7 @@ def tune_process() -> None:
     _is_command = True
     # OpenMP's idle threads spin for milliseconds, which on a busy machine starves the working one.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault(NVML_CHECK, "1")  # Before any plugin is imported.
     atexit.register(gc.freeze)  # Or Python's last collections take a second, over torch.
 
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pipeline.console import terminal
 from pipeline.errors import Interrupted, RunError
-from pipeline.machine import die_with_parent, is_command
+from pipeline.machine import NVML_CHECK, die_with_parent, is_command
 
 if TYPE_CHECKING:
     Connection = multiprocessing.connection.Connection[Any, Any]
@@ -47,6 +47,10 @@ def fork_is_safe() -> bool:
         # The command keeps to one thread until it has forked. Another program may not have.
         may_have_threads = not is_command() and torch.get_num_threads() > 1
         if may_have_threads or torch.cuda.is_initialized():
+            return False
+        # Otherwise any torch.cuda.is_available() has started the driver, and nothing shows it.
+        checks_through_nvml = is_command() and os.environ.get(NVML_CHECK) == "1"
+        if not checks_through_nvml and torch.cuda.device_count():
             return False
     return sys.platform == "linux"
 

@@ -83,6 +83,7 @@ def test_a_fork_is_unsafe_after_cuda_has_started_and_off_linux(monkeypatch):
 
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert fork_is_safe()
     with monkeypatch.context() as in_a_notebook:
         in_a_notebook.setattr("pipeline.processes.is_command", lambda: False)
@@ -93,3 +94,24 @@ def test_a_fork_is_unsafe_after_cuda_has_started_and_off_linux(monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     assert not fork_is_safe()
+
+
+@pytest.mark.parametrize(
+    ("is_command", "check", "is_safe"), [(True, "1", True), (True, "0", False), (False, "1", False)]
+)
+def test_beside_a_gpu_only_the_command_forks(monkeypatch, is_command, check, is_safe):
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("pipeline.processes.is_command", lambda: is_command)
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", check)
+    assert fork_is_safe() == is_safe
+
+
+def test_the_command_has_cuda_checked_through_nvml_before_it_imports_a_plugin(project, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+    (project / "plugins").mkdir()
+    plugin = "import os\nprint('check:', os.environ.get('PYTORCH_NVML_BASED_CUDA_CHECK'))"
+    (project / "plugins/asks.py").write_text(plugin)
+    output = subprocess.check_output([sys.executable, "-m", "pipeline", "plugins"], text=True)
+    assert "check: 1" in output

@@ -1,14 +1,13 @@
 """What the parent of forked trials pays once, so that no trial pays it."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import psutil
 
 from pipeline import tracking
 from pipeline.errors import UserError
-from pipeline.machine import import_modules, is_command
+from pipeline.machine import import_modules
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.schema import Schema
@@ -24,8 +23,6 @@ MEMORY_SHARE = 0.25
 
 
 def import_training(config: Config) -> None:
-    if is_command():  # Makes torch.cuda.is_available() leave CUDA unstarted, for the forks.
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     tracking.warm_up(config.tracking)
     import_modules(LATE_IMPORTS)
     config.trainer.preload(config)
