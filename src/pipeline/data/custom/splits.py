@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from pipeline.compat.torch import tree_leaves
 from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import batch_seed, rank_part, row_order
 from pipeline.machine import die_with_parent
@@ -72,7 +73,7 @@ def load_indexed(
         sampler=jobs,
         collate_fn=_unchanged,
         num_workers=loader.num_workers,
-        pin_memory=torch.device(plan.device).type == "cuda",
+        pin_memory=loader.pin_memory and _is_for_cuda(plan),
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor,
@@ -80,6 +81,10 @@ def load_indexed(
     )
     for batch, (_, rows, share) in zip(batches, parts[plan.start :], strict=True):
         yield batch, rows, share
+
+
+def _is_for_cuda(plan: Plan) -> bool:
+    return torch.device(plan.device).type == "cuda"
 
 
 def shield_workers(loader: Any) -> None:
@@ -134,7 +139,15 @@ class DatasetSplit(UserSplit):
         for group in groups(self.indices[row_order(self.rows, plan)].tolist(), plan.batch_size):
             part, _, share = rank_part(len(group), None, plan)
             parts.append((group[part], len(group), share))
+        if parts and _is_for_cuda(plan):
+            self.loader.pin_memory = self._is_on_cpu
         return load_indexed(self.loader, list(parts), plan)
+
+    @functools.cached_property
+    def _is_on_cpu(self) -> bool:
+        """By its first row. Only such tensors can be pinned."""
+        ((row, _, _),) = load_indexed(self.loader, [(self.indices[:1].tolist(), 1, 1.0)], Plan(1))
+        return all(leaf.is_cpu for leaf in tree_leaves(row) if isinstance(leaf, torch.Tensor))
 
 
 class StreamSplit(UserSplit):
