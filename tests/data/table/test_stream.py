@@ -1,6 +1,8 @@
 """A streamed epoch is a permutation of the rows, and can start at any batch."""
 
 import dataclasses
+import mmap
+import os
 import random
 
 import numpy as np
@@ -108,3 +110,12 @@ def test_a_streamed_run_resumes_mid_epoch_bit_for_bit(cli, project):
     assert cli("resume", "parts", "trainer.max_steps=20").code == 0
     weights = [(project / name / "model.safetensors").read_bytes() for name in ("whole", "parts")]
     assert weights[0] == weights[1]
+
+
+def test_reading_needs_no_pread_and_no_file_position(monkeypatch):
+    monkeypatch.delattr("os.pread", raising=False)  # As on Windows.
+    split = numbered([30_000], 30_000)
+    assert split.offsets[-1] > 2 * mmap.ALLOCATIONGRANULARITY
+    position = os.lseek(split.file.fileno(), 5, os.SEEK_SET)  # Forks share it.
+    assert np.concatenate(numbers(split, Plan(1000))).tolist() == list(range(30_000))
+    assert os.lseek(split.file.fileno(), 0, os.SEEK_CUR) == position

@@ -1,6 +1,6 @@
 """Tables larger than memory: encoded once into a temporary file, and shuffled through a pool."""
 
-import os
+import mmap
 import tempfile
 import weakref
 from array import array
@@ -153,8 +153,11 @@ class StreamedSplit(Split):
         (start, end), (first, last) = (
             v[block : block + 2] for v in (self.offsets, self.first_rows)
         )
-        # pread has no file position for forked processes to share.
-        packed = os.pread(self.file.fileno(), end - start, start)
+        # A map has no file position for forked processes to share. One of the whole file would
+        # count as this process's memory.
+        base, file = start - start % mmap.ALLOCATIONGRANULARITY, self.file.fileno()
+        with mmap.mmap(file, end - base, access=mmap.ACCESS_READ, offset=base) as mapped:
+            packed = mapped[start - base :]
         records = np.frombuffer(
             pa.decompress(packed, (last - first) * self.width * 4, "zstd"), "f4"
         )
