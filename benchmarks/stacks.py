@@ -22,6 +22,7 @@ from measure import in_turn
 from pipeline import run, tracking
 from pipeline.config.compose import Composer
 from pipeline.models.data import load_data
+from pipeline.stacked.specs import Stacked
 
 INPUTS, BATCH, TRIALS = 107, 128, 16
 WIDTHS = (32, 128, 256, 512, 1024)
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    peak = peak_rate("cpu" if options.accelerator == "cpu" else "cuda")
+    peak = peak_rate(Stacked(accelerator=options.accelerator).device_type())
     print(f"\nA trial's step in a stack of {TRIALS}; the peak is {peak / 1e9:.0f} GFLOP/s")
     with (
         tempfile.TemporaryDirectory() as folder,

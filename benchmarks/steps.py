@@ -24,6 +24,7 @@ from measure import in_turn, show, show_ratio
 from torch.nn.functional import cross_entropy
 
 import pipeline
+from pipeline.lightning.specs import Lightning
 from pipeline.tracking import shared_sender
 
 ROWS = 25_600
@@ -121,7 +122,7 @@ def ours(*overrides: str) -> float:
 def compare_on(name: str, repeats: int, accelerator: str) -> None:
     workload = WORKLOADS[name]
     torch.set_num_threads(1 if name == "mlp" else CORES)  # What the product chooses, on every side.
-    batches = Batches(workload, "cuda" if accelerator == "gpu" else "cpu")
+    batches = Batches(workload, Lightning(accelerator=accelerator).device_type())
     overrides = [*workload.overrides.split(), f"data.batch_size={workload.batch_size}"]
     overrides += [f"trainer.accelerator={accelerator}", "~monitor.early_stopping"]
     if "data=arrays" in overrides:

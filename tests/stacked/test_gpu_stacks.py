@@ -3,9 +3,9 @@ import torch
 from plain_training import save_rows
 from stacked.stacking import alone, assert_close, jobs, together
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-pytestmark = [pytest.mark.gpu, needs_cuda]
-ON_GPU = "trainer.accelerator=cuda"
+needs_gpu = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, needs_gpu]
+ON_GPU = "trainer.accelerator=gpu"
 
 
 @pytest.mark.parametrize(
