@@ -22,6 +22,11 @@ def _has_mps() -> bool:
     return torch.backends.mps.is_available()
 
 
+@functools.cache
+def _has_cuda() -> bool:
+    return torch.cuda.device_count() > 0
+
+
 def _gpus_in_use() -> dict[str, Any]:
     """torch's module for each kind. Asking starts no GPU, least of all in a loader's worker."""
     if torch.cuda.is_initialized():
@@ -43,11 +48,15 @@ def _restore(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if "every cuda" in state:
         return torch.cuda.set_rng_state_all(state["every cuda"])
+    # A GPU that had not started at the capture has drawn nothing, so it stands at the CPU's seed.
+    # Until CUDA starts, torch keeps the latest seed that it was given, whichever run's that was.
+    if state.get("cuda") is None and _has_cuda():
+        torch.cuda.manual_seed_all(torch.initial_seed())
     for kind, gpu in _gpus_in_use().items():
-        if state.get(kind) is None:  # It started after the capture, and would have had this seed.
-            gpu.manual_seed(torch.initial_seed())
-        else:
+        if state.get(kind) is not None:
             gpu.set_rng_state(state[kind])
+        elif kind == "mps":
+            gpu.manual_seed(torch.initial_seed())
 
 
 def get_random_state() -> dict[str, Any]:
@@ -76,8 +85,10 @@ def isolated_randomness(seed: int) -> Iterator[None]:
     np.random.seed(seed % 2**32)
     # Not torch.manual_seed, which is slow and reseeds every GPU.
     torch.default_generator.manual_seed(seed)
-    for gpu in _gpus_in_use().values():
-        gpu.manual_seed(seed)
+    if _has_cuda():  # The block may be what starts it.
+        torch.cuda.manual_seed(seed)
+    if "mps" in outside:
+        torch.mps.manual_seed(seed)
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from pipeline.console import say
-from pipeline.data.randomness import isolated_randomness
+from pipeline.data.randomness import RandomState
 from pipeline.data.splits import FeatureSplit, IndexedSplit
 from pipeline.data.tokens import TokenSplit, tokenizer_of
 from pipeline.models.adapt import with_one_input
@@ -43,7 +43,7 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     """With a stored run's schema, its preprocessing and labels are reused."""
     context = DataContext(schema) if schema else data_context(config)
     # Data that a user's code draws at random is then the same for every seed and on a resume.
-    with isolated_randomness(config.data.split_seed):
+    with RandomState(config.data.split_seed):
         data = with_one_input(config.data.load(context), config.model)
     cut = [
         f"{split.cut_rows:,} of the {split.rows:,} {name} rows have more than "
