@@ -62,7 +62,7 @@ def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:
     fixed = [s for s in data.splits.values() if isinstance(s, IndexedSplit) and not s.augments]
     if missing := [split for split in fixed if split not in _FEATURES]:
         say(f"Computing the frozen features of {sum(split.rows for split in missing):,} rows.")
-        device = config.trainer.device_type()
+        device = config.trainer.whole_model_device()
         with trial_mode(model.to(device)):
             for split in missing:
                 _FEATURES[split] = FeatureSplit(split, lambda inputs: features(inputs.to(device)))

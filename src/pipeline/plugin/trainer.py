@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -184,6 +185,17 @@ class TrainerSpec(Spec):
     def gpu_numbers(self) -> list[int] | None:
         """The GPUs that the config names. The kept weights are scored on the first."""
         return None
+
+    def whole_model_device(self) -> str:
+        """Where this rank runs the whole model outside `fit`, as it does to score it."""
+        if self.is_sharded():  # It may not fit on one GPU.
+            return "cpu"
+        kind, numbers = self.device_type(), self.gpu_numbers()
+        if kind != "cuda" or (not numbers and self.rank_count() == 1):
+            return kind
+        numbers = numbers or list(range(self.process_count()))
+        local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+        return f"cuda:{numbers[local_rank % len(numbers)]}"
 
     def gradient_clipping(self) -> tuple[Literal["norm", "value"], float] | None:
         """What is limited, and to how much."""

@@ -11,7 +11,6 @@ from pipeline.errors import RunError
 from pipeline.evaluation.baseline import lost_to, score_baselines
 from pipeline.export.write import write_exports
 from pipeline.models.build import build_model
-from pipeline.plugin.trainer import TrainerSpec
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
@@ -28,7 +27,7 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
         model.load_state_dict(read_weights(folder.weights_file()))
         parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
-        model.to(_device(parts.config.trainer))
+        model.to(parts.config.trainer.whole_model_device())
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
         folder.update(exports={}, **scores, **_against_baselines(parts, scores["metrics"]))
         if export and parts.config.exporter:
@@ -37,13 +36,6 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         warn(
             f"these exports in {folder} hold the weights from before the resume: {', '.join(stale)}"
         )
-
-
-def _device(trainer: TrainerSpec) -> str:
-    if trainer.is_sharded():  # It may not fit on one GPU.
-        return "cpu"
-    kind, numbers = trainer.device_type(), trainer.gpu_numbers()
-    return f"cuda:{numbers[0]}" if kind == "cuda" and numbers else kind
 
 
 def _exported(result: Result) -> set[str]:
