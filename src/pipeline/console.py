@@ -19,6 +19,9 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
+warn_once = functools.cache(warn)
+
+
 @functools.cache
 def terminal() -> "Console":
     """The rich console. Markup is off, so that users' names and labels stay text."""

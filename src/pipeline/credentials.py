@@ -4,7 +4,11 @@ import re
 
 HIDDEN = "***"
 # Outside HTTP, a name with no password is part of the address, as in abfss://container@account.
-_USER = re.compile(r"(?i)(?:(?<=http://)|(?<=https://)|(?<=://)(?=[^/\s'\"@]*:))[^/\s'\"]+@")
+_USER = re.compile(
+    r"(?i)(?:(?<=http://)|(?<=https://)|(?<=://)(?=[^/\s'\"@]*:))[^/\s'\"]+@"
+    # SQLAlchemy takes a password with a slash in it. After a port, the slash begins the path.
+    r"|(?<=://)[\w.-]+:(?!\d*/)[^\s'\"@$,]+@"
+)
 _PARAMETER = re.compile(
     r"(?i)([?&;](?:password|pwd|sig|[\w-]*(?:token|secret|signature|api_?key))=)[^&;\s'\"]+"
 )

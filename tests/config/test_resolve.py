@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import pytest
 import yaml
@@ -161,6 +162,10 @@ def test_a_top_level_key_that_nothing_interpolates_is_refused():
         ["+model.token='https://me:${oc.env:TOKEN}@host/a?token=${oc.env:TOKEN}'"],
         ["+keys={a: '${oc.env:TOKEN,none}'}", "+model.token=${keys}"],
         ["+model.token=${oc.decode:${oc.env:TOKEN}}"],
+        ["+model.token=\"${oc.env:'TOKEN'}\""],
+        ["+model.token='${oc.env:${oc.env:WHICH}}'"],
+        ["+start=TOK", "+model.token='${oc.env:${start}EN}'"],
+        ["+model.token='${oc.env:UNSET,${oc.env:TOKEN}}'"],
         [
             "+model.token={a: ['${oc.env:TOKEN}']}",
             "+tracking.tags={mlflow.user: '${oc.env:TOKEN}'}",
@@ -169,6 +174,7 @@ def test_a_top_level_key_that_nothing_interpolates_is_refused():
 )
 def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, overrides):
     monkeypatch.setenv("TOKEN", "first-secret")
+    monkeypatch.setenv("WHICH", "TOKEN")
     first = config(*CUSTOM, *overrides)
     assert "first-secret" in str(first.model.arguments)
     assert "first-secret" not in stored_text(first) + first.hide("It is afirst-secrets.")
@@ -179,6 +185,20 @@ def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, overr
     with pytest.raises(UserError, match="environment variable TOKEN"):
         reopened(first)
     assert reopened(first, lenient=True).data.name == "digits"
+
+
+def test_a_secret_is_hidden_however_an_error_quotes_it(monkeypatch):
+    monkeypatch.setenv("TOKEN", secret := 'a\\b/c é"d')
+    hide = config(*CUSTOM, "+model.token=${oc.env:TOKEN}").hide
+    for text in (secret, repr(secret), json.dumps(secret), quote(secret, safe="")):
+        assert hide(text).strip("'\"") == "${oc.env:TOKEN}"
+
+
+def test_a_part_of_a_variable_is_stored_with_a_warning(monkeypatch, capsys):
+    monkeypatch.setenv("OPTIONS", "{key:hush,n:3}")
+    first = config(*CUSTOM, "+model.token='${oc.decode:${oc.env:OPTIONS}}'")
+    assert reopened(first).model.arguments == {"token": {"key": "hush", "n": 3}}
+    assert capsys.readouterr().err.startswith("warning: model.token.key is only a part of")
 
 
 def test_a_changed_variable_is_pointed_out_and_a_number_from_one_is_kept(monkeypatch, capsys):
@@ -194,7 +214,14 @@ def test_a_changed_variable_is_pointed_out_and_a_number_from_one_is_kept(monkeyp
 
 
 @pytest.mark.parametrize(
-    "text", ["abfss://sales@account/a.csv", "ssh://git@host/x", "s3://b/me@x.y", r"\${oc.env:PATH}"]
+    "text",
+    [
+        "abfss://sales@account/a.csv",
+        "ssh://git@host/x",
+        "s3://b/me@x.y",
+        "hdfs://host:9000/me@x",
+        r"\${oc.env:PATH}",
+    ],
 )
 def test_a_value_that_the_run_uses_is_never_changed(text):
     first = config(*CUSTOM, f"+model.token='{text}'")
@@ -202,7 +229,15 @@ def test_a_value_that_the_run_uses_is_never_changed(text):
     assert reopened(first).model.arguments == rerun(first).model.arguments == expected
 
 
-@pytest.mark.parametrize("url", ["ftp://me:hush@host/a", "https://hush@host", "s3://b?token=hush"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://me:hush@host/a",
+        "https://hush@host",
+        "s3://b?token=hush",
+        "postgresql://me:a/hush@host/db",
+    ],
+)
 def test_a_typed_password_is_not_stored_and_is_asked_for_again(url):
     first = config(*CUSTOM, f"+model.token='{url}'")
     assert "hush" not in stored_text(first)

@@ -13,7 +13,7 @@ from typing import Any
 from pipeline.errors import UserError
 
 RUN_FOLDER = "hydra:runtime.output_dir"
-REFERENCE = re.compile(rf"\$\{{(?:oc\.env:(\w+)(?:,([^{{}}]*))?|{RUN_FOLDER})\}}")
+REFERENCE = re.compile(rf"\$\{{(?:oc\.env:([\w.-]+)(?:,([^{{}}]*))?|{RUN_FOLDER})\}}")
 
 
 def map_text(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:

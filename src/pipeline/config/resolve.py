@@ -1,9 +1,8 @@
 """The one way from what Hydra composed to a run's config, under every command and launcher."""
 
-import os
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -15,7 +14,8 @@ from pipeline.compat.hydra import as_current
 from pipeline.config.defaults import spec_node
 from pipeline.config.loader import CLASS_KEYS
 from pipeline.config.overrides import override_key
-from pipeline.config.references import RUN_FOLDER, map_text, texts
+from pipeline.config.references import texts
+from pipeline.config.tracing import find_references
 from pipeline.config.validate import validate
 from pipeline.errors import UserError
 from pipeline.plugin.config import Config, Origin, TopLevelOptions, is_within
@@ -23,8 +23,6 @@ from pipeline.plugin.custom import CLASS_DEFAULTS, KEYWORDS
 from pipeline.plugin.registry import KINDS, discover
 
 _OUR_KEYS = (*TopLevelOptions.model_fields, *KINDS)
-_MARK = "\ue000"
-_SOURCE = re.compile(rf"(?<=\$\{{)\s*(oc\.env:\s*(\w+)|{RUN_FOLDER})")
 
 
 def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Config:
@@ -57,7 +55,7 @@ def _validated(
     }
     keys = [key for key in written if key in _OUR_KEYS or not _is_used(key, written, hydra)]
     values = {key: _plain(composed, key) if key in _OUR_KEYS else written[key] for key in keys}
-    references = _references(composed, written, values)
+    references = find_references(composed, written, values)
     for kind in KINDS:
         if isinstance(node := values.get(kind), dict):
             _separate_arguments(kind, node, references, picked)
@@ -81,55 +79,6 @@ def _is_used(key: str, written: dict[str, Any], hydra: DictConfig) -> bool:
     resolver = r"(?!oc\.env:|hydra:)([\w.]+:([^}]*[\s,])?)?"
     use = re.compile(rf"\$\{{\s*{resolver}\.*{re.escape(key)}(?![\w:])")
     return any(map(use.search, others.values()))
-
-
-def _references(
-    composed: DictConfig, written: dict[str, Any], values: dict[str, Any]
-) -> dict[str, str]:
-    """Resolves once more, with a marker in place of each variable and of the run's folder."""
-    sources: dict[str, str] = {}
-
-    def redirect(found: re.Match[str]) -> str:
-        if (variable := found[2]) and variable not in os.environ:
-            return found[0]  # Its default is no secret, and is what the run keeps.
-        name = f"_{len(sources)}"
-        sources[name] = f"oc.env:{variable}" if variable else RUN_FOLDER
-        return f"oc.select:_markers_.{name}"
-
-    redirected = map_text(written, lambda _, text: _SOURCE.sub(redirect, text))
-    if not sources:
-        return {}
-    markers = {name: f"{_MARK}{name}{_MARK}" for name in sources}
-    hydra = {"hydra": composed.hydra} if "hydra" in composed else {}
-    marked = OmegaConf.create(redirected | hydra | {"_markers_": markers})
-    OmegaConf.copy_cache(composed, marked)
-    references = {}
-    for key, value in texts(values).items():
-        text = _text_at(marked, key)
-        if text == value:
-            continue
-        stand_ins = markers
-        if text is None or _MARK not in text:  # A resolver took the marker apart.
-            text = value
-            stand_ins = {
-                name: os.environ.get(s.partition(":")[2], "") for name, s in sources.items()
-            }
-        for name, stand_in in stand_ins.items():
-            text = text.replace(stand_in, f"${{{sources[name]}}}") if stand_in else text
-        if text != value:
-            references[key] = text
-    return references
-
-
-def _text_at(node: Any, key: str) -> str | None:
-    """Names may have dots of their own, as MLflow's tags do."""
-    with suppress(OmegaConfBaseException, LookupError, TypeError, ValueError):
-        while key:
-            names = node if isinstance(node, DictConfig) else range(len(node))
-            name = max((n for n in names if is_within(key, str(n))), key=lambda n: len(str(n)))
-            node, key = node[name], key[len(str(name)) + 1 :]
-        return str(node)
-    return None
 
 
 def _separate_arguments(

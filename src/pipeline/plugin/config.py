@@ -1,9 +1,11 @@
 """The validated config of one run."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
 
 from pydantic import Field, SerializeAsAny
 
@@ -100,12 +102,15 @@ class Config(TopLevelOptions):
 
     def hide(self, text: str) -> str:
         """The text without credentials, and with references for what came from the environment."""
-        names = set(re.findall(r"oc\.env:(\w+)", " ".join(self.origin.references.values())))
+        names = set(re.findall(r"oc\.env:([\w.-]+)", " ".join(self.origin.references.values())))
         for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
             if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
                 # A short value, such as "data", is part of many other words.
                 word = "{}" if len(value) >= 2 * _SHORTEST_SECRET else r"(?<!\w){}(?!\w)"
-                text = re.sub(word.format(re.escape(value)), f"${{oc.env:{name}}}", text)
+                # Errors also quote a value as Python, JSON or a URL would.
+                forms = (value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe=""))
+                either = f"(?:{'|'.join(map(re.escape, forms))})"
+                text = re.sub(word.format(either), f"${{oc.env:{name}}}", text)
         return hide_credentials(text)
 
     def as_dict(self) -> dict[str, Any]:

@@ -21,14 +21,14 @@ def show_start(folder: RunFolder, parts: Parts) -> None:
     device = config.trainer.device_type() + (f" x {ranks}" if ranks > 1 else "")
     facts = [data.source or config.data.name, task, sizes and f"rows: {', '.join(sizes)}"]
     say(f"run    {folder}")
-    say(f"data   {'; '.join(str(fact) for fact in facts if fact)}")
+    say(config.hide(f"data   {'; '.join(str(fact) for fact in facts if fact)}"))
     for note in data.notes:
-        say(f"       {note}")
+        say(config.hide(f"       {note}"))
     say(f"model  {config.model.name}, {parameters:,} parameters, on {device}")
     if has_own_optimizer(parts.model) and not config.optimizer.from_model:
         say(f"       optimizer={config.optimizer.name} replaces its own configure_optimizers")
     for warning in data.warnings:
-        warn(warning)
+        warn(config.hide(warning))
 
 
 def show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:

@@ -118,7 +118,8 @@ class TrialTask:
             run.execute(runs[0])
         except Exception as error:
             is_explained = isinstance(error, UserError | RunError)
-            print(f"error: {error}" if is_explained else traceback.format_exc(), flush=True)
+            text = f"error: {error}" if is_explained else traceback.format_exc()
+            print(jobs[0].config.hide(text), flush=True)
             self.record_failure(jobs[0], error)
 
     def record_failure(self, job: Job, error: BaseException) -> None:

@@ -1,0 +1,82 @@
+"""Finds the values of a composed config that came from the environment or the run's folder."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config.references import RUN_FOLDER, map_text, texts
+from pipeline.console import warn_once
+from pipeline.plugin.config import is_within
+
+_RESOLVER = "pipeline.marker"
+_MARK = "\ue000"
+_MARKER = re.compile(f"{_MARK}([^{_MARK}]*){_MARK}")
+_SOURCE = re.compile(rf"(?<=\$\{{)\s*(oc\.env\s*:|{RUN_FOLDER})")
+
+
+def find_references(
+    composed: DictConfig, written: dict[str, Any], values: dict[str, Any]
+) -> dict[str, str]:
+    """By key, the text to store. `written` is the config before it was resolved to `values`.
+
+    Resolves once more, with a marker in place of each variable and of the run's folder.
+    """
+    redirect = f"{_RESOLVER}:"
+    redirected = map_text(written, lambda _, text: _SOURCE.sub(redirect, text))
+    if redirected == written:
+        return {}
+    read: dict[str, str] = {}
+
+    def marker(name: str = "", *default: Any) -> Any:
+        """Without a name, for the run's folder. A name may itself come from a variable."""
+        name = _MARKER.sub(lambda found: os.environ.get(found[1], ""), str(name))
+        if name and name not in os.environ:  # Its default is no secret, and the run keeps it.
+            return None if default[0] is None else str(default[0])
+        read[name] = os.environ.get(name, "")
+        return f"{_MARK}{name}{_MARK}"
+
+    hydra = {"hydra": composed.hydra} if "hydra" in composed else {}
+    marked = OmegaConf.create(redirected | hydra)
+    OmegaConf.copy_cache(composed, marked)
+    OmegaConf.register_new_resolver(_RESOLVER, marker, replace=True)
+    stored = {
+        key: (value, _as_stored(key, value, _text_at(marked, key), read))
+        for key, value in texts(values).items()
+    }
+    return {key: text for key, (value, text) in stored.items() if text != value}
+
+
+def _as_stored(key: str, value: str, marked: str | None, read: dict[str, str]) -> str:
+    if marked == value:
+        return value
+    if marked and _MARK in marked:
+        return _MARKER.sub(lambda found: _reference(found[1]), marked)
+    text = value  # A resolver took the marker apart.
+    for name, content in read.items():
+        text = text.replace(content, _reference(name)) if content else text
+    whole = next((name for name, content in read.items() if value in content), None)
+    if value and whole and text == value:
+        warn_once(
+            f"{key} is only a part of the environment variable {whole}, so it is stored as it "
+            "is. Give a secret a variable of its own."
+        )
+    return text
+
+
+def _reference(name: str) -> str:
+    return f"${{oc.env:{name}}}" if name else f"${{{RUN_FOLDER}}}"
+
+
+def _text_at(node: Any, key: str) -> str | None:
+    """Names may have dots of their own, as MLflow's tags do."""
+    with suppress(OmegaConfBaseException, LookupError, TypeError, ValueError):
+        while key:
+            names = node if isinstance(node, DictConfig) else range(len(node))
+            name = max((n for n in names if is_within(key, str(n))), key=lambda n: len(str(n)))
+            node, key = node[name], key[len(str(name)) + 1 :]
+        return str(node)
+    return None
