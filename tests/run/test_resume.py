@@ -174,6 +174,17 @@ def test_changed_data_is_refused_and_moved_data_is_not(cli, cut):
     assert cli("resume", cut, "data.path=moved.npz").code == 0
 
 
+def test_a_changed_eval_file_is_refused(cli, options):
+    save_rows("extra.npz", seed=1)
+    extra = ["+eval.extra.path=extra.npz", "trainer.max_epochs=1"]
+    assert cli("train", *options, *extra, "hydra.run.dir=run").code == 0
+    save_rows("extra.npz", seed=2)
+    outcome = cli("resume", "run", "trainer.max_epochs=2")
+    assert (outcome.code, "has changed since run began (extra.npz)" in outcome.err) == (2, True)
+    assert "the data has changed" in cli("rerun", "run", "hydra.run.dir=again").err
+    assert "eval.extra.fingerprint" in cli("diff", "run", "again").out
+
+
 @pytest.mark.parametrize("damage", ["cut short", "one flipped bit"])
 def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
     newest = max((cut / "checkpoints").iterdir())

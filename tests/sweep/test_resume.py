@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import psutil
@@ -6,6 +7,15 @@ import pytest
 from pipeline.config.compose import Composer
 from pipeline.errors import UserError
 from pipeline.sweep.start import run_points
+
+EDITOR = """
+import shutil
+from pipeline import hookimpl
+
+@hookimpl
+def pipeline_run_finished(context):
+    shutil.copy("b.csv", "a.csv")
+"""
 
 
 @pytest.mark.parametrize(
@@ -84,6 +94,57 @@ def test_a_sweep_is_not_extended_on_changed_data(cli, sweep, project, start, ext
     write_table(project, 60)
     assert cli("resume", "sweep", extend).code == 0
     assert len(sweep.statuses) == len(before["trials"]) + 1
+
+
+def test_a_sweep_is_not_extended_on_a_changed_eval_file(cli, sweep, project):
+    table = write_table(project, 60)
+    rows = (project / "rows.csv").read_text()
+    (project / "extra.csv").write_text(rows)
+    assert cli(*sweep.command(*table, "+eval.extra.path=extra.csv", "seed=range(1)")).code == 0
+    (project / "extra.csv").write_text(rows.replace(",0", ",1"))
+    refused = cli("resume", "sweep", "seed=0,1")
+    assert (refused.code, "changed since sweep began (extra.csv)" in refused.err) == (2, True)
+    (project / "extra.csv").write_text(rows)
+    assert cli("resume", "sweep", "seed=0,1").code == 0
+
+
+def test_a_file_that_changes_while_a_sweep_runs_fails_it(cli, sweep, project):
+    table = write_table(project, 60)
+    for name, end in {"a.csv": "", "b.csv": "\n1,1"}.items():
+        (project / name).write_text((project / "rows.csv").read_text() + end)
+    assert cli(*sweep.command(*table, "+eval.extra.path=a.csv,b.csv")).code == 0
+
+    shutil.rmtree(sweep.path)
+    (project / "plugins/editor.py").write_text(EDITOR)
+    axes = ["+eval.extra.path=a.csv", "seed=0,1", "hydra.launcher.n_jobs=1"]
+    outcome = cli(*sweep.command(*table, *axes))
+    assert (outcome.code, "different rows for `eval.extra`" in outcome.err) == (1, True)
+    assert "different rows" in sweep.summary["error"]
+
+
+def test_a_changed_variable_refuses_a_rerun_and_is_recorded_by_a_resume(cli, sweep, monkeypatch):
+    monkeypatch.setenv("KIND", "wide")
+    tag = "+tracking.tags.kind=${oc.env:KIND}"
+    assert cli(*sweep.command(tag, "seed=range(1)")).code == 0
+    monkeypatch.setenv("KIND", "narrow")
+    refused = cli(*sweep.command(tag, "seed=0,1"))
+    assert (refused.code, "its value has changed since sweep began" in refused.err) == (2, True)
+    assert cli("resume", "sweep", "seed=0,1").code == 0
+    assert "tracking.tags.kind.checksum" in cli("diff", "sweep/0", "sweep/1").out
+    assert cli("resume", "sweep/0", "trainer.max_steps=13").code == 0
+    keys = [change["key"] for change in sweep.result(0)["changes"]]
+    assert keys == ["trainer.max_steps", "tracking.tags.kind.checksum"]
+
+
+def test_a_trials_log_holds_no_secret(cli, sweep, project, monkeypatch):
+    monkeypatch.setenv("TABLE", "rows.csv")
+    monkeypatch.setenv("WORDS", "a fault of the user")
+    _, _, target = write_table(project, 60)
+    secrets = ["data.path=${oc.env:TABLE}", "+tracking.tags.words=${oc.env:WORDS}"]
+    assert cli(*sweep.command("data=table", target, *secrets, "monitor.trap.does=raise")).code == 1
+    log = (sweep.path / "0/output.log").read_text()
+    assert "data   ${oc.env:TABLE};" in log
+    assert "ValueError: ${oc.env:WORDS}'s" in log
 
 
 def test_a_finished_list_of_points_refuses_changed_data(sweep, project):

@@ -23,6 +23,7 @@ def main(argv: list[str]) -> int | None:
     from pipeline.config.overrides import for_hydra, override_key
     from pipeline.record.folder import RunFolder
     from pipeline.record.locate import find_run, run_folders
+    from pipeline.record.result import differing_data
     from pipeline.sweep.start import run_sweep
 
     source, overrides = find_run(arguments.run), for_hydra(arguments.overrides)
@@ -34,7 +35,8 @@ def main(argv: list[str]) -> int | None:
     else:
         path = run_composed(composer, composer.compose(overrides))
     changed = {override_key(text).partition(".")[0] for text in overrides}
-    fingerprints = {run.read_result().data_fingerprint for run in [source, *run_folders(path)]}
-    if len(fingerprints - {""}) > 1 and not changed & {"data", "model", "experiment"}:
+    differing = differing_data(run.read_result() for run in [source, *run_folders(path)])
+    unasked = {key.partition(".")[0] for key in differing} - changed
+    if unasked and not changed & {"data", "model", "experiment"}:
         warn(f"the data has changed since {source} was trained, so the scores are not comparable.")
     return int(RunFolder(path).read_state().status != "finished")

@@ -15,7 +15,7 @@ from pipeline.errors import RunError
 from pipeline.plugin.config import flatten
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.record.result import Result
+from pipeline.record.result import Result, differing_data
 
 DESCRIBED = ("data", "model", "trainer", "scheduler")
 
@@ -50,7 +50,7 @@ def _describe(path: Path, workload: Workload, contests: Sequence[Contest]) -> Ex
     finished = [(run, result) for run, result in runs if not run.failure]
     if not finished:
         raise RunError(f"No trial on {workload.name} finished: {runs[0][0].error}")
-    if len({result.data_fingerprint for _, result in finished}) > 1:
+    if differing_data(result for _, result in finished):
         raise RunError(f"The data of {workload.name} changed between its runs. Start anew.")
     (run, example), spec = finished[0], workload.test_spec
     name = example.objective_name.partition("/")[2]

@@ -1,6 +1,5 @@
 """A config as config.yaml holds it: every choice, and no secret."""
 
-import functools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -11,8 +10,8 @@ from typing import Any, Protocol
 import yaml
 
 from pipeline.config.defaults import DEFAULT_CHOICES, default_values
-from pipeline.config.references import REFERENCE, checksum, fill, map_text
-from pipeline.console import warn
+from pipeline.config.references import REFERENCE, checksum, fill, map_text, texts
+from pipeline.console import warn_once
 from pipeline.credentials import hide_credentials, without_credentials
 from pipeline.errors import UserError
 from pipeline.plugin.config import LIST_KINDS, Config, Origin, TopLevelOptions, flatten, is_within
@@ -20,6 +19,7 @@ from pipeline.plugin.registry import KINDS, discover
 
 ORIGIN = "_origin_"
 """The keys that the user picked, and those that hold references. Format 1 lacks it."""
+CHECKSUM = ".checksum"
 _STORE = "tracking.uri"
 Stored = dict[str, Any]
 
@@ -107,10 +107,9 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
     ignored = [_STORE]
     if not config.picked("optimizer") and _has_default_optimizer(stored):
         ignored.append("optimizer")  # The model decides it.
-    checksums = current[ORIGIN]["references"]
-    for key, before in stored.get(ORIGIN, {}).get("references", {}).items():
-        if checksums.get(key, before) != before and old.get(key) == new.get(key):
-            _warn_once(f"{key} is read from the environment, where its value has changed.")
+    for change in changed_variables(stored, config):
+        key = change["key"].removesuffix(CHECKSUM)
+        warn_once(f"{key} is read from the environment, where its value has changed.")
 
     def is_same(key: str) -> bool:
         before, now = old.get(key, defaults.get(key)), new.get(key)
@@ -127,7 +126,25 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
     ]
 
 
-_warn_once = functools.cache(warn)
+def checksums(stored: Stored) -> dict[str, str]:
+    """Of the values that were read from the environment, each as KEY.checksum."""
+    references, written = stored.get(ORIGIN, {}).get("references", {}), texts(stored)
+    return {
+        key + CHECKSUM: value
+        for key, value in references.items()
+        if "oc.env:" in written.get(key, "")
+    }
+
+
+def changed_variables(stored: Stored, config: Config) -> list[dict[str, Any]]:
+    """Like `differences`, for the references that now stand for another value."""
+    old, new, written = checksums(stored), checksums(current := to_stored(config)), texts(stored)
+    same = {key + CHECKSUM for key, text in texts(current).items() if written.get(key) == text}
+    return [
+        {"key": key, "old": old[key], "new": new[key]}
+        for key in old
+        if key in same and new.get(key, old[key]) != old[key]
+    ]
 
 
 def _has_default_optimizer(stored: Stored) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.config.stored import checksums
 from pipeline.console import format_value
 from pipeline.history import rows
 from pipeline.history.table import as_text
@@ -18,7 +19,8 @@ def facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
     """By section. A section is empty if nothing of it was recorded."""
     result, made_with = folder.read_result(), provenance.read(folder.path)
     data = {"source": result.data_source, "fingerprint": result.data_fingerprint}
-    settings = rows.settings(folder)
+    data |= {f"eval.{name}.fingerprint": value for name, value in result.eval_fingerprints.items()}
+    settings = rows.settings(folder) | checksums(folder.read_stored())
     for change in result.changes:
         key = f"{change['key']} before step {change['step']}"
         settings[key] = change["old"]
@@ -66,7 +68,7 @@ def _changed(section: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> li
                 change = (
                     f"{new[key] - old[key]:+{'.4g' if '/' in key or key == 'objective' else ''}}"
                 )
-        elif key in ("fingerprint", "git.commit"):
+        elif (section == "data" and key != "source") or key == "git.commit":
             texts = [text[:12] for text in texts]
         lines.append([f"  {key}", *texts, change])
     return lines

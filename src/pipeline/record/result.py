@@ -1,5 +1,7 @@
 """The content of result.json."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import Field
@@ -40,3 +42,17 @@ class Result(State):
     """Settings changed on a resume, each as {"key", "old", "new", "step"}."""
     data_fingerprint: str = ""
     data_source: str = ""
+    eval_fingerprints: dict[str, str] = Field(default_factory=dict)
+    """For the eval specs that have a path of their own."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of all that the run has read, by the config key that names it."""
+        own = {f"eval.{name}": value for name, value in self.eval_fingerprints.items()}
+        return {"data": self.data_fingerprint, **own} if self.data_fingerprint else {}
+
+
+def differing_data(results: Iterable[Result]) -> set[str]:
+    """The config keys, such as `data`, under which these runs did not all read the same."""
+    pairs = {pair for result in results for pair in result.fingerprints.items()}
+    return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}

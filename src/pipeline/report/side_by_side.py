@@ -8,7 +8,7 @@ from pipeline.console import short_path
 from pipeline.plugin.config import TRAINING_LOSS, flatten
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.record.result import Result
+from pipeline.record.result import Result, differing_data
 from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text
 from pipeline.report.run import MAX_CHARTS, run_facts, run_name, score_rows
 
@@ -58,7 +58,7 @@ def _rows(columns: Sequence[Mapping[str, object]], missing: object = None) -> li
 
 def _warnings(names: Sequence[str], results: Sequence[Result]) -> list[Block]:
     notes = [f"{name}: {r.error}" for name, r in zip(names, results, strict=True) if r.error]
-    if len({result.data_fingerprint for result in results} - {""}) > 1:
+    if differing_data(results):
         notes.append("These runs read different data, so their scores may not be comparable.")
     return [Text(note, "warning") for note in notes]
 

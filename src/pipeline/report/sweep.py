@@ -74,7 +74,8 @@ def _ranking(summary: Summary) -> list[Block]:
     header = ["rank", *keys, summary.objective_name, *last]
     better = "Lower" if summary.direction == "min" else "Higher"
     caption = f"{better} is better." + " Seeds and folds give a mean ± sd." * has_repeats
-    blocks: list[Block] = [Table(header, rows), Text(caption, "caption")]
+    blocks: list[Block] = [Text(summary.error, "warning")] if summary.error else []
+    blocks += [Table(header, rows), Text(caption, "caption")]
     blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")
     if summary.reproduce:
         blocks += [Text("To train the winner again:"), Text(summary.reproduce, "code")]

@@ -21,6 +21,7 @@ from pluggy import HookCaller
 
 from pipeline import tracking
 from pipeline.console import say
+from pipeline.evaluation.fingerprints import eval_fingerprints
 from pipeline.monitors.within import Within
 from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.monitor import MonitorSpec
@@ -54,6 +55,7 @@ def new_folder(folder: RunFolder, parts: Parts) -> Iterator[None]:
             project=str(discover().project),
             data_fingerprint=parts.data.fingerprint,
             data_source=parts.data.source,
+            eval_fingerprints=eval_fingerprints(parts.config),
         )
         folder.begin(parts.config, result)
         yield

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import tracking
+from pipeline.config.stored import changed_variables
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.export.write import try_exports
 from pipeline.models.data import load_data
 from pipeline.models.warm_start import pin_source
@@ -81,6 +83,11 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
             f"The data has changed since {folder} began ({data.source}). Put it back, name "
             "the original with data.path=FILE, or start anew with `pipeline train`."
         )
+    if changed := changed_eval_file(config, before):
+        raise UserError(
+            f"The data has changed since {folder} began ({changed}). Put it back, or start anew "
+            "with `pipeline train`."
+        )
     # A checkpoint may also be that of an earlier end, before a limit was raised.
     is_last = checkpoint and "closed_journal" in checkpoint and checkpoint["step"] == before.steps
     has_trained = bool(is_last and before.stopped and not further)
@@ -92,12 +99,13 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     parts.has_trained = has_trained
     if is_owner:
         parts.undo = _undo(folder) if before.is_complete else None
+        variables = changed_variables(folder.read_stored(), config)
         # In this order, a kill never leaves a finished run with a config that it did not train by.
         with folder.editing() as result:
             result.start()
             result.objective_name, result.direction = parts.config.objective, parts.direction
             result.format = FORMAT
-            result.changes = earlier + [change | {"step": step} for change in changes]
+            result.changes = earlier + [change | {"step": step} for change in changes + variables]
         folder.write_config(parts.config)
         if further:
             folder.update(stopped=None)

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from pipeline import tracking
-from pipeline.console import say
+from pipeline.console import say, warn
 from pipeline.credentials import hide_credentials
-from pipeline.errors import UserError
+from pipeline.errors import RunError, UserError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.sweep.board import Board
 from pipeline.sweep.dry_run import find_mistake
-from pipeline.sweep.edits import check_config, check_data
+from pipeline.sweep.edits import check_config, check_data, mixed_data
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
@@ -55,6 +55,9 @@ class Driver:
             is_exported = export_winner(folder, config.tracking, sweeper.export)
             if all(trial.has_ended for trial in sweeper.trials):
                 folder.summary.close(is_exported and sweeper.has_succeeded())
+                if problem := mixed_data(folder, self.maker):
+                    folder.summary.fail(RunError(problem))
+                    warn(problem)
 
     def _check(self, sweeper: Sweeper, executor: Executor, data: DataCache) -> None:
         """Finds what would spoil the sweep, before anything is recorded."""

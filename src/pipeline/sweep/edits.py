@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from pipeline.config.stored import differences
+from pipeline.config.stored import CHECKSUM, changed_variables, differences
 from pipeline.console import warn
 from pipeline.errors import UserError
+from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.record.folder import RunFolder
+from pipeline.record.result import Result
+from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
 from pipeline.sweep.preload import DataCache, import_training
@@ -22,6 +25,14 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
             config = maker.job(trial.overrides, trial.number, trial.folder).config
         except UserError:  # Its preset or its plugin is gone, so no new trial can share it.
             continue
+        if not is_resume and (
+            changes := changed_variables(folder.run(trial).read_stored(), config)
+        ):
+            raise UserError(
+                f"{changes[0]['key'].removesuffix(CHECKSUM)} is read from the environment, where "
+                f"its value has changed since {folder} began. Set it back, or choose another "
+                f"folder. If it is only a new password, go on with `pipeline resume {folder}`."
+            )
         if key := next(_edited_keys(folder.run(trial), config), None):
             problem = f"the config of {folder} has been edited since it began"
             if is_resume:
@@ -35,28 +46,60 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
 
 def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
     """Loads each data set that old trials trained on, and refuses one that has changed."""
-    begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
-    checked = {""}  # A trial that failed at its start has no fingerprint.
-    for trial in begun:
-        if (fingerprint := folder.run(trial).read_result().data_fingerprint) in checked:
-            continue
-        try:
-            config = maker.job(trial.overrides, trial.number, trial.folder).config
-        except UserError:
-            continue
-        checked.add(fingerprint)
+    for trial, result, config in _with_configs(_one_for_each_data_set(folder), maker):
         import_training(config)
         from pipeline.models.data import load_data
 
         # With the stored schema, new trials are preprocessed as the old ones were.
         schema = folder.run(trial).read_schema()
         data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
-        if data.fingerprint != fingerprint:
+        is_same = data.fingerprint == result.data_fingerprint
+        if (changed := changed_eval_file(config, result) if is_same else data.source) is not None:
             raise UserError(
-                f"The data has changed since {folder} began ({config.hide(data.source)}), so old "
+                f"The data has changed since {folder} began ({config.hide(changed)}), so old "
                 "and new trials would not be comparable. Put it back, or start anew in another "
                 "folder."
             )
+
+
+def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
+    """Says so if trials that name the same data have read different content."""
+    if len(examples := _one_for_each_data_set(folder)) < 2:
+        return None
+    from pipeline.models.data import data_key
+
+    first: dict[tuple[str, str | None], tuple[str, Trial]] = {}
+    for trial, result, config in _with_configs(examples, maker):
+        names = {f"eval.{name}": spec.path for name, spec in config.eval.items()}
+        names["data"] = data_key(config)
+        for key, fingerprint in result.fingerprints.items():
+            before, other = first.setdefault((key, names.get(key)), (fingerprint, trial))
+            if before != fingerprint:
+                return (
+                    f"Trials {other.folder} and {trial.folder} read different rows for `{key}`, so "
+                    "the ranking does not hold. Start anew, on data that stays as it is."
+                )
+    return None
+
+
+def _one_for_each_data_set(folder: SweepFolder) -> list[tuple[Trial, Result]]:
+    found: dict[str, tuple[Trial, Result]] = {}
+    for trial in folder.trials.values():
+        # A trial that failed at its start has no fingerprint.
+        if trial.status != "pending" and (result := folder.run(trial).read_result()).fingerprints:
+            found.setdefault(repr(result.fingerprints), (trial, result))
+    return list(found.values())
+
+
+def _with_configs(
+    examples: list[tuple[Trial, Result]], maker: JobMaker
+) -> Iterator[tuple[Trial, Result, Config]]:
+    for trial, result in examples:
+        try:
+            config = maker.job(trial.overrides, trial.number, trial.folder).config
+        except UserError:
+            continue
+        yield trial, result, config
 
 
 def _edited_keys(run: RunFolder, config: Config) -> Iterator[str]:
