@@ -52,6 +52,34 @@ def snapshot(root):
     return {file: file.read_bytes() for file in root.rglob("*") if file.is_file()}
 
 
+def cut_short(file):
+    file.unlink()  # It is a link to the run's own.
+    file.write_bytes(WEIGHTS[:10])
+
+
+def test_a_copied_run_that_goes_its_own_way_gets_its_own_mlflow_run(project, log_steps, cli):
+    original = make_run(project, "a", send=False)
+    log_steps(original, [1])
+    tracking.update(original, DEFAULTS)
+    run_id = original.read_result().run_id
+    for name in ("b", "c"):
+        shutil.copytree(original.path, project / "runs" / name)
+    assert cli("sync").out == "Runs: 3 up to date.\n"
+    assert cli("remove", "runs/c", "--yes").code == 0
+
+    log_steps(copy := RunFolder(project / "runs/b"), [2])
+    tracking.update(copy, DEFAULTS)
+    copy_id = copy.read_result().run_id
+    points = query(project, "select run_uuid, step from metrics")
+    assert sorted(points) == sorted([(run_id, 1), (copy_id, 1), (copy_id, 2)])
+    assert query(project, "select lifecycle_stage from runs") == [("active",)] * 2
+
+    moved = RunFolder(original.path.rename(project / "runs/moved"))
+    tracking.update(moved, DEFAULTS)
+    assert moved.read_result().run_id == run_id
+    assert cli("sync").out == "Runs: 2 up to date.\n"
+
+
 def test_sync_rebuilds_whatever_the_store_has_lost(project, log_steps, add_model, cli):
     sweep = RunFolder(project / "runs/sweep")
     trial = make_run(project, "sweep/0", send=False)
@@ -64,6 +92,8 @@ def test_sync_rebuilds_whatever_the_store_has_lost(project, log_steps, add_model
         (lambda: None, "2 up to date"),
         (lambda: (project / "runs/mlflow.db").unlink(), "2 sent"),
         (lambda: shutil.rmtree(artifacts / "models"), "1 sent, 1 up to date"),
+        (lambda: next(artifacts.rglob("python_model.pkl")).unlink(), "1 sent, 1 up to date"),
+        (lambda: cut_short(next(artifacts.rglob("model.safetensors"))), "1 sent, 1 up to date"),
         (lambda: shutil.rmtree(artifacts), "2 sent"),
         (lambda: query(project, "update runs set lifecycle_stage = 'deleted'"), "2 sent"),
         (lambda: query(project, "update runs set status = 'RUNNING'"), "2 sent"),

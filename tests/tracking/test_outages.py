@@ -173,6 +173,17 @@ def test_credentials_are_used_but_never_stored_or_shown(
     assert "hunter2" not in "".join(files + shown)
 
 
+def test_sync_reads_a_password_from_the_variable_that_the_run_names(
+    network, new_run, cli, monkeypatch
+):
+    network.authorization = "Basic " + base64.b64encode(b"ann:hunter2").decode()
+    uri = network.uri.replace("://", "://ann:${oc.env:PASSWORD}@")
+    new_run(status="finished", settings={"tracking": {"uri": uri}})
+    monkeypatch.setenv("PASSWORD", "hunter2")
+    assert cli("sync").out == "Runs: 1 sent.\n"
+    assert cli("sync").out == "Runs: 1 up to date.\n"
+
+
 def test_sync_moves_a_run_to_another_store(network, server, new_run, log_steps, history, cli):
     folder = new_run(status="finished")
     log_steps(folder, range(1, 5))

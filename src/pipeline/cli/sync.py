@@ -39,5 +39,8 @@ def main(argv: list[str]) -> None:
     if report.errors:
         causes = Counter(report.errors.values())
         lines = [f"  {cause} ({count} of them)" for cause, count in causes.items()]
-        advice = "Nothing is lost. Sync again later, or use another store with --move --uri URI."
+        advice = (
+            "Nothing is lost. Sync again later, give the store's credentials with --uri URI, or "
+            "use another store with --move --uri URI."
+        )
         raise RunError("\n".join([f"{len(report.errors)} not sent:", *lines, advice]))

@@ -3,15 +3,16 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import mlflow
 import yaml
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.entities import FileInfo, LoggedModel, LoggedModelOutput, Run
 
 from pipeline.compat.mlflow import local_path
 from pipeline.record.locate import NOTES_FILE
@@ -43,19 +44,30 @@ def upload_files(
             delivered[name] = current
 
 
-def stored_files(client: MlflowClient, run: Run, names: set[str]) -> set[str]:
-    """Those of `names` that the artifact store has."""
-    if home := local_path(run.info.artifact_uri):
-        return {name for name in names if (home / name).is_file()}
+def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[str]:
+    """The folder's files that the artifact store does not have, or has at another size."""
+    wanted = {name: file.stat().st_size for name, file in files(folder)}
+    listing = partial(client.list_artifacts, run.info.run_id)
+    stored = _stored_sizes(run.info.artifact_uri, listing, wanted)
+    return {name for name, size in wanted.items() if stored.get(name) != size}
+
+
+def _stored_sizes(
+    location: str, listing: Callable[[str | None], list[FileInfo]], names: Collection[str]
+) -> dict[str, int]:
+    if home := local_path(location):
+        return {name: (home / name).stat().st_size for name in names if (home / name).is_file()}
     parents = {name.rpartition("/")[0] or None for name in names}
-    lists = (client.list_artifacts(run.info.run_id, parent) for parent in parents)
-    return names & {item.path for items in lists for item in items}
+    return {item.path: item.file_size or 0 for parent in parents for item in listing(parent)}
 
 
 def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
-    wanted = {digest(path / MODEL_FILE) for _, _, path in _models(folder)}
+    wanted = {digest(path / MODEL_FILE): path for _, _, path in _models(folder)}
     models = _logged_models(client, run) if wanted else []
-    return wanted <= {m.tags.get("pipeline.digest") for m in models if _is_whole(client, m)}
+    return all(
+        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, path) for m in models)
+        for key, path in wanted.items()
+    )
 
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
@@ -99,15 +111,15 @@ def _delete_local(location: str, owner_id: str) -> None:
 def _link_or_copy(file: Path, target: Path) -> None:
     """A hard link takes no space. It is safe, since a run replaces its files and edits none."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
-    partial.unlink(missing_ok=True)
+    staged = target.with_name(f".{target.name}.partial")
+    staged.unlink(missing_ok=True)
     if file.stat().st_size >= MIN_LINKED_BYTES:
         with suppress(OSError):  # Another disk, or one without links.
-            os.link(file.resolve(), partial)
-    if not partial.exists():
-        shutil.copyfile(file, partial)
-    partial.replace(target)
-    partial.unlink(missing_ok=True)  # A rename onto a link to the same file does nothing.
+            os.link(file.resolve(), staged)
+    if not staged.exists():
+        shutil.copyfile(file, staged)
+    staged.replace(target)
+    staged.unlink(missing_ok=True)  # A rename onto a link to the same file does nothing.
 
 
 def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
@@ -134,12 +146,15 @@ def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
     return list(client.search_logged_models([run.info.experiment_id], query))
 
 
-def _is_whole(client: MlflowClient, model: LoggedModel) -> bool:
+def _is_whole(client: MlflowClient, model: LoggedModel, path: Path) -> bool:
     if model.status != "READY":
         return False
-    if home := local_path(model.artifact_location):
-        return (home / MODEL_FILE).is_file()
-    return any(i.path == MODEL_FILE for i in client.list_logged_model_artifacts(model.model_id))
+    found = (file for file in path.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    wanted = {file.relative_to(path).as_posix(): file.stat().st_size for file in found}
+    listing = partial(client.list_logged_model_artifacts, model.model_id)
+    stored = _stored_sizes(model.artifact_location, listing, wanted)
+    del wanted[MODEL_FILE]  # The stored one also names the run.
+    return bool(stored.get(MODEL_FILE)) and wanted.items() <= stored.items()
 
 
 def _log_model(client: MlflowClient, run: Run, name: str, path: Path) -> LoggedModel:
@@ -149,7 +164,7 @@ def _log_model(client: MlflowClient, run: Run, name: str, path: Path) -> LoggedM
     earlier = _logged_models(client, run)
     same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
     model = next(same, None) or client.create_logged_model(experiment, name, run_id, tags)
-    if not _is_whole(client, model):
+    if not _is_whole(client, model, path):
         _upload_model_files(client, model, path)
         links = {"run_id": run_id, "model_id": model.model_id}
         with TemporaryDirectory() as scratch:

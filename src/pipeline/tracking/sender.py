@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -49,16 +50,18 @@ class Sender:
                 store.require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
                 client.restore_run(run.info.run_id)
-            delivered = folder.notes().delivered
-            stored = artifacts.stored_files(client, run, set(delivered))
-            lacks_files = any(name not in stored for name, _ in artifacts.files(folder))
-            if is_deleted or lacks_files or not self._is_complete(run):
-                folder.note(delivered_record=None, delivered={n: delivered[n] for n in stored})
+            delivered, lacking = (
+                folder.notes().delivered,
+                artifacts.lacking_files(client, run, folder),
+            )
+            if is_deleted or lacking or not self._is_complete(run):
+                kept = {name: value for name, value in delivered.items() if name not in lacking}
+                folder.note(delivered_record=None, delivered=kept)
 
     def delete(self) -> None:
         self.folder.note(delivered_record=None, delivered={})
         client = self._client = store.connect(self.uri)
-        if run := self._find():
+        if (run := self._find()) and not self._is_copy(run):
             artifacts.delete_copies(client, run)
             if run.info.lifecycle_stage != "deleted":
                 client.delete_run(run.info.run_id)
@@ -87,9 +90,12 @@ class Sender:
             self._is_open = True
 
     def _open(self, running: bool) -> None:
-        folder, notes = self.folder, self.folder.notes()
-        self._client = store.connect(self.uri)
-        self._run = run = self._find() or self._create()
+        folder, self._client = self.folder, store.connect(self.uri)
+        if (run := self._find()) and self._is_copy(run):
+            folder.note(key=uuid.uuid4().hex, run_id=None)
+            run = None
+        notes = folder.notes()
+        self._run = run = run or self._create()
         self._run_id: str = run.info.run_id
         self._tags: dict[str, str] = dict(run.data.tags)
         self._steps: dict[str, set[int]] = {}
@@ -121,6 +127,16 @@ class Sender:
         experiment = store.experiment_id(self._client, notes.experiment)
         found = self._client.search_runs([experiment], f"tags.`pipeline.key` = '{notes.key}'")
         return found[0] if found else None
+
+    def _is_copy(self, run: Run) -> bool:
+        """Whether the run belongs to another folder, of which this one is a copy."""
+        owner = TrackedFolder(Path(run.data.tags.get("pipeline.folder") or self.folder.path))
+        return (
+            owner.has_notes()
+            and not owner.path.samefile(self.folder.path)
+            and owner.notes().run_id == run.info.run_id
+            and owner.destination()["uri"] == self.folder.destination()["uri"]
+        )
 
     def _create(self) -> Run:
         tags = describe.tags(self.folder) | self._parent_tag()

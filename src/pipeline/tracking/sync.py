@@ -1,6 +1,6 @@
 """Sends MLflow what it missed, from the folders alone."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -50,7 +50,8 @@ def sync(
                 if target["uri"] != folder.destination()["uri"]:
                     folder.note(**target, delivered_record=None)
             # Once a store has failed, do not wait for it again folder by folder.
-            send = partial(request, folder, uri, long_timeout and not report.errors)
+            given = uri or _configured_uri(folder)
+            send = partial(request, folder, given, long_timeout and not report.errors)
             if check and folder.notes().run_id and (error := send("check")):
                 report.errors[folder.path] = error
             elif folder.is_delivered():
@@ -73,6 +74,13 @@ def request(
         folder.note(**destination)
     with closing(Link(folder.path, address.with_credentials(uri, given_uri), long_timeout)) as link:
         return link.ask(action)
+
+
+def _configured_uri(folder: TrackedFolder) -> str | None:
+    """It has the credentials, if they were given as references to the environment."""
+    with suppress(UserError):
+        return None if address.sqlite_file(folder.notes().uri) else _saved_options(folder).uri
+    return None
 
 
 def _saved_options(folder: TrackedFolder) -> TrackingOptions:

@@ -93,7 +93,7 @@ class TrackedFolder(RunFolder):
     def has_notes(self) -> bool:
         try:
             return bool(self.notes())
-        except (FileNotFoundError, ValueError):
+        except (OSError, ValueError):
             return False
 
     def notes(self) -> Notes:
