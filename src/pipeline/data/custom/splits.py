@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import multiprocessing
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -98,8 +100,18 @@ def _start_worker(users_start: Callable[[int], None] | None, number: int) -> Non
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     die_with_parent()
+    # Neither that nor torch's own watch notices a run that was killed before this point.
+    if (run := multiprocessing.parent_process()) and not _is_running(run.pid):
+        os._exit(1)
     if users_start:
         users_start(number)
+
+
+def _is_running(pid: int | None) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,0 +1,50 @@
+import multiprocessing
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from torch.utils.data import DataLoader
+
+from pipeline.data.custom.splits import shield_workers
+
+
+def be_killed_as_a_worker_starts(connection):
+    run = os.getpid()
+
+    def hold_the_worker():
+        connection.send(os.getpid())
+        os.kill(run, signal.SIGKILL)
+        while os.getppid() == run:
+            time.sleep(0.01)
+
+    os.register_at_fork(after_in_child=hold_the_worker)
+    shield_workers(loader := DataLoader(range(4), num_workers=1))
+    list(loader)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("is_reaped", [True, False])
+def test_a_worker_ends_if_its_run_was_killed_before_it_started(is_reaped):
+    ours, theirs = multiprocessing.Pipe()
+    run = multiprocessing.get_context("fork").Process(
+        target=be_killed_as_a_worker_starts, args=(theirs,)
+    )
+    run.start()
+    worker = ours.recv()
+    if is_reaped:
+        run.join()
+    deadline = time.monotonic() + 20
+    while is_alive(worker) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    if has_survived := is_alive(worker):
+        os.kill(worker, signal.SIGKILL)
+    run.join()
+    assert not has_survived
