@@ -94,6 +94,21 @@ def test_batches_are_padded_to_their_own_rows_and_padding_changes_no_output():
     torch.testing.assert_close(model.embed(inputs)["embedding"], whole)
 
 
+@pytest.mark.service
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_whose_rows_differ_in_length_train_as_one_process_does(strategy):
+    write_reviews(40)
+    layout = json.loads(Path("bert/config.json").read_text())
+    layout |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    Path("bert/config.json").write_text(json.dumps(layout))
+    settings = [*MOOD, "optimizer=sgd", "optimizer.lr=0.1", "data.batch_size=4", "exporter=[]"]
+    settings += ["trainer.max_epochs=1", "trainer.accelerator=cpu"]
+    one = pipeline.train(settings)
+    two = pipeline.train([*settings, "trainer.devices=2", f"trainer.strategy={strategy}"])
+    weights = [load_file(run.path / "model.safetensors") for run in (one, two)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("tune", ["head", "lora"])
 def test_only_what_trains_is_in_a_checkpoint_and_a_resume_is_exact(cli, tune):
     write_reviews()

@@ -48,12 +48,17 @@ class Classifier(nn.Module):
             return NamedTensors(embedding=self.pretrained(pixel_values=inputs).logits)
         names = ["input_ids", "attention_mask", *["token_type_ids"] * self.reads_types]
         tokens = NamedTensors({name: inputs[name] for name in names if name in inputs})
-        if self.training and tokens["input_ids"].is_cpu:
+        if self.training and tokens["input_ids"].is_cpu and not self._is_sharded():
             embedding = self._embed_by_length(tokens)
         else:
             embedding = self.pretrained(**tokens).logits
         columns = {"features": inputs["features"]} if "features" in inputs else {}
         return NamedTensors(embedding=embedding, **columns)
+
+    def _is_sharded(self) -> bool:
+        """Under FSDP each pass gathers weights, so every rank must make as many as the others."""
+        # An FSDPModule, told without the import, which is slow.
+        return any(hasattr(type(layer), "unshard") for layer in self.modules())
 
     def _embed_by_length(self, tokens: NamedTensors) -> Tensor:
         """The same result in less time: on a CPU, padding costs as much as text does."""
