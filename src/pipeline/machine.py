@@ -6,6 +6,7 @@ import ctypes
 import gc
 import importlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable
@@ -13,6 +14,10 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+# Only CUDA's allocator has an error class of its own. torch's others raise a plain RuntimeError.
+_NO_MEMORY = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.I
+)
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 """At 1, torch.cuda.is_available() leaves CUDA's driver unstarted, so that a fork can use it."""
 
@@ -44,6 +49,11 @@ def allowed_cores() -> int:
             if quota > 0:
                 cores = min(cores, max(1, quota // period))
     return cores
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    """Whether the error, or the text of one, tells of memory that was refused."""
+    return bool(_NO_MEMORY.search(f"{type(error).__name__}: {error}"))
 
 
 def die_with_parent(parent: int | None = None) -> None:

@@ -1,3 +1,4 @@
+import errno
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from faults import plan_fault
 from plain_training import assert_same_run, save_rows
 
 import pipeline
+from pipeline.machine import is_out_of_memory
 from pipeline.record.tensors import read_weights, write_weights
 
 
@@ -28,6 +30,52 @@ def test_a_model_too_large_for_memory_is_refused_with_its_size(
     assert outcome.code == 2
     assert f"too large for memory. Its weights take {size}" in outcome.err
     assert not Path("run").exists()
+
+
+def ask_for_too_much(*_, **__):
+    torch.empty(2**60, dtype=torch.uint8)  # Refused at once, by torch's own allocator.
+
+
+@pytest.mark.parametrize(
+    ("place", "code"),
+    [
+        ("pipeline.lightning.fit.fit", 2),
+        ("pipeline.run.scoring.build_model", 2),
+        ("pipeline.run.scoring._score", 2),
+        ("pipeline.export.write._export", 1),
+    ],
+)
+def test_refused_memory_is_explained_with_the_models_size(cli, monkeypatch, place, code):
+    monkeypatch.setattr(place, ask_for_too_much)
+    options = [*save_rows(), "model.hidden=[500,500]", "trainer.max_steps=1", "exporter=[torch]"]
+    outcome = cli("train", *options)
+    assert outcome.code == code
+    assert "Out of memory, with a model whose weights take 1.0 MB" in outcome.err
+    assert "Traceback" not in outcome.err
+
+
+def test_a_lazy_layer_too_large_for_memory_is_not_taken_for_a_wrong_shape(cli):
+    Path("lazy.py").write_text(
+        "from torch import nn\ndef net(): return nn.Sequential(nn.LazyLinear(2**55))"
+    )
+    outcome = cli("train", *save_rows(), "model=custom", "model._target_=lazy.net")
+    assert (outcome.code, "is too large for memory" in outcome.err) == (2, True)
+    assert f"{6 * 4 * 2**55} bytes" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (MemoryError(), True),
+        (torch.OutOfMemoryError(), True),
+        (RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)"), True),
+        (RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate"), True),
+        (OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+    ],
+)
+def test_each_allocators_refusal_is_known(error, expected):
+    assert is_out_of_memory(error) == expected
 
 
 def test_a_finished_run_stores_its_best_weights_once_and_still_goes_on(cli):

@@ -1,8 +1,11 @@
+import os
+import pydoc
 import random
 import signal
 
 import psutil
 import pytest
+import torch
 from hydra.types import RunMode
 
 from pipeline.config.compose import Composer
@@ -65,6 +68,25 @@ def test_a_crash_in_a_stack_fails_only_the_trial_that_caused_it(cli, sweep, chil
     assert [status for _, status in children(sweep)[1]] == ["FINISHED", "FAILED", "FINISHED"]
     assert cli("train", *sweep.quick, *STACKED, "seed=2", "hydra.run.dir=alone").code == 0
     sweep.assert_equal(2, "alone")
+
+
+@pytest.mark.parametrize("place", ["run.parts.build_model", "stacked.trial.build_loss"])
+def test_the_trials_of_a_stack_that_outgrows_the_memory_go_on_alone(cli, sweep, monkeypatch, place):
+    build, callers = pydoc.locate(f"pipeline.{place}"), []
+
+    def with_room_for_one(*args, **options):
+        callers.append(os.getpid())
+        if callers.count(os.getpid()) > 1:
+            torch.empty(2**60, dtype=torch.uint8)
+        return build(*args, **options)
+
+    with monkeypatch.context() as crowded:  # The trials' processes are forks of this one.
+        crowded.setattr(f"pipeline.{place}", with_room_for_one)
+        assert cli(*sweep.command(*STACKED, "hydra.launcher.n_jobs=1", "seed=0,1")).code == 0
+    assert sweep.statuses == ["finished", "finished"]
+    assert "trainer.trials_per_stack" in (sweep.path / "1/output.log").read_text()
+    assert cli("train", *sweep.quick, *STACKED, "seed=1", "hydra.run.dir=alone").code == 0
+    sweep.assert_equal(1, "alone")
 
 
 @pytest.mark.parametrize("launcher", ["hydra.launcher.n_jobs=1", "hydra/launcher=basic"])

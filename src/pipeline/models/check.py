@@ -12,6 +12,7 @@ from torch import nn
 from pipeline.compat.lightning import is_instance
 from pipeline.console import short_path
 from pipeline.errors import UserError
+from pipeline.machine import is_out_of_memory
 from pipeline.models.dense import Embedded
 from pipeline.models.loss import Loss
 from pipeline.plugin.data import Data, NamedTensors, Plan
@@ -42,7 +43,12 @@ def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
     try:
         with hook, trial_mode(model):
             outputs = model(batch.inputs.cpu())
-    except (RuntimeError, ValueError, IndexError) as error:
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise UserError(
+                f"model: {name} is too large for memory. Make it smaller, or use a machine with "
+                f"more memory.\n{_cause(error)}"
+            ) from error
         if not _is_misfit(error):
             raise
         raise UserError(

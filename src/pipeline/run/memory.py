@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pipeline.console import warn
-from pipeline.errors import UserError
+from pipeline.errors import RunError, UserError
+from pipeline.machine import is_out_of_memory
 from pipeline.plugin.config import Config
 
 LARGE_BYTES = 50_000_000
@@ -60,6 +61,8 @@ def build_within_memory(build: Callable[[], nn.Module]) -> nn.Module:
         size = weight_bytes(outline) if outline is not None else sum(sizes.values())
         if 2 * size > memory_limit():
             raise _too_large(size, 2 * size) from error
+        if is_out_of_memory(error):
+            raise UserError(lack_of_memory(size, error)) from error
         raise
 
 
@@ -79,14 +82,22 @@ def require_room_to_train(config: Config, model: nn.Module) -> None:
 
 
 @contextmanager
-def explaining_lack_of_memory(model: nn.Module) -> Iterator[None]:
+def explaining_lack_of_memory(model: nn.Module | Path) -> Iterator[None]:
+    """Takes the model, or the file of its weights."""
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise UserError(
-            f"Out of memory, with a model whose weights take {_text(weight_bytes(model))}. "
-            f"Lower data.batch_size, or make the model smaller. {error}".rstrip()
-        ) from error
+    except Exception as error:
+        if isinstance(error, UserError | RunError) or not is_out_of_memory(error):
+            raise
+        size = model.stat().st_size if isinstance(model, Path) else weight_bytes(model)
+        raise UserError(lack_of_memory(size, error)) from error
+
+
+def lack_of_memory(size: int, cause: BaseException | str) -> str:
+    return (
+        f"Out of memory, with a model whose weights take {_text(size)}. "
+        f"Lower data.batch_size, or make the model smaller. {cause}".rstrip()
+    )
 
 
 def _too_large(size: int, needed: int) -> UserError:

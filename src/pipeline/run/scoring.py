@@ -10,18 +10,20 @@ from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.evaluation.baseline import lost_to, score_baselines
 from pipeline.export.write import write_exports
+from pipeline.machine import is_out_of_memory
 from pipeline.models.build import build_model
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
 from pipeline.record.status import describe
 from pipeline.record.tensors import read_weights
+from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
 from pipeline.run.parts import Parts
 from pipeline.training.selection import further_exports
 
 
 def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool = True) -> None:
-    with isolated_randomness(parts.config.seed):
+    with isolated_randomness(parts.config.seed), explaining_lack_of_memory(folder.weights_file()):
         # A fresh model, free of whatever the trainer wrapped, sharded or compiled.
         data, before = parts.data, folder.read_result()
         model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
@@ -80,7 +82,10 @@ def _export(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> None:
         name = f"{config.export_name}_{spec}" if spec else config.export_name
         model.load_state_dict(read_weights(folder.weights_file(spec)))
         exports[name], errors = write_exports(folder, config, parts.data.schema, model, name)
-        failures += [f"The {key} export of '{name}' failed: {why}" for key, why in errors.items()]
+        for key, why in errors.items():
+            if is_out_of_memory(cause := why.partition("\nTraceback")[0]):
+                why = lack_of_memory(weight_bytes(model), cause)
+            failures.append(f"The {key} export of '{name}' failed: {why}")
         folder.update(exports=exports)
     if failures:
         raise RunError("\n".join([*failures, "The weights and the other exports are kept."]))

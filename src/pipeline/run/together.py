@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import TextIO
 
 from pipeline import tracking
-from pipeline.errors import RunError, UserError
+from pipeline.errors import Interrupted, RunError, UserError
+from pipeline.machine import is_out_of_memory
 from pipeline.plugin.trainer import FitContext
 from pipeline.record.folder import LOG_FILE, RunFolder
 from pipeline.record.result import Result
@@ -15,11 +16,17 @@ from pipeline.run.job import Job, open_any
 from pipeline.run.parts import threads
 from pipeline.training.signals import Signals
 
+CROWDED = (
+    "Out of memory in a stack, so its trials go on one by one. "
+    "Lower trainer.trials_per_stack to keep them together."
+)
+
 
 def train_together(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
     """Starts or resumes each job, and yields it as it ends. Its failure is in its result.
 
     The jobs must share their trainer's `stack_key`. After a signal, all save and then it raises.
+    When memory runs out it raises too, and leaves the jobs under way as interrupted.
     """
     with threads(jobs[0].config), Signals().handled() as signals, signals.held():
         members = [_Member(job, signals) for job in jobs]
@@ -29,15 +36,18 @@ def train_together(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
                 member.open()
                 if not member.context:
                     yield from member.close()
+                _raise_if_crowded(members)
             training = {member.context: member for member in members if member.context}
             trainer = jobs[0].config.trainer
             for context, ending in trainer.fit_together(list(training)) if training else ():
                 yield from training.pop(context).close(ending)
+                _raise_if_crowded(members)
             if training:
                 raise RunError(f"trainer={trainer.name} left this run unfinished.")
         except Exception as error:
             for member in members:
                 yield from member.close(error)
+            _raise_if_crowded(members)
         except BaseException as error:
             for member in members:
                 list(member.close(error))
@@ -49,13 +59,15 @@ class _Member:
     def __init__(self, job: Job, signals: Signals) -> None:
         self.job, self._folder, self._signals = job, RunFolder(job.path), signals
         self.context: FitContext | None = None
+        self.is_crowded = False
+        """Whether it ran out of the memory that it shares with the others."""
         self._run: ActiveRun | None = None
         self._is_open = False
         self._owning, self._fitting = ExitStack(), ExitStack()
 
     def open(self) -> None:
         self._is_open = True
-        with self._contained(), ExitStack() as stack:
+        with self._contained(), ExitStack() as stack, self._sharing_memory():
             if parts := open_any(self.job, stack):
                 log = stack.enter_context(self._open_log())
                 run = ActiveRun(self._folder, parts, self._signals, self.job.pruner, log)
@@ -69,7 +81,7 @@ class _Member:
             return
         run, self._run, self.context, self._is_open = self._run, None, None, False
         if run:
-            with self._contained(), self._owning:
+            with self._contained(), self._owning, self._sharing_memory():
                 with self._fitting:
                     if error:
                         raise error
@@ -82,13 +94,25 @@ class _Member:
         return (self._folder.path / LOG_FILE).open("a", 1, "utf-8", "backslashreplace")
 
     @contextmanager
+    def _sharing_memory(self) -> Iterator[None]:
+        """The run is not at fault, so it does not fail: a sweep goes on with it alone."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.is_crowded = True
+            print(CROWDED)
+            raise Interrupted from error
+
+    @contextmanager
     def _contained(self) -> Iterator[None]:
         """What the block prints or raises goes into this run's folder."""
         with self._open_log() as log, redirect_stdout(log), redirect_stderr(log):
             try:
                 yield
             except KeyboardInterrupt:
-                if not self._signals.received:
+                if not (self._signals.received or self.is_crowded):
                     raise
             except (Exception, SystemExit) as error:
                 is_explained = isinstance(error, UserError | RunError)
@@ -96,3 +120,8 @@ class _Member:
                 print((config := self.job.config).hide(text))
                 if self._folder.record_failure(config, error):
                     tracking.update(self._folder, config.tracking, hide=config.hide)
+
+
+def _raise_if_crowded(members: Sequence[_Member]) -> None:
+    if any(member.is_crowded for member in members):
+        raise RunError(CROWDED)
