@@ -48,7 +48,7 @@ class AsImage(nn.Module):
         # Pooling is much faster with the channels innermost in memory. vmap refuses
         # `channels_last`, and without the flattening a single channel would keep its stride.
         pixels = images.movedim(1, 3)
-        return pixels.flatten(1).contiguous().unflatten(1, pixels.shape[1:]).movedim(3, 1)
+        return pixels.flatten(1).contiguous().view_as(pixels).movedim(3, 1)
 
 
 def cnn(spec: CNN, context: ModelContext) -> nn.Module:
