@@ -141,10 +141,13 @@ class ActiveRun:
             )
 
     def fit(self) -> None:
-        with self.parts.random, self.fitting() as context:
+        with (
+            self.parts.random,
+            explaining_lack_of_memory(self.parts.model),
+            self.fitting() as context,
+        ):
             try:
-                with explaining_lack_of_memory(context.model):
-                    context.config.trainer.fit(context)
+                context.config.trainer.fit(context)
             except (RuntimeError, SystemExit):
                 # Slurm signals every process of a job, and a loader then loses its workers.
                 self.signals.raise_if_received()

@@ -23,6 +23,7 @@ from pipeline.record.journal import Journal
 from pipeline.record.result import FORMAT
 from pipeline.run.active import new_folder
 from pipeline.run.changes import allowed_changes, applied_changes, goes_further
+from pipeline.run.memory import explaining_lack_of_memory
 from pipeline.run.parts import Parts, build, is_follower
 
 
@@ -48,7 +49,8 @@ def open_new(job: Job, stack: ExitStack) -> Parts:
     config = pin_source(job.config)
     parts = build(config, job.data or load_data(config))
     if job.export and not job.is_trial:
-        try_exports(parts.config, parts.data, parts.model)
+        with explaining_lack_of_memory(parts.model):
+            try_exports(parts.config, parts.data, parts.model)
     if not is_follower(config):
         stack.enter_context(new_folder(RunFolder(job.path), parts))
     return parts

@@ -21,7 +21,12 @@ from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data
 from pipeline.record.checkpoints import Checkpoint
-from pipeline.run.memory import build_within_memory, require_room_to_train
+from pipeline.run.memory import (
+    build_within_memory,
+    explaining_lack_of_memory,
+    require_room_to_train,
+    weight_bytes,
+)
 from pipeline.training.selection import direction_of
 
 SMALL_MULTIPLICATIONS = 8_000_000
@@ -67,10 +72,13 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
             del checkpoint["model"]  # A second copy of the weights.
         config = choose_optimizer(config, model)
         require_room_to_train(config, model)
-        data = with_frozen_features(config, data, model)
-        loss = build_loss(config.model, data.schema)
+        with explaining_lack_of_memory(model):
+            data = with_frozen_features(config, data, model)
+        loss, size = build_loss(config.model, data.schema), weight_bytes(model)
         check_model(model, data, loss)
-    with isolated_randomness(config.seed):
+        if weight_bytes(model) > size:  # Lazy layers have only now been made.
+            require_room_to_train(config, model)
+    with isolated_randomness(config.seed), explaining_lack_of_memory(model):
         config.trainer.check_fit(config, data, model)
         evaluators = config.trainer.evaluators(
             config, data, model, partial(build_evaluators, loss=loss)

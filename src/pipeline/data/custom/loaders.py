@@ -96,7 +96,7 @@ class LoaderSplit(UserSplit):
     def unshuffled(self) -> "LoaderSplit":
         if not self.is_indexed:
             return self
-        kept = ("collate_fn", "num_workers", "drop_last")
+        kept = ("collate_fn", "num_workers", "drop_last", "pin_memory")
         size = self.loader.batch_size or len(self._order_of(Plan(1))[0])
         options = {name: getattr(self.loader, name) for name in kept}
         split = LoaderSplit(DataLoader(self.loader.dataset, size, **options), self.hooks)
