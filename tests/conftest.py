@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -26,8 +27,16 @@ WITHOUT_PLOTS = ("monitors", "optim", "own_code", "testing")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "server" in item.fixturenames:
+        if "server_port" in item.fixturenames:
             item.add_marker("service")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_collections():
+    """Or an eighth of the time goes to searching the libraries' objects for cycles."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

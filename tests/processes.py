@@ -1,6 +1,7 @@
 """Real processes for tests of signals and crashes, without seconds of imports for each."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,7 @@ def _run(argv, output, folder, environment):
     from pipeline.cli import main
     from pipeline.evaluation import plots
 
+    gc.freeze()  # A collection would copy every page that this shares with the fork server.
     os.setsid()
     multiprocessing.set_start_method(None, force=True)  # As in a new process, for loader workers.
     os.chdir(folder)
