@@ -21,7 +21,7 @@ import processes
 from pipeline.cli import main
 from pipeline.tracking import shared_sender
 
-WITHOUT_PLOTS = ("monitors", "optim", "own_code", "testing")
+WITH_PLOTS = ("api", "data", "evaluation", "plugins", "report", "table", "tests", "tracking")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,8 +41,8 @@ def _small_collections():
 
 @pytest.fixture(autouse=True)
 def _undrawn_plots(request, monkeypatch):
-    """Drawing takes much of a tiny run's time, and these tests look at no picture."""
-    if request.path.parent.name in WITHOUT_PLOTS:
+    """Drawing takes much of a tiny run's time, and the other folders' tests look at no picture."""
+    if request.path.parent.name not in WITH_PLOTS:
         monkeypatch.setattr("pipeline.evaluation.plots._save", lambda *_: None)
 
 

@@ -78,6 +78,7 @@ def test_train_leaves_the_process_as_it_found_it(monkeypatch):
     pipeline.train(SHORT)  # What libraries do as they are imported is not ours to undo.
     monkeypatch.setitem(ConfigStore.instance().repo, "model", {})
     ConfigStore.instance().store("callers_own", {"a": 1}, group="model")
+    gc.unfreeze()  # The count of what conftest.py froze falls as those objects are freed.
     before = state_of_the_process()
     run = pipeline.train(SHORT | {"trainer.deterministic": True, "seed": 5})
     run.predict(np.zeros((1, 1, 8, 8)))

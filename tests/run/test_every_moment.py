@@ -31,11 +31,6 @@ def copies_before_each_rename(folder):
     assert len(copies) > 5
 
 
-@pytest.fixture(autouse=True)
-def _undrawn_plots(monkeypatch):
-    monkeypatch.setattr("pipeline.evaluation.plots._save", lambda *_: None)
-
-
 @pytest.mark.parametrize("end", [["trainer.max_steps=4"], STOPS_EARLY], ids=["limit", "monitor"])
 def test_a_new_run_goes_on_from_any_moment(cli, end):
     options = [*save_rows(), *TINY, *end]

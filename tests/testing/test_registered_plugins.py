@@ -65,6 +65,8 @@ OVERRIDES = {
     "exporter=huggingface": pretrained,
     "data=arrays": lambda: save_rows()[1:],
     "data=table": table,
+    "data=text": lambda: ["data.batch_size=16"],
+    "model=transformer": lambda: ["model.width=16", "model.layers=1", "model.heads=2"],
     "data=images": images,
     "data=fashion_mnist": fashion_mnist,
     "data=custom": own_code,
