@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: install run test test-services test-gpu test-versions lint bench reference
+.PHONY: install run test test-slow test-services test-gpu test-versions lint bench reference
 
 install: $(INSTALLED)
 
@@ -17,7 +18,10 @@ run: install
 	$(BIN)/pipeline train $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not service and not gpu' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow and not service and not gpu' $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest $(PARALLEL) -m 'slow and not service and not gpu' $(ARGS)
 
 test-services: install
 	VENV=$(VENV) bash .ci/servers

@@ -50,6 +50,7 @@ def test_the_readme(cli):
     assert len(list(Path("runs").glob("*/report.html"))) == 2
 
 
+@pytest.mark.slow
 def test_the_tutorial(cli):
     for language, text in blocks("docs/comparing-optimizers.md"):
         if language == "sh":

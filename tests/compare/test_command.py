@@ -88,6 +88,7 @@ def test_a_comparison_over_two_experiments(cli, project, shared_store):
     assert cli("report", "moved/seeds").code == cli("report", "moved/seeds/0").code == 0
 
 
+@pytest.mark.slow
 def test_resume_after_a_crash_and_after_ctrl_c(cli, project):
     (project / "plugins").mkdir()
     (project / "plugins/moody.py").write_text(MOODY)
@@ -130,6 +131,7 @@ def test_resume_after_a_crash_and_after_ctrl_c(cli, project):
     assert record.read_bytes() == finished
 
 
+@pytest.mark.slow
 def test_an_extension_reuses_the_runs_and_refuses_changed_data(cli, project, monkeypatch):
     x = np.random.default_rng(0).normal(size=(200, 3))
     np.savez("rows.npz", x=x, y=x.sum(1))

@@ -98,6 +98,7 @@ def assert_matches(outcome, model, losses):
         np.testing.assert_allclose(state[f"model/{name}"], value, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_hundred_steps_of_an_mlp_with_groups_batch_norm_and_clipping(data):
     groups = "optimizer.groups=[{pattern: head, lr: 0.02, weight_decay: 0}]"
     options = ["model.hidden=[8]", "model.batch_norm=true", "trainer.gradient_clip_val=0.5"]

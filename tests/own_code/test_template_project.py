@@ -63,6 +63,7 @@ def test_it_trains_and_resumes_to_the_stock_trainers_weights_and_scores(project,
     assert "acc_best" in scored.out
 
 
+@pytest.mark.slow
 def test_it_sweeps_with_only_its_own_lightning_package(project):
     sweep = ["-m", "model.optimizer.lr=0.001,0.03", "hydra.sweep.dir=sweep", "exporter=[]"]
     command = [sys.executable, "-c", WITHOUT_THE_OTHER_PACKAGE, "train", *MOVE]

@@ -92,6 +92,7 @@ def test_a_killed_search_goes_on(cli):
     assert len(pipeline.load("search").predict(np.zeros((3, 2)))) == 3
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_goes_on_to_the_verdict_that_it_would_have_had(cli):
     outcome = cli("resume", "comparison")
     assert outcome.code == 0, outcome

@@ -35,6 +35,7 @@ def notebook(monkeypatch):
     exec(CELL, vars(main))
 
 
+@pytest.mark.slow
 def test_what_a_notebook_defines_is_swept_after_torch_has_used_threads(
     cli, sweep, notebook, monkeypatch, capsys
 ):

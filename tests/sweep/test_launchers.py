@@ -16,6 +16,7 @@ SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "
     "launcher",
     ["hydra/launcher=basic hydra/sweeper=basic", "hydra/launcher=joblib hydra.launcher.n_jobs=2"],
 )
+@pytest.mark.slow
 def test_hydras_own_launchers_run_the_same_sweep(cli, sweep, children, launcher):
     done = cli(*sweep.command("monitor.trap.does=raise,nothing", *launcher.split()))
     get_reusable_executor(reuse=True).shutdown(kill_workers=True)

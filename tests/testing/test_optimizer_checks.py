@@ -83,6 +83,7 @@ def test_the_command_shows_the_facts_and_leaves_no_run(cli):
 
 
 @pytest.mark.parametrize("name", ["Muon", "LBFGS", "SparseAdam", "Adafactor"])
+@pytest.mark.slow
 def test_torchs_unusual_classes_raise_no_false_alarm(name):
     assert_passes("optimizer=custom", [f"optimizer._target_=torch.optim.{name}"])
 

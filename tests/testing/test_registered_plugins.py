@@ -84,6 +84,7 @@ OVERRIDES = {
 
 
 @pytest.mark.parametrize("plugin", PLUGINS)
+@pytest.mark.slow
 def test_it_passes_its_checks(project, plugin):
     (project / "plugins").symlink_to(ROOT / "plugins")
     report = check(plugin, OVERRIDES.get(plugin, list)())
