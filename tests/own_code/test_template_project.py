@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from plain_training import last_weights
 
 import pipeline
@@ -28,6 +29,8 @@ def template(project, monkeypatch):
     example = Path(__file__).parents[2] / "examples/lightning-project"
     shutil.copytree(example, project, dirs_exist_ok=True)
     monkeypatch.syspath_prepend(project)
+    for group in ("data", "model", "trainer"):  # Or an earlier test's are the stock side's schemas.
+        monkeypatch.delitem(ConfigStore.instance().repo, group, raising=False)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # So that what the stock side sets is undone.
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] == "src"]:
