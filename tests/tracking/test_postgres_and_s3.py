@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import boto3
 import mlflow
 import pytest
 
@@ -50,11 +51,14 @@ def postgres(serving):
 
 @pytest.fixture(scope="module")
 def bucket(serving, tmp_path_factory):
-    """The folder in which the server keeps the bucket `runs`."""
+    """The folder in which the server keeps the bucket `runs`. Change it through S3 alone.
+
+    rclone caches listings, and with `--dir-cache-time=0s` it spins until requests time out.
+    """
     home = tmp_path_factory.mktemp("s3")
     (home / "buckets/runs").mkdir(parents=True)
     command = [program("rclone"), "serve", "s3", "buckets", "--addr=127.0.0.1:PORT", "--config="]
-    command += [f"--auth-key=ann,{SECRET_KEY}", "--dir-cache-time=0s"]
+    command += [f"--auth-key=ann,{SECRET_KEY}"]
     with serving(command, home) as port, pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
@@ -105,8 +109,9 @@ def test_a_run_arrives_whole_and_is_rebuilt_after_a_loss(
     assert cli("sync").out == "Runs: 1 up to date.\n"
 
     client.delete_run(run_id)
-    for top in list(bucket.iterdir()):
-        shutil.rmtree(top)
+    for stored in list(boto3.resource("s3").Bucket("runs").objects.all()):
+        stored.delete()
+    assert not [file for file in bucket.rglob("*") if file.is_file()]
     assert cli("sync").out == "Runs: 1 sent.\n"
     run = client.get_run(run_id)
     assert (run.info.status, run.info.lifecycle_stage) == ("FINISHED", "active")
