@@ -185,6 +185,20 @@ def test_a_changed_eval_file_is_refused(cli, options):
     assert "eval.extra.fingerprint" in cli("diff", "run", "again").out
 
 
+def test_an_eval_file_may_move(cli, options):
+    save_rows("extra.npz", seed=1)
+    save_rows("other.npz", seed=2)
+    extra = [*options, "+eval.extra.path=extra.npz"]
+    assert cli("train", *extra, "trainer.max_epochs=2", "hydra.run.dir=whole").code == 0
+    assert cli("train", *extra, "trainer.max_epochs=1", "hydra.run.dir=run").code == 0
+    Path("extra.npz").rename("moved.npz")
+    outcome = cli("resume", "run", "trainer.max_epochs=2", "eval.extra.path=other.npz")
+    assert (outcome.code, "has changed since run began (other.npz)" in outcome.err) == (2, True)
+    assert cli("resume", "run", "trainer.max_epochs=2", "eval.extra.path=moved.npz").code == 0
+    resumed, whole = (json.loads(Path(run, "result.json").read_text()) for run in ("run", "whole"))
+    assert resumed["metrics"]["extra"] == whole["metrics"]["extra"]
+
+
 @pytest.mark.parametrize("damage", ["cut short", "one flipped bit"])
 def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
     newest = max((cut / "checkpoints").iterdir())

@@ -10,7 +10,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
-# Each stands for the keys below it too. The data's fingerprint guards its paths.
+# Each stands for the keys below it too. A path may change only where a fingerprint guards it.
 CHANGEABLE = (
     *LIMITS,
     *("trainer.threads", "trainer.accelerator", "trainer.compile", "data.path"),
@@ -23,7 +23,8 @@ Change = dict[str, Any]
 def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
     """How the config differs from the stored one. Refuses what would make it another run."""
     changes = differences(folder.read_stored(), config)
-    if refused := [change for change in changes if not _is_changeable(change)]:
+    paths = [*_PATHS, *(f"eval.{name}.path" for name in folder.read_result().eval_fingerprints)]
+    if refused := [change for change in changes if not _is_changeable(change, paths)]:
         named = [change for change in refused if change["key"].endswith(".name")] or refused
         listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
         raise UserError(
@@ -41,8 +42,8 @@ def applied_changes(folder: RunFolder, result: Result) -> list[Change]:
     return [change for change in result.changes if change not in lost]
 
 
-def _is_changeable(change: Change) -> bool:
-    if change["key"] in _PATHS:
+def _is_changeable(change: Change, paths: list[str]) -> bool:
+    if change["key"] in paths:
         return isinstance(change["old"], str) and isinstance(change["new"], str)
     return any(is_within(change["key"], key) for key in CHANGEABLE)
 

@@ -87,8 +87,8 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
         )
     if changed := changed_eval_file(config, before):
         raise UserError(
-            f"The data has changed since {folder} began ({changed}). Put it back, or start anew "
-            "with `pipeline train`."
+            f"The data has changed since {folder} began ({changed}). Put it back, name the "
+            "original with eval.NAME.path=FILE, or start anew with `pipeline train`."
         )
     # A checkpoint may also be that of an earlier end, before a limit was raised.
     is_last = checkpoint and "closed_journal" in checkpoint and checkpoint["step"] == before.steps
