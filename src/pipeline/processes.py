@@ -179,6 +179,16 @@ def wait(children: Iterable[Child], seconds: float = 0.25) -> None:
         time.sleep(0.001)  # A connection closes a moment before its process has ended.
 
 
+def is_running(pid: int | None) -> bool:
+    """A process that has ended and not been reaped is not."""
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def _spawned() -> None:
     connection = Connection(int(sys.argv[1]))
     if sys.platform != "win32":

@@ -3,11 +3,11 @@ import os
 import signal
 import time
 
-import psutil
 import pytest
 from torch.utils.data import DataLoader
 
 from pipeline.data.custom.splits import shield_workers
+from pipeline.processes import is_running
 
 
 def be_killed_as_a_worker_starts(connection):
@@ -24,13 +24,6 @@ def be_killed_as_a_worker_starts(connection):
     list(loader)
 
 
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.mark.parametrize("is_reaped", [True, False])
 def test_a_worker_ends_if_its_run_was_killed_before_it_started(is_reaped):
     ours, theirs = multiprocessing.Pipe()
@@ -42,9 +35,9 @@ def test_a_worker_ends_if_its_run_was_killed_before_it_started(is_reaped):
     if is_reaped:
         run.join()
     deadline = time.monotonic() + 20
-    while is_alive(worker) and time.monotonic() < deadline:
+    while is_running(worker) and time.monotonic() < deadline:
         time.sleep(0.01)
-    if has_survived := is_alive(worker):
+    if has_survived := is_running(worker):
         os.kill(worker, signal.SIGKILL)
     run.join()
     assert not has_survived

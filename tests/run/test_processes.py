@@ -6,11 +6,10 @@ import sys
 import time
 
 import child_work
-import psutil
 import pytest
 
 from pipeline.errors import Interrupted, RunError
-from pipeline.processes import Child, Killed, fork_is_safe, wait
+from pipeline.processes import Child, Killed, fork_is_safe, is_running, wait
 
 both_ways = pytest.mark.parametrize("fork", [True, False], ids=["fork", "spawn"])
 
@@ -23,14 +22,9 @@ def ended(child):
 
 def is_gone(pid):
     deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        try:
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return True
-        except psutil.NoSuchProcess:
-            return True
+    while is_running(pid) and time.monotonic() < deadline:
         time.sleep(0.02)
-    return False
+    return not is_running(pid)
 
 
 @both_ways
@@ -65,7 +59,7 @@ def test_closing_a_child_ends_what_it_started(fork):
 def test_a_child_dies_with_its_parent_and_not_before(starter):
     with Child(getattr(child_work, starter), fork=False) as parent:
         pid = parent.connection.recv()
-        assert psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        assert is_running(pid)
         os.kill(parent.pid, signal.SIGKILL)
         assert is_gone(pid)
 

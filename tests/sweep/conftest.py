@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pipeline.processes import is_running
 from pipeline.record.journal import read_history
 from pipeline.sweep import driver
 
@@ -118,14 +119,8 @@ class Sweep:
 
     @staticmethod
     def await_end(processes):
-        def is_alive(process):
-            try:
-                return process.status() != psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return False
-
         deadline = time.monotonic() + 120
-        while alive := list(filter(is_alive, processes)):
+        while alive := [process for process in processes if is_running(process.pid)]:
             assert time.monotonic() < deadline, f"still alive: {alive}"
             time.sleep(0.05)
 

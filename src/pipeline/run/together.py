@@ -16,7 +16,7 @@ from pipeline.run.job import Job, open_any
 from pipeline.run.parts import threads
 from pipeline.training.signals import Signals
 
-CROWDED = (
+OUT_OF_MEMORY = (
     "Out of memory in a stack, so its trials go on one by one. "
     "Lower trainer.trials_per_stack to keep them together."
 )
@@ -36,18 +36,18 @@ def train_together(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
                 member.open()
                 if not member.context:
                     yield from member.close()
-                _raise_if_crowded(members)
+                _raise_if_out_of_memory(members)
             training = {member.context: member for member in members if member.context}
             trainer = jobs[0].config.trainer
             for context, ending in trainer.fit_together(list(training)) if training else ():
                 yield from training.pop(context).close(ending)
-                _raise_if_crowded(members)
+                _raise_if_out_of_memory(members)
             if training:
                 raise RunError(f"trainer={trainer.name} left this run unfinished.")
         except Exception as error:
             for member in members:
                 yield from member.close(error)
-            _raise_if_crowded(members)
+            _raise_if_out_of_memory(members)
         except BaseException as error:
             for member in members:
                 list(member.close(error))
@@ -59,8 +59,7 @@ class _Member:
     def __init__(self, job: Job, signals: Signals) -> None:
         self.job, self._folder, self._signals = job, RunFolder(job.path), signals
         self.context: FitContext | None = None
-        self.is_crowded = False
-        """Whether it ran out of the memory that it shares with the others."""
+        self.ran_out_of_memory = False
         self._run: ActiveRun | None = None
         self._is_open = False
         self._owning, self._fitting = ExitStack(), ExitStack()
@@ -101,8 +100,8 @@ class _Member:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self.is_crowded = True
-            print(CROWDED)
+            self.ran_out_of_memory = True
+            print(OUT_OF_MEMORY)
             raise Interrupted from error
 
     @contextmanager
@@ -112,7 +111,7 @@ class _Member:
             try:
                 yield
             except KeyboardInterrupt:
-                if not (self._signals.received or self.is_crowded):
+                if not (self._signals.received or self.ran_out_of_memory):
                     raise
             except (Exception, SystemExit) as error:
                 is_explained = isinstance(error, UserError | RunError)
@@ -122,6 +121,6 @@ class _Member:
                     tracking.update(self._folder, config.tracking, hide=config.hide)
 
 
-def _raise_if_crowded(members: Sequence[_Member]) -> None:
-    if any(member.is_crowded for member in members):
-        raise RunError(CROWDED)
+def _raise_if_out_of_memory(members: Sequence[_Member]) -> None:
+    if any(member.ran_out_of_memory for member in members):
+        raise RunError(OUT_OF_MEMORY)

@@ -8,7 +8,6 @@ from pipeline.errors import UserError
 from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.record.folder import RunFolder
-from pipeline.record.result import Result
 from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
@@ -20,11 +19,8 @@ from pipeline.sweep.space import sample
 def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
     """Finds an edit of a recipe or a preset that has changed what an old point means."""
     begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
-    for trial in (begun[index] for index in sample([trial.overrides for trial in begun])):
-        try:
-            config = maker.job(trial.overrides, trial.number, trial.folder).config
-        except UserError:  # Its preset or its plugin is gone, so no new trial can share it.
-            continue
+    sampled = [begun[index] for index in sample([trial.overrides for trial in begun])]
+    for trial, config in _with_configs(sampled, maker):
         if not is_resume and (
             changes := changed_variables(folder.run(trial).read_stored(), config)
         ):
@@ -46,12 +42,12 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
 
 def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
     """Loads each data set that old trials trained on, and refuses one that has changed."""
-    for trial, result, config in _with_configs(_one_for_each_data_set(folder), maker):
+    for trial, config in _with_configs(_one_for_each_data_set(folder), maker):
         import_training(config)
         from pipeline.models.data import load_data
 
         # With the stored schema, new trials are preprocessed as the old ones were.
-        schema = folder.run(trial).read_schema()
+        schema, result = folder.run(trial).read_schema(), folder.run(trial).read_result()
         data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
         is_same = data.fingerprint == result.data_fingerprint
         if (changed := changed_eval_file(config, result) if is_same else data.source) is not None:
@@ -69,10 +65,10 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
     from pipeline.models.data import data_key
 
     first: dict[tuple[str, str | None], tuple[str, Trial]] = {}
-    for trial, result, config in _with_configs(examples, maker):
+    for trial, config in _with_configs(examples, maker):
         names = {f"eval.{name}": spec.path for name, spec in config.eval.items()}
         names["data"] = data_key(config)
-        for key, fingerprint in result.fingerprints.items():
+        for key, fingerprint in folder.run(trial).read_result().fingerprints.items():
             before, other = first.setdefault((key, names.get(key)), (fingerprint, trial))
             if before != fingerprint:
                 return (
@@ -82,24 +78,22 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
     return None
 
 
-def _one_for_each_data_set(folder: SweepFolder) -> list[tuple[Trial, Result]]:
-    found: dict[str, tuple[Trial, Result]] = {}
+def _one_for_each_data_set(folder: SweepFolder) -> list[Trial]:
+    found: dict[str, Trial] = {}
     for trial in folder.trials.values():
         # A trial that failed at its start has no fingerprint.
         if trial.status != "pending" and (result := folder.run(trial).read_result()).fingerprints:
-            found.setdefault(repr(result.fingerprints), (trial, result))
+            found.setdefault(repr(result.fingerprints), trial)
     return list(found.values())
 
 
-def _with_configs(
-    examples: list[tuple[Trial, Result]], maker: JobMaker
-) -> Iterator[tuple[Trial, Result, Config]]:
-    for trial, result in examples:
+def _with_configs(trials: list[Trial], maker: JobMaker) -> Iterator[tuple[Trial, Config]]:
+    for trial in trials:
         try:
             config = maker.job(trial.overrides, trial.number, trial.folder).config
-        except UserError:
+        except UserError:  # Its preset or its plugin is gone, so no new trial can share it.
             continue
-        yield trial, result, config
+        yield trial, config
 
 
 def _edited_keys(run: RunFolder, config: Config) -> Iterator[str]:

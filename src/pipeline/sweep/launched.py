@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig
@@ -71,7 +70,7 @@ class LaunchedTask:
             if callable(requeue):
                 signal.signal(signal.SIGUSR2, lambda *_: warned.append(True))
             while child.is_alive():
-                if self.sweep_pid and not _is_running(self.sweep_pid):
+                if self.sweep_pid and not processes.is_running(self.sweep_pid):
                     os._exit(1)
                 if not stopping and (stopping := bool(warned) or self._is_recalled()):
                     child.stop()
@@ -108,10 +107,3 @@ def unfinished(task: TrialTask, jobs: Sequence[Job]) -> list[Job]:
         while launched_ranks()[0] == 0 and folder.holds_run() and folder.is_live():
             time.sleep(1)
     return [job for job in jobs if not task.is_done(job)]
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

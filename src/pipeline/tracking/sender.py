@@ -50,11 +50,9 @@ class Sender:
                 store.require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
                 client.restore_run(run.info.run_id)
-            delivered, lacking = (
-                folder.notes().delivered,
-                artifacts.lacking_files(client, run, folder),
-            )
+            lacking = artifacts.lacking_files(client, run, folder)
             if is_deleted or lacking or not self._is_complete(run):
+                delivered = folder.notes().delivered
                 kept = {name: value for name, value in delivered.items() if name not in lacking}
                 folder.note(delivered_record=None, delivered=kept)
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -18,6 +17,7 @@ from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import batch_seed, rank_part, row_order
 from pipeline.machine import die_with_parent
 from pipeline.plugin.data import Batch, Plan, Split
+from pipeline.processes import is_running
 
 SHUFFLE_POOL = 2048
 # One rank's raw batch, the rows in the whole batch, and this rank's share of them.
@@ -101,17 +101,10 @@ def _start_worker(users_start: Callable[[int], None] | None, number: int) -> Non
         os.setpgid(0, 0)
     die_with_parent()
     # Neither that nor torch's own watch notices a run that was killed before this point.
-    if (run := multiprocessing.parent_process()) and not _is_running(run.pid):
+    if (run := multiprocessing.parent_process()) and not is_running(run.pid):
         os._exit(1)
     if users_start:
         users_start(number)
-
-
-def _is_running(pid: int | None) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _unchanged(batch: Any) -> Any:
