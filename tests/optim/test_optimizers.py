@@ -8,7 +8,7 @@ from torch import nn
 from pipeline import UserError
 from pipeline.optim.build import build_update
 from pipeline.optim.groups import parameter_groups
-from pipeline.optim.probe import observe
+from pipeline.optim.probe import construct, observe
 from pipeline.optim.specs import SGD, Adagrad, Adam, AdamW, CustomOptimizer, Muon
 from pipeline.plugin.optimizer import OptimizerNeeds
 
@@ -132,7 +132,7 @@ def test_the_plain_optimizers_are_fused_and_declare_what_a_probe_finds(spec):
 def test_16_bits_and_slices_move_as_under_the_unfused_optimizer(spec, dtype, width):
     values = torch.linspace(-1, 1, 9 * width).view(9, width).to(dtype)
     ours, plain = nn.Parameter(values[:, :11]), nn.Parameter(values[:, :11].double())
-    optimizer = spec(lr=0.1, weight_decay=0).build([{"params": [ours]}])
+    optimizer = construct(spec(lr=0.1, weight_decay=0), [{"params": [ours]}])
     momentum = {"momentum": 0.9} if spec is SGD else {}
     reference = getattr(torch.optim, spec.__name__)([plain], 0.1, weight_decay=0, **momentum)
     for param, stepper in [(ours, optimizer), (plain, reference)] * 2:
@@ -142,9 +142,12 @@ def test_16_bits_and_slices_move_as_under_the_unfused_optimizer(spec, dtype, wid
     torch.testing.assert_close(ours.double(), plain, rtol=0, atol=4 * torch.finfo(dtype).eps)
 
 
-def test_a_checkpoint_of_fused_sgd_goes_on_in_16_bits_on_a_cpu():
+@pytest.mark.parametrize(
+    "spec", [SGD(lr=0.5, momentum=0), CustomOptimizer(_target_="torch.optim.SGD", fused=True)]
+)
+def test_a_checkpoint_of_fused_sgd_goes_on_in_16_bits_on_a_cpu(spec):
     param = nn.Parameter(torch.ones(32, dtype=torch.bfloat16))
-    optimizer = SGD(lr=0.5, momentum=0).build([{"params": [param]}])
+    optimizer = construct(spec, [{"params": [param]}])
     optimizer.load_state_dict(torch.optim.SGD([param], 0.5, fused=True).state_dict())
     param.sum().backward()
     optimizer.step()

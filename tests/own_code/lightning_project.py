@@ -179,6 +179,17 @@ class Mixing(Net):
         return self.loss(batch["long"]) + self.loss(batch["short"])
 
 
+class PlainSgd(Net):
+    fused = False
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, fused=self.fused)
+
+
+class FusedSgd(PlainSgd):
+    fused = True
+
+
 class Zeroing(Net):
     def transfer_batch_to_device(self, batch, device, dataloader_idx):
         return [batch[0].to(device) * self.trainer.training, batch[1].to(device)]

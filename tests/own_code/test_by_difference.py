@@ -54,6 +54,12 @@ def test_a_module_trains_as_in_lightning_and_resumes(theirs, cli, model, data, s
         assert_resumes(cli, arguments, run, saved_at)
 
 
+def test_a_modules_fused_sgd_trains_in_16_bits_as_the_unfused_one(theirs):
+    module, _ = stock(theirs, "PlainSgd", precision="bf16-true")
+    run = pipeline.train([*overrides("FusedSgd", precision="bf16-true"), LAST])
+    assert_same_weights(run, module.float())
+
+
 @pytest.mark.parametrize("theirs", ["pytorch_lightning", "lightning.pytorch"], indirect=True)
 def test_every_hook_runs_in_lightnings_order(theirs):
     watcher = [callback("theirs.Watcher")]

@@ -18,6 +18,7 @@ from pipeline.lightning.plugins import JournalLogger
 from pipeline.lightning.validation import Validation
 from pipeline.models.build import checkpoint_weights
 from pipeline.optim.build import evaluating
+from pipeline.optim.fused import unfuse_16_bit_sgd
 from pipeline.optim.schedules import after_evaluation, after_update
 from pipeline.plugin.config import TRAINING_LOSS
 from pipeline.plugin.monitor import EvalReport, StepReport
@@ -90,6 +91,8 @@ class Bridge(compat.Callback):
             )
         limits = [self.spec.max_steps or 0, trainer.estimated_stepping_batches]
         self._total_steps = min((n for n in limits if 0 < n < float("inf")), default=None)
+        for optimizer in trainer.optimizers:
+            unfuse_16_bit_sgd(optimizer)
         if trainer.optimizers:
             optimizer, direction = trainer.optimizers[0], self.supervisor.direction
             context = SchedulerContext(optimizer, self._total_steps, direction)

@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 
 from pipeline.errors import UserError
 from pipeline.optim.custom import CustomOptimizer
+from pipeline.optim.fused import Groups, unfuse_16_bit_sgd
 from pipeline.optim.groups import parameter_groups
 from pipeline.optim.update import Update
 from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 
-Groups = list[dict[str, Any]]
 # Rectified optimizers stand still for their first few steps.
 STEPS = 6
 LARGEST_SIDE = 8
@@ -36,6 +36,7 @@ def construct(spec: OptimizerSpec, groups: Groups) -> Optimizer:
             f"optimizer={spec.name} built a {type(optimizer).__name__}, "
             "which is not a torch.optim.Optimizer. Use a subclass of it."
         )
+    unfuse_16_bit_sgd(optimizer)
     if is_schedule_free(optimizer):
         optimizer.train()  # type: ignore[attr-defined]
     return optimizer

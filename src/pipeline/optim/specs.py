@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from pipeline.optim.custom import CustomOptimizer
 from pipeline.optim.from_model import FromModel
+from pipeline.optim.fused import Groups, fused, fused_if_whole
 from pipeline.optim.rule_spec import UpdateRuleSpec
 from pipeline.plugin.hooks import hookimpl
 from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
@@ -17,37 +18,6 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Groups = list[dict[str, Any]]
-
-
-def _fused(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
-    """True where torch has a fused kernel; None lets torch choose among the others."""
-    tensors = [param for group in params for param in group["params"]]
-    fits = all(p.is_floating_point() and p.device.type in devices for p in tensors)
-    is_sparse = any(group.get("sparse") for group in params)
-    return True if fits and not is_sparse and not any(map(_has_gaps, tensors)) else None
-
-
-def _has_gaps(param: Tensor) -> bool:
-    """As a slice of columns has. A fused kernel would update the memory between its rows."""
-    import torch
-
-    if torch.nn.parameter.is_lazy(param) or param.is_contiguous():
-        return False
-    return torch.empty_like(param, device="meta").stride() != param.stride()
-
-
-def _fused_if_whole(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
-    """Only Adam's fused kernel takes the sharded parameters of FSDP."""
-    sharded = any(hasattr(param, "device_mesh") for group in params for param in group["params"])
-    return None if sharded else _fused(params, devices)
-
-
-def _unfuse_16_bits(optimizer: Optimizer) -> None:
-    """On a CPU, torch's fused SGD leaves most values of a 16-bit tensor as they were."""
-    for group in optimizer.param_groups:
-        if any(param.is_cpu and param.dtype.itemsize == 2 for param in group["params"]):
-            group["fused"] = None
 
 
 class SGD(UpdateRuleSpec):
@@ -84,10 +54,7 @@ class SGD(UpdateRuleSpec):
         import torch
 
         settings = self.model_dump(include={"lr", "weight_decay", "momentum", "nesterov"})
-        optimizer = torch.optim.SGD(params, **settings, fused=_fused_if_whole(params))
-        _unfuse_16_bits(optimizer)
-        # A checkpoint brings its own `fused`, which may be a GPU's.
-        optimizer.register_load_state_dict_post_hook(_unfuse_16_bits)
+        optimizer = torch.optim.SGD(params, **settings, fused=fused_if_whole(params))
         if self.momentum:
             # The fused kernel makes its buffers in the first step only: none for a parameter that
             # had no gradient then, and unset memory if loss scaling skipped that step.
@@ -123,7 +90,7 @@ class Adam(UpdateRuleSpec):
         import torch
 
         adam = torch.optim.AdamW if self.decoupled_decay else torch.optim.Adam
-        return adam(params, self.lr, self.betas, self.eps, self.weight_decay, fused=_fused(params))
+        return adam(params, self.lr, self.betas, self.eps, self.weight_decay, fused=fused(params))
 
 
 class AdamW(Adam):
@@ -153,7 +120,7 @@ class Adagrad(OptimizerSpec):
         import torch
 
         settings = self.model_dump(exclude={"name", "groups", "regularization"})
-        return torch.optim.Adagrad(params, **settings, fused=_fused_if_whole(params, ("cpu",)))
+        return torch.optim.Adagrad(params, **settings, fused=fused_if_whole(params, ("cpu",)))
 
 
 class LBFGS(OptimizerSpec):
@@ -213,7 +180,7 @@ class Muon(OptimizerSpec):
         return Paired(
             params,
             lambda own: torch.optim.Muon(own, **muon, adjust_lr_fn="match_rms_adamw"),
-            lambda own: torch.optim.AdamW(own, **adamw, fused=_fused(own)),
+            lambda own: torch.optim.AdamW(own, **adamw, fused=fused(own)),
         )
 
 
