@@ -1,5 +1,6 @@
 """Workbooks, JSON arrays, parts, spaced columns and files with no header equal the clean CSV."""
 
+import datetime
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
+import xlwt
 from tables import assert_same, load, people, write
 
 from pipeline.data.table.encode import encode
@@ -50,6 +52,18 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_a_margin(tmp_path, clean):
     assert_predicts_on_people(path, clean.schema)
     rows[0][1] = str(rows[0][1]).replace(".", ",")
     assert_same(load(workbook(path, Data=[NAMES, *rows])), clean)
+
+
+def test_an_open_document_and_an_old_excel_workbook(tmp_path, clean):
+    pd.DataFrame(people()).to_excel(tmp_path / "t.ods", index=False)
+    assert_same(load(tmp_path / "t.ods"), clean)
+    book = xlwt.Workbook()
+    sheet, day = book.add_sheet("Data"), xlwt.easyxf(num_format_str="YYYY-MM-DD")
+    for row, values in enumerate([NAMES, *cells(people())]):
+        for column, value in enumerate(values):
+            sheet.write(row, column, value, *[day] * isinstance(value, datetime.date))
+    book.save(tmp_path / "t.xls")
+    assert_same(load(tmp_path / "t.xls"), clean)
 
 
 def test_one_of_several_sheets_must_be_named(tmp_path, clean):
