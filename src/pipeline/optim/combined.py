@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-Groups = list[dict[str, Any]]
+from pipeline.optim.fused import Groups
+
 Builder = Callable[[Groups], Optimizer]
 
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field, model_validator
 
 from pipeline.errors import UserError
+from pipeline.optim.fused import Groups
 from pipeline.plugin.custom import Custom, call, instantiate, locate
 from pipeline.plugin.optimizer import OptimizerSpec, log_interval
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-Groups = list[dict[str, Any]]
 WRAPPED_BY_DEFAULT = "torch.optim.AdamW"
 
 

@@ -14,8 +14,9 @@ from torch import nn
 from pipeline.console import say, warn
 from pipeline.errors import UserError
 from pipeline.optim.custom import CustomOptimizer
+from pipeline.optim.fused import Groups
 from pipeline.optim.groups import parameter_groups
-from pipeline.optim.probe import Groups, Probe, implied_settings, observe, with_decay
+from pipeline.optim.probe import Probe, implied_settings, observe, with_decay
 from pipeline.optim.scheduler_specs import WarmedUp
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.optimizer import OptimizerNeeds, OptimizerSpec
