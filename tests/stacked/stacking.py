@@ -78,12 +78,44 @@ class Projected(nn.Linear):
         return super().forward(x @ matrix)
 
 
+class Constrained(nn.Linear):
+    """Shrinks its weights in place at each step."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x):
+        if self.training:
+            with torch.no_grad():
+                self.weight.mul_(0.9)
+        return super().forward(x)
+
+
+class Repeated(nn.Sequential):
+    def __init__(self):
+        block = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh())
+        super().__init__(block, block, nn.Linear(6, 3))
+
+
+def _double_gradient(param):
+    param.grad *= 2
+
+
 class Awkward(nn.Linear):
     def __init__(self, habit):
         super().__init__(6, 3)
-        self.habit, self.calls = habit, 0
+        self.habit, self.calls, self.listed = habit, 0, [self.bias]
+        if habit == "hooks_weights":
+            self.weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        if habit == "hooks_sums":
+            self.weight.register_post_accumulate_grad_hook(_double_gradient)
 
     def forward(self, x):
+        if self.habit == "lists":
+            x = x + self.listed[0].sum()
+        if self.habit == "hooks_outputs" and (outputs := super().forward(x)).requires_grad:
+            outputs.register_hook(lambda grad: grad * 2)
+            return outputs
         if self.training and self.habit == "counts":
             self.calls += 1
             x = x * (1 + 1 / self.calls)

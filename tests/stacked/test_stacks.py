@@ -62,6 +62,8 @@ def stacks(monkeypatch):
         [NARROW, *custom("stacked.stacking.Remembering")],
         own("Gated", "+model.dropout=0.2", "optimizer.groups=[{pattern: head, freeze: true}]"),
         own("Turned", "optimizer=adagrad"),
+        own("Constrained", "optimizer=adagrad"),
+        own("Repeated"),
         ["model=cnn", "model.channels=[2]", "model.hidden=[]", "trainer.batched=true"],
     ],
 )
@@ -82,6 +84,10 @@ def test_a_batched_run_agrees_with_the_default_trainer(overrides, stacks):
         (own("Awkward", "+model.habit=draws"), "outside its tensors"),
         (own("Awkward", "+model.habit=noise"), "other than for dropout"),
         (own("Awkward", "+model.habit=branches"), "torch.vmap cannot batch"),
+        (own("Awkward", "+model.habit=hooks_weights"), "hooks on its gradients"),
+        (own("Awkward", "+model.habit=hooks_sums"), "hooks on its gradients"),
+        (own("Awkward", "+model.habit=hooks_outputs"), "hooks on its gradients"),
+        (own("Awkward", "+model.habit=lists"), "through a plain list"),
         (["model=cnn", "model.channels=[2]", "model.hidden=[]"], "slower batched"),
         ([NARROW, *custom("torch_optimizer.Adahessian")], "more than one gradient"),
     ],
@@ -120,6 +126,7 @@ def test_a_trial_equals_itself_alone_whatever_its_neighbours_do(stacks):
         (own("Gated", "+model.dropout=0"), ["+model.dropout=0.4"], 3),
         (own("Projected", "+model.hidden=true"), [], 3),
         (own("Projected", "+model.hidden=false"), [], 1),
+        (own("Constrained"), ["optimizer=adagrad"], 3),
         ([NARROW, "model.batch_norm=true"], ["model.dropout=0.4"], 3),
     ],
 )
@@ -130,6 +137,39 @@ def test_a_users_module_in_a_stack_equals_itself_alone(model, second, size, stac
     assert len(stacks[0].trials) == size
     for job, overrides in zip(listed[1:], trials[1:], strict=True):
         assert_same_run(job.path, alone(overrides, model))
+
+
+@pytest.mark.parametrize(
+    "term", ["lr / self.lr / 10", "(0.1 if self.weight_decay > 0.2 else 0)", "lr / self._peak / 10"]
+)
+def test_a_rule_that_reads_its_own_rate_or_decay_gets_each_trials(term, stacks):
+    Path("plugins/shrinking.py").write_text(
+        "from pipeline import UpdateRuleSpec, hookimpl\n"
+        "class Shrinking(UpdateRuleSpec):\n"
+        "    _peak: float\n"
+        "    def model_post_init(self, context):\n"
+        f"        self._peak = {'self.lr' if '_peak' in term else 0}\n"
+        "    def update(self, param, grad, state, lr, step):\n"
+        f"        return param - lr * grad - {term} * param, {{}}\n"
+        "@hookimpl\n"
+        "def pipeline_components():\n"
+        "    return {'shrinking': Shrinking}\n"
+    )
+    common = [NARROW, "optimizer=shrinking"]
+    trials = [[f"optimizer.lr={v / 10}", f"optimizer.weight_decay={v}"] for v in (0.1, 0.3)]
+    listed = jobs(trials, common)
+    together(listed)
+    assert len(stacks[0].trials) == 2
+    assert_close(listed[1].path, alone([*trials[1], "trainer=lightning"], common))
+
+
+def test_a_run_that_began_batched_despite_its_hooks_goes_on_with_a_warning(monkeypatch, cli):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("pipeline.stacked.method.has_gradient_hooks", lambda _: False)
+        path = alone(own("Awkward", "+model.habit=hooks_weights"))
+    outcome = cli("resume", str(path), "trainer.max_epochs=4")
+    assert RunFolder(path).read_result().steps == 12
+    assert "wrong since the model has hooks on its gradients" in outcome.err
 
 
 def test_augmented_images_in_a_stack_are_those_of_the_default_trainer(stacks):
@@ -188,6 +228,13 @@ def test_only_rules_of_plain_arithmetic_are_batched():
     rules += [Layerwise(), ByShape(), Late(), Rescaled()]
     found = [is_batchable(config.model_copy(update={"optimizer": rule}), params) for rule in rules]
     assert found == [True] * 3 + [False] * 4
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "lion"])
+def test_trials_that_differ_in_rate_and_decay_share_one_update(name, stacks):
+    trials = [[f"optimizer.lr={v / 10}", f"optimizer.weight_decay={v}"] for v in (0.1, 0.3)]
+    together(jobs(trials, [NARROW, f"optimizer={name}", "trainer.max_epochs=1"]))
+    assert [len(rules.optimizers) for rules in stacks[0].rules] == [2]
 
 
 def test_what_it_cannot_do_is_refused():

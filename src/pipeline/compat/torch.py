@@ -58,3 +58,14 @@ def hook_count(model: nn.Module) -> int:
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     on_layers = sum(len(getattr(layer, kind)) for layer in model.modules() for kind in kinds)
     return on_layers + sum(len(param._backward_hooks or ()) for param in model.parameters())
+
+
+def has_gradient_hooks(model: nn.Module) -> bool:
+    on_layers = (layer._backward_hooks or layer._backward_pre_hooks for layer in model.modules())
+    on_params = (p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
+    return any(on_layers) or any(on_params)
+
+
+def write_counts(model: nn.Module) -> list[int]:
+    """How often each parameter has been changed in place."""
+    return [param._version for param in model.parameters()]

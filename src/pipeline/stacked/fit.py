@@ -42,14 +42,15 @@ def _method(context: FitContext) -> Method:
     assert isinstance(spec, Stacked)
     # A run that is resumed on another device keeps its method, which its saved state belongs to.
     batched = saved["batched"] if saved else spec.batched
-    return choose_method(context.config, context.data, context.model, batched)
+    return choose_method(context.config, context.data, context.model, batched, bool(saved))
 
 
 def _shape(context: FitContext, method: Method) -> Hashable:
     """What only the built model shows. `Stacked.stack_key` has covered the config."""
     tensors = (*context.model.named_parameters(), *context.model.named_buffers())
     shapes = [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors]
-    return method.gradients, method.attributes, id(context.data.splits["train"]), *shapes
+    split = id(context.data.splits["train"])
+    return method.gradients, method.attributes, method.writes_weights, split, *shapes
 
 
 def _fit_stack(members: list[tuple[FitContext, Method]]) -> Endings:

@@ -100,9 +100,13 @@ def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
         tensors: Tensors, trial: Tensor, inputs: Tensor, targets: Tensor, weights: Tensor | None
     ) -> Tensor:
         with _TrialDropout(models.dropouts, trial):
-            outputs = torch.func.functional_call(models.template, tensors, (inputs,))
+            placed = {place: tensors[name] for place, name in places.items()}
+            outputs = torch.func.functional_call(
+                models.template, placed, (inputs,), tie_weights=False
+            )
         return models.loss(outputs, targets, weights)
 
+    places = _places(models.template)
     params = {name: param.detach().requires_grad_() for name, param in models.params.items()}
     # A copy, since a model may write into its input, and the step may be computed again.
     inputs, targets, weights = batches.inputs.clone(), batches.targets, batches.weights
@@ -115,6 +119,21 @@ def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
     for name, grad in zip(params, found, strict=True):
         models.grads[name].copy_(grad)
     return losses.detach()
+
+
+def _places(model: nn.Module) -> dict[str, str]:
+    """Each attribute that holds a parameter or a buffer, with that tensor's first name.
+
+    torch's `tie_weights` replaces a layer's tensors twice if the model holds the layer twice, and
+    then puts the wrong ones back.
+    """
+    first_names: dict[Tensor, str] = {}
+    return {
+        place: first_names.setdefault(tensor, place)
+        for prefix, layer in model.named_modules()
+        for named in (layer.named_parameters, layer.named_buffers)
+        for place, tensor in named(prefix, recurse=False, remove_duplicate=False)
+    }
 
 
 def dropout_arguments(

@@ -2,18 +2,15 @@
 
 import copy
 import hashlib
-import pickle
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from pipeline.compat.torch import has_gradient_hooks, write_counts
+from pipeline.console import warn
 from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import IndexedSplit
 from pipeline.models.loss import build_loss
@@ -29,15 +26,15 @@ from pipeline.stacked.gradients import (
     Gradients,
     Models,
     dense_gradients,
-    dropout_arguments,
     vmapped_gradients,
 )
 from pipeline.stacked.layout import Tensors
+from pipeline.stacked.observation import Calls, Uses, python_state
 
 MOST_MULTIPLICATIONS = 12_000_000
 """In one trial's forward pass. Above it, batching is no faster on a CPU."""
 _DENSE_LAYERS = (nn.Linear, nn.ReLU, nn.Dropout, nn.Flatten, nn.Sequential, nn.ModuleList)
-_SLOWER_BATCHED = ("conv", "attention")
+_BYPASSED = "the model reaches a parameter or a buffer through a plain list, dict or the like"
 
 
 @dataclass(frozen=True)
@@ -46,11 +43,15 @@ class Method:
     dropout_rates: Sequence[float] = ()
     attributes: str = ""
     """A stack runs one model's code for all, so its trials must agree in these."""
+    writes_weights: bool = False
+    """Whether the forward pass changes a parameter in place, as a constraint does."""
     why_alone: str = ""
     """Why there are no batched `gradients`."""
 
 
-def choose_method(config: Config, data: Data, model: nn.Module, batched: bool | None) -> Method:
+def choose_method(
+    config: Config, data: Data, model: nn.Module, batched: bool | None, resumed: bool = False
+) -> Method:
     freeze(config.optimizer, model)
     if reason := "trainer.batched=false" if batched is False else _obstacle(config, data, model):
         return Method(why_alone=reason)
@@ -63,10 +64,11 @@ def choose_method(config: Config, data: Data, model: nn.Module, batched: bool | 
     try:
         with isolated_randomness(0):
             template = copy.deepcopy(model).cpu()
-            before = _python_state(template)
-            with _Calls() as calls, torch.no_grad():
+            before, writes = python_state(template), write_counts(template)
+            with Calls() as calls:
                 template(batch.inputs.cpu())
-            if _python_state(template) != before:
+            writes_weights = write_counts(template) != writes
+            if python_state(template) != before:
                 return Method(why_alone="the model keeps or draws values outside its tensors")
             if checks_speed and calls.is_slower_batched:
                 return Method(why_alone="convolutions and attention are slower batched on a CPU")
@@ -75,13 +77,19 @@ def choose_method(config: Config, data: Data, model: nn.Module, batched: bool | 
             if _is_dense(config, model):
                 return Method(dense_gradients, calls.dropout_rates)
             random_state = torch.get_rng_state()
-            _try_vmap(config, data, template, batch, calls.dropout_rates)
+            bypassed = _try_vmap(config, data, template, batch, calls.dropout_rates)
             if not torch.equal(torch.get_rng_state(), random_state):
                 return Method(why_alone="the model draws random numbers other than for dropout")
     except Exception as error:  # If it is the model's own fault, it shows in the plain loop.
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         return Method(why_alone=f"torch.vmap cannot batch the model or its loss ({cause})")
-    return Method(vmapped_gradients, calls.dropout_rates, _attributes(model, calls.dropout_rates))
+    if bypassed or calls.hooks_a_gradient or has_gradient_hooks(model):
+        reason = _BYPASSED if bypassed else "the model has hooks on its gradients"
+        if not resumed:
+            return Method(why_alone=reason)
+        warn(f"This run goes on batched, as it began, which is wrong since {reason}. Rerun it.")
+    attributes = _attributes(model, calls.dropout_rates)
+    return Method(vmapped_gradients, calls.dropout_rates, attributes, writes_weights)
 
 
 def trained_parameters(model: nn.Module) -> Tensors:
@@ -121,7 +129,8 @@ def _is_dense(config: Config, model: nn.Module) -> bool:
 
 def _try_vmap(
     config: Config, data: Data, model: nn.Module, batch: Batch, rates: Sequence[float]
-) -> None:
+) -> bool:
+    """Returns whether the model used a tensor of its own where it was given a trial's."""
     params, untrained = (
         {name: tensor.detach()[None] for name, tensor in tensors.items()}
         for tensors in (trained_parameters(model), untrained_tensors(model))
@@ -131,7 +140,10 @@ def _try_vmap(
     weights = None if batch.weights is None else batch.weights.cpu()[None]
     models = Models(model, loss, params, grads, untrained, [dropout])
     inputs, targets = batch.inputs.cpu()[None], batch.targets.cpu()[None]
-    vmapped_gradients(models, Batches(inputs, targets, weights, [batch.weight], False))
+    uses = Uses([*model.parameters(), *model.buffers()])
+    with uses:
+        vmapped_gradients(models, Batches(inputs, targets, weights, [batch.weight], False))
+    return uses.found
 
 
 def _attributes(model: nn.Module, dropout_rates: Sequence[float]) -> str:
@@ -146,43 +158,3 @@ def _attributes(model: nn.Module, dropout_rates: Sequence[float]) -> str:
             ):
                 digest.update(repr(value).encode())
     return digest.hexdigest()
-
-
-def _python_state(model: nn.Module) -> list[object]:
-    """What a forward pass may change that a stack would not keep apart for each trial."""
-    state: list[object] = [random.getstate(), pickle.dumps(np.random.get_state())]
-    state += map(id, model.buffers())
-    for layer in model.modules():
-        for name, value in vars(layer).items():
-            if isinstance(value, Tensor):
-                state.append((name, id(value), value.detach().sum().item()))
-            elif isinstance(value, torch.Generator):
-                state.append((name, value.get_state().tolist()))
-            elif isinstance(value, np.random.Generator):
-                state.append((name, value.bit_generator.state))
-            elif isinstance(value, int | float | str):
-                state.append((name, value))
-            else:
-                state.append((name, len(value) if isinstance(value, list | dict) else id(value)))
-    return state
-
-
-class _Calls(TorchFunctionMode):
-    """Records what a forward pass calls."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dropout_rates: list[float] = []
-        self.multiplications = 0
-        self.is_slower_batched = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if func is functional.dropout:
-            self.dropout_rates.append(dropout_arguments(*args, **(kwargs or {}))[1])
-        elif name in ("linear", "matmul", "mm", "bmm") and args:
-            self.multiplications += result.numel() * args[0].shape[-1]
-        self.is_slower_batched |= any(word in name for word in _SLOWER_BATCHED)
-        return result

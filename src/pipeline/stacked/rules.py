@@ -23,6 +23,7 @@ _EXACT = {
     *("abs", "sign", "sqrt", "square", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"),
     *("where", "gt", "ge", "lt", "le", "eq", "ne", "clone", "zeros_like", "ones_like"),
 }
+_PER_TRIAL = {"lr", "weight_decay", "groups"}
 
 
 def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
@@ -36,12 +37,24 @@ def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
     slots = {tuple(state) for state in states.values()}
     if len(slots) > 1 or not all(_is_like(param, state) for param, state in states.items()):
         return False
+    return _has_exact_update(rule)
+
+
+def _reads_per_trial_settings(rule: UpdateRuleSpec) -> bool:
+    """As one does that takes `lr / self.lr` for the schedule's factor. It fails without them."""
+    without = rule.model_copy()
+    for name in _PER_TRIAL:
+        del vars(without)[name]
+    return not _has_exact_update(rule, without)
+
+
+def _has_exact_update(rule: UpdateRuleSpec, updater: UpdateRuleSpec | None = None) -> bool:
     param, grad, lr = torch.ones(2, 3), torch.ones(2, 3), torch.ones(2, 1)
     state = initial_state(rule, param)
     for step in torch.tensor([1.0, 2.0], dtype=torch.float64).unbind():
         try:
             with _OnlyExactArithmetic():
-                param, state = rule.update(param, grad, dict(state), lr, step)
+                param, state = (updater or rule).update(param, grad, dict(state), lr, step)
         except Exception:  # A fault of the rule's own shows when it steps trial by trial.
             return False
     return _is_like(grad, state)
@@ -89,12 +102,13 @@ class RowOptimizer(Optimizer):
         self.stacked_state = [{s: v[None, a:b] for s, v in flat.items()} for _, a, b in self.spans]
         """For each span, the state of all trials that step together. This one's is `row`."""
         self.row = 0
+        may_differ = set() if _reads_per_trial_settings(rule) else _PER_TRIAL
+        self._settings = rule.model_dump_json(exclude=may_differ), repr(rule.__pydantic_private__)
 
     def batch_key(self) -> Hashable:
         """Trials with the same key differ only in rates and in the strength of their decay."""
-        settings = self.rule.model_dump_json(exclude={"lr", "weight_decay", "groups"})
         decays = tuple(bool(group["weight_decay"]) for group in self.param_groups)
-        return type(self.rule), settings, decays, tuple(self.spans)
+        return type(self.rule), self._settings, decays, tuple(self.spans)
 
     def own_state(self) -> list[Tensors]:
         return [{s: v[self.row].clone() for s, v in state.items()} for state in self.stacked_state]

@@ -38,7 +38,10 @@ class Stack:
         self.grads = torch.zeros_like(self.weights)
         own = [untrained_tensors(trial.model) for trial in self.trials]
         self.untrained = {name: torch.stack([o[name].detach() for o in own]) for name in own[0]}
-        self.buffers = [self.untrained[name] for name, _ in first.model.named_buffers()]
+        self.written = [self.untrained[name] for name, _ in first.model.named_buffers()]
+        """What a forward pass changes, and so must be put back before a step is computed again."""
+        if first.method.writes_weights:
+            self.written = [self.weights, *self.untrained.values()]
         self.rows = [_Row(trial, self, row) for row, trial in enumerate(self.trials)]
         self.whole = self.models(slice(None))
 
@@ -83,19 +86,19 @@ class Stack:
         shape = batches.inputs.shape[1:]
         if len(self.rows) == 1 or shape in self.differs:
             return self._one_by_one(batches, ended)
-        buffers = [buffer.clone() for buffer in self.buffers]
+        before = [tensor.clone() for tensor in self.written]
         try:
             losses = self.compute(self.whole, batches)
         except Exception:  # One trial's fault must not end the others.
-            _copy(buffers, self.buffers)
+            _copy(before, self.written)
             return self._one_by_one(batches, ended)
         if not self._is_check_due(shape):
             # On a GPU the losses stay tensors, since reading them would wait for the device.
             return losses.tolist() if losses.is_cpu else losses.unbind()
-        together = [losses, self.grads.clone(), *(buffer.clone() for buffer in self.buffers)]
-        _copy(buffers, self.buffers)
+        together = [losses, self.grads.clone(), *(tensor.clone() for tensor in self.written)]
+        _copy(before, self.written)
         alone = self._one_by_one(batches, ended)
-        results = [torch.stack(alone), self.grads, *self.buffers]
+        results = [torch.stack(alone), self.grads, *self.written]
         if not all(map(self._agree, together, results)):
             self.differs.add(shape)
         return alone
@@ -171,6 +174,8 @@ class _Row:
 
         rate = update.rate
         if not self.has_rule:
+            if trial.method.writes_weights:
+                _copy(list(self.weights.values()), [p.detach() for p in trial.params.values()])
             with trial.supervisor.random:
                 update.apply(gradients)
         after_update(update.scheduler)
