@@ -166,6 +166,22 @@ def test_a_projects_suite_with_several_budgets(project):
     )
 
 
+def test_a_suite_sets_every_optimizer_unless_the_comparison_began_without(project):
+    write(
+        project / "suites/ours.yaml",
+        "shared: [optimizer.weight_decay=0.3]\n"
+        "workloads: {a: ['optimizer.groups=[{pattern: hidden0, freeze: true}]']}",
+    )
+    [workload] = planned("adamw sgd sgd.weight_decay=0.5", "ours")
+    specs = [entry.config.optimizer for entry in workload.entries]
+    assert [(s.weight_decay, s.groups[0].freeze) for s in specs] == [(0.3, True), (0.5, True)]
+
+    composer = Composer()
+    arguments = sort_arguments(composer, ["adamw", "sgd"], [])
+    [begun] = plan(composer, arguments, read_suite("ours"), suite_sets_optimizers=False)
+    assert [entry.config.optimizer.groups for entry in begun.entries] == [[], []]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -197,6 +213,7 @@ def test_a_bad_suite(project, text, message):
         ("adamw sgd optimizer.momentum=0.5", "write NAME.KEY"),
         ("sgd adamw sgd.momentun=0.5", "momentum"),
         ("sgd adamw sgd.lr=tag(log,interval(0,1))", "ends above 0"),
+        ("adamw sgd model.hiden=3", "Did you mean 'model.hidden'"),
         ("adamw sgd seed=0,1", "--seeds"),
         ("adamw sgd data.batch_size=16,32", "experiment=a,b"),
         ("adamw sgd hydra.sweep.dir=x", "-o DIR"),

@@ -137,7 +137,7 @@ def test_one_that_never_trains_loses_even_on_two_seeds(analyse):
     never, fine = ([DIVERGED] * 3, [[1], [1]]), (VALLEY, [[1.0], [1.1]])
     assert analyse(a=fine, b=never).verdicts == {"b": "worse"}
     found = analyse(a=never, b=fine, c=never)
-    assert found.verdicts == {"b": "better", "c": "no detectable difference"}
+    assert found.verdicts == {"b": "better", "c": "no verdict"}
     assert "a failed in every trial" in found.warnings[0]
 
 
@@ -186,6 +186,16 @@ def test_a_change_of_code_between_the_runs_is_named():
 )
 def test_warnings(analyse, b, warning):
     assert warning in " ".join(analyse(a=(VALLEY, [[1.0], [2.0], [3.0]]), b=b).warnings)
+
+
+def test_listed_values_that_were_never_tried_are_counted(analyse):
+    found = analyse(a=(VALLEY, [[1.0], [2.0], [3.0]]), b=(VALLEY, [[2.0], [3.0], [5.0]]))
+    entries = [SimpleNamespace(label=label) for label in "ab"]
+    workload = SimpleNamespace(entries=entries, differences=lambda entry: [])
+    assert not caveats(workload, found)
+    found.optimizers["b"].space["optimizer.lr"] += ",1,10"
+    [warning] = caveats(workload, found)
+    assert warning.startswith("b tried only 3 of the 5 values of lr.")
 
 
 def test_a_mixed_verdict_says_where():

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pipeline.compare.plan import Workload
 from pipeline.compare.points import RATE
 from pipeline.compare.record import Experiment, Standing
+from pipeline.config.overrides import parse_override
 from pipeline.plugin.optimizer import log_interval
+from pipeline.sweep.space import Choice, dimension
 
 
 def caveats(workload: Workload, experiment: Experiment) -> list[str]:
@@ -15,6 +17,7 @@ def caveats(workload: Workload, experiment: Experiment) -> list[str]:
     for entry in workload.entries:
         label, standing = entry.label, experiment.optimizers[entry.label]
         found += [*_of_tuning(label, standing), *_of_seeds(label, standing)]
+        found += _of_lists(label, standing)
         if groups := workload.differences(entry):
             found.append(f"{label} and {first} differ in the {' and the '.join(groups)} too.")
         if standing is not base and not (standing.problem or base.problem):
@@ -58,6 +61,17 @@ def _of_tuning(label: str, standing: Standing) -> Iterator[str]:
         yield f"Every trial of {label} scored the same: its space makes no difference."
     else:
         yield from _of_edges(label, standing)
+
+
+def _of_lists(label: str, standing: Standing) -> Iterator[str]:
+    for key, sweep in standing.space.items():
+        axis = dimension(parse_override(f"{key}={sweep}"))
+        tried = {repr(run.settings[key]) for run in standing.trials}
+        if isinstance(axis, Choice) and 0 < len(tried) < (listed := len(set(axis.options))):
+            yield (
+                f"{label} tried only {len(tried)} of the {listed} values of "
+                f"{key.removeprefix('optimizer.')}. Raise --trials to try them all."
+            )
 
 
 def _of_edges(label: str, standing: Standing) -> Iterator[str]:

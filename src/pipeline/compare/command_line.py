@@ -47,6 +47,7 @@ def parse_arguments(
 
     overrides = [word for word in arguments.words if "=" in word or word.startswith("~")]
     request = Request(
+        suite_sets_optimizers=True,
         optimizers=[word for word in arguments.words if word not in overrides],
         overrides=[quote_plain_text(text) for text in overrides],
         trials=arguments.trials,

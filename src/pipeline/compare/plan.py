@@ -99,12 +99,16 @@ def plan(
     suite: Mapping[str, list[str]],
     *,
     may_change_trainer: bool = True,
+    suite_sets_optimizers: bool = True,
 ) -> list[Workload]:
     recipes = [*suite.items(), *((t.partition("=")[2], [t]) for t in arguments.experiments)]
     workloads = []
     for name, recipe in recipes or [("", [])]:
-        for budget, shared in _by_budget(name, [*recipe, *arguments.shared]):
-            entries = [_entry(composer, shared, c) for c in arguments.contenders]
+        for_all = [text for text in recipe if suite_sets_optimizers and _is_of_optimizer(text)]
+        others = [text for text in recipe if text not in for_all]
+        contenders = [replace(c, overrides=[*for_all, *c.overrides]) for c in arguments.contenders]
+        for budget, shared in _by_budget(name, [*others, *arguments.shared]):
+            entries = [_entry(composer, shared, contender) for contender in contenders]
             title = f"{name or entries[0].config.data.name}{budget}"
             if may_change_trainer:
                 entries = _with_faster_trainer(composer, entries)
@@ -113,6 +117,10 @@ def plan(
     if len({workload.name for workload in workloads}) < len(workloads):
         raise UserError("An experiment has the name of one of the suite's workloads. Rename one.")
     return workloads
+
+
+def _is_of_optimizer(text: str) -> bool:
+    return bool(parse_override(text).key_or_group.startswith("optimizer."))
 
 
 def _by_budget(name: str, texts: list[str]) -> list[tuple[str, list[str]]]:
@@ -159,8 +167,12 @@ def _entry(composer: Composer, shared: list[str], contender: Contender) -> Entry
     swept = {key: text for key, text in latest.items() if parse_override(text).is_sweep_override()}
     groups = [text for key, text in latest.items() if "." not in key and key not in swept]
     base = [*shared, f"optimizer={contender.choice}", *groups]
-    # A second copy of the optimizer's node, where no recipe reaches it.
-    composed = composer.compose([*base, f"+optimizer@{OWN}={contender.choice}"])
+    try:
+        # A second copy of the optimizer's node, where no recipe reaches it.
+        composed = composer.compose([*base, f"+optimizer@{OWN}={contender.choice}"])
+    except UserError:
+        composer.compose(base)  # Names the user's mistake, and not that copy.
+        raise
     nodes: Any = [OmegaConf.to_container(composed[key]) for key in ("optimizer", OWN)]
     resets = _resets(*nodes)
     monitors = composed.get("monitor") or {}

@@ -122,6 +122,8 @@ class Request(BaseModel):
     suite: str | None = None
     workloads: dict[str, list[str]] = {}
     """The suite's overrides by workload, as they were at the start."""
+    suite_sets_optimizers: bool = False
+    """False in a comparison that began by setting aside the suite's `optimizer.` keys."""
 
 
 class Comparison(State):

@@ -123,7 +123,7 @@ def _with_test_score(contest: Contest, point: Point, metric: str) -> Run:
 def _judge(
     comparison: Comparison, experiment: Experiment, standing: Standing, first: Standing, tests: int
 ) -> Judgement:
-    if standing.problem or first.problem:
+    if standing.problem or first.problem or not (standing.winner or first.winner):
         return Judgement(verdict=NO_VERDICT)
     failed = [None] * comparison.request.seeds
     own, base = ([run.test for run in side.seeds] or failed for side in (standing, first))

@@ -134,7 +134,13 @@ def _compare(path: Path, comparison: Comparison) -> None:
         sort_arguments(composer, request.optimizers, request.overrides),
         comparison.format == 1,
     )
-    workloads = plan(composer, arguments, request.workloads, may_change_trainer=not is_old)
+    workloads = plan(
+        composer,
+        arguments,
+        request.workloads,
+        may_change_trainer=not is_old,
+        suite_sets_optimizers=request.suite_sets_optimizers,
+    )
     budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]
     protocol = SingleTuning if is_old else Tuning
     contests = [

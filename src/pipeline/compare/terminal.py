@@ -32,7 +32,12 @@ def show_plan(
     say(f"Comparison {RunFolder(path)}: {runs} runs on {seeds} fresh seeds{more}.")
     for workload in workloads:
         config = workload.config
-        schedulers = " or ".join(dict.fromkeys(e.config.scheduler.name for e in workload.entries))
+        schedulers = " or ".join(
+            dict.fromkeys(
+                entry.space.sweeps.get("scheduler", entry.config.scheduler.name)
+                for entry in workload.entries
+            )
+        )
         say(
             f"\n{workload.name}: {workload.budget} a run, trainer {config.trainer.name}, scheduler "
             f"{schedulers}, tuned on {config.objective}, early stopping off"
