@@ -21,7 +21,7 @@ class Torch(ExporterSpec):
     def try_export(self, context: ExportContext) -> None:
         from pipeline.export import torch_program
 
-        torch_program.trace(context)
+        torch_program.try_round_trip(context)
 
     def reload(self, path: Path, context: ExportContext) -> Reloaded:
         from pipeline.export import torch_program
@@ -66,7 +66,7 @@ class Mlflow(ExporterSpec):
     def try_export(self, context: ExportContext) -> None:
         from pipeline.export import torch_program
 
-        torch_program.trace(context)
+        torch_program.try_round_trip(context)
 
     def reload(self, path: Path, context: ExportContext) -> Reloaded:
         from pipeline.export import mlflow_model

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,15 @@ def write(context: ExportContext, folder: Path) -> Path:
         extra_files = {"schema.json": schema.model_dump_json(), ABOUT_FILE: json.dumps(about)}
         torch.export.save(program, folder / TORCH_FILE, extra_files=extra_files)
     return folder / TORCH_FILE
+
+
+@once
+def try_round_trip(context: ExportContext) -> None:
+    """Some programs that can be traced cannot be saved and loaded."""
+    trace(context)
+    problem = explained("torch.export cannot store the traced model", _FIX)
+    with tempfile.TemporaryDirectory() as scratch, problem:
+        torch.export.load(write(context, Path(scratch)))
 
 
 def write_encoder(schema: Schema, folder: Path) -> bool:
