@@ -14,6 +14,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file
+from sklearn.preprocessing import StandardScaler
 from tiny_models import VOCABULARY, WORDS, sentences, write_images, write_reviews
 
 import pipeline
@@ -27,6 +28,8 @@ from pipeline.saved.export import export_run
 pytestmark = pytest.mark.usefixtures("pretrained")
 BERT = ["model=huggingface", "model.pretrained=bert", "data=table", "data.path=reviews.csv"]
 MOOD = [*BERT, "data.target=mood", "data.exclude=[reply,stars,score]"]
+SCORE = [*BERT, "data.target=score", "data.exclude=[reply,stars,mood]"]
+DECODER = ["model.pretrained=gpt2", "exporter=[huggingface]"]
 GPT2 = ["model=huggingface", "model.pretrained=gpt2", "data=text", "data.path=story.txt"]
 
 
@@ -148,6 +151,74 @@ def test_a_head_reads_the_mean_of_the_tokens_and_opens_with_from_pretrained():
     np.testing.assert_allclose(chances(run.predict({"review": texts})), wanted, atol=1e-4)
 
 
+def rare_and_sorted_reviews():
+    """An eighth are sad, which the first word gives away. They come last."""
+    is_sad = np.arange(400) >= 350
+    words = np.where(is_sad, "bad ", "good ") + np.array(sentences(400, most_words=8), object)
+    table = pd.DataFrame({"review": words, "mood": np.where(is_sad, "sad", "glad")})
+    table.assign(sad=is_sad * 1, glad=1 - is_sad).to_csv("reviews.csv", index=False)
+    return table, [*BERT, "+data.columns.review=text", "model.tune=head", "exporter=[]"]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        ["data.target=mood", "data.exclude=[sad,glad]"],
+        ["data.target=[sad,glad]", "data.exclude=mood"],
+    ],
+)
+def test_a_head_learns_how_rare_a_class_is(target):
+    table, settings = rare_and_sorted_reviews()
+    answers = pipeline.train([*settings, *target]).predict(table)
+    assert answers["probability_sad"].mean() == pytest.approx(1 / 8, abs=0.02)
+
+
+def test_a_heads_step_does_not_depend_on_which_rows_share_a_batch():
+    _, settings = rare_and_sorted_reviews()
+    config = Composer().config([*settings, "data.target=mood", "data.exclude=[sad,glad]"])
+    parts = build(config, load_data(config))
+    (batch,) = parts.data.splits["train"].batches(pipeline.Plan(400))
+    features = batch.inputs["embedding"]
+    wanted = torch.tensor(StandardScaler().fit_transform(features.double())).float()
+    found = torch.cat([parts.model.train().head.norm(rows) for rows in features.split(7)])
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-3)
+
+
+def test_a_decoder_sees_where_the_first_of_two_texts_ends():
+    write_reviews()
+    pair = [*BERT, "data.target=mood", "data.exclude=[stars,score]", "optimizer.lr=0.01"]
+    run = pipeline.train([*pair, *DECODER])
+    rows = pd.DataFrame({"review": ["good", "good bad"], "reply": ["bad film", "film"]})
+    ours = chances(run.predict(rows))
+    assert abs(ours[0] - ours[1]).max() > 1e-4
+    folder = run.exports["final"]["huggingface"]
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer(list(rows["review"]), list(rows["reply"]), return_tensors="pt")
+    np.testing.assert_allclose(ours, stock(**tokens).logits.detach().softmax(1), atol=1e-5)
+
+
+def test_an_amount_keeps_its_name_and_a_warm_start_names_the_options_that_it_ignores(capsys):
+    write_reviews()
+    run = pipeline.train([*SCORE, "trainer.max_steps=1", "exporter=[huggingface]"])
+    stored = transformers.AutoConfig.from_pretrained(run.exports["final"]["huggingface"])
+    assert stored.id2label == {0: "score"}
+    load_data(Composer().config([*SCORE, f"model.init_from={run.path}"]))
+    assert "does not change" not in capsys.readouterr().err
+    load_data(Composer().config([*SCORE, f"model.init_from={run.path}", "model.max_length=4"]))
+    assert "model.max_length=4 does not change the preprocessing" in capsys.readouterr().err
+
+
+def test_a_program_that_cannot_be_stored_is_refused_before_training(cli):
+    write_reviews()
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    tokens = {"vocab_size": len(VOCABULARY), "eos_token_id": 3, "decoder_start_token_id": 0}
+    shutil.copytree("bert", "t5")
+    transformers.T5Model(transformers.T5Config(**sizes, **tokens)).save_pretrained("t5")
+    outcome = cli("train", *MOOD, "model.pretrained=t5", "exporter=[torch]")
+    assert (outcome.code, "would fail after training" in outcome.err) == (2, True), outcome
+
+
 def test_a_run_with_frozen_groups_resumes(cli):
     write_reviews()
     groups = "optimizer.groups=[{pattern: '*.embeddings', freeze: true}]"
@@ -213,7 +284,7 @@ def test_each_way_to_tune_has_its_defaults_and_the_users_settings_prevail():
 
     write_reviews()
     assert settings() == (1e-4, 1, 3, "linear")
-    assert settings("model.tune=head") == (3e-3, 0, 30, "linear")
+    assert settings("model.tune=head") == (3e-3, 1, 30, "linear")
     assert settings("optimizer.lr=1", "trainer.max_steps=5") == (1, 1, None, "linear")
     assert settings("optimizer=adamw", "scheduler=cosine") == (1e-4, 0, 3, "cosine")
 
@@ -228,6 +299,8 @@ def test_a_model_that_does_not_suit_the_data_is_refused_before_a_run_exists(cli,
     shutil.copytree("bert", "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     shutil.copytree("bert", "mixed")
     shutil.copy("gpt2/model.safetensors", "mixed")
+    shutil.copytree("gpt2", "padded")
+    transformers.AutoTokenizer.from_pretrained("gpt2", pad_token="<pad>").save_pretrained("padded")
     numbers = [*BERT, "data.target=mood", "data.exclude=[review,reply]"]
     for overrides, message in [
         ([*MOOD, "model.pretrained=resnet"], "resnet model does not suit text in a table"),
@@ -242,6 +315,9 @@ def test_a_model_that_does_not_suit_the_data_is_refused_before_a_run_exists(cli,
         ([*MOOD, "model.pretrained=mixed"], "do not fit its config.json"),
         ([*MOOD, "model.max_length=49"], "at most 48 tokens"),
         ([*BERT, "data.target=mood", "exporter=[huggingface]"], "columns beside the text"),
+        ([*MOOD, *DECODER, "model.tune=head"], "has no bias"),
+        ([*SCORE, *DECODER], "has no bias"),
+        ([*MOOD, "model.pretrained=padded"], "has 17 tokens, and its model 16"),
         (["exporter=[huggingface]"], "needs model=huggingface"),
     ]:
         outcome = cli("train", *overrides)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from pipeline import (
+    Batch,
     Config,
     InputPath,
     ModelContext,
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 HEAD_RATE = 3e-3
 HEAD_DECAY = 1.0
+# The frozen features are centred, so the bias alone must carry how rare each class is.
+HEAD_BIAS = "head.output.bias"
+HEAD_BIAS_RATE = 0.1
 # The rate, the epochs and the batch size, by the data's form and model.tune.
 RECIPES = {
     ("table", "all"): (1e-4, 3, 32),
@@ -81,11 +85,14 @@ class HuggingFace(ModelSpec):
             settings["trainer.max_epochs"] = epochs
         if config.optimizer.name in ("adam", "adamw"):
             settings["optimizer.lr"] = rate
+        # Under an optimizer that the user chose, a group's own rate would skew a comparison.
+        is_chosen = "optimizer" in config.origin.picked
         if config.optimizer.name == "adamw" and self.tune == "head":
+            bias = {"pattern": HEAD_BIAS, "weight_decay": 0}
             settings["optimizer.weight_decay"] = HEAD_DECAY
-        # Not for an optimizer that the user chose, or a comparison would favour one of them.
+            settings["optimizer.groups"] = [bias if is_chosen else bias | {"lr": HEAD_BIAS_RATE}]
         has_head = (config.data.form, "head") in RECIPES
-        if has_head and self.tune != "head" and "optimizer" not in config.origin.picked:
+        if has_head and self.tune != "head" and not is_chosen:
             settings["optimizer.groups"] = [{"pattern": "head", "lr": HEAD_RATE}]
         return settings
 
@@ -108,6 +115,9 @@ class HuggingFace(ModelSpec):
 
     def frozen_features(self, model: Any) -> Callable[[Any], NamedTensors] | None:
         return model.embed if self.tune == "head" else None
+
+    def calibration(self, model: Any) -> Callable[[Iterator[Batch]], None] | None:
+        return model.calibrate if self.tune == "head" else None
 
 
 @hookimpl

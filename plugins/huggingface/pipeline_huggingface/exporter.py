@@ -19,7 +19,7 @@ class Folder(ExporterSpec):
     def try_export(self, context: ExportContext) -> None:
         from .save import require_stock_form
 
-        require_stock_form(context.model)
+        require_stock_form(context.model, context.schema)
 
     def export(self, context: ExportContext) -> Path:
         from .save import write

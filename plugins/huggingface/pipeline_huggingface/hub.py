@@ -73,8 +73,8 @@ def _config_file(name: str, revision: str | None) -> Path:
             f"the hub answered {answer.response.status_code} for '{name}'. Check the name, and "
             "that you may read it"
             if isinstance(answer, errors.HfHubHTTPError)
-            else f"'{name}' is not in the cache, and the hub cannot be reached. Connect to the "
-            "network, or name a folder that holds the model"
+            else f"'{name}' is no folder and is not in the cache, and the hub cannot be reached. "
+            "Connect to the network, or name a folder that holds the model"
         )
     raise UserError(f"model.pretrained: {problem}.") from cause
 

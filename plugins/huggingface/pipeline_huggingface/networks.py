@@ -2,17 +2,21 @@
 
 import inspect
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from pipeline import NamedTensors, Schema
+from pipeline import Batch, NamedTensors, Schema
 
 # Rows of up to this many tokens are too quick to be worth a pass of their own.
 SHORT_ROW = 16
 COLUMN_UNITS = 128
 MAX_EMBEDDING_WIDTH = 16
+CALIBRATION_ROWS = 8192
+# Of the mean variance. A feature that is constant in training must not be blown up later.
+LEAST_VARIANCE = 1e-4
 
 
 class LanguageModel(nn.Module):
@@ -40,7 +44,7 @@ class Classifier(nn.Module):
             "token_type_ids" in inspect.signature(pretrained.forward).parameters
             and getattr(pretrained.config, "type_vocab_size", 0) > 1
         )
-        self.pretrained, self.frozen = pretrained, frozen
+        self.pretrained, self.frozen, self.task = pretrained, frozen, schema.task
         self.head = Head(last.in_features, schema, frozen, self.last_has_bias)
 
     def embed(self, inputs: Any) -> NamedTensors:
@@ -72,14 +76,44 @@ class Classifier(nn.Module):
         return torch.cat(parts)[order.argsort()]
 
     def forward(self, inputs: Any) -> Tensor:
-        is_embedded = isinstance(inputs, dict) and "embedding" in inputs
-        outputs: Tensor = self.head(**(inputs if is_embedded else self.embed(inputs)))
+        outputs: Tensor = self.head(**self._embedded(inputs))
         return outputs
+
+    def _embedded(self, inputs: Any) -> Any:
+        return inputs if isinstance(inputs, dict) and "embedding" in inputs else self.embed(inputs)
+
+    def calibrate(self, batches: Iterator[Batch]) -> None:
+        """Standardises the frozen features, and starts the head at the classes' shares."""
+        embeddings, targets, weights = [], [], []
+        for batch in batches:
+            embeddings.append(self._embedded(batch.inputs)["embedding"])
+            targets.append(batch.targets.cpu())
+            weights.append(torch.ones(batch.rows) if batch.weights is None else batch.weights.cpu())
+            if sum(map(len, targets)) >= CALIBRATION_ROWS:
+                break
+        variance, mean = torch.var_mean(torch.cat(embeddings), 0, correction=0)
+        norm, bias = self.head.norm, self.head.output.bias
+        norm.get_buffer("running_mean").copy_(mean)
+        norm.get_buffer("running_var").copy_(variance.clamp_min(LEAST_VARIANCE * variance.mean()))
+        bias.copy_(_prior_logits(self.task, torch.cat(targets), torch.cat(weights), len(bias)))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.pretrained.train(mode and not self.frozen)
+        # A batch's own statistics would subtract the very signal of a batch of one class.
+        self.head.norm.eval()
         return self
+
+
+def _prior_logits(task: str | None, targets: Tensor, weights: Tensor, outputs: int) -> Tensor:
+    """Each class counts one row more than it has, so that an absent one stays finite."""
+    weights = weights.float() / weights.mean().clamp_min(1e-30)
+    if task == "classification":
+        logits = (targets.bincount(weights, outputs) + 1).log()
+        return logits - logits.mean()
+    if task == "multilabel":
+        return ((weights @ targets.float() + 1) / (len(targets) + 2)).logit()
+    return torch.zeros(outputs)
 
 
 class Head(nn.Module):

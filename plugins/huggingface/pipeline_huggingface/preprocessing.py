@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import transformers
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 
 from pipeline import ImagePreprocessing, ModelPreprocessing, UserError
 
@@ -38,6 +39,13 @@ def read_preprocessing(
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"model.pretrained: '{name}' has no tokenizer that `tokenizers` can run.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+    if (tokenizer.pad_token_id or 0) >= getattr(config, "vocab_size", len(tokenizer)):
+        raise UserError(
+            f"model.pretrained: the tokenizer of '{name}' has {len(tokenizer):,} tokens, and its "
+            f"model {config.vocab_size:,}. Call resize_token_embeddings before saving the model."
+        )
+    if family is not LANGUAGE:
+        _separate_pairs(tokenizer)
     tokenizer.model_max_length = length = _max_length(tokenizer, config, max_length)
     tokenizer.padding_side = "right"
     # A language model goes on from the end of its text, so it loses the start.
@@ -48,6 +56,16 @@ def read_preprocessing(
     backend.enable_truncation(length, direction=tokenizer.truncation_side)
     backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
     return ModelPreprocessing(tokenizer=backend.to_str().encode(), files=files)
+
+
+def _separate_pairs(tokenizer: Any) -> None:
+    """A decoder's tokenizer runs two texts together, so that nothing shows where one ends."""
+    backend = tokenizer.backend_tokenizer
+    if not backend.num_special_tokens_to_add(True) and tokenizer.eos_token:
+        end = tokenizer.eos_token
+        backend.post_processor = TemplateProcessing(
+            single="$A", pair=["$A", end, "$B"], special_tokens=[(end, tokenizer.eos_token_id)]
+        )
 
 
 def _max_length(tokenizer: Any, config: Any, asked: int | None) -> int:

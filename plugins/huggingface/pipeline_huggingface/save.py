@@ -1,7 +1,7 @@
 """Saves the trained model as the library's own class, so that opening it needs none of our code."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,15 @@ PROBLEM_TYPES = {
 }
 
 
-def require_stock_form(model: nn.Module) -> None:
-    if isinstance(model, Classifier) and model.head.hidden is not None:
+def require_stock_form(model: nn.Module, schema: Schema) -> None:
+    if not isinstance(model, Classifier):
+        return
+    if not model.last_has_bias and (model.frozen or torch.tensor(schema.target_mean).any()):
+        raise UserError(
+            f"exporter=huggingface: the last layer of a {model.pretrained.config.model_type} model "
+            "has no bias, which model.tune=head and amounts need. Choose exporter=onnx."
+        )
+    if model.head.hidden is not None:
         raise UserError(
             "exporter=huggingface: no class of transformers reads columns beside the text. "
             "Leave those out with data.exclude, or choose exporter=onnx or exporter=mlflow."
@@ -32,20 +39,15 @@ def require_stock_form(model: nn.Module) -> None:
 @torch.no_grad()
 def write(context: ExportContext) -> Path:
     model: Any = context.model
-    require_stock_form(model)
+    require_stock_form(model, context.schema)
     schema, folder = context.schema, context.path / "huggingface"
     stock = _merge_adapters(copy.deepcopy(model.pretrained))
     if isinstance(model, Classifier):
         last = _as_one_layer(model.head, schema)
         if not model.last_has_bias:
-            if last.bias.any():
-                raise UserError(
-                    f"exporter=huggingface: the last layer of a {stock.config.model_type} model "
-                    "has no bias, which this head needs. Choose exporter=onnx."
-                )
             last.register_parameter("bias", None)
         stock.set_submodule(model.last_name, last)
-        names = schema.labels or schema.target_names or range(schema.outputs)
+        names = schema.labels or schema.target_names or _sole_target(context)
         stock.config.id2label = dict(enumerate(map(str, names)))
         stock.config.label2id = {name: index for index, name in stock.config.id2label.items()}
         stock.config.problem_type = PROBLEM_TYPES.get(str(schema.task))
@@ -57,6 +59,12 @@ def write(context: ExportContext) -> Path:
         if name != CONFIG_FILE:
             (folder / name).write_bytes(content)
     return folder
+
+
+def _sole_target(context: ExportContext) -> Sequence[object]:
+    """A schema names its targets only if it has several."""
+    names, outputs = getattr(context.config.data, "targets", ()), context.schema.outputs
+    return names if len(names) == outputs else range(outputs)
 
 
 def reload(folder: Path, schema: Schema) -> Callable[[Any, Any], Any]:

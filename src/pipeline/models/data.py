@@ -15,9 +15,10 @@ from pipeline.models.check import trial_mode
 from pipeline.models.warm_start import data_context
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
-from pipeline.plugin.data import Data, DataContext, Split
+from pipeline.plugin.data import Data, DataContext, Plan, Split
 from pipeline.plugin.schema import Schema
 
+CALIBRATION_BATCH_ROWS = 64
 # Trials that share their data share these too.
 _FEATURES: WeakKeyDictionary[Split, Split] = WeakKeyDictionary()
 
@@ -69,3 +70,15 @@ def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:
         model.cpu()
     splits = {name: _FEATURES.get(split, split) for name, split in data.splits.items()}
     return dataclasses.replace(data, splits=splits)
+
+
+def calibrate(config: Config, data: Data, model: nn.Module) -> None:
+    spec = config.model
+    if (spec.init_from and not spec.new_head) or (read := spec.calibration(model)) is None:
+        return
+    device = config.trainer.whole_model_device()
+    plan = Plan(CALIBRATION_BATCH_ROWS, training=True, shuffle=True)
+    batches = data.splits["train"].batches(plan)
+    with trial_mode(model.to(device)):
+        read(batch._replace(inputs=batch.inputs.to(device)) for batch in batches)
+    model.cpu()

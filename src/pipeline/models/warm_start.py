@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from pipeline.console import say, short_path
+from pipeline.console import say, short_path, warn
 from pipeline.errors import UserError
 from pipeline.models.lightning_weights import read_lightning_weights
 from pipeline.plugin.config import Config
@@ -28,6 +28,13 @@ def data_context(config: Config) -> DataContext:
     run = None if source is None else _source_run(source)
     if run is None:
         return DataContext(preprocessing=config.model.preprocessing(config.data.form))
+    theirs, ours = run.read_settings()["model"], config.model.model_dump(mode="json")
+    for key in config.model.preprocessing_options:
+        if config.picked(f"model.{key}") and theirs.get(key, ours[key]) != ours[key]:
+            warn(
+                f"model.{key}={ours[key]} does not change the preprocessing, which comes from "
+                f"model.init_from. That run had model.{key}={json.dumps(theirs[key])}."
+            )
     return DataContext(run.read_schema(), config.model.new_head)
 
 

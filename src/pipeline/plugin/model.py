@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pipeline.plugin.data import ModelPreprocessing, NamedTensors
+from pipeline.plugin.data import Batch, ModelPreprocessing, NamedTensors
 from pipeline.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
@@ -57,6 +57,11 @@ class ModelSpec(Spec):
     def frozen_features(self, model: nn.Module) -> Callable[[Any], NamedTensors] | None:
         """The first part of the model, if it does not train. It is run once on each row, and the
         model is then given its outputs in place of the inputs."""
+        return None
+
+    def calibration(self, model: nn.Module) -> Callable[[Iterator[Batch]], None] | None:
+        """Sets a new model's first values from training batches, of which it reads as many as it
+        needs. They are shuffled alike for every seed. Weights from elsewhere are left alone."""
         return None
 
     @abstractmethod

@@ -14,7 +14,7 @@ from pipeline.evaluation.baseline import check_baseline
 from pipeline.evaluation.evaluator import Evaluator, build_evaluators
 from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, restore_model
-from pipeline.models.data import with_frozen_features
+from pipeline.models.data import calibrate, with_frozen_features
 from pipeline.models.loss import build_loss
 from pipeline.optim.from_model import choose_optimizer
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
@@ -74,6 +74,8 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
         require_room_to_train(config, model)
         with explaining_lack_of_memory(model):
             data = with_frozen_features(config, data, model)
+            if not checkpoint:
+                calibrate(config, data, model)
         loss, size = build_loss(config.model, data.schema), weight_bytes(model)
         check_model(model, data, loss)
         if weight_bytes(model) > size:  # Lazy layers have only now been made.
