@@ -106,13 +106,16 @@ class Evaluator:
         for metric in self._metrics:
             metric.reset(like.device)
         rows = 0
+        counted = getattr(self._loss, "counted", lambda batch: (batch, batch.weight))
         with eval_mode(model):
-            for batch in self.split.batches(plan):
+            for batch, loss_weight in map(counted, self.split.batches(plan)):
+                if not batch.rows:
+                    continue
                 outputs = (forward or model)(_moved(batch.inputs, like)).float()
                 targets = batch.targets.to(like.device)
                 weights = None if batch.weights is None else batch.weights.to(like.device)
                 loss = self._loss(outputs, targets, weights)
-                sums.add(loss, outputs, targets, weights, batch.weight)
+                sums.add(loss, outputs, targets, weights, batch.weight, loss_weight)
                 rows += batch.rows
                 if readers:
                     predicted, actual = self._task.metric_inputs(outputs, targets)
@@ -143,7 +146,7 @@ class Sums:
     def __init__(self, task: Task | None) -> None:
         self._task = task
         self._total = torch.zeros(())
-        self._weight = 0.0
+        self._weight = self._loss_weight = 0.0
 
     def add(
         self,
@@ -152,20 +155,23 @@ class Sums:
         targets: torch.Tensor,
         weights: torch.Tensor | None,
         weight: float,
+        loss_weight: float,
     ) -> None:
-        """`loss` is the batch's weighted mean, and `weight` the sum of its `weights`."""
-        sums = precise(loss.reshape(1)) * weight
+        """`weight` is the sum of the batch's `weights`, and `loss` a mean over `loss_weight`."""
+        sums = precise(loss.reshape(1) if loss_weight else loss.new_zeros(1)) * loss_weight
         if self._task:
             terms = precise(self._task.terms(outputs, targets))
             sums = torch.cat([sums, terms.sum(0) if weights is None else precise(weights) @ terms])
         self._total = self._total + sums
         self._weight += weight
+        self._loss_weight += loss_weight
 
     def compute(self) -> dict[str, float]:
-        if not self._weight:
+        if not self._loss_weight:
             return {"loss": math.nan}
-        means = self._total.cpu() / self._weight
-        return {"loss": float(means[0])} | (self._task.scores(means[1:]) if self._task else {})
+        total = self._total.cpu()
+        scores = self._task.scores(total[1:] / self._weight) if self._task else {}
+        return {"loss": float(total[0] / self._loss_weight)} | scores
 
 
 def _moved(inputs: Inputs, like: torch.Tensor) -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.custom import call, instantiate, locate
+from pipeline.plugin.data import Batch
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.plugin.task import Criterion, Task
@@ -25,6 +27,7 @@ class MeanLoss:
         self.per_row = _unreduced(criterion)
         self.task = task
         self.has_tensors = isinstance(criterion, nn.Module) and bool(criterion.state_dict())
+        self.class_weights, self.ignored = _class_options(criterion)
 
     def __call__(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         outputs, targets = self.task.loss_inputs(self.criterion, outputs, targets)
@@ -42,6 +45,36 @@ class MeanLoss:
                 "count. Return one value per row, or take a `reduction` argument as torch's do."
             )
         return (values.reshape(weights.shape[0], -1).mean(1) * weights).sum() / weights.sum()
+
+    def counted(self, batch: Batch) -> tuple[Batch, float]:
+        """The rows that the loss does not ignore, and what it divides their sum by.
+
+        Scores that are pooled by these do not depend on the size of the batches.
+        """
+        if self.ignored is None or batch.targets.is_floating_point():
+            return batch, batch.weight
+        is_counted = batch.targets != self.ignored
+        if self.class_weights is None and is_counted.all():
+            return batch, batch.weight
+        kept = is_counted.reshape(len(is_counted), -1).any(1)
+        rows, weights = int(kept.sum()), None if batch.weights is None else batch.weights[kept]
+        weight = float(rows if weights is None else weights.sum())
+        part = Batch(batch.inputs[kept], batch.targets[kept], weights, rows, weight)
+        if weights is not None:
+            return part, weight
+        targets = batch.targets[is_counted].cpu()
+        total = len(targets) if self.class_weights is None else self.class_weights[targets].sum()
+        return part, float(total) / is_counted[0].numel()
+
+
+def _class_options(criterion: Criterion) -> tuple[Tensor | None, int | None]:
+    """The `weight` and the `ignore_index` of torch's cross-entropy, in any of its forms."""
+    if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+        return criterion.weight, criterion.ignore_index
+    options = getattr(criterion, "keywords", {})
+    if getattr(criterion, "func", criterion) in (functional.cross_entropy, functional.nll_loss):
+        return options.get("weight"), options.get("ignore_index", -100)
+    return None, None
 
 
 def build_loss(spec: ModelSpec, schema: Schema) -> Loss:
