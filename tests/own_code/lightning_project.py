@@ -283,3 +283,80 @@ def record(cls, base, who):
 
 Watched = record(type("Watched", (Net,), {}), L.LightningModule, "module")
 Watcher = record(type("Watcher", (L.Callback,), {}), L.Callback, "callback")
+
+
+class Shifting(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return -batch[0], batch[1]
+
+
+class Centring(Net):
+    """Its shift is kept only by the checkpoint hooks."""
+
+    shift = 0.0
+
+    def on_fit_start(self):
+        self.shift = 3.0
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["shift"] = self.shift
+
+    def on_load_checkpoint(self, checkpoint):
+        self.shift = checkpoint["shift"]
+
+    def forward(self, x):
+        return super().forward(x - self.shift)
+
+
+class ExtraState(Net):
+    def get_extra_state(self):
+        return {"threshold": 0.5}
+
+
+class Squashing(Net):
+    def forward(self, x):
+        return super().forward(x).softmax(1)
+
+
+class ReturningAccuracy(Net):
+    def validation_step(self, batch, batch_idx):
+        accuracy = (self(batch[0]).argmax(1) == batch[1]).float().mean()
+        self.log("val_acc", accuracy)
+        return accuracy
+
+
+class Releasing(Net):
+    def __init__(self):
+        super().__init__()
+        self.backbone.requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        self.backbone.requires_grad_(self.current_epoch > 0)
+
+
+class Release(L.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone, train_bn=False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.backbone, optimizer)
+
+
+class Weighted(Rows):
+    def train_dataloader(self):
+        return loader(40, 0, sampler=torch.utils.data.WeightedRandomSampler(torch.ones(40), 40))
+
+
+class Reweighting(Net):
+    def on_train_epoch_end(self):
+        self.trainer.train_dataloader.sampler.weights[self.current_epoch :: 2] *= 5
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, habit):
+        self.habit, (self.x, self.y) = habit, loader(300, 0).dataset.tensors
+
+    def __iter__(self):
+        for row in torch.randperm(300) if self.habit == "shuffles" else range(300):
+            yield self.x[row] + torch.randn(6) * (self.habit == "augments"), self.y[row]

@@ -15,6 +15,7 @@ from pipeline.lightning.feed import TrainingFeed
 from pipeline.lightning.module import Supervised
 from pipeline.lightning.options import TrainerOptions
 from pipeline.lightning.plugins import JournalLogger
+from pipeline.lightning.unfreezing import allow_new_groups, warn_of_left_out
 from pipeline.lightning.validation import Validation
 from pipeline.models.build import checkpoint_weights
 from pipeline.optim.build import evaluating
@@ -93,6 +94,7 @@ class Bridge(compat.Callback):
         self._total_steps = min((n for n in limits if 0 < n < float("inf")), default=None)
         for optimizer in trainer.optimizers:
             unfuse_16_bit_sgd(optimizer)
+        allow_new_groups(trainer.optimizers, self._others)
         if trainer.optimizers:
             optimizer, direction = trainer.optimizers[0], self.supervisor.direction
             context = SchedulerContext(optimizer, self._total_steps, direction)
@@ -180,6 +182,8 @@ class Bridge(compat.Callback):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._end_training()
+        if (self.is_own or self._others) and not self.context.config.optimizer.from_model:
+            warn_of_left_out(self.context.model, trainer.optimizers)
         if self.spec.is_sharded():  # While the shards are still on their devices.
             self.supervisor.finish()
         elif self.is_own or self._others:

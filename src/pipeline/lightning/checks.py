@@ -39,6 +39,9 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
             "trainer.precision=bf16-true would round the codes of this table's large category "
             "columns. Use bf16-mixed."
         )
+    hooks = ("on_before_batch_transfer", "on_after_batch_transfer")
+    if used := [h for h in hooks if overrides(model, h) or overrides(data.datamodule, h)]:
+        warn(f"`predict` and the exports do not call {used[0]}: give them what `forward` takes.")
     if not config.optimizer.from_model:
         scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
         check_optimizer(

@@ -1,8 +1,9 @@
 """The evaluators of a run whose model, callbacks or loggers take part in Lightning's loops."""
 
+import copy
 import dataclasses
 import itertools
-import re
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,15 +14,14 @@ import torch
 from pipeline.compat.lightning import Callback, is_instance, overrides
 from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import eval_mode
+from pipeline.lightning.batch_hooks import through_hooks
 from pipeline.lightning.feed import Feed, limited_count, loaders_of
+from pipeline.lightning.logged_names import guess_direction, without_stage
 from pipeline.lightning.options import TrainerOptions
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.data import Batch, Data, Plan, Split
 
-_STAGE_PREFIX = re.compile(r"^(val|valid|validation|test|train)[_/-]")
 _FIRST_LOADER = "/dataloader_idx_0"
-_RISES = re.compile(r"acc|f1|auc|auroc|precision|recall|r2|iou|dice|score")
-_FALLS = re.compile(r"loss|err|mse|mae|nll|perplexity|ppl")
 
 
 def evaluators(
@@ -110,8 +110,8 @@ class LoopEvaluator:
     def direction(self, metric: str) -> Literal["min", "max"]:
         if not self.is_own or metric in self.usual.directions:
             return self.usual.direction(metric)  # type: ignore[no-any-return]
-        if _FALLS.search(metric) or _RISES.search(metric):
-            return "min" if _FALLS.search(metric) else "max"
+        if guessed := guess_direction(metric):
+            return guessed
         raise UserError(
             f"{self.name}/{metric}: if your module logs this, make it the objective and say "
             "which way it improves, with direction=max or direction=min."
@@ -123,7 +123,9 @@ class LoopEvaluator:
         """The usual metrics, where the model's `forward` gives them."""
         if not self.forward_fits(model):
             return {}
-        return dict(self.usual.score(model, forward=forward, plot=plot))
+        usual = copy.copy(self.usual)
+        usual.split = through_hooks(usual.split, model, self.data)
+        return dict(usual.score(model, forward=forward, plot=plot))
 
     @torch.no_grad()
     def forward_fits(self, model: Any) -> bool:
@@ -132,7 +134,7 @@ class LoopEvaluator:
             if schema.task and overrides(model, "forward"):
                 # A forward with another purpose is no fault.
                 with suppress(Exception), eval_mode(model):
-                    batch = next(self.loaders[0].batches(Plan(2)))
+                    batch = next(through_hooks(self.loaders[0], model, self.data).batches(Plan(2)))
                     inputs = batch.inputs.to(model.device)
                     if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
                         inputs = inputs.to(next(model.parameters()).dtype)
@@ -158,7 +160,7 @@ class Collector(Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before = dict(trainer.callback_metrics)
-        self._rows = 0
+        self._rows, self._is_test = 0, trainer.testing
         self._returned: list[tuple[torch.Tensor, int]] = []
 
     def on_validation_batch_end(
@@ -192,7 +194,11 @@ class Collector(Callback):
         """Under our names. Of several loaders, the first also gives the names without a number."""
         scores: dict[str, float] = {"rows": self._rows}
         if weight := sum(rows for _, rows in self._returned):
-            scores["loss"] = sum(float(loss) * rows for loss, rows in self._returned) / weight
-        named = {_STAGE_PREFIX.sub("", name): value for name, value in self.logged.items()}
+            returned = sum(float(loss) * rows for loss, rows in self._returned) / weight
+            # A step may return its accuracy, which must not be minimised.
+            rising = (v for name, v in self.logged.items() if guess_direction(name) == "max")
+            if not any(math.isclose(returned, value, rel_tol=1e-6) for value in rising):
+                scores["loss"] = returned
+        named = without_stage(self.logged, self._is_test, scores)
         first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}
         return scores | first | named

@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.plugin.data import Batch, Plan, Split
 
 _LOADER_ATTRIBUTES = ("dataset", "batch_size", "collate_fn", "drop_last", "num_workers")
+_SAMPLERS = ("sampler", "batch_sampler")
 
 
 def loaders_of(split: Split) -> list[Split]:
@@ -49,7 +50,8 @@ class Feed:
 
     def __getattr__(self, name: str) -> Any:
         """Users' code reads `trainer.train_dataloader.dataset` and the like."""
-        if name not in _LOADER_ATTRIBUTES:
+        is_users = name in _SAMPLERS and isinstance(self.split, LoaderSplit)
+        if name not in _LOADER_ATTRIBUTES and not is_users:
             raise AttributeError(name)
         if name == "batch_size" and not isinstance(self.split, LoaderSplit):
             return self.plan.batch_size

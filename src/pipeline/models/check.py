@@ -30,6 +30,12 @@ def is_lightning_module(model: nn.Module) -> bool:
 
 def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
     """Also gives lazy layers their weights. A LightningModule keeps its own conventions."""
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, torch.Tensor):
+            raise UserError(
+                f"model: its state '{name}' is a {type(value).__name__}, and a run's weights hold "
+                "only tensors. Return a tensor from get_extra_state, or use a buffer."
+            )
     if is_lightning_module(model) or data.schema.task is None:
         return
     batch = next(data.splits["train"].batches(Plan(TRIAL_ROWS, training=True)))

@@ -17,6 +17,7 @@ from pipeline.record.journal import Journal
 from pipeline.record.result import Result
 from pipeline.record.status import describe
 from pipeline.record.tensors import read_weights
+from pipeline.run.doubts import doubts
 from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
 from pipeline.run.parts import Parts
 from pipeline.training.selection import further_exports
@@ -31,7 +32,10 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         model.to(parts.config.trainer.whole_model_device())
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
-        folder.update(exports={}, **scores, **_against_baselines(parts, scores["metrics"]))
+        judged = _against_baselines(parts, scores["metrics"])
+        with isolated_randomness(0):
+            judged["warnings"] += doubts(parts, model, before.objective, scores.get("objective"))
+        folder.update(exports={}, **scores, **judged)
         if export and parts.config.exporter:
             _export(folder, parts, model)
     if stale := sorted(_exported(before) - _exported(folder.read_result())):

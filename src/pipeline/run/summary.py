@@ -60,5 +60,6 @@ def _show_scores(result: Result) -> None:
         rows.append([spec, *map(scores.get, names)])
         for name, baseline in result.baselines.items():
             theirs = baseline.get(spec, {}) | {"rows": None}
-            rows.append([f"  {name}", *map(theirs.get, names)])
+            if any(theirs.get(metric) is not None for metric in names):
+                rows.append([f"  {name}", *map(theirs.get, names)])
     show_table(["", *names], rows)

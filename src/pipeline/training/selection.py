@@ -85,6 +85,10 @@ class Selection:
                 "weights": copy(),
             }
 
+    def best_objective(self) -> float | None:
+        best = self.best.get(self.spec)
+        return None if best is None else float(self._sign * best["value"])
+
     def is_missing_one(self) -> bool:
         """Whether a spec has no best weights yet, so that the latest must stand in."""
         return any(name not in self.best for name in [self.spec, *self._others])

@@ -293,6 +293,8 @@ class RunSupervisor(Supervisor):
         if self._ranks.rank == 0:
             if outcome and self._config.objective == TRAINING_LOSS and self._last:
                 outcome["objective"] = self._epoch_loss
+            elif outcome:  # Until the final scores replace it, which are held against it.
+                outcome["objective"] = self._selection.best_objective()
             last = {"step": self.steps, "epoch": self.epoch - (self.position == 0)}
             best = self._selection.best.get(self._selection.spec, last)
             self._folder.update(

@@ -51,6 +51,10 @@ def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
     return inputs, targets.long().flatten()
 
 
+def targets_or_all(batch: Any) -> Any:
+    return batch if (targets := _parts(batch)[1]) is None else targets
+
+
 def _parts(batch: Any) -> tuple[Any, Any]:
     """The inputs, and the targets or None."""
     if isinstance(batch, Mapping):

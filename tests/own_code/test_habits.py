@@ -1,0 +1,94 @@
+"""Ordinary habits of users' code that must give the right scores, or a warning."""
+
+import pytest
+import torch
+from side_by_side import assert_resumes, assert_same_weights, callback, overrides, stock
+
+import pipeline
+from pipeline.config.compose import Composer
+from pipeline.lightning.logged_names import guess_direction, without_stage
+from pipeline.models.data import load_data
+
+pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
+LAST = "objective=train/loss"
+
+
+def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, capsys):
+    run = pipeline.train(overrides("Shifting"))
+    x, y = theirs.Rows().val_dataloader().dataset.tensors
+    wanted = (run.model.eval()(-x).argmax(1) == y).float().mean().item()
+    scores = run.metrics["validation"]
+    assert (scores["accuracy"], scores["acc"]) == pytest.approx((wanted, wanted))
+    assert "do not call on_after_batch_transfer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "warning"),
+    [("Centring", "in a fresh model"), ("Squashing", "between 0 and 1"), ("Net", None)],
+)
+def test_final_scores_that_cannot_be_trusted_get_a_warning(theirs, model, warning):
+    found = [
+        text for text in pipeline.train(overrides(model)).result.warnings if "constant" not in text
+    ]
+    assert [warning in text for text in found] == ([True] if warning else [])
+
+
+def test_state_that_is_no_tensor_is_refused_before_training(theirs):
+    with pytest.raises(pipeline.UserError, match="'_extra_state' is a dict"):
+        pipeline.train(overrides("ExtraState"))
+
+
+def test_a_returned_accuracy_is_not_the_loss(theirs):
+    run = pipeline.train(overrides("ReturningAccuracy"))
+    x, y = theirs.Rows().val_dataloader().dataset.tensors
+    wanted = torch.nn.functional.cross_entropy(run.model.eval()(x), y).item()
+    assert run.metrics["validation"]["loss"] == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("direction", "names"),
+    [
+        ("max", "referral_acc terrain_iou supplier_acc gloss_acc mIoU top1acc accuracy f1score"),
+        ("min", "loss dice_loss loss_iou rmse valloss wordError errors"),
+        (None, "referral_rate terrain bleu"),
+    ],
+)
+def test_a_direction_is_guessed_from_words(direction, names):
+    assert {guess_direction(name) for name in names.split()} == {direction}
+
+
+def test_no_logged_name_takes_the_place_of_the_running_stages():
+    logged = {"val_loss": 1, "test_loss": 2, "train_loss": 3, "val_acc": 4}
+    assert without_stage(logged, False, {}) == {
+        "loss": 1,
+        "test_loss": 2,
+        "train_loss": 3,
+        "acc": 4,
+    }
+    assert without_stage(logged, True, {}) == {"loss": 2, "val_loss": 1, "train_loss": 3, "acc": 4}
+    assert without_stage({"train_loss": 3}, False, {"loss": 1}) == {"train_loss": 3}
+
+
+def test_layers_released_behind_our_optimizer_are_named(theirs, capsys):
+    pipeline.train([*overrides("Releasing"), "optimizer=sgd"])
+    assert "backbone.0.weight was unfrozen during training" in capsys.readouterr().err
+
+
+def test_lightnings_finetuning_adds_its_groups_to_our_optimizer(theirs, cli, capsys):
+    options = [*overrides("Net", callbacks=[callback("theirs.Release")]), "optimizer=sgd", LAST]
+    run = pipeline.train(options)
+    assert "unfrozen" not in capsys.readouterr().err
+    torch.manual_seed(0)
+    assert not torch.equal(run.model.backbone[0].weight, theirs.Net().backbone[0].weight)
+    assert_resumes(cli, options, run, 12)
+
+
+def test_a_module_reweights_its_sampler_as_in_lightning(theirs):
+    module, _ = stock(theirs, "Reweighting", "Weighted")
+    assert_same_weights(pipeline.train([*overrides("Reweighting", "Weighted"), LAST]), module)
+
+
+@pytest.mark.parametrize("habit", ["shuffles", "augments", "repeats"])
+def test_only_a_stream_that_shuffles_itself_may_leak(theirs, habit):
+    config = Composer().config([*overrides(None, "Stream"), f"+data.habit={habit}"])
+    assert len(load_data(config).warnings) == (habit == "shuffles")
