@@ -119,3 +119,12 @@ def test_reading_needs_no_pread_and_no_file_position(monkeypatch):
     position = os.lseek(split.file.fileno(), 5, os.SEEK_SET)  # Forks share it.
     assert np.concatenate(numbers(split, Plan(1000))).tolist() == list(range(30_000))
     assert os.lseek(split.file.fileno(), 0, os.SEEK_CUR) == position
+
+
+@pytest.mark.parametrize("labels", [["10", "007", "7"], ["0", "1", "2+"], ["", "yes", "no"]])
+def test_a_sorted_file_has_the_same_labels_streamed_as_in_memory(tmp_path, monkeypatch, labels):
+    monkeypatch.setattr(formats, "CHUNK_CELLS", 1)  # Each label's rows fill several chunks.
+    lines = (f"{label},{row % 89}.5,{'x' * 200}" for label in labels for row in range(25_000))
+    (path := tmp_path / "sorted.csv").write_text("\n".join(["label,size,note", *lines]))
+    streamed, whole = (load(path, stream=stream).schema.labels for stream in (True, False))
+    assert streamed == whole == tuple(sorted(filter(None, labels)))

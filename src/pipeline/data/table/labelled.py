@@ -19,6 +19,8 @@ from pipeline.plugin.schema import Schema
 # same, neither depends on the machine or on which columns are read.
 MEMORY_CELLS = 10_000_000
 MEMORY_FILE_BYTES = 2**28
+MOST_SOUGHT_LABELS = 1000
+LABEL_SAMPLING = 100
 
 
 class LabelledRows:
@@ -34,7 +36,16 @@ class LabelledRows:
         self.skipped: Counter[str] = Counter()
         self.count = 0
         head, is_whole = self._head()
-        self.targets = [Target(n, head[n], spec, file.notation, known) for n in spec.targets]
+        self.targets = [
+            Target(
+                n,
+                head[n] if is_whole or known else self._labels(head[n], n),
+                spec,
+                file.notation,
+                known,
+            )
+            for n in spec.targets
+        ]
         self.time = self._time_column(spec.time, head[spec.time]) if spec.time else None
         self.whole = next(self._usable([head])) if is_whole else None
         """All the rows, or None if they have to stream."""
@@ -65,6 +76,19 @@ class LabelledRows:
         if not held:
             raise UserError(f"'{self.file.path}' has a header but no rows.")
         return pa.concat_tables(held), True
+
+    def _labels(self, head: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+        """Each of a streamed file's labels, since a sorted one's first rows show only a few."""
+        if head.type not in (pa.string(), pa.large_string()):
+            return head
+        distinct, sampled = head.unique(), []
+        for rows in self.file.chunks([name]) if len(distinct) <= MOST_SOUGHT_LABELS else ():
+            cells = rows[name].combine_chunks()
+            distinct = pa.concat_arrays([distinct, cells]).unique()
+            sampled.append(cells[::LABEL_SAMPLING])  # For their shares.
+            if len(distinct) > MOST_SOUGHT_LABELS:
+                break
+        return pa.chunked_array([distinct, *sampled]) if sampled else head
 
     def _time_column(self, name: str, cells: pa.ChunkedArray) -> Column:
         chosen = self.spec.chosen_kinds().get(name)
