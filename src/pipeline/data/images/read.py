@@ -96,7 +96,12 @@ def _opaque(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range")
     if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        pixels = np.asarray(image)
+        if image.mode == "I" and 0 < pixels.max() <= 255:
+            raise ValueError("its 32-bit pixels stay under 256, so their range is unclear")
+        grey = (pixels / 257).round().clip(0, 255).astype(np.uint8)
+        grey[pixels == image.info.get("transparency")] = 255
+        return Image.fromarray(grey)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
