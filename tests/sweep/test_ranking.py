@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.errors import UserError
 from pipeline.record.sweep import Summary, Trial, read_summary, write_summary
-from pipeline.sweep.ranking import rank, varying_keys
+from pipeline.sweep.ranking import rank, show_ranking, varying_keys
 
 
 def test_a_point_with_a_failed_seed_cannot_win():
@@ -35,3 +35,29 @@ def test_sweep_json_holds_no_password_and_damage_is_named(tmp_path):
         (tmp_path / "sweep.json").write_text(text)
         with pytest.raises(UserError, match=message):
             read_summary(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "objective", "holds"),
+    [
+        ("model.loss.delta", "loss", False),
+        ("model.loss", "rmse", True),
+        ("optimizer.lr", "loss", True),
+    ],
+)
+def test_different_losses_are_not_one_measure(key, objective, holds, capsys):
+    trials = [
+        Trial(
+            number=value,
+            folder=str(value),
+            overrides=[f"{key}={value}"],
+            settings={key: value},
+            status="finished",
+            objective=value,
+            objective_name=f"validation/{objective}",
+        )
+        for value in (1, 2)
+    ]
+    rank(summary := Summary(trials=trials))
+    show_ranking(summary)
+    assert ("the ranking does not hold" not in capsys.readouterr().err) == holds

@@ -81,6 +81,20 @@ class Summary(State):
     ranking: list[Rank] = Field(default_factory=list)
     trials: list[Trial] = Field(default_factory=list)
 
+    def caveat(self) -> str | None:
+        """Why the ranking may mean nothing."""
+        losses = {
+            repr({k: v for k, v in row.settings.items() if f"{k}.".startswith("model.loss.")})
+            for row in self.ranking
+        }
+        if len(losses) < 2 or not self.objective_name.endswith("/loss"):
+            return None
+        return (
+            f"model.loss varies, so each point's {self.objective_name} is another measure, and the "
+            "ranking does not hold. Sweep with an objective such as validation/rmse or "
+            "validation/accuracy."
+        )
+
     def close(self, has_succeeded: bool) -> None:
         if has_succeeded:
             self.end()

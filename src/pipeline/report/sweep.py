@@ -74,7 +74,9 @@ def _ranking(summary: Summary) -> list[Block]:
     header = ["rank", *keys, summary.objective_name, *last]
     better = "Lower" if summary.direction == "min" else "Higher"
     caption = f"{better} is better." + " Seeds and folds give a mean ± sd." * has_repeats
-    blocks: list[Block] = [Text(summary.error, "warning")] if summary.error else []
+    blocks: list[Block] = [
+        Text(text, "warning") for text in (summary.error, summary.caveat()) if text
+    ]
     blocks += [Table(header, rows), Text(caption, "caption")]
     blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")
     if summary.reproduce:

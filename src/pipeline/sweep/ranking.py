@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pipeline.config.overrides import parse_override
-from pipeline.console import format_value, say, show_table
+from pipeline.console import format_value, say, show_table, warn
 from pipeline.record.sweep import FOLD, REPEATS, Rank, Summary, Trial, as_stored
 
 SHOWN_RANKS = 20
@@ -109,3 +109,5 @@ def show_ranking(summary: Summary) -> None:
         say(f"... and {hidden} more in sweep.json.")
     if others := {t.objective_name for t in summary.trials} - {summary.objective_name, ""}:
         say(f"Trials with another objective are not ranked: {', '.join(sorted(others))}.")
+    if caveat := summary.caveat():
+        warn(caveat)
