@@ -12,7 +12,7 @@ from pipeline.data.splits import FeatureSplit, IndexedSplit
 from pipeline.data.tokens import TokenSplit, tokenizer_of
 from pipeline.models.adapt import with_one_input
 from pipeline.models.check import trial_mode
-from pipeline.models.warm_start import data_context
+from pipeline.models.warm_start import data_context, leaks_from_source
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data, DataContext, Plan, Split
@@ -52,8 +52,9 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
         for name, split in data.splits.items()
         if isinstance(split, TokenSplit) and split.cut_rows
     ]
+    warnings = data.warnings + ([] if schema else leaks_from_source(config, data))
     schema = context.with_files(data.schema)
-    return dataclasses.replace(data, schema=schema, notes=[*data.notes, *cut])
+    return dataclasses.replace(data, schema=schema, notes=[*data.notes, *cut], warnings=warnings)
 
 
 def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:

@@ -9,8 +9,9 @@ from torch import nn
 from pipeline.console import say, short_path, warn
 from pipeline.errors import UserError
 from pipeline.models.lightning_weights import read_lightning_weights
+from pipeline.models.seen_rows import seen_rows
 from pipeline.plugin.config import Config
-from pipeline.plugin.data import DataContext
+from pipeline.plugin.data import Data, DataContext
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.record.folder import RunFolder
@@ -36,6 +37,13 @@ def data_context(config: Config) -> DataContext:
                 f"model.init_from. That run had model.{key}={json.dumps(theirs[key])}."
             )
     return DataContext(run.read_schema(), config.model.new_head)
+
+
+def leaks_from_source(config: Config, data: Data) -> list[str]:
+    run = _source_run(config.model.init_from) if config.model.init_from else None
+    if run is None or run.read_result().data_fingerprint != data.fingerprint:
+        return []
+    return [leak] if (leak := seen_rows(run, config)) else []
 
 
 def pin_source(config: Config) -> Config:

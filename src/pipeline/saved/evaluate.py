@@ -109,6 +109,7 @@ def _what_can_be_scored(
 
 def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
     from pipeline.models.data import load_data
+    from pipeline.models.seen_rows import seen_rows
 
     other_rows = "score other rows with +eval.NAME.path=FILE"
     try:
@@ -126,4 +127,6 @@ def _training_data(folder: RunFolder, config: Config, schema: Schema, was_change
         if not was_changed:
             raise UserError(f"{problem}\nRestore it, or {other_rows}.")
         warn(f"t{problem[1:]}")
+    elif leak := seen_rows(folder, config):
+        warn(leak)
     return data
