@@ -76,13 +76,14 @@ def _store_frame(frame: pd.DataFrame) -> str:
     """Named by its content, so that every run on the same rows shares one file."""
     import pandas as pd
 
+    from pipeline.data.table.frames import storable
+
     if not isinstance(frame, pd.DataFrame):
         raise UserError(f"data: give a pandas DataFrame, not a {type(frame).__name__}.")
     frame = frame.rename(columns=str)
     if frame.columns.nlevels > 1 or frame.columns.has_duplicates:
         raise UserError("data: give each column of the DataFrame one name of its own.")
-    mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]).startswith("mixed")]
-    content = frame.astype(dict.fromkeys(mixed, "string")).to_parquet(index=False)
+    content = storable(frame).to_parquet(index=False)
     path = FRAMES / f"{hashlib.sha256(content).hexdigest()[:16]}.parquet"
     if not path.exists():
         FRAMES.mkdir(parents=True, exist_ok=True)

@@ -54,7 +54,9 @@ class Distinct:
 
     @classmethod
     def of(cls, cells: pa.ChunkedArray, missing: Iterable[str]) -> "Distinct":
-        if pa.types.is_dictionary(cells.type) or pa.types.is_null(cells.type):
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.cast(cells.type.value_type)
+        if pa.types.is_null(cells.type):
             cells = cells.cast(pa.string())
         encoded = pc.dictionary_encode(cells, null_encoding="encode").combine_chunks()
         text = pc.utf8_trim_whitespace(_as_text(encoded.dictionary).fill_null(""))

@@ -143,6 +143,13 @@ def _aliases(value: str) -> list[str]:
         return [whole[1] + whole[2], f"{whole[1]}{whole[2]}.0"]
     if decimal := re.fullmatch(r"(-?[0-9]+\.[0-9]*[1-9])0+", value):
         return [decimal[1]]
+    if re.fullmatch(r"-?[0-9]{1,7}\.[0-9]{1,9}", value):  # MLflow widens a float32.
+        return [repr(float(np.float32(value)))]
+    if clock := re.fullmatch(r"(?:(\d{4}-\d\d-\d\d)[ T])?(\d\d:\d\d:\d\d)(?:\.0+)?", value):
+        days = [f"{clock[1]} ", f"{clock[1]}T"] if clock[1] else [""]
+        fractions = ["", *(f".{'0' * digits}" for digits in (3, 6, 9))]
+        midnight = [clock[1]] if clock[1] and clock[2] == "00:00:00" else []
+        return [*(f"{day}{clock[2]}{end}" for day in days for end in fractions), *midnight]
     return [] if value.isascii() else [unicodedata.normalize("NFD", value)]
 
 

@@ -117,7 +117,8 @@ def _frame(source: Any) -> Any:
         frame = pd.DataFrame([source] if is_one_row else source)
     except (ValueError, TypeError) as error:
         raise UserError(f"Cannot read the rows as a table: {error}") from error
-    if len(frame) and isinstance(frame.columns, pd.RangeIndex):
+    is_unnamed = isinstance(frame.columns, pd.RangeIndex) and not isinstance(source, pd.DataFrame)
+    if len(frame) and is_unnamed:
         raise UserError("This run takes named columns: give a DataFrame or a list of dicts.")
     return frame
 
@@ -126,15 +127,9 @@ def _column(cells: Any) -> pa.Array:
     import pyarrow as pa
 
     from pipeline.data.table.formats import plain_cells
+    from pipeline.data.table.frames import plain_column
 
-    try:
-        return plain_cells(pa.array(cells, from_pandas=True))
-    except (
-        pa.ArrowInvalid,
-        pa.ArrowTypeError,
-        OverflowError,
-    ):  # Numbers mixed with text such as "?".
-        return pa.array(cells.astype("string"))
+    return plain_cells(pa.array(plain_column(cells), from_pandas=True))
 
 
 @hookimpl

@@ -53,7 +53,7 @@ def find_leaks(spec: Table, columns: Sequence[Column], train: Rows, held: list[R
     if spec.group and (share := pool.share_seen(spec.group)):
         warnings.append(
             f"{share:.0%} of the held-out rows have a '{spec.group}' that training has too. "
-            "data.group cannot divide rows that come in separate files: give them as one."
+            "data.group cannot divide rows that come in separate files: give them as one"
         )
     # With a group or a time, the user has said what may repeat. So does choosing a kind.
     names = [] if spec.group or spec.time else train.cells.column_names
