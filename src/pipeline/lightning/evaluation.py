@@ -14,7 +14,7 @@ import torch
 from pipeline.compat.lightning import Callback, is_instance, overrides
 from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import eval_mode
-from pipeline.lightning.batch_hooks import through_hooks
+from pipeline.lightning.batch_hooks import Hooked, changes_batches
 from pipeline.lightning.feed import Feed, limited_count, loaders_of
 from pipeline.lightning.logged_names import guess_direction, without_stage
 from pipeline.lightning.options import TrainerOptions
@@ -91,6 +91,7 @@ class LoopEvaluator:
         self.loggers: list[Any] = []
         """Those that training used, if that was in this process."""
         self._forward_fits = None if self.is_own else True
+        self._needs_hooks = self.is_own and changes_batches(self.loaders[0], model, data)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.usual, name)
@@ -124,7 +125,7 @@ class LoopEvaluator:
         if not self.forward_fits(model):
             return {}
         usual = copy.copy(self.usual)
-        usual.split = through_hooks(usual.split, model, self.data)
+        usual.split = self._hooked(usual.split, model)
         return dict(usual.score(model, forward=forward, plot=plot))
 
     @torch.no_grad()
@@ -134,13 +135,16 @@ class LoopEvaluator:
             if schema.task and overrides(model, "forward"):
                 # A forward with another purpose is no fault.
                 with suppress(Exception), eval_mode(model):
-                    batch = next(through_hooks(self.loaders[0], model, self.data).batches(Plan(2)))
+                    batch = next(self._hooked(self.loaders[0], model).batches(Plan(2)))
                     inputs = batch.inputs.to(model.device)
                     if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
                         inputs = inputs.to(next(model.parameters()).dtype)
                     rows, *_, outputs = model(inputs).shape
                     self._forward_fits = (rows, outputs) == (batch.rows, schema.outputs)
         return self._forward_fits
+
+    def _hooked(self, split: Split, model: Any) -> Split:
+        return Hooked(split, model, self.data) if self._needs_hooks else split
 
     def feeds(self, device: torch.device, stock: bool) -> list[Feed]:
         plan = Plan(self.config.data.batch_size, every_nth=self.spec.sample_1_of_n, device=device)
