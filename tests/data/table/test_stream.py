@@ -11,6 +11,7 @@ import torch
 from tables import assert_same, load, people, whole, write
 
 from pipeline.data.table import formats, labelled, splits, stream
+from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext, Plan
 from pipeline.plugin.schema import Schema
 
@@ -128,3 +129,9 @@ def test_a_sorted_file_has_the_same_labels_streamed_as_in_memory(tmp_path, monke
     (path := tmp_path / "sorted.csv").write_text("\n".join(["label,size,note", *lines]))
     streamed, whole = (load(path, stream=stream).schema.labels for stream in (True, False))
     assert streamed == whole == tuple(sorted(filter(None, labels)))
+
+
+def test_stray_cells_among_a_streamed_files_numbers_are_refused(table):
+    amounts = [str(row % 40) for row in range(5000)] + list("abcdefghijkl")
+    with pytest.raises(UserError, match="holds 'a', which is not a number"):
+        load(table(x=np.arange(5012) % 7, label=amounts), stream=True)

@@ -1,5 +1,6 @@
 """The rows of a file that have a target, a usable weight and, where one is needed, a time."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,7 +21,7 @@ from pipeline.plugin.schema import Schema
 MEMORY_CELLS = 10_000_000
 MEMORY_FILE_BYTES = 2**28
 MOST_SOUGHT_LABELS = 1000
-LABEL_SAMPLING = 100
+LABEL_SAMPLE_ROWS = 1_000_000
 
 
 class LabelledRows:
@@ -79,16 +80,19 @@ class LabelledRows:
 
     def _labels(self, head: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
         """Each of a streamed file's labels, since a sorted one's first rows show only a few."""
-        if head.type not in (pa.string(), pa.large_string()):
+        is_text = head.type in (pa.string(), pa.large_string())
+        if not is_text or len(head.unique()) > MOST_SOUGHT_LABELS:
             return head
-        distinct, sampled = head.unique(), []
-        for rows in self.file.chunks([name]) if len(distinct) <= MOST_SOUGHT_LABELS else ():
-            cells = rows[name].combine_chunks()
-            distinct = pa.concat_arrays([distinct, cells]).unique()
-            sampled.append(cells[::LABEL_SAMPLING])  # For their shares.
-            if len(distinct) > MOST_SOUGHT_LABELS:
+        counts: Counter[str | None] = Counter()
+        for rows in self.file.chunks([name]):
+            counts.update({v["values"]: v["counts"] for v in rows[name].value_counts().to_pylist()})
+            if len(counts) > MOST_SOUGHT_LABELS:
                 break
-        return pa.chunked_array([distinct, *sampled]) if sampled else head
+        # In their true shares, which tell a few stray cells among numbers from labels of text.
+        scale = min(1, LABEL_SAMPLE_ROWS / counts.total())
+        repeats = [math.ceil(count * scale) for count in counts.values()]
+        labels = pa.array(list(counts), head.type)
+        return pa.chunked_array([labels.take(np.repeat(np.arange(len(labels)), repeats))])
 
     def _time_column(self, name: str, cells: pa.ChunkedArray) -> Column:
         chosen = self.spec.chosen_kinds().get(name)
