@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 import pipeline
-from pipeline.record.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("project")
 SHORT = {"trainer.max_steps": 3, "exporter": []}
@@ -24,14 +23,11 @@ def test_awkward_columns_are_known_to_predict_to_mlflow_and_in_a_csv(capsys):
         "band": pd.cut(KIND, 3),
         "sparse": pd.arrays.SparseArray(KIND == 1),
         "flag": np.array([True, 0, "no"], object)[KIND],
-        "tags": [["a"] * kind for kind in KIND],
+        "pair": [(int(kind), 1) for kind in KIND],
     }
     frame = pd.DataFrame(columns | {"y": KIND})
     chosen = {"+data.columns.category": ["moment", "dose", "phone"], "exporter": ["mlflow"]}
     run = pipeline.train(SHORT | chosen | {"data.target": "y"}, data=frame)
-    assert "tags" not in [
-        column["name"] for column in RunFolder(run.path).read_schema().preprocessing["columns"]
-    ]
     capsys.readouterr()
     ours = run.predict(frame)
     frame.to_csv("rows.csv", index=False)

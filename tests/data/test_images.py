@@ -232,8 +232,6 @@ def test_a_plugins_images_must_be_bytes_with_the_channels_first():
         ChannelsLast().load(DataContext())
 
 
-def test_deep_grey_images_keep_their_transparency_and_are_not_read_as_black(tmp_path):
+def test_deep_grey_images_keep_their_transparency(tmp_path):
     clear = save(Image.new("I;16", (4, 4), 300), tmp_path / "a.png", transparency=300)
     assert read(clear, 1, 1) == [[WHITE]]
-    with pytest.raises(UserError, match="range is unclear"):
-        read(save(Image.new("I", (4, 4), 200), tmp_path / "a.tif"), 1, 1)

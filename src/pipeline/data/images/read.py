@@ -97,8 +97,6 @@ def _opaque(image: Image.Image) -> Image.Image:
         raise ValueError("its pixels are floats, which have no fixed range")
     if image.mode.startswith("I"):
         pixels = np.asarray(image)
-        if image.mode == "I" and 0 < pixels.max() <= 255:
-            raise ValueError("its 32-bit pixels stay under 256, so their range is unclear")
         grey = (pixels / 257).round().clip(0, 255).astype(np.uint8)
         grey[pixels == image.info.get("transparency")] = 255
         return Image.fromarray(grey)

@@ -7,24 +7,24 @@ import pyarrow as pa
 
 
 def plain_column(cells: Any) -> Any:
-    """Intervals become their text, as do numbers that are mixed with text such as "?"."""
+    """Intervals and lists become their text, as do numbers mixed with text such as "?"."""
     if isinstance(cells.dtype, pd.SparseDtype):
         cells = cells.sparse.to_dense()
     is_categorical = isinstance(cells.dtype, pd.CategoricalDtype)
     if isinstance((cells.cat.categories if is_categorical else cells).dtype, pd.IntervalDtype):
         return cells.map(str, na_action="ignore").astype("string")
     try:
-        pa.array(cells, from_pandas=True)
+        kind = pa.array(cells, from_pandas=True).type
+        is_plain = cells.dtype != object or not pa.types.is_nested(kind)
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        return cells.astype("string")
-    return cells
+        is_plain = False
+    return cells if is_plain else cells.astype("string")
 
 
 def storable(frame: Any) -> Any:
     plain = frame.copy(deep=False)
     for name in frame:
         cells = plain[name] = plain_column(frame[name])
-        is_mixed = pd.api.types.infer_dtype(cells).startswith("mixed")
-        if is_mixed and not pa.types.is_nested(pa.array(cells, from_pandas=True).type):
+        if pd.api.types.infer_dtype(cells).startswith("mixed"):
             plain[name] = cells.astype("string")
     return plain
