@@ -272,3 +272,12 @@ def test_a_second_stream_goes_on_from_the_first_with_its_labels():
         feed(second, x[20:], labels[20:], weights[20:])
     expected, _ = plain_loop(lambda p: torch.optim.SGD(p, 0.1), 10, x, y, weights)
     assert_same_weights(second.run, expected)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["scheduler=plateau", "monitor.early_stopping.patience=1", "eval.validation.every_n_steps=2"],
+)
+def test_a_setting_that_can_never_act_gets_a_warning(project, capsys, setting):
+    OnlineTrainer([setting], classes=2)
+    assert "eval.validation.path" in capsys.readouterr().err

@@ -252,3 +252,10 @@ def test_state_outside_the_state_dict_gets_a_warning(lab, own_classes, capsys):
 def test_a_fault_in_the_users_class_keeps_its_traceback(lab, own_classes):
     with pytest.raises(AttributeError, match="nonesuch"):
         lab.train(*custom("own.Faulty"))
+
+
+def test_decay_is_left_to_a_class_whose_first_steps_are_too_small_to_show_it():
+    settings = {"_target_": "pytorch_optimizer.DAdaptAdan", "lr": 0.01, "weight_decay": 0.1}
+    spec = CustomOptimizer.model_validate({"name": "custom", **settings})
+    update = build_update(spec, torch.nn.Linear(8, 2))
+    assert (update.penalty, update.optimizer.param_groups[0]["weight_decay"]) == (None, 0.1)

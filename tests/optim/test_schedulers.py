@@ -7,6 +7,9 @@ import torch
 from optim.plain import Net, assert_same, loop
 from torch.optim import lr_scheduler
 
+from pipeline.optim.scheduler_specs import Plateau
+from pipeline.plugin.scheduler import SchedulerContext
+
 # 41 rows make three updates an epoch, the last of them from a short window.
 RUN = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0", "data.batch_size=8"]
 RUN += ["trainer.accumulate_grad_batches=2", "trainer.max_steps=null", "trainer.max_epochs=3"]
@@ -77,3 +80,23 @@ def test_mistakes_in_a_custom_scheduler_are_found_before_the_run(lab):
     assert "Add +scheduler.step_size" in lab.refusal(*f"{CUSTOM}StepLR".split())
     message = lab.refusal(*f"{CUSTOM}ConstantLR +scheduler.factor=7".split())
     assert "ConstantLR says" in message
+
+
+@pytest.mark.parametrize(("direction", "gain"), [("max", 1), ("min", -1)])
+@pytest.mark.parametrize("first", [-1.0, 1.0])
+@pytest.mark.parametrize(("change", "rate"), [(0.01, 0.05), (0.1, 0.1)])
+def test_a_plateaus_threshold_is_a_share_of_the_best_value(direction, gain, first, change, rate):
+    optimizer = torch.optim.SGD(Net().parameters(), 0.1)
+    scheduler = Plateau(patience=0, threshold=0.05).build(SchedulerContext(optimizer, 9, direction))
+    scheduler.step(first)
+    scheduler.step(first + gain * change)
+    assert optimizer.param_groups[0]["lr"] == rate
+
+
+def test_a_preset_that_was_written_for_epochs_or_for_a_loss_gets_a_warning(cli):
+    def warnings(preset):
+        return cli("train", "exporter=[]", "trainer.max_steps=4", *(CUSTOM + preset).split()).err
+
+    assert "T_max=2 counts updates" in warnings("CosineAnnealingLR +scheduler.T_max=2")
+    assert "T_max" not in warnings("CosineAnnealingLR")
+    assert "cuts the rate while" in warnings("ReduceLROnPlateau +scheduler.mode=max")

@@ -55,6 +55,8 @@ def score_baselines(
     """By baseline, eval spec and metric."""
     if config.baseline == "none" or data.schema.task is None or not evaluators:
         return {}
+    if "train" not in data.splits:  # Online examples are not kept.
+        return {}
     known = _known.setdefault(data.splits["train"], {})
     fitters = {"constant": _fit_constant, "boosting": _fit_boosting}
     baselines: dict[str, Scores] = {}

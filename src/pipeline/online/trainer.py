@@ -206,4 +206,12 @@ def _for_a_stream(config: Config) -> Config:
                 f"Set eval.{name}.path to an .npz file."
             )
     scored = {name: spec for name, spec in config.eval.items() if spec.path is not None}
+    for name in config.eval.keys() - scored.keys():
+        if config.picked(f"eval.{name}"):
+            warn(f"eval.{name} has no rows, and is not scored. Set eval.{name}.path.")
+    if not any(spec.every_n_steps for spec in scored.values()):
+        waiting = ["scheduler=plateau"] * (config.scheduler.name == "plateau")
+        waiting += ["early_stopping"] * config.picked("monitor.early_stopping")
+        for name in waiting:
+            warn(f"{name} never acts without eval.validation.path and its every_n_steps.")
     return config.model_copy(update={"eval": scored})

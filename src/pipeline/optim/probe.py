@@ -93,9 +93,18 @@ def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
         except Exception:
             return False
 
-    def in_32_bits(decay: float) -> Probe:
+    def in_32_bits(decay: float, rate: dict[str, float]) -> Probe:
         """In 16 bits a small decay is lost to rounding."""
-        return Probe(*settings(decay), plain.gradient_graph, widen=True).run()
+        changed, own = settings(decay)
+        return Probe(changed, [g | rate for g in own], plain.gradient_graph, widen=True).run()
+
+    def shows_decay() -> bool:
+        if not in_32_bits(0.5, {}).ends_as(in_32_bits(0.0, {})):
+            return True
+        # One that finds its own rate starts with tiny steps, which a low `lr` shrinks to nothing.
+        with suppress(Exception):
+            return not in_32_bits(0.5, {"lr": 1.0}).ends_as(in_32_bits(0.0, {"lr": 1.0}))
+        return False
 
     decayed = any(group.get("weight_decay") for group in groups)
     plain = _first_run(*settings(0.0))
@@ -111,7 +120,7 @@ def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
         # The second comparison rules out an optimizer that is not deterministic.
         reads_loss=not matches(true_loss=False) and matches(),
         gradient_graph=plain.gradient_graph,
-        applies_decay=not decayed or not in_32_bits(0.5).ends_as(in_32_bits(0.0)),
+        applies_decay=not decayed or shows_decay(),
     )
 
 

@@ -145,12 +145,10 @@ class Plateau(WarmedUp):
     """The rate is not cut below this."""
 
     def build(self, context: SchedulerContext) -> LRScheduler:
-        from torch.optim.lr_scheduler import ReduceLROnPlateau
+        from pipeline.optim.schedules import SignedPlateau
 
         settings = self.model_dump(include={"factor", "patience", "threshold", "min_lr"})
-        return self._warm_plateau(
-            ReduceLROnPlateau(context.optimizer, context.direction, **settings)
-        )
+        return self._warm_plateau(SignedPlateau(context.optimizer, context.direction, **settings))
 
 
 class CustomScheduler(Custom, WarmedUp):

@@ -1,12 +1,14 @@
 """Schedulers that save only their position, so that a resume may lengthen the run."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, ReduceLROnPlateau
 
 from pipeline.compat.torch import allow_scheduler_step
+from pipeline.console import warn
 from pipeline.errors import UserError
 from pipeline.plugin.monitor import EvalReport
 
@@ -79,6 +81,14 @@ class Replayed(Schedule):
         length = getattr(self.inner, "total_steps", None)
         if not length or self.last_epoch - self.warmup < length:
             self.inner.step()
+        if (
+            isinstance(self.inner, CosineAnnealingLR)
+            and self.inner.last_epoch == self.inner.T_max + 1
+        ):
+            warn(
+                f"the rate rises again, since T_max={self.inner.T_max} counts updates, not "
+                "epochs. Leave it out to span the run."
+            )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group in self.optimizer.param_groups:
@@ -90,6 +100,14 @@ class Replayed(Schedule):
         self._seek(0)
         for _ in range(state_dict["updates"]):
             self.step()
+
+
+class SignedPlateau(ReduceLROnPlateau):
+    """torch's relative threshold points the wrong way below zero, where r2 may be."""
+
+    def step(self, metrics: Any, epoch: Any = None) -> None:  # type: ignore[override]
+        self.threshold = math.copysign(self.threshold, self.best if math.isfinite(self.best) else 1)
+        super().step(metrics)
 
 
 class WarmPlateau(ReduceLROnPlateau):

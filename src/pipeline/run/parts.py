@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from pipeline.console import warn
 from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.evaluation.baseline import check_baseline
 from pipeline.evaluation.evaluator import Evaluator, build_evaluators
@@ -87,12 +88,20 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
         )
     if config.objective == DEFAULT_OBJECTIVE and "validation" not in evaluators:
         config = config.model_copy(update={"objective": TRAINING_LOSS})
-    direction_of(config.objective, config, evaluators)
+    _check_plateau_mode(config, direction_of(config.objective, config, evaluators))
     for monitor in config.monitor.values():
         monitor.check_fit(lambda key: direction_of(key, config, evaluators))
     if is_follower(config):  # The same weights as the first rank, but dropout of its own.
         random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
     return Parts(config, data, model, evaluators, checkpoint, random)
+
+
+def _check_plateau_mode(config: Config, direction: str) -> None:
+    mode = config.scheduler.arguments.get("mode") if isinstance(config.scheduler, Custom) else None
+    if mode in ("min", "max") and mode != direction:
+        warn(
+            f"scheduler.mode={mode} cuts the rate while {config.objective} improves. Leave it out."
+        )
 
 
 def _model(config: Config, data: Data, checkpoint: Checkpoint | None) -> nn.Module:
