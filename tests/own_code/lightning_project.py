@@ -290,6 +290,22 @@ class Shifting(Net):
         return -batch[0], batch[1]
 
 
+class Softening(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return -batch[0], nn.functional.one_hot(batch[1], 3).float(), batch[1]
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step((batch[0], batch[2]), batch_idx)
+
+
+class Counting(Net):
+    seen = 0
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.seen += self.training
+        return (batch[0] + 1 / self.seen, batch[1]) if self.training else batch
+
+
 class Centring(Net):
     """Its shift is kept only by the checkpoint hooks."""
 

@@ -5,21 +5,27 @@ import torch
 from side_by_side import assert_resumes, assert_same_weights, callback, overrides, stock
 
 import pipeline
-from pipeline.config.compose import Composer
 from pipeline.lightning.logged_names import guess_direction, without_stage
-from pipeline.models.data import load_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
 LAST = "objective=train/loss"
 
 
-def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, capsys):
-    run = pipeline.train(overrides("Shifting"))
+@pytest.mark.parametrize(("model", "data"), [("Counting", "Rows"), ("Net", "Augmenting")])
+def test_hooks_that_act_only_in_training_are_left_to_it(theirs, capsys, model, data):
+    module, _ = stock(theirs, model, data)
+    assert_same_weights(pipeline.train([*overrides(model, data), LAST]), module)
+    assert ("batch hooks" in capsys.readouterr().err) == (data == "Augmenting")  # It makes a copy.
+
+
+@pytest.mark.parametrize("model", ["Shifting", "Softening"])
+def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, capsys, model):
+    run = pipeline.train(overrides(model))
     x, y = theirs.Rows().val_dataloader().dataset.tensors
     wanted = (run.model.eval()(-x).argmax(1) == y).float().mean().item()
     scores = run.metrics["validation"]
     assert (scores["accuracy"], scores["acc"]) == pytest.approx((wanted, wanted))
-    assert "do not call on_after_batch_transfer" in capsys.readouterr().err
+    assert "do not call your batch hooks" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -49,7 +55,7 @@ def test_a_returned_accuracy_is_not_the_loss(theirs):
     ("direction", "names"),
     [
         ("max", "referral_acc terrain_iou supplier_acc gloss_acc mIoU top1acc accuracy f1score"),
-        ("min", "loss dice_loss loss_iou rmse valloss wordError errors"),
+        ("min", "loss dice_loss loss_iou rmse_score dice_celoss logloss wordError numerrors"),
         (None, "referral_rate terrain bleu"),
     ],
 )
@@ -90,5 +96,5 @@ def test_a_module_reweights_its_sampler_as_in_lightning(theirs):
 
 @pytest.mark.parametrize("habit", ["shuffles", "augments", "repeats"])
 def test_only_a_stream_that_shuffles_itself_may_leak(theirs, habit):
-    config = Composer().config([*overrides(None, "Stream"), f"+data.habit={habit}"])
-    assert len(load_data(config).warnings) == (habit == "shuffles")
+    run = pipeline.train([*overrides(None, "Stream"), f"+data.habit={habit}"])
+    assert any("possible leak" in text for text in run.result.warnings) == (habit == "shuffles")

@@ -9,6 +9,7 @@ import torch
 from pipeline.compat.lightning import is_instance, overrides
 from pipeline.console import warn
 from pipeline.errors import UserError
+from pipeline.lightning.batch_hooks import datamodule_changes_batches, module_changes_batches
 from pipeline.lightning.extensions import (
     build_callbacks,
     build_loggers,
@@ -39,9 +40,9 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
             "trainer.precision=bf16-true would round the codes of this table's large category "
             "columns. Use bf16-mixed."
         )
-    hooks = ("on_before_batch_transfer", "on_after_batch_transfer")
-    if used := [h for h in hooks if overrides(model, h) or overrides(data.datamodule, h)]:
-        warn(f"`predict` and the exports do not call {used[0]}: give them what `forward` takes.")
+    held = data.splits.get("validation") or data.splits.get("test")
+    if held and (datamodule_changes_batches(held) or module_changes_batches(held, model, data)):
+        warn("`predict` and the exports do not call your batch hooks: pass what `forward` takes.")
     if not config.optimizer.from_model:
         scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
         check_optimizer(

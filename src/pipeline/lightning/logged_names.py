@@ -5,20 +5,18 @@ from collections.abc import Mapping
 from typing import Literal
 
 _STAGE_PREFIX = re.compile(r"^(val|valid|validation|test|train)[_/-]")
-_FALLS = "loss|err|error|mse|mae|nll|perplexity|ppl"
-_RISES = "acc|accuracy|f1|auc|auroc|precision|recall|r2|iou|dice|score"
-# A whole word, then the start or the end of one, as in rmse. Never its middle, as in referral.
-_PLACES = ("(?<![a-z])({0})(?![a-z])", "(?<![a-z])({0})|({0})(?![a-z])")
+# A short key counts only at the start or the end of a word, unlike the err in referral.
+_AT_EDGE = "(?<![a-z])({0})|({0})(?![a-z])"
+_FALLS = re.compile(r"(?<!\bg)loss|error|mse|mae|nll|perplexity|" + _AT_EDGE.format("err|ppl"))
+_RISES = re.compile(
+    "accura|f1|auroc|precision|recall|r2|dice|score|" + _AT_EDGE.format("acc|auc|iou")
+)
 
 
 def guess_direction(name: str) -> Literal["min", "max"] | None:
-    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name).lower()
-    for place in _PLACES:
-        if re.search(place.format(_FALLS), words):
-            return "min"
-        if re.search(place.format(_RISES), words):
-            return "max"
-    return None
+    """What falls prevails, as in dice_loss. A gloss is no loss."""
+    words = name.lower().replace("_", " ")
+    return "min" if _FALLS.search(words) else "max" if _RISES.search(words) else None
 
 
 def without_stage(

@@ -1,4 +1,4 @@
-"""Signs that a run's final scores or its predictions are not those of the model that trained."""
+"""Signs that a user's own code makes a run's final scores or its predictions wrong."""
 
 import math
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ def doubts(
     parts: Parts, model: nn.Module, in_training: float | None, at_end: float | None
 ) -> Iterator[str]:
     """`in_training` and `at_end` are the objective's values for the kept weights."""
+    if isinstance(parts.config.data, Custom):
+        yield from parts.data.splits["train"].warnings
     if not isinstance(parts.config.model, Custom):
         return
     if in_training is not None and at_end is not None and _differ(in_training, at_end):

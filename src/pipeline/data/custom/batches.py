@@ -21,24 +21,26 @@ def describe(
     batches: list[Any], spec: CustomOptions, source: Any, dataset: Any
 ) -> tuple[Schema, Any]:
     """The schema and the sample rows. `dataset` is the one behind the training rows."""
-    inputs, targets = _parts(batches[0])
+    inputs, targets = inputs_and_targets(batches[0])
     if isinstance(inputs, NamedTensors):
         fields, sample = named_form.describe(inputs[:SAMPLE_ROWS])
     elif isinstance(inputs, torch.Tensor):
         dtype = torch.int64 if inputs.dtype in (torch.int64, torch.int32) else torch.float32
-        alike = [x for x, _ in map(_parts, batches) if x.shape[1:] == inputs.shape[1:]]
+        alike = [x for x, _ in map(inputs_and_targets, batches) if x.shape[1:] == inputs.shape[1:]]
         sample = torch.cat(alike)[:SAMPLE_ROWS].to("cpu", dtype).numpy()
         fields = {"input_shape": sample.shape[1:], "input_dtype": sample.dtype.name}
     else:
         return Schema(task=None, input_shape=(), outputs=0), None
     about_targets = None
     if isinstance(targets, torch.Tensor) and targets.ndim <= 2:
-        about_targets = _describe_targets([_parts(b)[1] for b in batches], spec, source, dataset)
+        about_targets = _describe_targets(
+            [inputs_and_targets(b)[1] for b in batches], spec, source, dataset
+        )
     return Schema(**about_targets or {"task": None, "outputs": 0}, **fields), sample
 
 
 def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
-    inputs, targets = _parts(batch)
+    inputs, targets = inputs_and_targets(batch)
     if not schema.named_inputs:
         inputs = inputs.to(getattr(torch, schema.input_dtype))
     if not schema.labels or targets[0].numel() > 1:
@@ -51,11 +53,7 @@ def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
     return inputs, targets.long().flatten()
 
 
-def targets_or_all(batch: Any) -> Any:
-    return batch if (targets := _parts(batch)[1]) is None else targets
-
-
-def _parts(batch: Any) -> tuple[Any, Any]:
+def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
     """The inputs, and the targets or None."""
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)

@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from pipeline.compat.lightning import is_instance
 from pipeline.compat.torch import tree_leaves
-from pipeline.data.custom.batches import SAMPLE_ROWS, convert, describe, targets_or_all
+from pipeline.data.custom.batches import SAMPLE_ROWS, convert, describe
 from pipeline.data.custom.datamodule import module_splits
 from pipeline.data.custom.loaders import LoaderSplit
 from pipeline.data.custom.options import CustomOptions
+from pipeline.data.custom.order import OrderWatch
 from pipeline.data.custom.splits import DatasetSplit, StreamSplit, UserSplit
 from pipeline.data.partition import HELD_BACK, fractions, partition
 from pipeline.errors import UserError
@@ -27,11 +28,6 @@ SPLITS = ("train", *HELD_BACK)
 SURVEYED_ROWS = 2048
 STREAM_BLOCK = 100
 _SECOND_INSTANCE = "The loaders are a second instance's, so the model cannot change their data."
-_UNSTEADY_STREAM = (
-    "possible leak: the stream gives other rows on each pass, and is divided by position. If it "
-    "shuffles, held-out rows are trained on. Leave the shuffling out, or return a dict with a "
-    "stream for each of train, validation and test."
-)
 
 
 def load_custom(spec: CustomOptions, context: DataContext) -> Data:
@@ -60,22 +56,7 @@ def load_custom(spec: CustomOptions, context: DataContext) -> Data:
     fingerprint = _fingerprint(sizes, surveyed)
     datamodule = source if is_instance(source, "LightningDataModule") else None
     notes = [_SECOND_INSTANCE] if is_instance(source, "LightningModule") else []
-    warnings = [_UNSTEADY_STREAM] if _is_unsteady(splits, surveyed[0]) else []
-    return Data(
-        schema, dict(splits), fingerprint, sample, spec.import_path, notes, datamodule, warnings
-    )
-
-
-def _is_unsteady(splits: Mapping[str, UserSplit], first_batch: Any) -> bool:
-    """Whether a stream that is divided by position gives other targets on another pass."""
-    train, *others = (splits[name] for name in SPLITS if name in splits)
-    if not isinstance(train, StreamSplit) or all(
-        _dataset(s) is not _dataset(train) for s in others
-    ):
-        return False
-    (again,) = _first_rows(train, Plan(SAMPLE_ROWS, epoch=1), 1) or [None]
-    before, now = (_fingerprint([], [targets_or_all(batch)]) for batch in (first_batch, again))
-    return before != now
+    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, notes, datamodule)
 
 
 def _splits(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
@@ -110,7 +91,8 @@ def _stream_splits(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
     def keeps(name: str) -> Callable[[int], bool]:
         return lambda number: names[number % len(names)] == name
 
-    return {n: StreamSplit(source, keeps(n)) for n in SPLITS if n in names}
+    watch = OrderWatch() if len(set(names)) > 1 else None
+    return {n: StreamSplit(source, keeps(n), watch) for n in SPLITS if n in names}
 
 
 def _first_rows(split: UserSplit, plan: Plan, rows: int) -> list[Any]:

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from pipeline.compat.torch import tree_leaves
+from pipeline.data.custom.order import OrderWatch
 from pipeline.data.randomness import isolated_randomness
 from pipeline.data.splits import batch_seed, rank_part, row_order
 from pipeline.machine import die_with_parent
@@ -160,8 +161,11 @@ class StreamSplit(UserSplit):
 
     rows = None
 
-    def __init__(self, dataset: Iterable[Any], keeps: Callable[[int], bool]) -> None:
-        self.dataset, self.keeps = dataset, keeps
+    def __init__(
+        self, dataset: Iterable[Any], keeps: Callable[[int], bool], watch: OrderWatch | None = None
+    ) -> None:
+        self.dataset, self.keeps, self.watch = dataset, keeps, watch
+        self.warnings = watch.warnings if watch else ()
 
     def raw_batches(self, plan: Plan) -> Iterator[Raw]:
         batches = replayed(lambda: groups(self._rows(plan), plan.batch_size), plan)
@@ -170,7 +174,8 @@ class StreamSplit(UserSplit):
             yield default_collate(group[part]), len(group), share
 
     def _rows(self, plan: Plan) -> Iterator[Any]:
-        kept = (row for number, row in enumerate(self.dataset) if self.keeps(number))
+        stream = self.watch.watched(self.dataset) if self.watch else self.dataset
+        kept = (row for number, row in enumerate(stream) if self.keeps(number))
         rows = itertools.islice(kept, 0, None, plan.every_nth)
         if not plan.shuffle:
             yield from rows
