@@ -1,6 +1,6 @@
 """`data.class_weights`, for any data with classes."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,13 @@ from pipeline.tasks import task_of
 
 
 def class_weights(
-    setting: Literal["balanced"] | list[float], schema: Schema, counts: NDArray[Any]
+    setting: Literal["balanced"] | list[float], schema: Schema, counts: NDArray[np.int64]
 ) -> NDArray[np.float32]:
-    """A weight for each class, given the total weight of its training rows."""
+    """A weight for each class, given how many training rows each has."""
     if not task_of(schema).has_classes:
         raise UserError(f"data.class_weights needs classes, but the task is {schema.task}.")
     if setting == "balanced":
-        weights: NDArray[np.float64] = (
-            counts.sum() / np.count_nonzero(counts) / np.where(counts > 0, counts, 1)
-        )
+        weights: NDArray[np.float64] = counts.sum() / np.count_nonzero(counts) / counts.clip(1)
         return weights.astype(np.float32)
     if len(setting) != len(schema.labels):
         labels = [str(label) for label in schema.labels]

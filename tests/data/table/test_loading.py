@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.class_weight import compute_sample_weight
 from tables import assert_same, load, people, whole, write
 
 import pipeline
@@ -145,9 +145,7 @@ def test_unusable_rows_are_skipped_and_weights_stay_with_their_rows(table, strea
     assert "Skipped 4 rows of t.csv whose weight is not positive and finite." in data.notes
     assert kinds(data) == {"x": "number"}
     assert whole(data.splits["train"]).weights.tolist() == [1, 2, 3, 4]
-    rows, classes = np.array([1, 2, 3, 4]), np.array(["a", "b"])
-    by_class = compute_class_weight("balanced", classes=classes, y=labels[:4], sample_weight=rows)
-    expected = by_class[[0, 0, 0, 1]] * rows
+    expected = compute_sample_weight("balanced", labels[:4]) * [1, 2, 3, 4]
     np.testing.assert_allclose(whole(data.splits["train"], training=True).weights, expected, 1e-6)
 
 

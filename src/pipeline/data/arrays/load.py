@@ -63,7 +63,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     if spec.class_weights:
         labels = splits["train"].targets.numpy()
         has_classes = task_of(schema).has_classes
-        counts = np.bincount(labels, train.weight, schema.outputs) if has_classes else labels
+        counts = np.bincount(labels, minlength=schema.outputs) if has_classes else labels
         by_row = class_weights(spec.class_weights, schema, counts)[labels]
         splits["train"] = TensorSplit(splits["train"].inputs.numpy(), labels, train.weight, by_row)
     return Data(

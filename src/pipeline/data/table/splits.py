@@ -64,8 +64,7 @@ class SplitBuilder:
         inputs, targets, weights = self._encode(name, rows)
         by_row = None
         if name == "train" and (setting := self.source.spec.class_weights):
-            has_classes = task_of(self.schema).has_classes
-            counts = np.bincount(targets, weights, self.schema.outputs) if has_classes else targets
+            counts = np.bincount(targets.ravel().clip(0).astype(int), minlength=self.schema.outputs)
             by_row = class_weights(setting, self.schema, counts)[targets]
         stored = self.stored
         if stored.texts:

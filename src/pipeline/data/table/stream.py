@@ -79,7 +79,7 @@ class StreamedSplit(Split):
         task = task_of(schema)
         self.has_classes, self.weighted = task.has_classes, weighted
         self.example = task.example_targets(1).numpy()
-        self.class_counts = np.zeros(schema.outputs)
+        self.class_counts = np.zeros(schema.outputs, np.int64)
         self.class_weights: Weights | None = None
         """One for each class."""
         self.input_width = schema.input_shape[0]
@@ -93,7 +93,7 @@ class StreamedSplit(Split):
 
     def append(self, inputs: Inputs, targets: NDArray[np.generic], weights: Weights | None) -> None:
         if self.has_classes:
-            self.class_counts += np.bincount(targets.astype(int), weights, len(self.class_counts))
+            self.class_counts += np.bincount(targets.astype(int), minlength=len(self.class_counts))
         records = np.ones((len(inputs), self.width), np.float32)
         records[:, : self.input_width] = inputs
         records[:, self.input_width : -1] = targets.reshape(len(inputs), -1)
