@@ -63,6 +63,15 @@ def test_the_optimizer_that_a_recipe_picks_trains_the_trial(cli, sweep, recipes)
     assert "edited" not in cli("resume", "sweep").err
 
 
+def test_a_sweep_is_not_extended_when_its_model_now_decides_other_groups(cli, sweep):
+    assert cli(*sweep.command("seed=0")).code == 0
+    stored = yaml.safe_load((path := sweep.path / "0/config.yaml").read_text())
+    stored["optimizer"]["groups"] = [{"match": "*.bias", "lr": 0.1}]
+    path.write_text(yaml.safe_dump(stored))
+    refused = cli(*sweep.command("seed=0,1"))
+    assert (refused.code, "(optimizer.groups" in refused.err) == (2, True)
+
+
 def test_a_key_that_a_later_release_adds_is_no_edit(cli, sweep, project):
     assert cli(*sweep.command("seed=0")).code == 0
     plugin = project / "plugins/trap.py"

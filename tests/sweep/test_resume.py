@@ -122,6 +122,19 @@ def test_a_file_that_changes_while_a_sweep_runs_fails_it(cli, sweep, project):
     assert "different rows" in sweep.summary["error"]
 
 
+def test_data_that_augments_by_its_own_generator_is_not_taken_for_changed(cli, sweep, project):
+    (project / "noisy.py").write_text(
+        "import numpy\n"
+        "def rows():\n"
+        "    noise = numpy.random.default_rng().random((60, 2), 'float32')\n"
+        "    return [(row, number % 2) for number, row in enumerate(noise)]\n"
+    )
+    assert cli(*sweep.command("data=custom", "data._target_=noisy.rows", "seed=range(1)")).code == 0
+    extended = cli("resume", "sweep", "seed=0,1")
+    assert (extended.code, "other rows on each load" in extended.err) == (0, True)
+    assert sweep.statuses == ["finished"] * 2
+
+
 def test_a_changed_variable_refuses_a_rerun_and_is_recorded_by_a_resume(cli, sweep, monkeypatch):
     monkeypatch.setenv("KIND", "wide")
     tag = "+tracking.tags.kind=${oc.env:KIND}"

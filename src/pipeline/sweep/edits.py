@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from pipeline.config.stored import CHECKSUM, changed_variables, differences
-from pipeline.console import warn
+from pipeline.config.stored import CHECKSUM, changed_variables, differences, to_stored
+from pipeline.console import warn, warn_once
 from pipeline.errors import UserError
 from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
+from pipeline.plugin.custom import Custom
 from pipeline.record.folder import RunFolder
 from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
@@ -49,7 +50,7 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
         # With the stored schema, new trials are preprocessed as the old ones were.
         schema, result = folder.run(trial).read_schema(), folder.run(trial).read_result()
         data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
-        is_same = data.fingerprint == result.data_fingerprint
+        is_same = data.fingerprint == result.data_fingerprint or _differs_on_each_load(config)
         if (changed := changed_eval_file(config, result) if is_same else data.source) is not None:
             raise UserError(
                 f"The data has changed since {folder} began ({config.hide(changed)}), so old "
@@ -70,12 +71,30 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
         names["data"] = data_key(config)
         for key, fingerprint in folder.run(trial).read_result().fingerprints.items():
             before, other = first.setdefault((key, names.get(key)), (fingerprint, trial))
-            if before != fingerprint:
+            if before != fingerprint and not (key == "data" and _differs_on_each_load(config)):
                 return (
                     f"Trials {other.folder} and {trial.folder} read different rows for `{key}`, so "
                     "the ranking does not hold. Start anew, on data that stays as it is."
                 )
     return None
+
+
+def _differs_on_each_load(config: Config) -> bool:
+    """As a Dataset does that augments by an unseeded generator. Its fingerprint shows nothing."""
+    from pipeline.models.data import load_data
+
+    if not isinstance(config.data, Custom):
+        return False
+    try:
+        differs = load_data(config).fingerprint != load_data(config).fingerprint
+    except UserError:  # It may lie on the cluster alone.
+        return False
+    if differs:
+        warn_once(
+            "your data gives other rows on each load, so a change to it would go unnoticed. Seed "
+            "its generator, or draw from the global one of NumPy or torch."
+        )
+    return differs
 
 
 def _one_for_each_data_set(folder: SweepFolder) -> list[Trial]:
@@ -108,3 +127,7 @@ def _edited_keys(run: RunFolder, config: Config) -> Iterator[str]:
         lacks_validation = (change["old"], change["new"]) == (TRAINING_LOSS, DEFAULT_OBJECTIVE)
         if change["key"] not in decided and not lacks_validation:
             yield change["key"]
+    # A model that decides the optimizer may decide otherwise in a later release.
+    old, new = run.read_stored()["optimizer"], to_stored(config)["optimizer"]
+    if old["name"] == new["name"] and len(old.get("groups", ())) != len(new.get("groups", ())):
+        yield "optimizer.groups"
