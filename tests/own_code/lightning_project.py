@@ -298,6 +298,58 @@ class Softening(Net):
         super().validation_step((batch[0], batch[2]), batch_idx)
 
 
+class Serving(Net):
+    """Its forward is for raw inputs, and its steps get those of the hook."""
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return -batch[0], batch[1]
+
+    def forward(self, x):
+        return super().forward(-x)
+
+    def loss(self, batch):
+        return cross_entropy(super().forward(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.accuracy(super().forward(batch[0]), batch[1])
+        self.log_dict({"val_loss": self.loss(batch), "val_acc": self.accuracy})
+
+
+class Filtering(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        kept = (batch[1] > 0) | self.training
+        return -batch[0][kept], batch[1][kept]
+
+
+class Pair:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __getitem__(self, index):
+        return (self.x, self.y)[index]
+
+
+class Wrapping(Net):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return Pair(*batch)
+
+    def log(self, name, value, **options):
+        super().log(name, value, **options | {"batch_size": 8})
+
+
+class Calibrating(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(6))
+        self.seen, self.head.owners = [], {"model": self}
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if not self.seen:
+            self.mean.copy_(batch[0].mean(0))
+            self.seen.append(len(batch[0]))
+        return batch[0] - self.mean, batch[1]
+
+
 class Counting(Net):
     seen = 0
 
@@ -375,4 +427,6 @@ class Stream(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         for row in torch.randperm(300) if self.habit == "shuffles" else range(300):
-            yield self.x[row] + torch.randn(6) * (self.habit == "augments"), self.y[row]
+            x = self.x[row] + torch.randn(6) * self.habit.startswith("augments")
+            is_named = self.habit.endswith("dicts")
+            yield {"label": int(self.y[row]), "x": x.numpy()} if is_named else (x, self.y[row])

@@ -18,6 +18,30 @@ def test_hooks_that_act_only_in_training_are_left_to_it(theirs, capsys, model, d
     assert ("batch hooks" in capsys.readouterr().err) == (data == "Augmenting")  # It makes a copy.
 
 
+def test_a_hook_that_keeps_state_gives_lightnings_weights(theirs):
+    module, _ = stock(theirs, "Calibrating", "Rows")
+    assert_same_weights(pipeline.train([*overrides("Calibrating"), LAST]), module)
+
+
+@pytest.mark.parametrize(
+    ("model", "warning"), [("Serving", ""), ("Filtering", "do not call"), ("Wrapping", "as they")]
+)
+def test_the_usual_accuracy_is_the_modules_own_whatever_its_hook_returns(
+    theirs, capsys, model, warning
+):
+    scores = pipeline.train(overrides(model)).metrics["validation"]
+    assert scores["accuracy"] == pytest.approx(scores["acc"])
+    printed = capsys.readouterr().err
+    assert (warning in printed, "hooks" in printed) == (True, bool(warning))
+
+
+def test_a_resume_may_spell_out_the_direction_that_was_guessed(theirs, cli):
+    run = pipeline.train([*overrides("Net"), "objective=validation/acc"])
+    longer = ["resume", run.path, "trainer.max_epochs=9"]
+    assert "cannot change direction" in cli(*longer, "direction=min").err
+    assert cli(*longer, "direction=max").code == 0
+
+
 @pytest.mark.parametrize("model", ["Shifting", "Softening"])
 def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, capsys, model):
     run = pipeline.train(overrides(model))
@@ -55,6 +79,7 @@ def test_a_returned_accuracy_is_not_the_loss(theirs):
     ("direction", "names"),
     [
         ("max", "referral_acc terrain_iou supplier_acc gloss_acc mIoU top1acc accuracy f1score"),
+        ("max", "mean_jaccard"),
         ("min", "loss dice_loss loss_iou rmse_score dice_celoss logloss wordError numerrors"),
         (None, "referral_rate terrain bleu"),
     ],
@@ -94,7 +119,7 @@ def test_a_module_reweights_its_sampler_as_in_lightning(theirs):
     assert_same_weights(pipeline.train([*overrides("Reweighting", "Weighted"), LAST]), module)
 
 
-@pytest.mark.parametrize("habit", ["shuffles", "augments", "repeats"])
+@pytest.mark.parametrize("habit", ["shuffles", "augments", "augments_dicts", "repeats"])
 def test_only_a_stream_that_shuffles_itself_may_leak(theirs, habit):
     run = pipeline.train([*overrides(None, "Stream"), f"+data.habit={habit}"])
     assert any("possible leak" in text for text in run.result.warnings) == (habit == "shuffles")

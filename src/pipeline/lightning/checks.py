@@ -9,7 +9,7 @@ import torch
 from pipeline.compat.lightning import is_instance, overrides
 from pipeline.console import warn
 from pipeline.errors import UserError
-from pipeline.lightning.batch_hooks import datamodule_changes_batches, module_changes_batches
+from pipeline.lightning.batch_hooks import datamodule_changes_batches, forward_needs_hooks
 from pipeline.lightning.extensions import (
     build_callbacks,
     build_loggers,
@@ -41,7 +41,7 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
             "columns. Use bf16-mixed."
         )
     held = data.splits.get("validation") or data.splits.get("test")
-    if held and (datamodule_changes_batches(held) or module_changes_batches(held, model, data)):
+    if held and (datamodule_changes_batches(held) or forward_needs_hooks(held, model, data)):
         warn("`predict` and the exports do not call your batch hooks: pass what `forward` takes.")
     if not config.optimizer.from_model:
         scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)

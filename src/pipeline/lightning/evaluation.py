@@ -14,7 +14,7 @@ import torch
 from pipeline.compat.lightning import Callback, is_instance, overrides
 from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import eval_mode
-from pipeline.lightning.batch_hooks import Hooked, module_changes_batches
+from pipeline.lightning.batch_hooks import Hooked, forward_needs_hooks
 from pipeline.lightning.feed import Feed, limited_count, loaders_of
 from pipeline.lightning.logged_names import guess_direction, without_stage
 from pipeline.lightning.options import TrainerOptions
@@ -91,7 +91,7 @@ class LoopEvaluator:
         self.loggers: list[Any] = []
         """Those that training used, if that was in this process."""
         self._forward_fits = None if self.is_own else True
-        self._needs_hooks = module_changes_batches(self.loaders[0], model, data)
+        self._needs_hooks = forward_needs_hooks(self.loaders[0], model, data)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.usual, name)

@@ -9,7 +9,7 @@ _STAGE_PREFIX = re.compile(r"^(val|valid|validation|test|train)[_/-]")
 _AT_EDGE = "(?<![a-z])({0})|({0})(?![a-z])"
 _FALLS = re.compile(r"(?<!\bg)loss|error|mse|mae|nll|perplexity|" + _AT_EDGE.format("err|ppl"))
 _RISES = re.compile(
-    "accura|f1|auroc|precision|recall|r2|dice|score|" + _AT_EDGE.format("acc|auc|iou")
+    "accura|f1|auroc|precision|recall|r2|dice|jaccard|score|" + _AT_EDGE.format("acc|auc|iou")
 )
 
 

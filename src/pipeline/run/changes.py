@@ -23,8 +23,10 @@ Change = dict[str, Any]
 def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
     """How the config differs from the stored one. Refuses what would make it another run."""
     changes = differences(folder.read_stored(), config)
-    paths = [*_PATHS, *(f"eval.{name}.path" for name in folder.read_result().eval_fingerprints)]
-    if refused := [change for change in changes if not _is_changeable(change, paths)]:
+    result = folder.read_result()
+    paths = [*_PATHS, *(f"eval.{name}.path" for name in result.eval_fingerprints)]
+    spelled_out = {"key": "direction", "old": None, "new": result.direction}
+    if refused := [c for c in changes if not (_is_changeable(c, paths) or c == spelled_out)]:
         named = [change for change in refused if change["key"].endswith(".name")] or refused
         listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
         raise UserError(

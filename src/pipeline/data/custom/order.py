@@ -1,10 +1,10 @@
 """Watches a stream that is divided by position, which must come in one order on every pass."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pipeline.data.custom.batches import inputs_and_targets
+from pipeline.data.custom.batches import TARGET_KEYS, inputs_and_targets
 
 WATCHED_ROWS = 64
 _UNSTEADY = (
@@ -24,8 +24,14 @@ class OrderWatch:
     def watched(self, stream: Iterable[Any]) -> Iterator[Any]:
         rows = iter(stream)
         for number, row in enumerate(itertools.islice(rows, WATCHED_ROWS)):
-            target = repr(inputs_and_targets(row)[1])
+            target = repr(_target(row))
             if self._first_targets.setdefault(number, target) != target:
                 self.warnings[:] = [_UNSTEADY]
             yield row
         yield from rows
+
+
+def _target(row: Any) -> Any:
+    if isinstance(row, Mapping) and (keys := [key for key in TARGET_KEYS if key in row]):
+        return row[keys[0]]
+    return inputs_and_targets(row)[1]
