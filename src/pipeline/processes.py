@@ -103,7 +103,7 @@ class Child:
                 gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.pid: int = process.pid or 0
-        self._poll: Callable[[], int | None] = lambda: process.exitcode
+        self._poll: Callable[[], int | None] = lambda: _forked_exit_code(process)
         self._join: Callable[[], object] = process.join
 
     def _spawn(self, work: bytes, theirs: Connection, setup: Any, env: Mapping[str, str]) -> None:
@@ -187,6 +187,15 @@ def is_running(pid: int | None) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _forked_exit_code(process: multiprocessing.process.BaseProcess) -> int | None:
+    """An interrupt just after multiprocessing has reaped a child leaves it alive there for ever."""
+    try:
+        os.waitid(os.P_PID, process.pid or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return -signal.SIGINT if process.exitcode is None else process.exitcode
+    return process.exitcode
 
 
 def _spawned() -> None:

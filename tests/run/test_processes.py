@@ -109,3 +109,11 @@ def test_the_command_has_cuda_checked_through_nvml_before_it_imports_a_plugin(pr
     (project / "plugins/asks.py").write_text(plugin)
     output = subprocess.check_output([sys.executable, "-m", "pipeline", "plugins"], text=True)
     assert "check: 1" in output
+
+
+def test_a_child_has_ended_though_an_interrupt_lost_its_exit_code():
+    with Child(lambda connection: None, fork=True) as child:
+        os.waitpid(child.pid, 0)
+        child.stop()
+        assert not child.is_alive()
+        assert isinstance(child.error(), Interrupted)
