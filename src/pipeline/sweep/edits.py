@@ -43,6 +43,7 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
 
 def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
     """Loads each data set that old trials trained on, and refuses one that has changed."""
+    random: set[str] = set()
     for trial, config in _with_configs(_one_for_each_data_set(folder), maker):
         import_training(config)
         from pipeline.models.data import load_data
@@ -50,7 +51,7 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
         # With the stored schema, new trials are preprocessed as the old ones were.
         schema, result = folder.run(trial).read_schema(), folder.run(trial).read_result()
         data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
-        is_same = data.fingerprint == result.data_fingerprint or _differs_on_each_load(config)
+        is_same = data.fingerprint == result.data_fingerprint or _is_random(config, random)
         if (changed := changed_eval_file(config, result) if is_same else data.source) is not None:
             raise UserError(
                 f"The data has changed since {folder} began ({config.hide(changed)}), so old "
@@ -66,12 +67,13 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
     from pipeline.models.data import data_key
 
     first: dict[tuple[str, str | None], tuple[str, Trial]] = {}
+    random: set[str] = set()
     for trial, config in _with_configs(examples, maker):
         names = {f"eval.{name}": spec.path for name, spec in config.eval.items()}
         names["data"] = data_key(config)
         for key, fingerprint in folder.run(trial).read_result().fingerprints.items():
             before, other = first.setdefault((key, names.get(key)), (fingerprint, trial))
-            if before != fingerprint and not (key == "data" and _differs_on_each_load(config)):
+            if before != fingerprint and not (key == "data" and _is_random(config, random)):
                 return (
                     f"Trials {other.folder} and {trial.folder} read different rows for `{key}`, so "
                     "the ranking does not hold. Start anew, on data that stays as it is."
@@ -79,17 +81,23 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
     return None
 
 
-def _differs_on_each_load(config: Config) -> bool:
-    """As a Dataset does that augments by an unseeded generator. Its fingerprint shows nothing."""
-    from pipeline.models.data import load_data
+def _is_random(config: Config, found: set[str]) -> bool:
+    """Whether the data differs on each load, as when it is augmented by an unseeded generator.
+
+    Every trial then has a fingerprint of its own, so `found` keeps the keys of such data.
+    """
+    from pipeline.models.data import data_key, load_data
 
     if not isinstance(config.data, Custom):
         return False
+    if data_key(config) in found:
+        return True
     try:
         differs = load_data(config).fingerprint != load_data(config).fingerprint
     except UserError:  # It may lie on the cluster alone.
         return False
     if differs:
+        found.add(data_key(config))
         warn_once(
             "your data gives other rows on each load, so a change to it would go unnoticed. Seed "
             "its generator, or draw from the global one of NumPy or torch."
