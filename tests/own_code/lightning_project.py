@@ -402,15 +402,6 @@ class Releasing(Net):
         self.backbone.requires_grad_(self.current_epoch > 0)
 
 
-class Release(L.callbacks.BaseFinetuning):
-    def freeze_before_training(self, module):
-        self.freeze(module.backbone, train_bn=False)
-
-    def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group(module.backbone, optimizer)
-
-
 class Weighted(Rows):
     def train_dataloader(self):
         return loader(40, 0, sampler=torch.utils.data.WeightedRandomSampler(torch.ones(40), 40))

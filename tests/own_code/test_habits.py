@@ -106,7 +106,7 @@ def test_layers_released_behind_our_optimizer_are_named(theirs, capsys):
 
 
 def test_lightnings_finetuning_adds_its_groups_to_our_optimizer(theirs, cli, capsys):
-    options = [*overrides("Net", callbacks=[callback("theirs.Release")]), "optimizer=sgd", LAST]
+    options = [*overrides("Net", callbacks=[callback("theirs.Unfreeze")]), "optimizer=sgd", LAST]
     run = pipeline.train(options)
     assert "unfrozen" not in capsys.readouterr().err
     torch.manual_seed(0)

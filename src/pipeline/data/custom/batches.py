@@ -53,10 +53,14 @@ def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
     return inputs, targets.long().flatten()
 
 
+def target_key(batch: Mapping[str, Any]) -> str | None:
+    return next((key for key in TARGET_KEYS if key in batch), None)
+
+
 def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
     """The inputs, and the targets or None."""
     if isinstance(batch, Mapping):
-        key = next((key for key in TARGET_KEYS if key in batch), None)
+        key = target_key(batch)
         inputs = {k: v for k, v in batch.items() if k != key and isinstance(v, torch.Tensor)}
         if key and inputs:
             return NamedTensors(inputs) if len(inputs) > 1 else inputs.popitem()[1], batch[key]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pipeline.data.custom.batches import TARGET_KEYS, inputs_and_targets
+from pipeline.data.custom.batches import inputs_and_targets, target_key
 
 WATCHED_ROWS = 64
 _UNSTEADY = (
@@ -32,6 +32,7 @@ class OrderWatch:
 
 
 def _target(row: Any) -> Any:
-    if isinstance(row, Mapping) and (keys := [key for key in TARGET_KEYS if key in row]):
-        return row[keys[0]]
+    """A row is not collated yet, so its inputs may be no tensors."""
+    if isinstance(row, Mapping) and (key := target_key(row)):
+        return row[key]
     return inputs_and_targets(row)[1]
