@@ -1,4 +1,6 @@
-"""Stores small runs of the installed release: python store_fixtures.py FOLDER.
+"""Stores small runs of the installed release: python store_fixtures.py FOLDER [SET].
+
+SET is `commands`, the default, or `loaders`, which has warm starts, stacks and a user's loaders.
 
 `expected/` gets that release's own answers: its predictions, and the weights of unbroken runs.
 Paths are made relative, and what describes the machine is left out.
@@ -40,6 +42,32 @@ class Net(pl.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)]
+"""
+LOADERS = """import pytorch_lightning as pl
+import torch
+from own import Net
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def loader(rows, seed, shuffle=False):
+    x = torch.randn(rows, 64, generator=torch.Generator().manual_seed(seed))
+    return DataLoader(TensorDataset(x, x[:, :10].argmax(1)), batch_size=8, shuffle=shuffle)
+
+
+class Rows(pl.LightningDataModule):
+    def train_dataloader(self):
+        return loader(80, 0, shuffle=True)
+
+    def val_dataloader(self):
+        return loader(24, 1)
+
+    def test_dataloader(self):
+        return loader(24, 2)
+
+
+class Tested(Net):
+    def test_step(self, batch, index):
+        self.log("test_loss", torch.nn.functional.cross_entropy(self(batch[0]), batch[1]))
 """
 KILLER = '''import os
 import signal
@@ -158,6 +186,40 @@ def store_tables_and_stacks():
     command("predict targets people.csv -o expected/targets.csv")
 
 
+def store_loaders_and_warm_starts():
+    Path("own.py").write_text(MODULE)
+    Path("loaders.py").write_text(LOADERS)
+    Path("plugins").mkdir()
+    Path("plugins/kill.py").write_text(KILLER)
+    Path("expected").mkdir()
+    # Each row stands twice, so a release that divides repeated rows in another way is noticed.
+    header, *rows = PEOPLE.read_text().splitlines(keepends=True)
+    Path("january.csv").write_text("".join([header, *rows[:40] * 2]))
+    Path("february.csv").write_text("".join([header, *rows[:40] * 2, *rows[40:]]))
+    table = f"{KILLABLE} data=table data.target=label model.hidden=[4] data.batch_size=16"
+    table += " trainer.max_steps=6"
+    own = f"train {KILLABLE} model=custom model._target_=loaders.Tested data=custom"
+    own += " data._target_=loaders.Rows"
+    warm = f"train {table} data.path=february.csv model.init_from=parent"
+    stacks = f"train -m {table} data.path=january.csv trainer=stacked scheduler=cosine"
+    stacks += " optimizer.lr=0.01,0.1 hydra.launcher.n_jobs=1"
+    command(f"train {table} data.path=january.csv hydra.run.dir=parent")
+    command(f"{warm} hydra.run.dir=runs/warm")
+    command(f"{warm} hydra.run.dir=warm", killed_after=5)
+    command(f"{stacks} hydra.sweep.dir=runs/stacks")
+    command(f"{stacks} hydra.sweep.dir=stacks", killed_after=9)
+    command(f"{own} trainer.max_epochs=3 hydra.run.dir=runs/killed")
+    command(f"{own} trainer.max_epochs=3 hydra.run.dir=killed", killed_after=15)
+    command(f"{own} trainer.max_epochs=2 hydra.run.dir=finished")
+    for name in ("warm", "stacks/0", "stacks/1", "killed"):
+        stem = f"expected/{name.replace('/', '-')}"
+        shutil.copy(f"runs/{name}/model.safetensors", f"{stem}.safetensors")
+        scores = json.loads(Path(f"runs/{name}/result.json").read_text())["metrics"]
+        Path(f"{stem}.json").write_text(json.dumps(scores))
+    np.save("rows.npy", np.random.default_rng(0).normal(size=(5, 64)).astype("float32"))
+    command("predict finished rows.npy -o expected/finished.csv")
+
+
 def store_names():
     import pipeline
     import pipeline.testing
@@ -199,8 +261,11 @@ if __name__ == "__main__":
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
     os.environ["MLFLOW_EXPERIMENT_NAME"] = "fixtures"
     os.chdir(tempfile.mkdtemp())
-    write_project()
-    store_runs()
-    store_tables_and_stacks()
-    store_names()
+    if sys.argv[2:] == ["loaders"]:
+        store_loaders_and_warm_starts()
+    else:
+        write_project()
+        store_runs()
+        store_tables_and_stacks()
+        store_names()
     copy_to(folder)

@@ -22,7 +22,7 @@ from pipeline.plugin.config import TopLevelOptions
 from pipeline.plugin.describe import options
 from pipeline.plugin.registry import discover
 
-FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+FORMATS = sorted(Path(__file__).parent.glob("format-?"))
 
 
 @pytest.fixture(params=FORMATS, ids=lambda folder: folder.name, autouse=True)
