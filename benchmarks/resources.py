@@ -37,15 +37,15 @@ for inputs, targets in list(zip(x.float().split(16), y.split(16)))[:steps]:
 
 
 def disk() -> None:
-    """Every default but the width, with MLflow's store. A hard link counts once, as for `du`."""
+    """Every default but the width, with MLflow's store."""
     with tempfile.TemporaryDirectory() as project:
         seconds(*TRAIN, "model.hidden=[2000,2000]", folder=Path(project))
         files = [file.stat() for file in Path(project, "runs").rglob("*") if file.is_file()]
         weights = next(Path(project).glob("runs/2*/model.safetensors")).stat().st_size
-    sizes = {"run": [sum({f.st_ino: f.st_size for f in files}.values()) / 1e6]}
+    sizes = {"run": [sum(file.st_size for file in files) / 1e6]}
     sizes["weights"] = [weights / 1e6]
     show("Disk", sizes, "MB")
-    show_ratio(sizes, "run", "weights", at_most=7)
+    show_ratio(sizes, "run", "weights", at_most=11)
 
 
 def peak_megabytes(*arguments: object) -> float:

@@ -92,10 +92,16 @@ def test_a_finished_run_stores_its_best_weights_once_and_still_goes_on(cli):
     assert_same_run("short", pipeline.train([*options, "trainer.max_epochs=9"]).path)
 
 
-def test_a_default_run_takes_at_most_seven_times_its_weights(project):
+def test_a_default_run_shares_no_bytes_and_takes_at_most_eleven_times_its_weights(
+    project, monkeypatch
+):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
     run = pipeline.train(["model.hidden=[700,700]", "trainer.max_epochs=1"])
-    sizes = {file.stat().st_ino: file.stat().st_size for file in run.path.rglob("*")}
-    assert sum(sizes.values()) < 7 * (run.path / "model.safetensors").stat().st_size
+    files = [file for file in Path("runs").rglob("*") if file.is_file()]
+    assert len([file for file in files if file.name == "model.onnx"]) == 4
+    assert [file for file in files if file.stat().st_nlink > 1] == []
+    size = sum(file.stat().st_size for file in files if "mlflow.db" not in file.name)
+    assert size < 11 * (run.path / "model.safetensors").stat().st_size
 
 
 def test_tied_weights_and_views_are_written_with_the_usual_mode(tmp_path):

@@ -53,7 +53,6 @@ def snapshot(root):
 
 
 def cut_short(file):
-    file.unlink()  # It is a link to the run's own.
     file.write_bytes(WEIGHTS[:10])
 
 
@@ -190,9 +189,40 @@ def test_an_experiment_with_a_place_of_its_own_keeps_it(project):
     assert copy.is_file()
 
 
-def test_large_files_take_no_space_twice_and_a_later_change_spares_the_copy(project):
-    folder = make_run(project, "one")
-    copies = project / "runs/artifacts" / folder.read_result().run_id / "artifacts"
-    assert (copies / "model.safetensors").samefile(folder.weights_file())
-    folder.config_file.write_text("edited: in place")
-    assert "edited" not in (copies / "config.yaml").read_text()
+def test_an_edit_in_place_reaches_no_copy_and_no_registered_model(project, add_model, cli):
+    folder = make_run(project, "one", send=False)
+    add_model(folder)
+    tracking.update(folder, DEFAULTS)
+    artifacts = project / "runs/artifacts"
+    before = snapshot(artifacts)
+    folder.weights_file().write_bytes(WEIGHTS.upper())
+    (folder.exports / "final/mlflow/python_model.pkl").write_bytes(b"edited")
+    assert cli("sync").code == 0
+    assert snapshot(artifacts) == before
+
+    shutil.rmtree(artifacts / "models")
+    outcome = cli("sync")
+    assert (outcome.code, "was edited after it was logged" in outcome.err) == (1, True)
+    assert not list(artifacts.rglob("python_model.pkl"))
+
+
+def test_sync_undoes_the_hard_links_of_an_earlier_release(project, add_model, cli):
+    folder = make_run(project, "one", send=False)
+    add_model(folder)
+    exported = folder.exports / "final/mlflow/python_model.pkl"
+    (folder.exports / "final/model.pkl").hardlink_to(exported)
+    tracking.update(folder, DEFAULTS)
+    query(project, "delete from logged_model_tags where tag_key = 'pipeline.content'")
+    artifacts = project / "runs/artifacts"
+    for own in (exported, folder.weights_file()):
+        copy = next(artifacts.rglob(own.name))
+        copy.unlink()
+        copy.hardlink_to(own)
+    before = snapshot(artifacts), snapshot(folder.exports)
+    assert cli("sync").code == 0
+    assert (snapshot(artifacts), snapshot(folder.exports)) == before
+    assert {file.stat().st_nlink for file in snapshot(project / "runs")} == {1}
+
+    exported.write_bytes(b"edited")
+    assert cli("sync").code == 0
+    assert snapshot(artifacts) == before[0]

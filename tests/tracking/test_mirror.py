@@ -244,8 +244,9 @@ def test_the_commit_the_diff_and_the_plugins_are_recorded(project, store, new_ru
     run = run_of(store, folder)
     assert run.data.tags["mlflow.source.git.commit"] == git("rev-parse", "HEAD")
     assert run.data.tags["plugin.optimizer.mine"].startswith("plugins/mine.py sha256:")
-    diff = store.download_artifacts(run.info.run_id, "provenance/git.diff")
-    assert "-old\n+uri: https://host\n" in Path(diff).read_text()
+    assert "-old\n+uri: https://host\n" in (folder.path / "provenance/git.diff").read_text()
+    sent = [file.path for file in store.list_artifacts(run.info.run_id, "provenance")]
+    assert sent == ["provenance/environment.json"]
     assert not list(private.path.rglob("*.diff"))
     assert not (folder.path / "provenance/resume-1").exists()
 

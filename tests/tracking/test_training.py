@@ -98,6 +98,7 @@ def test_a_sweep_arrives_with_its_ranking_and_report_and_no_secret(
     Path("notes.txt").write_text("TOKEN=made-up-token")
     secrets = ["+tracking.tags.key=${oc.env:TOKEN}", "tracking.run_name=${oc.env:TOKEN}"]
     secrets.append("+tracking.tags.url='https://ann:made-up-password@host/data'")
+    secrets.append("tracking.upload_git_diff=true")
     assert (
         cli(
             "train", "-m", "seed=0", "model=linear", "trainer.max_steps=1", "exporter=[]", *secrets

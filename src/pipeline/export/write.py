@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import filecmp
 import os
 import pickle
 import shutil
@@ -25,8 +24,6 @@ from pipeline.plugin.schema import Schema
 from pipeline.record.files import PARTIAL_SUFFIX
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import read_sample
-
-LINKED_BYTES = 100_000
 
 
 def write_exports(
@@ -100,7 +97,6 @@ def _export(spec: ExporterSpec, context: ExportContext, taken: dict[Path, str]) 
             if other := taken.get(home / entry.name):
                 raise RunError(f"exporter={other} has already written {entry.name}.")
         home.mkdir(exist_ok=True)
-        _link_duplicates(new, home)
         for entry in entries:
             _flush(entry)
             # A file replaces another in one step; a folder must make way first.
@@ -130,18 +126,6 @@ def _staging(home: Path) -> Iterator[tuple[Path, Path]]:
         yield new, old
     finally:
         clear()
-
-
-def _link_duplicates(new: Path, home: Path) -> None:
-    """One format may wrap another's file, which then takes its room on the disk only once."""
-    known = {file.stat().st_size: file for file in home.rglob("*") if file.is_file()}
-    for file in [file for file in new.rglob("*") if file.is_file()]:
-        twin = known.get(size := file.stat().st_size)
-        if twin and size > LINKED_BYTES and filecmp.cmp(file, twin, shallow=False):
-            link = file.with_name(f".{file.name}{PARTIAL_SUFFIX}")
-            with suppress(OSError):  # Not every file system has hard links.
-                link.hardlink_to(twin)
-                link.replace(file)
 
 
 def _lies_in(path: Path, folder: Path) -> bool:

@@ -46,7 +46,9 @@ class TrackingOptions(Options):
     tags: dict[str, str | bool] = Field(default_factory=dict)
     """Add one with +tracking.tags.KEY=VALUE."""
     git_diff: bool = True
-    """Record the uncommitted diff of tracked files."""
+    """Record the uncommitted diff of tracked files, in the run's folder."""
+    upload_git_diff: bool = False
+    """Send that diff to MLflow too. It may hold whatever you have not yet committed."""
     log_every_n_steps: int = Field(50, ge=1)
     """`train/loss` is the weighted mean over this many updates."""
     system_metrics: bool = False

@@ -2,11 +2,14 @@
 
 import os
 import secrets
+import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+_FICLONE = 0x40049409  # Python names this request of Linux only from 3.12 on.
 
 
 @contextmanager
@@ -25,3 +28,36 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Makes a copy that no later edit of the source can reach, as it would through a hard link."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(target) as partial:
+        if not _clone(source, partial):
+            shutil.copyfile(source, partial)
+
+
+def _clone(source: Path, target: Path) -> bool:
+    """Returns whether the file system, as Btrfs and XFS do, made a copy that takes no space."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    with source.open("rb") as original, target.open("wb") as clone:
+        try:
+            fcntl.ioctl(clone, _FICLONE, original.fileno())
+        except OSError:
+            return False
+    return True
+
+
+def separate_twins(folder: Path) -> None:
+    """Gives each file its own bytes, where two in the folder are hard links to each other."""
+    seen = set()
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and not file.is_symlink():
+            inode = file.stat().st_ino
+            if inode in seen:
+                copy_file(file, file)
+            seen.add(inode)

@@ -1,10 +1,9 @@
 """Uploads a folder's files, and its MLflow exports as logged models."""
 
-import os
+import hashlib
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +14,8 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import FileInfo, LoggedModel, LoggedModelOutput, Run
 
 from pipeline.compat.mlflow import local_path
+from pipeline.errors import RunError
+from pipeline.record.files import copy_file
 from pipeline.record.locate import NOTES_FILE
 from pipeline.tracking import provenance
 from pipeline.tracking.environment import upload_timeout
@@ -25,8 +26,8 @@ MAIN_MODEL = "model"
 TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
 RUN_FOLDERS = (provenance.FOLDER, "plots", "export")
 GROUP_FOLDERS = (provenance.FOLDER, "tables", "figures")
-# Smaller files are copied, because people edit them in place.
-MIN_LINKED_BYTES = 32 * 1024
+CONTENT_TAG = "pipeline.content"
+"""The digest of a logged model's files, as they were when it was first logged."""
 
 
 def upload_files(
@@ -37,7 +38,7 @@ def upload_files(
     for name, file in files(folder):
         if delivered.get(name) != (current := digest(file)):
             if home:
-                _link_or_copy(file, home / name)
+                copy_file(file, home / name)
             else:
                 with upload_timeout(file.stat().st_size):
                     client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
@@ -108,18 +109,19 @@ def _delete_local(location: str, owner_id: str) -> None:
         shutil.rmtree(home.parent)
 
 
-def _link_or_copy(file: Path, target: Path) -> None:
-    """A hard link takes no space. It is safe, since a run replaces its files and edits none."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staged = target.with_name(f".{target.name}.partial")
-    staged.unlink(missing_ok=True)
-    if file.stat().st_size >= MIN_LINKED_BYTES:
-        with suppress(OSError):  # Another disk, or one without links.
-            os.link(file.resolve(), staged)
-    if not staged.exists():
-        shutil.copyfile(file, staged)
-    staged.replace(target)
-    staged.unlink(missing_ok=True)  # A rename onto a link to the same file does nothing.
+def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
+    """Keeps later edits of the folder from what an earlier release sent, as hard links."""
+    models = _logged_models(client, run)
+    exports = {digest(path / MODEL_FILE): path for _, _, path in _models(folder)}
+    for model in models:
+        path = exports.get(model.tags.get("pipeline.digest", ""))
+        if path and CONTENT_TAG not in model.tags:
+            client.set_logged_model_tags(model.model_id, {CONTENT_TAG: _content_digest(path)})
+    for location in (run.info.artifact_uri, *(model.artifact_location for model in models)):
+        home = local_path(location)
+        for file in sorted(home.rglob("*")) if home else ():
+            if file.is_file() and file.stat().st_nlink > 1:
+                copy_file(file, file)
 
 
 def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
@@ -134,6 +136,8 @@ def files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
     found = [file for file in folder.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
     for inner in GROUP_FOLDERS if folder.is_group else RUN_FOLDERS:
         found += (folder.path / inner).rglob("*")
+    if not folder.notes().upload_git_diff:
+        found = [file for file in found if file.name != provenance.DIFF_FILE]
     for file in sorted(found):
         name = file.relative_to(folder.path).as_posix()
         in_model = any(file.is_relative_to(model) for model in models)
@@ -149,12 +153,28 @@ def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
 def _is_whole(client: MlflowClient, model: LoggedModel, path: Path) -> bool:
     if model.status != "READY":
         return False
-    found = (file for file in path.rglob("*") if file.is_file() and file.suffix != ".pyc")
-    wanted = {file.relative_to(path).as_posix(): file.stat().st_size for file in found}
+    wanted = {name: file.stat().st_size for name, file in _model_files(path).items()}
     listing = partial(client.list_logged_model_artifacts, model.model_id)
     stored = _stored_sizes(model.artifact_location, listing, wanted)
     del wanted[MODEL_FILE]  # The stored one also names the run.
-    return bool(stored.get(MODEL_FILE)) and wanted.items() <= stored.items()
+    if not stored.get(MODEL_FILE):
+        return False
+    return wanted.items() <= stored.items() or _was_edited(model, path)
+
+
+def _model_files(path: Path) -> dict[str, Path]:
+    found = (file for file in path.rglob("*") if file.is_file() and file.suffix != ".pyc")
+    return {file.relative_to(path).as_posix(): file for file in sorted(found)}
+
+
+def _content_digest(path: Path) -> str:
+    digests = {name: digest(file) for name, file in _model_files(path).items()}
+    return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
+
+
+def _was_edited(model: LoggedModel, path: Path) -> bool:
+    """Returns whether the export has changed since it was logged, and so cannot mend the model."""
+    return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != _content_digest(path)
 
 
 def _log_model(client: MlflowClient, run: Run, name: str, path: Path) -> LoggedModel:
@@ -163,7 +183,12 @@ def _log_model(client: MlflowClient, run: Run, name: str, path: Path) -> LoggedM
     tags = {"pipeline.digest": digest(path / MODEL_FILE)}
     earlier = _logged_models(client, run)
     same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
-    model = next(same, None) or client.create_logged_model(experiment, name, run_id, tags)
+    model = next(same, None)
+    if model is None:
+        content = {CONTENT_TAG: _content_digest(path)}
+        model = client.create_logged_model(experiment, name, run_id, tags | content)
+    elif not _is_whole(client, model, path) and _was_edited(model, path):
+        raise RunError(f"{path} was edited after it was logged. Run `pipeline export` again")
     if not _is_whole(client, model, path):
         _upload_model_files(client, model, path)
         links = {"run_id": run_id, "model_id": model.model_id}
@@ -179,7 +204,7 @@ def _upload_model_files(client: MlflowClient, model: LoggedModel, source: Path) 
     files = [file for file in source.rglob("*") if file.is_file()]
     if home := local_path(model.artifact_location):
         for file in files:
-            _link_or_copy(file, home / file.relative_to(source))
+            copy_file(file, home / file.relative_to(source))
     else:
         with upload_timeout(max(file.stat().st_size for file in files)):
             client.log_model_artifacts(model.model_id, str(source))

@@ -50,6 +50,7 @@ class Sender:
                 store.require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
                 client.restore_run(run.info.run_id)
+            artifacts.separate_from_folder(client, run, folder)
             lacking = artifacts.lacking_files(client, run, folder)
             if is_deleted or lacking or not self._is_complete(run):
                 delivered = folder.notes().delivered

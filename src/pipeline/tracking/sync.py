@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.config.references import fill
 from pipeline.errors import UserError
 from pipeline.plugin.config import TrackingOptions
+from pipeline.record.files import separate_twins
 from pipeline.tracking import address
 from pipeline.tracking.link import Action, Link
 from pipeline.tracking.tracked import TrackedFolder, tracked_folders
@@ -43,6 +44,8 @@ def sync(
                 continue
             if folder.mark_if_killed():
                 report.killed.append(folder.path)
+            if check:  # Earlier releases made hard links between a run's exports.
+                separate_twins(folder.exports)
             if not folder.has_notes():
                 folder.note_destination(_saved_options(folder))
             if move:

@@ -41,6 +41,7 @@ class Notes(BaseModel):
     register_as: dict[str, str] = {}
     """Registry names, by exporter, that were given after config.yaml was written."""
     system_metrics: bool = False
+    upload_git_diff: bool = False
     experiment_id: str | None = None
     run_id: str | None = None
     delivered: dict[str, str] = {}
@@ -116,6 +117,7 @@ class TrackedFolder(RunFolder):
             "configured_uri": configured,
             "tags": {key: str(value) for key, value in options.tags.items()},
             "system_metrics": options.system_metrics,
+            "upload_git_diff": options.upload_git_diff,
             "delivered_record": None,
         }
         source = self if self.has_notes() else parent
