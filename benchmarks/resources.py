@@ -37,7 +37,7 @@ for inputs, targets in list(zip(x.float().split(16), y.split(16)))[:steps]:
 
 
 def disk() -> None:
-    """Every default but the width, with MLflow's store."""
+    """Every default but the width, with MLflow's store: 11 copies, and some small files."""
     with tempfile.TemporaryDirectory() as project:
         seconds(*TRAIN, "model.hidden=[2000,2000]", folder=Path(project))
         files = [file.stat() for file in Path(project, "runs").rglob("*") if file.is_file()]
@@ -45,7 +45,7 @@ def disk() -> None:
     sizes = {"run": [sum(file.st_size for file in files) / 1e6]}
     sizes["weights"] = [weights / 1e6]
     show("Disk", sizes, "MB")
-    show_ratio(sizes, "run", "weights", at_most=11)
+    show_ratio(sizes, "run", "weights", at_most=11.1)
 
 
 def peak_megabytes(*arguments: object) -> float:

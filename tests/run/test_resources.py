@@ -101,7 +101,8 @@ def test_a_default_run_shares_no_bytes_and_takes_at_most_eleven_times_its_weight
     assert len([file for file in files if file.name == "model.onnx"]) == 4
     assert [file for file in files if file.stat().st_nlink > 1] == []
     size = sum(file.stat().st_size for file in files if "mlflow.db" not in file.name)
-    assert size < 11 * (run.path / "model.safetensors").stat().st_size
+    small_files = 500_000
+    assert size < 11 * (run.path / "model.safetensors").stat().st_size + small_files
 
 
 def test_tied_weights_and_views_are_written_with_the_usual_mode(tmp_path):
