@@ -2,8 +2,23 @@
 
 from typing import Any, Literal, Protocol
 
+from pydantic import BaseModel, ConfigDict
+
 Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
 FailureKind = Literal["diverged", "error", "killed"]
+
+
+class Parent(BaseModel):
+    """Where a run's first weights came from."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    path: str
+    """A run folder or a file of weights. A relative path begins at the child's project."""
+    weights_sha256: str
+    run_id: str | None = None
+    started_at: float | None = None
+    """With `run_id`, this tells the run from a later one in its folder. Null for a bare file."""
 
 
 class RunResult(Protocol):
