@@ -213,11 +213,11 @@ def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
 
 def test_a_newer_format_is_refused_by_name(cli, cut):
     result = json.loads((cut / "result.json").read_text())
-    (cut / "result.json").write_text(json.dumps(result | {"format": 3}))
+    (cut / "result.json").write_text(json.dumps(result | {"format": 4}))
     for command in ("resume", "eval", "export", "report"):
         outcome = cli(command, cut)
         assert outcome.code == 2
-        assert "format 3" in outcome.err
+        assert "format 4" in outcome.err
 
 
 def test_a_full_disk_fails_visibly_and_harms_nothing(cli, spawn, cut, options):

@@ -13,7 +13,7 @@ from pipeline.record.folder import COMPARISON_FILE
 from pipeline.record.formats import read_record
 from pipeline.record.status import State
 
-FORMAT = 2
+FORMAT = 3
 """Format 1 tuned once, and trained that one winner on each seed."""
 
 

@@ -21,6 +21,7 @@ from pipeline.plugin.schema import Schema
 from pipeline.processes import Killed
 from pipeline.record.files import PARTIAL_SUFFIX, replacing, write_text
 from pipeline.record.formats import read_record
+from pipeline.record.inventory import Inventory
 from pipeline.record.result import Result
 from pipeline.record.status import State
 
@@ -44,6 +45,7 @@ class RunFolder:
         self.exports = self.path / "export"
         self.files = self.path / "files"
         self.plots = self.path / "plots"
+        self.inventory = Inventory(self.path)
 
     def __str__(self) -> str:
         """As the user would type it in a command."""
@@ -116,7 +118,10 @@ class RunFolder:
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """Keeps other processes out. The system frees the lock when its holder dies."""
+        """Keeps other processes out, and lists what this one writes in the folder.
+
+        The system frees the lock when its holder dies.
+        """
         lock = FileLock(self.path / ".owner.lock")
         with self._explaining_disk_faults():
             try:
@@ -124,8 +129,12 @@ class RunFolder:
             except Timeout:
                 raise UserError(f"{self} is in use by another process. Wait, or stop it.") from None
             try:
-                yield
+                self.inventory.forget_missing()
+                with self.inventory.recording():
+                    yield
             finally:
+                with suppress(OSError):  # A full disk must not hide the block's own error.
+                    self.inventory.forget_missing()
                 lock.release()
 
     def is_live(self) -> bool:

@@ -9,7 +9,7 @@ from pydantic import Field
 from pipeline.record.status import State
 from pipeline.record.status import Status as Status
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Result(State):

@@ -39,7 +39,7 @@ class State(BaseModel):
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
-    format: int = 2
+    format: int = 3
     status: Status = "running"
     failure_kind: FailureKind | None = None
     error: str | None = None
