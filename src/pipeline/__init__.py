@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.api.commands import list_runs as list_runs
     from pipeline.api.commands import multirun as multirun
+    from pipeline.api.commands import resume as resume
     from pipeline.api.commands import train as train
     from pipeline.api.run import Run as Run
     from pipeline.api.run import load as load
@@ -103,6 +104,7 @@ _HOMES = {
     "list_runs": "api.commands",
     "load": "api.run",
     "multirun": "api.commands",
+    "resume": "api.commands",
     "train": "api.commands",
 }
 __all__ = list(_HOMES)

@@ -1,4 +1,5 @@
 import datetime
+import threading
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from decimal import Decimal
@@ -13,6 +14,7 @@ import torch
 from pipeline.errors import RunError, UserError
 from pipeline.record.checkpoints import read_checkpoint, write_checkpoint
 from pipeline.record.folder import RunFolder
+from pipeline.record.trust import trusting
 
 ORDINARY = [
     *(np.float64(0.5), np.float32(2), np.int64(3), np.bool_(True), np.str_("a"), np.dtype("int8")),
@@ -48,7 +50,40 @@ def test_other_state_is_named_when_it_is_saved_and_never_run(tmp_path, capsys, v
     assert capsys.readouterr().out == ""
 
 
+def test_trust_covers_only_its_folder_and_its_block(tmp_path, capsys):
+    folder = RunFolder(tmp_path / "run")
+    folder.make()
+    write_checkpoint(folder, {"step": 1, "state": Announces()}, 2)
+    with trusting(tmp_path / "ru"), pytest.raises(UserError, match=r"resume \S*run --trust"):
+        read_checkpoint(folder)
+    with trusting(tmp_path):
+        read_checkpoint(folder)
+    with pytest.raises(UserError):
+        read_checkpoint(folder)
+    assert capsys.readouterr().out == "code was run\n"
+
+
+def test_objects_come_back_whole_from_a_trusted_folder(tmp_path):
+    arrays = [np.array([[{}, 1], [[2], None]], dtype=object), np.ones(2, dtype="i4,f8")]
+    state = [arrays, np.random.default_rng(0), defaultdict(lambda: 7)]
+    write_checkpoint(RunFolder(tmp_path), {"step": 1, "state": state}, 2)
+    with trusting(tmp_path):
+        found, generator, counts = read_checkpoint(RunFolder(tmp_path))["state"]
+    assert repr(found) == repr(arrays)
+    assert (generator.random(), counts["new"]) == (np.random.default_rng(0).random(), 7)
+
+
+def test_an_array_that_an_earlier_release_left_out_is_not_made_up(tmp_path):
+    class StandIn:
+        def __reduce__(self):
+            return np.dtypes.ObjectDType, ()
+
+    write_checkpoint(RunFolder(tmp_path), {"step": 1, "state": StandIn()}, 2)
+    with trusting(tmp_path), pytest.raises(UserError, match="lacks a NumPy array"):
+        read_checkpoint(RunFolder(tmp_path))
+
+
 def test_state_that_cannot_be_saved_is_explained(tmp_path):
-    with pytest.raises(RunError, match=r"step 1 cannot be saved.*lambda"):
-        write_checkpoint(RunFolder(tmp_path), {"step": 1, "state": lambda: 0}, 2)
+    with pytest.raises(RunError, match=r"1.ckpt cannot be saved.*lock"):
+        write_checkpoint(RunFolder(tmp_path), {"step": 1, "state": threading.Lock()}, 2)
     assert not list((tmp_path / "checkpoints").iterdir())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.api.arguments import Overrides, as_overrides
@@ -12,13 +13,19 @@ from pipeline.api.job import run_composed
 from pipeline.api.run import Run
 from pipeline.api.sweep import Sweep
 from pipeline.config.compose import Composer
+from pipeline.config.overrides import quote_plain_text
 from pipeline.config.store import callers_hydra_kept
 from pipeline.errors import RunError
 from pipeline.plugin.registry import project_on_path
+from pipeline.record.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+from pipeline.record.locate import find_folder
 from pipeline.record.sweep import read_summary
+from pipeline.record.trust import trusting
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from pipeline.compare.results import ComparisonResults
 
 
 def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run:
@@ -43,6 +50,41 @@ def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> 
     if not read_summary(sweep.path).winner:
         raise RunError(f"No trial finished. Their logs are in {shlex.quote(str(sweep.path))}.")
     return sweep
+
+
+def resume(
+    folder: str | Path | Run | Sweep, overrides: Overrides = (), *, trust: bool = False
+) -> Run | Sweep | ComparisonResults:
+    """Does what `pipeline resume DIR OVERRIDES` does, for a run, a sweep or a comparison.
+
+    With `trust`, it loads checkpoints that hold objects, which runs their code.
+    """
+    path = find_folder(folder.path if isinstance(folder, Run | Sweep) else folder).absolute()
+    is_sweep = (path / SWEEP_FILE).is_file()
+    texts = [quote_plain_text(text) for text in as_overrides(overrides, None, sweeps=is_sweep)]
+    with trusting(path if trust else None):
+        if is_sweep or (path / COMPARISON_FILE).is_file():
+            return _resume_group(path, texts)
+        from pipeline import run
+
+        with project_on_path():
+            run.resume(RunFolder(path), texts)
+    return Run(path)
+
+
+def _resume_group(path: Path, overrides: list[str]) -> Sweep | ComparisonResults:
+    from pipeline.compare.results import ComparisonResults
+    from pipeline.compare.start import resume_comparison
+    from pipeline.sweep.detached import call_detached
+    from pipeline.sweep.start import resume_sweep
+
+    if (path / COMPARISON_FILE).is_file():
+        call_detached(resume_comparison, path, overrides)
+        return ComparisonResults(path)
+    call_detached(resume_sweep, path, overrides)
+    if not read_summary(path).winner:
+        raise RunError(f"No trial finished. Their logs are in {shlex.quote(str(path))}.")
+    return Sweep(path)
 
 
 def list_runs(

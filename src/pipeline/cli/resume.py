@@ -1,5 +1,8 @@
 """`pipeline resume`."""
 
+import argparse
+from pathlib import Path
+
 from pipeline import tracking
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.config.overrides import quote_plain_text
@@ -7,10 +10,12 @@ from pipeline.errors import UserError
 from pipeline.machine import import_modules, launched_ranks
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
+from pipeline.record.trust import trusting
 
 EXAMPLES = """\
   pipeline resume latest
   pipeline resume latest trainer.max_epochs=200
+  pipeline resume latest --trust
   pipeline resume COMPARISON --seeds 10"""
 
 
@@ -20,8 +25,16 @@ def main(argv: list[str]) -> int | None:
     parser.add_argument("overrides", nargs="*", help="changed settings, such as a raised limit")
     parser.add_argument("--seeds", type=int, metavar="K", help="extend a comparison to K seeds")
     parser.add_argument("--trials", type=int, metavar="N", help="extend it to N trials on each")
+    parser.add_argument(
+        "--trust", action="store_true", help="load checkpoints that hold objects, which runs code"
+    )
     arguments = parser.parse_intermixed_args(argv)
     path = find_folder(arguments.folder)
+    with trusting(path if arguments.trust else None):
+        return _resume(path, arguments)
+
+
+def _resume(path: Path, arguments: argparse.Namespace) -> int | None:
     overrides = [quote_plain_text(text) for text in arguments.overrides]
     if (path / COMPARISON_FILE).is_file():
         from pipeline.compare.start import resume_comparison

@@ -1,4 +1,7 @@
-"""checkpoints/step-N.ckpt: everything that an exact resume needs. Loading one runs no code."""
+"""checkpoints/step-N.ckpt: everything that an exact resume needs.
+
+Loading one runs no code, unless the user has said that its folder can be trusted.
+"""
 
 import datetime
 import functools
@@ -12,21 +15,24 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
 from pipeline.console import short_path, warn
 from pipeline.errors import RunError, UserError
+from pipeline.plugin.registry import project_on_path
 from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
 from pipeline.record.formats import require_known_format
 from pipeline.record.result import FORMAT
 from pipeline.record.tensors import read_weights
+from pipeline.record.trust import is_trusted, trusting_command
 
 Checkpoint = dict[str, Any]
-ALLOWED = (
-    "State may hold tensors, NumPy arrays, numbers, strings, paths, dates and Python's containers."
-)
+_OBJECT_ARRAY = "numpy.empty"
+# Earlier releases wrote one of these in place of a NumPy array of objects or of records.
+_LOST_ARRAYS = {"numpy.dtypes.ObjectDType", "numpy.dtypes.VoidDType"}
 
 
 @functools.cache
@@ -41,7 +47,9 @@ def _plain_types() -> list[Any]:
     return [*types, (range, "builtins.xrange"), (int, "builtins.long")]
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Cloudpickle can also save a lambda, and a class that was defined in a function."""
+
     def reducer_override(self, value: Any) -> Any:
         """torch's loader fills only lists and dicts item by item, so these come whole."""
         if type(value) is deque:
@@ -49,29 +57,57 @@ class _Pickler(pickle.Pickler):
         if type(value) is defaultdict:
             return defaultdict, (value.default_factory, dict(value))
         if type(value) is np.ndarray and value.dtype.kind in "OV":
-            return type(value.dtype), ()  # It would fail only on loading; this is seen at once.
-        return NotImplemented
+            # Under NumPy's usual name it would pass for a plain array, and fail only on loading.
+            return np.empty, (0,), value.__reduce__()[2]
+        if value is SimpleNamespace:  # Cloudpickle would reach it through a function of its own.
+            return NotImplemented
+        return super().reducer_override(value)
 
 
-def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> list[str]:
-    """Returns the classes in it that cannot be loaded again."""
-    folder.checkpoints.mkdir(exist_ok=True)
-    path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
+def write_state(path: Path, state: Any) -> list[str]:
+    """Returns the names of the objects in it, which load only from a trusted folder."""
     with replacing(path) as partial, partial.open("wb") as file:
         module = SimpleNamespace(__name__="pickle", Pickler=_Pickler)
         try:
-            torch.save({**checkpoint, "format": FORMAT}, file, pickle_module=module)
+            torch.save(state, file, pickle_module=module)
         except (RuntimeError, pickle.PicklingError, TypeError, AttributeError) as error:
             if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own.
                 raise error.__context__ from None
             raise RunError(
-                f"The state at step {checkpoint['step']:,} cannot be saved: {error}. {ALLOWED}"
+                f"{path.name} cannot be saved: {error}. Leave that object out of the state."
             ) from error
+    return _objects_in(path)
+
+
+def read_state(path: Path, way_on: str) -> Any:
+    """Loads what `write_state` wrote. `way_on` is the command to name if that needs trust."""
+    _require_loadable(path, way_on)
+    if is_trusted(path):
+        try:
+            with project_on_path():
+                return torch.load(path, map_location="cpu", weights_only=False)
+        except (ImportError, AttributeError) as error:
+            raise UserError(
+                f"{short_path(path)} holds an object whose class is not here: {error}. "
+                "Work in the run's project folder, with the code that it trained with."
+            ) from error
+    try:
+        with torch.serialization.safe_globals(_not_yet_allowed()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _needs_trust(path, ["objects"], way_on) from error
+
+
+def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> list[str]:
+    """Returns the names of the objects in it, which a resume loads only with --trust."""
+    folder.checkpoints.mkdir(exist_ok=True)
+    path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
+    objects = write_state(path, {**checkpoint, "format": FORMAT})
     # A later step than this one is left over from before a fallback.
     files = _newest_first(folder)
     for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
         stale.unlink()
-    return _unloadable(path)
+    return objects
 
 
 def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None:
@@ -81,16 +117,17 @@ def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None
             if not quiet:
                 warn(f"{short_path(path)} is damaged; going back to the state before it.")
             continue
-        if unsafe := _unloadable(path):
-            raise UserError(
-                f"{short_path(path)} holds {', '.join(unsafe)}, which would run code on "
-                "loading. Delete the checkpoints to train this run from its start."
-            )
-        with torch.serialization.safe_globals(_not_yet_allowed()):
-            checkpoint: Checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint: Checkpoint = read_state(path, trusting_command(folder))
         require_known_format(path, checkpoint["format"], FORMAT)
         return checkpoint
     return None
+
+
+def require_resumable(folder: RunFolder) -> None:
+    """Raises if the run's checkpoint needs a trust that was not given. It loads nothing."""
+    path = next(filter(_is_whole, _newest_first(folder)), None)
+    if path is not None and not is_trusted(path):
+        _require_loadable(path, trusting_command(folder))
 
 
 def add_best_weights(folder: RunFolder, checkpoint: Checkpoint) -> bool:
@@ -108,9 +145,31 @@ def _not_yet_allowed() -> list[Any]:
     return [entry for entry in _plain_types() if entry not in allowed]
 
 
-def _unloadable(path: Path) -> list[str]:
-    with torch.serialization.safe_globals(_not_yet_allowed()):
-        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+def _objects_in(path: Path) -> list[str]:
+    try:
+        with torch.serialization.safe_globals(_not_yet_allowed()):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except pickle.UnpicklingError:  # torch reads only the instructions that plain values need.
+        return ["objects"]
+    return sorted("a NumPy array of objects" if name == _OBJECT_ARRAY else name for name in names)
+
+
+def _require_loadable(path: Path, way_on: str) -> None:
+    objects = _objects_in(path)
+    if _LOST_ARRAYS.intersection(objects):
+        raise UserError(
+            f"{short_path(path)} lacks a NumPy array of objects, which the release that wrote it "
+            "could not save. Delete the checkpoints to train this run from its start."
+        )
+    if objects and not is_trusted(path):
+        raise _needs_trust(path, objects, way_on)
+
+
+def _needs_trust(path: Path, objects: list[str], way_on: str) -> UserError:
+    return UserError(
+        f"{short_path(path)} holds {', '.join(objects)}, which would run code on loading. "
+        f"If you trust whoever made this folder, go on with: {way_on}"
+    )
 
 
 def _is_whole(path: Path) -> bool:

@@ -67,11 +67,22 @@ class Driver:
             check_data(self.folder, self.maker, data)
         if not sweeper.remaining:
             return
+        self._require_resumable()
         exports = sweeper.export != "none"
         if not executor.is_remote and (mistake := find_mistake(sweeper.examples, data, exports)):
             with self.maker.naming_point(mistake[0].overrides):
                 raise UserError(mistake[1])
         executor.prepare([job.config for job in sweeper.examples])
+
+    def _require_resumable(self) -> None:
+        """Asks for --trust now, since a trial that found out by itself would count as failed."""
+        for trial in self.folder.trials.values():
+            run = self.folder.run(trial)
+            is_open = not trial.is_done or (self.is_resume and trial.failure_kind == "error")
+            if is_open and run.checkpoints.is_dir():
+                from pipeline.record.checkpoints import require_resumable
+
+                require_resumable(run)
 
     def _announce(self, sweeper: Sweeper) -> None:
         count = sweeper.remaining

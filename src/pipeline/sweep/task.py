@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ from pipeline.plugin.config import Config, TrackingOptions
 from pipeline.processes import Child
 from pipeline.record.folder import LOG_FILE, RunFolder
 from pipeline.record.result import Result
+from pipeline.record.trust import trusted_folder, trusting
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache
@@ -50,6 +51,8 @@ class TrialTask:
     """The keys that name a trial in MLflow."""
     export: bool = False
     pruner: PrunerSpec | None = None
+    trusted: Path | None = field(default_factory=trusted_folder)
+    """What --trust allowed. A launcher's processes may not inherit the environment."""
 
     def folder(self, job: Job) -> RunFolder:
         return RunFolder(self.path / job.folder)
@@ -112,10 +115,12 @@ class TrialTask:
             for job in jobs
         ]
         if len(runs) > 1:
-            list(run.train_together(runs))
+            with trusting(self.trusted):
+                list(run.train_together(runs))
             return
         try:
-            run.execute(runs[0])
+            with trusting(self.trusted):
+                run.execute(runs[0])
         except Exception as error:
             is_explained = isinstance(error, UserError | RunError)
             text = f"error: {error}" if is_explained else traceback.format_exc()

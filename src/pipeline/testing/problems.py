@@ -35,7 +35,7 @@ def through_checkpoint(state: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(scratch)
         unsafe = write_checkpoint(folder, {"step": 0, "model": {}, "trainer": state}, keep=1)
-        require(not unsafe, f"Its state holds {', '.join(unsafe)}, which a checkpoint cannot.")
+        require(not unsafe, f"Its state holds {', '.join(unsafe)}, so a resume needs --trust.")
         return (read_checkpoint(folder) or {})["trainer"]
 
 

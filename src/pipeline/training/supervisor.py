@@ -17,7 +17,7 @@ from pipeline.models.build import checkpoint_weights
 from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.plugin.trainer import Supervisor
-from pipeline.record.checkpoints import ALLOWED, Checkpoint, write_checkpoint
+from pipeline.record.checkpoints import Checkpoint, write_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.training.losses import Losses
@@ -67,7 +67,7 @@ class RunSupervisor(Supervisor):
         self._waiting_stop: dict[str, str] | None = saved.get("waiting_stop")
         self._closing: Checkpoint | None = None
         self._min_epochs = 0
-        self._unloadable: list[str] = []
+        self._has_named_objects = False
         self._stopping = self._save_due = self._finished = False
         self._signal = 0
 
@@ -307,9 +307,8 @@ class RunSupervisor(Supervisor):
             # By default a run that has ended keeps no fallback, which would double its size.
             is_only = outcome and not self._config.picked("checkpoint")
             keep = 1 if is_only else self._config.checkpoint.keep
-            unloadable = write_checkpoint(self._folder, checkpoint, keep)
-            if unloadable != self._unloadable and unloadable:
-                names = ", ".join(unloadable)
-                warn(f"this run cannot be resumed: its state holds {names}. {ALLOWED}")
-            self._unloadable = unloadable
+            objects = write_checkpoint(self._folder, checkpoint, keep)
+            if objects and not self._has_named_objects:
+                warn(f"the checkpoint holds {', '.join(objects)}, so a resume needs --trust.")
+                self._has_named_objects = True
         self._saved_at = time.monotonic()
