@@ -1,6 +1,7 @@
 """Keeps the passwords and tokens in URLs out of what is recorded."""
 
 import re
+from collections.abc import Callable
 
 HIDDEN = "***"
 # Outside HTTP, a name with no password is part of the address, as in abfss://container@account.
@@ -16,25 +17,33 @@ _PARAMETER = re.compile(
 
 def hide_credentials(text: str) -> str:
     """Marks their place, so that a value that lacks them is never taken for a whole one."""
-    return _replace(text, f"{HIDDEN}@", HIDDEN)
+    return replace_credentials(text, lambda _: HIDDEN)
 
 
 def without_credentials(text: str) -> str:
     """For MLflow's address, which must compare equal with and without them."""
-    return _replace(text, "", "")
+    return replace_credentials(text, lambda _: "")
 
 
 def has_hidden_credentials(text: str) -> bool:
     return f"://{HIDDEN}@" in text or any(m[0] == m[1] + HIDDEN for m in _PARAMETER.finditer(text))
 
 
-def _replace(text: str, user: str, parameter: str) -> str:
+def replace_credentials(text: str, stand_in: Callable[[str], str]) -> str:
     """A reference such as ${oc.env:TOKEN} is no secret, and stays."""
 
     def is_reference(secret: str) -> bool:
         return re.fullmatch(r"([^:$]*:|\$\{[^{}]*\}:)?\$\{[^{}]*\}", secret) is not None
 
-    text = _USER.sub(lambda m: m[0] if is_reference(m[0][:-1]) else user, text)
-    return _PARAMETER.sub(
-        lambda m: m[0] if is_reference(m[0].removeprefix(m[1])) else m[1] + parameter, text
-    )
+    def user(found: re.Match[str]) -> str:
+        secret = found[0].removesuffix("@")
+        if is_reference(secret):
+            return found[0]
+        replacement = stand_in(secret)
+        return f"{replacement}@" if replacement else ""
+
+    def parameter(found: re.Match[str]) -> str:
+        secret = found[0].removeprefix(found[1])
+        return found[0] if is_reference(secret) else found[1] + stand_in(secret)
+
+    return _PARAMETER.sub(parameter, _USER.sub(user, text))

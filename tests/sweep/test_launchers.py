@@ -10,6 +10,43 @@ from hydra.core.plugins import Plugins
 from joblib.externals.loky import get_reusable_executor
 
 SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "model.dropout=0.2"]
+DATA_BEHIND_PASSWORDS = """
+import torch
+def rows(token, typed, written):
+    assert token == "made-up-token"
+    assert typed == "https://ann:made-up-word@127.0.0.1/feed?token=made-up-key"
+    assert written == "https://bob:made-up-phrase@127.0.0.1"
+    return torch.utils.data.TensorDataset(torch.randn(99, 4), torch.arange(99) % 2)
+"""
+
+
+def files_with_a_secret(sweep):
+    files = [file for file in sweep.path.rglob("*") if file.is_file()]
+    return [file for file in files if b"made-up" in file.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "hydra/launcher=basic",
+        pytest.param(
+            "hydra/launcher=submitit_local hydra.sweeper.max_batch_size=1",
+            marks=pytest.mark.service,
+        ),
+    ],
+)
+def test_secrets_reach_the_trials_and_no_file(cli, sweep, project, monkeypatch, launcher):
+    monkeypatch.setenv("TOKEN", "made-up-token")
+    (project / "feed.py").write_text(DATA_BEHIND_PASSWORDS)
+    (project / "conf/data").mkdir(parents=True)
+    (project / "conf/data/feed.yaml").write_text(
+        "_target_: feed.rows\ntoken: ${oc.env:TOKEN}\nwritten: https://bob:made-up-phrase@127.0.0.1"
+    )
+    typed = "+data.typed='https://ann:made-up-word@127.0.0.1/feed?token=made-up-key'"
+    options = ["data=feed", typed, "trainer=stacked", "seed=0,1", *launcher.split()]
+    done = cli(*sweep.command(*options))
+    assert (done.code, sweep.statuses) == (0, ["finished", "finished"]), done
+    assert files_with_a_secret(sweep) == []
 
 
 @pytest.mark.parametrize(
@@ -71,8 +108,11 @@ def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, s
     node = {"_target_": f"{module.__name__}.Theirs", "max_batch_size": None}
     ConfigStore.instance().store("theirs", node, group="hydra/sweeper")
 
-    done = cli(*sweep.command("hydra/sweeper=theirs", "optimizer.lr=0.0001,0.1"))
+    password = "+tracking.tags.feed=https://ann:made-up-word@127.0.0.1/feed"
+    done = cli(*sweep.command("hydra/sweeper=theirs", "optimizer.lr=0.0001,0.1", password))
     assert done.code == 0, done.err
+    assert (sweep.path / "multirun.yaml").is_file()
+    assert files_with_a_secret(sweep) == []
     assert returned == [sweep.result(trial)["objective"] for trial in (0, 1)]
     assert sweep.summary["winner"] == "1"
 

@@ -43,10 +43,14 @@ def find_references(
     marked = OmegaConf.create(redirected | hydra)
     OmegaConf.copy_cache(composed, marked)
     OmegaConf.register_new_resolver(_RESOLVER, marker, replace=True)
-    stored = {
-        key: (value, _as_stored(key, value, _text_at(marked, key), read))
-        for key, value in texts(values).items()
-    }
+    try:
+        stored = {
+            key: (value, _as_stored(key, value, _text_at(marked, key), read))
+            for key, value in texts(values).items()
+        }
+    finally:
+        # Launchers write every resolver to their files, and this one holds the variables' values.
+        OmegaConf.clear_resolver(_RESOLVER)
     return {key: text for key, (value, text) in stored.items() if text != value}
 
 

@@ -13,6 +13,7 @@ from pipeline.errors import RunError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.locate import run_folders
 from pipeline.record.sweep import Trial
+from pipeline.sweep.concealment import Concealer
 from pipeline.sweep.driver import Driver
 from pipeline.sweep.jobs import read_options
 from pipeline.sweep.launchers import BatchExecutor
@@ -30,17 +31,21 @@ def host_sweeper(driver: Driver, arguments: list[str]) -> None:
     options = read_options(TrackingOptions, master, "tracking")
     swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
     task = dataclasses.replace(driver.task, varying=tuple(swept))
+    executor = BatchExecutor(task, master, MAX_TRIALS, None)
+    concealer = executor.concealer
+    concealed = [concealer.conceal(text) for text in arguments]
     function: Any = (
-        _BatchRunner(dataclasses.replace(driver, task=task))
+        _BatchRunner(dataclasses.replace(driver, task=task), concealer)
         if master.hydra.launcher._target_.startswith(PLUGINS)
-        else BatchExecutor(task, master, MAX_TRIALS, None).task_function
+        else executor.task_function
     )
     sweeper = Plugins.instance().instantiate_sweeper(
-        hydra_context=task.context, task_function=function, config=master
+        hydra_context=task.context, task_function=function, config=executor.master
     )
     with driver.recorded(options):
         try:
-            sweeper.sweep(arguments)
+            with concealer.in_environment():
+                sweeper.sweep(concealed)
         finally:
             for number, run in enumerate(run_folders(folder.path)):
                 name, typed = str(run.path.relative_to(folder.path)), run.read_result().overrides
@@ -56,18 +61,20 @@ class _BatchRunner:
     """Our own launchers get this as their task function, and call it with each batch."""
 
     driver: Driver
+    concealer: Concealer
     data: DataCache = dataclasses.field(default_factory=DataCache)
 
     def __call__(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         task, maker = self.driver.task, self.driver.maker
-        jobs = [maker.job(point, number) for number, point in enumerate(batch, first_number)]
+        points = [[self.concealer.reveal(text) for text in point] for point in batch]
+        jobs = [maker.job(point, number) for number, point in enumerate(points, first_number)]
         import_training(jobs[0].config)
         executor, batches = create_executor(task, maker, len(jobs), None, self.data), [[], jobs]
         executor.prepare([job.config for job in jobs])
         list(execute(executor, task, lambda _: batches.pop(), jobs[0].config, self.driver.signals))
         returns = []
-        for job in jobs:
-            outcome = JobReturn(job.overrides, working_dir=str(task.project))
+        for job, point in zip(jobs, batch, strict=True):
+            outcome = JobReturn(list(point), working_dir=str(task.project))
             try:
                 outcome.return_value = objective_of(task.folder(job))
                 outcome.status = JobStatus.COMPLETED

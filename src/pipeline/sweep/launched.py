@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import filter_overrides
@@ -16,8 +17,11 @@ from omegaconf import DictConfig
 
 from pipeline import processes
 from pipeline.config.resolve import resolve
+from pipeline.config.trials import TrialComposer
+from pipeline.credentials import hide_credentials
 from pipeline.machine import die_with_parent, launched_ranks, tune_process
 from pipeline.plugin.registry import project_on_path
+from pipeline.sweep.concealment import Concealer, rewrite
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import import_training
@@ -26,9 +30,22 @@ from pipeline.sweep.task import TrialTask, objective_of
 LEASE = ".lease-"
 
 
+class Point(NamedTuple):
+    """A job without its config, whose values may be secret."""
+
+    number: int
+    overrides: list[str]
+    folder: str
+
+
 @dataclass(frozen=True)
 class LaunchedTask:
+    """A launcher may write this to a file, so it holds no secret."""
+
     task: TrialTask
+    master: Portable[DictConfig]
+    concealer: Concealer | None = None
+    """Only for launchers that write no file. The others' jobs read it from the environment."""
     cores: int | None = None
     """The trial's share of this machine."""
     in_process: bool = False
@@ -37,21 +54,41 @@ class LaunchedTask:
     """The trial ends when this process is gone. None on a cluster, whose jobs outlive it."""
     lease: Path | None = None
     """The trial saves and stops when this file is gone, whichever host it is on."""
-    others: Portable[Mapping[str, Sequence[Job]]] = Portable({})  # noqa: RUF009
+    others: Portable[Mapping[str, Sequence[Point]]] = Portable({})  # noqa: RUF009
     """The jobs that share a process with Hydra's job, by its folder."""
 
     def __call__(self, settings: DictConfig) -> float | None:
-        hydra = HydraConfig.get()
-        overrides = list(filter_overrides(hydra.overrides.task))
-        name = Path(os.path.relpath(hydra.runtime.output_dir, self.task.path)).as_posix()
         with contextlib.chdir(self.task.project), project_on_path():
-            job = Job(hydra.job.num, overrides, resolve(settings, overrides), name)
-            jobs = unfinished(self.task, [job, *self.others.value.get(name, ())])
+            try:
+                job, *others = self._jobs(settings)
+            finally:
+                # The launcher stores these with the result, and a preset may hold a password.
+                rewrite(settings, hide_credentials)
+            jobs = unfinished(self.task, [job, *others])
             if jobs and self.in_process:
                 self.task.train(jobs, self.cores)
             elif jobs and not self._is_recalled():
                 self._train_in_child(jobs)
         return objective_of(self.task.folder(job))
+
+    def _jobs(self, settings: DictConfig) -> list[Job]:
+        """Returns Hydra's job, and then those that share its process."""
+        hydra = HydraConfig.get()
+        concealer = self.concealer or Concealer.from_environment()
+        composer = TrialComposer(self.task.context.config_loader, self.master.value)
+
+        def composed(point: Point) -> Job:
+            overrides = [concealer.reveal(text) for text in point.overrides]
+            config = resolve(composer.compose(overrides, point.number, point.folder))
+            return Job(point.number, overrides, config, point.folder)
+
+        overrides = list(filter_overrides(hydra.overrides.task))
+        name = Path(os.path.relpath(hydra.runtime.output_dir, self.task.path)).as_posix()
+        if any(concealer.reveal(text) != text for text in overrides):
+            job = composed(Point(hydra.job.num, overrides, name))
+        else:
+            job = Job(hydra.job.num, overrides, resolve(settings, overrides), name)
+        return [job, *map(composed, self.others.value.get(name, ()))]
 
     def _is_recalled(self) -> bool:
         return self.lease is not None and not self.lease.exists()

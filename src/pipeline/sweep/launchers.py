@@ -16,9 +16,10 @@ from pipeline.console import say, warn
 from pipeline.errors import RunError
 from pipeline.machine import allowed_cores
 from pipeline.plugin.config import Config
+from pipeline.sweep.concealment import Concealer, rewritten
 from pipeline.sweep.executor import Executor, Exit
 from pipeline.sweep.jobs import Job
-from pipeline.sweep.launched import LaunchedTask, new_lease
+from pipeline.sweep.launched import LaunchedTask, Point, new_lease
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.space import MAX_TRIALS
 from pipeline.sweep.task import TrialTask
@@ -28,7 +29,9 @@ TICK_SECONDS = 1
 
 class BatchExecutor(Executor):
     def __init__(self, task: TrialTask, master: DictConfig, total: int, size: int | None) -> None:
-        self._task, self._master, self._batch = task, master, list[Sequence[Job]]()
+        self._task, self._batch = task, list[Sequence[Job]]()
+        self.concealer = Concealer()
+        self.master = rewritten(master, self.concealer.conceal)
         name, cores = master.hydra.launcher._target_.rpartition(".")[2], allowed_cores()
         self.uses_terminal = name == "BasicLauncher"
         self.is_remote = name not in ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
@@ -41,6 +44,8 @@ class BatchExecutor(Executor):
         shares_cores = not (self.is_remote or self.uses_terminal)
         self.task_function = LaunchedTask(
             task,
+            Portable(self.master),
+            self.concealer if name in ("BasicLauncher", "JoblibLauncher") else None,
             cores=max(1, cores // min(self._at_a_time, total)) if shares_cores else None,
             in_process=self.uses_terminal,
             sweep_pid=None if self.is_remote else os.getpid(),
@@ -70,14 +75,16 @@ class BatchExecutor(Executor):
         return []
 
     def _launch(self) -> None:
-        firsts = [jobs[0] for jobs in self._batch]
-        others = {jobs[0].folder: jobs[1:] for jobs in self._batch if jobs[1:]}
+        batch = [[self._concealed(job) for job in jobs] for jobs in self._batch]
+        firsts = [points[0] for points in batch]
+        others = {points[0].folder: points[1:] for points in batch if points[1:]}
         task = dataclasses.replace(self.task_function, lease=self._lease, others=Portable(others))
-        launcher = Plugins.instance().instantiate_launcher(self._task.context, task, self._master)
+        launcher = Plugins.instance().instantiate_launcher(self._task.context, task, self.master)
         # A launcher numbers its jobs in a row, and those of a resumed sweep have gaps.
         pinned = [[*job.overrides, f"hydra.sweep.subdir={quote(job.folder)}"] for job in firsts]
         try:
-            outcomes = launcher.launch(pinned, firsts[0].number)
+            with self.concealer.in_environment():
+                outcomes = launcher.launch(pinned, firsts[0].number)
         except Exception as error:
             # submitit gives up at the first job that is lost, while the others train on.
             self._wait_for_batch(warn, "the launcher has lost a job. Waiting for the others.")
@@ -86,6 +93,10 @@ class BatchExecutor(Executor):
             # A trial's own failure is in its folder; any other would be lost.
             if fault and not isinstance(fault, RunError):
                 raise fault
+
+    def _concealed(self, job: Job) -> Point:
+        overrides = [self.concealer.conceal(text) for text in job.overrides]
+        return Point(job.number, overrides, job.folder)
 
     def _wait_for_batch(self, tell: Callable[[str], None], message: str) -> None:
         folders = [self._task.folder(job) for jobs in self._batch for job in jobs]
