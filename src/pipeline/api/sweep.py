@@ -43,6 +43,7 @@ class Sweep:
                 if name != "rows"
             }
             facts = trial.model_dump(include={"status", "objective", "steps", "error"})
+            facts |= {"code": trial.code} if trial.code else {}
             start = {"trial": trial.number, "rank": ranks.get(trial.folder)}
             rows.append(start | trial.settings | facts | scores | {"path": short_path(folder.path)})
         table = pd.DataFrame(rows).astype({"rank": "Int64"})

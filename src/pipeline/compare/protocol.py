@@ -3,6 +3,7 @@
 from pipeline.compare.points import RANGE_DECADES
 from pipeline.compare.record import Comparison
 from pipeline.compare.tuning import MAX_MOVES, SCAN_LIMIT, SCAN_MARGIN, SCAN_STEP
+from pipeline.record.sweep import name_trials
 
 
 def method(comparison: Comparison) -> list[str]:
@@ -75,6 +76,15 @@ def warnings(comparison: Comparison) -> list[str]:
             f"chance that some look gave a false verdict, from {comparison.error_rate:.0%} to at "
             f"most {bound:.0%}."
         )
+    folders: dict[str, list[str]] = {}
+    for experiment in comparison.experiments:
+        for standing in experiment.optimizers.values():
+            for _, run in standing.runs():
+                if run.code:
+                    folders.setdefault(run.code, []).append(run.folder)
+    if folders:
+        listed = "; ".join(f"{code} in {name_trials(names)}" for code, names in folders.items())
+        found.append(f"The results mix versions of the project's code: {listed}.")
     if changed := [name for name, versions in comparison.versions.items() if versions[1:]]:
         found.append(
             f"The code of {', '.join(changed)} changed between the runs, so the results mix "

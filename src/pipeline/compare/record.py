@@ -28,6 +28,8 @@ class Run(BaseModel):
     """Null for a failed run, and in a list of trials: only a winner's test score is read."""
     failure: Literal["diverged", "crashed"] | None = None
     error: str | None = None
+    code: str = ""
+    """If the runs differ in their code: this one's version of each file that differs."""
 
 
 class Pace(BaseModel):
@@ -139,6 +141,8 @@ class Comparison(State):
     """The level of the test, over all verdicts."""
     versions: dict[str, list[str]] = Field(default_factory=dict)
     """Of Python, libraries and plugins. Each has one, unless it changed between the runs."""
+    accepted_code: list[str] = Field(default_factory=list)
+    """The digests of earlier code, which --changed-code has allowed beside the later code."""
     experiments: list[Experiment] = Field(default_factory=list)
 
 

@@ -15,6 +15,7 @@ from pipeline.record.status import FailureKind, State, Status, is_done
 SEED, FOLD = "seed", "data.fold"
 REPEATS = (SEED, FOLD)
 """The keys that repeat a point, rather than make another."""
+NAMED_TRIALS = 20
 
 
 def as_stored(override: str) -> str:
@@ -40,6 +41,8 @@ class Trial(BaseModel):
     direction: Literal["min", "max"] = "min"
     steps: int = 0
     error: str | None = None
+    code: str = ""
+    """If the trials ran different code: this one's version of each file that differs."""
 
     @property
     def is_done(self) -> bool:
@@ -80,6 +83,21 @@ class Summary(State):
     """The shell command that trains the winner again."""
     ranking: list[Rank] = Field(default_factory=list)
     trials: list[Trial] = Field(default_factory=list)
+    accepted_code: list[str] = Field(default_factory=list)
+    """The digests of earlier code, which --changed-code has allowed beside the later code."""
+
+    def code_of(self, row: Rank) -> str:
+        """The versions that a point's repeats ran. Empty if all trials ran the same code."""
+        labels = (trial.code for trial in self.trials if trial.code and trial.folder in row.trials)
+        return ", ".join(dict.fromkeys(labels))
+
+    def code_caveat(self) -> str | None:
+        folders: dict[str, list[str]] = {}
+        for trial in self.trials:
+            if trial.code:
+                folders.setdefault(trial.code, []).append(trial.folder)
+        listed = "; ".join(f"{code} in {name_trials(names)}" for code, names in folders.items())
+        return f"The ranking mixes versions of the code: {listed}." if folders else None
 
     def caveat(self) -> str | None:
         """Why the ranking may mean nothing."""
@@ -100,6 +118,12 @@ class Summary(State):
             self.end()
         else:
             self.fail(RunError("Trials failed, or the winner's export did."))
+
+
+def name_trials(folders: list[str]) -> str:
+    more = len(folders) - NAMED_TRIALS
+    names = ", ".join(folders[:NAMED_TRIALS]) + (f" and {more:,} more" if more > 0 else "")
+    return f"trials {names}" if folders[1:] else f"trial {names}"
 
 
 def read_summary(folder: Path) -> Summary:

@@ -58,6 +58,7 @@ def _ranking(summary: Summary) -> list[Block]:
         return [Text("No trial has finished.", "warning")]
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
     has_repeats = any(len(row.trials) + row.missing > 1 for row in summary.ranking)
+    mixes_code = any(trial.code for trial in summary.trials)
     rows = []
     for index, row in enumerate(summary.ranking[:MAX_ROWS]):
         spread = "" if row.sd is None else f" ± {format_value(row.sd)}"
@@ -65,17 +66,20 @@ def _ranking(summary: Summary) -> list[Block]:
             [
                 Cell(str(index + 1), colour=index if index < COLOURED else None),
                 *(str(row.settings.get(key, UNSET)) for key in keys),
+                *[summary.code_of(row)] * mixes_code,
                 format_value(row.mean) + spread,
                 *[f"{len(row.trials)} of {len(row.trials) + row.missing}"] * has_repeats,
                 row.trials[0],
             ]
         )
     last = ["repeats finished", "best trial"] if has_repeats else ["trial"]
-    header = ["rank", *keys, summary.objective_name, *last]
+    header = ["rank", *keys, *["code"] * mixes_code, summary.objective_name, *last]
     better = "Lower" if summary.direction == "min" else "Higher"
     caption = f"{better} is better." + " Seeds and folds give a mean ± sd." * has_repeats
     blocks: list[Block] = [
-        Text(text, "warning") for text in (summary.error, summary.caveat()) if text
+        Text(text, "warning")
+        for text in (summary.error, summary.caveat(), summary.code_caveat())
+        if text
     ]
     blocks += [Table(header, rows), Text(caption, "caption")]
     blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")

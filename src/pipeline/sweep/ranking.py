@@ -92,6 +92,7 @@ def show_ranking(summary: Summary) -> None:
     shown = summary.ranking[:SHOWN_RANKS]
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
     is_repeated = any(len(row.trials) + row.missing > 1 for row in shown)
+    mixes_code = any(trial.code for trial in summary.trials)
     rows = []
     for place, row in enumerate(shown, 1):
         score = format_score(row.mean, row.sd)
@@ -99,15 +100,16 @@ def show_ranking(summary: Summary) -> None:
         repeats = f"{count} of {count + row.missing}" if row.missing else count
         # As typed: format_value would pad 0.01 to 0.0100.
         values = [str(row.settings.get(key, "(default)")) for key in keys]
+        values += [summary.code_of(row)] * mixes_code
         rows.append([place, *values, score, *[repeats] * is_repeated, row.trials[0]])
     repeated = tuple(key for key in REPEATS if any(key in t.settings for t in summary.trials))
     title = {(FOLD,): "folds", REPEATS: "repeats"}.get(repeated, "seeds")
     last = [title, "best trial"] if is_repeated else ["trial"]
     say("")
-    show_table(["rank", *keys, summary.objective_name, *last], rows)
+    show_table(["rank", *keys, *["code"] * mixes_code, summary.objective_name, *last], rows)
     if hidden := len(summary.ranking) - len(shown):
         say(f"... and {hidden} more in sweep.json.")
     if others := {t.objective_name for t in summary.trials} - {summary.objective_name, ""}:
         say(f"Trials with another objective are not ranked: {', '.join(sorted(others))}.")
-    if caveat := summary.caveat():
+    for caveat in filter(None, (summary.caveat(), summary.code_caveat())):
         warn(caveat)
