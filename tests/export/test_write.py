@@ -193,8 +193,10 @@ def test_a_model_that_cannot_be_exported_is_refused_before_training(cli, project
         "        return super().forward(x.flatten(1) * (2 if x.sum() > 0 else 1))\n"
     )
     model = ["model=custom", "model._target_=nets.Branching", "trainer.max_steps=1"]
-    outcome = cli("train", *model)
+    outcome = cli("train", *model, "exporter=[torch]")
     assert outcome.code == 2
     assert "exporter=torch would fail after training" in outcome.err
     assert "nets.py" in outcome.err
     assert not list(project.rglob("result.json"))
+    outcome = cli("train", *model, "~exporter.mlflow")
+    assert (outcome.code, "skipped the default exports torch, onnx: " in outcome.err) == (0, True)

@@ -77,11 +77,12 @@ class Run:
 
         return rebuild(self._folder, read_config(self._folder))
 
-    def predict(self, rows: Any) -> pd.DataFrame:
+    def predict(self, rows: Any = None) -> pd.DataFrame:
         """One row for each given row: `prediction`, and `probability_<label>` for classes.
 
         Takes what the run was trained on, or a file of it: a DataFrame, a list of dicts, a dict
         of columns or an Arrow table; an array; image paths or a folder; or a list of texts.
+        Without rows, your own LightningModule predicts on its project's predict_dataloader.
         """
         return self._predictor.frame(rows)
 

@@ -25,7 +25,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "input",
         metavar="INPUT",
-        help="a table, an .npy or .npz file, an image or a folder of them, or lines of text",
+        nargs="?",
+        help="a table, an .npy or .npz file, an image or a folder of them, or lines of text; "
+        "without it, your Lightning project's predict_dataloader",
     )
     parser.add_argument(
         "-o", "--output", metavar="OUT", required=True, help="a .csv, .tsv, .parquet or .jsonl file"
@@ -37,15 +39,16 @@ def main(argv: list[str]) -> None:
         default=[],
         help="copy this column of a table to the output; may be given several times",
     )
-    arguments = parser.parse_args(argv)
-    source, output = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
+    arguments = parser.parse_intermixed_args(argv)
+    source = None if arguments.input is None else Path(arguments.input).expanduser()
+    output = Path(arguments.output).expanduser()
 
     from pipeline.record.locate import find_run
     from pipeline.saved.output import check_output, is_present, write_predictions
 
     folder = find_run(arguments.run)
     check_output(output, source)
-    if not is_present(source):
+    if source and not is_present(source):
         raise UserError(f"There is no file '{source}'.")
 
     from rich import progress
@@ -54,10 +57,7 @@ def main(argv: list[str]) -> None:
     from pipeline.saved.predict import Predictor
 
     predictor = Predictor(folder)
-    is_inside = source.is_dir() and output.resolve().is_relative_to(source.resolve())
-    if isinstance(predictor.form, TableForm) and (
-        is_inside or output.absolute().match(str(source.absolute()))
-    ):
+    if source and isinstance(predictor.form, TableForm) and _is_part_of(output, source):
         raise UserError(
             f"-o: '{output}' would be a part of the table '{source}'. Name another place."
         )
@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
         transient=True,
         disable=not sys.stdout.isatty(),
     )
-    total = None if bar.disable else predictor.expected_rows(source)
+    total = None if bar.disable or not source else predictor.expected_rows(source)
     task = bar.add_task("", total=total)
 
     def counted() -> Iterator[pa.Table]:
@@ -82,3 +82,8 @@ def main(argv: list[str]) -> None:
         write_predictions(output, counted())
     rows = int(bar.tasks[0].completed)
     say(f"Wrote {rows:,} prediction{'s' * (rows != 1)} to {output}")
+
+
+def _is_part_of(output: Path, table: Path) -> bool:
+    is_inside = table.is_dir() and output.resolve().is_relative_to(table.resolve())
+    return is_inside or output.absolute().match(str(table.absolute()))

@@ -10,6 +10,7 @@ from pipeline.data.tokens import tokenizer_of
 from pipeline.export.standalone import Arrays, with_text_labels
 from pipeline.plugin.data import NamedTensors
 from pipeline.plugin.schema import Schema
+from pipeline.serving.route import OwnAnswers
 from pipeline.tasks import task_of
 
 
@@ -52,6 +53,8 @@ class Answering(nn.Module):
         return is_floats and self.task.fits(outputs)
 
     def decode(self, outputs: Any, inputs: Any) -> dict[str, torch.Tensor]:
+        if isinstance(outputs, OwnAnswers):
+            return {name: v for name, v in outputs.items() if isinstance(v, torch.Tensor)}
         if self.fits_task(outputs):
             answers = self.task.answer(outputs)
             mask = inputs.get("attention_mask") if isinstance(inputs, dict) else None

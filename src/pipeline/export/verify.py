@@ -7,11 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.export.answers import Answering
 from pipeline.export.standalone import Arrays
 from pipeline.plugin.exporter import ExportContext, Reloaded
 from pipeline.plugin.task import Task
+from pipeline.serving.loops import predict
+from pipeline.serving.route import OwnAnswers, Served
+from pipeline.serving.watch import Call, summarise
 
 BATCH_SIZES = (1, 2, 37)
 TOLERANCE = 1e-4
@@ -20,6 +24,8 @@ Array = NDArray[Any]
 
 
 def require_sample(context: ExportContext) -> None:
+    if context.problem:
+        raise RunError(context.problem)
     if context.sample is None:
         raise RunError(
             "there is no sample input to trace and check the model with, because the data's "
@@ -56,6 +62,28 @@ def verify(reloaded: Reloaded, context: ExportContext) -> None:
             ) from None
 
 
+def differs_from_predict_loop(served: Served, inputs: Any, rows: int) -> str | None:
+    """Says how the calls that an export traces differ from Lightning's own loop, if they do."""
+    batches = [inputs[np.arange(size) % rows] for size in BATCH_SIZES]
+    try:
+        with torch.no_grad(), isolated_randomness(0):
+            expected = predict(served, batches)
+        with torch.no_grad(), isolated_randomness(0):
+            given = [served(batch) for batch in batches]
+    except Exception as error:  # It is the user's code, on batch sizes that it has not met.
+        return f"the module fails on the sample rows: {type(error).__name__}: {error}"
+    for direct, in_loop in zip(given, expected, strict=True):
+        columns = in_loop.values() if isinstance(in_loop, OwnAnswers) else []
+        if not all(isinstance(values, torch.Tensor) for values in columns):
+            return "`predict_step` returns more than tensors. Use `pipeline predict`."
+        if not Call(summarise(direct)).was_given(summarise(in_loop)):
+            return (
+                "its answers depend on hooks of the predict loop, such as on_predict_batch_start, "
+                "which an export cannot hold. Move that work into `predict_step`."
+            )
+    return None
+
+
 class _Mismatch(Exception):
     pass
 
@@ -63,8 +91,9 @@ class _Mismatch(Exception):
 def _compare_answers(
     given: Mapping[str, Any], expected: Arrays, typical: Arrays, task: Task
 ) -> None:
-    if "prediction" not in given:
-        raise _Mismatch("it gives no `prediction`")
+    for name in ["prediction"] if "prediction" in expected else expected:
+        if name not in given:
+            raise _Mismatch(f"it gives no `{name}`")
     for name in sorted(given.keys() & expected.keys(), key="prediction".__eq__):
         if name == "prediction" and "logits" in expected:
             # Rounding may decide a near tie either way.

@@ -1,6 +1,7 @@
 """The exporter that writes Lightning's own kind of checkpoint."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from pipeline.compat.lightning import is_instance
 from pipeline.errors import UserError
@@ -17,6 +18,8 @@ _NEEDS_OWN_MODULE = (
 
 class LightningCheckpoint(ExporterSpec):
     """A .ckpt file for your LightningModule's `load_from_checkpoint`."""
+
+    runs_model: ClassVar[bool] = False
 
     def check(self, config: Config) -> None:
         if config.model.always_exports:  # A built-in model, which is never tried.

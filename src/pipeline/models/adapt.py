@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from typing import Any
 
 import torch
 from torch import nn
 
+from pipeline.compat.lightning import overrides
+from pipeline.data.custom.batches import SAMPLE_ROWS, describe_inputs
 from pipeline.data.forms import form_of
 from pipeline.models.check import is_lightning_module
 from pipeline.plugin.custom import Custom, locate
-from pipeline.plugin.data import Data, NamedTensors
+from pipeline.plugin.data import Data, NamedTensors, Plan
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.plugin.task import Task
 from pipeline.tasks import task_of
 
 CHOSEN_INPUT = "chosen_input"
+SAMPLE_BATCHES = 4
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def adapt(network: nn.Module, schema: Schema) -> None:
@@ -33,14 +38,40 @@ def adapt(network: nn.Module, schema: Schema) -> None:
         network.register_forward_hook(functools.partial(_widen_single_output, task_of(schema)))
 
 
+def with_loaded_inputs(data: Data, spec: ModelSpec, keeps_schema: bool) -> Data:
+    """A LightningModule is served through the batch hooks, so its rows are those before them."""
+    fields, sample = loaded_inputs(data) if _names_lightning_module(spec) else ({}, None)
+    one_array = {"form": "array", "named_inputs": False, "preprocessing": {}}
+    schema = data.schema.model_copy(update=one_array | fields)
+    if not fields or (keeps_schema and schema.input_shape != data.schema.input_shape):
+        return data
+    return dataclasses.replace(data, schema=data.schema if keeps_schema else schema, sample=sample)
+
+
+def loaded_inputs(data: Data) -> tuple[dict[str, Any], Any]:
+    """Returns a schema's input fields and sample rows, from before a DataModule's batch hooks."""
+    split: Any = data.splits["train"]
+    if not any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS):
+        return {}, None
+    batches = itertools.islice(split.loader_batches(Plan(SAMPLE_ROWS), None), SAMPLE_BATCHES)
+    return describe_inputs([batch.original for batch in batches])
+
+
+def _names_lightning_module(spec: ModelSpec) -> bool:
+    if not isinstance(spec, Custom):
+        return False
+    target = locate(spec.import_path, "model._target_")
+    return any(base.__name__ == "LightningModule" for base in getattr(target, "__mro__", ()))
+
+
 def with_one_input(data: Data, spec: ModelSpec) -> Data:
     """For a LightningModule whose `forward` takes one tensor of a batch that holds several, such
     as an image beside its index: predictions and exports then take that one alone."""
-    if not (data.schema.named_inputs and isinstance(spec, Custom)):
+    if not (
+        data.schema.named_inputs and isinstance(spec, Custom) and _names_lightning_module(spec)
+    ):
         return data
-    target = locate(spec.import_path, "model._target_")
-    if not any(base.__name__ == "LightningModule" for base in getattr(target, "__mro__", ())):
-        return data
+    target: Any = locate(spec.import_path, "model._target_")
     inputs = form_of(data.schema).encode(data.sample)
     assert isinstance(inputs, dict)
     names = [name for name in inspect.signature(target.forward).parameters if name in inputs]

@@ -10,7 +10,7 @@ from pipeline.console import say
 from pipeline.data.randomness import RandomState
 from pipeline.data.splits import FeatureSplit, IndexedSplit
 from pipeline.data.tokens import TokenSplit, tokenizer_of
-from pipeline.models.adapt import with_one_input
+from pipeline.models.adapt import with_loaded_inputs, with_one_input
 from pipeline.models.check import trial_mode
 from pipeline.models.warm_start import data_context, leaks_from_source
 from pipeline.plugin.config import Config
@@ -45,7 +45,9 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     context = DataContext(schema) if schema else data_context(config)
     # Data that a user's code draws at random is then the same for every seed and on a resume.
     with RandomState(config.data.split_seed):
-        data = with_one_input(config.data.load(context), config.model)
+        data = config.data.load(context)
+        data = with_loaded_inputs(data, config.model, keeps_schema=context.schema is not None)
+        data = with_one_input(data, config.model)
     cut = [
         f"{split.cut_rows:,} of the {split.rows:,} {name} rows have more than "
         f"{tokenizer_of(data.schema).max_length} tokens, and are cut."

@@ -26,13 +26,16 @@ class ExportContext:
     config: Config
     schema: Schema
     model: torch.nn.Module
-    """The trained network, on the CPU and in eval mode."""
+    """The trained network, on the CPU and in eval mode. A user's LightningModule comes inside
+    a network that calls its batch hooks and its predict_step, if it has any."""
     sample: Any
     """Real raw rows: a pyarrow Table, or a numpy array. None if the data has no such rows."""
     inputs: Any = None
     """The same rows as the inputs that `model` takes."""
     shared: dict[str, Any] = field(default_factory=dict)
     """Work that one exporter leaves for the next."""
+    problem: str | None = None
+    """Why `model` would not give the answers that were scored. Its check then fails."""
 
 
 class ExporterSpec(Spec):
@@ -41,6 +44,8 @@ class ExporterSpec(Spec):
     kind: ClassVar[str] = "exporter"
     onnx_file: ClassVar[str | None] = None
     """Where this format keeps our ONNX file, which stands in when the model's code is absent."""
+    runs_model: ClassVar[bool] = True
+    """Unset it for a format that only stores the model. It gets a LightningModule unwrapped."""
 
     @abstractmethod
     def export(self, context: ExportContext) -> Path:

@@ -32,6 +32,8 @@ class Result(State):
     """What may make the scores misleading: first the data's, then the baselines'."""
     exports: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Paths within the run folder, by export name and exporter."""
+    serving: dict[str, Any] | None = None
+    """For a user's LightningModule, the route from given rows to its answers."""
     stopped: dict[str, str] | None = None
     """What ended training, as {"by": a monitor or a limit, "reason": ...}."""
     monitors: dict[str, dict[str, Any]] = Field(default_factory=dict)

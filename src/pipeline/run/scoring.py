@@ -11,7 +11,7 @@ from pipeline.errors import RunError
 from pipeline.evaluation.baseline import lost_to, score_baselines
 from pipeline.export.write import write_exports
 from pipeline.machine import is_out_of_memory
-from pipeline.models.build import build_model
+from pipeline.models.build import build_model, is_lightning_module
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
@@ -20,6 +20,8 @@ from pipeline.record.tensors import read_weights
 from pipeline.run.doubts import doubts
 from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
 from pipeline.run.parts import Parts
+from pipeline.serving.check import find_route
+from pipeline.serving.route import Served
 from pipeline.training.selection import further_exports
 
 
@@ -36,12 +38,22 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         with isolated_randomness(0):
             judged["warnings"] += doubts(parts, model, before.objective, scores.get("objective"))
         folder.update(exports={}, **scores, **judged)
+        served = record_route(folder, parts, model)
         if export and parts.config.exporter:
-            _export(folder, parts, model)
+            _export(folder, parts, model, served)
     if stale := sorted(_exported(before) - _exported(folder.read_result())):
         warn(
             f"these exports in {folder} hold the weights from before the resume: {', '.join(stale)}"
         )
+
+
+def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> torch.nn.Module:
+    """Returns the network that is served. For a user's module, the run records how."""
+    if not is_lightning_module(model):
+        return model
+    route = find_route(model, parts.data)
+    folder.update(serving=route.model_dump())
+    return Served(model, parts.data.schema, route, parts.data.datamodule)
 
 
 def _exported(result: Result) -> set[str]:
@@ -78,14 +90,16 @@ def _against_baselines(parts: Parts, metrics: dict[str, dict[str, float]]) -> di
     return {"baselines": baselines, "warnings": warnings}
 
 
-def _export(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> None:
+def _export(
+    folder: RunFolder, parts: Parts, model: torch.nn.Module, served: torch.nn.Module
+) -> None:
     config = parts.config
     exports: dict[str, dict[str, str]] = {}
     failures = []
     for spec in [None, *(name for name in further_exports(config) if name in parts.evaluators)]:
         name = f"{config.export_name}_{spec}" if spec else config.export_name
         model.load_state_dict(read_weights(folder.weights_file(spec)))
-        exports[name], errors = write_exports(folder, config, parts.data.schema, model, name)
+        exports[name], errors = write_exports(folder, config, parts.data.schema, served, name)
         for key, why in errors.items():
             if is_out_of_memory(cause := why.partition("\nTraceback")[0]):
                 why = lack_of_memory(weight_bytes(model), cause)

@@ -20,6 +20,7 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
         return {}
     from pipeline.export.write import write_exports
     from pipeline.saved.network import rebuild
+    from pipeline.saved.served import on_route
 
     names: dict[str, str | None] = {config.export_name: None}
     names |= {
@@ -28,7 +29,7 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
     written, failures = {}, []
     with folder.owned():
         for name, eval_spec in names.items():
-            model = rebuild(folder, config, eval_spec)
+            model = on_route(folder, config, rebuild(folder, config, eval_spec))
             paths, errors = write_exports(folder, config, folder.read_schema(), model, name)
             failures += [f"exporter={key} failed for '{name}': {e}" for key, e in errors.items()]
             if paths:

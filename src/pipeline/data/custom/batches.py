@@ -21,22 +21,29 @@ def describe(
     batches: list[Any], spec: CustomOptions, source: Any, dataset: Any
 ) -> tuple[Schema, Any]:
     """The schema and the sample rows. `dataset` is the one behind the training rows."""
-    inputs, targets = inputs_and_targets(batches[0])
-    if isinstance(inputs, NamedTensors):
-        fields, sample = named_form.describe(inputs[:SAMPLE_ROWS])
-    elif isinstance(inputs, torch.Tensor):
-        dtype = torch.int64 if inputs.dtype in (torch.int64, torch.int32) else torch.float32
-        alike = [x for x, _ in map(inputs_and_targets, batches) if x.shape[1:] == inputs.shape[1:]]
-        sample = torch.cat(alike)[:SAMPLE_ROWS].to("cpu", dtype).numpy()
-        fields = {"input_shape": sample.shape[1:], "input_dtype": sample.dtype.name}
-    else:
+    fields, sample = describe_inputs(batches)
+    if not fields:
         return Schema(task=None, input_shape=(), outputs=0), None
+    _, targets = inputs_and_targets(batches[0])
     about_targets = None
     if isinstance(targets, torch.Tensor) and targets.ndim <= 2:
         about_targets = _describe_targets(
             [inputs_and_targets(b)[1] for b in batches], spec, source, dataset
         )
     return Schema(**about_targets or {"task": None, "outputs": 0}, **fields), sample
+
+
+def describe_inputs(batches: list[Any]) -> tuple[dict[str, Any], Any]:
+    """The schema's input fields and the sample rows. There are none unless inputs are tensors."""
+    inputs, _ = inputs_and_targets(batches[0])
+    if isinstance(inputs, NamedTensors):
+        return named_form.describe(inputs[:SAMPLE_ROWS])
+    if not isinstance(inputs, torch.Tensor):
+        return {}, None
+    dtype = torch.int64 if inputs.dtype in (torch.int64, torch.int32) else torch.float32
+    alike = [x for x, _ in map(inputs_and_targets, batches) if x.shape[1:] == inputs.shape[1:]]
+    sample = torch.cat(alike)[:SAMPLE_ROWS].to("cpu", dtype).numpy()
+    return {"input_shape": sample.shape[1:], "input_dtype": sample.dtype.name}, sample
 
 
 def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:

@@ -1,0 +1,162 @@
+"""The path from given rows to a user's module's answers: a batch, the batch hooks, and a step."""
+
+import inspect
+from collections import namedtuple
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+from torch import nn
+
+from pipeline.compat.lightning import overrides
+from pipeline.data.custom.batches import inputs_and_targets
+from pipeline.models.adapt import CHOSEN_INPUT
+from pipeline.plugin.data import NamedTensors
+from pipeline.plugin.schema import Schema
+
+Layout = dict[str, Any]
+"""The structure of a batch, as JSON: where the inputs go, and what fills the other places."""
+
+
+class Route(BaseModel):
+    """How a module is served. A run finds it once, and stores it in result.json as `serving`."""
+
+    step: Literal["predict_step", "forward"] = "forward"
+    hooks: bool = False
+    """Whether the batch goes through the project's batch hooks first."""
+    datamodule: bool = False
+    """Whether the hooks or the step need the DataModule, which must then be built again."""
+    layout: Layout | None = None
+    """None: the batch is the inputs alone."""
+    answers: Literal["scores", "probabilities", "classes", "own"] = "scores"
+    """What the step returns. Scores are logits or amounts. `own` is passed on as it is."""
+    omitted: list[str] = []
+    """The outputs that depend on the targets, which rows to predict on do not have."""
+    problem: str | None = None
+    """Why given rows cannot be served, and what to write."""
+    serves_own_loader: bool = True
+    """Whether the project's predict_dataloader can be served even so."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether calling the module on the inputs is all there is to do."""
+        return self.step == "forward" and not (self.hooks or self.datamodule)
+
+
+class OwnAnswers(dict[str, Any]):
+    """What a step returned, by column name. It is not read as logits."""
+
+
+def layout_of(batch: Any, inputs: Mapping[str, torch.Tensor]) -> Layout:
+    """`inputs` are the batch's own tensors that given rows will replace, by name."""
+    if isinstance(batch, torch.Tensor):
+        dtype = str(batch.dtype).removeprefix("torch.")
+        for name, tensor in inputs.items():
+            if tensor is batch:
+                return {"input": name, "dtype": dtype}
+        return {"filled": list(batch.shape[1:]), "dtype": dtype}
+    if isinstance(batch, Mapping):
+        items = {str(key): layout_of(value, inputs) for key, value in batch.items()}
+        return {"named" if isinstance(batch, NamedTensors) else "dict": items}
+    if isinstance(batch, list | tuple):
+        if all(isinstance(item, str) for item in batch):  # Such as each row's file name.
+            return {"texts": True}
+        fields = getattr(batch, "_fields", None)
+        return {"list": [layout_of(item, inputs) for item in batch], "fields": fields}
+    return {}
+
+
+def as_batch(layout: Layout | None, inputs: Any, fill: int = 0) -> Any:
+    """Returns a batch like the loader's, with `fill` where that has targets or other values."""
+    if layout is None:
+        return inputs
+    named = inputs if isinstance(inputs, dict) else {"": inputs}
+    rows = next(iter(named.values())).shape[0]
+    if "input" in layout:
+        # A copy, because a hook may work in place.
+        return named[layout["input"]].to(getattr(torch, layout["dtype"]), copy=True)
+    if "filled" in layout:
+        return torch.full((rows, *layout["filled"]), fill, dtype=getattr(torch, layout["dtype"]))
+    if "texts" in layout:
+        # While an export is traced, the number of rows is a symbol.
+        return [str(fill)] * (1 if torch.compiler.is_compiling() else rows)
+    if "list" in layout:
+        items = [as_batch(item, inputs, fill) for item in layout["list"]]
+        return namedtuple("Batch", layout["fields"])(*items) if layout["fields"] else items
+    for kind, build in (("dict", dict), ("named", NamedTensors)):
+        if kind in layout:
+            return build({key: as_batch(item, inputs, fill) for key, item in layout[kind].items()})
+    return None
+
+
+def forward_inputs(schema: Schema, batch: Any) -> Any:
+    """Returns the part of a batch that `forward` takes."""
+    inputs = inputs_and_targets(batch)[0]
+    chosen = schema.preprocessing.get(CHOSEN_INPUT) if schema.form == "array" else None
+    return inputs[chosen] if isinstance(inputs, dict) and chosen in inputs else inputs
+
+
+def by_column(outputs: Any) -> OwnAnswers:
+    """A dict keeps its keys. Otherwise the first is `prediction`, and the next `output_1`."""
+    if isinstance(outputs, Mapping):
+        # Every format takes an answer named `logits` for the task's own.
+        named = {"output_logits" if key == "logits" else str(key): v for key, v in outputs.items()}
+        return OwnAnswers({name: value for name, value in named.items() if value is not None})
+    if outputs is None:
+        return OwnAnswers()
+    has_parts = isinstance(outputs, tuple) or (
+        isinstance(outputs, list) and any(isinstance(part, torch.Tensor) for part in outputs)
+    )
+    parts = outputs if has_parts else [outputs]
+    names = ["prediction", *(f"output_{number}" for number in range(1, len(parts)))]
+    return OwnAnswers({n: part for n, part in zip(names, parts, strict=False) if part is not None})
+
+
+class Served(nn.Module):
+    """A user's module as a network from inputs to outputs, which can be traced for an export.
+
+    It makes the calls that Lightning's predict loop makes for one batch, and is checked against
+    that loop.
+    """
+
+    def __init__(self, module: Any, schema: Schema, route: Route, datamodule: Any = None) -> None:
+        super().__init__()
+        self.module, self.schema, self.route = module, schema, route
+        self.datamodule = datamodule if route.datamodule else None
+        self.eval()
+
+    def forward(self, inputs: Any) -> Any:
+        batch = as_batch(self.route.layout, inputs)
+        if self.route.hooks:
+            batch = self._hook("on_before_batch_transfer")(batch, 0)
+            batch = self._hook("transfer_batch_to_device")(batch, torch.device("cpu"), 0)
+            batch = self._hook("on_after_batch_transfer")(batch, 0)
+        if self.route.step == "forward":
+            return self.read(self.forward_step(batch))
+        takes_index = len(inspect.signature(self.module.predict_step).parameters) > 1
+        return self.read(self.module.predict_step(batch, *([0] if takes_index else [])))
+
+    def forward_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """Stands in for Lightning's own `predict_step`, which would pass on the targets too."""
+        return self.module(forward_inputs(self.schema, batch))
+
+    def read(self, outputs: Any) -> Any:
+        """Returns what the step gave, as outputs that the task reads or as answers by column."""
+        if self.route.answers == "scores":
+            return outputs
+        if self.route.answers == "probabilities":
+            # The logarithms are logits that have these probabilities.
+            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        if self.route.answers == "classes":
+            labels = torch.tensor(self.schema.labels)
+            return OwnAnswers(prediction=labels.index_select(0, outputs.long()))
+        columns = by_column(outputs).items()
+        return OwnAnswers({name: v for name, v in columns if name not in self.route.omitted})
+
+    def _hook(self, name: str) -> Any:
+        """As in Lightning, a DataModule's hook takes the place of the module's."""
+        for owner in (self.datamodule, self.module):
+            if overrides(owner, name):
+                return getattr(owner, name)
+        return lambda batch, *_: batch

@@ -1,0 +1,144 @@
+"""Records what a module's `forward` and its layers are given while some of its code runs."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline.compat.torch import tree_leaves
+
+KEPT_VALUES = 1024
+# A large prime, so that the kept values do not all come from one column or one corner.
+_STRIDE = 2_654_435_761
+
+
+def are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they are equal but for rounding, measured against the largest value."""
+    if first.shape != second.shape:
+        return False
+    first, second = first.cpu().double(), second.cpu().double()
+    largest = float(second.abs().nan_to_num(posinf=0).max()) if second.numel() else 0.0
+    return torch.allclose(first, second, rtol=0, atol=1e-5 * largest, equal_nan=True)
+
+
+class Summary:
+    """Enough of a tensor to recognise it. Keeping every layer's input would fill the memory."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.shape = tensor.shape
+        self.values = tensor.detach().flatten()
+        if len(self.values) > KEPT_VALUES:
+            places = torch.arange(KEPT_VALUES, device=tensor.device) * _STRIDE
+            self.values = self.values[places % len(self.values)]
+        else:
+            self.values = self.values.clone()
+
+    def matches(self, other: "Summary") -> bool:
+        return self.shape == other.shape and are_close(self.values, other.values)
+
+
+def summarise(value: Any) -> list[Summary]:
+    """Returns a summary of each dense tensor in a nest of lists, tuples and dicts."""
+    if isinstance(value, dict):
+        value = dict(value)  # Torch does not look into a subclass.
+    leaves = tree_leaves(value)
+    found = [summary for leaf in leaves if isinstance(leaf, dict) for summary in summarise(leaf)]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return found + [Summary(t) for t in tensors if t.layout == torch.strided and not t.is_nested]
+
+
+@dataclass
+class Call:
+    inputs: list[Summary]
+    output: Any = None
+
+    def was_given(self, inputs: list[Summary]) -> bool:
+        """The call may have had more, such as the labels for a loss."""
+        return all(any(wanted.matches(given) for given in self.inputs) for wanted in inputs)
+
+
+class Watch:
+    """Watches a module within `with`, and leaves no trace on it."""
+
+    def __init__(self, module: nn.Module, keep_outputs_of: nn.Module | None = None) -> None:
+        self.module = module
+        self.forward_calls: list[Call] = []
+        self.layer_calls: dict[nn.Module, list[Call]] = defaultdict(list)
+        """For each layer that has weights of its own."""
+        self.last_layer: nn.Module | None = None
+        self.last_output: torch.Tensor | None = None
+        self._keep_outputs_of = keep_outputs_of
+        self._undo = ExitStack()
+
+    def __enter__(self) -> "Watch":
+        for layer in self.module.modules():
+            has_weights = next(layer.parameters(recurse=False), None) is not None
+            is_scripted = isinstance(layer, torch.jit.ScriptModule)  # It takes no hooks.
+            if has_weights and layer is not self.module and not is_scripted:
+                before = layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
+                self._undo.enter_context(before)
+                self._undo.enter_context(layer.register_forward_hook(self._after_layer))
+        # A hook would miss the common `self.forward(x)`.
+        self._undo.enter_context(replaced(self.module, forward=self._noted(self.module.forward)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def fed_as_in(self, step: "Watch") -> bool:
+        """Whether the network got here what it got in the step, which may have done more."""
+        for call in self.forward_calls:
+            if call.inputs and any(other.was_given(call.inputs) for other in step.forward_calls):
+                return True
+        shared = self.layer_calls.keys() & step.layer_calls.keys()
+        return bool(shared) and all(
+            any(
+                call.was_given(self.layer_calls[layer][0].inputs)
+                for call in step.layer_calls[layer]
+            )
+            for layer in shared
+        )
+
+    @property
+    def saw_network(self) -> bool:
+        return bool(self.forward_calls or self.layer_calls)
+
+    def _noted(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            inputs = summarise([args, kwargs])
+            output = forward(*args, **kwargs)
+            self.forward_calls.append(Call(inputs, _copied(output)))
+            return output
+
+        return noted
+
+    def _before_layer(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self.layer_calls[layer].append(Call(summarise([args, kwargs])))
+
+    def _after_layer(self, layer: nn.Module, _args: Any, output: Any) -> None:
+        self.last_layer, self.last_output = layer, _copied(output)
+        if layer is self._keep_outputs_of:
+            self.layer_calls[layer][-1].output = self.last_output
+
+
+def _copied(output: Any) -> torch.Tensor | None:
+    """The step may go on to change its outputs in place."""
+    return output.detach().clone() if isinstance(output, torch.Tensor) else None
+
+
+def replaced(owner: Any, **methods: Any) -> ExitStack:
+    """Gives one object other methods, until the returned context ends."""
+    undo, attributes = ExitStack(), vars(owner)
+    for name, method in methods.items():
+        if name in attributes:
+            undo.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            undo.callback(attributes.pop, name)
+        attributes[name] = method
+    return undo
