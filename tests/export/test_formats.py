@@ -92,6 +92,14 @@ def test_exports_hold_no_pickle_no_path_of_this_machine_and_nothing_of_the_proje
     assert names == {"mlflow", "numpy", "pandas", "onnxruntime"}
 
 
+def test_the_mlflow_models_example_works_and_is_no_training_row(table, tmp_path):
+    path = table.exports["mlflow"]
+    example = pd.DataFrame(**json.loads(Path(path, "input_example.json").read_text()))
+    assert example.loc[0, ["mass (g)", "colour", "day"]].tolist() == [0, "", "2024-01-31"]
+    model = mlflow.pyfunc.load_model(Path(path).absolute().as_uri(), dst_path=tmp_path)
+    assert model.predict(example)["prediction"][0] in table.schema.labels
+
+
 def test_the_mlflow_model_takes_columns_of_any_type(table, tmp_path):
     model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri(), dst_path=tmp_path)
     assert model.metadata.get_input_schema().input_names() == list(table.rows)

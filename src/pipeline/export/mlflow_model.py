@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import mlflow.pyfunc
+import numpy as np
 import pandas as pd
 from mlflow.models import ModelSignature, infer_signature
 from mlflow.types.schema import AnyType, ColSpec, TensorSpec
@@ -65,7 +66,7 @@ def write(context: ExportContext) -> Path:
                 code_paths=[str(loader)],
                 data_path=str(data),
                 signature=signature,
-                input_example=example,
+                input_example=_made_up(example, kinds),
                 # Without a local tag such as +cpu, which an index would not have.
                 pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in packages],
                 metadata={"columns": kinds} if kinds else None,
@@ -122,6 +123,16 @@ def _as_input(form: Form, rows: Any) -> Any:
     if form.serving():
         return pd.DataFrame(feeds)
     return feeds if form.schema.named_inputs else feeds["input"]
+
+
+def _made_up(example: Any, kinds: dict[str, str]) -> Any:
+    """Returns an input of the same form. A real row would show to all who can see the model."""
+    if isinstance(example, pd.DataFrame):
+        cells = {"number": 0.0, "date": "2024-01-31", "text": "Some text."}
+        return pd.DataFrame({name: [cells.get(kinds.get(name, ""), "")] for name in example})
+    if isinstance(example, dict):
+        return {name: np.ones_like(array) for name, array in example.items()}
+    return np.zeros_like(example)
 
 
 def _any_length(example: standalone.Arrays) -> Columns:

@@ -184,6 +184,39 @@ def test_an_ambiguous_number_needs_the_option(tmp_path):
     assert read_column(path, decimal="point") == [1.234, 2.5, 17, 30]
 
 
+@pytest.mark.parametrize(
+    ("trained_on", "later", "wanted"),
+    [
+        ("1.250,5", "6.096", 6096),
+        ("1250,5", "6,096", 6.096),
+        ("1250,5", "6.096", None),
+        ("1250.5", "6.096", 6.096),
+        ("1250.5", "6,096", None),
+    ],
+)
+def test_a_later_file_has_thousands_separators_only_if_the_training_file_had(
+    tmp_path, trained_on, later, wanted
+):
+    (tmp_path / "t.csv").write_text(f"x;label\n{trained_on};a\n3;b\n4;a\n5;b\n")
+    (tmp_path / "later.csv").write_text(f"x;label\n{later};a\n")
+    schema = load(tmp_path / "t.csv", validation=0, test=0).schema
+    chunks = read_for_prediction(tmp_path / "later.csv", schema)
+    if wanted is None:
+        with pytest.raises(UserError, match="decimals or for thousands"):
+            next(chunks)
+    else:
+        assert next(chunks)["x"].to_pylist() == pytest.approx([wanted])
+
+
+def test_a_json_key_that_first_appears_late_is_a_column(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "JSON_KEY_ROWS", 5)
+    records = [{"y": n % 7, "label": n % 2} | ({"x": n % 5} if n > 20 else {}) for n in range(40)]
+    path = tmp_path / "t.jsonl"
+    path.write_text("\n".join(map(json.dumps, records)))
+    wanted = [record.get("x", np.nan) for record in records]
+    np.testing.assert_array_equal(np.array(read_column(path), float), wanted)
+
+
 def test_an_ambiguous_date_needs_the_option(tmp_path):
     path = column_file(tmp_path, ["01/02/2024", "03/04/2024"])
     with pytest.raises(UserError, match=r"'01/02/2024'.*data\.date_format=%d/%m/%Y"):

@@ -171,7 +171,7 @@ def parse_numbers(text: pa.Array, column: Column, notation: Notation) -> Floats:
                 column.name,
                 text[ambiguous.argmax()].as_py(),
                 "whose mark may stand for decimals or for thousands. "
-                "Set data.decimal=point or data.decimal=comma.",
+                "Set data.decimal=point or data.decimal=comma, or save the file as a workbook.",
             )
     if notation.decimal == "comma":
         bare = pc.replace_substring(pc.replace_substring(bare, ".", ""), ",", ".")

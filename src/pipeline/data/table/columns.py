@@ -35,6 +35,8 @@ class Notation(Stored):
     missing: tuple[str, ...]
     decimal: Literal["point", "comma", "unclear"] | None = None
     """None: no number shows it, so 1.234 is read with a point and 1,234 is refused."""
+    thousands: bool | None = None
+    """Whether its numbers showed thousands separators. None: nothing was found out."""
     dates: str | None = None
     """The date format that the user gave. It is tried before a column's own."""
     delimiter: str | None = None

@@ -16,6 +16,7 @@ from pipeline.data.table.layout import (
     Request,
     find_decimal,
     find_layout,
+    has_thousands,
     split_lines,
 )
 from pipeline.errors import UserError
@@ -39,15 +40,25 @@ class DelimitedFile(TableFile):
         self._suits_arrow = not re.search(f'{mark} +"[^{mark}\r\n]', "".join(lines)) and (
             delimiter != SPACES or given == SPACES or self.layout.width == len(self.raw_names)
         )
+        found: dict[str, object] = {"delimiter": delimiter}
         if request.like_training or not decimal:
-            first = next(self.pieces(list(range(len(self.raw_names)))), None)
-            inherited = decimal if delimiter == given else None
+            found |= self._find_marks(decimal if delimiter == given else None)
+        self.notation = self.notation.model_copy(update=found)
+
+    def _find_marks(self, inherited: str | None) -> dict[str, object]:
+        """`inherited` is the training file's decimal mark, if this file has its delimiter."""
+        first = next(self.pieces(list(range(len(self.raw_names)))), None)
+        shown = find_decimal(first) if first else None
+        if first and shown:
+            return {"decimal": shown, "thousands": has_thousands(first, shown)}
+        if not inherited:
             # Where semicolons divide the cells, 1.234 is as likely to be a whole number.
-            decimal = find_decimal(first) if first else None
-            decimal = decimal or inherited or ("unclear" if delimiter == ";" else None)
-        self.notation = self.notation.model_copy(
-            update={"decimal": decimal, "delimiter": delimiter}
-        )
+            return {"decimal": "unclear" if self.layout.delimiter == ";" else None}
+        # If the training file wrote 6096, then 6.096 may come from a program with another mark.
+        may_differ = self.notation.thousands is False and self.layout.delimiter != ","
+        if may_differ and first and has_thousands(first, inherited):
+            return {"decimal": "unclear"}
+        return {"decimal": inherited}
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         """Arrow reads regular rows. The csv module is slower, but takes or explains the rest."""

@@ -170,10 +170,18 @@ class JsonFile(TableFile):
     """
 
     def read_header(self, request: Request) -> None:
-        records = list(itertools.islice(self._records(), JSON_KEY_ROWS))
-        if len(records) == 1 and _holds_a_table(records[0], request):
+        first = list(itertools.islice(self._records(), 2))
+        if len(first) == 1 and _holds_a_table(first[0], request):
             raise UserError(f"'{self.path}' holds one JSON object. {_JSON_FORMS}")
-        self._set_names(dict.fromkeys(key for record in records for key in record))
+        # A key may first appear on any line. A later file is read only until it has shown the
+        # columns that training used.
+        names: dict[str, Any] = {}
+        for number, record in enumerate(self._records(), start=1):
+            names.update(record)
+            may_stop = request.like_training and number >= JSON_KEY_ROWS
+            if len(names) > MAX_COLUMNS or (may_stop and names.keys() >= set(request.expected)):
+                break
+        self._set_names(names)
         if request.like_training:
             self.notation = self.notation.model_copy(update={"decimal": None})
 

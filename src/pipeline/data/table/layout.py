@@ -180,10 +180,21 @@ def _with_delimiter(
 
 def find_decimal(rows: pa.Table) -> Literal["point", "comma"] | None:
     """The decimal mark of most of the cells that are a number with one mark only."""
+    bare = _marked_numbers(rows)
+    point, comma = matches(bare, POINT_NUMBER).sum(), matches(bare, COMMA_NUMBER).sum()
+    return None if point == comma else "point" if point > comma else "comma"
+
+
+def has_thousands(rows: pa.Table, decimal: str) -> bool:
+    """Returns whether any cell is a number with a thousands separator, under this decimal mark."""
+    bare = _marked_numbers(rows)
+    number, separator = (COMMA_NUMBER, r"\.") if decimal == "comma" else (POINT_NUMBER, ",")
+    return bool((matches(bare, number) & matches(bare, separator)).any())
+
+
+def _marked_numbers(rows: pa.Table) -> pa.Array:
     text = [cells for cells in rows.columns if pa.types.is_string(cells.type)]
     cells = pa.chunked_array([part for column in text for part in column.chunks], pa.string())
     cells = cells.unique().drop_null()
     bare = bare_numbers(pc.utf8_trim_whitespace(cells.filter(matches(cells, r"\d[.,]|[.,]\d"))))
-    bare = pc.replace_substring_regex(bare, r"\s*\pL[\pL/]*$", "")  # A unit.
-    point, comma = matches(bare, POINT_NUMBER).sum(), matches(bare, COMMA_NUMBER).sum()
-    return None if point == comma else "point" if point > comma else "comma"
+    return pc.replace_substring_regex(bare, r"\s*\pL[\pL/]*$", "")  # A unit.
