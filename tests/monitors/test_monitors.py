@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pipeline import EvalReport, MonitorContext, StepReport, UserError
 from pipeline.monitors import specs
+from pipeline.plugin.config import Origin
 
 
 class Harness:
@@ -25,7 +26,8 @@ class Harness:
             config=SimpleNamespace(
                 objective=objective,
                 trainer=SimpleNamespace(converges=False),
-                picked=lambda key: False,
+                picked=lambda key: key == "monitor.",
+                origin=Origin((), {}),
             ),
             model=model,
             total_steps=100,

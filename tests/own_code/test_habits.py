@@ -5,7 +5,7 @@ import torch
 from side_by_side import assert_resumes, assert_same_weights, callback, overrides, stock
 
 import pipeline
-from pipeline.lightning.logged_names import guess_direction, without_stage
+from pipeline.lightning.logged_names import known_direction, without_stage
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
 LAST = "objective=train/loss"
@@ -78,14 +78,13 @@ def test_a_returned_accuracy_is_not_the_loss(theirs):
 @pytest.mark.parametrize(
     ("direction", "names"),
     [
-        ("max", "referral_acc terrain_iou supplier_acc gloss_acc mIoU top1acc accuracy f1score"),
-        ("max", "mean_jaccard"),
-        ("min", "loss dice_loss loss_iou rmse_score dice_celoss logloss wordError numerrors"),
-        (None, "referral_rate terrain bleu"),
+        ("max", "acc accuracy mIoU f1 acc/dataloader_idx_1"),
+        ("min", "loss RMSE perplexity"),
+        (None, "brier_score fid_score dice_loss loss_iou referral_acc neg_loss terrain"),
     ],
 )
-def test_a_direction_is_guessed_from_words(direction, names):
-    assert {guess_direction(name) for name in names.split()} == {direction}
+def test_only_a_whole_known_name_gives_a_direction(direction, names):
+    assert {known_direction(name) for name in names.split()} == {direction}
 
 
 def test_no_logged_name_takes_the_place_of_the_running_stages():

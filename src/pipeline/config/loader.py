@@ -29,6 +29,8 @@ class ProjectLoader(Loader):
                 values = {key: value for key, value in file.content.items() if key != "defaults"}
                 picked += flatten({file.package: values} if file.package else values)
                 picked += [group.removeprefix("/") for group in file.groups]
+                if "monitor" in [group.removeprefix("/") for group in file.groups]:
+                    picked += [f"monitor.{name!s}.name" for name in composed.get("monitor") or ()]
         OmegaConf.update(composed, PICKED, picked, merge=False)
         for kind in KINDS:
             node = composed.get(kind)

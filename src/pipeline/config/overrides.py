@@ -36,6 +36,16 @@ def override_key(text: str) -> str:
     return text.lstrip("+~").partition("=")[0]
 
 
+def picked_keys(overrides: Sequence[str]) -> list[str]:
+    """The keys that the overrides set. Naming a monitor counts as picking that monitor."""
+    keys = [override_key(text) for text in overrides]
+    for text in overrides:
+        if text.lstrip("+").startswith("monitor="):
+            names = _names(parse_override(quote_plain_text(text)))
+            keys += [f"monitor.{name}.name" for name in names]
+    return keys
+
+
 def quote(value: str) -> str:
     return QuotedString(value, Quote.single).with_quotes()
 

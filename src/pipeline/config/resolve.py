@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.compat.hydra import as_current
 from pipeline.config.defaults import spec_node
 from pipeline.config.loader import CLASS_KEYS
-from pipeline.config.overrides import override_key
+from pipeline.config.overrides import picked_keys
 from pipeline.config.references import texts
 from pipeline.config.tracing import find_references
 from pipeline.config.validate import validate
@@ -33,12 +33,12 @@ def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Con
             overrides = filter_overrides(
                 cast(list[str], OmegaConf.to_container(hydra.overrides.task))
             )
-        picked = [*hydra.runtime.choices.picked, *map(override_key, overrides)]
+        picked = [*hydra.runtime.choices.picked, *picked_keys(overrides)]
         try:
             config = _validated(composed, hydra, overrides, picked)
             if _apply_suggestions(composed, config):
                 suggested = _validated(composed, hydra, overrides, picked)
-                origin = Origin(config.origin.picked, suggested.origin.references)
+                origin = config.origin._replace(references=suggested.origin.references)
                 config = suggested.model_copy(update={"origin": origin})
         except OmegaConfBaseException as error:
             raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
@@ -60,7 +60,8 @@ def _validated(
         if isinstance(node := values.get(kind), dict):
             _separate_arguments(kind, node, references, picked)
     picked = [key for key in picked if key.partition(".")[0] in _OUR_KEYS]
-    return validate(values, overrides, origin=Origin(tuple(picked), references), infer_picks=True)
+    origin = Origin(tuple(picked), references, hydra.runtime.choices.has_first_defaults)
+    return validate(values, overrides, origin=origin, infer_picks=True)
 
 
 def _plain(composed: DictConfig, key: str) -> Any:

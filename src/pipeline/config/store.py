@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from pipeline.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.config.stored import as_template
 from pipeline.config.sweeping import CHOICES
-from pipeline.plugin.config import LIST_KINDS, TopLevelOptions
+from pipeline.plugin.config import LIST_KINDS, Origin, TopLevelOptions
 from pipeline.plugin.registry import KINDS, Registry
 
 PRIMARY_CONFIG = "pipeline"
@@ -66,7 +66,7 @@ def store_configs(
     store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
 
     choices: dict[str, Any] = dict(DEFAULT_CHOICES)
-    values, picked = as_template(run) if run else (default_values(TopLevelOptions), [])
+    values, origin = as_template(run) if run else (default_values(TopLevelOptions), Origin((), {}))
     for kind in [kind for kind in KINDS if kind in values]:
         store.store(_STORED, values.pop(kind), group=kind, provider="pipeline")
         choices[kind] = [_STORED] if kind in LIST_KINDS else _STORED
@@ -87,7 +87,12 @@ def store_configs(
             "run": {"dir": folder},
             "sweep": {"dir": folder},
             "output_subdir": None,  # config.yaml holds the same, without secrets.
-            "runtime": {"choices": {"picked": picked}},
+            "runtime": {
+                "choices": {
+                    "picked": list(origin.picked),
+                    "has_first_defaults": origin.has_first_defaults,
+                }
+            },
         },
     }
     store.store(PRIMARY_CONFIG, primary, provider="pipeline")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import yaml
 
@@ -41,7 +41,23 @@ def to_stored(config: Config) -> Stored:
         return without_credentials(text) if key == _STORE else hide_credentials(text)
 
     settings: Stored = map_text(config.as_dict(), safe)
-    return settings | {ORIGIN: {"picked": list(config.origin.picked), "references": references}}
+    origin = {
+        "picked": list(config.origin.picked),
+        "references": references,
+        "has_first_defaults": config.origin.has_first_defaults,
+    }
+    return settings | {ORIGIN: origin}
+
+
+def has_first_defaults(stored: Stored) -> bool:
+    """The releases that had those defaults did not write the key."""
+    return bool(stored.get(ORIGIN, {}).get("has_first_defaults", True))
+
+
+def recorded_directions(result: Any) -> dict[str, Literal["min", "max"]]:
+    """A trial that failed before it read its data has only a placeholder on record."""
+    has_begun = getattr(result, "data_fingerprint", "")
+    return {result.objective_name: result.direction} if has_begun else {}
 
 
 def settings_of(stored: Stored) -> Stored:
@@ -61,7 +77,7 @@ def from_stored(
 
     `changeable` lists the top-level keys that `overrides` may set.
     """
-    from pipeline.config.overrides import apply_overrides, override_key
+    from pipeline.config.overrides import apply_overrides, override_key, picked_keys
     from pipeline.config.validate import validate
 
     touched = [override_key(text) for text in overrides]
@@ -84,7 +100,12 @@ def from_stored(
         settings,
         [*result.overrides, *overrides],
         Path(result.project),
-        origin=Origin((*origin["picked"], *touched), references),
+        origin=Origin(
+            (*origin["picked"], *picked_keys(overrides)),
+            references,
+            has_first_defaults(stored),
+            recorded_directions(result),
+        ),
         infer_picks=ORIGIN not in stored,
         required=touched if lenient else None,
         unreadable=unset,
@@ -107,6 +128,8 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
     ignored = [_STORE]
     if not config.picked("optimizer") and _has_default_optimizer(stored):
         ignored.append("optimizer")  # The model decides it.
+    if not config.picked("objective") and _has_default_objective(stored):
+        ignored.append("objective")  # A ModelCheckpoint may decide it.
     for change in changed_variables(stored, config):
         key = change["key"].removesuffix(CHECKSUM)
         warn_once(f"{key} is read from the environment, where its value has changed.")
@@ -147,6 +170,10 @@ def changed_variables(stored: Stored, config: Config) -> list[dict[str, Any]]:
     ]
 
 
+def _has_default_objective(stored: Stored) -> bool:
+    return ORIGIN in stored and "objective" not in stored[ORIGIN]["picked"]
+
+
 def _has_default_optimizer(stored: Stored) -> bool:
     if ORIGIN in stored:
         return not any(is_within(key, "optimizer") for key in stored[ORIGIN]["picked"])
@@ -155,7 +182,7 @@ def _has_default_optimizer(stored: Stored) -> bool:
     return bool(stored["optimizer"].items() <= defaults.items())
 
 
-def as_template(run: Path) -> tuple[Stored, list[str]]:
+def as_template(run: Path) -> tuple[Stored, Origin]:
     """A run's settings as defaults for Hydra to compose a new run from, and its picks."""
     try:
         stored = yaml.safe_load((run / "config.yaml").read_bytes())
@@ -183,7 +210,8 @@ def as_template(run: Path) -> tuple[Stored, list[str]]:
                 node.update(default_values(found.spec) | node)
     if not config.picked("optimizer") and config.optimizer.name != DEFAULT_CHOICES["optimizer"]:
         del values["optimizer"]  # The model decides it again.
-    return values, [key for key in config.origin.picked if key != "tracking.run_name"]
+    picked = tuple(key for key in config.origin.picked if key != "tracking.run_name")
+    return values, config.origin._replace(picked=picked)
 
 
 def _literal(text: str) -> str:

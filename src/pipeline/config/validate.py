@@ -82,7 +82,8 @@ def validate(
             fields[kind] = {n: component(kind, f"{kind}.{n}", e) for n, e in nodes if e is not None}
         else:
             fields[kind] = component(kind, kind, values.get(kind))
-    picked, references = origin or Origin((), {})
+    origin = origin or Origin((), {})
+    picked, references = origin.picked, origin.references
     if infer_picks:
         picked = (*picked, *_not_at_default(fields))
     picked = tuple(key for key in picked if not _is_dropped(key, fields))
@@ -90,7 +91,8 @@ def validate(
     if references:  # What has become a number is no secret, and must not change on a resume.
         is_text = texts(config.as_dict())
         references = {key: text for key, text in references.items() if key in is_text}
-    config = config.model_copy(update={"origin": Origin(tuple(sorted(set(picked))), references)})
+    origin = origin._replace(picked=tuple(sorted(set(picked))), references=references)
+    config = config.model_copy(update={"origin": origin})
     if required is not None:
         return config
     if unreadable:

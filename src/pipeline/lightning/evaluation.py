@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from pipeline.errors import UserError
 from pipeline.evaluation.evaluator import eval_mode
 from pipeline.lightning.batch_hooks import Hooked, forward_needs_hooks
 from pipeline.lightning.feed import Feed, limited_count, loaders_of
-from pipeline.lightning.logged_names import guess_direction, without_stage
+from pipeline.lightning.logged_names import is_loss, known_direction, without_stage
 from pipeline.lightning.options import TrainerOptions
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.data import Batch, Data, Plan, Split
@@ -111,11 +110,14 @@ class LoopEvaluator:
     def direction(self, metric: str) -> Literal["min", "max"]:
         if not self.is_own or metric in self.usual.directions:
             return self.usual.direction(metric)  # type: ignore[no-any-return]
-        if guessed := guess_direction(metric):
-            return guessed
+        known = known_direction(metric)
+        if known:
+            return known
+        is_objective = self.config.objective == f"{self.name}/{metric}"
+        key = "direction" if is_objective else "monitor.early_stopping.direction"
         raise UserError(
-            f"{self.name}/{metric}: if your module logs this, make it the objective and say "
-            "which way it improves, with direction=max or direction=min."
+            f"{self.name}/{metric}: nothing says which way this improves. If your module logs it, "
+            f"add {key}=max or {key}=min."
         )
 
     def score(
@@ -158,6 +160,9 @@ def as_loaders(feeds: list[Feed]) -> Any:
 class Collector(Callback):
     """Gathers what one validation or test loop logs and returns. It must be the first callback."""
 
+    trusts_returned_loss = False
+    """Set for runs that began when a returned number counted as the loss under any name."""
+
     def __init__(self, feeds: list[Feed]) -> None:
         self.feeds = feeds
         self.logged: dict[str, float] = {}
@@ -199,9 +204,7 @@ class Collector(Callback):
         scores: dict[str, float] = {"rows": self._rows}
         if weight := sum(rows for _, rows in self._returned):
             returned = sum(float(loss) * rows for loss, rows in self._returned) / weight
-            # A step may return its accuracy, which must not be minimised.
-            rising = (v for name, v in self.logged.items() if guess_direction(name) == "max")
-            if not any(math.isclose(returned, value, rel_tol=1e-6) for value in rising):
+            if is_loss(returned, self.logged, trusts_unknown=self.trusts_returned_loss):
                 scores["loss"] = returned
         named = without_stage(self.logged, self._is_test, scores)
         first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}

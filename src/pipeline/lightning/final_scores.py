@@ -59,6 +59,7 @@ def _run_loop(
     device = next(model.parameters(), torch.empty(0)).device
     idle, weights = model.trainer if evaluator.is_own else None, module.state_dict()
     collector = compat.subclass(Collector, pl.Callback)(evaluator.feeds(device, evaluator.is_own))
+    collector.trusts_returned_loss = config.origin.has_first_defaults
 
     def begin(trainer: Any, _: Any) -> None:
         if idle:

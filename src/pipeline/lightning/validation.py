@@ -33,6 +33,7 @@ class Validation(Collector):
     def __init__(self, context: FitContext, *, stock: bool) -> None:
         super().__init__([])
         self.model, self.supervisor, self.stock = context.model, context.supervisor, stock
+        self.trusts_returned_loss = context.config.origin.has_first_defaults
         self.evaluators = loop_evaluators(context)
         self.main = self._current = self.evaluators.get(MAIN_SPEC)
         self.copies_weights = False

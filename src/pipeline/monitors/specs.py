@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
@@ -36,6 +36,8 @@ class EarlyStopping(MonitorSpec):
 
     metric: str | None = None
     """SPEC/METRIC, or train/loss for each epoch's mean. Null: the objective."""
+    direction: Literal["min", "max"] | None = None
+    """Which way `metric` improves. Null: as that metric says."""
     patience: int = Field(10, ge=1)
     """Stop after this many evaluations in a row without an improvement."""
     min_delta: float = Field(0.0, ge=0)
@@ -59,7 +61,7 @@ class EarlyStopping(MonitorSpec):
             )
 
     def check_fit(self, direction: Callable[[str], str]) -> None:
-        if self.metric:
+        if self.metric and not self.direction:
             direction(self.metric)
 
     def build(self, context: MonitorContext) -> Monitor:
@@ -69,16 +71,23 @@ class EarlyStopping(MonitorSpec):
         if not self._is_wanted(config):
             return Monitor()
         metric = self.metric or config.objective
-        return EarlyStoppingMonitor(context, metric, self.patience, self.min_delta)
+        direction = self.direction or context.direction(metric)
+        return EarlyStoppingMonitor(context, metric, direction, self.patience, self.min_delta)
 
     def _is_wanted(self, config: Config) -> bool:
-        """By default it would cut a solver short of its optimum, or stop a GAN on its loss."""
+        """Unasked, it cuts short no solver, no planned schedule and no module's own training."""
         options = set(type(self).model_fields) - {"name"}
         if self.model_dump(exclude_defaults=True, include=options):
             return True
-        has_own_loss = config.objective == TRAINING_LOSS and config.optimizer.from_model
-        is_picked = any(config.picked(f"monitor.{self.name}.{option}") for option in options)
-        return is_picked or not (config.trainer.converges or has_own_loss)
+        if any(config.picked(f"monitor.{self.name}.{option}") for option in options):
+            return True
+        if config.trainer.converges:
+            return False
+        if config.origin.has_first_defaults:
+            return not (config.objective == TRAINING_LOSS and config.optimizer.from_model)
+        if config.picked(f"monitor.{self.name}"):
+            return True
+        return not (config.optimizer.from_model or config.scheduler.spans_run())
 
 
 class TimeLimit(MonitorSpec):

@@ -10,11 +10,11 @@ from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, StepRep
 
 class EarlyStoppingMonitor(Monitor):
     def __init__(
-        self, context: MonitorContext, metric: str, patience: int, min_delta: float
+        self, context: MonitorContext, metric: str, direction: str, patience: int, min_delta: float
     ) -> None:
         self._stop = context.stop
         self._metric = metric
-        self._sign = 1 if context.direction(metric) == "min" else -1
+        self._sign = 1 if direction == "min" else -1
         self._patience = patience
         self._min_delta = min_delta
         self._best: float | None = None
@@ -48,7 +48,7 @@ class EarlyStoppingMonitor(Monitor):
         return self.on_end() | {"to_beat": self._to_beat, "waited": self._waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["metric"] == self._metric:
+        if state.get("metric") == self._metric:
             self._best, self._best_step = state["best_value"], state["best_step"]
             self._to_beat, self._waited = state["to_beat"], state["waited"]
 

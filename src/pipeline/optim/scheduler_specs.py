@@ -17,6 +17,9 @@ from pipeline.plugin.scheduler import SchedulerContext, SchedulerSpec
 if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+_LENGTHS = ("total_steps", "T_max", "num_training_steps")
+"""The arguments through which scheduler classes take the length of the run."""
+
 
 def _half_cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1))) / 2
@@ -68,6 +71,9 @@ class Constant(Curve):
     def factor(self, updates: int, context: SchedulerContext) -> float:
         return 1.0
 
+    def spans_run(self) -> bool:
+        return False
+
     def build(self, context: SchedulerContext) -> LRScheduler | None:
         return super().build(context) if self.warmup_steps else None
 
@@ -102,6 +108,9 @@ class Step(Curve):
 
     def factor(self, updates: int, context: SchedulerContext) -> float:
         return self.gamma ** (updates // (self.step_size or math.ceil(self._length(context) / 3)))
+
+    def spans_run(self) -> bool:
+        return self.step_size is None
 
 
 class OneCycle(WarmedUp):
@@ -144,6 +153,9 @@ class Plateau(WarmedUp):
     min_lr: float = Field(0.0, ge=0)
     """The rate is not cut below this."""
 
+    def spans_run(self) -> bool:
+        return False
+
     def build(self, context: SchedulerContext) -> LRScheduler:
         from pipeline.optim.schedules import SignedPlateau
 
@@ -154,6 +166,10 @@ class Plateau(WarmedUp):
 class CustomScheduler(Custom, WarmedUp):
     """Any scheduler class, by its import path. It is stepped after each update."""
 
+    def spans_run(self) -> bool:
+        accepted = inspect.signature(locate(self.import_path, "scheduler._target_")).parameters
+        return any(name in accepted for name in (*_LENGTHS, "total_iters", "milestones"))
+
     def build(self, context: SchedulerContext) -> LRScheduler:
         from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -163,7 +179,7 @@ class CustomScheduler(Custom, WarmedUp):
         arguments = self.arguments
         arguments.pop("_partial_", None)  # Hydra configs say so to mean "add the optimizer later".
         accepted = inspect.signature(target).parameters
-        for name in ("total_steps", "T_max", "num_training_steps"):
+        for name in _LENGTHS:
             if name in accepted and not {name, "epochs"} & set(arguments):
                 arguments[name] = self._length(context)
 

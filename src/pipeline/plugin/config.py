@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
@@ -59,9 +59,10 @@ class TopLevelOptions(Options):
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the batch order and dropout; not the split."""
     objective: str = DEFAULT_OBJECTIVE
-    """SPEC/METRIC, which picks the weights to keep. With train/loss the last ones are kept."""
+    """SPEC/METRIC, which picks the weights to keep. With train/loss the last ones are kept.
+    Unless you set it, it is what your ModelCheckpoint watches, if you have one."""
     direction: Literal["min", "max"] | None = None
-    """Which way the objective improves. Null: as its metric says."""
+    """Which way the objective improves. Null: as its metric or your ModelCheckpoint says."""
     export_name: str = Field("final", pattern=FOLDER_NAME)
     """The folder under export/ for the kept weights."""
     baseline: Literal["constant", "boosting", "none"] = "constant"
@@ -75,6 +76,11 @@ class Origin(NamedTuple):
     """The keys that the user set: by typing, or in a preset or a recipe."""
     references: dict[str, str]
     """By key, what is stored in place of a value from the environment or the run's folder."""
+    has_first_defaults: bool = False
+    """Whether the run or its group began under a release up to dff2d14. Its early stopping then
+    acts on any schedule and module, and its objective does not follow a ModelCheckpoint."""
+    directions: Mapping[str, Literal["min", "max"]] = {}
+    """By objective, the direction that a run has on record or that the project declares."""
 
 
 class Config(TopLevelOptions):
@@ -101,6 +107,10 @@ class Config(TopLevelOptions):
     def picked(self, key: str) -> bool:
         """Whether the user chose or set this key or one below it, rather than leave the default."""
         return any(is_within(picked, key) for picked in self.origin.picked)
+
+    def with_directions(self, directions: Mapping[str, Literal["min", "max"]]) -> "Config":
+        origin = self.origin._replace(directions={**self.origin.directions, **directions})
+        return self.model_copy(update={"origin": origin})
 
     def hide(self, text: str) -> str:
         """The text without credentials, and with references for what came from the environment."""

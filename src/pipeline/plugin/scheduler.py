@@ -26,6 +26,11 @@ class SchedulerSpec(Spec):
 
     kind: ClassVar[str] = "scheduler"
 
+    def spans_run(self) -> bool:
+        """Whether the schedule is planned for the whole run, which the default early stopping
+        then leaves alone. Return False if the run may end at any step."""
+        return True
+
     @abstractmethod
     def build(self, context: SchedulerContext) -> torch.optim.lr_scheduler.LRScheduler | None:
         """It is stepped after each update; a ReduceLROnPlateau, after each evaluation."""

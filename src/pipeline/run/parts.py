@@ -13,6 +13,7 @@ from pipeline.console import warn
 from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.evaluation.baseline import check_baseline
 from pipeline.evaluation.evaluator import Evaluator, build_evaluators
+from pipeline.lightning.objective import with_declared_objective
 from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, restore_model
 from pipeline.models.data import calibrate, with_frozen_features
@@ -83,10 +84,12 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
             require_room_to_train(config, model)
     with isolated_randomness(config.seed), explaining_lack_of_memory(model):
         config.trainer.check_fit(config, data, model)
+        config = with_declared_objective(config, data, model)
         evaluators = config.trainer.evaluators(
             config, data, model, partial(build_evaluators, loss=loss)
         )
-    if config.objective == DEFAULT_OBJECTIVE and "validation" not in evaluators:
+    is_default = config.objective == DEFAULT_OBJECTIVE or not config.picked("objective")
+    if is_default and config.objective.partition("/")[0] not in evaluators:
         config = config.model_copy(update={"objective": TRAINING_LOSS})
     _check_plateau_mode(config, direction_of(config.objective, config, evaluators))
     for monitor in config.monitor.values():

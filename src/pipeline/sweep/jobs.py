@@ -6,19 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.config.compose import Composer
 from pipeline.config.resolve import resolve
-from pipeline.config.stored import settings_of, to_stored
+from pipeline.config.stored import has_first_defaults, recorded_directions, settings_of, to_stored
 from pipeline.config.trials import TrialComposer
 from pipeline.config.validate import parse
 from pipeline.errors import UserError
 from pipeline.plugin.config import Config, TopLevelOptions
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.spec import Options
+from pipeline.record.locate import COMPARISON_FILE, run_folders
 from pipeline.record.sweep import FOLD
 from pipeline.sweep.ranking import key_of, label
 
@@ -51,6 +52,7 @@ class JobMaker:
         """The keys that tell the trials apart, in their names and in errors."""
         self._trials = TrialComposer(composer.loader, master)
         self._folds: dict[tuple[str, ...], list[list[str]]] = {}
+        self._older = _older_directions(Path(master.hydra.sweep.dir))
 
     def job(self, overrides: Sequence[str], number: int = 0, folder: str | None = None) -> Job:
         with self.naming_point(overrides), self.composer.explained(list(overrides)):
@@ -58,6 +60,9 @@ class JobMaker:
             config, path = resolve(composed), Path(composed.hydra.sweep.subdir)
         if path.is_absolute() or ".." in path.parts or not path.parts:
             raise UserError(f"hydra.sweep.subdir: '{path}' is not a folder within the sweep's.")
+        if self._older is not None:  # New trials must be comparable with the old ones.
+            origin = config.origin._replace(has_first_defaults=True, directions=self._older)
+            config = config.model_copy(update={"origin": origin})
         return Job(number, list(overrides), config, path.as_posix())
 
     def folds(self, point: Sequence[str]) -> list[list[str]]:
@@ -81,6 +86,20 @@ class JobMaker:
         except UserError as error:
             point = label(overrides, self.varying)
             raise UserError(f"{error}\nThis is at the point {point}" if point else error) from error
+
+
+def _older_directions(sweep: Path) -> dict[str, Literal["min", "max"]] | None:
+    """The directions on record, if the sweep or its comparison began with the first defaults."""
+    comparisons = (path for path in sweep.parents if (path / COMPARISON_FILE).is_file())
+    directions = None
+    for run in run_folders(next(comparisons, sweep)):
+        try:
+            if not has_first_defaults(run.read_stored()):
+                break
+            directions = recorded_directions(run.read_result()) | (directions or {})
+        except UserError:  # A damaged trial is reported where the sweep needs it.
+            continue
+    return directions
 
 
 def _may_set_folds(key: str) -> bool:

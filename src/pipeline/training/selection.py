@@ -28,7 +28,7 @@ def direction_of(
         return "min"
     if spec not in evaluators:
         raise UserError(f"'{key}' is never computed, because '{spec}' has no rows.")
-    return evaluators[spec].direction(metric)
+    return config.origin.directions.get(key) or evaluators[spec].direction(metric)
 
 
 def further_exports(config: Config) -> list[str]:
@@ -73,7 +73,10 @@ class Selection:
             value = self._sign * report.metrics[self._metric]
         elif report.spec == self.spec:
             hint = suggest(self._metric, report.metrics, f"{self.spec}/")
-            raise UserError(f"objective: '{self.spec}' has no metric '{self._metric}'. {hint}")
+            raise UserError(
+                f"objective: '{self.spec}' has no metric '{self._metric}'. {hint} "
+                f"With objective={TRAINING_LOSS} the last weights are kept."
+            )
         else:
             value = report.metrics.get("loss", math.nan)
         if not math.isnan(value) and value < self.best.get(report.spec, {}).get("value", math.inf):
