@@ -140,10 +140,15 @@ def test_a_run_that_is_killed_as_it_ends_reaches_mlflow_on_a_resume(cli, spawn, 
     assert_mirrored("cut")
 
 
-def test_an_export_that_a_resume_leaves_behind_is_named(cli, options):
-    run = pipeline.train([*options, "trainer.max_steps=2", "exporter=[faulty]"])
-    outcome = cli("resume", run.path, "trainer.max_steps=4", "exporter=[]")
-    assert "from before the resume: export/final/half.txt" in outcome.err
+def test_an_export_that_a_resume_does_not_write_again_is_set_aside(cli, options):
+    run = pipeline.train([*options, "trainer.max_steps=2", "exporter=[faulty,torch]"])
+    final, aside = run.path / "export/final", run.path / "export/final.before-step-4"
+    older = (final / "model.pt2").read_bytes()
+    (final / "notes.txt").write_text("the user's")
+    outcome = cli("resume", run.path, "trainer.max_steps=4", "exporter=[faulty]")
+    assert (outcome.code, aside.name in outcome.out) == (0, True), outcome
+    assert sorted(file.name for file in final.iterdir()) == ["half.txt", "notes.txt"]
+    assert {file.name: file.read_bytes() for file in aside.iterdir()} == {"model.pt2": older}
 
 
 @pytest.fixture

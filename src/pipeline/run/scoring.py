@@ -1,11 +1,13 @@
 """After training: scores the kept weights on every eval spec, and exports them."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from pipeline.console import warn
+from pipeline.console import say, short_path
 from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.evaluation.baseline import lost_to, score_baselines
@@ -14,7 +16,6 @@ from pipeline.machine import is_out_of_memory
 from pipeline.models.build import build_model, is_lightning_module
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
-from pipeline.record.result import Result
 from pipeline.record.status import describe
 from pipeline.record.tensors import read_weights
 from pipeline.run.doubts import doubts
@@ -38,13 +39,10 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         with isolated_randomness(0):
             judged["warnings"] += doubts(parts, model, before.objective, scores.get("objective"))
         folder.update(exports={}, **scores, **judged)
-        served = record_route(folder, parts, model)
-        if export and parts.config.exporter:
-            _export(folder, parts, model, served)
-    if stale := sorted(_exported(before) - _exported(folder.read_result())):
-        warn(
-            f"these exports in {folder} hold the weights from before the resume: {', '.join(stale)}"
-        )
+        with _older_exports_set_aside(folder, parts, before.steps):
+            served = record_route(folder, parts, model)
+            if export and parts.config.exporter:
+                _export(folder, parts, model, served)
 
 
 def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> torch.nn.Module:
@@ -56,8 +54,40 @@ def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> tor
     return Served(model, parts.data.schema, route, parts.data.datamodule)
 
 
-def _exported(result: Result) -> set[str]:
-    return {path for paths in result.exports.values() for path in paths.values()}
+@contextmanager
+def _older_exports_set_aside(folder: RunFolder, parts: Parts, steps: int) -> Iterator[None]:
+    """Moves away the exports that the block does not replace, since they hold older weights.
+
+    They are not deleted, as the user may have no other copy. A folder under another export_name
+    holds no new weights beside the old ones, and stays as it is.
+    """
+    config = parts.config
+    names = [config.export_name, *(f"{config.export_name}_{spec}" for spec in config.eval)]
+    homes = [folder.inventory.folder / folder.exports.name / name for name in names]
+    # An export is written beside the old file and then renamed, so it has another inode.
+    inodes = {
+        home: {file: file.stat().st_ino for file in folder.inventory.files(within=home)}
+        for home in homes
+        if home.is_dir()
+    }
+    try:
+        yield
+    finally:
+        for home, earlier in inodes.items():
+            older = [f for f, inode in earlier.items() if f.is_file() and f.stat().st_ino == inode]
+            if older:
+                aside = home.with_name(f"{home.name}.before-step-{steps}")
+                _move_files(folder, older, home, aside)
+                say(f"Exports that were not written again are now in {short_path(aside)}.")
+
+
+def _move_files(folder: RunFolder, files: list[Path], home: Path, aside: Path) -> None:
+    for file in files:
+        file.replace(folder.inventory.add(aside / file.relative_to(home)))
+        for inner in file.relative_to(home).parents:
+            with suppress(OSError):  # It is not empty.
+                (home / inner).rmdir()
+    folder.inventory.forget_missing()
 
 
 def _score(
