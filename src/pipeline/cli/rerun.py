@@ -1,11 +1,16 @@
 """`pipeline rerun`"""
 
+import argparse
+from contextlib import nullcontext
+
 from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.console import warn
+from pipeline.record.folder import RunFolder
 
 EXAMPLES = """\
   pipeline rerun latest
   pipeline rerun baseline optimizer.lr=0.01 tracking.run_name=faster
+  pipeline rerun baseline --stored-code
   pipeline rerun baseline -m seed=1,2,3"""
 
 
@@ -14,19 +19,30 @@ def main(argv: list[str]) -> int | None:
     parser.add_argument("run", metavar="RUN", help=f"{RUN_HELP}. A sweep stands for its winner")
     parser.add_argument("overrides", nargs="*", help="what to change, as for `pipeline train`")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep around the run")
+    parser.add_argument(
+        "--stored-code", action="store_true", help="train with the run's copy of the project's code"
+    )
     parser.add_argument("--cfg", choices=["job"], help="print the config and stop")
     arguments = parser.parse_intermixed_args(argv)
 
+    from pipeline.record.code import stored_code
+    from pipeline.record.locate import find_run
+
+    source = find_run(arguments.run)
+    with stored_code(source) if arguments.stored_code else nullcontext():
+        return _rerun(source, arguments)
+
+
+def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     from pipeline.api.job import run_composed
     from pipeline.cli import train
     from pipeline.config.compose import Composer
     from pipeline.config.overrides import for_hydra, override_key
-    from pipeline.record.folder import RunFolder
-    from pipeline.record.locate import find_run, run_folders
+    from pipeline.record.locate import run_folders
     from pipeline.record.result import differing_data
     from pipeline.sweep.start import run_sweep
 
-    source, overrides = find_run(arguments.run), for_hydra(arguments.overrides)
+    overrides = for_hydra(arguments.overrides)
     if arguments.cfg:
         return train.main(["--cfg=job", f"--config-dir={source.path}", *overrides])
     composer = Composer(str(source.path))

@@ -28,6 +28,11 @@ def main(argv: list[str]) -> int | None:
     parser.add_argument(
         "--trust", action="store_true", help="load checkpoints that hold objects, which runs code"
     )
+    parser.add_argument(
+        "--changed-code",
+        action="store_true",
+        help="extend a sweep or a comparison although the code that its trials used has changed",
+    )
     arguments = parser.parse_intermixed_args(argv)
     path = find_folder(arguments.folder)
     with trusting(path if arguments.trust else None):
@@ -39,14 +44,19 @@ def _resume(path: Path, arguments: argparse.Namespace) -> int | None:
     if (path / COMPARISON_FILE).is_file():
         from pipeline.compare.start import resume_comparison
 
-        resume_comparison(path, overrides, seeds=arguments.seeds, trials=arguments.trials)
+        resume_comparison(
+            path,
+            overrides,
+            seeds=arguments.seeds,
+            trials=arguments.trials,
+        )
         return None
     if arguments.seeds is not None or arguments.trials is not None:
         raise UserError(f"--seeds and --trials extend a comparison, and {RunFolder(path)} is none.")
     if (path / SWEEP_FILE).is_file():
         from pipeline.sweep.start import resume_sweep
 
-        return resume_sweep(path, overrides)
+        return resume_sweep(path, overrides, changed_code=arguments.changed_code)
     folder = RunFolder(path)
     config = folder.read_config(overrides)  # A mistake shows before the slow imports.
     if launched_ranks()[0] == 0:

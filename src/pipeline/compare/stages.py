@@ -78,8 +78,14 @@ class Stages:
             if jobs := [job for turn in zip_longest(*wanted) for job in turn if job]:
                 say(f"\n{title}, round {number}.")
                 points = [contest.entry.overrides(point) for contest, point in jobs]
+                # The comparison has checked the code of both stages together.
                 trials = run_points(
-                    self.composer, points, self.path / folder, self.launcher, retry=True
+                    self.composer,
+                    points,
+                    self.path / folder,
+                    self.launcher,
+                    retry=True,
+                    changed_code=True,
                 )
                 for (contest, point), trial in zip(jobs, trials, strict=True):
                     name = f"{folder}/{trial.folder}"

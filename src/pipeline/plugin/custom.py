@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from pipeline.errors import UserError, suggest
+from pipeline.plugin import imports
 from pipeline.plugin.registry import project_on_path
 from pipeline.plugin.spec import Options
 
@@ -48,7 +49,8 @@ def locate(import_path: str, key: str) -> Callable[..., Any]:
     module, _, attribute = import_path.rpartition(".")
     importlib.invalidate_caches()
     try:
-        parent = pkgutil.resolve_name(module)
+        with imports.imported_by(imports.ON_REQUEST):
+            parent = pkgutil.resolve_name(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise

@@ -18,7 +18,7 @@ import pluggy
 from pipeline.console import warn
 from pipeline.errors import UserError, suggest
 from pipeline.machine import is_command
-from pipeline.plugin import hooks
+from pipeline.plugin import hooks, imports
 
 KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
 """The config groups."""
@@ -80,7 +80,8 @@ class Registry:
     def add(self, origin: str, load: Callable[[], object]) -> None:
         plugin = None
         try:
-            plugin = load()
+            with imports.imported_by(imports.ON_REQUEST):
+                plugin = load()
             if self.manager.is_registered(plugin):
                 return
             others = self.manager.get_plugins()
@@ -106,6 +107,7 @@ class Registry:
 @contextmanager
 def project_on_path() -> Iterator[None]:
     """Lets the block import the project's own modules."""
+    imports.watch(Path.cwd())
     project = str(Path.cwd())
     is_added = project not in sys.path
     if is_added:
@@ -121,14 +123,29 @@ def project_on_path() -> Iterator[None]:
 def discover() -> Registry:
     """The plugins of the current folder. They load again only after a file has changed."""
     project = Path.cwd()
-    files = tuple((file, file.read_bytes()) for file in _python_files(project / "plugins"))
+    files = plugin_files(project)
     own_file = getattr(sys.modules["__main__"], "__file__", None)
-    is_plugin_file = own_file and Path(own_file).absolute() in dict(files)
-    main_hooks = {} if is_plugin_file else notebook_hooks()
+    is_plugin = own_file and Path(own_file).absolute() in dict(files)
+    main_hooks = {} if is_plugin else notebook_hooks()
     # A cell may define a spec anew and leave the hook as it is.
     specs = main_hooks.get("pipeline_components", dict)()
     versions = tuple(specs.items()) if isinstance(specs, dict) else ()
     return _discover(project, files, tuple(main_hooks.items()), versions)
+
+
+def plugin_files(project: Path) -> tuple[tuple[Path, bytes], ...]:
+    """The content of plugins/. A run or a sweep under way keeps the plugins that it began with."""
+    pins = imports.current_pins()
+    if pins:
+        return pins.plugins
+    return tuple((file, file.read_bytes()) for file in _python_files(project / "plugins"))
+
+
+def is_plugin_file(project: Path, file: Path) -> bool:
+    """Whether the file lies in plugins/, and not in a package there that is installed by itself."""
+    folder = project / "plugins"
+    within = [parent for parent in file.parents if folder in parent.parents]
+    return folder in file.parents and not any((inner / PACKAGE_FILE).exists() for inner in within)
 
 
 def notebook_hooks() -> dict[str, Any]:
@@ -166,7 +183,7 @@ def _discover(
 
 
 def _import_uncached(module: str) -> types.ModuleType:
-    """Python's cache would miss an edit that keeps the file's size, within one second."""
+    """Leaves no __pycache__ folder among the user's plugins."""
     previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         return importlib.import_module(module)

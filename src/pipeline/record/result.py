@@ -46,6 +46,18 @@ class Result(State):
     data_source: str = ""
     eval_fingerprints: dict[str, str] = Field(default_factory=dict)
     """For the eval specs that have a path of their own."""
+    keeps_code: bool = False
+    """False for a run of an earlier release, whose code is unknown."""
+    code: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 digest of each file of the project that it imported. code/ holds the copies."""
+    unused_code: list[str] = Field(default_factory=list)
+    """Those of the files that took no part in it, such as another optimizer's plugin."""
+    code_changes: list[dict[str, Any]] = Field(default_factory=list)
+    """Files that differed on a resume, each as {"file", "old", "new", "step"}."""
+
+    @property
+    def used_code(self) -> dict[str, str]:
+        return {file: digest for file, digest in self.code.items() if file not in self.unused_code}
 
     @property
     def fingerprints(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from pipeline.models.data import load_data as load_data
 from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data
 from pipeline.plugin.monitor import MonitorSpec
+from pipeline.record.code import pinned_code
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 from pipeline.run.active import ActiveRun
@@ -47,7 +48,7 @@ def resume(
 def execute(job: Job, open_job: Callable[[Job, ExitStack], Parts | None] = open_any) -> Result:
     """Starts the job, or resumes it if its folder holds a run."""
     folder = RunFolder(job.path)
-    with threads(job.config), Signals().handled() as signals, ExitStack() as stack:
+    with pinned_code(), threads(job.config), Signals().handled() as signals, ExitStack() as stack:
         if (parts := open_job(job, stack)) is None:
             return folder.read_result()
         run = ActiveRun(folder, parts, signals, job.pruner)

@@ -14,6 +14,7 @@ import torch.distributed
 from pipeline.config.stored import Stored, from_stored, to_stored
 from pipeline.errors import Interrupted, RunError, UserError
 from pipeline.models.data import load_data
+from pipeline.plugin.imports import with_pins
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.processes import Child, Connection, Killed, wait
 from pipeline.record.checkpoints import read_checkpoint
@@ -49,7 +50,7 @@ def fit_on_ranks(run: ActiveRun) -> None:
         shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
     # With the passwords that config.yaml leaves out.
     stored = to_stored(run.parts.config) | run.parts.config.as_dict()
-    work = functools.partial(_fit_rank, run.folder, stored, run.pruner)
+    work = with_pins(functools.partial(_fit_rank, run.folder, stored, run.pruner))
     with ExitStack() as stack, run.signals.held():
         environments = [shared | {"RANK": n, "LOCAL_RANK": n} for n in map(str, range(count))]
         ranks = [stack.enter_context(Child(work, env=env, fork=False)) for env in environments]

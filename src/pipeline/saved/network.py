@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from pipeline.console import warn
+from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
 from pipeline.export.standalone import OnnxModel
@@ -15,8 +16,10 @@ from pipeline.plugin.config import Config
 from pipeline.plugin.exporter import ExporterSpec
 from pipeline.plugin.registry import discover
 from pipeline.plugin.schema import Schema
+from pipeline.record.code import changed_files
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import read_weights
+from pipeline.saved.outputs import CodeChanged, require_same_outputs
 
 
 def kept_weights(folder: RunFolder) -> Path:
@@ -28,16 +31,35 @@ def kept_weights(folder: RunFolder) -> Path:
 
 
 def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Module:
-    """With the kept weights, or those that were best on an eval spec."""
-    weights = read_weights(folder.weights_file(spec) if spec else kept_weights(folder))
-    with torch.random.fork_rng(devices=[]):
+    """With the kept weights, or those that were best on an eval spec.
+
+    Raises CodeChanged if today's code would make another function of the weights.
+    """
+    model = _build(folder, config, kept_weights(folder))
+    state = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    require_same_outputs(folder, config, model)
+    if spec:
+        return _build(folder, config, folder.weights_file(spec))
+    with torch.no_grad():  # The check must leave no trace in a model that keeps state.
+        for name, buffer in model.named_buffers():
+            if name in state and state[name].shape == buffer.shape:
+                buffer.copy_(state[name])
+    return model
+
+
+def _build(folder: RunFolder, config: Config, weights_file: Path) -> nn.Module:
+    weights = read_weights(weights_file)
+    # With the run's seed, since a model may draw values that are not among its weights.
+    with isolated_randomness(config.seed):
         model = build_model(config, folder.read_schema(), warm_start=False)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise UserError(
+        changed = changed_files(folder, folder.read_result().used_code)
+        names = f" Changed since then: {', '.join(changed)}." if changed else ""
+        raise CodeChanged(
             f"The weights of {folder} do not fit the model as its code is now. Restore the code "
-            f"that the run was trained with.\n{error}"
+            f"that the run was trained with.{names}\n{error}"
         ) from error
     if is_lightning_module(model):
         result = folder.read_result()
@@ -54,6 +76,8 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config) -> nn.Module:
         return rebuild(folder, config)
     except (UserError, ImportError) as error:
         if path := _onnx_file(folder, config):
+            if isinstance(error, CodeChanged):
+                warn(f"{str(error).splitlines()[0]} The run's ONNX export answers in its place.")
             return StandIn(path, folder.read_schema())
         if isinstance(error, ImportError):
             raise

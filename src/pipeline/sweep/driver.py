@@ -10,9 +10,10 @@ from pipeline.console import say, warn
 from pipeline.credentials import hide_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.config import TrackingOptions
+from pipeline.record import code
 from pipeline.sweep.board import Board
 from pipeline.sweep.dry_run import find_mistake
-from pipeline.sweep.edits import check_config, check_data, mixed_data
+from pipeline.sweep.edits import check_code, check_config, check_data, label_code, mixed_data
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
@@ -35,7 +36,7 @@ class Driver:
     is_resume: bool = False
     signals: Signals = dataclasses.field(default_factory=Signals)
 
-    def run(self, sweeper: Sweeper) -> None:
+    def run(self, sweeper: Sweeper, changed_code: bool = False) -> None:
         folder, config, data = self.folder, sweeper.examples[0].config, DataCache()
         task = dataclasses.replace(
             self.task,
@@ -44,7 +45,12 @@ class Driver:
             pruner=sweeper.pruner,
         )
         executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
+        # The user may edit the project from now on, and every trial still gets today's code.
+        code.pin_code_of(job.config for job in sweeper.examples)
+        if sweeper.remaining or changed_code:
+            check_code(folder, changed_code)
         self._check(sweeper, executor, data)
+        code.snapshot()  # Or each forked trial would look through all the libraries' modules.
         with self.recorded(config.tracking, config.hide):
             self._announce(sweeper)
             if sweeper.remaining:
@@ -138,6 +144,10 @@ class Driver:
                 if summary.status == "running":
                     summary.end("interrupted")
                 summary.run_id = mirror.run_id or summary.run_id
+                problem = label_code(folder)
+                if problem and summary.status != "interrupted":
+                    summary.fail(RunError(problem))
+                    warn(problem)
                 folder.rank()
                 if summary.status == "interrupted" and summary.kind in ("grid", "search"):
                     say(f"The sweep is unfinished. Go on with: pipeline resume {folder}")

@@ -1,7 +1,9 @@
 """Keeps a sweep's new trials comparable with those that its folder holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
+from pipeline.config.overrides import parse_override
 from pipeline.config.stored import CHECKSUM, changed_variables, differences, to_stored
 from pipeline.console import warn, warn_once
 from pipeline.errors import UserError
@@ -9,11 +11,13 @@ from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.record.folder import RunFolder
+from pipeline.record.locate import RUNS
 from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
+from pipeline.sweep.mixed_code import accept_or_refuse, code_labels, counted_runs, unagreed_mix
 from pipeline.sweep.preload import DataCache, import_training
-from pipeline.sweep.ranking import label
+from pipeline.sweep.ranking import key_of, label
 from pipeline.sweep.space import sample
 
 
@@ -58,6 +62,42 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
                 "and new trials would not be comparable. Put it back, or start anew in another "
                 "folder."
             )
+
+
+def check_frame(folder: SweepFolder, overrides: Sequence[str]) -> None:
+    """Refuses another DataFrame, which would pass for one more value of data.path."""
+
+    def paths(texts: Iterable[str]) -> set[str]:
+        return {str(parse_override(text).value()) for text in texts if key_of(text) == "data.path"}
+
+    begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
+    old = paths({text for trial in begun for text in trial.overrides})
+    new = paths(overrides)
+    if begun and old != new and any(Path(path).parent == RUNS / "data" for path in old | new):
+        raise UserError(
+            f"The data has changed since {folder} began: it is not the same DataFrame, so old and "
+            "new trials would not be comparable. Give the same rows, or choose another "
+            "hydra.sweep.dir."
+        )
+
+
+def check_code(folder: SweepFolder, changed_code: bool) -> None:
+    """Refuses code that differs from what the trials ran, unless the user has agreed to it."""
+    summary = folder.summary
+    runs = counted_runs(map(folder.run, folder.trials.values()), summary.kind == "list")
+    group = RunFolder(folder.path)
+    summary.accepted_code = accept_or_refuse(group, runs, summary.accepted_code, changed_code)
+
+
+def label_code(folder: SweepFolder) -> str | None:
+    """Notes which trial ran which code. Returns the problem if the user never agreed to a mix."""
+    runs = counted_runs(map(folder.run, folder.trials.values()), folder.summary.kind == "list")
+    labels = {run.path: text for run, text in code_labels(runs).items()}
+    for trial in folder.trials.values():
+        trial.code = labels.get(folder.path / trial.folder, "") if labels else ""
+    if not labels:
+        return None
+    return unagreed_mix(RunFolder(folder.path), runs, folder.summary.accepted_code)
 
 
 def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
+from pipeline.plugin import imports
 from pipeline.plugin.registry import discover, notebook_hooks, project_on_path
 
 Value = TypeVar("Value")
@@ -18,7 +19,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Portable(Generic[Value]):
-    """Unpickling it loads the project's plugins, and what a notebook has defined.
+    """Unpickling it loads the project's plugins, its pinned code, and what a notebook has defined.
 
     A fork inherits it at no cost.
     """
@@ -33,10 +34,13 @@ class Portable(Generic[Value]):
         # A config names a notebook's class as text: `_target_=__main__.Net`.
         names = {name.decode() for name in re.findall(rb"__main__\.(\w+)", value)}
         definitions = notebook_hooks() | {name: main[name] for name in names if name in main}
-        return _unpack, (Path.cwd(), cloudpickle.dumps(definitions), value)
+        return _unpack, (Path.cwd(), imports.current_pins(), cloudpickle.dumps(definitions), value)
 
 
-def _unpack(project: Path, definitions: bytes, value: bytes) -> Portable[Any]:
+def _unpack(
+    project: Path, pins: imports.Pins | None, definitions: bytes, value: bytes
+) -> Portable[Any]:
+    imports.set_pins(pins)
     with contextlib.chdir(project), project_on_path():
         vars(sys.modules["__main__"]).update(pickle.loads(definitions))
         discover()

@@ -16,8 +16,10 @@ from pipeline.console import short_path
 from pipeline.credentials import has_hidden_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.registry import KINDS, project_on_path
+from pipeline.record.code import pinned_code
 from pipeline.record.sweep import Summary, Trial, as_stored, read_summary
 from pipeline.sweep.driver import Driver
+from pipeline.sweep.edits import check_frame
 from pipeline.sweep.folder import SweepFolder, open_folder
 from pipeline.sweep.foreign import host_sweeper
 from pipeline.sweep.grid import Grid
@@ -30,13 +32,23 @@ from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask, needs_run_job
 
 
-def multirun(composer: Composer, overrides: Sequence[str], *, is_resume: bool = False) -> int:
+def multirun(composer: Composer, overrides: Sequence[str]) -> int:
     """Returns the exit status."""
-    path = run_sweep(composer, overrides, is_resume=is_resume)
+    path = run_sweep(composer, overrides)
+    return _exit_status(path)
+
+
+def _exit_status(path: Path) -> int:
     return 0 if read_summary(path).status == "finished" else 1
 
 
-def run_sweep(composer: Composer, overrides: Sequence[str], *, is_resume: bool = False) -> Path:
+def run_sweep(
+    composer: Composer,
+    overrides: Sequence[str],
+    *,
+    is_resume: bool = False,
+    changed_code: bool = False,
+) -> Path:
     """Returns the sweep's folder, whether or not trials failed."""
     master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
     target = master.hydra.sweeper._target_
@@ -47,7 +59,8 @@ def run_sweep(composer: Composer, overrides: Sequence[str], *, is_resume: bool =
         if kind == "other":
             host_sweeper(driver, arguments)
         else:
-            driver.run(sweeper := _create_sweeper(driver, arguments))
+            sweeper = _create_sweeper(driver, arguments)
+            driver.run(sweeper, changed_code)
             show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
     return driver.folder.path
 
@@ -80,6 +93,7 @@ def run_points(
     *,
     retry: bool = False,
     show_ranking: bool = False,
+    changed_code: bool = False,
 ) -> list[Trial]:
     """Runs lists of overrides as one sweep, and returns the trial of each, failed or not.
 
@@ -91,7 +105,8 @@ def run_points(
     master, shared = composer.compose(overrides, RunMode.MULTIRUN), _task_overrides(overrides)
     with _opened(composer, master, overrides, "list", is_resume=False) as driver:
         full = [[*shared, *map(quote_plain_text, point)] for point in points]
-        driver.run(sweeper := Grid(driver.folder, driver.maker, full, ["error"] if retry else []))
+        sweeper = Grid(driver.folder, driver.maker, full, ["error"] if retry else [])
+        driver.run(sweeper, changed_code)
         if show_ranking:
             show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
     if driver.folder.summary.status == "interrupted":
@@ -99,7 +114,7 @@ def run_points(
     return sweeper.trials
 
 
-def resume_sweep(path: Path, overrides: Sequence[str] = ()) -> int:
+def resume_sweep(path: Path, overrides: Sequence[str] = (), *, changed_code: bool = False) -> int:
     path = Path(path).absolute()
     summary = read_summary(path)
     overrides = [quote_plain_text(text) for text in overrides]
@@ -115,10 +130,11 @@ def resume_sweep(path: Path, overrides: Sequence[str] = ()) -> int:
                 "again, with them."
             )
         if summary.kind != "list":
-            return multirun(composer, merged, is_resume=True)
+            run_sweep(composer, merged, is_resume=True, changed_code=changed_code)
+            return _exit_status(path)
         points = [trial.overrides for trial in summary.trials]
         settings = [text for text in merged if text not in _task_overrides(merged)]
-        run_points(composer, points, path, settings, show_ranking=True)
+        run_points(composer, points, path, settings, show_ranking=True, changed_code=changed_code)
         return 0
 
 
@@ -146,9 +162,10 @@ def _opened(
     master.hydra.overrides.hydra.append(f"hydra.sweep.dir={quote(str(path))}")
     is_per_trial = OmegaConf.is_interpolation(master.tracking, "run_name")
     name = None if is_per_trial else master.tracking.run_name
-    with project_on_path(), open_folder(path) as folder:
+    with project_on_path(), pinned_code(), open_folder(path) as folder:
         kept = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
         _check_rerun(folder, kept, kind)
+        check_frame(folder, kept)
         folder.summary = folder.summary.model_copy(
             update={
                 "format": Summary().format,

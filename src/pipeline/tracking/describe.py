@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -71,6 +72,9 @@ def tags(folder: TrackedFolder) -> dict[str, str]:
         values[f"mlflow.source.git.{key}"] = facts.get("git", {}).get(key)
     values |= {f"version.{name}": facts.get("packages", {}).get(name) for name in TAGGED_PACKAGES}
     values |= {f"plugin.{name}": origin for name, origin in facts.get("plugins", {}).items()}
+    if record.get("code"):
+        # One tag for all files, since MLflow's store takes a transaction for each.
+        values["code.sha256"] = json.dumps(record["code"])
     for change in record.get("changes", []):
         key = f"changed.{change['key']}"
         values[key] = f"{values.get(key, change['old'])} -> {change['new']} (step {change['step']})"

@@ -17,6 +17,7 @@ from pipeline.console import warn
 from pipeline.credentials import hide_credentials, without_credentials
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.folder import RunFolder
+from pipeline.record.locate import run_folders
 from pipeline.tracking import address, provenance
 from pipeline.tracking.link import SHARED, Link, sender_process, shared_sender
 from pipeline.tracking.sync import request, sync
@@ -82,7 +83,10 @@ class Mirror:
             with self._warning():
                 project = Path(folder.record().get("project") or Path.cwd())
                 is_trial = folder.in_live_group()
-                if not is_trial and (edited := provenance.edited_plugins(folder.path)):
+                edited = [] if is_trial else provenance.edited_plugins(folder.path)
+                # Only the runs of an earlier release lack the record that would tell for sure.
+                runs = (run.read_result() for run in run_folders(folder.path))
+                if edited and not all(result.keeps_code for result in runs):
                     warn(
                         f"{', '.join(edited)} changed since {folder} began. If it is in use "
                         "here, the results will mix the old code with the new."

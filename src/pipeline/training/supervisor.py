@@ -18,6 +18,7 @@ from pipeline.plugin.config import TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.plugin.trainer import Supervisor
 from pipeline.record.checkpoints import Checkpoint, write_checkpoint
+from pipeline.record.code import update_code
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.training.losses import Losses
@@ -291,6 +292,7 @@ class RunSupervisor(Supervisor):
         """The checkpoint goes last: whatever it implies is on disk before it is."""
         self._write_kept_weights()
         if self._ranks.rank == 0:
+            update_code(self._folder, self._config)
             if outcome and self._config.objective == TRAINING_LOSS and self._last:
                 outcome["objective"] = self._epoch_loss
             elif outcome:  # Until the final scores replace it, which are held against it.

@@ -1,0 +1,170 @@
+"""Keeps a model's outputs on a few of its rows, to tell later whether the code still gives them."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from pipeline.data.randomness import isolated_randomness
+from pipeline.errors import UserError
+from pipeline.export.answers import Answering, to_tensor
+from pipeline.plugin.config import Config
+from pipeline.plugin.custom import Custom
+from pipeline.plugin.data import Data
+from pipeline.plugin.schema import Schema
+from pipeline.record import code
+from pipeline.record.folder import RunFolder
+from pipeline.record.result import Result
+from pipeline.record.status import describe
+from pipeline.record.tensors import read_sample
+
+OUTPUTS_FILE = "sample_outputs.safetensors"
+ROWS = 16
+MAX_VALUES = 4096
+"""Of each output. A language model gives millions, of which evenly spaced ones are kept."""
+# Shares of an output's range. Threads and processors round differently, by about a millionth.
+TOLERANCE = 1e-3
+# When no file of the project has changed, only a gross difference is blamed on other code,
+# such as a library's. A model may compute in half precision, or magnify its rounding.
+GROSS_TOLERANCE = 0.02
+NOISE_MARGIN = 4
+
+Outputs = dict[str, NDArray[np.float64]]
+
+
+class CodeChanged(UserError):
+    """Today's code makes another function of the run's weights, or may do so."""
+
+
+def keep_outputs(folder: RunFolder, config: Config, data: Data, model: nn.Module) -> None:
+    """Moves the model, which holds the kept weights, to the CPU."""
+    if data.sample is None:
+        return
+    is_ours = type(config.model).__module__.startswith("pipeline.")
+    may_be_random = isinstance(config.model, Custom) or not is_ours
+    try:
+        inputs = _encoded(data)
+        outputs = _outputs(model.cpu().eval(), data.schema, inputs)
+        noise, is_random = dict.fromkeys(outputs, 0.0), False
+        if may_be_random:
+            # A generator of the model's own does not follow the seed.
+            repeated = _outputs(model, data.schema, inputs)
+            reseeded = _outputs(model, data.schema, inputs, seed=1)
+            noise = {name: float(_gaps(repeated[name], outputs[name]).max()) for name in outputs}
+            is_random = any(_gaps(reseeded[name], outputs[name]).any() for name in outputs)
+    except Exception:  # The user's model may have no `forward`, or one that needs a GPU.
+        return
+    facts = {"steps": folder.read_result().steps, "noise": noise, "is_random": is_random}
+    content = safetensors.numpy.save(outputs, {"facts": json.dumps(facts)})
+    # A plain write keeps a trial cheap. A file that was cut short counts as absent.
+    folder.inventory.add(folder.path / OUTPUTS_FILE).write_bytes(content)
+
+
+_last_encoded: list[tuple[Any, Schema, Any]] = []
+
+
+def _encoded(data: Data) -> Any:
+    """The trials of a stack share their data, and encoding a table takes milliseconds."""
+    if not any(rows is data.sample and schema is data.schema for rows, schema, _ in _last_encoded):
+        _last_encoded[:] = [(data.sample, data.schema, to_tensor(data.schema, data.sample[:ROWS]))]
+    return _last_encoded[0][2]
+
+
+def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) -> None:
+    """Raises CodeChanged unless the rebuilt model, with the kept weights, is the trained one."""
+    result = folder.read_result()
+    changed = code.changed_files(folder, result.used_code)
+    kept, facts = _read_outputs(folder, result)
+    sample = read_sample(folder)
+    if not kept or sample is None:
+        of_others = code.snapshot().keys() - code.used_files(config.as_dict()["model"])
+        changed = [file for file in changed if file in code.snapshot() and file not in of_others]
+        if changed:
+            problem = "it kept no outputs by which to tell that the model is still the same"
+            raise _refusal(folder, changed, problem)
+        return
+    if facts["is_random"] and not changed:
+        return  # Another processor or release of torch may draw other numbers from one seed.
+    schema = folder.read_schema()
+    try:
+        outputs = _outputs(model, schema, to_tensor(schema, sample[:ROWS]))
+    except Exception as error:  # The user's code may fail in any way.
+        problem = f"the model now fails on the run's sample rows ({describe(error)})"
+        raise _refusal(folder, changed, problem) from error
+    for name, expected in kept.items():
+        if not _agree(outputs.get(name), expected, facts["noise"][name], strictly=bool(changed)):
+            problem = "the model no longer gives the outputs that it gave after training"
+            raise _refusal(folder, changed, problem)
+
+
+def _refusal(folder: RunFolder, changed: list[str], problem: str) -> CodeChanged:
+    if not changed:
+        return CodeChanged(
+            f"No file that {folder} imported from this project has changed, but {problem}.\n"
+            "Restore its weights, and any library or other file that the model depends on. "
+            f"The versions are in {folder}/provenance."
+        )
+    return CodeChanged(
+        f"{', '.join(changed)} changed since {folder} was trained, and {problem}.\n"
+        f"Restore the code, of which {folder}/{code.FOLDER} holds a copy, or train again."
+    )
+
+
+def _read_outputs(folder: RunFolder, result: Result) -> tuple[Outputs, dict[str, Any]]:
+    """Empty if there are none, or if a resume has since trained on."""
+    try:
+        with safetensors.safe_open(folder.path / OUTPUTS_FILE, "numpy") as file:
+            facts = json.loads(file.metadata()["facts"])
+            outputs = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError):
+        return {}, {}
+    return (outputs if result.is_done and facts["steps"] == result.steps else {}), facts
+
+
+def _outputs(model: nn.Module, schema: Schema, inputs: Any, seed: int = 0) -> Outputs:
+    """The answers that `predict` starts from. The model may change its inputs in place."""
+    is_named = isinstance(inputs, dict)
+    inputs = {name: value.clone() for name, value in inputs.items()} if is_named else inputs.clone()
+    with isolated_randomness(seed), torch.no_grad():
+        answers = Answering(model, schema)(inputs)
+    # Rounding may turn a near tie into another class, so the scores are kept and not the choice.
+    scores = {name: answer for name, answer in answers.items() if answer.is_floating_point()}
+    return {name: _thinned(answer) for name, answer in (scores or answers).items()}
+
+
+def _thinned(answer: torch.Tensor) -> NDArray[np.float64]:
+    values = answer.detach().flatten()
+    if len(values) > MAX_VALUES:
+        stride = len(values) // MAX_VALUES + 1
+        while math.gcd(stride, answer.shape[-1]) > 1:  # Or it would meet only some of the classes.
+            stride += 1
+        values = values[::stride]
+    return values.double().contiguous().numpy()
+
+
+def _gaps(given: NDArray[np.float64], expected: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Zero where both are NaN or the same infinity, and infinite where only one is."""
+    is_same = (given == expected) | (np.isnan(given) & np.isnan(expected))
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(given - expected)
+    return np.where(is_same, 0.0, np.where(np.isnan(gaps), np.inf, gaps))
+
+
+def _agree(
+    given: NDArray[np.float64] | None, expected: NDArray[np.float64], noise: float, strictly: bool
+) -> bool:
+    if given is None or given.shape != expected.shape:
+        return False
+    finite = expected[np.isfinite(expected)]
+    spread = float(np.ptp(finite)) if finite.size else 0.0
+    slack = 1e-5 * float(np.abs(finite).max(initial=0)) + NOISE_MARGIN * noise
+    gaps = _gaps(given, expected)
+    if strictly:
+        return bool(gaps.max() <= TOLERANCE * spread + slack)
+    return bool(gaps.mean() <= GROSS_TOLERANCE * spread + slack)
