@@ -39,6 +39,23 @@ class Noisy(nn.Sequential):
     def forward(self, inputs):
         return super().forward(inputs + torch.rand(1))
 
+class Ending(nn.Linear):
+    def __init__(self, outputs, then):
+        super().__init__(5, outputs)
+        self.then = then
+
+    def forward(self, inputs):
+        logits = super().forward(inputs)
+        return {
+            "softmax": logits.softmax(1),
+            "sigmoid": logits[:, :1].sigmoid().squeeze(1),
+            "log_softmax": logits.log_softmax(1),
+            "small": logits.abs() / 100,
+        }[self.then]
+
+def summed(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, reduction="sum")
+
 def not_a_network():
     return 3
 """
@@ -112,3 +129,18 @@ def test_one_number_a_row_serves_for_one_target_or_two_classes(then):
     model = checked("nets.Fixed", "classification", 2, gives=1, then=then)
     program = torch.export.export(model, (rows,)).module()
     torch.testing.assert_close(program(rows).softmax(1)[:, 1:], model.layer(rows).sigmoid())
+
+
+def test_a_network_that_ends_in_probabilities_is_refused():
+    for then, classes in (("softmax", 3), ("sigmoid", 2)):
+        with pytest.raises(UserError, match="Ending ends in a sigmoid or a softmax"):
+            checked("nets.Ending", classes=classes, then=then)
+    for then in ("log_softmax", "small"):
+        assert checked("nets.Ending", then=then).then == then
+    assert checked("nets.Ending", "regression", classes=1, then="sigmoid").then == "sigmoid"
+
+
+def test_a_loss_function_that_sums_is_refused_before_a_run_exists(cli, project):
+    outcome = cli("train", "model.loss=nets.summed", "trainer=stacked", "hydra.run.dir=run")
+    assert (outcome.code, "so it is a sum" in outcome.err) == (2, True)
+    assert not (project / "run").exists()

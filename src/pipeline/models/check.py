@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,21 +16,27 @@ from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.dense import Embedded
 from pipeline.models.loss import Loss
-from pipeline.plugin.data import Data, NamedTensors, Plan
+from pipeline.plugin.data import Batch, Data, NamedTensors, Plan
 from pipeline.tasks import task_of
 
 # Unlike most layer sizes, so that a swapped axis does not pass by luck.
 TRIAL_ROWS = 3
 # PyTorch only warns, in these words, when it broadcasts targets of the wrong shape.
 BROADCAST = "Using a target size"
+_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "Alias")
 
 
 def is_lightning_module(model: nn.Module) -> bool:
     return is_instance(model, "LightningModule")
 
 
-def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
-    """Also gives lazy layers their weights. A LightningModule keeps its own conventions."""
+def check_model(
+    model: nn.Module, data: Data, loss: Loss | None = None, is_resume: bool = False
+) -> None:
+    """Also gives lazy layers their weights. A LightningModule keeps its own conventions.
+
+    A resumed run is spared the checks that it began without, so that it goes on as it began.
+    """
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, torch.Tensor):
             raise UserError(
@@ -65,9 +72,44 @@ def check_model(model: nn.Module, data: Data, loss: Loss | None = None) -> None:
         raise UserError(f"model: {name} gave {_describe(outputs)}. This data needs {needs}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(f"model: {name} has no parameters to train.")
+    is_in_unit_range = outputs.min() >= 0 and outputs.max() <= 1
+    if data.schema.task in ("classification", "multilabel") and is_in_unit_range and not is_resume:
+        _refuse_probabilities(model, batch)
     if loss is not None:
         weights = None if batch.weights is None else batch.weights.cpu()
         _check_loss(loss, outputs, batch.targets.cpu(), weights)
+        if not is_resume:
+            _refuse_sum(loss, outputs, batch.targets.cpu())
+
+
+def _refuse_sum(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+    with torch.random.fork_rng(devices=[]):
+        once = loss(outputs, targets, None)
+        twice = loss(torch.cat([outputs, outputs]), torch.cat([targets, targets]), None)
+    if once.isfinite() and once != 0 and torch.isclose(twice, 2 * once, rtol=1e-4, atol=0):
+        raise UserError(
+            "model.loss doubles when its rows are given twice, so it is a sum, and the scores "
+            "would depend on the size of the batches. Return the mean, or one value per row."
+        )
+
+
+def _refuse_probabilities(model: nn.Module, batch: Batch) -> None:
+    """Autograd's graph tells which operation made the network's own outputs."""
+    network = model.network if isinstance(model, Embedded) else model
+    results: list[Any] = []
+    # Before our own hooks, one of which turns a single logit into two.
+    hook = network.register_forward_hook(lambda *call: results.append(call[-1]), prepend=True)
+    with hook, trial_mode(model), torch.enable_grad():
+        model(batch.inputs.cpu())
+    step = getattr(results[-1], "grad_fn", None)
+    while step and step.name().startswith(_RESHAPING):
+        step = step.next_functions[0][0]
+    if step and step.name().startswith(("Sigmoid", "Softmax")):
+        raise UserError(
+            f"model: {type(network).__name__} ends in a sigmoid or a softmax, but the loss, the "
+            "metrics and the exports take its outputs for logits. Remove that step. In place of "
+            "BCELoss, use the default loss."
+        )
 
 
 def _check_loss(

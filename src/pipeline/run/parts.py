@@ -79,7 +79,7 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
             if not checkpoint:
                 calibrate(config, data, model)
         loss, size = build_loss(config.model, data.schema), weight_bytes(model)
-        check_model(model, data, loss)
+        check_model(model, data, loss, is_resume=checkpoint is not None)
         if weight_bytes(model) > size:  # Lazy layers have only now been made.
             require_room_to_train(config, model)
     with isolated_randomness(config.seed), explaining_lack_of_memory(model):
