@@ -42,7 +42,9 @@ class Sweep:
                 for name, value in values.items()
                 if name != "rows"
             }
-            facts = trial.model_dump(include={"status", "objective", "steps", "error"})
+            facts = trial.model_dump(
+                include={"status", "objective", "steps", "stopped_early", "error"}
+            )
             facts |= {"code": trial.code} if trial.code else {}
             start = {"trial": trial.number, "rank": ranks.get(trial.folder)}
             rows.append(start | trial.settings | facts | scores | {"path": short_path(folder.path)})

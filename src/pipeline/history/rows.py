@@ -15,11 +15,13 @@ from pipeline.plugin.config import LIST_KINDS, flatten, is_within
 from pipeline.processes import Killed
 from pipeline.record.folder import KILLED, RunFolder
 from pipeline.record.locate import name_of, run_folders
+from pipeline.record.sweep import stopped_early
 
 Row = dict[str, Any]
 FACTS = (
     *("name", "folder", "kind", "status", "failure_kind", "error", "started_at", "age"),
     *("objective", "objective_name", "direction", "steps", "training_seconds", "trials", "run_id"),
+    "stopped_early",
 )
 """The keys that every row has. Metrics have a slash in theirs, and the rest are settings."""
 _KINDS = {"result": "run", "sweep": "sweep", "comparison": "comparison"}
@@ -56,6 +58,7 @@ def _read(folder: RunFolder, kind: str, now: float) -> Row:
         "age": now - state.started_at,
     }
     if kind == "run":
+        row["stopped_early"] = stopped_early(state.status, record["stopped"])
         return row | metrics(record) | settings(folder)
     return row | (_sweep if kind == "sweep" else _comparison)(folder, record)
 

@@ -40,6 +40,8 @@ class Trial(BaseModel):
     objective_name: str = ""
     direction: Literal["min", "max"] = "min"
     steps: int = 0
+    stopped_early: str | None = None
+    """What ended a finished trial before its limit: a monitor's name, or `trainer`."""
     error: str | None = None
     code: str = ""
     """If the trials ran different code: this one's version of each file that differs."""
@@ -91,6 +93,18 @@ class Summary(State):
         labels = (trial.code for trial in self.trials if trial.code and trial.folder in row.trials)
         return ", ".join(dict.fromkeys(labels))
 
+    def early_stops(self, rows: list[Rank]) -> list[str]:
+        """For each point, when its repeats stopped early. Empty if none of them did."""
+        early = {trial.folder: trial for trial in self.trials if trial.stopped_early}
+        cells = []
+        for row in rows:
+            steps = [early[folder].steps for folder in row.trials if folder in early]
+            if len(row.trials) > 1 and steps:
+                cells.append(f"{len(steps)} of {len(row.trials)}")
+            else:
+                cells.append(f"at step {steps[0]:,}" if steps else "")
+        return cells if any(cells) else []
+
     def code_caveat(self) -> str | None:
         folders: dict[str, list[str]] = {}
         for trial in self.trials:
@@ -118,6 +132,12 @@ class Summary(State):
             self.end()
         else:
             self.fail(RunError("Trials failed, or the winner's export did."))
+
+
+def stopped_early(status: str, stopped: dict[str, str] | None) -> str | None:
+    """What ended a finished run, unless that was its limit."""
+    by = (stopped or {}).get("by")
+    return by if status == "finished" and by not in ("max_steps", "max_epochs") else None
 
 
 def name_trials(folders: list[str]) -> str:

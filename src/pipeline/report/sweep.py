@@ -59,6 +59,7 @@ def _ranking(summary: Summary) -> list[Block]:
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
     has_repeats = any(len(row.trials) + row.missing > 1 for row in summary.ranking)
     mixes_code = any(trial.code for trial in summary.trials)
+    early = summary.early_stops(summary.ranking[:MAX_ROWS])
     rows = []
     for index, row in enumerate(summary.ranking[:MAX_ROWS]):
         spread = "" if row.sd is None else f" ± {format_value(row.sd)}"
@@ -68,11 +69,13 @@ def _ranking(summary: Summary) -> list[Block]:
                 *(str(row.settings.get(key, UNSET)) for key in keys),
                 *[summary.code_of(row)] * mixes_code,
                 format_value(row.mean) + spread,
+                *early[index : index + 1],
                 *[f"{len(row.trials)} of {len(row.trials) + row.missing}"] * has_repeats,
                 row.trials[0],
             ]
         )
     last = ["repeats finished", "best trial"] if has_repeats else ["trial"]
+    last = ["stopped early", *last] if early else last
     header = ["rank", *keys, *["code"] * mixes_code, summary.objective_name, *last]
     better = "Lower" if summary.direction == "min" else "Higher"
     caption = f"{better} is better." + " Seeds and folds give a mean ± sd." * has_repeats

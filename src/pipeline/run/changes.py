@@ -8,8 +8,8 @@ from pipeline.plugin.config import Config, flatten, is_within
 from pipeline.record.checkpoints import Checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
+from pipeline.training.raised_limit import LIMITS
 
-LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 # Each stands for the keys below it too. A path may change only where a fingerprint guards it.
 CHANGEABLE = (
     *LIMITS,

@@ -25,6 +25,7 @@ from pipeline.plugin.trainer import FitContext
 from pipeline.stacked.dropout import Dropout
 from pipeline.stacked.method import Method, trained_parameters
 from pipeline.stacked.rules import RowOptimizer, is_batchable
+from pipeline.training.raised_limit import RateWatch
 
 
 class Trial:
@@ -44,6 +45,10 @@ class Trial:
         self.dropout = Dropout(method.dropout_rates, config.seed, self.device)
         if saved := self.supervisor.resumed:
             self._load_state(saved)
+        self._rates = RateWatch(context)
+        steps_left = total_steps and total_steps - self.supervisor.steps
+        self._rates.require_length(self.update.scheduler, steps_left)
+        self._rates.check([self.update.optimizer])
         hooks = hook_count(self.model)
         self.supervisor.start(
             total_steps=total_steps,
@@ -90,7 +95,10 @@ class Trial:
         """Returns whether to stop."""
         supervisor = self.supervisor
         place = supervisor.steps + 1, supervisor.epoch, supervisor.position + 1
-        return supervisor.step(StepReport(*place, loss, rate, rows, weight, ends_epoch))
+        if supervisor.step(StepReport(*place, loss, rate, rows, weight, ends_epoch)):
+            return True
+        self._rates.check([self.update.optimizer])
+        return False
 
     def train_alone(self) -> None:
         for batch, ends_epoch in self._batches():

@@ -93,6 +93,7 @@ def show_ranking(summary: Summary) -> None:
     keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
     is_repeated = any(len(row.trials) + row.missing > 1 for row in shown)
     mixes_code = any(trial.code for trial in summary.trials)
+    early = summary.early_stops(shown)
     rows = []
     for place, row in enumerate(shown, 1):
         score = format_score(row.mean, row.sd)
@@ -101,10 +102,20 @@ def show_ranking(summary: Summary) -> None:
         # As typed: format_value would pad 0.01 to 0.0100.
         values = [str(row.settings.get(key, "(default)")) for key in keys]
         values += [summary.code_of(row)] * mixes_code
-        rows.append([place, *values, score, *[repeats] * is_repeated, row.trials[0]])
+        rows.append(
+            [
+                place,
+                *values,
+                score,
+                *early[place - 1 : place],
+                *[repeats] * is_repeated,
+                row.trials[0],
+            ]
+        )
     repeated = tuple(key for key in REPEATS if any(key in t.settings for t in summary.trials))
     title = {(FOLD,): "folds", REPEATS: "repeats"}.get(repeated, "seeds")
     last = [title, "best trial"] if is_repeated else ["trial"]
+    last = ["stopped early", *last] if early else last
     say("")
     show_table(["rank", *keys, *["code"] * mixes_code, summary.objective_name, *last], rows)
     if hidden := len(summary.ranking) - len(shown):
