@@ -200,6 +200,31 @@ def changed_files(folder: RunFolder, recorded: Mapping[str, str]) -> list[str]:
     return changed
 
 
+def only_adds(folder: RunFolder, file: str, recorded: str) -> bool:
+    """Whether the file is the run's copy but for new imports, functions, classes and methods."""
+    old, new = _read_copy(folder, file, recorded), imports.read_source(Path.cwd() / file)
+    return old is not None and new is not None and _extends(ast.parse(new), ast.parse(old))
+
+
+def _extends(new: ast.Module | ast.ClassDef, old: ast.Module | ast.ClassDef) -> bool:
+    def name(statement: ast.stmt) -> str:
+        return getattr(statement, "name", None) or ast.dump(statement)
+
+    known = set(map(name, old.body))
+    additions = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
+    kept = [part for part in new.body if name(part) in known or not isinstance(part, additions)]
+    if len(kept) != len(old.body):
+        return False
+    for now, before in zip(kept, old.body, strict=True):
+        if isinstance(now, ast.ClassDef) and isinstance(before, ast.ClassDef):
+            if not _extends(now, before):
+                return False
+            now.body = before.body
+        if ast.dump(now) != ast.dump(before):
+            return False
+    return True
+
+
 def version_of(folder: RunFolder, file: str, recorded: str) -> str:
     """Equal for two copies of a file that differ only in comments, docstrings or layout."""
     content = _read_copy(folder, file, recorded)

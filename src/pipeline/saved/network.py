@@ -20,6 +20,7 @@ from pipeline.record.code import changed_files
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import read_weights
 from pipeline.saved.outputs import CodeChanged, require_same_outputs
+from pipeline.serving.route import OwnAnswers, Route
 
 
 def kept_weights(folder: RunFolder) -> Path:
@@ -67,7 +68,7 @@ def _build(folder: RunFolder, config: Config, weights_file: Path) -> nn.Module:
     return model.eval()
 
 
-def rebuild_or_stand_in(folder: RunFolder, config: Config) -> nn.Module:
+def rebuild_or_stand_in(folder: RunFolder, config: Config, to_score: bool = False) -> nn.Module:
     """The torch export never stands in, because loading one can unpickle."""
     kept_weights(folder)
     if (status := folder.read_result().status) in ("running", "interrupted"):
@@ -75,10 +76,13 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config) -> nn.Module:
     try:
         return rebuild(folder, config)
     except (UserError, ImportError) as error:
-        if path := _onnx_file(folder, config):
+        route = Route.model_validate(folder.read_result().serving or {})
+        gives_scores = route.answers in ("scores", "probabilities")
+        path = _onnx_file(folder, config)
+        if path and (gives_scores or not to_score):
             if isinstance(error, CodeChanged):
                 warn(f"{str(error).splitlines()[0]} The run's ONNX export answers in its place.")
-            return StandIn(path, folder.read_schema())
+            return StandIn(path, folder.read_schema(), gives_scores)
         if isinstance(error, ImportError):
             raise
         raise UserError(f"{error}\nThe run has no ONNX export to use instead.") from error
@@ -106,21 +110,24 @@ def _onnx_place(config: Config, key: str) -> str | None:
 class StandIn(nn.Module):
     """The bare network, out of an ONNX export: undoes the steps that the export put around it."""
 
-    def __init__(self, path: Path, schema: Schema) -> None:
+    def __init__(self, path: Path, schema: Schema, gives_scores: bool = True) -> None:
         from pipeline.export.onnx_graph import without_front
 
         super().__init__()
         self.onnx_model = OnnxModel(without_front(path))
         self.around = Answering(nn.Identity(), schema)
+        self.gives_scores = gives_scores
         self.eval()
 
-    def forward(self, inputs: Any) -> torch.Tensor | list[torch.Tensor]:
+    def forward(self, inputs: Any) -> torch.Tensor | list[torch.Tensor] | OwnAnswers:
         around = self.around
         values = inputs * around.input_scale + around.input_mean if around.normalises else inputs
         named = values if isinstance(values, dict) else {"input": values}
         if len(named) != len(self.onnx_model.inputs):
             raise UserError("The ONNX export cannot score these rows. Install the model's plugin.")
         answers = self.onnx_model({name: value.numpy() for name, value in named.items()})
+        if not self.gives_scores:
+            return OwnAnswers({name: torch.from_numpy(value) for name, value in answers.items()})
         if "logits" in answers:
             return torch.from_numpy(answers["logits"])
         first, *others = map(torch.from_numpy, answers.values())

@@ -23,8 +23,11 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 from pipeline.record.status import describe
 from pipeline.record.tensors import read_sample
+from pipeline.saved.served import stored_data
+from pipeline.serving.route import Route, Served
 
 OUTPUTS_FILE = "sample_outputs.safetensors"
+FORWARD, SERVED = "forward", "served"
 ROWS = 16
 MAX_VALUES = 4096
 """Of each output. A language model gives millions, of which evenly spaced ones are kept."""
@@ -43,27 +46,38 @@ class CodeChanged(UserError):
 
 
 def keep_outputs(folder: RunFolder, config: Config, data: Data, model: nn.Module) -> None:
-    """Moves the model, which holds the kept weights, to the CPU."""
+    """`model` is the one that is served, with the kept weights. It is moved to the CPU."""
     if data.sample is None:
         return
     is_ours = type(config.model).__module__.startswith("pipeline.")
     may_be_random = isinstance(config.model, Custom) or not is_ours
-    try:
-        inputs = _encoded(data)
-        outputs = _outputs(model.cpu().eval(), data.schema, inputs)
-        noise, is_random = dict.fromkeys(outputs, 0.0), False
-        if may_be_random:
-            # A generator of the model's own does not follow the seed.
-            repeated = _outputs(model, data.schema, inputs)
-            reseeded = _outputs(model, data.schema, inputs, seed=1)
-            noise = {name: float(_gaps(repeated[name], outputs[name]).max()) for name in outputs}
-            is_random = any(_gaps(reseeded[name], outputs[name]).any() for name in outputs)
-    except Exception:  # The user's model may have no `forward`, or one that needs a GPU.
-        return
+    kept: Outputs = {}
+    noise: dict[str, float] = {}
+    is_random = False
+    for path, network in _paths(model.cpu().eval()).items():
+        try:
+            outputs = _outputs(path, network, data.schema, _encoded(data))
+            if may_be_random:
+                # A generator of the model's own does not follow the seed.
+                repeated = _outputs(path, network, data.schema, _encoded(data))
+                reseeded = _outputs(path, network, data.schema, _encoded(data), seed=1)
+                is_random |= any(_gaps(reseeded[name], outputs[name]).any() for name in outputs)
+                noise |= {name: _gaps(repeated[name], outputs[name]).max() for name in outputs}
+        except Exception:  # The user's model may have no `forward`, or one that needs a GPU.
+            continue
+        kept |= outputs
     facts = {"steps": folder.read_result().steps, "noise": noise, "is_random": is_random}
-    content = safetensors.numpy.save(outputs, {"facts": json.dumps(facts)})
+    content = safetensors.numpy.save(kept, {"facts": json.dumps(facts)})
     # A plain write keeps a trial cheap. A file that was cut short counts as absent.
     folder.inventory.add(folder.path / OUTPUTS_FILE).write_bytes(content)
+
+
+def _paths(model: nn.Module) -> dict[str, nn.Module]:
+    """The ways in which the model is called: `eval` and `load` use one, and `predict` another."""
+    if not isinstance(model, Served):
+        return {FORWARD: model}
+    paths = {} if model.route.datamodule else {FORWARD: model.module}
+    return paths if model.route.is_plain or model.route.problem else paths | {SERVED: model}
 
 
 _last_encoded: list[tuple[Any, Schema, Any]] = []
@@ -83,24 +97,41 @@ def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) ->
     kept, facts = _read_outputs(folder, result)
     sample = read_sample(folder)
     if not kept or sample is None:
-        of_others = code.snapshot().keys() - code.used_files(config.as_dict()["model"])
-        changed = [file for file in changed if file in code.snapshot() and file not in of_others]
-        if changed:
-            problem = "it kept no outputs by which to tell that the model is still the same"
-            raise _refusal(folder, changed, problem)
-        return
+        return _require_same_code(folder, config, changed)
     if facts["is_random"] and not changed:
         return  # Another processor or release of torch may draw other numbers from one seed.
-    schema = folder.read_schema()
+    schema, route = folder.read_schema(), Route.model_validate(result.serving or {})
+    if route.datamodule and not changed:
+        return  # Building the DataModule would load the training data.
+    networks = {FORWARD: model}
+    if any(name.startswith(SERVED) for name in kept):
+        datamodule = stored_data(folder, config).datamodule if route.datamodule else None
+        networks[SERVED] = Served(model, schema, route, datamodule)
+    outputs: Outputs = {}
     try:
-        outputs = _outputs(model, schema, to_tensor(schema, sample[:ROWS]))
+        for path, network in networks.items():
+            if any(name.startswith(path) for name in kept):
+                outputs |= _outputs(path, network, schema, to_tensor(schema, sample[:ROWS]))
     except Exception as error:  # The user's code may fail in any way.
         problem = f"the model now fails on the run's sample rows ({describe(error)})"
         raise _refusal(folder, changed, problem) from error
     for name, expected in kept.items():
-        if not _agree(outputs.get(name), expected, facts["noise"][name], strictly=bool(changed)):
+        if not _agree(
+            outputs.get(name), expected, facts["noise"].get(name, 0), strictly=bool(changed)
+        ):
             problem = "the model no longer gives the outputs that it gave after training"
             raise _refusal(folder, changed, problem)
+
+
+def _require_same_code(folder: RunFolder, config: Config, changed: list[str]) -> None:
+    """For a run without outputs, such as an interrupted one: the model's own files must match."""
+    result, of_model = folder.read_result(), code.used_files(config.as_dict()["model"])
+    changed = [file for file in changed if file in of_model]
+    if (result.serving or {}).get("problem"):  # The user was asked to write a method.
+        changed = [file for file in changed if not code.only_adds(folder, file, result.code[file])]
+    if changed:
+        problem = "it kept no outputs by which to tell that the model is still the same"
+        raise _refusal(folder, changed, problem)
 
 
 def _refusal(folder: RunFolder, changed: list[str], problem: str) -> CodeChanged:
@@ -127,7 +158,7 @@ def _read_outputs(folder: RunFolder, result: Result) -> tuple[Outputs, dict[str,
     return (outputs if result.is_done and facts["steps"] == result.steps else {}), facts
 
 
-def _outputs(model: nn.Module, schema: Schema, inputs: Any, seed: int = 0) -> Outputs:
+def _outputs(path: str, model: nn.Module, schema: Schema, inputs: Any, seed: int = 0) -> Outputs:
     """The answers that `predict` starts from. The model may change its inputs in place."""
     is_named = isinstance(inputs, dict)
     inputs = {name: value.clone() for name, value in inputs.items()} if is_named else inputs.clone()
@@ -135,7 +166,8 @@ def _outputs(model: nn.Module, schema: Schema, inputs: Any, seed: int = 0) -> Ou
         answers = Answering(model, schema)(inputs)
     # Rounding may turn a near tie into another class, so the scores are kept and not the choice.
     scores = {name: answer for name, answer in answers.items() if answer.is_floating_point()}
-    return {name: _thinned(answer) for name, answer in (scores or answers).items()}
+    thinned = {name: _thinned(answer) for name, answer in (scores or answers).items()}
+    return {f"{path}/{name}": values for name, values in thinned.items() if values.size}
 
 
 def _thinned(answer: torch.Tensor) -> NDArray[np.float64]:
