@@ -50,7 +50,7 @@ def stored_text(config):
 
 
 def reopened(config, *overrides, folder="moved", **options):
-    start = SimpleNamespace(overrides=[], project=".")
+    start = SimpleNamespace(overrides=[], project=".", parent=None, split_version=2)
     stored = yaml.safe_load(stored_text(config))
     return from_stored(stored, Path(folder).absolute(), start, overrides, **options)
 
@@ -208,7 +208,9 @@ def test_a_changed_variable_is_pointed_out_and_a_number_from_one_is_kept(monkeyp
     stored = to_stored(first)
     monkeypatch.setenv("RATE", "0.5")
     monkeypatch.setenv("KIND", "narrow")
-    later = from_stored(stored, Path.cwd(), SimpleNamespace(overrides=[], project="."))
+    later = from_stored(
+        stored, Path.cwd(), SimpleNamespace(overrides=[], project=".", parent=None, split_version=2)
+    )
     assert (later.optimizer.lr, differences(stored, later)) == (0.25, [])
     assert "model.kind is read from the environment" in capsys.readouterr().err
 

@@ -14,8 +14,18 @@ from pipeline.config.references import REFERENCE, checksum, fill, map_text, text
 from pipeline.console import warn_once
 from pipeline.credentials import hide_credentials, without_credentials
 from pipeline.errors import UserError
-from pipeline.plugin.config import LIST_KINDS, Config, Origin, TopLevelOptions, flatten, is_within
+from pipeline.plugin.config import (
+    LIST_KINDS,
+    Config,
+    Lineage,
+    Origin,
+    TopLevelOptions,
+    flatten,
+    is_within,
+)
+from pipeline.plugin.data import SPLIT_VERSION
 from pipeline.plugin.registry import KINDS, discover
+from pipeline.plugin.result import Parent
 
 ORIGIN = "_origin_"
 """The keys that the user picked, and those that hold references. Format 1 lacks it."""
@@ -29,6 +39,8 @@ class Start(Protocol):
 
     overrides: list[str]
     project: str
+    parent: Parent | None
+    split_version: int
 
 
 def to_stored(config: Config) -> Stored:
@@ -114,7 +126,8 @@ def from_stored(
         if changeable is not None and key.partition(".")[0] not in changeable:
             keys = ", ".join(changeable)
             raise UserError(f"{key}: the run is already trained. Only these can change: {keys}.")
-    return config
+    lineage = Lineage(result.parent, result.split_version, folder if result.parent else None)
+    return config.model_copy(update={"lineage": lineage})
 
 
 def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
@@ -188,6 +201,7 @@ def as_template(run: Path) -> tuple[Stored, Origin]:
         stored = yaml.safe_load((run / "config.yaml").read_bytes())
         result = json.loads((run / "result.json").read_bytes())
         start = SimpleNamespace(overrides=result["overrides"], project=result["project"])
+        start.parent, start.split_version = None, SPLIT_VERSION  # The new run pins its own.
     except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the run {run}: {error}") from error
     config = from_stored(stored, run, start, lenient=True)

@@ -4,18 +4,20 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from pydantic import Field, SerializeAsAny
 
 from pipeline.credentials import hide_credentials
-from pipeline.plugin.data import DataSpec
+from pipeline.plugin.data import SPLIT_VERSION, DataSpec
 from pipeline.plugin.evaluation import EvalSpec
 from pipeline.plugin.exporter import ExporterSpec
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.plugin.optimizer import OptimizerSpec
+from pipeline.plugin.result import Parent
 from pipeline.plugin.scheduler import SchedulerSpec
 from pipeline.plugin.spec import Options, Spec
 from pipeline.plugin.trainer import TrainerSpec
@@ -83,6 +85,15 @@ class Origin(NamedTuple):
     """By objective, the direction that a run has on record or that the project declares."""
 
 
+class Lineage(NamedTuple):
+    """What was fixed when the run or its sweep began, and is kept in its record."""
+
+    parent: Parent | None = None
+    split_version: int = SPLIT_VERSION
+    stored_in: Path | None = None
+    """The folder of a warm start that has begun, which holds what it needs of its parent's rows."""
+
+
 class Config(TopLevelOptions):
     data: SerializeAsAny[DataSpec]
     model: SerializeAsAny[ModelSpec]
@@ -95,6 +106,7 @@ class Config(TopLevelOptions):
     overrides: tuple[str, ...] = Field((), exclude=True)
     """What the user typed. Stored in result.json, not in config.yaml."""
     origin: Origin = Field(Origin((), {}), exclude=True)
+    lineage: Lineage = Field(Lineage(), exclude=True)
 
     def specs(self) -> Iterator[tuple[str, Spec]]:
         """Each component under its config key, such as `model` or `monitor.progress`."""

@@ -14,10 +14,14 @@ from pipeline.plugin.schema import TOKENIZER_FILE, Schema
 from pipeline.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+SPLIT_VERSION = 2
+"""Version 1 took no notice of copies, or of the rows that a warm start's parent trained on."""
 FEATURES = "features"
 """Among named inputs, the encoded columns that are not text."""
 
@@ -99,6 +103,29 @@ class Split(ABC):
         return -(-len(range(0, self.rows, plan.every_nth)) // plan.batch_size)
 
 
+class RowSplits(NamedTuple):
+    """Which rows went to which split."""
+
+    keys: NDArray[np.uint64]
+    """A hash of each row's content."""
+    splits: NDArray[np.int8]
+    """0 for training, 1 for validation, 2 for the test split and 3 for none."""
+
+
+@dataclass
+class FilesRead:
+    """The files that a user's own data code opened while it loaded, or that its arguments name."""
+
+    stamps: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    """Each one's size and dates, by its path."""
+    written: set[str] = field(default_factory=set)
+    """Those that the code wrote itself, such as a cache."""
+    in_folders: set[str] = field(default_factory=set)
+    """Those that merely lie in a named folder."""
+    listed: set[str] = field(default_factory=set)
+    """The named ones that lie in a folder whose content the code listed."""
+
+
 @dataclass(frozen=True)
 class Data:
     schema: Schema
@@ -115,6 +142,12 @@ class Data:
     """The user's LightningDataModule, for their module to find as `trainer.datamodule`."""
     warnings: list[str] = field(default_factory=list)
     """Reasons to distrust the scores, such as a likely leak."""
+    row_splits: RowSplits | None = None
+    """Kept with the run, so that a warm start from it knows which rows it trained on."""
+    inherited: RowSplits | None = None
+    """The same for the runs that this one descends from. Set by the run, not by a plugin."""
+    files_read: FilesRead | None = None
+    """For `data=custom`. Also set by the run."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +192,10 @@ class DataContext:
     new_targets: bool = False
     """Reuse only the input side of `schema`, and fit the task and labels afresh."""
     preprocessing: ModelPreprocessing = field(default_factory=ModelPreprocessing)
+    split_version: int = SPLIT_VERSION
+    """A stored run or sweep keeps the version that it began with."""
+    inherited: RowSplits | None = None
+    """With a warm start, the rows of the runs that the weights come from."""
 
     def require_form(self, form: str) -> None:
         if self.schema is not None and self.schema.form != form:

@@ -2,10 +2,15 @@
 
 import functools
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
-from pipeline.console import short_path
+from pydantic import BaseModel
+
+from pipeline.console import say, short_path
 from pipeline.errors import UserError
+from pipeline.plugin.config import Config
+from pipeline.plugin.data import SPLIT_VERSION
 from pipeline.plugin.result import Parent
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import find_run
@@ -41,9 +46,13 @@ def trained_by(source: str) -> RunFolder | None:
     return run if is_own and run.holds_run() else None
 
 
-def find_parent(source: str) -> Parent:
-    run = source_run(source)
-    path = short_path(run.path) if run else source
+def find_parent(source: str, *, announce: bool = False) -> Parent:
+    """With `announce`, says which folder a name such as `latest` stands for."""
+    run, path = source_run(source), source
+    if run and run.path != Path(source).absolute():
+        path = short_path(run.path)
+        if announce:
+            say(f"model.init_from={source} is {run}")
     digest = weights_digest(run.weights_file() if run else Path(source))
     maker = trained_by(path)
     if maker is None:
@@ -52,6 +61,32 @@ def find_parent(source: str) -> Parent:
     return Parent(
         path=path, weights_sha256=digest, run_id=result.run_id, started_at=result.started_at
     )
+
+
+def with_parent(config: Config, parent: Parent) -> Config:
+    model = config.model.model_copy(update={"init_from": parent.path})
+    lineage = config.lineage._replace(parent=parent)
+    return config.model_copy(update={"model": model, "lineage": lineage})
+
+
+class Pins(BaseModel):
+    """What a sweep decides once for all its trials, however often it is resumed or extended."""
+
+    split_version: int = SPLIT_VERSION
+    parents: dict[str, Parent] = {}
+    """By the value that `model.init_from` was given."""
+
+    def apply(self, config: Config) -> Config:
+        """A source that is met for the first time is pinned to what it means now."""
+        lineage = config.lineage._replace(split_version=self.split_version)
+        config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
+        if source is None or lineage.parent:
+            return config
+        if source not in self.parents:
+            # The trial reports a missing source, which may lie on a cluster alone.
+            with suppress(UserError):
+                self.parents[source] = find_parent(source, announce=True)
+        return with_parent(config, self.parents[source]) if source in self.parents else config
 
 
 def parent_path(run: RunFolder) -> Path | None:

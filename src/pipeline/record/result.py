@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from pipeline.plugin.result import Parent
 from pipeline.record.status import State
 from pipeline.record.status import Status as Status
 
@@ -46,6 +47,10 @@ class Result(State):
     data_source: str = ""
     eval_fingerprints: dict[str, str] = Field(default_factory=dict)
     """For the eval specs that have a path of their own."""
+    parent: Parent | None = None
+    """Where a warm start took its first weights."""
+    split_version: int = 1
+    """From 2, copies share a split and a parent's rows keep theirs."""
     keeps_code: bool = False
     """False for a run of an earlier release, whose code is unknown."""
     code: dict[str, str] = Field(default_factory=dict)

@@ -1,0 +1,98 @@
+"""inputs.jsonl: the files that a user's own data code read, with digests of their content.
+
+A file is read again only when its size or dates differ from those listed, so a check of many
+files costs one `stat` each.
+"""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from pipeline.record.folder import RunFolder
+
+INPUTS_FILE = "inputs.jsonl"
+DIGEST_LENGTH = 32
+
+
+class Stamp(NamedTuple):
+    """While this stays the same, so does the content. No program can set `changed_ns` back."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class Input(NamedTuple):
+    stamp: Stamp
+    digest: str
+    """Empty for a file that is known by its size alone."""
+
+
+Listed = dict[str, Input | None]
+"""By path, which is relative within the project. None: training wrote it, or it has moved."""
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """None unless it is a plain file: reading a pipe would take its rows from the data code."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (A Path for each of a million files is slow.)
+    except (OSError, ValueError):
+        return None
+    is_plain = stat.S_ISREG(status.st_mode)
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns) if is_plain else None
+
+
+def with_digest(path: str, stamp: Stamp, known: Input | None) -> Input:
+    if known and known.digest and known.stamp == stamp:
+        return known
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            digest = hashlib.sha256()
+            # hashlib.file_digest would set up a large buffer for each small file.
+            for piece in iter(lambda: file.read(min(stamp.size + 1, 2**20)), b""):
+                digest.update(piece)
+    except OSError:
+        return Input(stamp, "")
+    return Input(stamp, digest.hexdigest()[:DIGEST_LENGTH])
+
+
+def append_inputs(file: Path, inputs: Mapping[str, Input | None]) -> None:
+    """In one write, since a run's ranks and its loaders' workers all add to the file."""
+    rows = (
+        [name, *found.stamp, found.digest] if found else [name] for name, found in inputs.items()
+    )
+    # The first line break ends a line that a kill may have cut short.
+    text = "".join(f"\n{json.dumps(row)}" for row in rows)
+    with file.open("ab") as opened:
+        opened.write(text.encode())
+
+
+def read_inputs(file: Path, start: int = 0) -> Listed:
+    """A later line for a path replaces an earlier one. `start` is a number of bytes to skip."""
+    listed: Listed = {}
+    with suppress(FileNotFoundError), file.open("rb") as lines:
+        lines.seek(start)
+        for line in lines:
+            try:
+                name, *facts = json.loads(line)
+            except (ValueError, TypeError):
+                continue
+            listed[name] = Input(Stamp(*facts[:3]), facts[3]) if facts else None
+    return listed
+
+
+def place_of(name: str, project: str) -> str:
+    """Where a listed file is now: in the current folder, or else in the run's project."""
+    return name if os.path.exists(name) else os.path.join(project, name)  # noqa: PTH110, PTH118
+
+
+def input_files(run: RunFolder) -> list[Path]:
+    """The files that the run's own data code read. Its config names all its other inputs."""
+    listed = read_inputs(run.path / INPUTS_FILE)
+    project = run.read_result().project if listed else ""
+    return [Path(place_of(name, project)).absolute() for name, found in listed.items() if found]
