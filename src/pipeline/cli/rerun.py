@@ -38,6 +38,7 @@ def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     from pipeline.cli import train
     from pipeline.config.compose import Composer
     from pipeline.config.overrides import for_hydra, override_key
+    from pipeline.record.lineage import require_same_parent
     from pipeline.record.locate import run_folders
     from pipeline.record.result import differing_data
     from pipeline.sweep.start import run_sweep
@@ -45,6 +46,8 @@ def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     overrides = for_hydra(arguments.overrides)
     if arguments.cfg:
         return train.main(["--cfg=job", f"--config-dir={source.path}", *overrides])
+    if not {"model", "model.init_from"} & set(map(override_key, overrides)):
+        require_same_parent(source)
     composer = Composer(str(source.path))
     if arguments.multirun:
         path = run_sweep(composer, overrides)

@@ -10,6 +10,7 @@ from pipeline.errors import RunError
 from pipeline.record.files import write_text
 from pipeline.record.folder import SWEEP_FILE, RunFolder
 from pipeline.record.formats import read_record
+from pipeline.record.lineage import Pins
 from pipeline.record.status import FailureKind, State, Status, is_done
 
 SEED, FOLD = "seed", "data.fold"
@@ -85,6 +86,8 @@ class Summary(State):
     """The shell command that trains the winner again."""
     ranking: list[Rank] = Field(default_factory=list)
     trials: list[Trial] = Field(default_factory=list)
+    pins: Pins | None = None
+    """Null in a sweep that an earlier release stored."""
     accepted_code: list[str] = Field(default_factory=list)
     """The digests of earlier code, which --changed-code has allowed beside the later code."""
 

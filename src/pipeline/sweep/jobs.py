@@ -19,6 +19,7 @@ from pipeline.errors import UserError
 from pipeline.plugin.config import Config, TopLevelOptions
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.spec import Options
+from pipeline.record.lineage import Pins
 from pipeline.record.locate import COMPARISON_FILE, run_folders
 from pipeline.record.sweep import FOLD
 from pipeline.sweep.ranking import key_of, label
@@ -46,8 +47,8 @@ class Job:
 
 
 class JobMaker:
-    def __init__(self, composer: Composer, master: DictConfig) -> None:
-        self.composer, self.master = composer, master
+    def __init__(self, composer: Composer, master: DictConfig, pins: Pins | None = None) -> None:
+        self.composer, self.master, self.pins = composer, master, pins or Pins()
         self.varying: tuple[str, ...] = ()
         """The keys that tell the trials apart, in their names and in errors."""
         self._trials = TrialComposer(composer.loader, master)
@@ -63,7 +64,7 @@ class JobMaker:
         if self._older is not None:  # New trials must be comparable with the old ones.
             origin = config.origin._replace(has_first_defaults=True, directions=self._older)
             config = config.model_copy(update={"origin": origin})
-        return Job(number, list(overrides), config, path.as_posix())
+        return Job(number, list(overrides), self.pins.apply(config), path.as_posix())
 
     def folds(self, point: Sequence[str]) -> list[list[str]]:
         """The overrides that repeat a point on each fold; one empty list if it needs none."""

@@ -1,6 +1,7 @@
 """Where a sweep begins: `pipeline train -m`, `pipeline resume`, or a list of points."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from pipeline.sweep.foreign import host_sweeper
 from pipeline.sweep.grid import Grid
 from pipeline.sweep.jobs import JobMaker, read_options
 from pipeline.sweep.outcome import show_outcome
+from pipeline.sweep.pins import pins_of
 from pipeline.sweep.ranking import key_of, varying_keys
 from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
@@ -166,8 +168,10 @@ def _opened(
         kept = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
         _check_rerun(folder, kept, kind)
         check_frame(folder, kept)
+        pins = pins_of(path, folder.summary)
         folder.summary = folder.summary.model_copy(
             update={
+                "pins": pins,
                 "format": Summary().format,
                 "kind": kind,
                 "overrides": kept,
@@ -183,7 +187,8 @@ def _opened(
         task = TrialTask(
             composer.registry.project, path, context, name and str(name), not needs_run_job(master)
         )
-        yield Driver(folder, JobMaker(composer, master), task, is_resume)
+        task = dataclasses.replace(task, pins=pins)
+        yield Driver(folder, JobMaker(composer, master, pins), task, is_resume)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 
 
