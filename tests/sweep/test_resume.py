@@ -192,3 +192,21 @@ def test_a_moved_project_resumes_and_keeps_no_secret(
     project.mkdir()
     files = [file for file in sweep.path.rglob("*") if file.is_file()]
     assert [file for file in files if b"s3cret" in file.read_bytes()] == []
+
+
+def test_a_resume_begins_no_trial_under_an_edited_config(cli, sweep, project):
+    assert cli(*sweep.command("trainer=stacked", "seed=0,1")).code == 0
+    (project / "conf").mkdir()
+    (project / "conf/config.yaml").write_text("data: {batch_size: 32}")
+    assert cli("resume", "sweep").code == 0  # It has nothing left to train.
+    refused = cli("resume", "sweep", "seed=0,1,2")
+    assert (refused.code, "has been edited" in refused.err) == (2, True)
+    assert not (sweep.path / "2").exists()
+
+
+def test_different_losses_need_an_objective_that_they_share(cli, sweep):
+    losses = ["trainer=stacked", "model.loss=torch.nn.CrossEntropyLoss,torch.nn.MultiMarginLoss"]
+    refused = cli(*sweep.command(*losses))
+    assert (refused.code, "cannot be ranked" in refused.err) == (2, True)
+    assert not sweep.path.exists()
+    assert cli(*sweep.command(*losses, "objective=validation/accuracy")).code == 0

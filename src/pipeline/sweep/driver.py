@@ -13,7 +13,14 @@ from pipeline.plugin.config import TrackingOptions
 from pipeline.record import code
 from pipeline.sweep.board import Board
 from pipeline.sweep.dry_run import find_mistake
-from pipeline.sweep.edits import check_code, check_config, check_data, label_code, mixed_data
+from pipeline.sweep.edits import (
+    check_code,
+    check_config,
+    check_data,
+    check_losses,
+    label_code,
+    mixed_data,
+)
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import Job, JobMaker
@@ -67,7 +74,9 @@ class Driver:
 
     def _check(self, sweeper: Sweeper, executor: Executor, data: DataCache) -> None:
         """Finds what would spoil the sweep, before anything is recorded."""
-        check_config(self.folder, self.maker, self.is_resume)
+        if sweeper.remaining or not self.is_resume:
+            check_config(self.folder, self.maker, self.is_resume)
+        check_losses(self.folder, [job.config for job in sweeper.examples])
         # A list may be one stage of a comparison, whose next stage trains on the same data.
         if sweeper.remaining or self.folder.summary.kind == "list":
             check_data(self.folder, self.maker, data)

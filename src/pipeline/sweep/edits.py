@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pipeline.config.overrides import parse_override
 from pipeline.config.stored import CHECKSUM, changed_variables, differences, to_stored
-from pipeline.console import warn, warn_once
+from pipeline.console import warn_once
 from pipeline.errors import UserError
 from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
@@ -22,7 +22,7 @@ from pipeline.sweep.space import sample
 
 
 def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
-    """Finds an edit of a recipe or a preset that has changed what an old point means."""
+    """Refuses an edit of a recipe or a preset that has changed what an old point means."""
     begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
     sampled = [begun[index] for index in sample([trial.overrides for trial in begun])]
     for trial, config in _with_configs(sampled, maker):
@@ -36,13 +36,26 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
             )
         if key := next(_edited_keys(folder.run(trial), config), None):
             problem = f"the config of {folder} has been edited since it began"
-            if is_resume:
-                return warn(f"{problem} ({key}). Trials that have not begun will use the new one.")
             point = label(trial.overrides, maker.varying) or f"trial {trial.folder}"
             raise UserError(
                 f"Old and new trials would not be comparable: {problem} ({key}, at {point}). "
                 "Undo the edit, or choose another folder."
             )
+
+
+def check_losses(folder: SweepFolder, configs: Sequence[Config]) -> None:
+    """Refuses to rank by the loss where that is another measure at each point."""
+    # A comparison's list is not ranked as a whole, and a stored sweep goes on as it began.
+    has_begun = any(trial.status != "pending" for trial in folder.trials.values())
+    if folder.summary.kind == "list" or has_begun:
+        return
+    losses = {repr(config.model.loss) for config in configs if config.objective.endswith("/loss")}
+    if len(losses) > 1:
+        raise UserError(
+            "model.loss varies, so the points' losses are different measures and cannot be ranked. "
+            "Set an objective that they share, such as objective=validation/accuracy or "
+            "objective=validation/rmse."
+        )
 
 
 def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
