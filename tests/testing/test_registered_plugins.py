@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 with contextlib.chdir(ROOT):
     PLUGINS = [f"{kind}={name}" for kind in KINDS for name in discover().components[kind]]
 PLUGINS.remove("optimizer=from_model")  # It builds nothing, and `check` says so.
+PLUGINS.remove("optimizer=lightning_cli")
 
 
 def table():

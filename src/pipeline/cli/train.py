@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int | None:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
     composer = Composer(arguments.config_dir or arguments.config_path, arguments.config_name)
-    overrides = for_hydra(arguments.overrides)
+    overrides = for_hydra(composer.in_our_keys(arguments.overrides))
     if arguments.help:
         _show_help(composer)
     elif arguments.cfg:

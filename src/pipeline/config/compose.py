@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.compat.hydra import Hydra, as_current
+from pipeline.config import lightning_cli
 from pipeline.config.loader import ProjectLoader
 from pipeline.config.overrides import for_hydra, parse_override
 from pipeline.config.resolve import resolve
@@ -41,16 +42,26 @@ class Composer:
         folders += [project / "conf"] if (project / "conf").is_dir() else []
         if config_name is None and any((folder / "config.yaml").is_file() for folder in folders):
             config_name = "config"
-        store_configs(self.registry, folders, None if run else config_name, run)
+        overlay = None if run else config_name
+        cli_settings = lightning_cli.read_file(folders, overlay) if overlay else None
+        self._reads_lightning_cli = cli_settings is not None
+        translated = lightning_cli.translate(cli_settings) if cli_settings else None
+        store_configs(self.registry, folders, overlay, run, translated)
         # Not through GlobalHydra, which may belong to the user's notebook.
         self.loader = ProjectLoader(
             [*(f"file://{f}" for f in folders), experiments_source(project)]
         )
         self.hydra = Hydra("train", self.loader)
 
+    def in_our_keys(self, overrides: Sequence[str]) -> list[str]:
+        """With a LightningCLI file, an override may also name a key as that file does."""
+        if not self._reads_lightning_cli:
+            return list(overrides)
+        return [lightning_cli.our_override(text) for text in overrides]
+
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The whole Hydra config, with its `hydra` node."""
-        quoted = for_hydra(overrides)
+        quoted = for_hydra(self.in_our_keys(overrides))
         for text in quoted:
             if parse_override(text).is_sweep_override() and mode is RunMode.RUN:
                 raise UserError(

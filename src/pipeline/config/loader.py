@@ -34,7 +34,7 @@ class ProjectLoader(Loader):
         OmegaConf.update(composed, PICKED, picked, merge=False)
         for kind in KINDS:
             node = composed.get(kind)
-            if kind not in LIST_KINDS and isinstance(node, DictConfig) and "_target_" in node:
+            if kind not in LIST_KINDS and isinstance(node, DictConfig) and "_target_" in list(node):
                 _complete_preset(kind, node, [file.path for file in files])
         _adopt_template_keys(composed)
 

@@ -19,6 +19,7 @@ from pipeline.plugin.registry import KINDS, Registry
 
 PRIMARY_CONFIG = "pipeline"
 _STORED = "_stored_"
+_TRANSLATED = "_lightning_cli_"
 
 
 def new_folder_name() -> str:
@@ -43,9 +44,16 @@ def _copied(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def store_configs(
-    registry: Registry, folders: Sequence[Path], overlay: str | None, run: Path | None
+    registry: Registry,
+    folders: Sequence[Path],
+    overlay: str | None,
+    run: Path | None,
+    translated: tuple[dict[str, Any], dict[str, Any]] | None = None,
 ) -> None:
-    """`overlay` is the project's own primary config; `run` is a run whose config is the default."""
+    """`overlay` is the project's own primary config; `run` is a run whose config is the default.
+
+    `translated` holds the components and the other settings of a LightningCLI file.
+    """
     version.setbase("1.3")
     store = ConfigStore.instance()
     for kind in KINDS:
@@ -70,6 +78,13 @@ def store_configs(
     for kind in [kind for kind in KINDS if kind in values]:
         store.store(_STORED, values.pop(kind), group=kind, provider="pipeline")
         choices[kind] = [_STORED] if kind in LIST_KINDS else _STORED
+    if translated:
+        components, settings = translated
+        for kind, node in components.items():
+            store.store(_TRANSLATED, node, group=kind, provider="project")
+            choices[kind] = _TRANSLATED
+        store.store(_TRANSLATED, settings, provider="project")
+        overlay = _TRANSLATED
     # A primary config that was written for Hydra alone lists its groups without `override`.
     own = _listed_groups(folders, overlay) if overlay else set()
     folder = f"runs/{new_folder_name()}"

@@ -85,6 +85,8 @@ class TrainerOptions(GradientTrainer):
     """Validation batches to try first. Null: 2 for your own module and data, else 0."""
     deterministic: bool | Literal["warn"] | None = None
     """Use only torch's deterministic algorithms."""
+    seed_workers: bool = False
+    """Seed your loaders' worker processes as `seed_everything(workers=True)` does."""
     detect_anomaly: bool = False
     """Stop at the operation whose gradient is not a number."""
     profiler: Literal["simple", "advanced", "pytorch"] | dict[str, Any] | None = None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import model_validator
 
 from pipeline.errors import UserError
+from pipeline.plugin.custom import Custom, call, locate
 from pipeline.plugin.optimizer import OptimizerSpec, ParameterGroup
 
 if TYPE_CHECKING:
@@ -47,8 +49,44 @@ class FromModel(OptimizerSpec):
         return {}
 
 
+class LightningCLIOptimizer(Custom, FromModel):
+    """The `optimizer` of a LightningCLI file. It becomes the module's `configure_optimizers`."""
+
+    lr_scheduler: dict[str, Any] | None = None
+    """A scheduler as {_target_: ...}. Lightning steps it after each epoch."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_keys(cls, values: Any) -> Any:
+        """Unlike `from_model` it has keys, and they go to the class."""
+        return values
+
+    def configure_optimizers(self, module: nn.Module) -> Any:
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+        target = locate(self.import_path, "optimizer._target_")
+        optimizer = call(target, "optimizer", self.arguments, module.parameters())
+        if self.lr_scheduler is None:
+            return optimizer
+        arguments, key = dict(self.lr_scheduler), "optimizer.lr_scheduler"
+        target = locate(str(arguments.pop("_target_", "")), f"{key}._target_")
+        scheduler = call(target, key, arguments, optimizer)
+        schedule = {"scheduler": scheduler}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            schedule["monitor"] = getattr(scheduler, "monitor", None)
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+
 def choose_optimizer(config: Config, model: nn.Module) -> Config:
-    """The config with `from_model`, if the user picked no optimizer and the model has its own."""
+    """The config with `from_model`, if the user picked no optimizer and the model has its own.
+
+    The optimizer of a LightningCLI file is given to the module here, as LightningCLI does.
+    """
+    if isinstance(config.optimizer, LightningCLIOptimizer):
+        vars(model)["configure_optimizers"] = functools.partial(
+            config.optimizer.configure_optimizers, model
+        )
+        return config
     if config.picked("optimizer") or not has_own_optimizer(model):
         return config
     return config.model_copy(update={"optimizer": FromModel(name="from_model")})

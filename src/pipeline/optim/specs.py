@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from pipeline.optim.custom import CustomOptimizer
-from pipeline.optim.from_model import FromModel
+from pipeline.optim.from_model import FromModel, LightningCLIOptimizer
 from pipeline.optim.fused import Groups, fused, fused_if_whole
 from pipeline.optim.rule_spec import UpdateRuleSpec
 from pipeline.plugin.hooks import hookimpl
@@ -195,4 +195,5 @@ def pipeline_components() -> dict[str, type[OptimizerSpec]]:
         "muon": Muon,
         "custom": CustomOptimizer,
         "from_model": FromModel,
+        "lightning_cli": LightningCLIOptimizer,
     }
