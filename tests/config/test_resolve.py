@@ -201,7 +201,7 @@ def test_a_part_of_a_variable_is_stored_with_a_warning(monkeypatch, capsys):
     assert capsys.readouterr().err.startswith("warning: model.token.key is only a part of")
 
 
-def test_a_changed_variable_is_pointed_out_and_a_number_from_one_is_kept(monkeypatch, capsys):
+def test_a_changed_variable_is_refused_and_a_number_from_one_is_kept(monkeypatch):
     monkeypatch.setenv("RATE", "0.25")
     monkeypatch.setenv("KIND", "wide")
     first = config(*CUSTOM, "optimizer.lr=${oc.env:RATE}", "+model.kind=${oc.env:KIND}")
@@ -211,8 +211,10 @@ def test_a_changed_variable_is_pointed_out_and_a_number_from_one_is_kept(monkeyp
     later = from_stored(
         stored, Path.cwd(), SimpleNamespace(overrides=[], project=".", parent=None, split_version=2)
     )
+    with pytest.raises(UserError, match=r"model\.kind is read from KIND.*PIPELINE_RENEWED=KIND"):
+        differences(stored, later)
+    monkeypatch.setenv("PIPELINE_RENEWED", "OTHER,KIND")
     assert (later.optimizer.lr, differences(stored, later)) == (0.25, [])
-    assert "model.kind is read from the environment" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,10 @@ from pipeline.errors import UserError
 
 RUN_FOLDER = "hydra:runtime.output_dir"
 REFERENCE = re.compile(rf"\$\{{(?:oc\.env:([\w.-]+)(?:,([^{{}}]*))?|{RUN_FOLDER})\}}")
+RENEWED = "PIPELINE_RENEWED"
+"""The environment variable in which a user lists those whose new value is only a new secret."""
+# These do not reach the training, or name files whose content is checked by itself.
+_MAY_CHANGE = re.compile(r"(tracking|exporter)\..*|data\.(path|validation|test)|eval\.[^.]+\.path")
 
 
 def map_text(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
@@ -47,3 +51,15 @@ def checksum(text: str) -> str:
     """Shows that the variables have changed, and is too short to tell what they held."""
     values = [os.environ.get(name, "") for name, _ in REFERENCE.findall(text) if name]
     return hashlib.sha256(repr(values).encode()).hexdigest()[:4]
+
+
+def require_harmless_change(key: str, text: str) -> None:
+    """For a stored text whose variables have changed. Only the user knows what they stand for."""
+    names = [name for name, _ in REFERENCE.findall(text) if name]
+    renewed = os.environ.get(RENEWED, "").split(",")
+    if not (_MAY_CHANGE.fullmatch(key) or set(names) & set(renewed)):
+        raise UserError(
+            f"{key} is read from {' and '.join(names)}, whose value has changed since the training "
+            "began. Set it back. If only a password or a token is new, say so with the environment "
+            f"variable {RENEWED}={names[0]}."
+        )

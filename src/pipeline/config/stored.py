@@ -10,8 +10,14 @@ from typing import Any, Literal, Protocol
 import yaml
 
 from pipeline.config.defaults import DEFAULT_CHOICES, default_values
-from pipeline.config.references import REFERENCE, checksum, fill, map_text, texts
-from pipeline.console import warn_once
+from pipeline.config.references import (
+    REFERENCE,
+    checksum,
+    fill,
+    map_text,
+    require_harmless_change,
+    texts,
+)
 from pipeline.credentials import hide_credentials, without_credentials
 from pipeline.errors import UserError
 from pipeline.plugin.config import (
@@ -131,7 +137,10 @@ def from_stored(
 
 
 def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
-    """How the config differs from a stored one, each as {"key", "old", "new"}."""
+    """How the config differs from a stored one, each as {"key", "old", "new"}.
+
+    Refuses a changed environment variable that could change the training.
+    """
     current = to_stored(config)
     old, new, used = (flatten(settings_of(each)) for each in (stored, current, config.as_dict()))
     defaults = flatten(default_values(TopLevelOptions))
@@ -145,7 +154,7 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
         ignored.append("objective")  # A ModelCheckpoint may decide it.
     for change in changed_variables(stored, config):
         key = change["key"].removesuffix(CHECKSUM)
-        warn_once(f"{key} is read from the environment, where its value has changed.")
+        require_harmless_change(key, texts(stored)[key])
 
     def is_same(key: str) -> bool:
         before, now = old.get(key, defaults.get(key)), new.get(key)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pipeline import processes
+from pipeline.config.references import RENEWED
 from pipeline.config.stored import to_stored
 from pipeline.config.sweeping import RayOptions
 from pipeline.console import say
@@ -165,7 +166,11 @@ def _worker_data() -> DataCache:
 def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseException | None:
     """In a Ray worker. The trials get a process of their own, as with the local launcher."""
     if host != socket.gethostname():  # Ours name a socket on the sweep's machine.
-        environment = {k: v for k, v in environment.items() if not k.startswith("PIPELINE_")}
+        environment = {
+            name: value
+            for name, value in environment.items()
+            if name == RENEWED or not name.startswith("PIPELINE_")
+        }
     os.environ.update(environment)
     cache = _worker_data()
     task, jobs, composed, cores, lease = pickle.loads(packed).value
