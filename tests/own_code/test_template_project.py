@@ -16,7 +16,7 @@ from plain_training import last_weights
 import pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-MOVE = ["--config-dir", "configs", "--config-name", "train", "objective=validation/acc"]
+MOVE = ["--config-dir", "configs", "--config-name", "train"]
 SMALL = ["data.sizes=[300,97,1400]", "data.batch_size=100"]
 WITHOUT_THE_OTHER_PACKAGE = (
     "import sys; sys.modules['pytorch_lightning'] = None; "
