@@ -12,6 +12,7 @@ from pipeline.models.adapt import loaded_inputs
 from pipeline.models.build import is_lightning_module
 from pipeline.models.data import load_data
 from pipeline.plugin.config import Config
+from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data
 from pipeline.record.folder import RunFolder
 from pipeline.serving.check import find_route
@@ -79,6 +80,10 @@ def stored_data(folder: RunFolder, config: Config) -> Data:
 
 def datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> Any:
     """Returns the DataModule for a prediction on the project's own loader, if there is one."""
+    if not isinstance(config.data, Custom):
+        raise UserError(
+            f"Give the rows to predict on: {folder} trained on data={config.data.name}."
+        )
     datamodule = served.datamodule or stored_data(folder, config).datamodule
     if overrides(datamodule, "predict_dataloader"):
         return datamodule

@@ -56,8 +56,10 @@ class _Scored:
 
 
 def find_route(module: Any, data: Data) -> Route:
-    """Moves the module to the CPU, in single precision and eval mode. Its weights are kept."""
-    module.cpu().float().eval()
+    """Moves the module to the CPU, in eval mode and out of half precision."""
+    module.cpu().eval()
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters()):
+        module.float()
     buffers = {name: value.clone() for name, value in module.named_buffers()}
     trainer = None if data.datamodule is None else data.datamodule.trainer
     has_step = overrides(module, "predict_step")

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.compat import lightning as compat
 from pipeline.data.randomness import isolated_randomness
+from pipeline.errors import UserError
 from pipeline.models.adapt import BATCH_HOOKS
 from pipeline.serving.route import Served, as_batch
 from pipeline.serving.watch import Watch, replaced
@@ -112,6 +113,8 @@ def _trainer(module: Any, **hooks: Callable[..., None]) -> Iterator[Any]:
     try:
         with compat.quiet(), torch.inference_mode(False):
             yield trainer
+    except pl.utilities.exceptions.MisconfigurationException as error:
+        raise UserError(f"Lightning: {error}") from error
     except SystemExit as stop:
         if not isinstance(stop.__context__, KeyboardInterrupt):
             raise

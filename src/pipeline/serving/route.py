@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from pipeline.compat.lightning import overrides
-from pipeline.data.custom.batches import inputs_and_targets
+from pipeline.data.custom.batches import inputs_and_targets, target_key
 from pipeline.models.adapt import CHOSEN_INPUT
 from pipeline.plugin.data import NamedTensors
 from pipeline.plugin.schema import Schema
@@ -92,9 +92,15 @@ def as_batch(layout: Layout | None, inputs: Any, fill: int = 0) -> Any:
 
 def forward_inputs(schema: Schema, batch: Any) -> Any:
     """Returns the part of a batch that `forward` takes."""
-    inputs = inputs_and_targets(batch)[0]
+    if isinstance(batch, Mapping) and schema.named_inputs:  # It may have no targets.
+        named = {name: v for name, v in batch.items() if isinstance(v, torch.Tensor)}
+        return NamedTensors({name: v for name, v in named.items() if name != target_key(batch)})
     chosen = schema.preprocessing.get(CHOSEN_INPUT) if schema.form == "array" else None
-    return inputs[chosen] if isinstance(inputs, dict) and chosen in inputs else inputs
+    inputs = inputs_and_targets(batch)[0]
+    for holder in (batch, inputs):
+        if isinstance(holder, Mapping) and chosen in holder:
+            return holder[chosen]
+    return inputs
 
 
 def by_column(outputs: Any) -> OwnAnswers:
@@ -139,7 +145,15 @@ class Served(nn.Module):
 
     def forward_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Stands in for Lightning's own `predict_step`, which would pass on the targets too."""
-        return self.module(forward_inputs(self.schema, batch))
+        inputs = forward_inputs(self.schema, batch)
+        # A loader may give doubles or bytes, which the module's steps convert.
+        if isinstance(inputs, torch.Tensor) and not self.route.hooks:
+            inputs = inputs if self.schema.input_dtype == "int64" else inputs.to(self._precision())
+        return self.module(inputs)
+
+    def _precision(self) -> torch.dtype:
+        floats = (weight.dtype for weight in self.parameters() if weight.is_floating_point())
+        return next(floats, torch.float32)
 
     def read(self, outputs: Any) -> Any:
         """Returns what the step gave, as outputs that the task reads or as answers by column."""
