@@ -79,7 +79,9 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config, to_score: bool = Fals
         route = Route.model_validate(folder.read_result().serving or {})
         gives_scores = route.answers in ("scores", "probabilities")
         path = _onnx_file(folder, config)
-        if path and (gives_scores or not to_score):
+        # The export holds the batch hooks, which the rows to score have been through already.
+        can_score = gives_scores and not (route.hooks and route.datamodule)
+        if path and (can_score or not to_score):
             if isinstance(error, CodeChanged):
                 warn(f"{str(error).splitlines()[0]} The run's ONNX export answers in its place.")
             return StandIn(path, folder.read_schema(), gives_scores)
