@@ -21,6 +21,7 @@ from pipeline.record.tensors import read_weights
 from pipeline.run.doubts import doubts
 from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
 from pipeline.run.parts import Parts
+from pipeline.saved.outputs import keep_outputs
 from pipeline.serving.check import find_route
 from pipeline.serving.route import Served
 from pipeline.training.selection import further_exports
@@ -41,6 +42,7 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
         folder.update(exports={}, **scores, **judged)
         with _older_exports_set_aside(folder, parts, before.steps):
             served = record_route(folder, parts, model)
+            keep_outputs(folder, parts.config, data, served)
             if export and parts.config.exporter:
                 _export(folder, parts, model, served)
 

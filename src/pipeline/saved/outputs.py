@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -125,13 +126,22 @@ def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) ->
 
 def _require_same_code(folder: RunFolder, config: Config, changed: list[str]) -> None:
     """For a run without outputs, such as an interrupted one: the model's own files must match."""
-    result, of_model = folder.read_result(), code.used_files(config.as_dict()["model"])
-    changed = [file for file in changed if file in of_model]
+    result, settings = folder.read_result(), config.as_dict()["model"]
+    of_model, contents = code.used_files(settings), code.snapshot()
+    sources = [contents[file] or b"" for file in of_model]
+    # `forward` may import a file that building the model has not, but then its name is spelled.
+    words = set(re.findall(rb"\w+", b" ".join([str(settings).encode(), *sources])))
+    changed = [file for file in changed if file in of_model or _module_name(file) in words]
     if (result.serving or {}).get("problem"):  # The user was asked to write a method.
         changed = [file for file in changed if not code.only_adds(folder, file, result.code[file])]
     if changed:
         problem = "it kept no outputs by which to tell that the model is still the same"
         raise _refusal(folder, changed, problem)
+
+
+def _module_name(file: str) -> bytes:
+    """The last part of the name of a module, or of a notebook's class."""
+    return re.split(r"[./]", file.removesuffix(".py").removesuffix("/__init__"))[-1].encode()
 
 
 def _refusal(folder: RunFolder, changed: list[str], problem: str) -> CodeChanged:
