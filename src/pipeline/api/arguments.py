@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import os
 from collections.abc import Iterable, Mapping
@@ -10,14 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.config.overrides import HYDRA_FUNCTION, override_key, quote
 from pipeline.errors import UserError
-from pipeline.record.files import replacing
-from pipeline.record.locate import RUNS
+from pipeline.record.frames import store_frame
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Overrides = Iterable[str] | Mapping[str, Any]
-FRAMES = RUNS / "data"
 
 
 def as_overrides(
@@ -73,7 +70,6 @@ def _typed(key: str, value: Any) -> str:
 
 
 def _store_frame(frame: pd.DataFrame) -> str:
-    """Named by its content, so that every run on the same rows shares one file."""
     import pandas as pd
 
     from pipeline.data.table.frames import storable
@@ -83,10 +79,4 @@ def _store_frame(frame: pd.DataFrame) -> str:
     frame = frame.rename(columns=str)
     if frame.columns.nlevels > 1 or frame.columns.has_duplicates:
         raise UserError("data: give each column of the DataFrame one name of its own.")
-    content = storable(frame).to_parquet(index=False)
-    path = FRAMES / f"{hashlib.sha256(content).hexdigest()[:16]}.parquet"
-    if not path.exists():
-        FRAMES.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_bytes(content)
-    return path.as_posix()
+    return store_frame(storable(frame).to_parquet(index=False)).as_posix()

@@ -43,19 +43,22 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
     existed = path.exists()
     RunFolder(path).make()
     try:
-        job = run_job(
-            task_function=lambda _: run.train(config, path).objective,
-            config=composed,
-            job_dir_key="hydra.run.dir",
-            job_subdir_key=None,
-            hydra_context=HydraContext(composer.loader, callbacks),
-        )
+        # Hydra writes its own log and .hydra/ there, if it is asked to.
+        with RunFolder(path).inventory.recording():
+            job = run_job(
+                task_function=lambda _: run.train(config, path).objective,
+                config=composed,
+                job_dir_key="hydra.run.dir",
+                job_subdir_key=None,
+                hydra_context=HydraContext(composer.loader, callbacks),
+            )
     finally:
         # Hydra needs the folder up front; it is still empty if the run was refused.
         if not existed:
             with suppress(OSError):
                 path.rmdir()
-    callbacks.on_run_end(config=composed, config_name=name, job_return=job)
+    with RunFolder(path).inventory.recording():
+        callbacks.on_run_end(config=composed, config_name=name, job_return=job)
     if error := job_error(job):
         raise error
     return path

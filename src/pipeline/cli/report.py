@@ -6,7 +6,8 @@ from pipeline.cli.arguments import RUN_HELP, command_parser
 from pipeline.console import say, short_path
 from pipeline.errors import UserError
 from pipeline.record.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
-from pipeline.record.locate import RUNS, find_folder, find_run
+from pipeline.record.locate import RUNS, find_folder, find_run, members_of
+from pipeline.record.outputs import require_not_read
 from pipeline.report.page import REPORT_FILE, Page, write_page
 
 SIDE_BY_SIDE_FILE = RUNS / "side-by-side.html"
@@ -40,16 +41,28 @@ def main(argv: list[str]) -> None:
     if len(arguments.folders) > MAX_RUNS:
         raise UserError(f"Name up to {MAX_RUNS} runs. `pipeline runs` lists any number.")
     paths = list(dict.fromkeys(find_folder(name).resolve() for name in arguments.folders))
+    if file:
+        runs = [RunFolder(member) for path in paths for member in members_of(path)]
+        require_not_read(file, [run for run in runs if run.holds_run()])
     if paths[1:]:
         write_page(_side_by_side(paths), file := file or SIDE_BY_SIDE_FILE)
-    elif (paths[0] / COMPARISON_FILE).is_file() and not file:
-        from pipeline.compare.paper import write_report
-        from pipeline.compare.record import read_comparison
-
-        write_report(paths[0], read_comparison(paths[0]))
+    elif file:
+        write_page(_page(paths[0]), file)
     else:
-        write_page(_page(paths[0]), file or paths[0] / REPORT_FILE)
+        _write_own_report(paths[0])
     say(short_path(file or paths[0] / REPORT_FILE))
+
+
+def _write_own_report(path: Path) -> None:
+    """This one belongs to the folder, whereas a file named with -o is the user's."""
+    with RunFolder(path).inventory.recording():
+        if (path / COMPARISON_FILE).is_file():
+            from pipeline.compare.paper import write_report
+            from pipeline.compare.record import read_comparison
+
+            write_report(path, read_comparison(path))
+        else:
+            write_page(_page(path), path / REPORT_FILE)
 
 
 def _side_by_side(paths: list[Path]) -> Page:

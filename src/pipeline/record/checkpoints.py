@@ -106,7 +106,7 @@ def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> li
     # A later step than this one is left over from before a fallback.
     files = _newest_first(folder)
     for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
-        stale.unlink()
+        folder.inventory.discard(stale)
     return objects
 
 
@@ -182,4 +182,5 @@ def _is_whole(path: Path) -> bool:
 
 
 def _newest_first(folder: RunFolder) -> list[Path]:
-    return sorted(folder.checkpoints.glob("step-*.ckpt"), reverse=True)
+    listed = folder.inventory.files(within=folder.checkpoints)
+    return sorted((file for file in listed if file.match("checkpoints/step-*.ckpt")), reverse=True)

@@ -21,6 +21,7 @@ from pipeline.plugin.schema import Schema
 from pipeline.processes import Killed
 from pipeline.record.files import PARTIAL_SUFFIX, replacing, write_text
 from pipeline.record.formats import read_record
+from pipeline.record.frames import note_reader
 from pipeline.record.inventory import Inventory
 from pipeline.record.result import Result
 from pipeline.record.status import State
@@ -30,6 +31,17 @@ SWEEP_FILE = "sweep.json"
 COMPARISON_FILE = "comparison.json"
 LOG_FILE = "output.log"
 KILLED = "The process was killed: by a signal, for lack of memory, or with its machine."
+NOTES_FILE = "tracking.json"
+# What must not be there before a start: names that would be written, or read as the run's own.
+_NAMES_OF_ALL = (
+    *(RESULT_FILE, SWEEP_FILE, COMPARISON_FILE, NOTES_FILE),
+    *("metrics.jsonl", "system.jsonl", "provenance", "code"),
+)
+NAMES_OF_A_RUN = (
+    *("config.yaml", "schema.json", "model.safetensors", "model.state", "rows.npz", "inputs.jsonl"),
+    *("sample.npy", "sample.parquet", "sample_outputs.safetensors"),
+    *("checkpoints", "export", "files", "plots"),
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -70,12 +82,15 @@ class RunFolder:
                 f"{self} holds a run already. Continue it with `pipeline resume {self}`, "
                 "or choose another hydra.run.dir."
             )
-        if (self.path / ".owner.lock").exists():
-            return  # What is there is left of a start that was killed.
-        ours = [self.config_file, self.schema_file, self.journal_file, self.weights_file()]
-        ours += [self.checkpoints, self.exports, self.files, self.plots, self.path / SWEEP_FILE]
-        if taken := [path for path in ours if path.exists()] or [self.path] * self.path.is_file():
-            raise UserError(f"{short_path(taken[0])} is in the way. Choose another hydra.run.dir.")
+        self.require_free(NAMES_OF_A_RUN, "hydra.run.dir")
+
+    def require_free(self, names: Sequence[str], option: str) -> None:
+        """What a start that was killed has left is listed, and so is not in the way."""
+        if self.path.is_file():
+            raise UserError(f"{self} is in the way. Choose another {option}.")
+        for path in (self.path / name for name in (*names, *_NAMES_OF_ALL)):
+            if self.inventory.is_foreign(path) and not self.inventory.files(within=path):
+                raise UserError(f"{short_path(path)} is in the way. Choose another {option}.")
 
     def make(self) -> None:
         try:
@@ -87,10 +102,12 @@ class RunFolder:
 
     def remove_leftovers(self) -> None:
         """Those of an earlier try that failed or was killed."""
-        self.traceback_file.unlink(missing_ok=True)
+        if self.traceback_file.exists():
+            self.inventory.discard(self.traceback_file)
         for place in (self.path, self.checkpoints):
             for leftover in place.glob(f".*{PARTIAL_SUFFIX}"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                if self.inventory.is_working_file(leftover):
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
     @contextmanager
     def _explaining_disk_faults(self) -> Iterator[None]:
@@ -111,6 +128,8 @@ class RunFolder:
             config.objective,
             config.hide(result.data_source),
         )
+        if result.data_fingerprint:
+            note_reader(str(getattr(config.data, "path", "")), self.path, result.started_at)
         staged = self.path / f".result{PARTIAL_SUFFIX}"
         write_text(staged, _as_text(result))
         self.write_config(config)
@@ -230,7 +249,10 @@ class RunFolder:
     def read_schema(self) -> Schema:
         if not self.schema_file.is_file():
             raise UserError(f"{self} has no schema.json: it ended before training began.")
-        files = {file.name: file.read_bytes() for file in self.files.glob("[!.]*")}
+        found = self.inventory.files(within=self.files)
+        if self.inventory.is_incomplete():  # A plugin chose these names.
+            found = [file for file in self.files.glob("[!.]*") if file.is_file()]
+        files = {file.name: file.read_bytes() for file in found}
         schema = Schema.model_validate_json(self.schema_file.read_bytes())
         return schema.model_copy(update={"files": files})
 

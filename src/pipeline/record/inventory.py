@@ -4,7 +4,6 @@ Only listed files are ever replaced, uploaded or removed. Everything else in the
 user's. A name is listed before its file appears, so a kill cannot leave a file unlisted.
 """
 
-import errno
 import functools
 import json
 import os
@@ -38,7 +37,7 @@ _WORKING_FILES = re.compile(
 )
 
 
-class InTheWay(UserError, FileExistsError):
+class InTheWay(UserError):
     """A user's file has the name that was about to be written."""
 
 
@@ -74,7 +73,7 @@ class Inventory:
         """
         self._require_free(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not self.owns(path):
+        if not self.owns(path) and not self.is_working_file(path):
             self._append(_ADDED, [self._name(path)])
         return path
 
@@ -95,7 +94,7 @@ class Inventory:
         earlier = [path for path in _tree(target) if not _is_folder(path)]
         arriving = {target / path.relative_to(source): path for path in _tree(source)}
         foreign = [path for path in earlier if not self.owns(source_of(path))]
-        if self._is_incomplete() and _is_folder(target):
+        if self.is_incomplete() and _is_folder(target):
             # Nothing recorded the names that a plugin's exporter wrote, and it writes them again.
             foreign = [path for path in foreign if path not in arriving]
         for path in foreign:
@@ -148,12 +147,12 @@ class Inventory:
                 _recorded_folders.remove(spelling)
 
     def _note_write(self, path: Path, overwrites: bool, source: Path | None) -> None:
-        if self.is_working_file(path):
+        if self.is_working_file(path) or "__pycache__" in path.relative_to(self.folder).parts:
             return
         if os.path.lexists(path):
             # A plugin must be able to go on with the files that it wrote before there was a list.
             is_our_write = source is not None and source.suffix == ".partial"
-            if overwrites and not path.is_dir() and (is_our_write or not self._is_incomplete()):
+            if overwrites and not path.is_dir() and (is_our_write or not self.is_incomplete()):
                 self._require_free(path)
             return
         arriving = [path / inner.relative_to(source) for inner in _tree(source)] if source else []
@@ -164,17 +163,16 @@ class Inventory:
             raise self._in_the_way(path)
 
     def _in_the_way(self, path: Path) -> InTheWay:
-        error = InTheWay(
+        return InTheWay(
             f"{short_path(path)} is in the way. It was not written by "
             f"{short_path(self.folder)}, so it is left as it is. Move or rename it."
         )
-        error.errno = errno.EEXIST
-        return error
 
     def _name(self, path: Path) -> str:
         return Path(os.path.normpath(path.absolute())).relative_to(self.folder).as_posix()
 
-    def _is_incomplete(self) -> bool:
+    def is_incomplete(self) -> bool:
+        """Whether an earlier release wrote here, so that its plugins' files are not listed."""
         return self._content().startswith(_INCOMPLETE)
 
     def _content(self) -> bytes:

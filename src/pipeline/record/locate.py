@@ -10,13 +10,14 @@ from pathlib import Path
 
 from pipeline.errors import UserError
 from pipeline.record.folder import COMPARISON_FILE as COMPARISON_FILE
+from pipeline.record.folder import NOTES_FILE as NOTES_FILE
 from pipeline.record.folder import RESULT_FILE, RunFolder
 from pipeline.record.folder import SWEEP_FILE as SWEEP_FILE
 from pipeline.record.status import State
 
 RUNS = Path("runs")
-NOTES_FILE = "tracking.json"
 _RECORDS = (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE)
+_STAGES = ("tuning", "seeds")
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 
@@ -40,6 +41,21 @@ def all_folders(root: Path, members: bool = True) -> Iterator[Path]:
 def run_folders(root: Path) -> Iterator[RunFolder]:
     """Every run at or below `root`, trials included."""
     return (RunFolder(path) for path in all_folders(root) if (path / RESULT_FILE).is_file())
+
+
+def members_of(path: Path) -> list[Path]:
+    """The folder, then the sweeps and trials that it started. A run put there by hand is none."""
+    if (path / COMPARISON_FILE).is_file():
+        stages = [file.parent for file in sorted(path.glob(f"*/{SWEEP_FILE}"))]
+        inner = [stage for stage in stages if stage.name in _STAGES]
+    elif (path / SWEEP_FILE).is_file():
+        inner = [path / trial["folder"] for trial in getattr(_state(path), "trials", ())]
+    else:
+        return [path]
+    real = path.resolve()
+    # A link, or a name with `..` in it, may lead out of the group.
+    inside = [place for place in inner if place.is_dir() and real in place.resolve().parents]
+    return [path, *(member for place in inside for member in members_of(place))]
 
 
 def find_folder(name: str | Path, *, ended: bool = False) -> Path:

@@ -142,6 +142,7 @@ class ActiveRun:
 
     def fit(self) -> None:
         with (
+            self.folder.inventory.recording(),  # A rank's process does not own the folder.
             self.parts.random,
             explaining_lack_of_memory(self.parts.model),
             self.fitting() as context,
@@ -193,7 +194,8 @@ class ActiveRun:
                 return
             with self.folder.editing() as result:
                 result.fail(error, self.parts.config.hide)
-            if result.status == "failed":
+            is_taken = self.folder.inventory.is_foreign(self.folder.traceback_file)
+            if result.status == "failed" and not is_taken:
                 text = "".join(traceback.format_exception(error))
                 write_text(self.folder.traceback_file, self.parts.config.hide(text))
 

@@ -90,7 +90,8 @@ class _Member:
 
     def _open_log(self) -> TextIO:
         self._folder.make()
-        return (self._folder.path / LOG_FILE).open("a", 1, "utf-8", "backslashreplace")
+        log = self._folder.inventory.add(self._folder.path / LOG_FILE)
+        return log.open("a", 1, "utf-8", "backslashreplace")
 
     @contextmanager
     def _sharing_memory(self) -> Iterator[None]:

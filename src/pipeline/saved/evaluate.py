@@ -20,6 +20,7 @@ from pipeline.plugin.schema import Schema
 from pipeline.plugin.trainer import TrainerSpec
 from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
+from pipeline.record.inventory import InTheWay
 from pipeline.saved.config import read_config
 from pipeline.saved.output import is_present
 
@@ -68,8 +69,12 @@ def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> 
     path = folder.path / SCORES_FILE
     try:
         with FileLock(folder.path / ".evaluations.lock"):
+            folder.inventory.add(path)
             earlier = path.read_text(encoding="utf-8") if path.exists() else ""
             write_text(path, f"{earlier}{json.dumps(fields)}\n")
+    except InTheWay as error:
+        warn(f"the scores were not kept. {error}")
+        return None
     except OSError as error:
         warn(f"the scores were not kept in {folder}: {error.strerror}.")
         return None

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pipeline.console import short_path
 from pipeline.errors import UserError
-from pipeline.record.folder import RunFolder
-from pipeline.record.locate import SWEEP_FILE
+from pipeline.record.folder import LOG_FILE, NAMES_OF_A_RUN, RunFolder
+from pipeline.record.locate import SWEEP_FILE, all_folders
+from pipeline.record.older_files import older_files
 from pipeline.record.sweep import Summary, Trial, read_summary, write_summary
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.ranking import rank, settings_of, varying_keys
@@ -35,6 +36,11 @@ class SweepFolder:
         self.next_number = max((trial.number for trial in self.summary.trials), default=-1) + 1
         self._next_save = 0.0
         self._refresh_all()
+        for run in map(self.run, self.summary.trials):
+            if run.path.is_dir() and not run.holds_run():
+                if self.summary.format < 3:  # What is there is left of a start that was killed.
+                    run.inventory.begin_with(older_files(run.path))
+                _require_room_for_trial(run)
 
     def __str__(self) -> str:
         return str(RunFolder(self.path))
@@ -52,6 +58,7 @@ class SweepFolder:
                 f"{self.run(trial)} holds a run that is no part of this sweep. "
                 "Choose another hydra.sweep.dir."
             )
+        _require_room_for_trial(self.run(trial))
         self.trials[job.folder] = trial
         self.next_number = max(self.next_number, job.number + 1)
         return trial
@@ -78,7 +85,7 @@ class SweepFolder:
             with run.editing() as result:
                 result.end("interrupted")
         else:
-            run.result_file.unlink()
+            run.inventory.discard(run.result_file)
         self.refresh(trial)
 
     def rank(self) -> None:
@@ -102,12 +109,29 @@ class SweepFolder:
             self.save()
 
 
+def _require_room_for_trial(run: RunFolder) -> None:
+    if run.path.exists():
+        run.require_free([*NAMES_OF_A_RUN, LOG_FILE], "hydra.sweep.dir")
+
+
+def _require_room_for_sweep(folder: RunFolder) -> None:
+    if folder.holds_run():
+        raise UserError(f"{folder} holds a single run. Choose another hydra.sweep.dir.")
+    if (folder.path / SWEEP_FILE).is_file() or not folder.path.is_dir():
+        return
+    if other := next(all_folders(folder.path), None):
+        raise UserError(
+            f"{RunFolder(other)} holds a run that is no part of this sweep. "
+            "Choose another hydra.sweep.dir."
+        )
+    folder.require_free(["report.html", "ranking.csv"], "hydra.sweep.dir")
+
+
 @contextlib.contextmanager
 def open_folder(path: Path) -> Iterator[SweepFolder]:
     """Keeps other processes out. A sweep that is refused before it begins leaves no folder."""
     folder = RunFolder(path)
-    if folder.holds_run():
-        raise UserError(f"{folder} holds a single run. Choose another hydra.sweep.dir.")
+    _require_room_for_sweep(folder)
     created = [parent for parent in (path, *path.parents) if not parent.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -121,5 +145,7 @@ def open_folder(path: Path) -> Iterator[SweepFolder]:
                 with contextlib.suppress(OSError):
                     for lock in path.glob(".*.lock"):
                         lock.unlink()
+                    if not folder.inventory.paths():
+                        folder.inventory.file.unlink(missing_ok=True)
                     for parent in created:
                         parent.rmdir()

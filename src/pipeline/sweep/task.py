@@ -88,12 +88,13 @@ class TrialTask:
             if composed is None:
                 self.train(jobs, cores, data)
             elif needs_run_job(composed):
-                run_job(train, composed, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
+                with first.inventory.recording():
+                    run_job(train, composed, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
             else:
                 with as_current(composed):
                     self.train(jobs, cores, data)
 
-        return Child(Portable(work), first.path / LOG_FILE, env)
+        return Child(Portable(work), first.inventory.add(first.path / LOG_FILE), env)
 
     def train(self, jobs: Sequence[Job], cores: int | None, data: Data | None = None) -> None:
         """In this process. `cores` is its share of the machine."""
