@@ -172,8 +172,16 @@ def _outputs(path: str, model: nn.Module, schema: Schema, inputs: Any, seed: int
     """The answers that `predict` starts from. The model may change its inputs in place."""
     is_named = isinstance(inputs, dict)
     inputs = {name: value.clone() for name, value in inputs.items()} if is_named else inputs.clone()
+    answering = Answering(model, schema)
     with isolated_randomness(seed), torch.no_grad():
-        answers = Answering(model, schema)(inputs)
+        if isinstance(model, Served):
+            # In Lightning's own loop, since a module may prepare itself in `on_predict_start`.
+            from pipeline.serving.loops import predict
+
+            (given,) = predict(model, [answering.normalise(inputs)])
+            answers = answering.decode(given, inputs)
+        else:
+            answers = answering(inputs)
     # Rounding may turn a near tie into another class, so the scores are kept and not the choice.
     scores = {name: answer for name, answer in answers.items() if answer.is_floating_point()}
     thinned = {name: _thinned(answer) for name, answer in (scores or answers).items()}

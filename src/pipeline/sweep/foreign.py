@@ -11,6 +11,7 @@ from pipeline.config.overrides import parse_override
 from pipeline.config.sweeping import PLUGINS
 from pipeline.errors import RunError
 from pipeline.plugin.config import TrackingOptions
+from pipeline.record.code import pin_code_of
 from pipeline.record.locate import run_folders
 from pipeline.record.sweep import Trial
 from pipeline.sweep.concealment import Concealer
@@ -68,6 +69,7 @@ class _BatchRunner:
         task, maker = self.driver.task, self.driver.maker
         points = [[self.concealer.reveal(text) for text in point] for point in batch]
         jobs = [maker.job(point, number) for number, point in enumerate(points, first_number)]
+        pin_code_of(job.config for job in jobs)
         import_training(jobs[0].config)
         executor, batches = create_executor(task, maker, len(jobs), None, self.data), [[], jobs]
         executor.prepare([job.config for job in jobs])
