@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.record.folder import LOG_FILE, NAMES_OF_A_RUN, RunFolder
 from pipeline.record.locate import SWEEP_FILE, all_folders
 from pipeline.record.older_files import older_files
-from pipeline.record.sweep import Summary, Trial, read_summary, write_summary
+from pipeline.record.sweep import FOLD, Summary, Trial, read_summary, write_summary
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.ranking import rank, settings_of, varying_keys
 
@@ -96,7 +96,19 @@ class SweepFolder:
         for trial in trials:
             trial.settings = settings_of(trial.overrides, varying)
         rank(self.summary)
+        self._put_last_folds_first()
         self.save()
+
+    def _put_last_folds_first(self) -> None:
+        """Of folds by time, the last has trained on the most history. The best is the easiest."""
+        for row in self.summary.ranking:
+            if not any(FOLD in self.trials[name].settings for name in row.trials):
+                continue
+            if self.run(self.trials[row.trials[0]]).read_settings()["data"].get("time"):
+                # The sort is stable, so the best seed of the last fold comes first.
+                row.trials.sort(key=lambda name: -self.trials[name].settings.get(FOLD, 0))
+        if self.summary.ranking:
+            self.summary.winner = self.summary.ranking[0].trials[0]
 
     def save(self) -> None:
         self.summary.trials = list(self.trials.values())

@@ -1,6 +1,7 @@
 """Where a sweep begins: `pipeline train -m`, `pipeline resume`, or a list of points."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -186,6 +187,7 @@ def _opened(
         task = TrialTask(
             composer.registry.project, path, context, name and str(name), not needs_run_job(master)
         )
+        task = dataclasses.replace(task, pins=pins)
         yield Driver(folder, JobMaker(composer, master, pins), task, is_resume)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from pipeline.machine import launched_ranks
 from pipeline.plugin.config import Config, TrackingOptions
 from pipeline.processes import Child
 from pipeline.record.folder import LOG_FILE, RunFolder
+from pipeline.record.lineage import Pins
 from pipeline.record.result import Result
 from pipeline.record.trust import trusted_folder, trusting
 from pipeline.sweep.jobs import Job
@@ -51,6 +52,8 @@ class TrialTask:
     """The keys that name a trial in MLflow."""
     export: bool = False
     pruner: PrunerSpec | None = None
+    pins: Pins = field(default_factory=Pins)
+    """Another launcher composes each job afresh, without them."""
     trusted: Path | None = field(default_factory=trusted_folder)
     """What --trust allowed. A launcher's processes may not inherit the environment."""
 
@@ -100,6 +103,7 @@ class TrialTask:
         """In this process. `cores` is its share of the machine."""
         from pipeline import run
 
+        jobs = [replace(job, config=self.pins.apply(job.config)) for job in jobs]
         if data is None and len(jobs) > 1:  # Only trials with the same Data object are batched.
             with contextlib.suppress(UserError):  # Each meets it too, and records it.
                 data = DataCache().get(jobs[0].config)
