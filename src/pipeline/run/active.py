@@ -27,6 +27,7 @@ from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.monitor import MonitorSpec
 from pipeline.plugin.registry import discover
 from pipeline.plugin.trainer import FitContext
+from pipeline.record.code import changed_files, keep_code, update_code
 from pipeline.record.files import write_text
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
@@ -57,6 +58,7 @@ def new_folder(folder: RunFolder, parts: Parts) -> Iterator[None]:
             data_source=parts.data.source,
             eval_fingerprints=eval_fingerprints(parts.config),
         )
+        keep_code(folder, parts.config, result)
         folder.begin(parts.config, result)
         yield
 
@@ -90,6 +92,8 @@ class ActiveRun:
                 try:
                     self._fire(hooks.pipeline_run_started)
                     show_start(folder, self.parts)
+                    if self.parts.checkpoint:
+                        self._name_mended_code()
                     yield
                     self._record_end(None)
                 except BaseException as error:
@@ -182,10 +186,16 @@ class ActiveRun:
             with self._as_own():
                 hook(context=context)
 
+    def _name_mended_code(self) -> None:
+        changed = changed_files(self.folder, self.folder.read_result().used_code)
+        if changed:
+            say(f"{', '.join(changed)} changed since the last save. It goes on with the new code.")
+
     def _record_end(self, error: BaseException | None) -> None:
         self.signals.holding = True  # Only the records are left to write.
         if error is None:
             with self.folder.editing() as result:
+                keep_code(self.folder, self.parts.config, result)
                 result.end("pruned" if (result.stopped or {}).get("by") == PRUNER else "finished")
             return
         # The disk may be the very cause, and the first error is the one to show.
@@ -194,6 +204,8 @@ class ActiveRun:
                 return
             with self.folder.editing() as result:
                 result.fail(error, self.parts.config.hide)
+            if not self.parts.checkpoint:  # A resume's code counts only once it has saved.
+                update_code(self.folder, self.parts.config)
             is_taken = self.folder.inventory.is_foreign(self.folder.traceback_file)
             if result.status == "failed" and not is_taken:
                 text = "".join(traceback.format_exception(error))

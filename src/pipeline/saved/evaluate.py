@@ -40,7 +40,7 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
     from pipeline.models.loss import build_loss
     from pipeline.saved.network import rebuild_or_stand_in
 
-    model = rebuild_or_stand_in(folder, config)
+    model = rebuild_or_stand_in(folder, config, to_score=True)
     schema = folder.read_schema()
     config, data = _what_can_be_scored(folder, config, schema, list(map(override_key, overrides)))
     # A run is scored in the usual way where its trainer's plugin is not installed.

@@ -11,7 +11,7 @@ from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.record.folder import RunFolder
-from pipeline.record.locate import RUNS
+from pipeline.record.frames import FRAMES
 from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
@@ -86,7 +86,9 @@ def check_frame(folder: SweepFolder, overrides: Sequence[str]) -> None:
     begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
     old = paths({text for trial in begun for text in trial.overrides})
     new = paths(overrides)
-    if begun and old != new and any(Path(path).parent == RUNS / "data" for path in old | new):
+    has_frame = any(Path(path).parent == FRAMES for path in old | new)
+    # A list names its data in each point, and not among the overrides that all of them share.
+    if begun and has_frame and old != new and folder.summary.kind != "list":
         raise UserError(
             f"The data has changed since {folder} began: it is not the same DataFrame, so old and "
             "new trials would not be comparable. Give the same rows, or choose another "
