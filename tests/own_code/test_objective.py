@@ -1,5 +1,7 @@
 """What a project declares decides the objective, its direction and whether a run stops early."""
 
+import csv
+import io
 import json
 from pathlib import Path
 
@@ -136,3 +138,13 @@ def test_a_stored_sweep_stops_its_new_trials_as_it_stopped_the_old(cli):
     as_released("s/0")
     assert cli(*sweep, "seed=0,1").code == 0
     assert pipeline.load("s/1").steps == 11
+
+
+def test_a_ranking_shows_which_trials_stopped_early(cli):
+    shown = cli("train", "-m", *STILL, "scheduler=constant,cosine", "hydra.sweep.dir=s").out
+    for text in (shown, Path("s/report.html").read_text()):
+        assert ("stopped early" in text, text.count("at step 11")) == (True, 1)
+    table = pipeline.Sweep("s").table.sort_values("trial")
+    assert table.stopped_early.fillna("").tolist() == ["early_stopping", ""]
+    rows = csv.DictReader(io.StringIO(cli("runs", "--in", "s", "--csv").out))
+    assert sorted(row["stopped_early"] for row in rows) == ["", "early_stopping"]

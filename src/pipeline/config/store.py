@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from hydra import version
 from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
 
 from pipeline.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.config.stored import as_template
@@ -30,6 +31,7 @@ def new_folder_name() -> str:
 @contextmanager
 def callers_hydra_kept() -> Iterator[None]:
     """Hydra's store and version are global, and a notebook may have its own in them."""
+    Plugins.instance()  # Hydra's plugins add their configs only once, when they are first imported.
     store, base = ConfigStore.instance(), version.VersionBase.instance().version_base
     configs, store.repo = store.repo, _copied(store.repo)
     try:

@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.record.folder import LOG_FILE, NAMES_OF_A_RUN, RunFolder
 from pipeline.record.locate import SWEEP_FILE, all_folders
 from pipeline.record.older_files import older_files
-from pipeline.record.sweep import FOLD, Summary, Trial, read_summary, write_summary
+from pipeline.record.sweep import FOLD, Summary, Trial, read_summary, stopped_early, write_summary
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.ranking import rank, settings_of, varying_keys
 
@@ -71,6 +71,7 @@ class SweepFolder:
         source = run.read_result() if run.holds_run() else Trial(number=0, folder="", overrides=[])
         for name in _FROM_RESULT:
             setattr(trial, name, getattr(source, name))
+        trial.stopped_early = stopped_early(trial.status, getattr(source, "stopped", None))
 
     def _refresh_all(self) -> None:
         for trial in self.trials.values():
