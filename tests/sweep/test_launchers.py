@@ -28,6 +28,7 @@ def files_with_a_secret(sweep):
 @pytest.mark.parametrize(
     "launcher",
     [
+        "hydra.output_subdir=.hydra",
         "hydra/launcher=basic",
         pytest.param(
             "hydra/launcher=submitit_local hydra.sweeper.max_batch_size=1",

@@ -26,6 +26,7 @@ from pipeline.record.folder import LOG_FILE, RunFolder
 from pipeline.record.lineage import Pins
 from pipeline.record.result import Result
 from pipeline.record.trust import trusted_folder, trusting
+from pipeline.sweep.concealment import rewritten
 from pipeline.sweep.jobs import Job
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache
@@ -92,7 +93,9 @@ class TrialTask:
                 self.train(jobs, cores, data)
             elif needs_run_job(composed):
                 with first.inventory.recording():
-                    run_job(train, composed, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
+                    # Hydra's output_subdir and its callbacks write the config to files.
+                    hidden = rewritten(composed, hide_credentials)
+                    run_job(train, hidden, "hydra.sweep.dir", "hydra.sweep.subdir", self.context)
             else:
                 with as_current(composed):
                     self.train(jobs, cores, data)
