@@ -53,6 +53,9 @@ def test_held_out_rows_that_a_model_trained_on_are_named(cli):
 
     def leaks(fold, rows):
         warm = settings | {"model.init_from": run.path, "data.fold": fold}
-        return any("had data.fold" in w for w in pipeline.train(warm, data=rows).result.warnings)
+        return any("leak" in w for w in pipeline.train(warm, data=rows).result.warnings)
 
-    assert [leaks(0, frame), leaks(1, frame), leaks(1, frame.assign(x=-frame.x))] == [0, 1, 0]
+    assert not leaks(0, frame)
+    assert not leaks(1, frame.assign(x=frame.x + 5))
+    with pytest.raises(pipeline.UserError, match="Validate on the fold"):
+        leaks(1, frame)

@@ -7,12 +7,13 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from pipeline.console import say
+from pipeline.data.input_files import watching_load
 from pipeline.data.randomness import RandomState
 from pipeline.data.splits import FeatureSplit, IndexedSplit
 from pipeline.data.tokens import TokenSplit, tokenizer_of
 from pipeline.models.adapt import with_loaded_inputs, with_one_input
 from pipeline.models.check import trial_mode
-from pipeline.models.warm_start import data_context, leaks_from_source
+from pipeline.models.warm_start import data_context, inherited_rows, leaks_from_source
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Data, DataContext, Plan, Split
@@ -43,8 +44,12 @@ def data_key(config: Config) -> str:
 def load_data(config: Config, schema: Schema | None = None) -> Data:
     """With a stored run's schema, its preprocessing and labels are reused."""
     context = DataContext(schema) if schema else data_context(config)
+    inherited, doubts = inherited_rows(config)
+    context = dataclasses.replace(
+        context, split_version=config.lineage.split_version, inherited=inherited
+    )
     # Data that a user's code draws at random is then the same for every seed and on a resume.
-    with RandomState(config.data.split_seed):
+    with RandomState(config.data.split_seed), watching_load(config.data) as files_read:
         data = config.data.load(context)
         data = with_loaded_inputs(data, config.model, keeps_schema=context.schema is not None)
         data = with_one_input(data, config.model)
@@ -54,9 +59,16 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
         for name, split in data.splits.items()
         if isinstance(split, TokenSplit) and split.cut_rows
     ]
-    warnings = data.warnings + ([] if schema else leaks_from_source(config, data))
-    schema = context.with_files(data.schema)
-    return dataclasses.replace(data, schema=schema, notes=[*data.notes, *cut], warnings=warnings)
+    if not schema and (inherited is None or data.row_splits is None):
+        doubts = leaks_from_source(config, data) or doubts
+    return dataclasses.replace(
+        data,
+        schema=context.with_files(data.schema),
+        notes=[*data.notes, *cut],
+        warnings=data.warnings + doubts,
+        inherited=inherited,
+        files_read=files_read,
+    )
 
 
 def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:

@@ -6,29 +6,30 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from pipeline.console import say, short_path, warn
+from pipeline.console import short_path, warn
+from pipeline.data.folds import CrossValidated
 from pipeline.errors import UserError
 from pipeline.models.lightning_weights import read_lightning_weights
-from pipeline.models.seen_rows import seen_rows
+from pipeline.models.seen_rows import read_row_splits, rows_behind, seen_rows
 from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.data import Data, DataContext, RowSplits
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.record.folder import RunFolder
-from pipeline.record.locate import find_run
+from pipeline.record.lineage import find_parent, source_run, trained_by, with_parent
 from pipeline.record.tensors import read_weights
 
 SHOWN_MISMATCHES = 10
-WEIGHT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def data_context(config: Config) -> DataContext:
     source = config.model.init_from
     if source is None and config.model.new_head:
         raise UserError("model.new_head needs weights to start from. Add model.init_from=RUN.")
-    run = None if source is None else _source_run(source)
+    run = None if source is None else source_run(source)
     if run is None:
         return DataContext(preprocessing=config.model.preprocessing(config.data.form))
+    require_pinned_weights(config)
     theirs, ours = run.read_settings()["model"], config.model.model_dump(mode="json")
     for key in config.model.preprocessing_options:
         if config.picked(f"model.{key}") and theirs.get(key, ours[key]) != ours[key]:
@@ -39,31 +40,37 @@ def data_context(config: Config) -> DataContext:
     return DataContext(run.read_schema(), config.model.new_head)
 
 
+def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
+    """The rows behind the first weights, which the split must respect, and any warnings."""
+    lineage, source = config.lineage, config.model.init_from
+    if source is None or lineage.split_version < 2 or not isinstance(config.data, CrossValidated):
+        return None, []
+    if lineage.stored_in:
+        return read_row_splits(RunFolder(lineage.stored_in), "inherited_"), []
+    run = trained_by(source)
+    return rows_behind(run, config.data) if run else (None, [])
+
+
 def leaks_from_source(config: Config, data: Data) -> list[str]:
-    run = _source_run(config.model.init_from) if config.model.init_from else None
+    """For data whose split takes no notice of the parent's."""
+    run = source_run(config.model.init_from) if config.model.init_from else None
     if run is None or run.read_result().data_fingerprint != data.fingerprint:
         return []
-    return [leak] if (leak := seen_rows(run, config)) else []
+    leak = seen_rows(run, config)
+    return [leak] if leak else []
 
 
 def pin_source(config: Config) -> Config:
     """Replaces `latest`, a run ID or a sweep with the folder that it means now, for the record."""
     config = config.model_copy(update={"model": config.model.pinned()})
-    source = config.model.init_from
-    if (
-        source is None
-        or (run := _source_run(source)) is None
-        or run.path == Path(source).absolute()
-    ):
+    if config.model.init_from is None or config.lineage.parent:
         return config
-    say(f"model.init_from={source} is {run}")
-    model = config.model.model_copy(update={"init_from": short_path(run.path)})
-    return config.model_copy(update={"model": model})
+    return with_parent(config, find_parent(config.model.init_from, announce=True))
 
 
 def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> None:
     assert spec.init_from is not None
-    run = _source_run(spec.init_from)
+    run = source_run(spec.init_from)
     file = run.weights_file() if run else Path(spec.init_from)
     own = model.state_dict(keep_vars=True)
     saved = read_lightning_weights(file, own) if file.suffix == ".ckpt" else read_weights(file)
@@ -91,25 +98,13 @@ def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> Non
     model.load_state_dict({name: saved[name] for name in saved.keys() - fresh}, strict=False)
 
 
-def _source_run(source: str) -> RunFolder | None:
-    """None for a bare file of weights."""
-    if Path(source).is_file():
-        if Path(source).suffix not in WEIGHT_SUFFIXES:
-            raise UserError(
-                f"model.init_from: '{source}' is not a .safetensors file or a Lightning .ckpt. "
-                "Convert weights with safetensors.torch.save_model(model, 'weights.safetensors')."
-            )
-        return None
-    if source.endswith(WEIGHT_SUFFIXES):
-        raise UserError(f"model.init_from: there is no file '{source}'.")
-    try:
-        # Otherwise `latest` could be the very sweep that asks.
-        run = find_run(source, ended=True)
-    except UserError as error:
-        raise UserError(f"model.init_from: {error}") from error
-    if not run.weights_file().is_file():
-        raise UserError(f"model.init_from: {run} has no weights yet. Resume it, or name another.")
-    return run
+def require_pinned_weights(config: Config) -> None:
+    parent, source = config.lineage.parent, config.model.init_from
+    if parent and source and find_parent(source).weights_sha256 != parent.weights_sha256:
+        raise UserError(
+            f"model.init_from: the weights of {source} have changed since this run or its sweep "
+            "was started from them. Put them back, or start anew in another folder."
+        )
 
 
 def _head_names(model: nn.Module, outputs: int) -> set[str]:

@@ -21,7 +21,9 @@ from pluggy import HookCaller
 
 from pipeline import tracking
 from pipeline.console import say
+from pipeline.data.input_files import list_inputs, watching_run
 from pipeline.evaluation.fingerprints import eval_fingerprints
+from pipeline.models.seen_rows import write_row_splits
 from pipeline.monitors.within import Within
 from pipeline.plugin.hooks import RunContext
 from pipeline.plugin.monitor import MonitorSpec
@@ -51,12 +53,15 @@ def new_folder(folder: RunFolder, parts: Parts) -> Iterator[None]:
         folder.require_vacant()
         folder.write_schema(parts.data.schema)
         write_sample(folder, parts.data.sample)
+        write_row_splits(folder, parts.data)
         result = Result(
             direction=parts.direction,
             project=str(discover().project),
             data_fingerprint=parts.data.fingerprint,
             data_source=parts.data.source,
             eval_fingerprints=eval_fingerprints(parts.config),
+            parent=parts.config.lineage.parent,
+            split_version=parts.config.lineage.split_version,
         )
         keep_code(folder, parts.config, result)
         folder.begin(parts.config, result)
@@ -90,6 +95,7 @@ class ActiveRun:
             with tracking.mirror(folder, config.tracking, active=alone, hide=config.hide) as mirror:
                 self._in_mlflow = nullcontext if alone else mirror.active
                 try:
+                    list_inputs(folder, self.parts.data.files_read)
                     self._fire(hooks.pipeline_run_started)
                     show_start(folder, self.parts)
                     if self.parts.checkpoint:
@@ -134,7 +140,7 @@ class ActiveRun:
         parts = self.parts
         if parts.config.trainer.threads is None and is_small(parts):
             torch.set_num_threads(1)
-        with self.supervised() as supervisor:
+        with watching_run(self.folder, parts.config.data), self.supervised() as supervisor:
             yield FitContext(
                 self.folder.path,
                 parts.config,
@@ -167,7 +173,8 @@ class ActiveRun:
             gc.collect()  # Trainers hold it in cycles.
 
     def score_and_export(self, export: bool = True, plots: bool = True) -> None:
-        score_and_export(self.folder, self.parts, export, plots)
+        with watching_run(self.folder, self.parts.config.data):
+            score_and_export(self.folder, self.parts, export, plots)
 
     @contextmanager
     def _as_own(self) -> Iterator[None]:

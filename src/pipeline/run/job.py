@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline import tracking
 from pipeline.config.stored import changed_variables
 from pipeline.console import say
+from pipeline.data.input_files import changed_input
 from pipeline.errors import UserError
 from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.export.write import try_exports
@@ -80,10 +81,11 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     # A later release may preprocess the same rows in another way.
     if data is None or data.schema.model_dump_json() != schema.model_dump_json():
         data = load_data(config, schema)
-    if data.fingerprint != before.data_fingerprint:
+    changed_file = changed_input(folder, data.files_read)
+    if changed_file or data.fingerprint != before.data_fingerprint:
         raise UserError(
-            f"The data has changed since {folder} began ({data.source}). Put it back, name "
-            "the original with data.path=FILE, or start anew with `pipeline train`."
+            f"The data has changed since {folder} began ({changed_file or data.source}). Put it "
+            "back, name the original with data.path=FILE, or start anew with `pipeline train`."
         )
     if changed := changed_eval_file(config, before):
         raise UserError(

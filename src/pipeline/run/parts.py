@@ -18,6 +18,7 @@ from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, restore_model
 from pipeline.models.data import calibrate, with_frozen_features
 from pipeline.models.loss import build_loss
+from pipeline.models.warm_start import require_pinned_weights
 from pipeline.optim.from_model import choose_optimizer
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
@@ -110,7 +111,9 @@ def _check_plateau_mode(config: Config, direction: str) -> None:
 def _model(config: Config, data: Data, checkpoint: Checkpoint | None) -> nn.Module:
     if checkpoint:
         return restore_model(config, data.schema, checkpoint["model"], data.datamodule)
-    return build_model(config, data.schema, datamodule=data.datamodule)
+    model = build_model(config, data.schema, datamodule=data.datamodule)
+    require_pinned_weights(config)  # After they are read, since the parent may be training.
+    return model
 
 
 def _fitted_to_data(config: Config, data: Data) -> Config:

@@ -113,6 +113,7 @@ def _what_can_be_scored(
 
 
 def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
+    from pipeline.data.input_files import changed_input
     from pipeline.models.data import load_data
     from pipeline.models.seen_rows import seen_rows
 
@@ -124,9 +125,11 @@ def _training_data(folder: RunFolder, config: Config, schema: Schema, was_change
         raise UserError(
             f"The run's data cannot be loaded: {error}\n{moved} {other_rows}."
         ) from error
-    if folder.read_result().data_fingerprint not in ("", data.fingerprint):
+    changed_file = changed_input(folder, data.files_read)
+    if changed_file or folder.read_result().data_fingerprint not in ("", data.fingerprint):
+        where = f" ({changed_file})" if changed_file else ""
         problem = (
-            "The data differs from what the run was trained on, "
+            f"The data differs from what the run was trained on{where}, "
             "so its splits may hold rows that the model has seen."
         )
         if not was_changed:

@@ -63,13 +63,16 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
     random: set[str] = set()
     for trial, config in _with_configs(_one_for_each_data_set(folder), maker):
         import_training(config)
+        from pipeline.data.input_files import changed_input
         from pipeline.models.data import load_data
 
         # With the stored schema, new trials are preprocessed as the old ones were.
         schema, result = folder.run(trial).read_schema(), folder.run(trial).read_result()
         data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
         is_same = data.fingerprint == result.data_fingerprint or _is_random(config, random)
-        if (changed := changed_eval_file(config, result) if is_same else data.source) is not None:
+        changed = changed_input(folder.run(trial), data.files_read)
+        changed = changed or (changed_eval_file(config, result) if is_same else data.source)
+        if changed is not None:
             raise UserError(
                 f"The data has changed since {folder} began ({config.hide(changed)}), so old "
                 "and new trials would not be comparable. Put it back, or start anew in another "

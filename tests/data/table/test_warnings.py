@@ -56,7 +56,9 @@ def test_a_column_that_gives_the_target(table, random, leak, stream):
 def test_copied_rows_but_not_rows_that_agree_by_chance(tmp_path, table, random):
     rows = [row | {"label": n % 2} for n, row in enumerate(people(ROWS))]
     assert load(write(tmp_path / "a.csv", rows)).warnings == []
-    (warning,) = load(write(tmp_path / "b.csv", rows + rows[:150])).warnings
+    copied = write(tmp_path / "b.csv", rows + rows[:150])
+    assert load(copied).warnings == []
+    (warning,) = load(copied, DataContext(split_version=1)).warnings  # As a stored run splits it.
     assert "held-out rows repeat a training row" in warning
     test = write(tmp_path / "test.csv", rows[:30])
     (warning,) = load(tmp_path / "a.csv", validation=0, test=str(test)).warnings

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.class_weights import class_weights
-from pipeline.data.partition import HELD_BACK, partition
+from pipeline.data.partition import HELD_BACK
+from pipeline.data.placement import Placement, as_splits
+from pipeline.data.row_keys import RowKeys, keys_of_arrays
 from pipeline.data.splits import TensorSplit
 from pipeline.errors import UserError
-from pipeline.plugin.data import Data, DataContext
+from pipeline.plugin.data import Data, DataContext, DataSpec, RowSplits
 from pipeline.plugin.schema import Schema
 from pipeline.tasks import TARGET_FIELDS, fit_targets, infer_task, task_of, task_type
 
@@ -34,6 +36,33 @@ class Rows(NamedTuple):
         return Rows(self.x[which], self.y[which], weight)
 
 
+class Divided(NamedTuple):
+    parts: dict[str, Rows]
+    row_splits: RowSplits
+    notes: list[str]
+    warnings: list[str]
+
+
+def divide(
+    spec: DataSpec,
+    context: DataContext,
+    main: Rows,
+    fixed: dict[str, Rows],
+    classes: NDArray[Any] | None,
+    keys_of: Callable[[NDArray[Any], NDArray[Any]], RowKeys] = keys_of_arrays,
+) -> Divided:
+    """Cuts from `main` the splits that are not among the `fixed` ones."""
+    spec = spec.model_copy(update=dict.fromkeys(fixed, 0.0))
+    placement = Placement(spec, context, keys_of(main.x, main.y), classes)
+    row_splits = placement.place()
+    parts = {name: main.pick(rows) for name, rows in as_splits(row_splits.splits).items()}
+    for name, rows in fixed.items():
+        if name not in parts:  # A fold prevails.
+            parts[name] = rows
+            placement.check_given_split(name, keys_of(rows.x, rows.y), row_splits)
+    return Divided(parts, row_splits, placement.notes, placement.warnings)
+
+
 def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     source = str(getattr(spec, "path", None) or spec.name)
     arrays = spec.arrays()
@@ -48,9 +77,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     reused = None if context.new_targets else context.schema
     task = (reused.task if reused else None) or infer_task(main.y, spec.task)
     classes = main.y if task_type(task).has_classes and main.y.ndim == 1 else None
-    cuts = partition(len(main.x), spec.model_copy(update=dict.fromkeys(fixed, 0.0)), classes)
-    parts = {name: main.pick(indices) for name, indices in cuts.items()}
-    parts |= {name: rows for name, rows in fixed.items() if name not in cuts}  # A fold prevails.
+    parts, row_splits, notes, warnings = divide(spec, context, main, fixed, classes)
     train = parts["train"]
     if (schema := reused) is None:
         known = context.schema
@@ -72,7 +99,9 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
         fingerprint(main, *fixed.values()),
         sample=train.x[:: max(1, len(train.x) // SAMPLE_ROWS)][:SAMPLE_ROWS].astype(np.float32),
         source=source,
-        notes=[note] if skipped else [],
+        notes=[note, *notes] if skipped else notes,
+        warnings=warnings,
+        row_splits=row_splits,
     )
 
 

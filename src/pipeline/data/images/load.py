@@ -8,11 +8,13 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from pipeline.data.arrays.load import SAMPLE_ROWS, Rows, fingerprint, take_rows
+from pipeline.data.arrays.load import SAMPLE_ROWS, Divided, Rows, divide, fingerprint, take_rows
 from pipeline.data.images.folders import asked_size, choose_shape, content_digests, list_classes
+from pipeline.data.images.read import pixel_digests
 from pipeline.data.images.specs import ImageDataSpec, ImageOptions, Images
 from pipeline.data.images.split import ImageSplit, pixels_of
-from pipeline.data.partition import HELD_BACK, partition
+from pipeline.data.partition import HELD_BACK
+from pipeline.data.row_keys import RowKeys, content_numbers, keys_of_images
 from pipeline.errors import UserError
 from pipeline.plugin.data import Data, DataContext, ImagePreprocessing, Split
 from pipeline.plugin.schema import Schema
@@ -30,11 +32,11 @@ def load_folder(spec: Images, context: DataContext) -> Data:
     notes: list[str] = []
     main = list_classes(spec.path, "data.path", notes)
     fixed = _fixed_folders(spec, notes)
-    parts = _split(spec, main, fixed)
+    divided = divide(spec, context, main, fixed, main.y, _keys)
     if (known := context.schema) is None and (asked := context.preprocessing.image):
         known = _as_the_model_asks(spec, asked)
     elif known is None:
-        shape = choose_shape(spec, parts["train"].x.tolist())
+        shape = choose_shape(spec, divided.parts["train"].x.tolist())
         known = _unscaled(shape, preprocessing={"resize": spec.resize})
     else:
         channels, height, width = known.input_shape
@@ -43,7 +45,7 @@ def load_folder(spec: Images, context: DataContext) -> Data:
                 f"model.init_from: that run has data.size=[{height},{width}] and "
                 f"data.channels={channels}. Set the same, or leave both out."
             )
-    data = _assemble(spec, context, known, parts, spec.in_memory, notes)
+    data = _assemble(spec, context, known, divided, spec.in_memory, notes)
     return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.path)
 
 
@@ -70,7 +72,8 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
                 f"{source} has images of shape {list(x.shape[1:])}, "
                 f"but the model takes {list(known.input_shape)}."
             )
-    data = _assemble(spec, context, known, _split(spec, main, fixed), None, notes)
+    divided = divide(spec, context, main, fixed, main.y, _keys)
+    data = _assemble(spec, context, known, divided, None, notes)
     return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.name)
 
 
@@ -86,10 +89,11 @@ def _assemble(
     spec: ImageOptions,
     context: DataContext,
     schema: Schema,
-    parts: dict[str, Rows],
+    divided: Divided,
     keep: bool | None,
     notes: list[str],
 ) -> Data:
+    parts = divided.parts
     if context.schema is None or context.new_targets:
         schema = schema.model_copy(update=fit_targets(parts["train"].y, "classification"))
     targets = {name: _targets(rows, schema, f"The {name} split") for name, rows in parts.items()}
@@ -111,7 +115,15 @@ def _assemble(
         f"{'grey' if channels == 1 else 'colour'}"
         f"{', decoded batch by batch' if train.dtype == object else ''}."
     )
-    return Data(schema, splits, "", sample.astype(np.float32), notes=[summary, *notes])
+    return Data(
+        schema,
+        splits,
+        fingerprint="",
+        sample=sample.astype(np.float32),
+        notes=[summary, *notes, *divided.notes],
+        warnings=divided.warnings,
+        row_splits=divided.row_splits,
+    )
 
 
 def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, Rows]:
@@ -123,10 +135,11 @@ def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, Rows]:
     }
 
 
-def _split(spec: ImageOptions, main: Rows, fixed: dict[str, Rows]) -> dict[str, Rows]:
-    cuts = partition(len(main.x), spec.model_copy(update=dict.fromkeys(fixed, 0.0)), main.y)
-    others = {name: rows for name, rows in fixed.items() if name not in cuts}  # A fold prevails.
-    return {name: main.pick(indices) for name, indices in cuts.items()} | others
+def _keys(images: NDArray[Any], labels: NDArray[Any]) -> RowKeys:
+    """`images` holds either pixels or paths."""
+    are_paths = images.dtype == object
+    contents = pixel_digests(images.tolist()) if are_paths else (row.tobytes() for row in images)
+    return keys_of_images(content_numbers(contents), labels)
 
 
 def _as_the_model_asks(spec: Images, asked: ImagePreprocessing) -> Schema:

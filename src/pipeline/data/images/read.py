@@ -1,5 +1,6 @@
 """Turns image files into raw rows: uint8 [rows, channels, height, width] at the model's size."""
 
+import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ Pixels = NDArray[np.uint8]
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 _QUARTER_TURNS = (5, 6, 7, 8)
+_COMPARED_SIZE = (128, 128)
 
 
 def is_hidden(name: str) -> bool:
@@ -59,6 +61,22 @@ def read_images(paths: Sequence[Path | str], schema: Schema) -> Pixels:
     with _quiet(), ThreadPoolExecutor(threads) as pool:
         list(pool.map(fill, [range(first, len(paths), threads) for first in range(threads)]))
     return rows
+
+
+def pixel_digests(paths: Sequence[Path]) -> list[bytes]:
+    """Equal for files that show the same pixels, whatever their names, formats and metadata."""
+
+    def digest(path: Path) -> bytes:
+        with _opened(path) as stored:
+            stored.draft(None, _COMPARED_SIZE)  # A large JPEG is decoded smaller, to save time.
+            image = _opaque(ImageOps.exif_transpose(stored)).convert("RGB")
+        return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+
+    threads = max(1, min(torch.get_num_threads(), len(paths)))
+    bounds = np.linspace(0, len(paths), threads + 1).astype(int)
+    with _quiet(), ThreadPoolExecutor(threads) as pool:
+        shares = pool.map(lambda a, b: list(map(digest, paths[a:b])), bounds, bounds[1:])
+        return [each for share in shares for each in share]
 
 
 def read_header(path: Path) -> tuple[int, int, int]:

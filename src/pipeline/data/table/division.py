@@ -1,6 +1,6 @@
 """Decides which split each row of a table goes to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.data.partition import Rows, partition
+from pipeline.data.placement import Codes, Placement, as_codes, as_splits
+from pipeline.data.row_keys import CHUNK_CELLS, RowKeys, keys_of_rows, target_part, text_numbers
 from pipeline.data.table import stream
-from pipeline.data.table.cells import Distinct, Floats, timestamps
+from pipeline.data.table.cells import Distinct, Floats, read_values, timestamps
+from pipeline.data.table.columns import Column
+from pipeline.data.table.encode import model_precision
 from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.targets import distinct_targets
+from pipeline.plugin.data import DataContext
 from pipeline.tasks import infer_task, task_type
 
 
@@ -20,13 +25,16 @@ class Division:
     """Iterates over (split, rows), in one piece for each split unless the table streams."""
 
     def __init__(self, source: LabelledRows, task: str | None) -> None:
-        """`task` is that of a schema which is reused."""
+        """Makes the plain split. `task` is that of a schema which is reused."""
         self._source, spec = source, source.spec
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._splits: dict[str, Rows] | None = None
+        self._groups: Rows | None = None
+        self._times: Floats | None = None
         if source.whole is None and not (spec.group or spec.time or spec.folds):
-            self.train, targets = stream.survey(self, spec)
+            codes: list[Codes] = []
+            self.train, targets = stream.survey(self._assigned(codes), spec)
+            self._codes = np.concatenate(codes)
             self.targets = distinct_targets(targets, spec.targets)[0]
             self.task = task or infer_task(self.targets, spec.task)
             return
@@ -35,27 +43,53 @@ class Division:
         self.targets, which = distinct_targets(keys, spec.targets)
         """The different targets of all rows."""
         self.task = task or infer_task(self.targets, spec.task)
-        classes = which if task_type(self.task).has_classes and self.targets.ndim == 1 else None
-        groups = _group_codes(keys[spec.group]) if spec.group else None
-        times = keys.column(keys.num_columns - 1).to_numpy() if spec.time else None
-        self._splits = partition(len(keys), spec, classes, groups, times)
-        self._describe(self._splits, groups, times)
-        self.train = (
-            next(iter(self))[1] if source.whole is not None else stream.survey(self, spec)[0]
-        )
+        self._groups = _group_codes(keys[spec.group]) if spec.group else None
+        self._times = keys.column(keys.num_columns - 1).to_numpy() if spec.time else None
+        classes = which if self._has_classes else None
+        splits = partition(len(keys), spec, classes, self._groups, self._times)
+        self._codes = as_codes(splits, len(keys))
+        self.train = self._training_rows()
         """The training rows, or a sample of them."""
 
+    def correct(self, columns: Sequence[Column], context: DataContext) -> bool:
+        """Places copies and a parent's rows, which are known by the columns that the model reads.
+
+        Returns whether any row has moved.
+        """
+        rows = row_keys(self._source, columns)
+        classes = target_part(rows.keys) if self._has_classes else None
+        self.placement = Placement(
+            self._source.spec, context, rows, classes, self._groups, self._times
+        )
+        self.row_splits = self.placement.place(self._codes)
+        plain, self._codes = self._codes, self.row_splits.splits
+        if self._source.spec.folds or self._groups is not None or self._times is not None:
+            self._describe(as_splits(self._codes), self._groups, self._times)
+        if np.array_equal(plain, self._codes):
+            return False
+        self.train = self._training_rows()
+        return True
+
     def __iter__(self) -> Iterator[tuple[str, pa.Table]]:
-        if self._splits is None:
-            yield from stream.assign(self._source.chunks(), self._source.spec)
-            return
         first = 0
         for rows in self._source.chunks():
-            for name, numbers in self._splits.items():
-                start, end = np.searchsorted(numbers, [first, first + len(rows)])
-                if end > start:
-                    yield name, rows.take(numbers[start:end] - first)
+            yield from _by_split(rows, self._codes[first : first + len(rows)])
             first += len(rows)
+
+    @property
+    def _has_classes(self) -> bool:
+        return task_type(self.task).has_classes and self.targets.ndim == 1
+
+    def _assigned(self, codes: list[Codes]) -> Iterator[tuple[str, pa.Table]]:
+        """The first pass over a streamed table, which adds each chunk's splits to `codes`."""
+        for rows, own in stream.assign(self._source.chunks(), self._source.spec):
+            codes.append(own)
+            yield from reversed(list(_by_split(rows, own)))
+
+    def _training_rows(self) -> pa.Table:
+        if self._source.whole is not None:
+            return next(iter(self))[1]
+        return stream.survey(self, self._source.spec)[0]
 
     def _keys(self, rows: pa.Table) -> pa.Table:
         """The targets, the group as text, and last the time as a number."""
@@ -89,6 +123,37 @@ class Division:
                     f"possible leak: the groups overlap in time, so {later:,} training rows are "
                     "later than a held-out row. For a split by time alone, leave data.group out."
                 )
+
+
+def row_keys(source: LabelledRows, columns: Sequence[Column]) -> RowKeys:
+    """Of the values as they are read, so that a file's format and notation do not matter."""
+    notation, step = source.file.notation, max(1, CHUNK_CELLS // len(columns))
+
+    def text_cells(cells: pa.ChunkedArray, missing: Sequence[str]) -> Floats:
+        distinct = Distinct.of(cells, missing)
+        return text_numbers(distinct.categories().to_pylist())[distinct.indices]
+
+    def input_cells(rows: pa.Table, column: Column) -> Floats:
+        if column.is_scaled:
+            return model_precision(column, read_values(rows[column.name], column, notation))
+        return text_cells(rows[column.name], notation.missing)
+
+    def target_cells(cells: pa.ChunkedArray) -> Floats:
+        return text_cells(cells, ()) if cells.type == pa.string() else np.asarray(cells, np.float64)
+
+    def chunks() -> Iterator[tuple[Floats, Floats]]:
+        for chunk in source.chunks():
+            for first in range(0, len(chunk), step):
+                rows = chunk[first : first + step]
+                inputs = [input_cells(rows, column) for column in columns]
+                targets = [target_cells(rows[name]) for name in source.spec.targets]
+                yield np.column_stack(inputs), np.column_stack(targets)
+
+    return keys_of_rows(chunks, [column.kind == "category" for column in columns])
+
+
+def _by_split(rows: pa.Table, codes: Codes) -> Iterator[tuple[str, pa.Table]]:
+    return ((name, rows.take(numbers)) for name, numbers in as_splits(codes).items())
 
 
 def _group_codes(cells: pa.ChunkedArray) -> NDArray[Any]:

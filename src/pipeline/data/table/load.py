@@ -1,5 +1,7 @@
 """Checks, splits, fits and encodes a table."""
 
+import copy
+import dataclasses
 import hashlib
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import pyarrow as pa
 
 from pipeline.data.partition import HELD_BACK
 from pipeline.data.table.columns import MISSING_MARKS, Notation, Preprocessing
-from pipeline.data.table.division import Division
+from pipeline.data.table.division import Division, row_keys
 from pipeline.data.table.encode import typed_columns
 from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.layout import Request
@@ -45,13 +47,17 @@ def _load(spec: Table, context: DataContext) -> Data:
     with file.explaining():
         source = LabelledRows(spec, file, features, schema)
         division = Division(source, schema.task if schema else None)
-        schema = schema or fit_schema(source, division, features, context, found)
+        if schema:
+            division.correct(Preprocessing.of(schema).columns, context)
+        else:
+            schema, found = _fit(source, division, features, context, found)
         built = SplitBuilder(source, schema, division)
         columns = built.stored.columns
         train = Rows(division.train, file.notation, built.targets("train", division.train))
         sample = _sample(typed_columns(division.train, columns, file.notation))
         warnings = division.warnings + wild_cells(built, division.train)
     notes = found.lines(schema, spec.targets) + source.notes() + division.notes
+    notes += division.placement.notes
     splits, held, paths = built.splits, built.held_rows, file.paths
     for name in HELD_BACK:
         if isinstance(path := getattr(spec, name), str):
@@ -60,9 +66,38 @@ def _load(spec: Table, context: DataContext) -> Data:
             notes += remarks + [f"{Path(path).name}, {line}" for line in splits[name].warnings]
             held += other.held_rows
             paths += other.source.file.paths
-    warnings += find_leaks(spec, columns, train, held)
+            if context.inherited is not None:
+                division.placement.check_given_split(name, row_keys(other.source, columns))
+    warnings += division.placement.warnings + find_leaks(spec, columns, train, held)
     splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
-    return Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
+    data = Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
+    return dataclasses.replace(data, row_splits=division.row_splits)
+
+
+def _fit(
+    source: LabelledRows,
+    division: Division,
+    features: list[str],
+    context: DataContext,
+    notes: Notes,
+) -> tuple[Schema, Notes]:
+    """Fits twice if rows have to move, since only a fit shows which columns make a row a copy."""
+    second_notes = copy.deepcopy(notes)
+    first = fit_schema(source, division, features, context, notes)
+    if not division.correct(Preprocessing.of(first).columns, context):
+        return first, notes
+    second = fit_schema(source, division, features, context, second_notes)
+    if _readings(second) == _readings(first):
+        return second, second_notes
+    # A resume finds the copies by the stored columns, so they must be those that were used here.
+    kept = dataclasses.replace(context, schema=first)
+    return fit_schema(source, division, features, kept, notes), notes
+
+
+def _readings(schema: Schema) -> list[dict[str, object]]:
+    """What decides the values that are read from each column's cells."""
+    fields = {"name", "kind", "unit", "lenient", "date_format", "float64"}
+    return [column.model_dump(include=fields) for column in Preprocessing.of(schema).columns]
 
 
 def load_split(spec: Table, path: str, schema: Schema) -> Split:

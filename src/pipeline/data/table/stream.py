@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.data.partition import fractions
+from pipeline.data.placement import SPLITS, Codes
 from pipeline.data.splits import Weights, share_batch
 from pipeline.data.table.encode import Inputs
 from pipeline.data.table.specs import Table
@@ -28,9 +29,10 @@ BLOCKS_IN_A_POOL = 256
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[str, pa.Table]]:
+def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[pa.Table, Codes]]:
     """Divides each chunk among the splits, with each target's rows shared out in proportion."""
     shares = dict(reversed(fractions(spec).items()))
+    codes = np.array([SPLITS.index(name) for name in [*shares, "train"]], np.int8)
     bounds = np.cumsum(list(shares.values()))
     random = np.random.default_rng(spec.split_seed)
     for rows in chunks:
@@ -39,10 +41,7 @@ def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[str, pa.Ta
         # Any stretch of this sequence covers 0 to 1 evenly.
         places = np.empty(len(rows))
         places[by_class] = (random.random() + GOLDEN_RATIO * np.arange(len(rows))) % 1
-        splits = np.searchsorted(bounds, places, "right")
-        for index, name in enumerate([*shares, "train"]):
-            if part := rows.filter(splits == index):
-                yield name, part
+        yield rows, codes[np.searchsorted(bounds, places, "right")]
 
 
 def survey(parts: Iterable[tuple[str, pa.Table]], spec: Table) -> tuple[pa.Table, pa.Table]:
