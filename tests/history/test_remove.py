@@ -1,5 +1,4 @@
 import io
-import os
 from pathlib import Path
 
 import mlflow
@@ -40,7 +39,7 @@ def test_it_shows_the_size_asks_and_removes_the_mlflow_runs_too(
         assert run.holds_run()
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
         outcome = cli("remove", "base", "sweep", "sweep/0", "runs/one")
-        assert (outcome.code, "Delete 2.0 MB?" in outcome.out) == (code, True)
+        assert (outcome.code, "Delete 2.0 MB?" in outcome.out) == (code, True), outcome
     assert list(Path("runs").iterdir()) == [Path("runs/other")]
     assert {store.get_run(run_id).info.lifecycle_stage for run_id in gone} == {"deleted"}
     assert not copies.exists()
@@ -74,15 +73,15 @@ def test_what_is_live_or_not_a_run_is_refused_before_anything_goes(
 
 def test_only_the_runs_own_files_go(project, stored_run, cli):
     run, nested = stored_run("one"), stored_run("one/inner")
-    started = run.read_result().started_at
-    by_plugin, by_user = add(run, "samples.png"), add(run, "notes.md")
-    os.utime(by_plugin, (started, started))
+    with run.inventory.recording():
+        add(run, "samples.png")
+    by_user = add(run, "notes.md")
     Path("data").mkdir()
     Path("data/rows.csv").touch()
     run.exports.symlink_to(project / "data")
     outcome = cli("remove", "one", "--yes")
     assert "It keeps runs/one/notes.md" in outcome.out
-    assert sorted(run.path.iterdir()) == [nested.path, by_user]
+    assert sorted(run.path.iterdir()) == [run.exports, nested.path, by_user]
     assert (nested.holds_run(), Path("data/rows.csv").exists()) == (True, True)
 
 
@@ -90,7 +89,7 @@ def test_an_option_drops_only_the_checkpoints(stored_sweep, cli):
     sweep = stored_sweep("sweep")
     before = set(sweep.path.glob("**/[!.]*"))
     for trial in "01":
-        add(sweep, f"{trial}/checkpoints/step-1.ckpt", 1500)
+        add(sweep, f"{trial}/checkpoints/step-000000001.ckpt", 1500)
     assert cli("remove", "sweep", "--checkpoints", "-y").out.endswith("Deleted 3.0 kB.\n")
     assert set(sweep.path.glob("**/[!.]*")) == before
 

@@ -194,7 +194,8 @@ def log_steps():
     from pipeline.record.journal import Journal
 
     def log(folder, steps, keep_bytes=2**60):
-        with contextlib.closing(Journal(folder.journal_file, keep_bytes)) as journal:
+        file = folder.inventory.add(folder.journal_file)
+        with contextlib.closing(Journal(file, keep_bytes)) as journal:
             for step in steps:
                 journal.log(step, {"train/loss": 1 / step})
             return journal.sync()
@@ -213,7 +214,9 @@ def add_model():
 
     def add(folder):
         path = "export/final/mlflow"
-        mlflow.pyfunc.save_model(folder.path / path, python_model=Doubler(), pip_requirements=[])
+        with folder.inventory.recording():
+            home = folder.path / path
+            mlflow.pyfunc.save_model(home, python_model=Doubler(), pip_requirements=[])
         folder.update(exports={"final": {"mlflow": path}})
 
     return add

@@ -151,7 +151,7 @@ def test_a_copied_project_keeps_its_files_to_itself_whatever_its_name(
         before = snapshot(source)
         monkeypatch.chdir(home)
         old = RunFolder(home / "runs/old")
-        (old.path / "later.txt").write_text(home.name)
+        old.inventory.add(old.path / "later.txt").write_text(home.name)
         tracking.update(old, DEFAULTS)
         new = make_run(home, f"new-{len(home.name)}")
         assert cli("sync").out.endswith(

@@ -44,10 +44,12 @@ def main(argv: list[str]) -> None:
     output = Path(arguments.output).expanduser()
 
     from pipeline.record.locate import find_run
+    from pipeline.record.outputs import require_not_read
     from pipeline.saved.output import check_output, is_present, write_predictions
 
     folder = find_run(arguments.run)
-    check_output(output, source)
+    check_output(output)
+    require_not_read(output, [folder], [source] if source else [])
     if source and not is_present(source):
         raise UserError(f"There is no file '{source}'.")
 

@@ -28,6 +28,7 @@ from pipeline.plugin.registry import discover
 from pipeline.plugin.schema import Schema
 from pipeline.record.files import PARTIAL_SUFFIX
 from pipeline.record.folder import RunFolder
+from pipeline.record.inventory import Inventory
 from pipeline.record.tensors import read_sample
 from pipeline.serving.check import find_route
 from pipeline.serving.route import Served
@@ -59,7 +60,8 @@ def write_exports(
     for key, spec, own_context in _with_contexts(specs, context):
         taken = {folder.path / p: other for other, p in (earlier | paths).items() if other != key}
         try:
-            paths[key] = _export(spec, own_context, taken).relative_to(folder.path).as_posix()
+            written = _export(spec, own_context, taken, folder.inventory)
+            paths[key] = written.relative_to(folder.path).as_posix()
         except Exception as error:  # An exporter is a plugin, and runs the user's model.
             is_explained = isinstance(error, RunError | UserError)
             why = str(error) if is_explained else f"{type(error).__name__}: {error}"
@@ -139,7 +141,9 @@ def export_context(
     return ExportContext(path, config, schema, model, sample, inputs)
 
 
-def _export(spec: ExporterSpec, context: ExportContext, taken: dict[Path, str]) -> Path:
+def _export(
+    spec: ExporterSpec, context: ExportContext, taken: dict[Path, str], inventory: Inventory
+) -> Path:
     home = context.path
     with _staging(home) as (new, old):
         context = dataclasses.replace(context, path=new)
@@ -158,10 +162,7 @@ def _export(spec: ExporterSpec, context: ExportContext, taken: dict[Path, str]) 
         home.mkdir(exist_ok=True)
         for entry in entries:
             _flush(entry)
-            # A file replaces another in one step; a folder must make way first.
-            if (home / entry.name).exists() and (entry.is_dir() or (home / entry.name).is_dir()):
-                (home / entry.name).rename(old / entry.name)
-            entry.replace(home / entry.name)
+            inventory.move_in(entry, home / entry.name, displaced=old / entry.name)
         return home / Path(written).resolve().relative_to(new.resolve())
 
 

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,11 +52,11 @@ def _clone(source: Path, target: Path) -> bool:
     return True
 
 
-def separate_twins(folder: Path) -> None:
-    """Gives each file its own bytes, where two in the folder are hard links to each other."""
+def separate_twins(files: Iterable[Path]) -> None:
+    """Gives each file its own bytes, where two of them are hard links to each other."""
     seen = set()
-    for file in sorted(folder.rglob("*")):
-        if file.is_file() and not file.is_symlink():
+    for file in files:
+        if not file.is_symlink():
             inode = file.stat().st_ino
             if inode in seen:
                 copy_file(file, file)

@@ -27,7 +27,7 @@ _INCOMPLETE = b'? "An earlier release wrote here, and kept no list."\n'
 # Locks, unfinished writes and a launcher's files. They come and go, some of them written by
 # other programs, so they are known by their exact names and are never listed.
 _WORKING_FILES = re.compile(
-    r"""\.inventory | \.(owner|result|notes|sender|evaluations)\.lock | \.lease-[0-9a-f]{8}
+    r"""(.*/)?\.inventory | \.(owner|result|notes|sender|evaluations)\.lock | \.lease-[0-9a-f]{8}
     | (.*/)? \.( .+\.[0-9a-f]{8} | [a-z0-9_]{8} | result | inventory )\.partial (/.*)?
     | export/\.[^/]+\.partial (/(new|old)(/.*)?)?
     | \.pruning/( lock | \d+\.jsonl | pruned-[0-9a-f]+ )
@@ -155,8 +155,11 @@ class Inventory:
             if overwrites and not path.is_dir() and (is_our_write or not self.is_incomplete()):
                 self._require_free(path)
             return
-        arriving = [path / inner.relative_to(source) for inner in _tree(source)] if source else []
-        self._append(_ADDED, map(self._name, arriving or [path]))
+        if source and _is_folder(source):
+            arriving = (path / inner.relative_to(source) for inner in _tree(source))
+            self._append(_ADDED, map(self._name, arriving))
+        elif not self.owns(path):
+            self._append(_ADDED, [self._name(path)])
 
     def _require_free(self, path: Path) -> None:
         if self.is_foreign(path):

@@ -10,6 +10,7 @@ from pipeline.config.references import fill, texts
 from pipeline.errors import UserError
 from pipeline.record.folder import RunFolder
 from pipeline.record.frames import is_stored_frame
+from pipeline.record.inputs import input_files
 
 REPORT_FILE = "report.html"
 
@@ -33,6 +34,7 @@ def require_not_read(output: Path, runs: Sequence[RunFolder], sources: Sequence[
 
 def _inputs(run: RunFolder) -> Iterator[Path]:
     """Whatever a setting names, since a plugin's option can be a path under any key."""
+    yield from input_files(run)
     project = run.read_result().project
     for key, text in texts(run.read_settings()).items():
         with suppress(UserError):  # Its environment variable is not set.

@@ -23,13 +23,11 @@ def is_present(source: Path) -> bool:
     return source.exists() or bool(glob.glob(str(source), recursive=True))  # noqa: PTH207
 
 
-def check_output(path: Path, source: Path | None) -> None:
+def check_output(path: Path) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise UserError(f"-o: end '{path}' with one of {', '.join(_WRITERS)}, to pick its format.")
     if path.is_dir():
         raise UserError(f"-o: '{path}' is a folder. Name a file.")
-    if source and path.exists() and source.exists() and path.samefile(source):
-        raise UserError(f"-o: '{path}' is the input. Name another file.")
 
 
 def write_predictions(path: Path, tables: Tables) -> None:

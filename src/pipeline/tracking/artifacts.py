@@ -4,6 +4,7 @@ import hashlib
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,6 +29,25 @@ RUN_FOLDERS = (provenance.FOLDER, "plots", "export")
 GROUP_FOLDERS = (provenance.FOLDER, "tables", "figures")
 CONTENT_TAG = "pipeline.content"
 """The digest of a logged model's files, as they were when it was first logged."""
+
+
+@dataclass(frozen=True)
+class _Export:
+    """An export in MLflow's format."""
+
+    path: Path
+    files: dict[str, Path]
+    """Those that the exporter wrote, by their names within it."""
+    may_lack_files: bool
+    """An earlier release did not record what a plugin's exporter wrote."""
+
+    def digest(self) -> str:
+        """MLmodel has a new UUID each time it is written, so it stands for the whole export."""
+        return digest(self.path / MODEL_FILE)
+
+    def content_digest(self) -> str:
+        digests = {name: digest(file) for name, file in self.files.items()}
+        return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
 
 
 def upload_files(
@@ -63,22 +83,22 @@ def _stored_sizes(
 
 
 def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
-    wanted = {digest(path / MODEL_FILE): path for _, _, path in _models(folder)}
+    wanted = {export.digest(): export for _, _, export in _models(folder)}
     models = _logged_models(client, run) if wanted else []
     return all(
-        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, path) for m in models)
-        for key, path in wanted.items()
+        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
+        for key, export in wanted.items()
     )
 
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
     """Returns the kept weights' model. Each step first asks whether it was done."""
     models: dict[str, LoggedModel] = {}
-    for export, exporter, path in _models(folder):
+    for export_name, exporter, export in _models(folder):
         settings = folder.read_settings()
-        name = MAIN_MODEL if export == settings.get("export_name") else export
+        name = MAIN_MODEL if export_name == settings.get("export_name") else export_name
         name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in models else name)
-        model = models[name] = _log_model(client, run, name, path)
+        model = models[name] = _log_model(client, run, name, export)
         outputs = run.outputs.model_outputs if run.outputs else []
         if model.model_id not in [output.model_id for output in outputs]:
             step = folder.record().get("best_step") or 0
@@ -112,11 +132,11 @@ def _delete_local(location: str, owner_id: str) -> None:
 def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
     """Keeps later edits of the folder from what an earlier release sent, as hard links."""
     models = _logged_models(client, run)
-    exports = {digest(path / MODEL_FILE): path for _, _, path in _models(folder)}
+    exports = {export.digest(): export for _, _, export in _models(folder)}
     for model in models:
-        path = exports.get(model.tags.get("pipeline.digest", ""))
-        if path and CONTENT_TAG not in model.tags:
-            client.set_logged_model_tags(model.model_id, {CONTENT_TAG: _content_digest(path)})
+        export = exports.get(model.tags.get("pipeline.digest", ""))
+        if export and CONTENT_TAG not in model.tags:
+            client.set_logged_model_tags(model.model_id, {CONTENT_TAG: export.content_digest()})
     for location in (run.info.artifact_uri, *(model.artifact_location for model in models)):
         home = local_path(location)
         for file in sorted(home.rglob("*")) if home else ():
@@ -124,24 +144,33 @@ def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) 
                 copy_file(file, file)
 
 
-def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, Path]]:
+def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
     for export, paths in folder.record().get("exports", {}).items():
         for exporter, path in paths.items():
-            if (folder.path / path / MODEL_FILE).is_file():
-                yield export, exporter, folder.path / path
+            if folder.inventory.files(folder.path / path / MODEL_FILE):
+                root = folder.path / path
+                own = (file for file in folder.inventory.files(root) if file.suffix != ".pyc")
+                names = {file.relative_to(root).as_posix(): file for file in sorted(own)}
+                found = (file for file in root.rglob("*") if file.suffix != ".pyc")
+                is_unlisted = exporter != "mlflow" and folder.inventory.is_incomplete()
+                may_lack = is_unlisted and sum(map(Path.is_file, found)) > len(names)
+                yield export, exporter, _Export(root, names, may_lack)
 
 
 def files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
-    models = [path for _, _, path in _models(folder)]
-    found = [file for file in folder.path.iterdir() if file.suffix in TOP_LEVEL_SUFFIXES]
-    for inner in GROUP_FOLDERS if folder.is_group else RUN_FOLDERS:
-        found += (folder.path / inner).rglob("*")
+    models = [export.path for _, _, export in _models(folder)]
+    inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
+    found = []
+    for file in folder.inventory.files():
+        top, *below = file.relative_to(folder.path).parts
+        is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
+        found += [file] if is_wanted else []
     if not folder.notes().upload_git_diff:
         found = [file for file in found if file.name != provenance.DIFF_FILE]
     for file in sorted(found):
         name = file.relative_to(folder.path).as_posix()
         in_model = any(file.is_relative_to(model) for model in models)
-        if file.is_file() and name != NOTES_FILE and "/." not in f"/{name}" and not in_model:
+        if name != NOTES_FILE and "/." not in f"/{name}" and not in_model:
             yield name, file
 
 
@@ -150,64 +179,62 @@ def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
     return list(client.search_logged_models([run.info.experiment_id], query))
 
 
-def _is_whole(client: MlflowClient, model: LoggedModel, path: Path) -> bool:
+def _is_whole(client: MlflowClient, model: LoggedModel, export: _Export) -> bool:
     if model.status != "READY":
         return False
-    wanted = {name: file.stat().st_size for name, file in _model_files(path).items()}
+    wanted = {name: file.stat().st_size for name, file in export.files.items()}
     listing = partial(client.list_logged_model_artifacts, model.model_id)
     stored = _stored_sizes(model.artifact_location, listing, wanted)
     del wanted[MODEL_FILE]  # The stored one also names the run.
     if not stored.get(MODEL_FILE):
         return False
-    return wanted.items() <= stored.items() or _was_edited(model, path)
+    return wanted.items() <= stored.items() or _was_edited(model, export)
 
 
-def _model_files(path: Path) -> dict[str, Path]:
-    found = (file for file in path.rglob("*") if file.is_file() and file.suffix != ".pyc")
-    return {file.relative_to(path).as_posix(): file for file in sorted(found)}
-
-
-def _content_digest(path: Path) -> str:
-    digests = {name: digest(file) for name, file in _model_files(path).items()}
-    return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
-
-
-def _was_edited(model: LoggedModel, path: Path) -> bool:
+def _was_edited(model: LoggedModel, export: _Export) -> bool:
     """Returns whether the export has changed since it was logged, and so cannot mend the model."""
-    return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != _content_digest(path)
+    return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != export.content_digest()
 
 
-def _log_model(client: MlflowClient, run: Run, name: str, path: Path) -> LoggedModel:
+def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> LoggedModel:
     run_id, experiment = run.info.run_id, run.info.experiment_id
-    # MLmodel has a new UUID each time it is written, so it stands for the whole export.
-    tags = {"pipeline.digest": digest(path / MODEL_FILE)}
+    tags = {"pipeline.digest": export.digest()}
     earlier = _logged_models(client, run)
     same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
     model = next(same, None)
+    if export.may_lack_files and not (model and _is_whole(client, model, export)):
+        raise RunError(
+            f"{export.path} holds files that may not be the exporter's. Move yours out of it, "
+            "and run `pipeline export` again"
+        )
     if model is None:
-        content = {CONTENT_TAG: _content_digest(path)}
+        content = {CONTENT_TAG: export.content_digest()}
         model = client.create_logged_model(experiment, name, run_id, tags | content)
-    elif not _is_whole(client, model, path) and _was_edited(model, path):
-        raise RunError(f"{path} was edited after it was logged. Run `pipeline export` again")
-    if not _is_whole(client, model, path):
-        _upload_model_files(client, model, path)
+    elif not _is_whole(client, model, export) and _was_edited(model, export):
+        raise RunError(f"{export.path} was edited after it was logged. Run `pipeline export` again")
+    if not _is_whole(client, model, export):
+        _upload_model_files(client, model, export.files)
         links = {"run_id": run_id, "model_id": model.model_id}
         with TemporaryDirectory() as scratch:
-            fields = yaml.safe_load((path / MODEL_FILE).read_bytes()) | links
+            fields = yaml.safe_load(export.files[MODEL_FILE].read_bytes()) | links
             Path(scratch, MODEL_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
-            _upload_model_files(client, model, Path(scratch))
+            _upload_model_files(client, model, {MODEL_FILE: Path(scratch, MODEL_FILE)})
         client.finalize_logged_model(model.model_id, "READY")
     return model
 
 
-def _upload_model_files(client: MlflowClient, model: LoggedModel, source: Path) -> None:
-    files = [file for file in source.rglob("*") if file.is_file()]
+def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[str, Path]) -> None:
     if home := local_path(model.artifact_location):
-        for file in files:
-            copy_file(file, home / file.relative_to(source))
-    else:
-        with upload_timeout(max(file.stat().st_size for file in files)):
-            client.log_model_artifacts(model.model_id, str(source))
+        for name, file in files.items():
+            copy_file(file, home / name)
+        return
+    # MLflow uploads a whole folder, so it gets one with links to these files alone.
+    with TemporaryDirectory() as scratch:
+        for name, file in files.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).symlink_to(file)
+        with upload_timeout(max(file.stat().st_size for file in files.values())):
+            client.log_model_artifacts(model.model_id, scratch)
 
 
 def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:

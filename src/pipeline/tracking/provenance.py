@@ -14,6 +14,7 @@ from typing import Any
 from pipeline.credentials import without_credentials
 from pipeline.plugin.registry import BUILT_IN, discover
 from pipeline.record.files import write_text
+from pipeline.record.inventory import Inventory
 
 FOLDER = "provenance"
 FACTS_FILE = "environment.json"
@@ -41,9 +42,9 @@ def write(
         resumes += 1
         target = folder / FOLDER / f"resume-{resumes}"
     if last != files[FACTS_FILE]:
-        target.mkdir(exist_ok=True)
         for name, text in files.items():
-            write_text(target / name, hide(text) if name == DIFF_FILE else text)
+            file = Inventory(folder).add(target / name)
+            write_text(file, hide(text) if name == DIFF_FILE else text)
 
 
 def edited_plugins(folder: Path) -> list[str]:

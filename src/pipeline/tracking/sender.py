@@ -1,8 +1,8 @@
 """Uploads what MLflow does not have yet of one folder. Any call may be cut short and repeated."""
 
 import json
+import socket
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run,
 from pipeline.record.files import write_text
 from pipeline.record.journal import Entry, read_journal
 from pipeline.spreadsheet import as_csv
-from pipeline.tracking import artifacts, describe, store
+from pipeline.tracking import address, artifacts, describe, store
 from pipeline.tracking.tracked import TrackedFolder, tracked_folders
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
@@ -46,6 +46,12 @@ class Sender:
             if (run := self._find()) is None:
                 folder.note(delivered_record=None)
                 return
+            if self._is_copy(run):
+                # It needs a run of its own once the original's is gone, or its group has one.
+                is_shown = run.info.lifecycle_stage != "deleted"
+                if not (is_shown and self._parent_tag().items() <= run.data.tags.items()):
+                    folder.leave_original()
+                return
             if is_deleted := run.info.lifecycle_stage == "deleted":
                 store.require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
@@ -60,13 +66,14 @@ class Sender:
     def delete(self) -> None:
         self.folder.note(delivered_record=None, delivered={})
         client = self._client = store.connect(self.uri)
-        if (run := self._find()) and not self._is_copy(run):
+        if (run := self._find()) and not self._is_copy(run) and self._is_known_owner(run):
             artifacts.delete_copies(client, run)
             if run.info.lifecycle_stage != "deleted":
                 client.delete_run(run.info.run_id)
 
     def _is_complete(self, run: Run) -> bool:
-        state, entries = self.folder.read_state(), read_journal(self.folder.journal_file)
+        state = self.folder.read_state()
+        entries = (entry for journal in self._journals() for entry in read_journal(journal))
         names = {name for entry in entries for name in entry.metrics}
         return (
             run.info.status == STATUSES.get(state.status, "FAILED")
@@ -91,7 +98,7 @@ class Sender:
     def _open(self, running: bool) -> None:
         folder, self._client = self.folder, store.connect(self.uri)
         if (run := self._find()) and self._is_copy(run):
-            folder.note(key=uuid.uuid4().hex, run_id=None)
+            folder.leave_original()
             run = None
         notes = folder.notes()
         self._run = run = run or self._create()
@@ -130,12 +137,24 @@ class Sender:
     def _is_copy(self, run: Run) -> bool:
         """Whether the run belongs to another folder, of which this one is a copy."""
         owner = TrackedFolder(Path(run.data.tags.get("pipeline.folder") or self.folder.path))
-        return (
+        return self.folder.is_copy() or (
             owner.has_notes()
             and not owner.path.samefile(self.folder.path)
             and owner.notes().run_id == run.info.run_id
             and owner.destination()["uri"] == self.folder.destination()["uri"]
         )
+
+    def _is_known_owner(self, run: Run) -> bool:
+        """Formats 1 and 2 noted no home, so such a folder must lie where the run says it does."""
+        if self.folder.notes().home:
+            return True
+        tagged, path = Path(run.data.tags.get("pipeline.folder", "")), self.folder.path
+        database = address.sqlite_file(self.uri)
+        if database and path.is_relative_to(database.parent):  # The project may have been moved.
+            place = path.relative_to(database.parent).parts
+            return tagged.parts[-len(place) :] == place
+        is_same_host = self.folder.notes().host == socket.gethostname()
+        return is_same_host and tagged.resolve() == path.resolve()
 
     def _create(self) -> Run:
         tags = describe.tags(self.folder) | self._parent_tag()
@@ -187,7 +206,7 @@ class Sender:
 
     def _send_journal(self) -> None:
         """Sends whole batches, and leaves the rest for `_flush`."""
-        for journal in (self.folder.journal_file, self.folder.system_file):
+        for journal in self._journals():
             offset = self._resume_offset(journal)
             entries = read_journal(journal, offset)
             while batch := list(islice(entries, ENTRIES_PER_BATCH)):
@@ -196,6 +215,10 @@ class Sender:
                     self._flush()
                 self._last[journal] = (batch[-2].end if len(batch) > 1 else offset, batch[-1])
                 offset = batch[-1].end
+
+    def _journals(self) -> list[Path]:
+        journals = (self.folder.journal_file, self.folder.system_file)
+        return [journal for journal in journals if self.folder.inventory.owns(journal)]
 
     def _resume_offset(self, journal: Path) -> int:
         """Past the last line sent, unless a resume has since cut the journal back."""
@@ -240,8 +263,9 @@ class Sender:
     def _send_everything(self, delivered: dict[str, str]) -> None:
         folder, record = self.folder, self.folder.record()
         self._send_journal()
-        if ranking := describe.ranking(record):
-            write_text(folder.path / RANKING_FILE, as_csv(ranking))
+        ranking, ranking_file = describe.ranking(record), folder.path / RANKING_FILE
+        if ranking and not folder.inventory.is_foreign(ranking_file):
+            write_text(folder.inventory.add(ranking_file), as_csv(ranking))
         model, refusal = None, None
         try:
             artifacts.upload_files(self._client, self._run, folder, delivered)

@@ -116,7 +116,8 @@ def _answer(connection: "Connection[str | None, Request]") -> None:
         # A sweep fills every core, and most of its trials are over before anyone looks.
         pause = TRIAL_JOURNAL_SECONDS if folder.parent() else JOURNAL_SECONDS
         is_sampled = request.action == "follow" and folder.notes().system_metrics
-        sampler = SystemSampler(folder.system_file) if is_sampled else None
+        is_sampled = is_sampled and not folder.inventory.is_foreign(folder.system_file)
+        sampler = SystemSampler(folder.system_file, folder.inventory) if is_sampled else None
         error = None
         while True:
             if sampler and request.action == "finish":

@@ -45,7 +45,7 @@ def sync(
             if folder.mark_if_killed():
                 report.killed.append(folder.path)
             if check:  # Earlier releases made hard links between a run's exports.
-                separate_twins(folder.exports)
+                separate_twins(folder.inventory.files(within=folder.exports))
             if not folder.has_notes():
                 folder.note_destination(_saved_options(folder))
             if move:
@@ -72,6 +72,8 @@ def request(
     folder: TrackedFolder, given_uri: str | None, long_timeout: bool, action: Action
 ) -> str | None:
     """Has the sender do one thing, and returns what went wrong, if anything."""
+    if action == "finish" and folder.is_copy():
+        folder.leave_original()
     destination = folder.destination()
     if (uri := destination["uri"]) != folder.notes().uri:
         folder.note(**destination)

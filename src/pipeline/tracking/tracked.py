@@ -24,11 +24,27 @@ from pipeline.tracking import address
 _RECORD_KEYS = ("delivered_record", "settled")  # The second is that of format 1.
 
 
+class Home(BaseModel):
+    """Where the folder lay when it last wrote to MLflow. It tells the original from a copy."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    host: str
+    path: str
+    inode: int
+    """The folder's. A move within a disk keeps it, and a copy gets another."""
+    from_store: str | None
+    """The path from a SQLite store, which stays the same when both are copied together."""
+    in_group: str | None
+    """The key of its sweep or comparison, and its path within that."""
+
+
 class Notes(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     key: str
     """Tags the MLflow run, so that one created just before a crash is found again."""
+    home: Home | None = None
     host: str
     uri: str
     """Without credentials, as is `configured_uri`."""
@@ -104,11 +120,14 @@ class TrackedFolder(RunFolder):
         with FileLock(self.path / ".notes.lock"):
             known = self.notes().model_dump(exclude_unset=True) if self.has_notes() else {}
             notes = Notes.model_validate(known | fields)
-            write_text(self.path / NOTES_FILE, notes.model_dump_json(indent=2, exclude_unset=True))
+            file = self.inventory.add(self.path / NOTES_FILE)
+            write_text(file, notes.model_dump_json(indent=2, exclude_unset=True))
             return notes
 
     def note_destination(self, options: TrackingOptions) -> Notes:
         """Notes where this folder goes. It keeps its first store until `tracking.uri` changes."""
+        if self.is_copy():
+            self.leave_original()
         record, parent = self.record(), self.parent()
         project = Path(record.get("project") or Path.cwd())
         configured = without_credentials(options.uri or "")
@@ -134,7 +153,45 @@ class TrackedFolder(RunFolder):
         else:
             fields |= self.destination_at(address.resolve(options.uri, project), project)
         chosen = {"experiment": options.experiment, "run_name": options.run_name}
-        return self.note(**fields | {key: value for key, value in chosen.items() if value})
+        fields |= {key: value for key, value in chosen.items() if value}
+        return self.note(**fields, home=self._home(fields["uri"], parent))
+
+    def is_copy(self) -> bool:
+        """Whether the MLflow run in the notes may be another folder's.
+
+        A move to another disk or machine looks the same as a copy, and so counts as one.
+        """
+        if not self.has_notes():
+            return False
+        notes, parent = self.notes(), self.parent()
+        then, now = notes.home, self._home(self.destination()["uri"], parent)
+        if then is None:
+            # Formats 1 and 2 noted only the host. The sender also looks for the original.
+            is_in_project = self.path.is_relative_to(self.record().get("project") or self.path)
+            return notes.host != now.host and not is_in_project and now.from_store is None
+        # Any two of these agree after a rename, on a shared disk, or after a backup is restored.
+        agreeing = [then.host == now.host, then.path == now.path, then.inode == now.inode]
+        if sum(agreeing) >= 2 or (now.from_store and now.from_store == then.from_store):
+            return False
+        return not (parent and now.in_group == then.in_group and not parent.is_copy())
+
+    def leave_original(self) -> None:
+        """Gives up the original's MLflow run, so that the next delivery makes a new one."""
+        parent = self.parent()
+        if parent and parent.is_copy():
+            parent.leave_original()
+        home = self._home(self.destination()["uri"], parent)
+        self.note(key=uuid.uuid4().hex, run_id=None, home=home, delivered={}, delivered_record=None)
+
+    def _home(self, uri: str, parent: TrackedFolder | None) -> Home:
+        real, database = self.path.resolve(), address.sqlite_file(uri)
+        return Home(
+            host=socket.gethostname(),
+            path=str(real),
+            inode=real.stat().st_ino,
+            from_store=database and os.path.relpath(real, database.parent),
+            in_group=parent and f"{parent.notes().key}/{self.path.relative_to(parent.path)}",
+        )
 
     def destination(self) -> dict[str, Any]:
         """The notes' fields that name the store, as it lies today."""
