@@ -210,7 +210,7 @@ def test_sync_undoes_the_hard_links_of_an_earlier_release(project, add_model, cl
     folder = make_run(project, "one", send=False)
     add_model(folder)
     exported = folder.exports / "final/mlflow/python_model.pkl"
-    (folder.exports / "final/model.pkl").hardlink_to(exported)
+    folder.inventory.add(folder.exports / "final/model.pkl").hardlink_to(exported)
     tracking.update(folder, DEFAULTS)
     query(project, "delete from logged_model_tags where tag_key = 'pipeline.content'")
     artifacts = project / "runs/artifacts"

@@ -41,8 +41,9 @@ def test_a_run_arrives_whole(store, new_run, log_steps, history, capsys):
         assert run_of(store, folder).info.status == "RUNNING"
         log_steps(folder, range(1, 2502))
         for file in ("plots/test.png", "checkpoints/1.ckpt", "model.safetensors"):
-            (folder.path / file).parent.mkdir(exist_ok=True)
-            (folder.path / file).write_text(file)
+            folder.inventory.add(folder.path / file).write_text(file)
+        for file in ("plots/mine.png", "patients.csv"):
+            (folder.path / file).write_text("the user's")
         metrics = {"validation": {"loss": 0.25, "auc": None}}
         folder.update(status="finished", steps=2501, best_step=7, objective=0.25, metrics=metrics)
     run = run_of(store, folder)
@@ -114,7 +115,7 @@ def test_odd_names_long_params_and_nan_all_arrive(store, new_run):
     text = "".join(map(str, range(5000)))
     folder = new_run(settings={"data": {"exclude": text, "a=b": 1}})
     with tracking.mirror(folder, DEFAULTS):
-        journal = Journal(folder.journal_file)
+        journal = Journal(folder.inventory.add(folder.journal_file))
         journal.log(1, {name: index for index, name in enumerate(names)} | {"lost": math.nan})
         journal.close()
     data = run_of(store, folder).data

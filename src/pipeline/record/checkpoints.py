@@ -102,7 +102,8 @@ def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> li
     """Returns the names of the objects in it, which a resume loads only with --trust."""
     folder.checkpoints.mkdir(exist_ok=True)
     path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
-    objects = write_state(path, {**checkpoint, "format": FORMAT})
+    with folder.inventory.recording():
+        objects = write_state(path, {**checkpoint, "format": FORMAT})
     # A later step than this one is left over from before a fallback.
     files = _newest_first(folder)
     for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
