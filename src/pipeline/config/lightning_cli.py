@@ -117,7 +117,7 @@ def _with_our_references(_: str, text: str) -> str:
 
 def _class_node(given: Any) -> Node:
     """A class and its arguments, side by side. What is nested in those stays as it is written."""
-    node = {"class_path": given} if isinstance(given, str) else dict(given)
+    node: Node = {"class_path": given} if isinstance(given, str) else dict(given)
     # The script may name the class, as in LightningCLI(MyModel). Then the user is asked for it.
     target = node.pop("class_path", MISSING)
     arguments = (node.pop("init_args", None) or {}) | (node.pop("dict_kwargs", None) or {})

@@ -224,7 +224,8 @@ def _subclass_named(name: str, hint: Any) -> type | None:
 
     def family(base: type) -> Iterator[type]:
         yield base
-        for child in type.__subclasses__(base):
+        children: list[type] = type.__subclasses__(base)
+        for child in children:
             yield from family(child)
 
     bases = [base for base in _returned(hint) or [hint] if isinstance(base, type)]
