@@ -13,9 +13,10 @@ SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "
 DATA_BEHIND_PASSWORDS = """
 import torch
 def rows(token, typed, written):
-    assert token == "made-up-token"
-    assert typed == "https://ann:made-up-word@127.0.0.1/feed?token=made-up-key"
-    assert written == "https://bob:made-up-phrase@127.0.0.1"
+    secret = "-".join(["made", "up"])  # Not spelled out, since a run keeps a copy of its code.
+    assert token == f"{secret}-token"
+    assert typed == f"https://ann:{secret}-word@127.0.0.1/feed?token={secret}-key"
+    assert written == f"https://bob:{secret}-phrase@127.0.0.1"
     return torch.utils.data.TensorDataset(torch.randn(99, 4), torch.arange(99) % 2)
 """
 

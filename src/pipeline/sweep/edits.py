@@ -23,7 +23,7 @@ from pipeline.sweep.space import sample
 
 def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
     """Refuses an edit of a recipe or a preset that has changed what an old point means."""
-    begun = [trial for trial in folder.trials.values() if trial.status != "pending"]
+    begun = [trial for trial in folder.trials.values() if _has_begun(folder, trial)]
     sampled = [begun[index] for index in sample([trial.overrides for trial in begun])]
     for trial, config in _with_configs(sampled, maker):
         if not is_resume and (
@@ -43,10 +43,17 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
             )
 
 
+def _has_begun(folder: SweepFolder, trial: Trial) -> bool:
+    """A trial that failed before it had read its data starts anew, with the mended config."""
+    if trial.status == "failed":
+        return bool(folder.run(trial).read_result().data_fingerprint)
+    return trial.status != "pending"
+
+
 def check_losses(folder: SweepFolder, configs: Sequence[Config]) -> None:
     """Refuses to rank by the loss where that is another measure at each point."""
     # A comparison's list is not ranked as a whole, and a stored sweep goes on as it began.
-    has_begun = any(trial.status != "pending" for trial in folder.trials.values())
+    has_begun = any(_has_begun(folder, trial) for trial in folder.trials.values())
     if folder.summary.kind == "list" or has_begun:
         return
     losses = {repr(config.model.loss) for config in configs if config.objective.endswith("/loss")}

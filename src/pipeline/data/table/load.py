@@ -137,6 +137,7 @@ def _notation(spec: Table, known: Schema | None) -> Notation:
     return Notation(
         missing=tuple(marks | dict.fromkeys(spec.missing)),
         decimal=spec.decimal,
+        thousands=True if spec.decimal else None,  # A mark that the user names leaves no doubt.
         dates=spec.date_format,
         delimiter=spec.delimiter,
         encoding=spec.encoding,
