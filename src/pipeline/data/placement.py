@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.data.partition import Rows, fractions, partition
-from pipeline.data.row_keys import Keys, RowKeys, input_part
+from pipeline.data.row_keys import Keys, RowKeys, input_part, repeating_rows
 from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext, DataSpec, RowSplits
 
@@ -88,13 +88,17 @@ class Placement:
         return bool(getattr(self.spec, "folds", None))
 
     def _with_copies_together(self, plain: Codes, copies: Rows) -> Codes:
-        repeats = len(copies) - (copies.max() + 1)
+        later = np.flatnonzero(copies != np.arange(len(copies)))
+        repeats = len(later)
         verb = "row repeats" if repeats == 1 else "rows repeat"
         self.notes.append(f"{repeats:,} {verb} an earlier one. Copies share a split.")
         if repeats > FEW_COPIES * len(copies):
             return as_codes(partition(len(copies), self.spec, self.classes, copies), len(copies))
         # Training comes first, so that it loses no class. With folds, each set is validated once.
-        return _follow_leaders(plain, copies, plain == TEST if self._has_folds else plain)
+        codes, rows = plain.copy(), np.union1d(later, copies[later])
+        ranks = plain[rows] == TEST if self._has_folds else plain[rows]
+        codes[rows] = _follow_leaders(plain[rows], copies[rows], ranks)
+        return codes
 
     def _with_earlier_splits(
         self, codes: Codes, units: NDArray[Any] | None, inherited: RowSplits
@@ -168,11 +172,17 @@ def with_ancestors(own: RowSplits, inherited: RowSplits | None) -> RowSplits:
 
 
 def _copy_sets(rows: RowKeys) -> Rows | None:
-    """A number for each row, which its copies share. None if there are no copies."""
-    _, first_rows, sets = np.unique(input_part(rows.keys), return_index=True, return_inverse=True)
-    leaders = np.where(rows.is_common, np.arange(len(sets)), first_rows[sets])
-    different, numbers = np.unique(leaders, return_inverse=True)
-    return numbers if len(different) < len(numbers) else None
+    """For each row, the number of its first copy, or its own. None if there are no copies."""
+    copied = repeating_rows(rows.keys)
+    copied = copied[~rows.is_common[copied]]
+    if not len(copied):
+        return None
+    _, first, sets = np.unique(
+        input_part(rows.keys[copied]), return_index=True, return_inverse=True
+    )
+    originals = np.arange(len(rows.keys))
+    originals[copied] = copied[first][sets]
+    return originals
 
 
 def _follow_leaders(codes: Codes, units: NDArray[Any], ranks: NDArray[Any]) -> Codes:

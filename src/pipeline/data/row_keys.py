@@ -72,26 +72,37 @@ def keys_of_arrays(x: NDArray[Any], y: NDArray[Any]) -> RowKeys:
 def keys_of_rows(chunks: Chunks, is_category: Sequence[bool]) -> RowKeys:
     """Takes one pass, and a second if any row repeats."""
     keys, sample_hashes, sample = _keys_and_sample(chunks, len(is_category))
-    hashes, first_rows, set_of_row, sizes = np.unique(
-        input_part(keys), return_index=True, return_inverse=True, return_counts=True
+    found = RowKeys(keys, np.zeros(len(keys), bool))
+    rows = repeating_rows(keys)
+    if not len(rows):
+        return found
+    hashes, firsts, set_of_row, sizes = np.unique(
+        input_part(keys[rows]), return_index=True, return_inverse=True, return_counts=True
     )
-    if len(sizes) == len(keys):
-        return RowKeys(keys, np.zeros(len(keys), bool))
-    repeated = np.flatnonzero(sizes > 1)
-    targets_vary = np.bincount(set_of_row, keys != keys[first_rows][set_of_row]) > 0
-    sample_repeats = sizes[np.searchsorted(hashes, sample_hashes)] > 1
-    # Either of these shows that the table as a whole repeats by nature.
-    if len(sizes) * MANY_REPEATS <= len(keys) and _are_categories(sample, is_category):
+    different = len(keys) - len(rows) + len(sizes)
+    if different * MANY_REPEATS <= len(keys) and _are_categories(sample, is_category):
         return RowKeys(keys, np.ones(len(keys), bool))
-    if targets_vary[repeated].mean() > BY_CHANCE and _spare_rare_rows(sample, sample_repeats):
-        return RowKeys(keys, sizes[set_of_row] > 1)
-    # A copy has the target of its original, and copies do not make up a tenth of the data.
-    is_common = (targets_vary & (sizes >= MANY_REPEATS)) | (sizes > max(1, len(keys) / 10))
-    # Were the columns independent, a table of this size would hold such a row anyway.
-    repeated = repeated[np.argsort(first_rows[repeated])]
-    log_chances = _log_chances(_pick(chunks, first_rows[repeated]), sample)
-    is_common[repeated] |= np.log(len(keys)) + log_chances >= 0
-    return RowKeys(keys, is_common[set_of_row])
+    # A copy has the target of its original.
+    targets_vary = np.bincount(set_of_row, keys[rows] != keys[rows[firsts]][set_of_row]) > 0
+    if targets_vary.mean() > BY_CHANCE and _spare_rare_rows(sample, np.isin(sample_hashes, hashes)):
+        found.is_common[rows] = True
+        return found
+    is_common = (targets_vary & (sizes >= MANY_REPEATS)) | (sizes > len(keys) / 10)
+    # A row is also common if, with independent columns, a table of this size would hold it anyway.
+    in_order = np.argsort(firsts)
+    log_chances = _log_chances(_pick(chunks, rows[firsts[in_order]]), sample)
+    is_common[in_order] |= np.log(len(keys)) + log_chances >= 0
+    found.is_common[rows] = is_common[set_of_row]
+    return found
+
+
+def repeating_rows(keys: Keys) -> NDArray[np.int64]:
+    """The rows whose inputs another row has too, found with little memory for a long table."""
+    hashes = input_part(keys)
+    hashes.sort()
+    repeated = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
+    pieces = (keys[first : first + CHUNK_CELLS] for first in range(0, len(keys), CHUNK_CELLS))
+    return np.flatnonzero(np.concatenate([np.isin(input_part(p), repeated) for p in pieces]))
 
 
 def _keys_and_sample(chunks: Chunks, columns: int) -> tuple[Keys, Keys, Cells]:
