@@ -120,6 +120,29 @@ def test_remove_names_warm_starts_and_deletes_the_frames_that_no_run_uses(cli, t
     assert list(Path("runs/data").iterdir()) == [mine]
 
 
+def test_what_the_caller_saves_during_online_training_is_the_callers(cli):
+    overrides = ["model=linear", "exporter=[]", "hydra.run.dir=exp"]
+    with pipeline.OnlineTrainer(overrides, minibatch_size=2) as trainer:
+        for step in range(4):
+            trainer.train_on_example([step, 1.0], step + 0.5)
+            Path(f"exp/{step}.txt").write_text("mine")
+    assert cli("remove", "exp", "--yes").code == 0
+    assert files_in(Path("exp")) == {"0.txt", "1.txt", "2.txt", "3.txt"}
+
+
+def test_what_loggers_callbacks_and_hydra_write_goes_with_the_run(cli):
+    extras = [
+        "trainer.callbacks=[{_target_:pytorch_lightning.callbacks.ModelCheckpoint}]",
+        "trainer.loggers=[{_target_:pytorch_lightning.loggers.CSVLogger}]",
+        *("+monitor=tensorboard", "hydra.output_subdir=.hydra", "hydra.run.dir=exp"),
+    ]
+    outcome = cli("train", "model=linear", "trainer.max_steps=2", "exporter=[]", *extras)
+    assert outcome.code == 0, outcome
+    assert {Path(name).suffix for name in files_in(Path("exp/lightning"))} >= {".ckpt", ".csv"}
+    assert cli("remove", "exp", "--yes").code == 0
+    assert not Path("exp").exists(), files_in(Path("exp"))
+
+
 @pytest.mark.parametrize("format", [1, 2])
 def test_of_an_older_run_only_our_exact_names_are_removed(format, project, cli):
     records = ("result.json", "sweep.json", "comparison.json")

@@ -65,7 +65,7 @@ class OnlineTrainer:
             config, path = prepare(composer, composer.compose([*ours, *overrides]))
         self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)
         self._examples = Examples(self._config, classes)
-        self._stack = ExitStack()
+        self._stack, self._callers_turn = ExitStack(), ExitStack()
         self._random = RandomState(config.seed)
         self._is_open = self._was_opened = self._has_begun = self._stopped = False
 
@@ -133,6 +133,7 @@ class OnlineTrainer:
     @contextmanager
     def _own_work(self) -> Iterator[None]:
         """Keeps the caller's random state and ours apart. A fault in here ends the run."""
+        self._callers_turn.close()
         try:
             with project_on_path(), self._random, torch.inference_mode(False):
                 yield
@@ -140,6 +141,9 @@ class OnlineTrainer:
             self._is_open = False
             with self._stack:
                 raise
+        if self._is_open:
+            # What the caller saves in the folder between two updates is the caller's.
+            self._callers_turn.enter_context(self._folder.inventory.paused())
 
     def _begin(self) -> None:
         config, schema = self._config, self._examples.schema

@@ -146,6 +146,18 @@ class Inventory:
             for spelling in spellings:
                 _recorded_folders.remove(spelling)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Suspends `recording` while the process runs code that is not the run's."""
+        spellings = {str(self.folder), os.path.realpath(self.folder)}
+        suspended = [folder for folder in _recorded_folders if folder in spellings]
+        for folder in suspended:
+            _recorded_folders.remove(folder)
+        try:
+            yield
+        finally:
+            _recorded_folders.extend(suspended)
+
     def _note_write(self, path: Path, overwrites: bool, source: Path | None) -> None:
         if self.is_working_file(path) or "__pycache__" in path.relative_to(self.folder).parts:
             return
