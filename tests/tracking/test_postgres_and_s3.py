@@ -99,9 +99,9 @@ def test_a_run_arrives_whole_and_is_rebuilt_after_a_loss(
     folder = new_run(settings={"exporter": {"mlflow": {"register_as": name}}, "odd": "a\0b"})
     with tracking.mirror(folder, TrackingOptions()):
         log_steps(folder, range(1, 1202))
-        with closing(Journal(folder.journal_file, 2**60)) as journal:
+        with closing(Journal(folder.inventory.add(folder.journal_file), 2**60)) as journal:
             journal.log(1, {"lost": math.nan, "huge": math.inf, "MAP@k": 0.5})
-        folder.weights_file().write_bytes(WEIGHTS)
+        folder.inventory.add(folder.weights_file()).write_bytes(WEIGHTS)
         add_model(folder)
         folder.update(status="finished", objective=0.25, ended_at=time.time())
     assert "tracking is behind" not in capsys.readouterr().err
