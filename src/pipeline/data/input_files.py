@@ -79,7 +79,8 @@ def list_inputs(folder: RunFolder, files: FilesRead | None) -> None:
         if name in files.in_folders and room < 0:
             inputs[name] = listed.get(name) or Input(stamp, "")
         elif name in files.written or stamp == stamp_of(name):
-            inputs[name] = with_digest(name, stamp, known.get(name))
+            found = with_digest(name, stamp, known.get(name))
+            inputs[name] = found._replace(is_written=name in files.written)
         else:  # A sweep loads once for all its trials, and the file was touched since.
             inputs[name] = known.get(name) or Input(stamp, "")
     news = {name: found for name, found in inputs.items() if listed.get(name) != found}

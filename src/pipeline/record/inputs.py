@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,8 @@ class Input(NamedTuple):
     stamp: Stamp
     digest: str
     """Empty for a file that is known by its size alone."""
+    is_written: bool = False
+    """Whether the code wrote it while loading. Such a cache may differ from run to run."""
 
 
 Listed = dict[str, Input | None]
@@ -49,7 +51,7 @@ def stamp_of(path: str) -> Stamp | None:
 
 def with_digest(path: str, stamp: Stamp, known: Input | None) -> Input:
     if known and known.digest and known.stamp == stamp:
-        return known
+        return Input(stamp, known.digest)
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             digest = hashlib.sha256()
@@ -64,7 +66,8 @@ def with_digest(path: str, stamp: Stamp, known: Input | None) -> Input:
 def append_inputs(file: Path, inputs: Mapping[str, Input | None]) -> None:
     """In one write, since a run's ranks and its loaders' workers all add to the file."""
     rows = (
-        [name, *found.stamp, found.digest] if found else [name] for name, found in inputs.items()
+        [name, *found.stamp, found.digest, found.is_written] if found else [name]
+        for name, found in inputs.items()
     )
     # The first line break ends a line that a kill may have cut short.
     text = "".join(f"\n{json.dumps(row)}" for row in rows)
@@ -82,8 +85,19 @@ def read_inputs(file: Path, start: int = 0) -> Listed:
                 name, *facts = json.loads(line)
             except (ValueError, TypeError):
                 continue
-            listed[name] = Input(Stamp(*facts[:3]), facts[3]) if facts else None
+            listed[name] = Input(Stamp(*facts[:3]), *facts[3:]) if facts else None
     return listed
+
+
+def differing_input(runs: Iterable[RunFolder]) -> str | None:
+    """A file that these runs did not all read with the same content."""
+    digests: dict[str, str] = {}
+    for run in runs:
+        for name, found in read_inputs(run.path / INPUTS_FILE).items():
+            is_compared = found and found.digest and not found.is_written
+            if found and is_compared and digests.setdefault(name, found.digest) != found.digest:
+                return name
+    return None
 
 
 def place_of(name: str, project: str) -> str:
