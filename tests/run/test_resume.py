@@ -149,6 +149,9 @@ def test_an_export_that_a_resume_does_not_write_again_is_set_aside(cli, options)
     assert (outcome.code, aside.name in outcome.out) == (0, True), outcome
     assert sorted(file.name for file in final.iterdir()) == ["half.txt", "notes.txt"]
     assert {file.name: file.read_bytes() for file in aside.iterdir()} == {"model.pt2": older}
+    for place, name in (("final", "half.txt"), (aside.name, "model.pt2")):
+        sent = MlflowClient().list_artifacts(run.run_id, f"export/{place}")
+        assert [Path(file.path).name for file in sent] == [name]
 
 
 @pytest.fixture

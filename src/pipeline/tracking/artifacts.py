@@ -13,6 +13,7 @@ import mlflow
 import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import FileInfo, LoggedModel, LoggedModelOutput, Run
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from pipeline.compat.mlflow import local_path
 from pipeline.errors import RunError
@@ -63,6 +64,19 @@ def upload_files(
                 with upload_timeout(file.stat().st_size):
                     client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
             delivered[name] = current
+    _delete_exports_set_aside(client, run, folder, delivered)
+
+
+def _delete_exports_set_aside(
+    client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
+) -> None:
+    """A resume moves the exports of older weights away, and MLflow's copies must follow."""
+    for name in list(delivered):
+        earlier = re.sub(r"^(export/[^/]+)\.before-step-\d+/", r"\1/", name)
+        if earlier != name and earlier in delivered and not (folder.path / earlier).exists():
+            store = get_artifact_repository(run.info.artifact_uri, client.tracking_uri)
+            store.delete_artifacts(earlier)
+            del delivered[earlier]
 
 
 def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[str]:
