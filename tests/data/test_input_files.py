@@ -62,6 +62,8 @@ def test_a_file_that_only_evaluation_opens_is_an_input(cli, workers):
     for command in (["resume", "run", "trainer.max_steps=3"], ["eval", "run"]):
         refused = cli(*command)
         assert (refused.code, "held/5.txt" in refused.err) == (2, True)
+    if not workers:
+        assert "the data has changed" in cli("rerun", "run").err
 
 
 def test_files_that_compiled_code_reads_are_known_from_the_arguments(cli, monkeypatch):

@@ -38,6 +38,7 @@ def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     from pipeline.cli import train
     from pipeline.config.compose import Composer
     from pipeline.config.overrides import for_hydra, override_key
+    from pipeline.record.inputs import differing_input
     from pipeline.record.lineage import require_same_parent
     from pipeline.record.locate import run_folders
     from pipeline.record.result import differing_data
@@ -54,7 +55,10 @@ def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     else:
         path = run_composed(composer, composer.compose(overrides))
     changed = {override_key(text).partition(".")[0] for text in overrides}
-    differing = differing_data(run.read_result() for run in [source, *run_folders(path)])
+    runs = [source, *run_folders(path)]
+    differing = differing_data(run.read_result() for run in runs)
+    if differing_input(runs):
+        differing.add("data")
     unasked = {key.partition(".")[0] for key in differing} - changed
     if unasked and not changed & {"data", "model", "experiment"}:
         warn(f"the data has changed since {source} was trained, so the scores are not comparable.")

@@ -128,7 +128,8 @@ class Placement:
         stays = np.isin(earlier, [SPLITS.index(name) for name in names])
         left_to_train = (earlier == TRAIN) | ((codes == TRAIN) & ~stays)
         # Data that consists mostly of such rows was chosen in order to train on them.
-        return stays & (2 * left_to_train.sum() >= (codes == TRAIN).sum())
+        leaves_enough = 2 * left_to_train.sum() >= (codes == TRAIN).sum()
+        return stays if leaves_enough else np.zeros_like(stays)
 
     def _without_held_out_copies(self, codes: Codes, copies: Rows) -> Codes:
         """Copies cannot follow each other without dividing their groups."""

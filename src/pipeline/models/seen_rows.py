@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
@@ -177,7 +178,8 @@ def _copy_first_rows(file: Path, target: Path, rows: int) -> bool:
             with np.load(file) as archive:
                 arrays = {name: np.atleast_1d(values) for name, values in archive.items()}
             with target.open("wb") as copy:
-                np.savez(copy, **{name: values[:rows] for name, values in arrays.items()})
+                first: dict[str, Any] = {name: values[:rows] for name, values in arrays.items()}
+                np.savez(copy, **first)
             return any(len(values) > rows for values in arrays.values())
         import pyarrow.parquet
 

@@ -82,11 +82,14 @@ class Pins(BaseModel):
         config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
         if source is None or lineage.parent:
             return config
+        self.pin(source)
+        return with_parent(config, self.parents[source]) if source in self.parents else config
+
+    def pin(self, source: str) -> None:
         if source not in self.parents:
             # The trial reports a missing source, which may lie on a cluster alone.
             with suppress(UserError):
                 self.parents[source] = find_parent(source, announce=True)
-        return with_parent(config, self.parents[source]) if source in self.parents else config
 
 
 def parent_path(run: RunFolder) -> Path | None:

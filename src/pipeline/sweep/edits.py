@@ -12,6 +12,7 @@ from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.record.folder import RunFolder
 from pipeline.record.frames import FRAMES
+from pipeline.record.inputs import differing_input
 from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
@@ -127,6 +128,12 @@ def label_code(folder: SweepFolder) -> str | None:
 
 def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
     """Says so if trials that name the same data have read different content."""
+    changed_file = differing_input(map(folder.run, folder.trials.values()))
+    if changed_file:
+        return (
+            f"{changed_file} changed while the trials ran, so the ranking does not hold. Start "
+            "anew, on data that stays as it is."
+        )
     if len(examples := _one_for_each_data_set(folder)) < 2:
         return None
     from pipeline.models.data import data_key

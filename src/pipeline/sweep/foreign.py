@@ -6,6 +6,7 @@ from typing import Any
 
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
+from omegaconf import OmegaConf
 
 from pipeline.config.overrides import parse_override
 from pipeline.config.sweeping import PLUGINS
@@ -32,6 +33,9 @@ def host_sweeper(driver: Driver, arguments: list[str]) -> None:
     options = read_options(TrackingOptions, master, "tracking")
     swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
     task = dataclasses.replace(driver.task, varying=tuple(swept))
+    source = OmegaConf.select(master, "model.init_from", throw_on_resolution_failure=False)
+    if source:  # Another package's launcher composes its jobs in other processes.
+        task.pins.pin(str(source))
     executor = BatchExecutor(task, master, MAX_TRIALS, None)
     concealer = executor.concealer
     concealed = [concealer.conceal(text) for text in arguments]
