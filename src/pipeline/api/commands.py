@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import shlex
 import warnings
 from collections.abc import Sequence
@@ -53,18 +54,23 @@ def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> 
 
 
 def resume(
-    folder: str | Path | Run | Sweep, overrides: Overrides = (), *, trust: bool = False
+    folder: str | Path | Run | Sweep,
+    overrides: Overrides = (),
+    *,
+    trust: bool = False,
+    changed_code: bool = False,
 ) -> Run | Sweep | ComparisonResults:
     """Does what `pipeline resume DIR OVERRIDES` does, for a run, a sweep or a comparison.
 
-    With `trust`, it loads checkpoints that hold objects, which runs their code.
+    With `trust`, it loads checkpoints that hold objects, which runs their code. With
+    `changed_code`, it extends a sweep or a comparison although the code of its trials has changed.
     """
     path = find_folder(folder.path if isinstance(folder, Run | Sweep) else folder).absolute()
     is_sweep = (path / SWEEP_FILE).is_file()
     texts = [quote_plain_text(text) for text in as_overrides(overrides, None, sweeps=is_sweep)]
     with trusting(path if trust else None):
         if is_sweep or (path / COMPARISON_FILE).is_file():
-            return _resume_group(path, texts)
+            return _resume_group(path, texts, changed_code)
         from pipeline import run
 
         with project_on_path():
@@ -72,16 +78,20 @@ def resume(
     return Run(path)
 
 
-def _resume_group(path: Path, overrides: list[str]) -> Sweep | ComparisonResults:
+def _resume_group(
+    path: Path, overrides: list[str], changed_code: bool
+) -> Sweep | ComparisonResults:
     from pipeline.compare.results import ComparisonResults
     from pipeline.compare.start import resume_comparison
     from pipeline.sweep.detached import call_detached
     from pipeline.sweep.start import resume_sweep
 
     if (path / COMPARISON_FILE).is_file():
-        call_detached(resume_comparison, path, overrides)
+        call_detached(
+            functools.partial(resume_comparison, changed_code=changed_code), path, overrides
+        )
         return ComparisonResults(path)
-    call_detached(resume_sweep, path, overrides)
+    call_detached(functools.partial(resume_sweep, changed_code=changed_code), path, overrides)
     if not read_summary(path).winner:
         raise RunError(f"No trial finished. Their logs are in {shlex.quote(str(path))}.")
     return Sweep(path)

@@ -49,6 +49,7 @@ def _resume(path: Path, arguments: argparse.Namespace) -> int | None:
             overrides,
             seeds=arguments.seeds,
             trials=arguments.trials,
+            changed_code=arguments.changed_code,
         )
         return None
     if arguments.seeds is not None or arguments.trials is not None:

@@ -19,7 +19,7 @@ from pipeline.compare.standings import judge_experiment
 from pipeline.compare.terminal import show_outcome, show_plan
 from pipeline.compare.tuning import Budget, Tuning
 from pipeline.compare.verdict import ERROR_RATE, overall
-from pipeline.compare.versions import versions_used
+from pipeline.compare.versions import check_code, label_code, versions_used
 from pipeline.config.compose import Composer
 from pipeline.config.overrides import parse_override
 from pipeline.config.store import new_folder_name
@@ -27,6 +27,7 @@ from pipeline.console import say
 from pipeline.credentials import has_hidden_credentials, hide_credentials, without_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.config import Config, TrackingOptions
+from pipeline.record.code import pinned_code
 from pipeline.record.folder import RunFolder
 from pipeline.record.locate import COMPARISON_FILE, RUNS, run_folders
 from pipeline.training.signals import Signals
@@ -57,6 +58,7 @@ def resume_comparison(
     *,
     seeds: int | None = None,
     trials: int | None = None,
+    changed_code: bool = False,
 ) -> None:
     """More `seeds` or `trials` extend it."""
     path = path.absolute()
@@ -73,7 +75,7 @@ def resume_comparison(
     # Its recipes and plugins are its project's, unless the folder has been moved out of it.
     is_at_home = Path(comparison.project).is_dir() and path.is_relative_to(comparison.project)
     with contextlib.chdir(comparison.project if is_at_home else Path.cwd()):
-        _compare(path, comparison)
+        _compare(path, comparison, changed_code)
 
 
 def _change(request: Request, overrides: Sequence[str]) -> None:
@@ -128,7 +130,7 @@ def _extend(comparison: Comparison, trials: int | None, seeds: int | None) -> bo
     return True
 
 
-def _compare(path: Path, comparison: Comparison) -> None:
+def _compare(path: Path, comparison: Comparison, changed_code: bool = False) -> None:
     request, composer = comparison.request, Composer(comparison.request.config_dir)
     arguments, is_old = (
         sort_arguments(composer, request.optimizers, request.overrides),
@@ -151,8 +153,10 @@ def _compare(path: Path, comparison: Comparison) -> None:
     show_plan(path, comparison, workloads, contests)
     comparison.baseline = arguments.contenders[0].label
     comparison.project = str(composer.registry.project)
-    with _recorded(path, comparison, workloads[0].config):
+    with pinned_code(), _recorded(path, comparison, workloads[0].config):
+        check_code(path, comparison, contests, changed_code)
         Stages(composer, path, arguments.launcher).run(contests)
+        label_code(path, comparison, contests)
         for workload in workloads:
             own = [contest for contest in contests if contest.entry.workload == workload.name]
             tests = len(contests) - len(workloads)
