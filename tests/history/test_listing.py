@@ -182,6 +182,8 @@ def test_diff_shows_each_kind_of_difference(stored_run, cli):
         ["versions"],
         ["torch", "2.11", "2.13"],
         ["scores"],
-        ["test/loss", "0.5000", "0.2500", "-0.25"],
+        ["test/loss", "0.5000", "0.2500"],
     ]
+    new.update(data_fingerprint="a" * 64)  # Only scores on the same data have a difference.
+    assert cli("diff", "old", "faster").out.split()[-1] == "-0.25"
     assert cli("diff", "old", "old").out.count("the same") == 5

@@ -50,14 +50,16 @@ def digest(content: bytes | None) -> str:
 def update_code(folder: RunFolder, config: Config) -> None:
     """Adds what has been imported since the run's record was last written."""
     result = folder.read_result()
-    if keep_code(folder, config, result):
-        folder.update(**result.model_dump(include=_FIELDS))
+    with folder.inventory.recording():  # A rank's process does not own the folder.
+        if keep_code(folder, config, result):
+            folder.update(**result.model_dump(include=_FIELDS))
 
 
 def keep_code(folder: RunFolder, config: Config, result: Result) -> bool:
     """Copies what is new to code/, and notes it in `result`. Returns whether anything was.
 
-    A file that differs from its record was mended for a resume, from `result.steps` on.
+    A file that differs from its record was mended for a resume, from `result.steps` on. The
+    caller owns the folder, so that the copies are listed as the run's.
     """
     result.keeps_code = True
     contents = snapshot()
@@ -75,9 +77,9 @@ def keep_code(folder: RunFolder, config: Config, result: Result) -> bool:
             )
             earlier = _read_copy(folder, file, old)
             if earlier is not None:
-                _write_copy(folder, _replaced_copy(folder, file, old), earlier)
+                _write_copy(_replaced_copy(folder, file, old), earlier)
         if content is not None:
-            _write_copy(folder, copy, content)
+            _write_copy(copy, content)
     used = result.used_code.keys() | used_files(config.as_dict())
     result.code = dict(sorted((result.code | digests).items()))
     result.unused_code = sorted(
@@ -86,9 +88,11 @@ def keep_code(folder: RunFolder, config: Config, result: Result) -> bool:
     return True
 
 
-def _write_copy(folder: RunFolder, copy: Path, content: bytes) -> None:
+def _write_copy(copy: Path, content: bytes) -> None:
     """A plain write is enough, and keeps a trial cheap, since a copy is checked when it is read."""
-    folder.inventory.add(copy).write_bytes(content)
+    if not copy.parent.is_dir():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_bytes(content)
 
 
 def _replaced_copy(folder: RunFolder, file: str, recorded: str) -> Path:
