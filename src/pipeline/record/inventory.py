@@ -52,9 +52,10 @@ class Inventory:
         return [path for path in listed if os.path.lexists(path)]
 
     def files(self, within: Path | None = None) -> list[Path]:
-        """The listed files, or those of them at or below `within`."""
-        top = self.folder / self._name(within or self.folder)
-        return [path for path in self.paths() if path.is_relative_to(top) and path.is_file()]
+        """The listed files, or those at or below `within`, which is a path in the folder."""
+        top = f"{self._name(within)}/" if within else ""
+        names = sorted(name for name in self._names() if f"{name}/".startswith(top))
+        return [path for path in map(self.folder.joinpath, names) if path.is_file()]
 
     def owns(self, path: Path) -> bool:
         name, content = self._name(path), self._content()
@@ -118,7 +119,9 @@ class Inventory:
     def forget_missing(self) -> None:
         """Frees the names of deleted files, so that a user's file can take one."""
         if self.file.is_file():
-            missing = [name for name in self._names() if not os.path.lexists(self.folder / name)]
+            missing = [
+                name for name in self._names() if not os.path.lexists(f"{self.folder}/{name}")
+            ]
             if missing:
                 self._append(_REMOVED, missing)
 
@@ -159,7 +162,7 @@ class Inventory:
             _recorded_folders.extend(suspended)
 
     def _note_write(self, path: Path, overwrites: bool, source: Path | None) -> None:
-        if self.is_working_file(path) or "__pycache__" in path.relative_to(self.folder).parts:
+        if self.is_working_file(path) or "__pycache__" in self._name(path):
             return
         if os.path.lexists(path):
             # A plugin must be able to go on with the files that it wrote before there was a list.
@@ -184,7 +187,9 @@ class Inventory:
         )
 
     def _name(self, path: Path) -> str:
-        return Path(os.path.normpath(path.absolute())).relative_to(self.folder).as_posix()
+        # This runs for every write, and text is many times faster than pathlib.
+        name = os.path.abspath(path).removeprefix(f"{self.folder}{os.sep}")  # noqa: PTH100
+        return name.replace(os.sep, "/")
 
     def is_incomplete(self) -> bool:
         """Whether an earlier release wrote here, so that its plugins' files are not listed."""
@@ -239,7 +244,7 @@ def _older_content(names: Iterable[str]) -> bytes:
 
 def _stays_inside(name: str) -> bool:
     """A folder may come from someone else, and its list must not reach other files."""
-    return not Path(name).is_absolute() and ".." not in Path(name).parts
+    return not name.startswith("/") and "/../" not in f"/{name}/"
 
 
 def _has_record(folder: Path) -> bool:
@@ -282,8 +287,12 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         source, overwrites = Path(os.fsdecode(arguments[0])), True
     path = os.path.abspath(os.fsdecode(target))  # noqa: PTH100 (Links must stay as they are.)
     around = [folder for folder in _recorded_folders if path.startswith(folder + os.sep)]
-    if around:
-        owner = _nearest_owner(Path(path), Path(max(around, key=len)))
+    if not around:
+        return
+    recorded = max(around, key=len)
+    # Most writes are locks and unfinished files, which need no further look.
+    if not _WORKING_FILES.fullmatch(path[len(recorded) + 1 :]):
+        owner = _nearest_owner(Path(path), Path(recorded))
         Inventory(owner)._note_write(Path(path), overwrites, source)
 
 
