@@ -1,7 +1,7 @@
 """Starts or resumes a comparison, and owns its folder."""
 
 import contextlib
-import shutil
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,6 +26,7 @@ from pipeline.config.store import new_folder_name
 from pipeline.console import say
 from pipeline.credentials import has_hidden_credentials, hide_credentials, without_credentials
 from pipeline.errors import RunError, UserError
+from pipeline.history.removal import delete_own_files
 from pipeline.plugin.config import Config, TrackingOptions
 from pipeline.record.code import pinned_code
 from pipeline.record.folder import RunFolder
@@ -206,7 +207,7 @@ def _recorded(path: Path, comparison: Comparison, config: Config) -> Iterator[No
 def _owning(folder: RunFolder) -> Iterator[None]:
     """Keeps other processes out. A comparison that is refused before any run leaves nothing."""
     path = folder.path
-    before = set(path.iterdir()) if path.exists() else None
+    existed, is_new = path.exists(), folder.record_file is None
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -215,7 +216,6 @@ def _owning(folder: RunFolder) -> Iterator[None]:
         try:
             yield
         except UserError:
-            if not any(run_folders(path)):
-                for entry in {path} if before is None else set(path.iterdir()) - before:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            if is_new and not any(run_folders(path)):
+                delete_own_files(Path(os.path.normpath(path)), keep_folder=existed)
             raise
