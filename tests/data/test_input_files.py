@@ -63,7 +63,22 @@ def test_a_file_that_only_evaluation_opens_is_an_input(cli, workers):
         refused = cli(*command)
         assert (refused.code, "held/5.txt" in refused.err) == (2, True)
     if not workers:
-        assert "the data has changed" in cli("rerun", "run").err
+        assert "the data has changed" in cli("rerun", "run", "hydra.run.dir=again").err
+        assert "file held/5.txt" in cli("diff", "run", "again").out
+
+
+def test_a_refusal_over_a_file_beside_the_data_gives_a_way_on(cli):
+    Path("mine.py").write_text(CODE)
+    Path("parts").mkdir()
+    pq.write_table(pa.table({"x": np.linspace(-1, 1, 50)}), "parts/a.pq")
+    Path("parts/README.md").write_text("Notes.")
+    source = ["data._target_=mine.from_parts", "+data.path=parts", "trainer=stacked"]
+    assert cli("train", *QUICK, *source).code == 0
+    Path("parts/README.md").write_text("More notes.")
+    for command in (["resume", "run", "trainer.max_steps=3"], ["eval", "run"]):
+        assert "move it out of that folder" in cli(*command).err
+    Path("parts/README.md").rename("README.md")
+    assert cli("resume", "run", "trainer.max_steps=3").code == 0
 
 
 def test_files_that_compiled_code_reads_are_known_from_the_arguments(cli, monkeypatch):

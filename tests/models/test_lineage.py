@@ -94,6 +94,24 @@ def test_an_older_run_keeps_a_split_that_divides_copies(cli):
     assert (load_data(run.read_config(), run.read_schema()).row_splits.splits == splits).all()
 
 
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_rerun_and_a_diff_say_when_an_older_run_held_out_other_rows(cli, copies):
+    write_table(60, copies)
+    trained_as_before("old", *TABLE)
+    rerun = cli("rerun", "runs/old", "hydra.run.dir=runs/new")
+    assert ("held out other rows" in rerun.err) == (copies > 1)
+    assert ("  split " in cli("diff", "runs/old", "runs/new").out) == (copies > 1)
+
+
+@pytest.mark.parametrize("rows", [100, 130])
+def test_a_sweep_says_when_its_parents_led_to_different_splits(cli, rows):
+    write_table(100)
+    trained("jan", *TABLE)
+    write_table(rows)
+    done = cli("train", *SWEEP, *TABLE, "model.init_from=null,runs/jan")
+    assert (done.code, "scored on different rows" in done.err) == (0, rows > 100)
+
+
 def test_an_older_sweep_is_extended_with_its_own_splits(cli, monkeypatch):
     write_table(60, copies=3)
     with monkeypatch.context() as patch:

@@ -38,7 +38,7 @@ def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     from pipeline.cli import train
     from pipeline.config.compose import Composer
     from pipeline.config.overrides import for_hydra, override_key
-    from pipeline.record.inputs import differing_input
+    from pipeline.record.inputs import differing_input, splits_differ
     from pipeline.record.lineage import require_same_parent
     from pipeline.record.locate import run_folders
     from pipeline.record.result import differing_data
@@ -62,4 +62,9 @@ def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     unasked = {key.partition(".")[0] for key in differing} - changed
     if unasked and not changed & {"data", "model", "experiment"}:
         warn(f"the data has changed since {source} was trained, so the scores are not comparable.")
+    elif not changed & {"data", "experiment"} and splits_differ(runs):
+        warn(
+            f"{source} held out other rows, so the scores are not comparable. Copies of a row now "
+            "share a split, and a warm start keeps its parent's."
+        )
     return int(RunFolder(path).read_state().status != "finished")

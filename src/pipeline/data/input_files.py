@@ -116,6 +116,16 @@ def changed_input(folder: RunFolder, files: FilesRead | None) -> str | None:
     return _changed_by_moving(gone, new, files) or _added(listed, new, files, bool(gone))
 
 
+def way_around(changed: str | None, files: FilesRead | None) -> str:
+    """A line to add to a refusal, if the changed file may only lie beside the data."""
+    if files is None or changed not in files.in_folders:
+        return ""
+    return (
+        f"\n{changed} counts because the data's arguments name its folder. If your code does not "
+        "read it, move it out of that folder and run this again."
+    )
+
+
 def _is_same(path: str, stamp: Stamp, before: Input) -> bool:
     if stamp.size != before.stamp.size:
         return False

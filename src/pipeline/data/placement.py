@@ -66,7 +66,7 @@ class Placement:
         if copies is not None and self.groups is not None:
             codes = self._without_held_out_copies(codes, copies)
         self._check_lost_splits(plain, codes)
-        return RowSplits(self.rows.keys, codes)
+        return RowSplits(self.rows.keys, codes, has_moved=not np.array_equal(plain, codes))
 
     def check_given_split(self, name: str, given: RowKeys, own: RowSplits | None = None) -> None:
         """A split that the user gave whole is scored as it is, so a leak can only be named."""

@@ -11,6 +11,7 @@ from pipeline.history.terminal import aligned
 from pipeline.plugin.config import flatten
 from pipeline.record.code import FOLDER
 from pipeline.record.folder import RunFolder
+from pipeline.record.inputs import INPUTS_FILE, differing_input, read_inputs, split_digest
 from pipeline.record.result import differing_data
 from pipeline.tracking import provenance
 
@@ -22,6 +23,9 @@ def facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
     result, made_with = folder.read_result(), provenance.read(folder.path)
     data = {"source": result.data_source, "fingerprint": result.data_fingerprint}
     data |= {f"eval.{name}.fingerprint": value for name, value in result.eval_fingerprints.items()}
+    split = split_digest(folder)
+    if split:
+        data["split"] = split
     files = dict(result.code)
     settings = rows.settings(folder) | checksums(folder.read_stored())
     for change in result.changes:
@@ -45,7 +49,16 @@ def facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
 def format_diff(first: RunFolder, second: RunFolder) -> list[str]:
     old, new = facts(first), facts(second)
     keeps_code = [folder.read_result().keeps_code for folder in (first, second)]
-    has_same_data = not differing_data(folder.read_result() for folder in (first, second))
+    changed_file = differing_input([first, second])
+    for side, folder in ((old, first), (new, second)):
+        found = read_inputs(folder.path / INPUTS_FILE)[changed_file] if changed_file else None
+        if found:
+            side["data"][f"file {changed_file}"] = found.digest
+    has_same_data = not (
+        differing_data(folder.read_result() for folder in (first, second))
+        or changed_file
+        or old["data"].get("split") != new["data"].get("split")
+    )
     table = [["", str(first), str(second), "change"]]
     for section in old:
         if section == "files" and not any(keeps_code):

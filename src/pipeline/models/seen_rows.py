@@ -21,10 +21,10 @@ from pipeline.plugin.config import Config
 from pipeline.plugin.data import Data, DataContext, DataSpec, RowSplits
 from pipeline.record.files import replacing
 from pipeline.record.folder import RunFolder
+from pipeline.record.inputs import ROWS_FILE
 from pipeline.record.lineage import parent_path, trained_by
 from pipeline.record.tensors import read_sample
 
-ROWS_FILE = "rows.npz"
 FEWEST_SAMPLE_ROWS = 32
 MOST_SIZES = 25
 _DIVIDING_KEYS = ("split_seed", "validation", "test", "folds", "fold", "group", "time")

@@ -110,6 +110,8 @@ class RowSplits(NamedTuple):
     """A hash of each row's content."""
     splits: NDArray[np.int8]
     """0 for training, 1 for validation, 2 for the test split and 3 for none."""
+    has_moved: bool = False
+    """Whether copies or a parent's rows made the split differ from what the settings alone give."""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """inputs.jsonl: the files that a user's own data code read, with digests of their content.
 
 A file is read again only when its size or dates differ from those listed, so a check of many
-files costs one `stat` each.
+files costs one `stat` each. This module also tells whether runs were scored on the same rows.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from pipeline.record.folder import RunFolder
 
 INPUTS_FILE = "inputs.jsonl"
+ROWS_FILE = "rows.npz"
 DIGEST_LENGTH = 32
 
 
@@ -98,6 +99,21 @@ def differing_input(runs: Iterable[RunFolder]) -> str | None:
             if found and is_compared and digests.setdefault(name, found.digest) != found.digest:
                 return name
     return None
+
+
+def split_digest(run: RunFolder) -> str:
+    """Empty if the data and the settings alone decided the split, as in every earlier release."""
+    import numpy as np
+
+    with suppress(FileNotFoundError), np.load(run.path / ROWS_FILE) as arrays:
+        if arrays.get("has_moved"):
+            return hashlib.sha256(arrays["splits"].tobytes()).hexdigest()
+    return ""
+
+
+def splits_differ(runs: Iterable[RunFolder]) -> bool:
+    """Whether copies or a parent's rows led these runs to hold out different rows."""
+    return len(set(map(split_digest, runs))) > 1
 
 
 def place_of(name: str, project: str) -> str:

@@ -7,6 +7,7 @@ from pipeline.charts.kinds import Chart, Line
 from pipeline.console import short_path
 from pipeline.plugin.config import TRAINING_LOSS, flatten
 from pipeline.record.folder import RunFolder
+from pipeline.record.inputs import differing_input, splits_differ
 from pipeline.record.journal import read_history
 from pipeline.record.result import Result, differing_data
 from pipeline.report.page import Block, Cell, Charts, Page, Section, Table, Text
@@ -40,7 +41,7 @@ def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
     different = [row for row in settings if len(set(row[1:])) > 1]
     same = [row[:2] for row in settings if len(set(row[1:])) == 1]
     sections = [
-        Section("Runs", [Table(header, _rows(facts)), *_warnings(names, results)]),
+        Section("Runs", [Table(header, _rows(facts)), *_warnings(folders, names, results)]),
         Section("Settings that differ", [Table(header, different) if different else Text("None.")]),
         Section(
             "Scores of the kept weights", [Table(header, _rows(scores))] if any(scores) else []
@@ -56,10 +57,14 @@ def _rows(columns: Sequence[Mapping[str, object]], missing: object = None) -> li
     return [[key, *(column.get(key, missing) for column in columns)] for key in keys]
 
 
-def _warnings(names: Sequence[str], results: Sequence[Result]) -> list[Block]:
+def _warnings(
+    folders: Sequence[RunFolder], names: Sequence[str], results: Sequence[Result]
+) -> list[Block]:
     notes = [f"{name}: {r.error}" for name, r in zip(names, results, strict=True) if r.error]
-    if differing_data(results):
+    if differing_data(results) or differing_input(folders):
         notes.append("These runs read different data, so their scores may not be comparable.")
+    elif splits_differ(folders):
+        notes.append("These runs held out different rows, so their scores may not be comparable.")
     return [Text(note, "warning") for note in notes]
 
 

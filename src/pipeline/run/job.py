@@ -8,7 +8,7 @@ from pathlib import Path
 from pipeline import tracking
 from pipeline.config.stored import changed_variables
 from pipeline.console import say
-from pipeline.data.input_files import changed_input
+from pipeline.data.input_files import changed_input, way_around
 from pipeline.errors import UserError
 from pipeline.evaluation.fingerprints import changed_eval_file
 from pipeline.export.write import try_exports
@@ -82,9 +82,14 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
     if data is None or data.schema.model_dump_json() != schema.model_dump_json():
         data = load_data(config, schema)
     changed_file = changed_input(folder, data.files_read)
-    if changed_file or data.fingerprint != before.data_fingerprint:
+    if changed_file:
         raise UserError(
-            f"The data has changed since {folder} began ({changed_file or data.source}). Put it "
+            f"The data has changed since {folder} began ({changed_file}). Put it back, or start "
+            f"anew with `pipeline train`.{way_around(changed_file, data.files_read)}"
+        )
+    if data.fingerprint != before.data_fingerprint:
+        raise UserError(
+            f"The data has changed since {folder} began ({data.source}). Put it "
             "back, name the original with data.path=FILE, or start anew with `pipeline train`."
         )
     if changed := changed_eval_file(config, before):

@@ -113,7 +113,7 @@ def _what_can_be_scored(
 
 
 def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
-    from pipeline.data.input_files import changed_input
+    from pipeline.data.input_files import changed_input, way_around
     from pipeline.models.data import load_data
     from pipeline.models.seen_rows import seen_rows
 
@@ -133,7 +133,8 @@ def _training_data(folder: RunFolder, config: Config, schema: Schema, was_change
             "so its splits may hold rows that the model has seen."
         )
         if not was_changed:
-            raise UserError(f"{problem}\nRestore it, or {other_rows}.")
+            advice = way_around(changed_file, data.files_read)
+            raise UserError(f"{problem}\nRestore it, or {other_rows}.{advice}")
         warn(f"t{problem[1:]}")
     elif leak := seen_rows(folder, config):
         warn(leak)

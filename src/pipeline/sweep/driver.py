@@ -20,6 +20,7 @@ from pipeline.sweep.edits import (
     check_losses,
     label_code,
     mixed_data,
+    warn_of_mixed_splits,
 )
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
@@ -68,6 +69,7 @@ class Driver:
             is_exported = export_winner(folder, config.tracking, sweeper.export)
             if all(trial.has_ended for trial in sweeper.trials):
                 folder.summary.close(is_exported and sweeper.has_succeeded())
+                warn_of_mixed_splits(folder)
                 if problem := mixed_data(folder, self.maker):
                     folder.summary.fail(RunError(problem))
                     warn(problem)

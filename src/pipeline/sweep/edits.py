@@ -1,5 +1,6 @@
 """Keeps a sweep's new trials comparable with those that its folder holds."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.custom import Custom
 from pipeline.record.folder import RunFolder
 from pipeline.record.frames import FRAMES
-from pipeline.record.inputs import differing_input
+from pipeline.record.inputs import differing_input, splits_differ
 from pipeline.record.sweep import Trial
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
@@ -71,7 +72,7 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
     random: set[str] = set()
     for trial, config in _with_configs(_one_for_each_data_set(folder), maker):
         import_training(config)
-        from pipeline.data.input_files import changed_input
+        from pipeline.data.input_files import changed_input, way_around
         from pipeline.models.data import load_data
 
         # With the stored schema, new trials are preprocessed as the old ones were.
@@ -79,12 +80,13 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
         data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
         is_same = data.fingerprint == result.data_fingerprint or _is_random(config, random)
         changed = changed_input(folder.run(trial), data.files_read)
+        advice = way_around(changed, data.files_read)
         changed = changed or (changed_eval_file(config, result) if is_same else data.source)
         if changed is not None:
             raise UserError(
                 f"The data has changed since {folder} began ({config.hide(changed)}), so old "
                 "and new trials would not be comparable. Put it back, or start anew in another "
-                "folder."
+                f"folder.{config.hide(advice)}"
             )
 
 
@@ -151,6 +153,23 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
                     "the ranking does not hold. Start anew, on data that stays as it is."
                 )
     return None
+
+
+def warn_of_mixed_splits(folder: SweepFolder) -> None:
+    """A warm start keeps its parent's split, so trials of different parents may not share one."""
+    pins = folder.summary.pins
+    if pins is None or not pins.parents:
+        return
+    by_data: dict[str, list[RunFolder]] = defaultdict(list)
+    for trial in folder.trials.values():
+        if trial.status == "finished":
+            run = folder.run(trial)
+            by_data[repr(run.read_settings().get("data"))].append(run)
+    if any(map(splits_differ, by_data.values())):
+        warn_once(
+            "the trials were scored on different rows, because a warm start keeps its parent's "
+            "split. To rank them on the same rows, name files in data.validation and data.test."
+        )
 
 
 def _is_random(config: Config, found: set[str]) -> bool:
