@@ -412,6 +412,31 @@ class Reweighting(Net):
         self.trainer.train_dataloader.sampler.weights[self.current_epoch :: 2] *= 5
 
 
+class ShuffledValidation(Rows):
+    def val_dataloader(self):
+        return loader(21, 1, shuffle=True)
+
+
+class Persistent(Rows):
+    def train_dataloader(self):
+        return loader(16, 0, num_workers=1, persistent_workers=True)
+
+
+class Curriculum(Rows):
+    def train_dataloader(self):
+        return loader(16 + 8 * self.trainer.current_epoch, 0, shuffle=True)
+
+
+class NamingLoggers(Net):
+    def on_train_end(self):
+        LOGGED.append([type(logger).__name__ for logger in self.loggers])
+
+
+class SilentGan(Gan):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, habit):
         self.habit, (self.x, self.y) = habit, loader(300, 0).dataset.tensors

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from plain_training import last_weights
 from side_by_side import assert_resumes, assert_same_weights, callback, overrides, stock
 
 import pipeline
@@ -12,27 +13,27 @@ LAST = "objective=train/loss"
 
 
 @pytest.mark.parametrize(("model", "data"), [("Counting", "Rows"), ("Net", "Augmenting")])
-def test_hooks_that_act_only_in_training_are_left_to_it(theirs, capsys, model, data):
+def test_hooks_that_act_only_in_training_are_left_to_it(theirs, model, data):
     module, _ = stock(theirs, model, data)
     assert_same_weights(pipeline.train([*overrides(model, data), LAST]), module)
-    assert ("batch hooks" in capsys.readouterr().err) == (data == "Augmenting")  # It makes a copy.
 
 
 def test_a_hook_that_keeps_state_gives_lightnings_weights(theirs):
     module, _ = stock(theirs, "Calibrating", "Rows")
-    assert_same_weights(pipeline.train([*overrides("Calibrating"), LAST]), module)
+    run = pipeline.train([*overrides("Calibrating"), LAST])
+    torch.testing.assert_close(last_weights(run.path), module.state_dict(), rtol=0, atol=0)
+    with pytest.raises(pipeline.UserError, match="on_save_checkpoint"):  # It would calibrate again.
+        run.predict(torch.zeros(2, 6))
 
 
-@pytest.mark.parametrize(
-    ("model", "warning"), [("Serving", ""), ("Filtering", "do not call"), ("Wrapping", "as they")]
-)
-def test_the_usual_accuracy_is_the_modules_own_whatever_its_hook_returns(
-    theirs, capsys, model, warning
-):
-    scores = pipeline.train(overrides(model)).metrics["validation"]
+def test_the_usual_accuracy_is_the_modules_own_when_its_hook_drops_rows(theirs):
+    scores = pipeline.train(overrides("Filtering")).metrics["validation"]
     assert scores["accuracy"] == pytest.approx(scores["acc"])
-    printed = capsys.readouterr().err
-    assert (warning in printed, "hooks" in printed) == (True, bool(warning))
+
+
+@pytest.mark.parametrize("model", ["Serving", "Wrapping"])
+def test_there_are_no_usual_metrics_of_steps_that_cannot_be_followed(theirs, model):
+    assert pipeline.train(overrides(model)).metrics["validation"].keys() == {"rows", "loss", "acc"}
 
 
 def test_a_resume_may_spell_out_the_direction_that_was_guessed(theirs, cli):
@@ -43,24 +44,62 @@ def test_a_resume_may_spell_out_the_direction_that_was_guessed(theirs, cli):
 
 
 @pytest.mark.parametrize("model", ["Shifting", "Softening"])
-def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, capsys, model):
+def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, model):
     run = pipeline.train(overrides(model))
     x, y = theirs.Rows().val_dataloader().dataset.tensors
     wanted = (run.model.eval()(-x).argmax(1) == y).float().mean().item()
     scores = run.metrics["validation"]
     assert (scores["accuracy"], scores["acc"]) == pytest.approx((wanted, wanted))
-    assert "do not call your batch hooks" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("model", "warning"),
-    [("Centring", "in a fresh model"), ("Squashing", "between 0 and 1"), ("Net", None)],
+    [("Centring", None), ("Squashing", "between 0 and 1"), ("Net", None)],
 )
 def test_final_scores_that_cannot_be_trusted_get_a_warning(theirs, model, warning):
     found = [
         text for text in pipeline.train(overrides(model)).result.warnings if "constant" not in text
     ]
     assert [warning in text for text in found] == ([True] if warning else [])
+
+
+def test_the_kept_model_has_what_on_save_checkpoint_adds(theirs):
+    run = pipeline.train([*overrides("Centring"), "exporter=[lightning]"])
+    exported = theirs.Centring.load_from_checkpoint(run.exports["final"]["lightning"])
+    assert (run.model.shift, exported.shift) == (3, 3)
+
+
+def test_lightnings_warnings_about_the_users_code_are_shown(theirs, capsys):
+    pipeline.train(overrides("Net", "ShuffledValidation", max_epochs=1))
+    assert "Lightning: Your `val_dataloader`'s sampler has shuffling" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given", [[], ["CSVLogger"]])
+def test_a_module_finds_the_loggers_that_lightning_would_give(theirs, given):
+    loggers = [{"_target_": f"pytorch_lightning.loggers.{name}"} for name in given]
+    pipeline.train(overrides("NamingLoggers", loggers=loggers, max_epochs=1))
+    assert [given or ["TensorBoardLogger"]] == theirs.LOGGED
+
+
+def test_a_resume_with_persistent_workers_says_that_it_may_differ(theirs, cli):
+    run = pipeline.train(overrides("Net", "Persistent", max_epochs=1))
+    outcome = cli("resume", run.path, "trainer.max_epochs=2")
+    assert (outcome.code, "may differ from an unbroken run" in outcome.err) == (0, True)
+
+
+def test_loaders_are_made_anew_as_in_lightning(theirs):
+    options = {"reload_dataloaders_every_n_epochs": 1}
+    module, _ = stock(theirs, "Net", "Curriculum", **options)
+    assert_same_weights(pipeline.train([*overrides("Net", "Curriculum", **options), LAST]), module)
+
+
+def test_a_validation_that_reports_no_loss_keeps_the_last_weights(theirs):
+    result = pipeline.train(overrides("SilentGan", "Marked", max_epochs=2)).result
+    assert (result.objective_name, result.best_step, result.objective > 0) == (
+        "train/loss",
+        8,
+        True,
+    )
 
 
 def test_state_that_is_no_tensor_is_refused_before_training(theirs):
@@ -99,9 +138,9 @@ def test_no_logged_name_takes_the_place_of_the_running_stages():
     assert without_stage({"train_loss": 3}, False, {"loss": 1}) == {"train_loss": 3}
 
 
-def test_layers_released_behind_our_optimizer_are_named(theirs, capsys):
-    pipeline.train([*overrides("Releasing"), "optimizer=sgd"])
-    assert "backbone.0.weight was unfrozen during training" in capsys.readouterr().err
+def test_layers_released_behind_our_optimizer_stop_the_run(theirs):
+    with pytest.raises(pipeline.UserError, match=r"backbone\.0\.weight was unfrozen"):
+        pipeline.train([*overrides("Releasing"), "optimizer=sgd"])
 
 
 def test_lightnings_finetuning_adds_its_groups_to_our_optimizer(theirs, cli, capsys):
@@ -119,6 +158,7 @@ def test_a_module_reweights_its_sampler_as_in_lightning(theirs):
 
 
 @pytest.mark.parametrize("habit", ["shuffles", "augments", "augments_dicts", "repeats"])
-def test_only_a_stream_that_shuffles_itself_may_leak(theirs, habit):
-    run = pipeline.train([*overrides(None, "Stream"), f"+data.habit={habit}"])
-    assert any("possible leak" in text for text in run.result.warnings) == (habit == "shuffles")
+def test_only_a_stream_that_shuffles_itself_is_refused(theirs, cli, habit):
+    outcome = cli("train", *overrides(None, "Stream"), f"+data.habit={habit}")
+    is_refused = habit == "shuffles"
+    assert (outcome.code, "other rows on each pass" in outcome.err) == (2 * is_refused, is_refused)

@@ -11,7 +11,7 @@ import functools
 import importlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -40,13 +40,23 @@ def package_name(value: object) -> str | None:
 
 def is_instance(value: object, *class_names: str) -> bool:
     """Whether it derives from one of these classes, in either package."""
-    bases = [base for base in type(value).__mro__ if base.__module__.startswith(PACKAGES)]
-    return any(base.__name__ in class_names for base in bases)
+    return is_subclass(type(value), *class_names)
+
+
+def is_subclass(target: object, *class_names: str) -> bool:
+    bases = getattr(target, "__mro__", ())
+    return any(b.__module__.startswith(PACKAGES) and b.__name__ in class_names for b in bases)
 
 
 def overrides(value: object, method: str) -> bool:
     home = getattr(getattr(value, method, None), "__module__", "torch.")
     return not home.startswith(("torch.", *(f"{package}.core." for package in PACKAGES)))
+
+
+def makes_layers_late(model: object) -> bool:
+    """Whether it has a hook in which Lightning lets a module make its layers."""
+    hooks = ("setup", "configure_model")
+    return is_instance(model, "LightningModule") and any(overrides(model, hook) for hook in hooks)
 
 
 def import_package(name: str) -> Any:
@@ -112,13 +122,92 @@ def set_progress(trainer: Any, epoch: int, step: int = 0) -> None:
     loop._batches_that_stepped = step  # The step that loggers are given.
 
 
+def watch_epoch_loop(
+    trainer: Any, begin: Callable[[Callable[[], None]], None], before_fetch: Callable[[], None]
+) -> None:
+    """Adds the two moments that an exact resume needs, and for which a callback has no hook.
+
+    `begin` is given the call that makes an epoch's iterator, and must make it. `before_fetch` runs
+    when every hook of one batch has run, and the next batch has not been fetched.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    start, advance = loop.on_run_start, loop.advance
+
+    def watched_advance(fetcher: Any) -> None:
+        before_fetch()
+        advance(fetcher)
+
+    loop.on_run_start = lambda fetcher: begin(functools.partial(start, fetcher))
+    loop.advance = watched_advance
+
+
+def prepare_loaders(trainer: Any, prepare: Callable[[Any], None]) -> None:
+    """Calls `prepare` on each loader that Lightning takes, before its workers start."""
+    connector = f"{package_name(trainer)}.trainer.connectors.data_connector"
+    add_seeding = importlib.import_module(connector)._auto_add_worker_init_fn
+
+    def process(loader: Any) -> Any:
+        # Lightning would do this next, but only for a loader with no `worker_init_fn`.
+        add_seeding(loader, trainer.global_rank)
+        prepare(loader)
+        return loader
+
+    trainer.strategy.process_dataloader = process
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def validation_loaders(trainer: Any) -> list[Any]:
+    """Empty until Lightning has asked for them."""
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def make_validation_loaders(trainer: Any) -> None:
+    """Has Lightning ask for them now, unless it has done so."""
+    if trainer.enable_validation:
+        stage, trainer.validating = trainer.state.stage, True
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
+        trainer.state.stage = stage
+
+
+def restart_training_loaders(trainer: Any) -> None:
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def batches_fetched(trainer: Any) -> int:
+    """In this epoch. From a loader with no length, Lightning fetches one batch ahead."""
+    return int(trainer.fit_loop._data_fetcher.fetched)
+
+
+def discard_batch(trainer: Any) -> bool:
+    """Fetches a training batch. Returns whether there was one."""
+    fetcher = trainer.fit_loop._data_fetcher
+    # A training_step that takes `dataloader_iter` fetches through this wrapper.
+    batches = getattr(fetcher, "iterator_wrapper", fetcher)
+    return next(batches, None) is not None
+
+
+def has_length(loader: Any) -> bool:
+    try:
+        len(loader)
+    except (TypeError, NotImplementedError):
+        return False
+    return True
+
+
+def count_as_fetched(trainer: Any, batches: int) -> None:
+    trainer.fit_loop._data_fetcher.fetched += batches
+
+
 def skip_batches(trainer: Any, in_epoch: int, in_total: int, logged_steps: int) -> None:
     """Counts the batches from before a resume as done. Call it once the epoch has begun."""
     loop = trainer.fit_loop.epoch_loop
     loop.batch_progress.current.increment_by(in_epoch)
     loop.batch_progress.total.increment_by(in_total)
     loop._batches_that_stepped = logged_steps
-    trainer.fit_loop._data_fetcher.fetched += in_epoch
 
 
 def batches_done(trainer: Any) -> int:
@@ -136,9 +225,14 @@ def start_from(trainer: Any, checkpoint: object | None) -> None:
     trainer._checkpoint_connector._user_managed = True
 
 
-def dump_checkpoint(trainer: Any) -> dict[str, Any]:
-    """What `save_checkpoint` would write."""
-    return dict(trainer._checkpoint_connector.dump_checkpoint(False))
+def dump_checkpoint(trainer: Any, epoch: int | None = None) -> dict[str, Any]:
+    """What `save_checkpoint` would write, or would have written just before `epoch` ended."""
+    counter, current = trainer.fit_loop.epoch_progress.current, trainer.current_epoch
+    counter.completed = current if epoch is None else epoch
+    try:
+        return dict(trainer._checkpoint_connector.dump_checkpoint(False))
+    finally:
+        counter.completed = current
 
 
 def epoch_sums(trainer: Any) -> dict[str, list[Any]]:

@@ -1,23 +1,27 @@
 """The callback that reports Lightning's updates to the supervisor. It is the first of all."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from pipeline.compat import lightning as compat
-from pipeline.data.randomness import get_random_state, set_random_state
+from pipeline.data.custom.splits import row_count
+from pipeline.data.randomness import get_random_state, isolated_randomness, set_random_state
 from pipeline.errors import UserError
-from pipeline.lightning import state
+from pipeline.lightning import kept, state
 from pipeline.lightning.extensions import choose_package, refuse_callbacks
 from pipeline.lightning.feed import TrainingFeed
 from pipeline.lightning.module import Supervised
 from pipeline.lightning.options import TrainerOptions
-from pipeline.lightning.plugins import JournalLogger
-from pipeline.lightning.unfreezing import allow_new_groups, warn_of_left_out
+from pipeline.lightning.own_schedule import Schedules
+from pipeline.lightning.plugins import JournalTap
+from pipeline.lightning.replay import Replay
+from pipeline.lightning.unfreezing import allow_new_groups, check_none_left_out
 from pipeline.lightning.validation import Validation
 from pipeline.models.build import checkpoint_weights
+from pipeline.models.warm_start import load_first_weights, require_pinned_weights
 from pipeline.optim.build import evaluating
 from pipeline.optim.fused import unfuse_16_bit_sgd
 from pipeline.optim.schedules import after_evaluation, after_update
@@ -25,12 +29,14 @@ from pipeline.plugin.config import TRAINING_LOSS
 from pipeline.plugin.monitor import EvalReport, StepReport
 from pipeline.plugin.scheduler import SchedulerContext
 from pipeline.plugin.trainer import FitContext
-from pipeline.training.selection import copy_weights
+from pipeline.training.selection import Weights, are_same_weights, copy_weights
 
 
 class Bridge(compat.Callback):
     trainer: Any
-    feed: TrainingFeed
+    # The batches come either from a feed of ours, or from the user's loaders under a replay.
+    feed: TrainingFeed | None = None
+    replay: Replay | None = None
 
     def __init__(
         self,
@@ -42,47 +48,54 @@ class Bridge(compat.Callback):
         self.spec, self.context, self.supervisor = spec, context, context.supervisor
         self.validation, self.resume = validation, resume
         self.is_own = compat.is_instance(context.model, "LightningModule")
-        self.journal: JournalLogger | None = None
+        self.is_legacy = state.is_legacy(resume.saved if resume else None)
+        self.journal: JournalTap | None = None
+        self.ours: list[Any] = [self, validation]
+        """The callbacks that must leave the Trainer when training has ended."""
         self.loggers: list[Any] = []
         """Those that are to get our metrics, since the model logs none of its own."""
         self.scheduler: Any = None
-        self._has_started = self._is_stopping = self._has_ended = self._ran_on = False
+        self._is_stopping = self._has_ended = self._ran_on = False
         self._has_stepped = False
         """Whether an update has just ended, so that a checkpoint may follow."""
         self._loss: Any = None
         self._backward_losses: list[torch.Tensor] = []
         self._rows, self._weight = 0, 0.0
+        self._epoch = max(0, self.supervisor.epoch - (self.supervisor.position == 0))
+        """That of the latest update."""
         self._last_weights: dict[str, torch.Tensor] | None = None
         self._skipped: tuple[int, int, int] | None = None
         self._epoch_sums: dict[str, list[Any]] = {}
         if validation:
             validation.evaluating, validation.on_scores = self._evaluating, self._on_scores
             validation.copy_weights = self._copy_weights
+            validation.log_to_journal = lambda logged: self.journal and self.journal.log(logged)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         """By now the module has added its own callbacks."""
         self._others = [c for c in trainer.callbacks if c not in (self, self.validation)]
         pl = choose_package(module, *self._others)
         refuse_callbacks(self.spec, self._others)
-        if self.feed.stock:
-            compat.use_batch_hooks(trainer, trainer.datamodule)
-        self._first_weights = module.state_dict() if self.context.config.model.init_from else {}
         if not (self._others or self.validation):
             return
-        # A step ends, and weights are scored, only once the other callbacks have acted.
-        hooks: dict[str, Any] = {"on_train_batch_end": self.on_train_batch_end}
+        # A step ends only once the other callbacks have acted.
+        last = pl.callbacks.LambdaCallback(on_train_batch_end=self.on_train_batch_end)
         self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign]
+        self.ours.append(last)
         if self.validation:
-            hooks["on_validation_epoch_start"] = self.validation.after_callbacks_began
-            self.validation.copies_weights = bool(self._others) and not self.spec.is_sharded()
+            may_swap = self.is_own or bool(self._others)
+            self.validation.copies_weights = may_swap and not self.spec.is_sharded()
         savers = [c for c in self._others if compat.is_instance(c, "Checkpoint")]
         before = [c for c in trainer.callbacks if c not in savers]
-        trainer.callbacks = [*before, pl.callbacks.LambdaCallback(**hooks), *savers]
+        trainer.callbacks = [*before, last, *savers]
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        config, weights = self.context.config, vars(self).pop("_first_weights")
-        if weights and self.is_own and not self.resume:
-            module.load_state_dict(weights, strict=False)  # Its `setup` may have remade layers.
+        config = self.context.config
+        if config.model.init_from and compat.makes_layers_late(module) and not self.resume:
+            load_first_weights(module, config.model, self.context.data.schema)
+            require_pinned_weights(config)
+        if self.replay:
+            self.replay.on_fit_start()
         if self.resume:
             self.resume.hold_back_optimizers()
         if trainer.lr_scheduler_configs and config.picked("scheduler"):
@@ -90,15 +103,18 @@ class Bridge(compat.Callback):
                 f"scheduler: {type(module).__name__} has a schedule of its own. "
                 "Pick an optimizer too, which replaces both."
             )
-        limits = [self.spec.max_steps or 0, trainer.estimated_stepping_batches]
-        self._total_steps = min((n for n in limits if 0 < n < float("inf")), default=None)
         for optimizer in trainer.optimizers:
             unfuse_16_bit_sgd(optimizer)
         allow_new_groups(trainer.optimizers, self._others)
         if trainer.optimizers:
             optimizer, direction = trainer.optimizers[0], self.supervisor.direction
-            context = SchedulerContext(optimizer, self._total_steps, direction)
-            self.scheduler = config.scheduler.build(context)
+            # Counting makes Lightning ask for the training loader, earlier than it would alone.
+            total = None if config.scheduler.name == "constant" else self._total_steps()
+            self.scheduler = config.scheduler.build(SchedulerContext(optimizer, total, direction))
+
+    def on_sanity_check_start(self, *_: Any) -> None:
+        if self.replay:
+            self.replay.on_sanity_check_start()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._leave_validation()
@@ -108,16 +124,21 @@ class Bridge(compat.Callback):
         self._unscored = {n for n, e in self.context.evaluators.items() if not e.spec.held_out}
         for watcher in self._waiting if self._unscored else ():
             watcher.strict = False
+        total_steps = self._total_steps()
+        self._schedules = Schedules(self.context, trainer, self.scheduler, total_steps)
         self.supervisor.start(
-            total_steps=self._total_steps,
+            total_steps=total_steps,
             state=self._state,
             evaluating=self._evaluating,
             on_evaluation=self._on_evaluation,
             own_evaluations=self.validation.evaluators if self.validation else (),
             distributed=trainer.world_size > 1,
             min_epochs=self.spec.min_epochs or 0,
+            kept_state=self._latest_state if self.is_own else None,
+            applies_max_steps=not self.counts_optimizer_steps,
         )
-        self._has_started = True
+        if self.replay:
+            self.replay.on_train_start(mid_epoch=self.supervisor.position > 0)
         if self.resume:
             self._random_state = get_random_state()
             self.resume.add_groups(trainer, as_epoch_began=self.supervisor.position > 0)
@@ -125,30 +146,46 @@ class Bridge(compat.Callback):
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._is_stopping:  # SWA adds an epoch, to compute batch statistics for its average.
             self._end_training()
-            self._ran_on, self.feed.accumulates = True, False
+            self._ran_on = True
+            if self.feed is not None:
+                self.feed.accumulates = False
         elif self.resume and self.supervisor.position == 0:
             self._restore()
-        elif self._has_stepped:  # Not if the module has skipped the rest of the epoch before.
-            self.supervisor.save_if_due()
-        self._has_stepped = False
+        else:
+            self._save_if_due()
+        if self.replay:
+            self.replay.on_epoch_start()
         self._groups = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
 
-    def between_batches(self) -> None:
-        if not self._has_started:  # Lightning reads ahead in data of unknown length.
-            return
-        self._leave_validation()
+    def begin_pass(self, start: Callable[[], None]) -> None:
+        """The hooks of the epoch's start have run. `start` makes the iterator of its batches."""
+        if self.replay:
+            self.replay.begin_pass(start)
+        else:
+            start()
         if self.resume:
             self._restore()
         if self._skipped:
             compat.skip_batches(self.trainer, *self._skipped)
+            if not self.replay:  # A feed has left those batches out.
+                compat.count_as_fetched(self.trainer, self._skipped[0])
             self._skipped = None
-        elif self._has_stepped:
-            self.supervisor.save_if_due()
-        self._has_stepped = False
+
+    def between_batches(self) -> None:
+        self._leave_validation()
+        self._save_if_due()
+        if self.replay:
+            self.replay.before_fetch()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        if self.replay:
+            self.replay.after_fetch()
+        self._schedules.before_batch()
         groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
         self._lr = groups[0].get("lr")
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._schedules.before_update()
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         if self.is_own and not module.automatic_optimization:
@@ -160,7 +197,11 @@ class Bridge(compat.Callback):
     ) -> None:
         window, ends_epoch = trainer.accumulate_grad_batches, trainer.is_last_batch
         loss = self._batch_loss(module, outputs, window)
-        rows, weight = self.feed.sizes.popleft()
+        if self.feed is None:
+            rows = row_count(batch) * trainer.world_size
+            weight = float(rows)
+        else:
+            rows, weight = self.feed.sizes.popleft()
         if self._epoch_sums:
             compat.add_epoch_sums(trainer, self._epoch_sums)
         if self._has_ended:
@@ -176,14 +217,14 @@ class Bridge(compat.Callback):
         self._leave_validation()
         compat.add_epoch_sums(trainer, self._epoch_sums)
         self._epoch_sums = {}
+        if (self.is_own or self._others) and not self.context.config.optimizer.from_model:
+            check_none_left_out(self.context.model, trainer.optimizers, self.is_legacy)
         # A raised limit goes on in this epoch, so the state must be from before its end.
         if self.supervisor.position and (self._is_stopping or trainer.should_stop):
             self._end_training()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._end_training()
-        if (self.is_own or self._others) and not self.context.config.optimizer.from_model:
-            warn_of_left_out(self.context.model, trainer.optimizers)
         if self.spec.is_sharded():  # While the shards are still on their devices.
             self.supervisor.finish()
         elif self.is_own or self._others:
@@ -198,8 +239,50 @@ class Bridge(compat.Callback):
         if self._last_weights is not None:
             final = self._copy_weights()
             scored = self.validation.weights if self.validation else None
-            is_new = not any(_equal(final, old) for old in (self._last_weights, scored) if old)
+            is_new = not any(
+                are_same_weights(final, old) for old in (self._last_weights, scored) if old
+            )
         self.supervisor.finish(keep_last=is_new or self._ran_on)
+
+    @property
+    def counts_optimizer_steps(self) -> bool:
+        """Under manual optimization, Lightning's `max_steps` counts each optimizer's step."""
+        is_manual = not getattr(self.context.model, "automatic_optimization", True)
+        return is_manual and not self.is_legacy
+
+    def _total_steps(self) -> int | None:
+        limits = [self.spec.max_steps or 0, self.trainer.estimated_stepping_batches]
+        return min((n for n in limits if 0 < n < float("inf")), default=None)
+
+    def _save_if_due(self) -> None:
+        if self._has_stepped:  # Not if the module has skipped the rest of an epoch.
+            self._complete_best()
+            self.supervisor.save_if_due()
+        self._has_stepped = False
+
+    def _complete_best(self) -> None:
+        """Call it when the hooks that follow a validation have run, as ModelCheckpoint waits."""
+        if self.is_own:
+            self.supervisor.complete_best(self._best_model)
+
+    def _best_model(self) -> tuple[Weights, dict[str, Any]]:
+        with self._evaluating():
+            weights = self.validation.swapped_weights() if self.validation else None
+            kept_state = self._kept_state(weights or self._weights(), weights is not None)
+            return weights or self._copy_weights(), kept_state
+
+    def _latest_state(self) -> dict[str, Any]:
+        return self._kept_state(self._weights(), was_swapped=False)
+
+    def _kept_state(self, weights: Weights, was_swapped: bool) -> dict[str, Any]:
+        scores = self.validation.scores_of(weights) if self.validation else {}
+        with isolated_randomness(0):
+            dumped = kept.dump(self.trainer, self._epoch, was_swapped)
+        return dumped | {
+            "scores": scores,
+            "step": self.supervisor.steps,
+            "is_legacy": self.is_legacy,
+        }
 
     def _batch_loss(self, module: Any, outputs: Any, window: int) -> torch.Tensor:
         if isinstance(module, Supervised):
@@ -226,6 +309,9 @@ class Bridge(compat.Callback):
             ends_epoch=ends_epoch,
         )
         self._loss, self._rows, self._weight, self._has_stepped = None, 0, 0.0, True
+        self._epoch, limit = report.epoch, self.spec.max_steps
+        if self.counts_optimizer_steps and limit and trainer.global_step >= limit:
+            self.supervisor.stop(f"reached {limit} optimizer steps", by="max_steps")
         if self.loggers and report.step % trainer.log_every_n_steps == 0:
             self._log({TRAINING_LOSS: report.loss}, report.step)
         if self.supervisor.step(report, save=False):
@@ -253,7 +339,8 @@ class Bridge(compat.Callback):
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self.loggers:
-            logger.log_metrics(metrics, step - 1)  # Lightning counts from 0.
+            # Through the class, since the journal has these already and its tap is on the instance.
+            type(logger).log_metrics(logger, metrics, step - 1)  # Lightning counts from 0.
 
     def _stop(self) -> None:
         self._is_stopping = True
@@ -266,14 +353,19 @@ class Bridge(compat.Callback):
         self._has_ended = True
         self.supervisor.stop("a Lightning callback or module asked to stop")
         if self.validation or self._others or self.is_own:
+            self._complete_best()
             self.supervisor.end_training()
             if self.validation:
                 self.validation.score_last_weights(self.trainer)
+            self._complete_best()
         else:  # Nothing can change the weights now, so no copy of them is needed.
             self.supervisor.finish()
 
+    def _weights(self) -> Weights:
+        return checkpoint_weights(self.context.config, self.context.model)
+
     def _copy_weights(self) -> dict[str, torch.Tensor]:
-        return dict(copy_weights(checkpoint_weights(self.context.config, self.context.model)))
+        return dict(copy_weights(self._weights()))
 
     def _leave_validation(self) -> None:
         if self.validation:
@@ -286,9 +378,13 @@ class Bridge(compat.Callback):
         return stack
 
     def _state(self) -> dict[str, Any]:
-        return state.save(self.trainer, self._groups) | {
+        # How often a run saves must not change it, whatever the user's hooks draw.
+        with isolated_randomness(0):
+            saved = state.save(self.trainer, self._groups)
+        return saved | {
             "scheduler": self.scheduler and self.scheduler.state_dict(),
-            "order": self.feed.order_state(),
+            "loaders": self.replay.state() if self.replay else None,
+            "is_legacy": self.is_legacy,
         }
 
     def _restore(self) -> None:
@@ -301,9 +397,3 @@ class Bridge(compat.Callback):
         self.resume = None
         if self.journal:
             self.journal.is_muted = False
-
-
-def _equal(first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]) -> bool:
-    return first.keys() == second.keys() and all(
-        torch.equal(first[name].nan_to_num(), second[name].nan_to_num()) for name in first
-    )

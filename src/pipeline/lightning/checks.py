@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from pipeline.compat.lightning import is_instance, overrides
+from pipeline.compat.lightning import is_instance, makes_layers_late, overrides
 from pipeline.console import warn
+from pipeline.data.custom.datamodule import BATCH_HOOKS
 from pipeline.errors import UserError
-from pipeline.lightning.batch_hooks import datamodule_changes_batches, forward_needs_hooks
 from pipeline.lightning.extensions import (
     build_callbacks,
     build_loggers,
@@ -18,6 +18,7 @@ from pipeline.lightning.extensions import (
 )
 from pipeline.lightning.feed import limited_count, loaders_of
 from pipeline.lightning.options import TrainerOptions
+from pipeline.lightning.user_data import lightning_reads_loaders
 from pipeline.optim.refusals import check_optimizer
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import Custom
@@ -26,7 +27,11 @@ from pipeline.plugin.data import Data, Plan
 
 def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.Module) -> None:
     _check_devices(spec)
-    _check_batch_counts(spec, config, data)
+    _check_batch_counts(spec, config, data, model)
+    if spec.reload_dataloaders_every_n_epochs and not lightning_reads_loaders(config, data, model):
+        raise UserError(
+            "trainer.reload_dataloaders_every_n_epochs needs your own LightningModule and loaders."
+        )
     callbacks = build_callbacks(spec)
     with tempfile.TemporaryDirectory() as folder:
         choose_package(model, data.datamodule, *callbacks, *build_loggers(spec, Path(folder)))
@@ -40,10 +45,10 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
             "trainer.precision=bf16-true would round the codes of this table's large category "
             "columns. Use bf16-mixed."
         )
-    held = data.splits.get("validation") or data.splits.get("test")
-    if held and (datamodule_changes_batches(held) or forward_needs_hooks(held, model, data)):
-        warn("`predict` and the exports do not call your batch hooks: pass what `forward` takes.")
-    if not config.optimizer.from_model:
+    if not is_own and any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS):
+        warn("`predict` and the exports take rows as your DataModule's batch hooks return them.")
+    has_layers = not makes_layers_late(model) or any(True for _ in model.parameters())
+    if has_layers and not config.optimizer.from_model:
         scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
         check_optimizer(
             config,
@@ -69,9 +74,12 @@ def _check_devices(spec: TrainerOptions) -> None:
         raise UserError("trainer.sync_batchnorm needs CUDA GPUs and trainer.strategy=ddp.")
 
 
-def _check_batch_counts(spec: TrainerOptions, config: Config, data: Data) -> None:
+def _check_batch_counts(spec: TrainerOptions, config: Config, data: Data, model: Any) -> None:
     plan = Plan(config.data.batch_size, world_size=spec.rank_count())
-    batches = limited_count(data.splits["train"], plan, spec.batch_limit("train"), "training")
+    split, batches = data.splits["train"], None
+    # Lightning knows the length of some loaders that do not tell it here.
+    if split.batch_count(plan) is not None or not lightning_reads_loaders(config, data, model):
+        batches = limited_count(split, plan, spec.batch_limit("train"), "training")
     interval = spec.val_check_interval
     if interval == 0:
         raise UserError("trainer.val_check_interval must be above 0.")
@@ -99,10 +107,13 @@ def _check_own_module(spec: TrainerOptions, config: Config, module: Any) -> None
     if spec.strategy == "fsdp":
         raise UserError("trainer.strategy=fsdp does not apply to your own LightningModule.")
     if overrides(module, "train_dataloader") and not isinstance(config.data, Custom):
-        warn(
-            f"{name} trains on data={config.data.name}, not on its train_dataloader. To use that, "
-            f"add data=custom data._target_={type(module).__module__}.{name}."
-        )
+        fix = f"add data=custom data._target_={type(module).__module__}.{name}"
+        if not (config.picked("data") or config.origin.has_first_defaults):
+            raise UserError(
+                f"{name} has a train_dataloader, but no data was chosen. To train on it, {fix}. "
+                f"Or choose other data, such as data={config.data.name}."
+            )
+        warn(f"{name} trains on data={config.data.name}, not on its own loader. For that, {fix}.")
     if module.automatic_optimization:
         return
     refused = {

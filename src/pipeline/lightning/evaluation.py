@@ -2,23 +2,27 @@
 
 import copy
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from pipeline.compat.lightning import Callback, is_instance, overrides
+from pipeline.data.custom.loaders import LoaderSplit
+from pipeline.data.custom.splits import row_count
 from pipeline.errors import UserError
-from pipeline.evaluation.evaluator import eval_mode
-from pipeline.lightning.batch_hooks import Hooked, forward_needs_hooks
 from pipeline.lightning.feed import Feed, limited_count, loaders_of
+from pipeline.lightning.kept import session_of
 from pipeline.lightning.logged_names import is_loss, known_direction, without_stage
 from pipeline.lightning.options import TrainerOptions
+from pipeline.lightning.user_data import UserData, lightning_reads_loaders
 from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.data import Batch, Data, Plan, Split
+from pipeline.serving.check import find_route
+from pipeline.serving.observed import Observer
 
 _FIRST_LOADER = "/dataloader_idx_0"
 
@@ -37,6 +41,8 @@ def evaluators(
             del splits[name]
         elif isinstance(limit, int) or limit < 1:
             splits[name] = Limited(splits[name], limit, config.data.batch_size, name)
+            if not lightning_reads_loaders(config, data, model):  # Or Lightning checks the limit.
+                limited_count(data.splits[name], Plan(config.data.batch_size), limit, name)
     limited, asked = dataclasses.replace(data, splits=splits), config
     if config.objective == DEFAULT_OBJECTIVE and spec.batch_limit("validation") == 0:
         asked = config.model_copy(update={"objective": TRAINING_LOSS})
@@ -69,11 +75,20 @@ class Limited(Split):
 
     def __init__(self, split: Split, limit: float, batch_size: int, name: str) -> None:
         self.split, self.limit, self.batch_size = split, limit, batch_size
-        self.count = limited_count(split, Plan(batch_size), limit, name)
+        self.name = name
 
     def batches(self, plan: Plan) -> Iterator[Batch]:
         plan = dataclasses.replace(plan, batch_size=self.batch_size)
-        return itertools.islice(self.split.batches(plan), self.count)
+        count = limited_count(self.split, Plan(self.batch_size), self.limit, self.name)
+        return itertools.islice(self.split.batches(plan), count)
+
+
+class _Outputs(Split):
+    def __init__(self, batches: list[Batch]) -> None:
+        self.rows, self._batches = sum(batch.rows for batch in batches), batches
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        return iter(self._batches)
 
 
 class LoopEvaluator:
@@ -84,13 +99,12 @@ class LoopEvaluator:
         self.is_own = is_instance(model, "LightningModule")
         is_limited = isinstance(usual.split, Limited)
         self.limit: float = usual.split.limit if is_limited else 1.0
-        self.loaders = loaders_of(usual.split.split if is_limited else usual.split)
+        self.reads_users_loaders = lightning_reads_loaders(config, data, model)
+        self.splits = loaders_of(usual.split.split if is_limited else usual.split)
         self.stage = self._stage(model)
         """The loop that scores it. None: the module has no step for these rows."""
         self.loggers: list[Any] = []
         """Those that training used, if that was in this process."""
-        self._forward_fits = None if self.is_own else True
-        self._needs_hooks = forward_needs_hooks(self.loaders[0], model, data)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.usual, name)
@@ -102,10 +116,15 @@ class LoopEvaluator:
             return "validate"
         if not overrides(model, "validation_step"):
             return None
-        # A validation_step that is written for several loaders may not take one, nor the reverse.
-        code = getattr(model.validation_step, "__code__", None)
-        takes_index = code is None or "dataloader_idx" in code.co_varnames
-        return "validate" if takes_index or len(self.loaders) == 1 else None
+        if self.usual.name == "validation" or len(self.splits) == 1:
+            return "validate"
+        # A validation_step that is written for one loader cannot take several.
+        parameters = inspect.signature(model.validation_step).parameters.values()
+        takes_index = any(
+            parameter.name == "dataloader_idx" or parameter.kind is parameter.VAR_POSITIONAL
+            for parameter in parameters
+        )
+        return "validate" if takes_index else None
 
     def direction(self, metric: str) -> Literal["min", "max"]:
         if not self.is_own or metric in self.usual.directions:
@@ -123,38 +142,52 @@ class LoopEvaluator:
     def score(
         self, model: torch.nn.Module, *, forward: Any = None, plot: Path | None = None
     ) -> dict[str, float]:
-        """The usual metrics, where the model's `forward` gives them."""
-        if not self.forward_fits(model):
-            return {}
+        """The usual metrics by calling `forward`, where no step of a user's module runs."""
         usual = copy.copy(self.usual)
-        usual.split = self._hooked(usual.split, model)
+        if self.reads_users_loaders:
+            split = session_of(model).open_data(self.config).splits(self.spec.split, model)[0]
+            assert isinstance(self.splits[0], LoaderSplit)
+            split.convert = self.splits[0].convert
+            usual.split = Limited(split, self.limit, self.config.data.batch_size, self.name)
         return dict(usual.score(model, forward=forward, plot=plot))
 
-    @torch.no_grad()
+    def score_outputs(self, batches: list[Batch] | None, plot: Path | None) -> dict[str, float]:
+        """The usual metrics, from batches that hold the network's outputs in place of inputs."""
+        if not batches:
+            return {}
+        usual = copy.copy(self.usual)
+        usual.split = _Outputs(batches)
+        return dict(usual.score(torch.nn.Identity(), plot=plot))
+
     def forward_fits(self, model: Any) -> bool:
-        if self._forward_fits is None:
-            self._forward_fits, schema = False, self.data.schema
-            if schema.task and overrides(model, "forward"):
-                # A forward with another purpose is no fault.
-                with suppress(Exception), eval_mode(model):
-                    batch = next(self._hooked(self.loaders[0], model).batches(Plan(2)))
-                    inputs = batch.inputs.to(model.device)
-                    if isinstance(inputs, torch.Tensor) and inputs.is_floating_point():
-                        inputs = inputs.to(next(model.parameters()).dtype)
-                    rows, *_, outputs = model(inputs).shape
-                    self._forward_fits = (rows, outputs) == (batch.rows, schema.outputs)
-        return self._forward_fits
+        """Whether `forward` alone maps the loaded inputs to the targets. It is tried on a copy."""
+        if self.data.schema.task is None or not overrides(model, "forward"):
+            return False
+        try:
+            trial = copy.deepcopy(model)
+        except (TypeError, RuntimeError):  # It holds something that cannot be copied.
+            return False
+        self.config.trainer.prepare_model(trial, self.data.datamodule)
+        route = find_route(trial, self.data)
+        if route.problem or not route.is_plain:
+            return False
+        batch = next(self.splits[0].batches(Plan(2)))
+        with torch.no_grad():
+            shape = getattr(trial(batch.inputs), "shape", ())
+        return len(shape) > 1 and (shape[0], shape[-1]) == (batch.rows, self.data.schema.outputs)
 
-    def _hooked(self, split: Split, model: Any) -> Split:
-        return Hooked(split, model, self.data) if self._needs_hooks else split
+    @property
+    def reads_whole_split(self) -> bool:
+        return bool(self.spec.split != "train" and self.spec.sample_1_of_n == 1)
 
-    def feeds(self, device: torch.device, stock: bool) -> list[Feed]:
+    def loaders(self, module: Any, device: torch.device, data: UserData | None) -> Any:
+        """What Lightning's loop is given: the user's own loaders where they hold the right rows."""
+        if data and self.reads_whole_split:
+            return data.loader(self.spec.split)
+        splits = data.splits(self.spec.split, module) if data else self.splits
         plan = Plan(self.config.data.batch_size, every_nth=self.spec.sample_1_of_n, device=device)
-        return [Feed(split, plan, raw=self.is_own, stock=stock) for split in self.loaders]
-
-
-def as_loaders(feeds: list[Feed]) -> Any:
-    return feeds[0] if len(feeds) == 1 else feeds
+        feeds = [Feed(split, plan, raw=self.is_own) for split in splits]
+        return feeds[0] if len(feeds) == 1 else feeds
 
 
 class Collector(Callback):
@@ -163,14 +196,28 @@ class Collector(Callback):
     trusts_returned_loss = False
     """Set for runs that began when a returned number counted as the loss under any name."""
 
-    def __init__(self, feeds: list[Feed]) -> None:
-        self.feeds = feeds
+    divides_rows = False
+    """Whether each rank of this pass gets only some of the rows."""
+
+    def __init__(self, evaluator: LoopEvaluator | None) -> None:
+        self.evaluator = evaluator
         self.logged: dict[str, float] = {}
+        self.observer: Observer | None = None
+        """Has the outputs of the pass's steps, for the usual metrics of a user's module."""
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before = dict(trainer.callback_metrics)
         self._rows, self._is_test = 0, trainer.testing
         self._returned: list[tuple[torch.Tensor, int]] = []
+        self.observer = None
+        if self.evaluator and self.evaluator.is_own and not trainer.sanity_checking:
+            self.observer = Observer(self.evaluator.data.schema)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.observer and dataloader_idx == 0:
+            self.observer.start(pl_module)
 
     def on_validation_batch_end(
         self,
@@ -181,12 +228,19 @@ class Collector(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if dataloader_idx == 0:
-            rows = self.feeds[0].sizes.popleft()[0]
-            self._rows += rows
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-                self._returned.append((loss.detach(), rows))
+        if dataloader_idx != 0:
+            return
+        if self.observer:
+            self.observer.finish(pl_module, batch)
+        rows = row_count(batch)
+        self._rows += rows
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._returned.append((loss.detach(), rows))
+
+    def on_exception(self, *_: Any) -> None:
+        if self.observer:
+            self.observer.close()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self.logged = {
@@ -196,10 +250,11 @@ class Collector(Callback):
         }
 
     on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_end = on_validation_end
 
-    def scores(self) -> dict[str, float]:
+    def scores(self, plot: Path | None = None) -> dict[str, float]:
         """Under our names. Of several loaders, the first also gives the names without a number."""
         scores: dict[str, float] = {"rows": self._rows}
         if weight := sum(rows for _, rows in self._returned):
@@ -208,4 +263,12 @@ class Collector(Callback):
                 scores["loss"] = returned
         named = without_stage(self.logged, self._is_test, scores)
         first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}
-        return scores | first | named
+        return self._usual_scores(plot) | scores | first | named
+
+    def _usual_scores(self, plot: Path | None) -> dict[str, float]:
+        batches = self.observer.batches if self.observer else None
+        if self.divides_rows and self.observer:
+            parts: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(parts, batches)
+            batches = None if None in parts else list(itertools.chain(*parts))
+        return self.evaluator.score_outputs(batches, plot) if self.evaluator else {}

@@ -1,4 +1,8 @@
-"""Scores the kept weights through `Trainer.validate` and `Trainer.test`."""
+"""Scores the kept model.
+
+A user's module is tested by the Trainer that trained it, and its validation scores are those that
+chose it. Only where that Trainer is gone, as under `pipeline eval`, does a new one score it.
+"""
 
 import tempfile
 from contextlib import suppress
@@ -8,12 +12,15 @@ from typing import Any
 import torch
 
 from pipeline.compat import lightning as compat
-from pipeline.lightning.evaluation import Collector, LoopEvaluator, as_loaders
+from pipeline.data.randomness import set_random_state
+from pipeline.lightning.evaluation import Collector, LoopEvaluator
 from pipeline.lightning.extensions import build_callbacks, choose_package
+from pipeline.lightning.kept import Session, session_of
 from pipeline.lightning.module import Supervised
 from pipeline.lightning.options import TrainerOptions
 from pipeline.lightning.plugins import precision_plugin
 from pipeline.lightning.trainer import attached, build_trainer, running
+from pipeline.lightning.user_data import UserData
 from pipeline.models.loss import build_loss
 
 
@@ -25,56 +32,76 @@ def score(
     plot: Path | None,
 ) -> dict[str, float]:
     """`path` is the run's folder. Without it, no callback or logger takes part."""
-    scores: dict[str, float] = evaluator.score(model, plot=plot)
     if not isinstance(evaluator, LoopEvaluator) or evaluator.stage is None:
-        return scores
+        return dict(evaluator.score(model, plot=plot))
     is_test = path is not None and evaluator.stage == "test"
-    callbacks = build_callbacks(spec) if is_test else []
-    loggers = evaluator.loggers if is_test else []
-    if evaluator.is_own or callbacks:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = spec.root_dir(path) if path else Path(scratch)
-            own = _run_loop(spec, evaluator, model, folder, callbacks, loggers)
-        if evaluator.is_own:
-            return scores | own
-    for logger in loggers:
-        logger.log_metrics({f"{evaluator.name}/{k}": v for k, v in scores.items() if k != "rows"})
-        logger.finalize("success")
-    return scores
-
-
-def _run_loop(
-    spec: TrainerOptions,
-    evaluator: LoopEvaluator,
-    model: Any,
-    folder: Path,
-    callbacks: list[Any],
-    loggers: list[Any],
-) -> dict[str, float]:
-    config, data, module = evaluator.config, evaluator.data, model
-    pl = choose_package(model, data.datamodule, *callbacks, *loggers)
     if not evaluator.is_own:
-        loss = build_loss(config.model, data.schema)
+        scores = evaluator.score(model, plot=plot)
+        if is_test and spec.callbacks:
+            _run_on_new_trainer(spec, evaluator, model, path)
+        named = {f"{evaluator.name}/{key}": v for key, v in scores.items() if key != "rows"}
+        for logger in evaluator.loggers if is_test else ():
+            logger.log_metrics(named)
+            logger.finalize("success")
+        return scores
+    session = session_of(model)
+    recorded = session.state.get("scores", {}).get(evaluator.name)
+    if path is not None and recorded:
+        observer = session.observers.get((evaluator.name, session.state["step"]))
+        if observer and plot:
+            evaluator.score_outputs(observer.batches, plot)
+        return dict(recorded)
+    if is_test and session.trainer:
+        return _test(spec, evaluator, session).scores(plot)
+    return _run_on_new_trainer(spec, evaluator, model, path if is_test else None).scores(plot)
+
+
+def _test(spec: TrainerOptions, evaluator: LoopEvaluator, session: Session) -> Collector:
+    """Does what `trainer.test(module, datamodule, ckpt_path="best")` does after `fit`."""
+    trainer, module = session.trainer, session.module
+    pl, checkpoint = compat.package_of(module), session.checkpoint()
+    ours = [_collector(pl, evaluator)]
+    if checkpoint is None:
+        ours.append(_keeping_weights(pl, module))
+    elif "unswapped_weights" in session.state:
+        checkpoint["state_dict"] = session.state["unswapped_weights"]
+    trainer.callbacks, trainer.limit_test_batches = [*ours, *trainer.callbacks], evaluator.limit
+    trainer.strategy.checkpoint_io.offer(trainer, Path("kept"), checkpoint)
+    set_random_state(session.random)
+    with running(pl, spec, evaluator.config.seed, shows_warnings=True):
+        _run_stage(trainer, module, evaluator, session.data)
+    trainer.callbacks = [other for other in trainer.callbacks if other not in ours]
+    if spec.precision == "bf16-true":
+        module.float()
+    session.restore()  # The test's hooks may have changed it.
+    return ours[0]
+
+
+def _run_on_new_trainer(
+    spec: TrainerOptions, evaluator: LoopEvaluator, model: Any, path: Path | None
+) -> Collector:
+    config, module, data = evaluator.config, model, None
+    callbacks, loggers = (build_callbacks(spec), evaluator.loggers) if path else ([], [])
+    pl = choose_package(model, evaluator.data.datamodule, *callbacks, *loggers)
+    collector = _collector(pl, evaluator)
+    ours = [collector]
+    if evaluator.is_own:
+        ours.append(_keeping_weights(pl, module))
+        data = session_of(model).open_data(config) if evaluator.reads_users_loaders else None
+    else:
+        loss = build_loss(config.model, evaluator.data.schema)
         module = compat.subclass(Supervised, pl.LightningModule)(model, loss, config.optimizer)
     device = next(model.parameters(), torch.empty(0)).device
-    idle, weights = model.trainer if evaluator.is_own else None, module.state_dict()
-    collector = compat.subclass(Collector, pl.Callback)(evaluator.feeds(device, evaluator.is_own))
-    collector.trusts_returned_loss = config.origin.has_first_defaults
-
-    def begin(trainer: Any, _: Any) -> None:
-        if idle:
-            module.load_state_dict(weights, strict=False)  # Its `setup` may have made layers anew.
-            compat.use_batch_hooks(trainer, data.datamodule)
-            with suppress(Exception):  # Its hooks may read them; they may need the training data.
-                trainer.strategy.setup_optimizers(trainer)
-
-    start = pl.callbacks.LambdaCallback(on_validation_start=begin, on_test_start=begin)
-    with running(pl):
+    before = model.trainer if evaluator.is_own else None
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        running(pl, spec, config.seed, shows_warnings=False),
+    ):
         trainer = build_trainer(
             pl,
             spec,
-            folder,
-            [collector, start, *callbacks],
+            spec.root_dir(path) if path else Path(scratch),
+            [*ours, *callbacks],
             accelerator=device.type,
             devices=[device.index] if device.type == "cuda" else 1,
             plugins=[
@@ -85,15 +112,43 @@ def _run_loop(
             limit_val_batches=evaluator.limit,
             limit_test_batches=evaluator.limit,
         )
-        if idle:
-            compat.set_progress(trainer, idle.current_epoch, idle.global_step)
-        with attached(trainer, data.datamodule):
-            getattr(trainer, str(evaluator.stage))(
-                module, as_loaders(collector.feeds), verbose=False
-            )
-    if idle:
-        model.trainer = idle
+        if before:
+            compat.set_progress(trainer, before.current_epoch, before.global_step)
+        _run_stage(trainer, module, evaluator, data)
+    if before:
+        model.trainer = before
     model.to(device)
     if spec.precision == "bf16-true":
         model.float()
-    return collector.scores()
+    return collector
+
+
+def _run_stage(trainer: Any, module: Any, evaluator: LoopEvaluator, data: UserData | None) -> None:
+    is_test_stage = evaluator.stage == evaluator.spec.split == "test"
+    if data and data.owner is not None and is_test_stage and evaluator.reads_whole_split:
+        trainer.test(module, datamodule=data.datamodule, verbose=False)
+        return
+    loaders = evaluator.loaders(module, trainer.strategy.root_device, data)
+    datamodule = data.datamodule if data else evaluator.data.datamodule
+    # A feed over the data as it was loaded has called the DataModule's batch hooks itself.
+    with attached(trainer, datamodule, with_batch_hooks=data is not None):
+        getattr(trainer, str(evaluator.stage))(module, loaders, verbose=False)
+
+
+def _collector(pl: Any, evaluator: LoopEvaluator) -> Collector:
+    collector = compat.subclass(Collector, pl.Callback)(evaluator)
+    collector.trusts_returned_loss = evaluator.config.origin.has_first_defaults
+    return collector
+
+
+def _keeping_weights(pl: Any, module: Any) -> Any:
+    """A callback that puts the kept model back, since the module's `setup` may remake layers."""
+
+    def begin(trainer: Any, _: Any) -> None:
+        if compat.makes_layers_late(module):
+            session_of(module).restore()
+        if not trainer.optimizers:
+            with suppress(Exception):  # Its hooks may read them; they may need the training data.
+                trainer.strategy.setup_optimizers(trainer)
+
+    return pl.callbacks.LambdaCallback(on_validation_start=begin, on_test_start=begin)

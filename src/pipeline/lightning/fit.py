@@ -8,17 +8,26 @@ import torch
 
 from pipeline.compat import lightning as compat
 from pipeline.data.custom.loaders import LoaderSplit
+from pipeline.data.randomness import get_random_state
 from pipeline.errors import UserError
 from pipeline.lightning import state
 from pipeline.lightning.bridge import Bridge
-from pipeline.lightning.evaluation import LoopEvaluator, as_loaders
+from pipeline.lightning.evaluation import LoopEvaluator
 from pipeline.lightning.extensions import build_callbacks, build_loggers, choose_package
 from pipeline.lightning.feed import TrainingFeed
+from pipeline.lightning.kept import Session
 from pipeline.lightning.module import Supervised, configure_update
 from pipeline.lightning.options import TrainerOptions
-from pipeline.lightning.plugins import JournalLogger, LoadedCheckpoint, precision_plugin
+from pipeline.lightning.plugins import (
+    JournalTap,
+    LoadedCheckpoint,
+    default_logger,
+    precision_plugin,
+)
+from pipeline.lightning.replay import Replay, from_format_2
 from pipeline.lightning.sharding import ShardedStrategy
 from pipeline.lightning.trainer import attached, build_trainer, running
+from pipeline.lightning.user_data import UserData, lightning_reads_loaders
 from pipeline.lightning.validation import Validation, loop_evaluators
 from pipeline.models.check import BROADCAST
 from pipeline.models.loss import build_loss
@@ -39,80 +48,132 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
 
     saved = supervisor.resumed and state.upgraded(supervisor.resumed, pl.__version__)
     resume = state.Resume(saved, module, supervisor.epoch, has_hooks) if saved else None
-    # Ranks must agree on the order, and a run of format 1 goes on as it began.
-    stock = is_own and isinstance(data.splits["train"], LoaderSplit) and spec.rank_count() == 1
-    stock = stock and (not saved or bool(saved.get("order")))
+    user_data = _user_data(context, saved) if is_own else None
     validation = None
     if loop_evaluators(context):
-        validation = compat.subclass(Validation, pl.Callback)(context, stock=stock)
+        validation = compat.subclass(Validation, pl.Callback)(context, user_data)
     bridge = compat.subclass(Bridge, pl.Callback)(spec, context, validation, resume)
     bridge.loggers = [] if is_own or spec.fast_dev_run else loggers
-    if has_hooks:
-        journal = compat.subclass(JournalLogger, pl.loggers.Logger)
-        bridge.journal = journal(supervisor, folder, list(context.evaluators))
-        bridge.journal.is_muted = resume is not None
     for evaluator in context.evaluators.values():
         if isinstance(evaluator, LoopEvaluator) and not spec.fast_dev_run:
             evaluator.loggers = loggers
+    session = Session(config, module, get_random_state(), user_data) if is_own else None
 
-    options = _devices(pl, spec, module) | _loops(spec, context, module, validation)
-    path, checkpoint = context.path / "checkpoints", None
-    if resume and has_hooks:
-        checkpoint = resume.for_lightning()
-        reader = compat.subclass(LoadedCheckpoint, pl.plugins.TorchCheckpointIO)
-        options["plugins"].append(reader(path, checkpoint))
-    with running(pl):
+    options = _devices(pl, spec, module) | _loops(spec, context, module, bridge)
+    reader = compat.subclass(LoadedCheckpoint, pl.plugins.TorchCheckpointIO)()
+    options["plugins"].append(reader)
+    with running(pl, spec, config.seed, shows_warnings=has_hooks):
         trainer = bridge.trainer = build_trainer(
             pl,
             spec,
             folder,
             [bridge, *filter(None, [validation]), *callbacks],
-            logger=[*loggers, *filter(None, [bridge.journal])] or False,
+            logger=loggers or (has_hooks and default_logger(pl, folder)),
+            # Hyperparameters may hold secrets, so only a logger that was asked for gets them.
+            enable_autolog_hparams=bool(loggers),
+            use_distributed_sampler=user_data is not None,
             **options,
         )
-        bridge.feed = _training_feed(spec, context, trainer, is_own, stock)
-        bridge.feed.between_batches = bridge.between_batches
+        compat.watch_epoch_loop(trainer, bridge.begin_pass, bridge.between_batches)
+        if trainer.logger and (has_hooks or loggers):
+            bridge.journal = JournalTap(trainer.logger, supervisor, list(context.evaluators))
+            bridge.journal.is_muted = resume is not None
         if saved:
+            _require_steps_left(trainer, saved["checkpoint"]["global_step"])
             compat.set_progress(trainer, supervisor.epoch, saved["checkpoint"]["global_step"])
-            bridge.feed.restore_order(saved.get("order", {}))
-        validation_loaders = None
-        if validation and validation.main:
-            validation.feeds = validation.main.feeds(trainer.strategy.root_device, stock)
-            validation_loaders = as_loaders(validation.feeds)
-        compat.start_from(trainer, path if checkpoint else None)
-        if is_own and not isinstance(config.data, Custom):  # It cannot know our targets' shape.
-            warnings.filterwarnings("error", BROADCAST)
+        checkpoint = resume.for_lightning() if resume and has_hooks else None
+        reader.offer(trainer, context.path / "checkpoints", checkpoint)
         runnable = torch.compile(module) if is_own and spec.compile else module
-        try:
-            with attached(trainer, data.datamodule):
-                trainer.fit(runnable, bridge.feed, validation_loaders)
-        except UserWarning as warning:
-            if not str(warning).startswith(BROADCAST):
-                raise
-            raise UserError(
-                f"{type(module).__name__}: {str(warning).partition('. ')[0]}. Built-in data "
-                "gives regression targets as [rows, targets]; give the outputs that shape."
-            ) from warning
+        if user_data is None:
+            _fit_on_feeds(bridge, runnable)
+        else:
+            _fit_on_users_loaders(bridge, runnable, user_data, saved)
+        random_state = get_random_state()
         bridge.finish()
+    if bridge.journal:
+        bridge.journal.close()
     if spec.rank_count() > 1:
         torch.distributed.destroy_process_group()
+    elif session:
+        trainer.callbacks = [other for other in trainer.callbacks if other not in bridge.ours]
+        session.trainer, session.random = trainer, random_state
+        session.observers = validation.observers if validation else {}
+
+
+def _user_data(context: FitContext, saved: dict[str, Any] | None) -> UserData | None:
+    """None where the batches come from a feed, as they do for a run that began on one."""
+    began_on_feed = saved and not (saved.get("loaders") or saved.get("order"))
+    if began_on_feed or not lightning_reads_loaders(context.config, context.data, context.model):
+        return None
+    return UserData(context.config, context.model, state.is_legacy(saved))
+
+
+def _fit_on_users_loaders(
+    bridge: Bridge, module: Any, data: UserData, saved: dict[str, Any] | None
+) -> None:
+    trainer, loaders_state = bridge.trainer, saved.get("loaders") if saved else None
+    if saved and not loaders_state:
+        assert data.legacy_split
+        loaders_state = from_format_2(saved["order"], data.legacy_split, bridge.supervisor.position)
+    bridge.replay = Replay(trainer, loaders_state)
+    if bridge.validation:
+        bridge.validation.leaving_no_trace = bridge.replay.leaving_no_trace
+    compat.prepare_loaders(trainer, bridge.replay.on_loader_taken)
+    if data.owner is not None:
+        trainer.fit(module, datamodule=data.datamodule)
+        return
+    with attached(trainer, data.datamodule, with_batch_hooks=True):
+        trainer.fit(module, data.loaders["train"], data.loaders.get("validation"))
+
+
+def _fit_on_feeds(bridge: Bridge, module: Any) -> None:
+    trainer, context = bridge.trainer, bridge.context
+    bridge.feed = _training_feed(bridge.spec, context, trainer, bridge.is_own)
+    main = bridge.validation.main if bridge.validation else None
+    validation_feeds = main.loaders(module, trainer.strategy.root_device, None) if main else None
+    if bridge.is_own and not isinstance(context.config.data, Custom):
+        warnings.filterwarnings("error", BROADCAST)  # It cannot know the shape of our targets.
+    try:
+        with attached(trainer, context.data.datamodule, with_batch_hooks=False):
+            trainer.fit(module, bridge.feed, validation_feeds)
+    except UserWarning as warning:
+        if not str(warning).startswith(BROADCAST):
+            raise
+        raise UserError(
+            f"{type(context.model).__name__}: {str(warning).partition('. ')[0]}. Built-in data "
+            "gives regression targets as [rows, targets]; give the outputs that shape."
+        ) from warning
+
+
+def _require_steps_left(trainer: Any, done: int) -> None:
+    if 0 < trainer.max_steps <= done:
+        raise UserError(
+            f"trainer.max_steps={trainer.max_steps} is reached already: the optimizers have made "
+            f"{done:,} steps. Raise it to go on."
+        )
 
 
 def _module(pl: Any, spec: TrainerOptions, context: FitContext) -> Any:
     optimizer = context.config.optimizer
     model: Any = context.model
-    if not optimizer.from_model:
+    if not optimizer.from_model and not compat.makes_layers_late(model):
         freeze(optimizer, model)
     if not compat.is_instance(model, "LightningModule"):
         loss = build_loss(context.config.model, context.data.schema)
         return compat.subclass(Supervised, pl.LightningModule)(model, loss, optimizer, spec.compile)
     if not optimizer.from_model:
-        model.configure_optimizers = lambda: configure_update(model, model, optimizer)
+
+        def configure_optimizers() -> Any:
+            if compat.makes_layers_late(model):
+                freeze(optimizer, model)
+            return configure_update(model, model, optimizer)
+
+        model.configure_optimizers = configure_optimizers
     return model
 
 
 def _training_feed(
-    spec: TrainerOptions, context: FitContext, trainer: Any, is_own: bool, stock: bool
+    spec: TrainerOptions, context: FitContext, trainer: Any, is_own: bool
 ) -> TrainingFeed:
     config, split = context.config, context.data.splits["train"]
     if spec.overfit_batches and isinstance(split, LoaderSplit):
@@ -126,7 +187,7 @@ def _training_feed(
         start=context.supervisor.position,
         world_size=spec.rank_count(),
     )
-    return TrainingFeed(split, plan, trainer, raw=is_own, stock=stock)
+    return TrainingFeed(split, plan, trainer, raw=is_own)
 
 
 def _devices(pl: Any, spec: TrainerOptions, module: Any) -> dict[str, Any]:
@@ -159,17 +220,18 @@ def _devices(pl: Any, spec: TrainerOptions, module: Any) -> dict[str, Any]:
 
 
 def _loops(
-    spec: TrainerOptions, context: FitContext, module: Any, validation: Validation | None
+    spec: TrainerOptions, context: FitContext, module: Any, bridge: Bridge
 ) -> dict[str, Any]:
-    main, sanity_steps = validation and validation.main, spec.num_sanity_val_steps
+    main, sanity_steps = bridge.validation and bridge.validation.main, spec.num_sanity_val_steps
     if sanity_steps is None:
         sanity_steps = (
             2 if module is context.model and isinstance(context.config.data, Custom) else 0
         )
+    counts_steps = module.automatic_optimization or bridge.counts_optimizer_steps
     options = {
-        # The supervisor counts a manual step as one update, however many optimizers it steps.
-        "max_steps": (module.automatic_optimization and spec.max_steps) or -1,
+        "max_steps": (counts_steps and spec.max_steps) or -1,
         "min_epochs": spec.min_epochs,
+        "reload_dataloaders_every_n_epochs": spec.reload_dataloaders_every_n_epochs,
         "accumulate_grad_batches": spec.accumulate_grad_batches,
         "gradient_clip_val": spec.gradient_clip_val,
         "gradient_clip_algorithm": spec.gradient_clip_algorithm if spec.gradient_clip_val else None,

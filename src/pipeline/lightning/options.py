@@ -42,9 +42,7 @@ class TrainerOptions(GradientTrainer):
         "enable_autolog_hparams": "MLflow gets the whole config.",
         "model_registry": "Use exporter.mlflow.register_as=NAME.",
         "plugins": "Use trainer.precision, trainer.strategy and trainer.sync_batchnorm.",
-        "use_distributed_sampler": "Ranks always take a loader's batches in turn.",
-        "reload_dataloaders_every_n_epochs": "Loaders are made once. Give yours a sampler "
-        "with set_epoch, which is called before each epoch.",
+        "use_distributed_sampler": "It is always on for your own module's loaders.",
     }
 
     devices: PositiveInt | Literal["auto", -1] | list[int] = 1
@@ -83,6 +81,8 @@ class TrainerOptions(GradientTrainer):
     """Validate after this many batches, this fraction of an epoch, or DD:HH:MM:SS."""
     num_sanity_val_steps: int | None = Field(None, ge=-1)
     """Validation batches to try first. Null: 2 for your own module and data, else 0."""
+    reload_dataloaders_every_n_epochs: int = Field(0, ge=0)
+    """Ask for your own module's loaders again, every nth epoch."""
     deterministic: bool | Literal["warn"] | None = None
     """Use only torch's deterministic algorithms."""
     seed_workers: bool = False

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
-from pipeline.compat.lightning import idle_trainer, is_instance, package_of, quiet, set_progress
+from pipeline.compat import lightning as compat
 from pipeline.console import warn
 from pipeline.data.randomness import get_random_state, set_random_state
+from pipeline.lightning.kept import find_session
 from pipeline.plugin.config import flatten
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.exporter import ExportContext
 
 
 def prepare(module: Any, datamodule: Any) -> None:
-    """Some modules make their layers in `setup` or `configure_model`."""
-    if not is_instance(module, "LightningModule"):
+    """For a module that `fit` will not set up. Some make their layers in `setup`."""
+    if not compat.is_instance(module, "LightningModule"):
         return
-    module.trainer = idle_trainer(package_of(module), datamodule)
+    module.trainer = compat.idle_trainer(compat.package_of(module), datamodule)
     module.trainer.strategy.connect(module)
     random_state = get_random_state()
     # What needs the real Trainer is done in `fit`, which also shows any fault.
@@ -31,11 +32,7 @@ def prepare(module: Any, datamodule: Any) -> None:
 def write_checkpoint(context: ExportContext) -> Path:
     module: Any = context.model
     path = context.path / "model.ckpt"
-    trainer = idle_trainer(package_of(module))
-    set_progress(trainer, module.current_epoch, module.global_step)
-    trainer.strategy.connect(module)
-    with quiet():
-        trainer.save_checkpoint(path, weights_only=True)
+    checkpoint = _kept_checkpoint(module)
     # A module that does not call save_hyperparameters would be built with its defaults.
     arguments = dict(module.hparams) or _plain_arguments(context)
     secret = [name for name, v in arguments.items() if context.config.hide(repr(v)) != repr(v)]
@@ -43,8 +40,24 @@ def write_checkpoint(context: ExportContext) -> Path:
         warn(f"model.ckpt leaves out secrets: give load_from_checkpoint {', '.join(secret)}.")
         arguments |= {name: context.config.hide(str(arguments[name])) for name in secret}
     if secret or (arguments and not module.hparams):
-        torch.save(torch.load(path, weights_only=False) | {"hyper_parameters": arguments}, path)
+        checkpoint["hyper_parameters"] = arguments
+    torch.save(checkpoint, path)
     return path
+
+
+def _kept_checkpoint(module: Any) -> dict[str, Any]:
+    session = find_session(module)
+    if session and session.unread:
+        raise session.unread
+    checkpoint = session.checkpoint() if session else None
+    if checkpoint is None:  # A run of format 2 kept only the weights.
+        trainer = compat.idle_trainer(compat.package_of(module))
+        compat.set_progress(trainer, module.current_epoch, module.global_step)
+        trainer.strategy.connect(module)
+        checkpoint = compat.dump_checkpoint(trainer)
+    # The callbacks' states hold this machine's paths, and loading a module does not read them.
+    checkpoint.pop("callbacks", None)
+    return checkpoint
 
 
 def _plain_arguments(context: ExportContext) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""Lightning's precision, checkpoint, profiler and logger plugins, as this trainer needs them."""
+"""Lightning's precision, checkpoint and profiler plugins, and its loggers' way into the journal."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,16 @@ class Stepping(compat.Precision):
 
 
 class LoadedCheckpoint(compat.TorchCheckpointIO):
-    """Gives Lightning the checkpoint that the run has read already, when it asks for `path`."""
+    """Gives Lightning a checkpoint that the run has read already."""
 
-    def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._waiting = {str(path): checkpoint}
+        self._waiting: dict[str, dict[str, Any]] = {}
+
+    def offer(self, trainer: Any, path: Path, checkpoint: dict[str, Any] | None) -> None:
+        """The trainer's next stage starts from this checkpoint, or with None from none."""
+        self._waiting = {str(path): checkpoint} if checkpoint else {}
+        compat.start_from(trainer, path if checkpoint else None)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self._waiting.pop(str(path), None) or super().load_checkpoint(path, *args, **kwargs)
@@ -72,46 +78,48 @@ class NoProfiler(compat.PassThroughProfiler):
         return _NOTHING
 
 
-class JournalLogger(compat.Logger):
-    """Takes what users' modules and callbacks pass to `self.log` into the run's journal."""
+def default_logger(pl: Any, folder: Path) -> Any:
+    """The kind that Lightning makes when it is given none. A resume writes to the same folder."""
+    try:
+        return pl.loggers.TensorBoardLogger(folder, name="", version="")
+    except ModuleNotFoundError:
+        return pl.loggers.CSVLogger(folder, name="", version="")
 
-    def __init__(self, supervisor: Any, folder: Path, eval_specs: Collection[str]) -> None:
-        super().__init__()
-        self._supervisor, self._folder = supervisor, folder
+
+class JournalTap:
+    """Copies what the first logger is given into the run's journal.
+
+    A logger of our own would show up in `self.loggers`, where users' code expects only theirs.
+    """
+
+    def __init__(self, logger: Any, supervisor: Any, eval_specs: Collection[str]) -> None:
+        self._logger, self._supervisor = logger, supervisor
         self._reported = tuple(f"{name}/" for name in eval_specs)
         self._logged: dict[str, int] = {}
         self.is_muted = False
+        log_metrics = logger.log_metrics
 
-    @property
-    def name(self) -> str:
-        return ""
+        def log_to_both(metrics: Mapping[str, float], *args: Any, **kwargs: Any) -> None:
+            self.log(metrics)
+            log_metrics(metrics, *args, **kwargs)
 
-    @property
-    def version(self) -> str:
-        return ""
+        logger.log_metrics = log_to_both
 
-    @property
-    def save_dir(self) -> str:
-        return str(self._folder)
+    def close(self) -> None:
+        del self._logger.log_metrics
 
-    @property
-    def experiment(self) -> Any:
-        raise AttributeError(
-            "self.logger.experiment needs one of Lightning's loggers in trainer.loggers. "
-            "For MLflow, call mlflow.log_*, which lands in the run."
-        )
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The config holds them."""
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+    def log(self, metrics: Mapping[str, Any]) -> None:
         now, taken = self._supervisor.steps, (TRAINING_LOSS, "train/lr")
         fresh = {
             f"own/{key}" if key in taken else key: value
             for key, value in metrics.items()
-            if key != "epoch" and not key.startswith(self._reported)
+            if key != "epoch" and not key.startswith(self._reported) and _is_number(value)
         }
         fresh = {key: value for key, value in fresh.items() if self._logged.get(key) != now}
         if not self.is_muted:
             self._logged |= dict.fromkeys(fresh, now)
             self._supervisor.log(fresh)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "shape", None) == ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pipeline.errors import UserError
 from pipeline.lightning.options import TrainerOptions
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 class Lightning(TrainerOptions):
     """Gradient training under Lightning's Trainer, on CPUs or GPUs."""
+
+    sets_up_modules: ClassVar[bool] = True
 
     def check_fit(self, config: Config, data: Data, model: torch.nn.Module) -> None:
         from pipeline.lightning.checks import check_fit

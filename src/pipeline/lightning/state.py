@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from pipeline.compat import lightning as compat
+from pipeline.models.build import take_waiting_weights
+from pipeline.training.ranks import map_tensors
 
 # Fine-tuning sets these in one epoch, for all that follow.
 _LAYER_FLAGS = ("training", "track_running_stats")
-_NOT_STATE = (
+NOT_STATE = (
     *("loops", "hyper_parameters", "hparams_type"),
     *("datamodule_hyper_parameters", "datamodule_hparams_type"),
 )
@@ -22,22 +24,21 @@ _NOT_STATE = (
 def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
     module = trainer.lightning_module
     checkpoint = compat.dump_checkpoint(trainer)
-    for key in _NOT_STATE:
+    for key in NOT_STATE:
         checkpoint.pop(key, None)
     # A module's on_save_checkpoint may drop these, to keep its own files small.
     checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
     checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs]
     checkpoint["callbacks"] = {c.state_key: s for c in trainer.callbacks if (s := c.state_dict())}
-    if _addresses(checkpoint.get("state_dict", {})) == _addresses(module.state_dict()):
+    if holds_own_weights(checkpoint, module):
         checkpoint.pop("state_dict", None)  # The run saves the weights itself.
     names = {parameter: name for name, parameter in module.named_parameters()}
+    sums = {"epoch_sums": compat.epoch_sums(trainer), "metrics": compat.metric_states(module)}
     return {
         "checkpoint": checkpoint,
         "precision": trainer.precision_plugin.state_dict(),
         "callback_metrics": dict(trainer.callback_metrics),
-        # With several ranks, each has sums of its own, and only the first rank's could be saved.
-        "epoch_sums": compat.epoch_sums(trainer) if trainer.world_size == 1 else {},
-        "metrics": copy.deepcopy(compat.metric_states(module)) if trainer.world_size == 1 else {},
+        "by_rank": _of_each_rank(trainer, sums),
         "batches": compat.batches_done(trainer),
         "should_stop": trainer.should_stop and trainer.current_epoch < (trainer.min_epochs or 0),
         "groups": [
@@ -51,6 +52,28 @@ def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
             for name, layer in module.named_modules()
         },
     }
+
+
+def _of_each_rank(trainer: Any, state: dict[str, Any]) -> list[Any]:
+    states = [copy.deepcopy(map_tensors(torch.Tensor.cpu, state))] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(states, states[0])
+    return states
+
+
+def loadable_states(callbacks: dict[str, Any]) -> dict[str, Any]:
+    """SpikeDetection fails to load its own state. It starts a new running mean instead."""
+    return {key: state for key, state in callbacks.items() if "bad_batches_path" not in state}
+
+
+def is_legacy(saved: dict[str, Any] | None) -> bool:
+    """Whether the run began in format 2 or earlier, and so goes on by the rules of that time."""
+    return bool(saved and saved.get("is_legacy", True))
+
+
+def holds_own_weights(checkpoint: dict[str, Any], module: Any) -> bool:
+    """Whether the hooks have left the checkpoint's `state_dict` as the module gave it."""
+    return _addresses(checkpoint.get("state_dict", {})) == _addresses(module.state_dict())
 
 
 def upgraded(saved: dict[str, Any], version: str) -> dict[str, Any]:
@@ -80,11 +103,9 @@ class Resume:
         self.saved, self.module, self.has_hooks = saved, module, has_hooks
         self.checkpoint: dict[str, Any] = {"epoch": epoch} | saved["checkpoint"]
         self._given: dict[str, Any] = {}
-        # SpikeDetection fails to load its own state. It starts a new running mean instead.
-        states = self.checkpoint["callbacks"].items()
-        self.checkpoint["callbacks"] = {k: v for k, v in states if "bad_batches_path" not in v}
+        self.checkpoint["callbacks"] = loadable_states(self.checkpoint["callbacks"])
         if has_hooks:
-            self.weights = copy.deepcopy(module.state_dict())
+            self.weights = take_waiting_weights(module) or copy.deepcopy(module.state_dict())
             self.checkpoint.setdefault("state_dict", self.weights)
             self.checkpoint |= {"hyper_parameters": dict(module.hparams)} if module.hparams else {}
 
@@ -107,6 +128,8 @@ class Resume:
 
     def restore(self, trainer: Any, scheduler: Any, mid_epoch: bool) -> None:
         saved = self.saved
+        if "by_rank" in saved:  # Format 2 held these only for a single rank.
+            saved |= saved["by_rank"][trainer.global_rank]
         if self.has_hooks:
             self._undo_repeated_hooks(trainer, mid_epoch)
         self.add_groups(trainer)
@@ -127,6 +150,9 @@ class Resume:
         if mid_epoch:  # on_train_epoch_start has run a second time, and may have counted.
             checkpoint = self._copy()
             self.module.on_load_checkpoint(checkpoint)
+            data_state = checkpoint.get(type(trainer.datamodule).__qualname__)
+            if data_state:
+                trainer.datamodule.load_state_dict(copy.deepcopy(data_state))
             for callback in trainer.callbacks:
                 if state := checkpoint["callbacks"].get(callback.state_key):
                     callback.load_state_dict(copy.deepcopy(state))

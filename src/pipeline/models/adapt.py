@@ -51,9 +51,10 @@ def with_loaded_inputs(data: Data, spec: ModelSpec, keeps_schema: bool) -> Data:
 def loaded_inputs(data: Data) -> tuple[dict[str, Any], Any]:
     """Returns a schema's input fields and sample rows, from before a DataModule's batch hooks."""
     split: Any = data.splits["train"]
-    if not any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS):
+    has_hooks = any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS)
+    if not has_hooks or split.loader == []:  # It has no rows if it could not be read.
         return {}, None
-    batches = itertools.islice(split.loader_batches(Plan(SAMPLE_ROWS), None), SAMPLE_BATCHES)
+    batches = itertools.islice(split.loader_batches(Plan(SAMPLE_ROWS)), SAMPLE_BATCHES)
     return describe_inputs([batch.original for batch in batches])
 
 

@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from pipeline.compat.lightning import is_subclass, makes_layers_late
+from pipeline.data.custom.options import CustomOptions
 from pipeline.errors import UserError
 from pipeline.models.adapt import adapt
 from pipeline.models.check import check_model as check_model
@@ -13,32 +15,61 @@ from pipeline.models.check import is_lightning_module as is_lightning_module
 from pipeline.models.dense import Embedded, embedding_width
 from pipeline.models.warm_start import load_first_weights
 from pipeline.plugin.config import Config
-from pipeline.plugin.custom import Custom
+from pipeline.plugin.custom import KEYWORDS, Custom, locate
 from pipeline.plugin.model import ModelContext, ModelSpec
 from pipeline.plugin.schema import Schema
 
 _FROZEN_WHEN_BUILT: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+_WAITING_WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def build_model(
-    config: Config, schema: Schema, *, warm_start: bool = True, datamodule: Any = None
+    config: Config,
+    schema: Schema,
+    *,
+    warm_start: bool = True,
+    datamodule: Any = None,
+    set_up: bool = True,
 ) -> nn.Module:
     """Draws on torch's global random state, which the caller seeds.
 
-    Without `warm_start`, the caller loads stored weights in place of all of the model's.
+    Without `warm_start`, the caller loads stored weights in place of all of the model's. Without
+    `set_up`, the caller calls a LightningModule's `setup`, and gives first weights to one that
+    makes layers there.
     """
-    spec = config.model
+    spec = with_data_arguments(config)
     context = ModelContext(schema.input_shape, schema.outputs, schema, not warm_start)
     model = _embedded(spec, context)
     if model is None:
         model = _network(spec, context)
-    if is_lightning_module(model):  # For any other, the run's trainer need not be installed.
+    # For any other model, the run's trainer need not be installed.
+    if set_up and is_lightning_module(model):
         config.trainer.prepare_model(model, datamodule)
-    if warm_start and spec.init_from is not None:
+    if warm_start and spec.init_from is not None and (set_up or not makes_layers_late(model)):
         load_first_weights(model, spec, schema)
     if _rebuilds(config):
         _FROZEN_WHEN_BUILT[model] = _frozen_names(model)
     return model
+
+
+def gives_its_own_data(config: Config) -> bool:
+    """Whether model and data name the same LightningModule, which is then one object."""
+    model, data = config.model, getattr(config, "data", None)
+    if not (isinstance(model, Custom) and isinstance(data, Custom)):
+        return False
+    if model.import_path != data.import_path:
+        return False
+    return is_subclass(locate(model.import_path, "model._target_"), "LightningModule")
+
+
+def with_data_arguments(config: Config) -> ModelSpec:
+    """A module that gives its own data also takes the arguments that were given under `data`."""
+    if not gives_its_own_data(config):
+        return config.model
+    assert isinstance(config.model, Custom)
+    assert isinstance(config.data, CustomOptions)
+    arguments = config.data.source_arguments() | config.model.arguments
+    return config.model.model_copy(update={KEYWORDS: arguments})
 
 
 def checkpoint_weights(config: Config, model: nn.Module) -> dict[str, Any]:
@@ -53,11 +84,22 @@ def restore_model(
     config: Config, schema: Schema, weights: dict[str, Any], datamodule: Any = None
 ) -> nn.Module:
     """The model that `checkpoint_weights` gave these weights of."""
-    model = build_model(config, schema, warm_start=_rebuilds(config), datamodule=datamodule)
+    set_up = not config.trainer.sets_up_modules
+    model = build_model(
+        config, schema, warm_start=_rebuilds(config), datamodule=datamodule, set_up=set_up
+    )
+    if not set_up and makes_layers_late(model):
+        _WAITING_WEIGHTS[model] = weights
+        return model
     if rebuilt := _rebuilt_names(model):
         weights = {name: model.get_parameter(name) for name in rebuilt} | weights
     model.load_state_dict(weights)
     return model
+
+
+def take_waiting_weights(model: nn.Module) -> dict[str, Any] | None:
+    """A checkpoint's weights that `restore_model` could not load, since layers may be missing."""
+    return _WAITING_WEIGHTS.pop(model, None)
 
 
 def _rebuilds(config: Config) -> bool:

@@ -6,18 +6,24 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from pipeline.compat.lightning import is_subclass
 from pipeline.console import say
+from pipeline.data.custom.load import undescribed
+from pipeline.data.custom.options import CustomOptions
+from pipeline.data.custom.splits import StreamSplit
 from pipeline.data.input_files import watching_load
 from pipeline.data.randomness import RandomState
 from pipeline.data.splits import FeatureSplit, IndexedSplit
 from pipeline.data.tokens import TokenSplit, tokenizer_of
 from pipeline.models.adapt import with_loaded_inputs, with_one_input
+from pipeline.models.build import gives_its_own_data, with_data_arguments
 from pipeline.models.check import trial_mode
 from pipeline.models.warm_start import data_context, inherited_rows, leaks_from_source
 from pipeline.plugin.config import Config
-from pipeline.plugin.custom import Custom
+from pipeline.plugin.custom import KEYWORDS, Custom, locate
 from pipeline.plugin.data import Data, DataContext, Plan, Split
 from pipeline.plugin.schema import Schema
+from pipeline.record.status import describe
 
 CALIBRATION_BATCH_ROWS = 64
 # Trials that share their data share these too.
@@ -36,9 +42,16 @@ def data_key(config: Config) -> str:
             config.model.model_dump(mode="json", include=asked),
             type(config.model).preprocessing.__qualname__,
             getattr(config.model, "import_path", None) if is_custom else None,
+            # A module that gives its own data is described with its own arguments.
+            config.model.model_dump(mode="json") if _shares_target(config) else None,
         ],
         sort_keys=True,
     )
+
+
+def _shares_target(config: Config) -> bool:
+    path = getattr(config.model, "import_path", None)
+    return path is not None and path == getattr(config.data, "import_path", None)
 
 
 def load_data(config: Config, schema: Schema | None = None) -> Data:
@@ -50,7 +63,10 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     )
     # Data that a user's code draws at random is then the same for every seed and on a resume.
     with RandomState(config.data.split_seed), watching_load(config.data) as files_read:
-        data = config.data.load(context)
+        data = _load(config, context)
+        stream = data.splits.get("train")
+        if isinstance(stream, StreamSplit) and stream.watch:
+            stream.watch.only_warns = config.origin.has_first_defaults
         data = with_loaded_inputs(data, config.model, keeps_schema=context.schema is not None)
         data = with_one_input(data, config.model)
     cut = [
@@ -69,6 +85,33 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
         inherited=inherited,
         files_read=files_read,
     )
+
+
+def _load(config: Config, context: DataContext) -> Data:
+    spec, model = config.data, config.model
+    if not (isinstance(spec, CustomOptions) and _names_class(model, "LightningModule")):
+        return spec.load(context)
+    # A run that began with other arguments for its data than for its module goes on that way.
+    if gives_its_own_data(config) and not config.origin.has_first_defaults:
+        shared = with_data_arguments(config)
+        assert isinstance(shared, Custom)
+        given = spec.source_arguments() | shared.arguments
+        size = {"batch_size": given["batch_size"]} if "batch_size" in given else {}
+        spec = spec.model_copy(update={KEYWORDS: given, **size})
+    try:
+        return spec.load(context)
+    except (AttributeError, TypeError) as error:
+        # This is what reading a module that is not there yet raises. Any other fault of the kind
+        # comes again in training, with its traceback.
+        if not _names_class(spec, "LightningModule", "LightningDataModule"):
+            raise
+        return undescribed(spec, describe(error))
+
+
+def _names_class(spec: object, *bases: str) -> bool:
+    if not isinstance(spec, Custom):
+        return False
+    return is_subclass(locate(spec.import_path, f"{getattr(spec, 'kind', '')}._target_"), *bases)
 
 
 def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:

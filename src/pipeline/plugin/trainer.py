@@ -50,6 +50,8 @@ class Supervisor(Protocol):
         own_evaluations: Collection[str] = (),
         min_epochs: int = 0,
         distributed: bool = False,
+        kept_state: Callable[[], dict[str, Any]] | None = None,
+        applies_max_steps: bool = True,
     ) -> None:
         """Call it once, before the first update.
 
@@ -57,6 +59,8 @@ class Supervisor(Protocol):
         the weights are scored or kept; `validating`, only for scoring. The eval specs in
         `own_evaluations` are scored only when the trainer calls `evaluate`. A monitor's stop waits
         for `min_epochs`. `distributed` says that there are several ranks, which all make each call.
+        `kept_state` gives what to keep beside the latest weights, when those are the kept ones.
+        Without `applies_max_steps`, the trainer counts towards `max_steps` in its own way.
         """
 
     def step(self, report: StepReport, *, save: bool = True) -> bool:
@@ -79,10 +83,15 @@ class Supervisor(Protocol):
         `weights` are copies to keep if they are the best, where the model's were not those scored.
         """
 
+    def complete_best(
+        self, make: Callable[[], tuple[Mapping[str, torch.Tensor], dict[str, Any]]]
+    ) -> None:
+        """If the latest step is the best so far, `make` gives its weights and its further state."""
+
     def log(self, metrics: Mapping[str, float]) -> None:
         """Records metrics at the latest step."""
 
-    def stop(self, reason: str) -> None:
+    def stop(self, reason: str, by: str = "trainer") -> None:
         """Ends training at the next `step`. The first reason given is the one recorded."""
 
     def end_training(self) -> None:
@@ -116,6 +125,8 @@ class TrainerSpec(Spec):
     converges: ClassVar[bool] = False
     """Set it if the trainer solves to an optimum. Its last weights are then kept unless a
     monitor stopped it, and `early_stopping` acts only when configured."""
+    sets_up_modules: ClassVar[bool] = False
+    """Whether `fit` calls a LightningModule's `setup`, and loads the weights that wait for it."""
     imports: ClassVar[tuple[str, ...]] = ()
     """Slow modules that `fit` needs, for `preload`."""
     stack_size: ClassVar[int] = 1

@@ -67,6 +67,10 @@ class RunFolder:
         """The kept weights, or those that were best on another eval spec."""
         return self.path / (f"model_{spec}.safetensors" if spec else "model.safetensors")
 
+    def state_file(self, spec: str | None = None) -> Path:
+        """What Lightning's checkpoint of a user's module holds beside those weights."""
+        return self.weights_file(spec).with_suffix(".state")
+
     @property
     def record_file(self) -> Path | None:
         files = (self.path / name for name in (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE))

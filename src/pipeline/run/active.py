@@ -23,6 +23,7 @@ from pipeline import tracking
 from pipeline.console import say
 from pipeline.data.input_files import list_inputs, watching_run
 from pipeline.evaluation.fingerprints import eval_fingerprints
+from pipeline.lightning.kept import find_session
 from pipeline.models.seen_rows import write_row_splits
 from pipeline.monitors.within import Within
 from pipeline.plugin.hooks import RunContext
@@ -167,6 +168,9 @@ class ActiveRun:
 
     def release_model(self) -> None:
         """Frees it, its gradients and its optimizer's state, before another is built."""
+        if find_session(self.parts.model):  # A user's module is tested as the object that trained.
+            self.parts.checkpoint = None
+            return
         is_large = weight_bytes(self.parts.model) > LARGE_BYTES
         self.parts.model, self.parts.checkpoint = torch.nn.Module(), None
         if is_large:

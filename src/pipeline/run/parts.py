@@ -9,11 +9,13 @@ from typing import Literal
 import torch
 from torch import nn
 
+from pipeline.compat.lightning import makes_layers_late
 from pipeline.console import warn
 from pipeline.data.randomness import RandomState, isolated_randomness
 from pipeline.evaluation.baseline import check_baseline
 from pipeline.evaluation.evaluator import Evaluator, build_evaluators
 from pipeline.lightning.objective import with_declared_objective
+from pipeline.lightning.user_data import lightning_reads_loaders
 from pipeline.machine import allowed_cores, launched_ranks
 from pipeline.models.build import build_model, check_model, restore_model
 from pipeline.models.data import calibrate, with_frozen_features
@@ -58,6 +60,8 @@ class Parts:
 def is_small(parts: Parts) -> bool:
     """More threads do not speed such a network up, and on a busy machine slow it tenfold."""
     layers = [layer for layer in parts.model.modules() if list(layer.parameters(recurse=False))]
+    if makes_layers_late(parts.model):  # Its size is not known yet.
+        return False
     if parts.data.schema.input_dtype == "int64" or not all(isinstance(m, _DENSE) for m in layers):
         return False
     weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, nn.Linear))
@@ -95,7 +99,9 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
     _check_plateau_mode(config, direction_of(config.objective, config, evaluators))
     for monitor in config.monitor.values():
         monitor.check_fit(lambda key: direction_of(key, config, evaluators))
-    if is_follower(config):  # The same weights as the first rank, but dropout of its own.
+    # A follower has the first rank's weights, but dropout of its own. Lightning seeds all ranks
+    # alike, and a user's `setup` relies on that to divide the rows in one way.
+    if is_follower(config) and not lightning_reads_loaders(config, data, model):
         random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
     return Parts(config, data, model, evaluators, checkpoint, random)
 
@@ -111,7 +117,8 @@ def _check_plateau_mode(config: Config, direction: str) -> None:
 def _model(config: Config, data: Data, checkpoint: Checkpoint | None) -> nn.Module:
     if checkpoint:
         return restore_model(config, data.schema, checkpoint["model"], data.datamodule)
-    model = build_model(config, data.schema, datamodule=data.datamodule)
+    set_up = not config.trainer.sets_up_modules
+    model = build_model(config, data.schema, datamodule=data.datamodule, set_up=set_up)
     require_pinned_weights(config)  # After they are read, since the parent may be training.
     return model
 

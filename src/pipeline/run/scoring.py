@@ -1,5 +1,6 @@
 """After training: scores the kept weights on every eval spec, and exports them."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -12,12 +13,14 @@ from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import RunError
 from pipeline.evaluation.baseline import lost_to, score_baselines
 from pipeline.export.write import write_exports
+from pipeline.lightning.kept import find_session, load_kept, session_of, set_up_stored
+from pipeline.lightning.user_data import lightning_reads_loaders
 from pipeline.machine import is_out_of_memory
 from pipeline.models.build import build_model, is_lightning_module
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.status import describe
-from pipeline.record.tensors import read_weights
+from pipeline.record.trust import trusting
 from pipeline.run.doubts import doubts
 from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
 from pipeline.run.parts import Parts
@@ -28,32 +31,52 @@ from pipeline.training.selection import further_exports
 
 
 def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool = True) -> None:
-    with isolated_randomness(parts.config.seed), explaining_lack_of_memory(folder.weights_file()):
-        # A fresh model, free of whatever the trainer wrapped, sharded or compiled.
-        data, before = parts.data, folder.read_result()
-        model = build_model(parts.config, data.schema, warm_start=False, datamodule=data.datamodule)
-        model.load_state_dict(read_weights(folder.weights_file()))
-        parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
+    with (
+        isolated_randomness(parts.config.seed),
+        explaining_lack_of_memory(folder.weights_file()),
+        # Training has just written the kept state, from what was in its own memory.
+        trusting(None if parts.has_trained else folder.path),
+    ):
+        before, model = folder.read_result(), _kept_model(folder, parts)
         model.to(parts.config.trainer.whole_model_device())
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
+        parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         judged = _against_baselines(parts, scores["metrics"])
         with isolated_randomness(0):
             judged["warnings"] += doubts(parts, model, before.objective, scores.get("objective"))
         folder.update(exports={}, **scores, **judged)
         with _older_exports_set_aside(folder, parts, before.steps):
             served = record_route(folder, parts, model)
-            keep_outputs(folder, parts.config, data, served)
+            keep_outputs(folder, parts.config, parts.data, served)
             if export and parts.config.exporter:
                 _export(folder, parts, model, served)
+
+
+def _kept_model(folder: RunFolder, parts: Parts) -> torch.nn.Module:
+    """A user's module is the one that trained, as under Lightning, if that was in this process.
+
+    Any other model is a fresh one, free of whatever the trainer wrapped, sharded or compiled.
+    """
+    session, model = find_session(parts.model), parts.model
+    if session is None or session.trainer is None:
+        parts.model = torch.nn.Module()
+        model = build_model(parts.config, parts.data.schema, warm_start=False, set_up=False)
+        if is_lightning_module(model):
+            set_up_stored(model, parts.config, folder)
+    load_kept(model, folder)
+    return model
 
 
 def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> torch.nn.Module:
     """Returns the network that is served. For a user's module, the run records how."""
     if not is_lightning_module(model):
         return model
-    route = find_route(model, parts.data)
+    data = parts.data
+    if lightning_reads_loaders(parts.config, data, model):  # Its hooks may have learnt from setup.
+        data = dataclasses.replace(data, datamodule=session_of(model).open_data().datamodule)
+    route = find_route(model, data)
     folder.update(serving=route.model_dump())
-    return Served(model, parts.data.schema, route, parts.data.datamodule)
+    return Served(model, data.schema, route, data.datamodule)
 
 
 @contextmanager
@@ -107,7 +130,7 @@ def _score(
             if evaluator.spec.held_out:
                 journal.log(steps, {f"{name}/{k}": v for k, v in scores.items() if k != "rows"})
     spec, _, metric = parts.config.objective.partition("/")
-    objective = {"objective": metrics[spec][metric]} if spec in metrics else {}
+    objective = {"objective": metrics[spec][metric]} if metric in metrics.get(spec, {}) else {}
     return {"metrics": metrics, **objective}
 
 
@@ -130,7 +153,7 @@ def _export(
     failures = []
     for spec in [None, *(name for name in further_exports(config) if name in parts.evaluators)]:
         name = f"{config.export_name}_{spec}" if spec else config.export_name
-        model.load_state_dict(read_weights(folder.weights_file(spec)))
+        load_kept(model, folder, spec)
         exports[name], errors = write_exports(folder, config, parts.data.schema, served, name)
         for key, why in errors.items():
             if is_out_of_memory(cause := why.partition("\nTraceback")[0]):

@@ -11,6 +11,7 @@ from pipeline.data.randomness import isolated_randomness
 from pipeline.errors import UserError
 from pipeline.export.answers import Answering
 from pipeline.export.standalone import OnnxModel
+from pipeline.lightning.kept import load_kept, set_up_stored
 from pipeline.models.build import build_model, is_lightning_module
 from pipeline.plugin.config import Config
 from pipeline.plugin.exporter import ExporterSpec
@@ -18,7 +19,6 @@ from pipeline.plugin.registry import discover
 from pipeline.plugin.schema import Schema
 from pipeline.record.code import changed_files
 from pipeline.record.folder import RunFolder
-from pipeline.record.tensors import read_weights
 from pipeline.saved.outputs import CodeChanged, require_same_outputs
 from pipeline.serving.route import OwnAnswers, Route
 
@@ -36,11 +36,11 @@ def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Mo
 
     Raises CodeChanged if today's code would make another function of the weights.
     """
-    model = _build(folder, config, kept_weights(folder))
+    model = _build(folder, config, None)
     state = {name: buffer.clone() for name, buffer in model.named_buffers()}
     require_same_outputs(folder, config, model)
     if spec:
-        return _build(folder, config, folder.weights_file(spec))
+        return _build(folder, config, spec)
     with torch.no_grad():  # The check must leave no trace in a model that keeps state.
         for name, buffer in model.named_buffers():
             if name in state and state[name].shape == buffer.shape:
@@ -48,13 +48,15 @@ def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Mo
     return model
 
 
-def _build(folder: RunFolder, config: Config, weights_file: Path) -> nn.Module:
-    weights = read_weights(weights_file)
+def _build(folder: RunFolder, config: Config, spec: str | None) -> nn.Module:
+    kept_weights(folder)
     # With the run's seed, since a model may draw values that are not among its weights.
     with isolated_randomness(config.seed):
-        model = build_model(config, folder.read_schema(), warm_start=False)
+        model = build_model(config, folder.read_schema(), warm_start=False, set_up=False)
+        if is_lightning_module(model):
+            set_up_stored(model, config, folder, spec)
     try:
-        model.load_state_dict(weights)
+        load_kept(model, folder, spec)
     except RuntimeError as error:
         changed = changed_files(folder, folder.read_result().used_code)
         names = f" Changed since then: {', '.join(changed)}." if changed else ""
@@ -62,9 +64,6 @@ def _build(folder: RunFolder, config: Config, weights_file: Path) -> nn.Module:
             f"The weights of {folder} do not fit the model as its code is now. Restore the code "
             f"that the run was trained with.{names}\n{error}"
         ) from error
-    if is_lightning_module(model):
-        result = folder.read_result()
-        config.trainer.set_progress(model, result.best_epoch or 0, result.best_step or 0)
     return model.eval()
 
 

@@ -149,7 +149,8 @@ def _refusal(folder: RunFolder, changed: list[str], problem: str) -> CodeChanged
         return CodeChanged(
             f"No file that {folder} imported from this project has changed, but {problem}.\n"
             "Restore its weights, and any library or other file that the model depends on. "
-            f"The versions are in {folder}/provenance."
+            f"The versions are in {folder}/provenance. A LightningModule must keep what it learns "
+            "in buffers, or add it in on_save_checkpoint."
         )
     return CodeChanged(
         f"{', '.join(changed)} changed since {folder} was trained, and {problem}.\n"

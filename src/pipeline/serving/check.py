@@ -124,7 +124,7 @@ def _watch_own_step(module: Any, data: Data) -> _Scored:
 def _first_batch(data: Data, name: str) -> Any:
     split = data.splits[name]
     if hasattr(split, "loader_batches"):
-        return next(split.loader_batches(Plan(ROWS), None)).original
+        return next(split.loader_batches(Plan(ROWS))).original
     batch = next(split.batches(Plan(ROWS)))
     return [batch.inputs, batch.targets] if batch.original is None else batch.original
 

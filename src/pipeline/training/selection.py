@@ -7,15 +7,18 @@ from typing import Any, Literal
 
 import torch
 
+from pipeline.console import warn
 from pipeline.errors import UserError, suggest
 from pipeline.evaluation.evaluator import Evaluator
-from pipeline.plugin.config import TRAINING_LOSS, Config
+from pipeline.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.plugin.monitor import EvalReport
+from pipeline.record.checkpoints import write_state
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_weights
 from pipeline.training.ranks import map_tensors, whole
 
 Weights = Mapping[str, torch.Tensor]
+State = dict[str, Any]
 
 
 def direction_of(
@@ -41,6 +44,13 @@ def copy_weights(weights: Weights) -> Weights:
     return {name: value.detach().to("cpu", copy=True) for name, value in whole(weights).items()}
 
 
+def are_same_weights(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(
+        torch.equal(first[name].cpu().nan_to_num(), second[name].cpu().nan_to_num())
+        for name in first
+    )
+
+
 def detached_from(model: torch.nn.Module, state: Any) -> Any:
     """Nested state in which the model's own tensors are copies. Each is copied once."""
     tensors = chain(model.parameters(), model.buffers())
@@ -60,7 +70,10 @@ def detached_from(model: torch.nn.Module, state: Any) -> Any:
 class Selection:
     def __init__(self, config: Config, evaluators: Mapping[str, Evaluator]) -> None:
         self.best: dict[str, dict[str, Any]] = {}
-        """By spec: the step, its epoch, the value and the weights."""
+        """By spec: the step, its epoch, the value, the weights and any further state."""
+        self.has_no_objective = False
+        """Whether the model does not report the default objective, so the last weights are kept."""
+        self._is_default = config.objective == DEFAULT_OBJECTIVE and not config.picked("objective")
         self.spec, _, self._metric = config.objective.partition("/")
         self._sign = 1 if direction_of(config.objective, config, evaluators) == "min" else -1
         self._others = [name for name in further_exports(config) if name in evaluators]
@@ -71,6 +84,14 @@ class Selection:
             return
         if self._metric in report.metrics:
             value = self._sign * report.metrics[self._metric]
+        elif report.spec == self.spec and self._is_default:
+            if not self.has_no_objective:
+                warn(
+                    f"{self.spec} reports no loss, so the last weights are kept. To keep the best "
+                    f"by a metric that it logs, add objective={self.spec}/NAME."
+                )
+            self.has_no_objective = True
+            return
         elif report.spec == self.spec:
             hint = suggest(self._metric, report.metrics, f"{self.spec}/")
             raise UserError(
@@ -88,6 +109,13 @@ class Selection:
                 "weights": copy(),
             }
 
+    def complete(self, step: int, make: Callable[[], tuple[Weights, State]]) -> None:
+        waiting = [e for e in self.best.values() if e["step"] == step and "state" not in e]
+        if waiting:
+            weights, state = make()
+            for entry in waiting:
+                entry.update(weights=weights, state=state)
+
     def best_objective(self) -> float | None:
         best = self.best.get(self.spec)
         return None if best is None else float(self._sign * best["value"])
@@ -104,11 +132,17 @@ class Selection:
                 slim[name] = entry | {"weights": None, "spec": None if name == self.spec else name}
         return slim
 
-    def write(self, folder: RunFolder, others: Weights) -> None:
+    def write(self, folder: RunFolder, others: Weights, latest_state: State | None) -> None:
         """`others` fills in what the best weights lack: the frozen ones, or all."""
         for name in [self.spec, *self._others]:
             best = self.best.get(name)
             if not best or self._written.get(name) != (best["step"], best["value"]):
                 weights = {**others, **(best["weights"] if best else {})}
-                write_weights(folder.weights_file(None if name == self.spec else name), weights)
+                spec = None if name == self.spec else name
+                state = best.get("state") if best else latest_state
+                if state:
+                    write_state(folder.state_file(spec), state)
+                elif folder.state_file(spec).exists():  # It must not pass for these weights'.
+                    folder.inventory.discard(folder.inventory.add(folder.state_file(spec)))
+                write_weights(folder.weights_file(spec), weights)
             self._written[name] = (best["step"], best["value"]) if best else None

@@ -25,6 +25,7 @@ from pipeline.training.losses import Losses
 from pipeline.training.ranks import Ranks, whole
 from pipeline.training.selection import (
     Selection,
+    State,
     Weights,
     copy_weights,
     detached_from,
@@ -83,9 +84,12 @@ class RunSupervisor(Supervisor):
         own_evaluations: Collection[str] = (),
         min_epochs: int = 0,
         distributed: bool = False,
+        kept_state: Callable[[], State] | None = None,
+        applies_max_steps: bool = True,
     ) -> None:
         self._signals.install()  # Lightning has put its own handler in, which exits without saving.
         self._trainer_state, self._notify = state, on_evaluation
+        self._kept_state, self._applies_max_steps = kept_state, applies_max_steps
         self._evaluating, self._validating = evaluating, validating
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
@@ -128,6 +132,9 @@ class RunSupervisor(Supervisor):
         self._evaluate(spec, epoch, scores, weights)
         self._decide()
         return self._stopping
+
+    def complete_best(self, make: Callable[[], tuple[Weights, State]]) -> None:
+        self._selection.complete(self.steps, make)
 
     def save_if_due(self) -> None:
         if self._stopping or not (self._save_due or self._signal):
@@ -249,7 +256,7 @@ class RunSupervisor(Supervisor):
         trainer, options = self._config.trainer, self._config.checkpoint
         if self._waiting_stop and self.epoch >= self._min_epochs:
             self.stop(**self._waiting_stop)
-        if trainer.max_steps and self.steps >= trainer.max_steps:
+        if self._applies_max_steps and trainer.max_steps and self.steps >= trainer.max_steps:
             self.stop(f"reached {trainer.max_steps} steps", by="max_steps")
         if (epochs := trainer.epoch_limit) and self.epoch >= epochs:
             self.stop(f"reached {epochs} epochs", by="max_epochs")
@@ -285,16 +292,18 @@ class RunSupervisor(Supervisor):
         covered = {} if needs_latest else self._weights()
         with self._evaluating() if needs_latest else nullcontext():
             others = whole({k: v for k, v in self._model.state_dict().items() if k not in covered})
+            state = self._kept_state() if needs_latest and self._kept_state else None
             if self._ranks.rank == 0:
-                self._selection.write(self._folder, others)
+                self._selection.write(self._folder, others, state)
 
     def _save(self, checkpoint: Checkpoint, **outcome: Any) -> None:
         """The checkpoint goes last: whatever it implies is on disk before it is."""
         self._write_kept_weights()
         if self._ranks.rank == 0:
             update_code(self._folder, self._config)
-            if outcome and self._config.objective == TRAINING_LOSS and self._last:
-                outcome["objective"] = self._epoch_loss
+            keeps_last = self._config.objective == TRAINING_LOSS or self._selection.has_no_objective
+            if outcome and keeps_last and self._last:
+                outcome |= {"objective": self._epoch_loss, "objective_name": TRAINING_LOSS}
             elif outcome:  # Until the final scores replace it, which are held against it.
                 outcome["objective"] = self._selection.best_objective()
             last = {"step": self.steps, "epoch": self.epoch - (self.position == 0)}

@@ -1,4 +1,4 @@
-"""Takes the loaders and the batch hooks of a LightningDataModule, or of a LightningModule."""
+"""Reads a DataModule outside Lightning's loops: to describe it, and to feed a built-in model."""
 
 import functools
 from collections.abc import Mapping
@@ -43,14 +43,14 @@ def module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
         hooks = functools.partial(_through_hooks, module, trainer, name)
         parts = [
             LoaderSplit(loader, functools.partial(hooks, index) if has_hooks else None)
-            for index, loader in enumerate(_loaders(pl, getattr(module, method)(), name))
+            for index, loader in enumerate(as_list(pl, getattr(module, method)(), name))
         ]
         if parts:
             splits[name], parts[0].further = parts[0], parts[1:]
     return splits
 
 
-def _loaders(pl: Any, given: Any, split: str) -> list[Any]:
+def as_list(pl: Any, given: Any, split: str) -> list[Any]:
     """Lightning combines several training loaders into one, and reads any others in turn."""
     combined = pl.utilities.CombinedLoader
     if isinstance(given, combined):

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import itertools
 import random
 from collections.abc import Callable, Mapping
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from pipeline.compat.lightning import is_instance
+from pipeline.compat.lightning import is_instance, overrides
 from pipeline.compat.torch import tree_leaves
 from pipeline.data.custom.batches import SAMPLE_ROWS, convert, describe
-from pipeline.data.custom.datamodule import module_splits
+from pipeline.data.custom.datamodule import LOADER_METHODS, module_splits
 from pipeline.data.custom.loaders import LoaderSplit
 from pipeline.data.custom.options import CustomOptions
 from pipeline.data.custom.order import OrderWatch
@@ -22,24 +21,23 @@ from pipeline.data.custom.splits import DatasetSplit, StreamSplit, UserSplit
 from pipeline.data.partition import HELD_BACK, fractions, partition
 from pipeline.errors import UserError
 from pipeline.plugin.custom import call, locate
-from pipeline.plugin.data import Data, DataContext, Plan
+from pipeline.plugin.data import Data, DataContext, Plan, Split
+from pipeline.plugin.schema import Schema
 
 SPLITS = ("train", *HELD_BACK)
 SURVEYED_ROWS = 2048
 STREAM_BLOCK = 100
-_SECOND_INSTANCE = "The loaders are a second instance's, so the model cannot change their data."
+
+
+def build_source(spec: CustomOptions) -> Any:
+    return call(locate(spec.import_path, "data._target_"), "data", spec.source_arguments())
 
 
 def load_custom(spec: CustomOptions, context: DataContext) -> Data:
     if paths := [name for name in HELD_BACK if isinstance(getattr(spec, name), str)]:
         raise UserError(f"data.{paths[0]}: data=custom takes a fraction here, not a path.")
-    target = locate(spec.import_path, "data._target_")
-    arguments = spec.arguments
-    takes_size = "batch_size" in inspect.signature(target).parameters
-    if takes_size and not spec.keeps_class_default("batch_size"):
-        arguments["batch_size"] = spec.batch_size
-    source = call(target, "data", arguments)
-    splits = _splits(source, spec)
+    source = build_source(spec)
+    splits = splits_of(source, spec)
     if "train" not in splits:
         raise UserError(f"{spec.import_path} gives no training data.")
 
@@ -55,11 +53,23 @@ def load_custom(spec: CustomOptions, context: DataContext) -> Data:
     sizes = [split.rows for split in splits.values()]
     fingerprint = _fingerprint(sizes, surveyed)
     datamodule = source if is_instance(source, "LightningDataModule") else None
-    notes = [_SECOND_INSTANCE] if is_instance(source, "LightningModule") else []
-    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, notes, datamodule)
+    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, datamodule=datamodule)
 
 
-def _splits(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
+def undescribed(spec: CustomOptions, why: str) -> Data:
+    """For loaders that work only within training, such as those that read the module's state."""
+    source = build_source(spec)
+    names = [name for name, method in LOADER_METHODS.items() if overrides(source, method)]
+    splits: dict[str, Split] = {
+        name: LoaderSplit([]) for name in names if name == "train" or getattr(spec, name)
+    }
+    note = f"It cannot be read before training ({why}), so only the module's own metrics are known."
+    datamodule = source if is_instance(source, "LightningDataModule") else None
+    schema = Schema(task=None, input_shape=(), outputs=0)
+    return Data(schema, splits, _fingerprint([], []), None, spec.import_path, [note], datamodule)
+
+
+def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
     if hasattr(source, "train_dataloader"):
         return module_splits(source, spec)
     if isinstance(source, Mapping):
@@ -67,8 +77,8 @@ def _splits(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
             raise UserError(f"A dict of data takes train, validation and test, not {min(unknown)}.")
         whole = spec.model_copy(update=dict.fromkeys(HELD_BACK, 0.0))
         rest = spec.model_copy(update=dict.fromkeys(set(HELD_BACK) & set(source), 0.0))
-        given = {n: _splits(source[n], whole)["train"] for n in HELD_BACK if n in source}
-        return (_splits(source["train"], rest) if "train" in source else {}) | given
+        given = {n: splits_of(source[n], whole)["train"] for n in HELD_BACK if n in source}
+        return (splits_of(source["train"], rest) if "train" in source else {}) | given
     if isinstance(source, DataLoader):
         return {"train": LoaderSplit(source)}
     if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):

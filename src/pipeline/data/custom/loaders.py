@@ -1,12 +1,14 @@
 """Reads a user's own DataLoader, with its batch size, its order and its workers."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
+from pipeline.compat.lightning import has_length
 from pipeline.data.custom.splits import (
     Raw,
     UserSplit,
@@ -31,13 +33,8 @@ def _deal(group: Sequence[Any], sizes: Sequence[int], plan: Plan) -> Raw:
     return group[plan.rank], sum(sizes), sizes[plan.rank] / sum(sizes)
 
 
-class _Indices(Dataset[Any]):
-    def __getitem__(self, index: Any) -> Any:
-        return index
-
-
 class LoaderSplit(UserSplit):
-    """Ranks take the loader's batches in turn."""
+    """A loader read by a plan, as built-in models need. Ranks take its batches in turn."""
 
     def __init__(self, loader: Any, hooks: Callable[[Any, Plan], Any] | None = None) -> None:
         """`hooks` are a DataModule's, which each batch goes through."""
@@ -50,9 +47,12 @@ class LoaderSplit(UserSplit):
             and loader.batch_sampler is not None
             and not isinstance(loader.dataset, IterableDataset)
         )
-        self.first_generator_states = self.generator_states()
-        self.rows = sum(map(len, self._order_of(Plan(1)))) if self.is_indexed else None
-        self._count = len(loader) if self.is_indexed else _combined_length(loader)
+        self._count = len(loader) if self.is_indexed else _other_length(loader)
+
+    @functools.cached_property
+    def rows(self) -> int | None:  # type: ignore[override]
+        """Counted only when asked for, since that reads the sampler."""
+        return sum(map(len, self._order_of(Plan(1)))) if self.is_indexed else None
 
     def batch_count(self, plan: Plan) -> int | None:
         if self._count is None:
@@ -70,21 +70,11 @@ class LoaderSplit(UserSplit):
                     raw = self.hooks(raw, plan)
             yield raw, rows, share
 
-    def loader_batches(self, plan: Plan, order: Order | None) -> Iterator[Batch]:
+    def loader_batches(self, plan: Plan) -> Iterator[Batch]:
         """Only as the loader makes them, for a caller that runs the hooks itself."""
         nothing: Any = None
-        for raw, rows, share in self._read(plan, order):
+        for raw, rows, share in self._read(plan):
             yield Batch(nothing, nothing, None, rows, float(rows), share, raw)
-
-    def draw_order(self, plan: Plan) -> Order | None:
-        """Draws on the generators just as a pass over the loader would, and loads no row."""
-        if not self.is_indexed or plan.every_nth > 1:
-            return None
-        self._set_epoch(plan.epoch)
-        sampler, generator = self.loader.batch_sampler, self.loader.generator
-        rows = DataLoader(_Indices(), batch_sampler=sampler, collate_fn=list, generator=generator)
-        # Lightning stops at the length, whereas workers read on to the sampler's end.
-        return list(itertools.islice(rows, None if self.loader.num_workers else self._count))
 
     def generator_states(self) -> list[torch.Tensor]:
         return [generator.get_state() for generator in self._generators()]
@@ -103,9 +93,9 @@ class LoaderSplit(UserSplit):
         split.convert = self.convert
         return split
 
-    def _read(self, plan: Plan, order: Order | None = None) -> Iterator[Raw]:
+    def _read(self, plan: Plan) -> Iterator[Raw]:
         if self.is_indexed:
-            turns = groups(order or self._order_of(plan), plan.world_size)
+            turns = groups(self._order_of(plan), plan.world_size)
             parts = [_deal(turn, [len(part) for part in turn], plan) for turn in turns]
             return load_indexed(self.loader, parts, plan)
         batches = replayed(lambda: self._seeded_loader(plan), plan)
@@ -148,11 +138,13 @@ class LoaderSplit(UserSplit):
             yield getattr(batch_sampler, "sampler", None)
 
 
-def _combined_length(loader: Any) -> int | None:
-    """Of a CombinedLoader over Datasets that have lengths."""
-    parts = getattr(loader, "flattened", None)
+def _other_length(loader: Any) -> int | None:
+    """Of a DataLoader subclass or a CombinedLoader. A stream's length is only an estimate."""
+    parts = getattr(loader, "flattened", [loader])
     if not parts or any(isinstance(getattr(p, "dataset", None), IterableDataset) for p in parts):
         return None
+    if not hasattr(loader, "flattened"):
+        return len(loader) if isinstance(loader, DataLoader) and has_length(loader) else None
     iter(loader)  # It knows its length only now.
     length = len(loader)
     loader.reset()
