@@ -198,6 +198,18 @@ def test_a_resume_takes_mended_code_and_records_it(cli):
     assert pipeline.load("a").model is not None
 
 
+def test_weights_from_before_an_edit_are_not_kept_for_their_old_score(cli):
+    faster = ["trainer.max_steps=36", "optimizer.lr=0.02"]
+    assert cli("train", *OWN, *faster, "hydra.run.dir=a").code == 0
+    before = pipeline.load("a").objective
+    edit("layers/late.py", "relu", "cos")
+    assert cli("resume", "a", "trainer.max_steps=48").code == 0
+    run = pipeline.load("a")
+    step, loss = run.history["validation/loss"][-1]
+    assert loss > before
+    assert (run.result.best_step, run.objective) == (step, pytest.approx(loss))
+
+
 def test_edited_code_never_answers_for_a_run(cli):
     import numpy as np
 

@@ -26,6 +26,7 @@ from pipeline.run.active import new_folder
 from pipeline.run.changes import allowed_changes, applied_changes, goes_further
 from pipeline.run.memory import explaining_lack_of_memory
 from pipeline.run.parts import Parts, build, is_follower
+from pipeline.run.scoring import rescore_best
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +107,8 @@ def open_stored(job: Job, stack: ExitStack) -> Parts | None:
         Journal(folder.journal_file, checkpoint["closed_journal"]).close()
     parts = build(config, data, checkpoint)
     parts.has_trained = has_trained
+    if not has_trained:
+        rescore_best(folder, parts)
     if is_owner:
         parts.undo = _undo(folder) if before.is_complete else None
         variables = changed_variables(folder.read_stored(), config)

@@ -1,6 +1,7 @@
 """After training: scores the kept weights on every eval spec, and exports them."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipeline.lightning.kept import find_session, load_kept, session_of, set_up_
 from pipeline.lightning.user_data import lightning_reads_loaders
 from pipeline.machine import is_out_of_memory
 from pipeline.models.build import build_model, is_lightning_module
+from pipeline.record.code import changed_files
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.status import describe
@@ -65,6 +67,29 @@ def _kept_model(folder: RunFolder, parts: Parts) -> torch.nn.Module:
             set_up_stored(model, parts.config, folder)
     load_kept(model, folder)
     return model
+
+
+def rescore_best(folder: RunFolder, parts: Parts) -> None:
+    """After an edit of the code, the best weights so far compete with what they score now."""
+    config, checkpoint = parts.config, parts.checkpoint
+    # Ranks read the checkpoint for themselves, and a user's module keeps its own scores.
+    if not checkpoint or config.trainer.rank_count() > 1 or is_lightning_module(parts.model):
+        return
+    if not changed_files(folder, folder.read_result().used_code):
+        return
+    metric = config.objective.partition("/")[2]
+    sign = 1 if parts.direction == "min" else -1
+    for name in checkpoint["best"].keys() & parts.evaluators.keys():
+        best = checkpoint["best"][name]
+        with isolated_randomness(config.seed):
+            model = build_model(config, parts.data.schema, warm_start=False, set_up=False)
+            load_kept(model, folder)  # For the frozen weights, which a checkpoint may leave out.
+            model.load_state_dict(best["weights"], strict=False)
+            model.to(config.trainer.whole_model_device())
+        with isolated_randomness(0):
+            scores = config.trainer.score(parts.evaluators[name], model)
+        value = sign * scores[metric] if metric in scores else scores.get("loss", math.nan)
+        best["value"] = math.inf if math.isnan(value) else value
 
 
 def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> torch.nn.Module:
