@@ -69,7 +69,7 @@ class Bridge(compat.Callback):
         if validation:
             validation.evaluating, validation.on_scores = self._evaluating, self._on_scores
             validation.copy_weights = self._copy_weights
-            validation.log_to_journal = lambda logged: self.journal and self.journal.log(logged)
+            validation.log_to_journal = self._log_to_journal
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         """By now the module has added its own callbacks."""
@@ -336,6 +336,10 @@ class Bridge(compat.Callback):
 
     def _logs_training_loss(self) -> bool:
         return TRAINING_LOSS in self.trainer.logged_metrics
+
+    def _log_to_journal(self, logged: dict[str, float]) -> None:
+        if self.journal:
+            self.journal.log(logged)
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self.loggers:

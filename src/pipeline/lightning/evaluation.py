@@ -109,7 +109,7 @@ class LoopEvaluator:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.usual, name)
 
-    def _stage(self, model: torch.nn.Module) -> Literal["validate", "test"] | None:
+    def _stage(self, model: Any) -> Literal["validate", "test"] | None:
         if self.usual.spec.held_out and (not self.is_own or overrides(model, "test_step")):
             return "test"
         if not self.is_own:
@@ -173,7 +173,7 @@ class LoopEvaluator:
             return False
         batch = next(self.splits[0].batches(Plan(2)))
         with torch.no_grad():
-            shape = getattr(trial(batch.inputs), "shape", ())
+            shape: Any = getattr(trial(batch.inputs), "shape", ())
         return len(shape) > 1 and (shape[0], shape[-1]) == (batch.rows, self.data.schema.outputs)
 
     @property

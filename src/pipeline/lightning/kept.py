@@ -110,7 +110,8 @@ def session_of(module: Any) -> Session:
 
 
 def find_session(model: Any) -> Session | None:
-    return vars(model).get(_ATTRIBUTE)
+    session: Session | None = vars(model).get(_ATTRIBUTE)
+    return session
 
 
 def dump(trainer: Any, epoch: int, was_swapped: bool) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class Validation(Collector):
             return {}
         latest = {name: rest for name, (step, *rest) in self._latest.items() if step == steps}
         self.observers = {(name, steps): observer for name, (_, observer) in latest.items()}
-        return {name: scores for name, (scores, _) in latest.items()}  # type: ignore[misc]
+        return {name: scores for name, (scores, _) in latest.items()}
 
     def after_batch(self, trainer: Any, stepped: bool, ends_epoch: bool) -> None:
         for name, evaluator in self.evaluators.items():
