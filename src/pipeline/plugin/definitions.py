@@ -42,7 +42,7 @@ def definition_digest(definition: object) -> str:
 
 def _functions(member: object) -> Iterator[FunctionType]:
     """The function itself, or a class's methods, without their decorators."""
-    candidates = vars(member).values() if issubclass(type(member), type) else [member]
+    candidates: list[Any] = [*vars(member).values()] if issubclass(type(member), type) else [member]
     for candidate in candidates:
         if type(candidate) in (FunctionType, staticmethod, classmethod):
             function = inspect.unwrap(candidate)

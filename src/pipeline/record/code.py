@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
+from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.plugin import imports
@@ -153,7 +154,7 @@ def _components_by_plugin() -> dict[str, list[str]]:
         if isinstance(plugin, ModuleType) and not plugin.__name__.startswith("pipeline."):
             hooks = [hook.name for hook in manager.get_hookcallers(plugin) or ()]
             offer = getattr(plugin, "pipeline_components", dict)
-            specs = offer() if hooks == ["pipeline_components"] else {}
+            specs: dict[str, Any] = offer() if hooks == ["pipeline_components"] else {}
             is_optional = all(spec.kind in KINDS for spec in specs.values())
             found[plugin.__name__] = list(specs) if is_optional else []
     return found
