@@ -80,6 +80,20 @@ class Base(pl.LightningDataModule):
 class Rows(Base):
     def __init__(self, shuffle: str = "ours too", **kwargs):
         super().__init__(**kwargs)
+
+
+class Whole(Net):
+    def __init__(self, batch_size: int = 4, **kwargs):
+        super().__init__(torch.nn.Tanh(), **kwargs)
+        self.batch_size, self.rows = batch_size, Base().rows
+
+    def train_dataloader(self):
+        return DataLoader(self.rows, self.batch_size, num_workers=1, collate_fn=noisy)
+
+
+def noisy(rows):
+    x, y = torch.utils.data.default_collate(rows)
+    return x + torch.randn_like(x), y
 """
 FILE = """
 seed_everything: 7
@@ -162,6 +176,14 @@ def test_a_printed_config_takes_overrides_resumes_and_reruns(cli, capsys):
     wanted = stock(*(f"--{text}" for text in changes))
     assert_same("run", wanted)
     assert_same("again", wanted)
+
+
+def test_a_modules_own_loaders_get_seeded_workers(cli):
+    model = "model: {class_path: mine.Whole, init_args: {batch_size: 10}}"
+    Path("fit.yaml").write_text(f"seed_everything: 3\n{model}\ntrainer: {{max_epochs: 2}}\n")
+    outcome = cli(*TRAIN, "hydra.run.dir=run")
+    assert outcome.code == 0, outcome.err
+    assert_same("run", stock())
 
 
 def test_a_file_is_swept(cli):
