@@ -87,8 +87,8 @@ def test_an_undeclared_direction_is_asked_for_before_a_run_exists():
 
 
 def test_a_returned_metric_is_not_minimised_as_the_loss():
-    with pytest.raises(pipeline.UserError, match="no metric 'loss'"):
-        pipeline.train([*OWN, "+model.returns=true"])
+    result = pipeline.train([*OWN, "+model.returns=true"]).result
+    assert ("loss" in result.metrics["validation"], result.best_step) == (False, 3)
 
 
 def as_released(run):
