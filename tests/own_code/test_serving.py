@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.record.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
 
@@ -187,6 +188,9 @@ class Gan(L.LightningModule):
     def forward(self, noise):
         return self.generator(noise)
 
+    def validation_step(self, batch, batch_idx):
+        pass
+
     def training_step(self, batch, batch_idx):
         for sign, optimizer in zip((-1, 1), self.optimizers()):
             optimizer.zero_grad()
@@ -315,8 +319,31 @@ def test_default_exporters_never_stop_training(served, capsys, model):
 
 def test_a_forward_that_runs_part_of_the_network_is_served(served):
     run = train("Embedding")
+    assert run.metrics == {}
     x, _ = served.rows(5, 1).tensors
     np.testing.assert_allclose(run.predict(x), run.model.encoder(x).detach(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"), [("Net", "Hooked"), ("Scaling", "Data"), ("ScalingForLayers", "Data")]
+)
+def test_the_usual_metrics_are_of_what_the_step_fed_the_network(served, model, data):
+    scores = train(model, data).metrics["validation"]
+    assert scores["accuracy"] == pytest.approx(scores["acc"])
+    assert scores["accuracy"] > 0.85
+
+
+def test_there_are_no_usual_metrics_where_no_step_shows_the_inputs(served):
+    assert train("ScalingInTraining").metrics == {}
+
+
+def test_a_run_that_records_no_route_finds_it(served, capsys):
+    run = train("Net", "Hooked")
+    x, y = served.rows(40, 1).tensors
+    RunFolder(run.path).update(serving=None)
+    (run.path / "sample_outputs.safetensors").unlink()
+    assert (run.predict(x)["prediction"] == y.numpy()).mean() > 0.85
+    assert "now predicts through its batch hooks" in capsys.readouterr().err
 
 
 def test_a_step_may_convert_the_type_of_its_inputs(served):

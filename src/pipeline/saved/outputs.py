@@ -24,7 +24,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 from pipeline.record.status import describe
 from pipeline.record.tensors import read_sample
-from pipeline.saved.served import stored_data
+from pipeline.saved.served import stored_datamodule
 from pipeline.serving.route import Route, Served
 
 OUTPUTS_FILE = "sample_outputs.safetensors"
@@ -106,7 +106,7 @@ def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) ->
         return  # Building the DataModule would load the training data.
     networks = {FORWARD: model}
     if any(name.startswith(SERVED) for name in kept):
-        datamodule = stored_data(folder, config).datamodule if route.datamodule else None
+        datamodule = stored_datamodule(config, model) if route.datamodule else None
         networks[SERVED] = Served(model, schema, route, datamodule)
     outputs: Outputs = {}
     try:

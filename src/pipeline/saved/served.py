@@ -1,5 +1,6 @@
 """Puts a stored LightningModule on the route by which it is served."""
 
+import dataclasses
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from pipeline.compat.lightning import overrides
 from pipeline.config.validate import Absent
 from pipeline.console import warn_once
 from pipeline.errors import UserError
+from pipeline.lightning.kept import session_of
 from pipeline.models.adapt import loaded_inputs
 from pipeline.models.build import is_lightning_module
 from pipeline.models.data import load_data
@@ -19,14 +21,6 @@ from pipeline.serving.check import find_route
 from pipeline.serving.route import Route, Served
 
 
-def served_network(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
-    """Returns the network that answers given rows. Raises UserError if there is none."""
-    served = on_route(folder, config, model)
-    if isinstance(served, Served) and served.route.problem:
-        raise UserError(f"{folder} cannot predict on given rows: {served.route.problem}")
-    return served
-
-
 def on_route(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
     """Returns a user's LightningModule as `Served`, and any other network as it is."""
     if not is_lightning_module(model):
@@ -36,10 +30,11 @@ def on_route(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
     # The user may since have written the predict_step that a refusal asked for.
     has_same_step = overrides(model, "predict_step") == (route.step == "predict_step")
     if stored and has_same_step and not route.problem:
-        datamodule = stored_data(folder, config).datamodule if route.datamodule else None
+        datamodule = stored_datamodule(config, model) if route.datamodule else None
         return Served(model, schema, route, datamodule)
     try:
-        data = stored_data(folder, config)
+        datamodule = stored_datamodule(config, model)
+        data = dataclasses.replace(load_data(config, schema), datamodule=datamodule)
     except (UserError, OSError) as error:
         if route.problem:
             return Served(model, schema, route)
@@ -71,11 +66,11 @@ def _route_now(folder: RunFolder, module: nn.Module, data: Data) -> Route:
     return route
 
 
-def stored_data(folder: RunFolder, config: Config) -> Data:
-    """Hooks may use what the DataModule's `setup` has learned from the training rows."""
+def stored_datamodule(config: Config, module: nn.Module) -> Any:
+    """Returns it set up and with its saved state, since its hooks may use what it has learned."""
     if isinstance(config.data, Absent):
         raise UserError(config.data.why_absent)
-    return load_data(config, folder.read_schema())
+    return session_of(module).open_data(config).datamodule
 
 
 def datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> Any:
@@ -84,7 +79,7 @@ def datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> 
         raise UserError(
             f"Give the rows to predict on: {folder} trained on data={config.data.name}."
         )
-    datamodule = served.datamodule or stored_data(folder, config).datamodule
+    datamodule = stored_datamodule(config, served.module)
     if overrides(datamodule, "predict_dataloader"):
         return datamodule
     if datamodule is None and overrides(served.module, "predict_dataloader"):
