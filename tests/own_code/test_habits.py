@@ -26,14 +26,15 @@ def test_a_hook_that_keeps_state_gives_lightnings_weights(theirs):
         run.predict(torch.zeros(2, 6))
 
 
-def test_the_usual_accuracy_is_the_modules_own_when_its_hook_drops_rows(theirs):
-    scores = pipeline.train(overrides("Filtering")).metrics["validation"]
+@pytest.mark.parametrize("model", ["Filtering", "Serving"])
+def test_the_usual_accuracy_is_the_modules_own_whatever_its_hook_does(theirs, model):
+    scores = pipeline.train(overrides(model)).metrics["validation"]
     assert scores["accuracy"] == pytest.approx(scores["acc"])
 
 
-@pytest.mark.parametrize("model", ["Serving", "Wrapping"])
-def test_there_are_no_usual_metrics_of_steps_that_cannot_be_followed(theirs, model):
-    assert pipeline.train(overrides(model)).metrics["validation"].keys() == {"rows", "loss", "acc"}
+def test_there_are_no_usual_metrics_of_steps_that_cannot_be_followed(theirs):
+    scores = pipeline.train(overrides("Wrapping")).metrics["validation"]
+    assert scores.keys() == {"rows", "loss", "acc"}
 
 
 def test_a_resume_may_spell_out_the_direction_that_was_guessed(theirs, cli):

@@ -71,7 +71,9 @@ class Observer:
             return _only_output(step.layer_calls.get(self._head, []))
         return self._outputs_of_forward(module, inputs, step)
 
-    def _outputs_of_forward(self, module: nn.Module, inputs: Any, step: Watch) -> Any:
+    def _outputs_of_forward(
+        self, module: nn.Module, inputs: Any, step: Watch
+    ) -> torch.Tensor | None:
         """For a step that calls the layers itself. `forward` counts if it feeds them the same."""
         try:
             with torch.no_grad(), isolated_randomness(0), Watch(module) as watch:
@@ -86,7 +88,7 @@ class Observer:
             return outputs
         # The step prepares its inputs in another way, but it may end in the same layer.
         if self._head is not None and step.last_layer is self._head:
-            return step.last_output if len(step.layer_calls[self._head]) == 1 else None
+            return step.last_output if _have_same_inputs(step.layer_calls[self._head]) else None
         return None
 
 
@@ -116,9 +118,13 @@ def targets_for(schema: Schema, outputs: torch.Tensor, batch: Any) -> torch.Tens
     return None
 
 
+def _have_same_inputs(calls: list[Call]) -> bool:
+    return all(call.was_given(calls[0].inputs) for call in calls[1:])
+
+
 def _only_output(calls: list[Call]) -> torch.Tensor | None:
     """Returns the first call's output, unless the calls differ in their inputs."""
-    if not calls or not all(call.was_given(calls[0].inputs) for call in calls[1:]):
+    if not calls or not _have_same_inputs(calls):
         return None
     output: torch.Tensor | None = calls[0].output
     return output if output is not None and output.ndim else None
