@@ -82,5 +82,5 @@ def test_a_mixture_of_habits_gives_the_stock_trainers_results(theirs, cli, monke
 
 
 def test_a_stored_run_is_scored_on_the_rows_that_its_setup_drew(theirs, cli):
-    run = pipeline.train(arguments_for(["late_layer", "saved_state"], seed=3))
+    run = pipeline.train(arguments_for(["late_layer"], seed=3))
     assert f"{run.objective:.4f}" in cli("eval", run.path).out

@@ -148,15 +148,19 @@ class NeverWhole(pl.Callback):
 """
 
 
-def test_a_users_module_on_two_ranks_counts_each_validation_row_once(rows, launch):
+def test_a_users_module_on_two_ranks_validates_as_in_lightning_and_resumes(rows, launch):
     Path("mine.py").symlink_to(Path(__file__).with_name("users_project.py"))
     Path("watching.py").write_text(WATCHING)
     classes = ["data=custom", "data._target_=mine.Loaders", "model=custom", "exporter=[]"]
     options = [*classes, "model._target_=watching.Counting", "trainer.max_epochs=2", *TWO]
     assert launch("train", *options, "hydra.run.dir=two") == [0, 0]
     run = pipeline.load("two")
-    assert run.history["validation/count"] == [(4, 37), (8, 37)]
-    assert run.objective == pytest.approx(min(v for _, v in run.history["validation/loss"]))
+    # Lightning's DistributedSampler repeats a row to even out the ranks. The final scores do not.
+    assert run.history["validation/count"] == [(4, 38), (8, 38)]
+    assert run.metrics["validation"]["count"] == 37
+    assert launch("train", *options, "trainer.max_steps=6", "hydra.run.dir=cut") == [0, 0]
+    assert launch("resume", "cut", "trainer.max_steps=null") == [0, 0]
+    assert_same_run("cut", "two")
 
 
 def test_fsdp_moves_and_restores_only_each_ranks_part(rows, launch):

@@ -43,7 +43,7 @@ class Loaders(pl.LightningDataModule):
     def train_dataloader(self):
         if self.streamed:
             return DataLoader(Stream(), batch_size=16)
-        return DataLoader(self.training, 16, self.augmented, num_workers=self.workers)
+        return DataLoader(self.training, 16, shuffle=self.augmented, num_workers=self.workers)
 
     def val_dataloader(self):
         return DataLoader(TensorDataset(*rows(37, 1)), batch_size=16)

@@ -22,6 +22,7 @@ from pipeline.lightning.plugins import precision_plugin
 from pipeline.lightning.trainer import attached, build_trainer, running
 from pipeline.lightning.user_data import UserData
 from pipeline.models.loss import build_loss
+from pipeline.record.folder import RunFolder
 
 
 def score(
@@ -46,7 +47,7 @@ def score(
         return scores
     session = session_of(model)
     recorded = session.state.get("scores", {}).get(evaluator.name)
-    if path is not None and recorded:
+    if path is not None and recorded and not _code_has_changed(path, session.state["step"]):
         observer = session.observers.get((evaluator.name, session.state["step"]))
         if observer and plot:
             evaluator.score_outputs(observer.batches, plot)
@@ -54,6 +55,11 @@ def score(
     if is_test and session.trainer:
         return _test(spec, evaluator, session).scores(plot)
     return _run_on_new_trainer(spec, evaluator, model, path if is_test else None).scores(plot)
+
+
+def _code_has_changed(path: Path, step: int) -> bool:
+    """Whether a resume has brought other code since the scores of this step were taken."""
+    return any(change["step"] >= step for change in RunFolder(path).read_result().code_changes)
 
 
 def _test(spec: TrainerOptions, evaluator: LoopEvaluator, session: Session) -> Collector:

@@ -75,6 +75,10 @@ class Watch:
         self._keep_outputs_of = keep_outputs_of
         self._undo = ExitStack()
 
+    def __reduce__(self) -> Any:
+        """Lightning deletes a network from `hparams` if it cannot be pickled, hooks and all."""
+        return Watch, (nn.Module(),)
+
     def __enter__(self) -> "Watch":
         for layer in self.module.modules():
             has_weights = next(layer.parameters(recurse=False), None) is not None
