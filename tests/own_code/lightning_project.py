@@ -122,6 +122,25 @@ class TrainingMetric(Net):
         return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "mean_loss"}
 
 
+class Collecting(Net):
+    """Two members of its collection share one state, and their scores end up in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        kinds = torchmetrics.Accuracy, torchmetrics.F1Score
+        members = [kind("multiclass", num_classes=3) for kind in kinds]
+        self.scores = torchmetrics.MetricCollection(members)
+        self.register_buffer("total", torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        self.scores.update(self(batch[0]), batch[1])
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        self.total += sum(self.scores.compute().values())
+        self.scores.reset()
+
+
 class NumpySchedule(Net):
     def configure_optimizers(self):
         optimizer = self.optimizer()

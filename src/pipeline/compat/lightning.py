@@ -259,8 +259,13 @@ def add_epoch_sums(trainer: Any, sums: dict[str, list[Any]]) -> None:
 
 
 def metric_states(module: Any) -> dict[str, dict[str, Any]]:
-    """Of its torchmetrics objects, which leave theirs out of a `state_dict`."""
-    metrics = {name: part for name, part in module.named_modules() if hasattr(part, "metric_state")}
+    """Of its torchmetrics objects, which leave theirs out of a `state_dict`.
+
+    A MetricCollection has no state of its own, and its members are listed one by one.
+    """
+    from torchmetrics import Metric
+
+    metrics = {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
     return {name: m.metric_state | {"_update_count": m.update_count} for name, m in metrics.items()}
 
 
