@@ -1,5 +1,7 @@
 """Varied Lightning code, as users write it. Tests copy it into a project as `theirs.py`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytorch_lightning as L
 import torch
@@ -139,6 +141,19 @@ class Collecting(Net):
     def on_train_epoch_end(self):
         self.total += sum(self.scores.compute().values())
         self.scores.reset()
+
+
+class SavingPictures(Net):
+    """Saves a file beside its logs after each validation. It has no test_step."""
+
+    test_step = L.LightningModule.test_step
+
+    def on_fit_start(self):
+        Path(self.logger.log_dir, "pictures").mkdir(parents=True)
+
+    def on_validation_end(self):
+        with Path(self.logger.log_dir, "pictures", "epochs.txt").open("a") as file:
+            print(self.current_epoch, file=file)
 
 
 class NumpySchedule(Net):

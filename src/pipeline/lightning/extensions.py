@@ -1,12 +1,15 @@
 """Builds the user's callbacks and loggers, and finds which Lightning package a run uses."""
 
 import inspect
+import shutil
 import sys
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.compat.lightning import PACKAGES, import_package, is_instance, package_name
+from pipeline.compat.lightning import PACKAGES, import_package, is_instance, package_name, subclass
 from pipeline.errors import UserError
 from pipeline.lightning.options import Targets, TrainerOptions
 from pipeline.machine import import_modules
@@ -40,6 +43,27 @@ def build_loggers(spec: TrainerOptions, folder: Path) -> list[Any]:
         defaults = {"save_dir": str(folder)} if takes_folder else {}
         loggers.append(_build(defaults | node, key, "Logger"))
     return loggers
+
+
+class _WithFolder:
+    """Gives Lightning's DummyLogger a folder, since users' hooks save pictures and tables there."""
+
+    log_dir = save_dir = ""
+
+
+@contextmanager
+def silent_logger(pl: Any, usual: Any) -> Iterator[Any]:
+    """A logger for a pass that Lightning alone would not run. What the pass writes is dropped.
+
+    Its folder has the subfolders of the usual logger's, which the user's code may count on.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = getattr(usual, "log_dir", None)
+        if folder and Path(folder).is_dir():
+            shutil.copytree(folder, scratch, copy_function=lambda *_: None, dirs_exist_ok=True)
+        logger = subclass(_WithFolder, pl.loggers.logger.DummyLogger)()
+        logger.log_dir = logger.save_dir = scratch
+        yield logger
 
 
 def refuse_callbacks(spec: TrainerOptions, callbacks: list[Any]) -> None:

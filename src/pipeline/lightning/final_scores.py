@@ -14,7 +14,7 @@ import torch
 from pipeline.compat import lightning as compat
 from pipeline.data.randomness import set_random_state
 from pipeline.lightning.evaluation import Collector, LoopEvaluator
-from pipeline.lightning.extensions import build_callbacks, choose_package
+from pipeline.lightning.extensions import build_callbacks, choose_package, silent_logger
 from pipeline.lightning.kept import Session, session_of
 from pipeline.lightning.module import Supervised
 from pipeline.lightning.options import TrainerOptions
@@ -101,6 +101,7 @@ def _run_on_new_trainer(
     before = model.trainer if evaluator.is_own else None
     with (
         tempfile.TemporaryDirectory() as scratch,
+        silent_logger(pl, before and before.logger) as silent,
         running(pl, spec, config.seed, shows_warnings=False),
     ):
         trainer = build_trainer(
@@ -114,7 +115,7 @@ def _run_on_new_trainer(
                 precision_plugin(pl, spec.precision, device.type),
                 pl.plugins.environments.LightningEnvironment(),
             ],
-            logger=loggers or pl.loggers.logger.DummyLogger(),
+            logger=loggers or silent,
             limit_val_batches=evaluator.limit,
             limit_test_batches=evaluator.limit,
         )

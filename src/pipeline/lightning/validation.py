@@ -10,6 +10,7 @@ import torch
 from pipeline.compat import lightning as compat
 from pipeline.data.randomness import isolated_randomness
 from pipeline.lightning.evaluation import Collector, LoopEvaluator
+from pipeline.lightning.extensions import silent_logger
 from pipeline.lightning.user_data import UserData
 from pipeline.plugin.trainer import FitContext
 from pipeline.training.selection import Weights, are_same_weights
@@ -147,11 +148,15 @@ class Validation(Collector):
         usual = trainer.callbacks, trainer.loggers, trainer.limit_val_batches
         watchers = ("Checkpoint", "EarlyStopping", "ProgressBar")
         trainer.callbacks = [c for c in trainer.callbacks if not compat.is_instance(c, *watchers)]
-        trainer.loggers = [compat.package_of(trainer).loggers.logger.DummyLogger()]
         trainer.limit_val_batches = evaluator.limit
         self.evaluator, self._is_extra = evaluator, True
-        with isolated_randomness(0), self.leaving_no_trace():
+        with (
+            silent_logger(compat.package_of(trainer), trainer.logger) as logger,
+            isolated_randomness(0),
+            self.leaving_no_trace(),
+        ):
             try:
+                trainer.loggers = [logger]
                 device = trainer.strategy.root_device
                 compat.validate_during_fit(
                     trainer, evaluator.loaders(self.model, device, self.data)

@@ -1,0 +1,24 @@
+"""Habits of published Lightning libraries, each of which must work as it does in Lightning."""
+
+import pytest
+from side_by_side import assert_resumes, assert_same_weights, overrides, stock
+
+import pipeline
+
+pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
+
+
+def test_a_metric_collection_trains_and_resumes_in_mid_epoch(theirs, cli):
+    module, _ = stock(theirs, "Collecting")
+    options = [*overrides("Collecting"), "objective=train/loss"]
+    whole = pipeline.train(options)
+    assert_same_weights(whole, module)
+    assert_resumes(cli, options, whole, saved_at=8)
+
+
+def test_a_hook_may_write_beside_the_logs_in_passes_that_are_only_ours(theirs):
+    options = overrides("SavingPictures", check_val_every_n_epoch=3, num_sanity_val_steps=0)
+    run = pipeline.train(options)  # The last weights and the test rows each get such a pass.
+    assert "loss" in run.metrics["test"]
+    (written,) = run.path.glob("lightning/**/epochs.txt")
+    assert written.read_text() == "2\n"
