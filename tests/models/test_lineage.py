@@ -73,6 +73,27 @@ def test_a_child_keeps_its_split_without_its_parent_and_a_rerun_needs_the_same_w
     assert cli("rerun", "runs/feb", "model.init_from=runs/jan").code == 0
 
 
+@pytest.mark.parametrize("decimals", [2, 6])
+def test_a_warm_start_is_refused_if_rounding_has_disguised_the_parents_rows(cli, decimals):
+    write_table(500)
+    trained("jan", *TABLE)
+    write_table(520)
+    pd.read_csv("t.csv").round(decimals).to_csv("t.csv", index=False)
+    refused = cli("train", *TABLE, "model.init_from=runs/jan")
+    assert (refused.code, "as after rounding" in refused.err) == (2, True)
+
+
+def test_new_rows_that_lie_close_to_the_parents_by_chance_are_accepted():
+    def write(seed):
+        values = np.random.default_rng(seed).normal(size=1000)
+        pd.DataFrame({"a": values, "y": values > 0}).to_csv("t.csv", index=False)
+
+    write(0)
+    trained("jan", *TABLE)
+    write(1)
+    assert load_data(Composer().config([*TABLE, "model.init_from=runs/jan"])).splits["test"].rows
+
+
 def test_a_sweep_pins_latest_once(cli):
     write_table(100)
     trained("first", *TABLE)

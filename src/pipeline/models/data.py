@@ -18,7 +18,12 @@ from pipeline.data.tokens import TokenSplit, tokenizer_of
 from pipeline.models.adapt import with_loaded_inputs, with_one_input
 from pipeline.models.build import gives_its_own_data, with_data_arguments
 from pipeline.models.check import trial_mode
-from pipeline.models.warm_start import data_context, inherited_rows, leaks_from_source
+from pipeline.models.warm_start import (
+    data_context,
+    inherited_rows,
+    leaks_from_source,
+    require_recognised_rows,
+)
 from pipeline.plugin.config import Config
 from pipeline.plugin.custom import KEYWORDS, Custom, locate
 from pipeline.plugin.data import Data, DataContext, Plan, Split
@@ -75,6 +80,8 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
         for name, split in data.splits.items()
         if isinstance(split, TokenSplit) and split.cut_rows
     ]
+    if not schema and inherited is not None:
+        require_recognised_rows(config, data)
     if not schema and (inherited is None or data.row_splits is None):
         doubts = leaks_from_source(config, data) or doubts
     return dataclasses.replace(

@@ -1,6 +1,7 @@
 """`model.init_from`: the first weights, and with a run its preprocessing and labels too."""
 
 import json
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -8,18 +9,24 @@ from torch import nn
 
 from pipeline.console import short_path, warn
 from pipeline.data.folds import CrossValidated
+from pipeline.data.forms import encode_rows, form_of
+from pipeline.data.partition import HELD_BACK
 from pipeline.errors import UserError
 from pipeline.models.lightning_weights import read_lightning_weights
 from pipeline.models.seen_rows import read_row_splits, rows_behind, seen_rows
 from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data, DataContext, RowSplits
+from pipeline.plugin.data import Data, DataContext, Plan, RowSplits
 from pipeline.plugin.model import ModelSpec
 from pipeline.plugin.schema import Schema
 from pipeline.record.folder import RunFolder
 from pipeline.record.lineage import find_parent, source_run, trained_by, with_parent
-from pipeline.record.tensors import read_weights
+from pipeline.record.tensors import read_sample, read_weights
 
 SHOWN_MISMATCHES = 10
+NEARLY_EQUAL = 0.01
+"""The largest gap in any feature, which for a number is in standard deviations."""
+FEWEST_ALTERED_ROWS = 6
+SEARCHED_BATCH_ROWS, SEARCHED_BATCHES = 1024, 100
 
 
 def data_context(config: Config) -> DataContext:
@@ -58,6 +65,40 @@ def leaks_from_source(config: Config, data: Data) -> list[str]:
         return []
     leak = seen_rows(run, config)
     return [leak] if leak else []
+
+
+def require_recognised_rows(config: Config, data: Data) -> None:
+    """Refuses a table that holds out the parent's training rows with slightly other numbers.
+
+    Rows are known by their exact values, so rounding makes them look new. The table's own training
+    rows show whether nearly equal rows are merely usual in it.
+    """
+    run = source_run(config.model.init_from) if config.model.init_from else None
+    schema = data.schema
+    if run is None or schema.form != "table" or schema.input_dtype != "float32":
+        return
+    theirs = read_sample(run)
+    names = [name for name in HELD_BACK if not isinstance(getattr(config.data, name), str)]
+    if theirs is None or data.sample is None or schema.named_inputs:
+        return
+    samples = [
+        torch.as_tensor(encode_rows(form_of(schema), rows)) for rows in (theirs, data.sample)
+    ]
+    both = torch.cat(samples)
+    gaps = torch.full((len(both),), torch.inf)
+    for name in data.splits.keys() & names:
+        batches = data.splits[name].batches(Plan(SEARCHED_BATCH_ROWS))
+        for batch in islice(batches, SEARCHED_BATCHES):
+            gaps = gaps.minimum(torch.cdist(both, batch.inputs, p=torch.inf).amin(dim=1))
+    is_near = (gaps > 0) & (gaps < NEARLY_EQUAL)
+    altered, usual = is_near.split([len(sample) for sample in samples])
+    if altered.sum() >= FEWEST_ALTERED_ROWS and not usual.any():
+        raise UserError(
+            f"model.init_from: {data.source} holds rows that {run} trained on with slightly other "
+            "numbers, as after rounding, so they would be scored as if they were new. Keep the "
+            "earlier rows as they were, or name files of unseen rows in data.validation and "
+            "data.test."
+        )
 
 
 def pin_source(config: Config) -> Config:
