@@ -132,15 +132,19 @@ class Collecting(Net):
         kinds = torchmetrics.Accuracy, torchmetrics.F1Score
         members = [kind("multiclass", num_classes=3) for kind in kinds]
         self.scores = torchmetrics.MetricCollection(members)
+        self.calibration = torchmetrics.CalibrationError("multiclass", num_classes=3)
         self.register_buffer("total", torch.zeros(()))
 
     def training_step(self, batch, batch_idx):
-        self.scores.update(self(batch[0]), batch[1])
+        logits = self(batch[0])
+        self.scores.update(logits, batch[1])
+        self.calibration(logits, batch[1])  # Its state keeps tensors that require gradients.
         return super().training_step(batch, batch_idx)
 
     def on_train_epoch_end(self):
-        self.total += sum(self.scores.compute().values())
+        self.total += sum(self.scores.compute().values()) + self.calibration.compute().detach()
         self.scores.reset()
+        self.calibration.reset()
 
 
 class SavingPictures(Net):
@@ -154,6 +158,18 @@ class SavingPictures(Net):
     def on_validation_end(self):
         with Path(self.logger.log_dir, "pictures", "epochs.txt").open("a") as file:
             print(self.current_epoch, file=file)
+
+
+def make_net():
+    return Net()
+
+
+class SizedByModule(Rows):
+    """Its training loader can be made only once the module is there."""
+
+    def train_dataloader(self):
+        rows = super().train_dataloader().dataset
+        return DataLoader(rows, self.trainer.lightning_module.head.in_features, shuffle=True)
 
 
 class NumpySchedule(Net):

@@ -22,3 +22,9 @@ def test_a_hook_may_write_beside_the_logs_in_passes_that_are_only_ours(theirs):
     assert "loss" in run.metrics["test"]
     (written,) = run.path.glob("lightning/**/epochs.txt")
     assert written.read_text() == "2\n"
+
+
+def test_a_loader_may_read_a_module_that_a_function_makes(theirs):
+    module, _ = stock(theirs, "make_net", "SizedByModule")
+    run = pipeline.train([*overrides("make_net", "SizedByModule"), "objective=train/loss"])
+    assert_same_weights(run, module)

@@ -55,7 +55,9 @@ def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
 
 
 def _of_each_rank(trainer: Any, state: dict[str, Any]) -> list[Any]:
-    states = [copy.deepcopy(map_tensors(torch.Tensor.cpu, state))] * trainer.world_size
+    # A metric that was called on a training batch may hold tensors of that batch's graph.
+    detached = map_tensors(lambda tensor: tensor.detach().cpu(), state)
+    states = [copy.deepcopy(detached)] * trainer.world_size
     if trainer.world_size > 1:
         torch.distributed.all_gather_object(states, states[0])
     return states

@@ -96,7 +96,7 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
 
 def _load(config: Config, context: DataContext) -> Data:
     spec, model = config.data, config.model
-    if not (isinstance(spec, CustomOptions) and _names_class(model, "LightningModule")):
+    if not (isinstance(spec, CustomOptions) and _may_give_lightning_module(model)):
         return spec.load(context)
     # A run that began with other arguments for its data than for its module goes on that way.
     if gives_its_own_data(config) and not config.origin.has_first_defaults:
@@ -113,6 +113,14 @@ def _load(config: Config, context: DataContext) -> Data:
         if not _names_class(spec, "LightningModule", "LightningDataModule"):
             raise
         return undescribed(spec, describe(error))
+
+
+def _may_give_lightning_module(spec: object) -> bool:
+    """What a function gives is not known until the model is built, which follows the data."""
+    if not isinstance(spec, Custom):
+        return False
+    target = locate(spec.import_path, "model._target_")
+    return not isinstance(target, type) or is_subclass(target, "LightningModule")
 
 
 def _names_class(spec: object, *bases: str) -> bool:
