@@ -160,6 +160,16 @@ class SavingPictures(Net):
             print(self.current_epoch, file=file)
 
 
+class Sampling(Net):
+    """Its predict_step averages over dropout, and its steps prepare nothing."""
+
+    def predict_step(self, batch, batch_idx):
+        self.backbone[3].train()
+        draws = [self.head(self.backbone(batch[0])) for _ in range(3)]
+        self.backbone[3].eval()
+        return {"mean": torch.stack(draws).mean(0)}
+
+
 def make_net():
     return Net()
 

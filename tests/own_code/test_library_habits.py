@@ -1,6 +1,7 @@
 """Habits of published Lightning libraries, each of which must work as it does in Lightning."""
 
 import pytest
+import torch
 from side_by_side import assert_resumes, assert_same_weights, overrides, stock
 
 import pipeline
@@ -28,3 +29,8 @@ def test_a_loader_may_read_a_module_that_a_function_makes(theirs):
     module, _ = stock(theirs, "make_net", "SizedByModule")
     run = pipeline.train([*overrides("make_net", "SizedByModule"), "objective=train/loss"])
     assert_same_weights(run, module)
+
+
+def test_a_predict_step_may_keep_dropout_on(theirs):
+    run = pipeline.train(overrides("Sampling"))
+    assert len(run.predict(torch.zeros(2, 6))) == 2

@@ -124,7 +124,9 @@ def _watch_own_step(module: Any, data: Data) -> _Scored:
 def _first_batch(data: Data, name: str) -> Any:
     split = data.splits[name]
     if hasattr(split, "loader_batches"):
-        return next(split.loader_batches(Plan(ROWS))).original
+        for first in split.loader_batches(Plan(ROWS)):
+            return first.original
+        raise _Unfit(f"the {name} loader gives no batch outside training.")
     batch = next(split.batches(Plan(ROWS)))
     return [batch.inputs, batch.targets] if batch.original is None else batch.original
 
@@ -201,6 +203,9 @@ def _skips_preparation(schema: Schema, scored: _Scored, served: Watch) -> bool:
         for output in outputs
     )
     inputs = summarise(forward_inputs(schema, scored.hooked))
+    step_calls = scored.watch.layer_calls.get(next(iter(served.layer_calls), served.module), [])
+    if step_calls and all(call.was_given(inputs) for call in step_calls):
+        return False  # The step prepares nothing. Dropout that stays on makes later layers differ.
     first_calls = served.forward_calls or next(iter(served.layer_calls.values()), [])
     is_unchanged = bool(inputs) and all(call.was_given(inputs) for call in first_calls)
     is_evaluation = scored.step != "training_step"  # Which may augment.
@@ -268,5 +273,7 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, _Unfit):
+        return str(error)
     first_line = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__}: {first_line.rstrip('.')}."
+    return f"{type(error).__name__}: {first_line.rstrip('.:')}."
