@@ -24,7 +24,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.svm import LinearSVC
 
 from pipeline import DataContext
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 
 PRECISION = 1e-4
 TOLERANCES = 10 ** -np.arange(0, 8.5, 0.5)
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    data = Table(path=options.path, target=options.target).load(DataContext())
+    data = TableData(path=options.path, target=options.target).load(DataContext())
     if len(data.schema.labels) != 2:
         parser.error(f"'{options.target}' must have two classes")
     whole, part = read_rows(data), slice(options.rows)

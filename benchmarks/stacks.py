@@ -52,7 +52,9 @@ def step_seconds(overrides: list[str], width: int, trials: int) -> float:
     overrides = [*RUN, *overrides, f"model.hidden=[{width},{width}]", f"trainer.max_steps={steps}"]
     configs = [composer.config([*overrides, f"seed={seed}"]) for seed in range(trials)]
     data = load_data(configs[0])
-    jobs = [run.Job(config, Path(f"run{next(NUMBERS)}"), data, export=False) for config in configs]
+    jobs = [
+        run.RunJob(config, Path(f"run{next(NUMBERS)}"), data, export=False) for config in configs
+    ]
     results = [result for _, result in run.train_together(jobs)]
     assert all(result.steps == steps for result in results), results[0].error
     # The later ones' clocks go on while the first are scored.

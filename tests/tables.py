@@ -6,7 +6,7 @@ import random
 
 import torch
 
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.plugin.data import DataContext, Plan
 
 
@@ -38,7 +38,7 @@ def write(path, rows):
 
 
 def load(path, context=None, target="label", **options):
-    return Table(path=str(path), target=target, **options).load(context or DataContext())
+    return TableData(path=str(path), target=target, **options).load(context or DataContext())
 
 
 def whole(split, **plan):

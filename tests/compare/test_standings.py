@@ -12,7 +12,7 @@ from pipeline.compare.caveats import caveats
 from pipeline.compare.page import comparison_page
 from pipeline.compare.paper import write_report
 from pipeline.compare.points import Space
-from pipeline.compare.record import Comparison, Request
+from pipeline.compare.record import Comparison, ComparisonRequest
 from pipeline.compare.stages import Contest
 from pipeline.compare.standings import judge_experiment
 from pipeline.compare.tuning import Budget, Tuning
@@ -79,7 +79,7 @@ def analyse(tmp_path):
             is_stacked=False,
             differences=lambda entry: [],
         )
-        request = Request(optimizers=list(given), trials=3, seeds=len(given["a"][1]))
+        request = ComparisonRequest(optimizers=list(given), trials=3, seeds=len(given["a"][1]))
         comparison = analyse.comparison = Comparison(baseline="a", request=request)
         experiment = judge_experiment(tmp_path, comparison, workload, contests, len(given) - 1)
         experiment.warnings = caveats(workload, experiment)

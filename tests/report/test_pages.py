@@ -9,7 +9,7 @@ import yaml
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import Journal
 from pipeline.record.result import Result
-from pipeline.record.sweep import Rank, Summary, Trial, write_summary
+from pipeline.record.sweep import Rank, Summary, TrialRecord, write_summary
 from pipeline.report.notebook import run_html
 
 LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
@@ -77,7 +77,7 @@ def test_a_failed_run(cli, project, losses):
 def test_a_sweep(cli, project):
     outcomes = [("finished", 0.5), ("finished", 0.25), ("failed", None), ("pruned", 0.9)]
     trials = [
-        Trial(
+        TrialRecord(
             number=n,
             folder=str(n),
             overrides=[],
@@ -133,7 +133,7 @@ def test_a_notebook_gets_the_scores_the_baselines_and_the_curves(project):
 
 
 def test_a_sweep_with_nothing_finished(cli, project):
-    write_summary(project, Summary(trials=[Trial(number=0, folder="0", overrides=[])]))
+    write_summary(project, Summary(trials=[TrialRecord(number=0, folder="0", overrides=[])]))
     assert cli("report", ".").code == 0
     assert "No trial has finished." in Document(project / "report.html").texts
 

@@ -15,7 +15,7 @@ from plain_training import assert_same_run, save_rows
 import pipeline
 from pipeline.config.compose import Composer
 from pipeline.errors import Interrupted
-from pipeline.run import Job, train_together
+from pipeline.run import RunJob, train_together
 
 TRAINER = """
 import random, numpy, torch
@@ -74,7 +74,7 @@ def options(project):
 
 
 def jobs_for(options, **variants):
-    return [Job(Composer().config([*options, *more]), Path(n)) for n, more in variants.items()]
+    return [RunJob(Composer().config([*options, *more]), Path(n)) for n, more in variants.items()]
 
 
 def test_a_run_equals_itself_alone_whatever_its_neighbours_do(options):

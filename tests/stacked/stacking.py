@@ -25,7 +25,7 @@ def jobs(trials, common=()):
         for own in trials
     ]
     data = load_data(configs[0])
-    return [run.Job(config, Path(f"run{next(_numbers)}"), data) for config in configs]
+    return [run.RunJob(config, Path(f"run{next(_numbers)}"), data) for config in configs]
 
 
 def together(listed):

@@ -1,14 +1,14 @@
 import pytest
 
 from pipeline.errors import UserError
-from pipeline.record.sweep import Summary, Trial, read_summary, write_summary
+from pipeline.record.sweep import Summary, TrialRecord, read_summary, write_summary
 from pipeline.sweep.ranking import rank, show_ranking, varying_keys
 
 
 def test_a_point_with_a_failed_seed_cannot_win():
     scores = {"lucky": [0.99, None], "steady": [0.7, 0.8], "poor": [0.6, 0.5]}
     trials = [
-        Trial(
+        TrialRecord(
             number=0,
             folder=f"{name}{seed}",
             overrides=[f"model={name}", f"seed={seed}"],
@@ -47,7 +47,7 @@ def test_sweep_json_holds_no_password_and_damage_is_named(tmp_path):
 )
 def test_different_losses_are_not_one_measure(key, objective, holds, capsys):
     trials = [
-        Trial(
+        TrialRecord(
             number=value,
             folder=str(value),
             overrides=[f"{key}={value}"],

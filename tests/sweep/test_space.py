@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 from pipeline.config.compose import Composer
 from pipeline.config.sweeping import SearchOptions
 from pipeline.config.trials import TrialComposer
-from pipeline.record.sweep import Trial
-from pipeline.sweep.ranking import settings_of
+from pipeline.record.sweep import TrialRecord
+from pipeline.sweep.ranking import varied_settings
 from pipeline.sweep.sampling import Sampler
 from pipeline.sweep.space import dimension, grid, read_arguments, sobol
 
@@ -60,12 +60,14 @@ def search(sampler, seed, count, score=lambda settings: 0.0, space=SPACE):
     for number in range(count):
         options = SearchOptions(sampler=sampler, seed=seed)
         point = next(Sampler(dimensions, options).candidates(trials))
-        outcome = score(settings_of(point))
+        outcome = score(varied_settings(point))
         trials.append(
-            Trial(number=number, folder="", overrides=point, objective=outcome, direction="max")
+            TrialRecord(
+                number=number, folder="", overrides=point, objective=outcome, direction="max"
+            )
         )
         trials[-1].status = "failed" if outcome is None else "finished"
-    return [settings_of(trial.overrides) for trial in trials]
+    return [varied_settings(trial.overrides) for trial in trials]
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "random", "quasi_random"])
@@ -96,5 +98,5 @@ def test_tpe_nears_a_maximum_and_shuns_what_fails():
 def test_quasi_random_points_cover_evenly_and_only_grow():
     dimensions = [dimension(override) for override in read_arguments(None, SPACE)]
     points = sobol(dimensions, 8, seed=1)
-    assert sorted(settings_of(point)["width"] for point in points) == list(range(8, 65, 8))
+    assert sorted(varied_settings(point)["width"] for point in points) == list(range(8, 65, 8))
     assert sobol(dimensions, 11, seed=1)[:8] == points

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.compare.record import Request
+from pipeline.compare.record import ComparisonRequest
 from pipeline.errors import UserError
 
 DEFAULT_TRIALS, MAX_TRIALS = 6, 1000
@@ -13,7 +13,7 @@ DEFAULT_SEEDS, MAX_SEEDS = 5, 1000
 
 def parse_arguments(
     parser: argparse.ArgumentParser, words: Sequence[str]
-) -> tuple[Request, Path | None]:
+) -> tuple[ComparisonRequest, Path | None]:
     """What to compare, and the folder if one was named."""
     parser.add_argument(
         "words",
@@ -46,7 +46,7 @@ def parse_arguments(
     from pipeline.config.overrides import quote_plain_text
 
     overrides = [word for word in arguments.words if "=" in word or word.startswith("~")]
-    request = Request(
+    request = ComparisonRequest(
         suite_sets_optimizers=True,
         optimizers=[word for word in arguments.words if word not in overrides],
         overrides=[quote_plain_text(text) for text in overrides],

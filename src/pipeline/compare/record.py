@@ -113,7 +113,7 @@ class Experiment(BaseModel):
         return self.curve or self.objective
 
 
-class Request(BaseModel):
+class ComparisonRequest(BaseModel):
     """What was typed. A resume plans from it again."""
 
     optimizers: list[str]
@@ -134,7 +134,7 @@ class Comparison(State):
     """The first optimizer."""
     verdicts: dict[str, Verdict] = Field(default_factory=dict)
     """Each other optimizer against the first, over all experiments."""
-    request: Request
+    request: ComparisonRequest
     earlier_budgets: list[tuple[int, int]] = Field(default_factory=list)
     """The trials and the seeds that it had before each extension."""
     error_rate: float = USUAL_ERROR_RATE

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from pipeline.compare.command_line import parse_arguments
 from pipeline.compare.page import comparison_page
 from pipeline.compare.paper import run_rows, score_rows
-from pipeline.compare.record import Request, read_comparison
+from pipeline.compare.record import ComparisonRequest, read_comparison
 from pipeline.errors import UserError
 from pipeline.report.page import as_fragment
 
@@ -60,7 +60,7 @@ def compare_optimizers(arguments: Sequence[str] | str) -> ComparisonResults:
     return ComparisonResults(call_detached(_start, request, path, words))
 
 
-def _start(request: Request, path: Path | None, words: list[str]) -> Path:
+def _start(request: ComparisonRequest, path: Path | None, words: list[str]) -> Path:
     """`words` show `call_detached` which of the caller's own classes to take along."""
     from pipeline.compare.start import start_comparison
 

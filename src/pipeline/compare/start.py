@@ -12,7 +12,7 @@ from pipeline.compare.command_line import check_budget
 from pipeline.compare.format_1 import SingleTuning
 from pipeline.compare.paper import write_report
 from pipeline.compare.plan import plan
-from pipeline.compare.record import Comparison, Request, read_comparison, write_comparison
+from pipeline.compare.record import Comparison, ComparisonRequest, read_comparison, write_comparison
 from pipeline.compare.request import sort_arguments
 from pipeline.compare.stages import Contest, Stages
 from pipeline.compare.standings import judge_experiment
@@ -36,7 +36,7 @@ from pipeline.training.signals import Signals
 CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
 
 
-def start_comparison(request: Request, path: Path | None = None) -> Path:
+def start_comparison(request: ComparisonRequest, path: Path | None = None) -> Path:
     path = (path or RUNS / new_folder_name()).expanduser().absolute()
     # Runs are known by their config, so those of an optimizer since edited would pass for new.
     if (path / COMPARISON_FILE).is_file():
@@ -79,7 +79,7 @@ def resume_comparison(
         _compare(path, comparison, changed_code)
 
 
-def _change(request: Request, overrides: Sequence[str]) -> None:
+def _change(request: ComparisonRequest, overrides: Sequence[str]) -> None:
     """Takes changes of where runs go, and the passwords that the record leaves out."""
     restated = {hide_credentials(text): text for text in overrides}
     stored = [request.overrides, *request.workloads.values()]
@@ -99,7 +99,7 @@ def _change(request: Request, overrides: Sequence[str]) -> None:
     request.overrides = [*kept, *overrides]
 
 
-def _require_credentials(request: Request) -> None:
+def _require_credentials(request: ComparisonRequest) -> None:
     for texts in (request.overrides, *request.workloads.values()):
         for index, text in enumerate(texts):
             if parse_override(text).key_or_group == "tracking.uri":

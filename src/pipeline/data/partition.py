@@ -11,7 +11,7 @@ from pipeline.errors import UserError
 from pipeline.plugin.data import DataSpec
 
 HELD_BACK = ("validation", "test")
-Rows = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]
 
 
 def fractions(spec: DataSpec) -> dict[str, float]:
@@ -26,7 +26,7 @@ def partition(
     classes: NDArray[Any] | None = None,
     groups: NDArray[Any] | None = None,
     times: NDArray[Any] | None = None,
-) -> dict[str, Rows]:
+) -> dict[str, RowNumbers]:
     """Each split's row numbers, in file order.
 
     Each split has the mix of `classes`, whole `groups`, and later `times` than the one before it.
@@ -71,11 +71,11 @@ class _Random:
         if classes is not None and count:
             self.order = _interleave(self.order, classes)
 
-    def cut(self, order: Rows, rows: int) -> tuple[Rows, Rows]:
+    def cut(self, order: RowNumbers, rows: int) -> tuple[RowNumbers, RowNumbers]:
         """The units that hold about this many rows, and the others."""
         return order[:rows], order[rows:]
 
-    def fold(self, order: Rows, folds: int, fold: int) -> tuple[Rows, Rows]:
+    def fold(self, order: RowNumbers, folds: int, fold: int) -> tuple[RowNumbers, RowNumbers]:
         """The units to validate on, and those to train on."""
         self._require(order, folds)
         if self.classes is not None:
@@ -83,10 +83,10 @@ class _Random:
         is_held = np.arange(len(order)) % folds == fold
         return order[is_held], order[~is_held]
 
-    def rows_of(self, units: Rows) -> Rows:
+    def rows_of(self, units: RowNumbers) -> RowNumbers:
         return np.sort(units)
 
-    def _require(self, order: Rows, count: int) -> None:
+    def _require(self, order: RowNumbers, count: int) -> None:
         if len(order) < count:
             raise UserError(
                 f"data.folds: that many folds need {count} {self.units} outside the test split, "
@@ -107,7 +107,7 @@ class _ByGroup(_Random):
             np.minimum.at(classes, self.unit_of, rarity[codes])
         super().__init__(len(self.sizes), classes, seed)
 
-    def cut(self, order: Rows, rows: int) -> tuple[Rows, Rows]:
+    def cut(self, order: RowNumbers, rows: int) -> tuple[RowNumbers, RowNumbers]:
         sizes = self.sizes[order]
         taken = np.zeros(len(order), bool)
         for index, size in enumerate(sizes.tolist()):
@@ -118,7 +118,7 @@ class _ByGroup(_Random):
         taken[sizes.argmin()] |= not taken.any()
         return order[taken], order[~taken]
 
-    def fold(self, order: Rows, folds: int, fold: int) -> tuple[Rows, Rows]:
+    def fold(self, order: RowNumbers, folds: int, fold: int) -> tuple[RowNumbers, RowNumbers]:
         """Largest first, each group goes to the fold with the fewest rows of its class."""
         self._require(order, folds)
         classes = np.zeros(len(order)) if self.classes is None else self.classes[order]
@@ -134,7 +134,7 @@ class _ByGroup(_Random):
         is_held = np.array(places) == fold
         return order[is_held], order[~is_held]
 
-    def rows_of(self, units: Rows) -> Rows:
+    def rows_of(self, units: RowNumbers) -> RowNumbers:
         return np.flatnonzero(np.isin(self.unit_of, units))
 
 
@@ -150,11 +150,11 @@ class _ByTime(_ByGroup):
         np.maximum.at(last, self.unit_of, times)
         self.order = np.argsort(last, kind="stable")
 
-    def cut(self, order: Rows, rows: int) -> tuple[Rows, Rows]:
+    def cut(self, order: RowNumbers, rows: int) -> tuple[RowNumbers, RowNumbers]:
         taken = 1 + np.abs(self.sizes[order[::-1]].cumsum() - rows).argmin()
         return order[-taken:], order[:-taken]
 
-    def fold(self, order: Rows, folds: int, fold: int) -> tuple[Rows, Rows]:
+    def fold(self, order: RowNumbers, folds: int, fold: int) -> tuple[RowNumbers, RowNumbers]:
         """Of `folds + 1` stretches of time, each but the first validates on all before it."""
         self._require(order, folds + 1)
         for earlier in range(folds, fold, -1):
@@ -164,7 +164,7 @@ class _ByTime(_ByGroup):
         return held, order
 
 
-def _interleave(order: Rows, classes: NDArray[Any]) -> Rows:
+def _interleave(order: RowNumbers, classes: NDArray[Any]) -> RowNumbers:
     """Spreads each class evenly over the order, so that any stretch of it is stratified."""
     _, codes, counts = np.unique(classes[order], return_inverse=True, return_counts=True)
     by_class = np.argsort(codes, kind="stable")

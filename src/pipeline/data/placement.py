@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.partition import Rows, fractions, partition
+from pipeline.data.partition import RowNumbers, fractions, partition
 from pipeline.data.row_keys import Keys, RowKeys, input_part, repeating_rows
 from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext, DataSpec, RowSplits
@@ -24,14 +24,14 @@ FEW_COPIES = 0.02
 SHARED_BY_CHANCE = 0.01
 
 
-def as_codes(splits: Mapping[str, Rows], rows: int) -> Codes:
+def as_codes(splits: Mapping[str, RowNumbers], rows: int) -> Codes:
     codes = np.full(rows, NO_SPLIT, np.int8)
     for name, numbers in splits.items():
         codes[numbers] = SPLITS.index(name)
     return codes
 
 
-def as_splits(codes: Codes) -> dict[str, Rows]:
+def as_splits(codes: Codes) -> dict[str, RowNumbers]:
     numbers = {name: np.flatnonzero(codes == code) for code, name in enumerate(SPLITS)}
     return {name: rows for name, rows in numbers.items() if len(rows)}
 
@@ -87,7 +87,7 @@ class Placement:
     def _has_folds(self) -> bool:
         return bool(getattr(self.spec, "folds", None))
 
-    def _with_copies_together(self, plain: Codes, copies: Rows) -> Codes:
+    def _with_copies_together(self, plain: Codes, copies: RowNumbers) -> Codes:
         later = np.flatnonzero(copies != np.arange(len(copies)))
         repeats = len(later)
         verb = "row repeats" if repeats == 1 else "rows repeat"
@@ -131,7 +131,7 @@ class Placement:
         leaves_enough = 2 * left_to_train.sum() >= (codes == TRAIN).sum()
         return stays if leaves_enough else np.zeros_like(stays)
 
-    def _without_held_out_copies(self, codes: Codes, copies: Rows) -> Codes:
+    def _without_held_out_copies(self, codes: Codes, copies: RowNumbers) -> Codes:
         """Copies cannot follow each other without dividing their groups."""
         is_stray = codes != _follow_leaders(codes, copies, codes)
         if is_stray.any():
@@ -172,7 +172,7 @@ def with_ancestors(own: RowSplits, inherited: RowSplits | None) -> RowSplits:
     )
 
 
-def _copy_sets(rows: RowKeys) -> Rows | None:
+def _copy_sets(rows: RowKeys) -> RowNumbers | None:
     """For each row, the number of its first copy, or its own. None if there are no copies."""
     copied = repeating_rows(rows.keys)
     copied = copied[~rows.is_common[copied]]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Layers = OrderedDict[str, nn.Module]
 MAX_EMBEDDING_WIDTH = 16
 # Small first vectors keep a rare or unseen category from swamping the other inputs.
-EMBEDDING_STD = 0.01
+CATEGORY_EMBEDDING_STD = 0.01
 
 
 def dense_layers(
@@ -89,7 +89,7 @@ class Embedded(nn.Module):
         super().__init__()
         self.embeddings = nn.ModuleList(nn.Embedding(n, embedding_width(n)) for n in categories)
         for table in self.embeddings.parameters():
-            nn.init.normal_(table, std=EMBEDDING_STD)
+            nn.init.normal_(table, std=CATEGORY_EMBEDDING_STD)
         self.network = network
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pipeline.models.specs import Transformer
 
 EXPANSION = 4
-EMBEDDING_STD = 0.02
+TOKEN_EMBEDDING_STD = 0.02
 
 
 class Block(nn.Module):
@@ -45,7 +45,7 @@ class CausalTransformer(nn.Module):
         self.tokens = nn.Embedding(vocabulary, spec.width)
         self.positions = nn.Embedding(length, spec.width)
         for table in (self.tokens, self.positions):
-            nn.init.normal_(table.weight, std=EMBEDDING_STD)
+            nn.init.normal_(table.weight, std=TOKEN_EMBEDDING_STD)
         self.blocks = nn.Sequential(*(Block(spec) for _ in range(spec.layers)))
         self.norm = nn.LayerNorm(spec.width)
         self.head = nn.Linear(spec.width, vocabulary)

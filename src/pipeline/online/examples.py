@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.data.arrays.form import ArrayForm
-from pipeline.data.arrays.load import Rows, encode_split
+from pipeline.data.arrays.load import ArrayRows, encode_split
 from pipeline.data.forms import form_of
 from pipeline.data.splits import TensorSplit
 from pipeline.errors import UserError
@@ -87,14 +87,14 @@ class Examples:
         self._waiting.append((inputs, target, float(weight)))
         self.count += 1
 
-    def peek(self) -> tuple[Rows, TensorSplit]:
+    def peek(self) -> tuple[ArrayRows, TensorSplit]:
         """The waiting examples as they came, and as the model takes them."""
         x, y, weights = map(np.array, zip(*self._waiting, strict=True))
         # Without weights, a loss that only gives its batch's mean works too.
-        rows = Rows(x, y, None if (weights == 1).all() else weights.astype(np.float32))
+        rows = ArrayRows(x, y, None if (weights == 1).all() else weights.astype(np.float32))
         return rows, encode_split(rows, self.schema, "An example")
 
-    def take(self) -> tuple[Rows, TensorSplit]:
+    def take(self) -> tuple[ArrayRows, TensorSplit]:
         rows, split = self.peek()
         self._waiting = []
         for values in (rows.x, split.targets.numpy(), rows.weight):

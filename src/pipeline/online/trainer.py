@@ -32,7 +32,7 @@ from pipeline.plugin.registry import project_on_path
 from pipeline.record.folder import RunFolder
 from pipeline.record.tensors import write_sample
 from pipeline.run.active import ActiveRun
-from pipeline.run.parts import Parts, threads
+from pipeline.run.parts import RunParts, threads
 from pipeline.training.gradient_spec import GradientTrainer
 from pipeline.training.signals import Signals
 
@@ -157,7 +157,7 @@ class OnlineTrainer:
         with isolated_randomness(config.seed):
             check_optimizer(config, model)
             evaluators = build_evaluators(config, data, loss)
-        parts = Parts(config, replace(data, splits={}), model, evaluators, None, self._random)
+        parts = RunParts(config, replace(data, splits={}), model, evaluators, None, self._random)
         self._updates = Updates(config, model, loss, parts.direction)
 
         self._signals = self._stack.enter_context(Signals().handled())

@@ -28,7 +28,7 @@ def as_stored(override: str) -> str:
 Overrides = list[Annotated[str, PlainSerializer(as_stored)]]
 
 
-class Trial(BaseModel):
+class TrialRecord(BaseModel):
     number: int
     folder: str
     """Its run folder, within the sweep's. A pending trial has none yet."""
@@ -85,7 +85,7 @@ class Summary(State):
     reproduce: str | None = None
     """The shell command that trains the winner again."""
     ranking: list[Rank] = Field(default_factory=list)
-    trials: list[Trial] = Field(default_factory=list)
+    trials: list[TrialRecord] = Field(default_factory=list)
     pins: Pins | None = None
     """Null in a sweep that an earlier release stored."""
     accepted_code: list[str] = Field(default_factory=list)

@@ -46,7 +46,7 @@ def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
         Section(
             "Scores of the kept weights", [Table(header, _rows(scores))] if any(scores) else []
         ),
-        Section("Learning curves", _curves(folders, names, results)),
+        Section("Learning curves", _overlaid_curves(folders, names, results)),
         Section("Settings in common", [Table(["key", "value"], same)], is_folded=True),
     ]
     return Page("Side by side", f"{len(folders)} runs", sections=sections)
@@ -68,7 +68,7 @@ def _warnings(
     return [Text(note, "warning") for note in notes]
 
 
-def _curves(
+def _overlaid_curves(
     folders: Sequence[RunFolder], names: Sequence[str], results: Sequence[Result]
 ) -> list[Block]:
     first = [*(result.objective_name for result in results), TRAINING_LOSS]

@@ -8,7 +8,7 @@ from pipeline.charts.kinds import Chart, Dot, Line
 from pipeline.console import format_value
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
-from pipeline.record.sweep import REPEATS, Summary, Trial, baseline_scores, read_summary
+from pipeline.record.sweep import REPEATS, Summary, TrialRecord, baseline_scores, read_summary
 from pipeline.report.page import (
     REPORT_FILE,
     Block,
@@ -127,7 +127,7 @@ def _effects(summary: Summary) -> list[Block]:
     return [Charts(charts), Text(caption, "caption"), *_left_out(len(trials), MAX_DOTS, "trials")]
 
 
-def _effect(key: str, trials: list[Trial], summary: Summary) -> Chart:
+def _effect(key: str, trials: list[TrialRecord], summary: Summary) -> Chart:
     values = [trial.settings.get(key, UNSET) for trial in trials]
     is_number = key not in REPEATS and all(type(value) in (int, float) for value in values)
     names = [] if is_number else list(dict.fromkeys(map(str, values)))
@@ -154,7 +154,7 @@ def _failures(summary: Summary) -> list[Block]:
     return [table, *_left_out(len(rows), MAX_ROWS, "failures")] if rows else []
 
 
-def _label(trial: Trial) -> str:
+def _label(trial: TrialRecord) -> str:
     return " ".join(f"{key}={value}" for key, value in trial.settings.items()) or trial.folder
 
 

@@ -14,9 +14,9 @@ from pipeline.record.code import pinned_code
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 from pipeline.run.active import ActiveRun
-from pipeline.run.job import Job as Job
+from pipeline.run.job import RunJob as RunJob
 from pipeline.run.job import open_any, open_new, open_stored
-from pipeline.run.parts import Parts, is_follower, threads
+from pipeline.run.parts import RunParts, is_follower, threads
 from pipeline.run.ranks import fit_on_ranks
 from pipeline.run.together import train_together as train_together
 from pipeline.training.signals import Signals
@@ -30,7 +30,7 @@ def train(
     pruner: MonitorSpec | None = None,
     export: bool = True,
 ) -> Result:
-    return execute(Job(config, path, data, pruner, export), open_new)
+    return execute(RunJob(config, path, data, pruner, export), open_new)
 
 
 def resume(
@@ -41,11 +41,13 @@ def resume(
     pruner: MonitorSpec | None = None,
     export: bool = True,
 ) -> Result:
-    job = Job(folder.read_config(overrides), folder.path, data, pruner, export, overrides)
+    job = RunJob(folder.read_config(overrides), folder.path, data, pruner, export, overrides)
     return execute(job, open_stored)
 
 
-def execute(job: Job, open_job: Callable[[Job, ExitStack], Parts | None] = open_any) -> Result:
+def execute(
+    job: RunJob, open_job: Callable[[RunJob, ExitStack], RunParts | None] = open_any
+) -> Result:
     """Starts the job, or resumes it if its folder holds a run."""
     folder = RunFolder(job.path)
     with pinned_code(), threads(job.config), Signals().handled() as signals, ExitStack() as stack:

@@ -36,7 +36,7 @@ from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
 from pipeline.record.tensors import write_sample
 from pipeline.run.memory import LARGE_BYTES, explaining_lack_of_memory, weight_bytes
-from pipeline.run.parts import Parts, is_small
+from pipeline.run.parts import RunParts, is_small
 from pipeline.run.scoring import score_and_export
 from pipeline.run.summary import show_end, show_start
 from pipeline.training.signals import Signals
@@ -46,7 +46,7 @@ PRUNER = "pruner"
 
 
 @contextmanager
-def new_folder(folder: RunFolder, parts: Parts) -> Iterator[None]:
+def new_folder(folder: RunFolder, parts: RunParts) -> Iterator[None]:
     """Writes a new run's first files, and owns its folder."""
     folder.require_vacant()
     folder.make()
@@ -72,7 +72,7 @@ def new_folder(folder: RunFolder, parts: Parts) -> Iterator[None]:
 @dataclass
 class ActiveRun:
     folder: RunFolder
-    parts: Parts
+    parts: RunParts
     signals: Signals
     pruner: MonitorSpec | None = None
     log: TextIO | None = None
@@ -81,7 +81,7 @@ class ActiveRun:
 
     @classmethod
     @contextmanager
-    def create(cls, folder: RunFolder, parts: Parts, signals: Signals) -> Iterator[Self]:
+    def create(cls, folder: RunFolder, parts: RunParts, signals: Signals) -> Iterator[Self]:
         run = cls(folder, parts, signals)
         with new_folder(folder, parts), run.recorded():
             yield run

@@ -10,7 +10,7 @@ from pipeline.console import format_value
 from pipeline.models.check import trial_mode
 from pipeline.plugin.custom import Custom
 from pipeline.plugin.data import Plan
-from pipeline.run.parts import Parts
+from pipeline.run.parts import RunParts
 
 # Wide enough for another precision, and for most random draws in an evaluation.
 RELATIVE_GAP = 0.05
@@ -20,7 +20,7 @@ FEWEST_OUTPUTS = 16
 
 
 def doubts(
-    parts: Parts, model: nn.Module, in_training: float | None, at_end: float | None
+    parts: RunParts, model: nn.Module, in_training: float | None, at_end: float | None
 ) -> Iterator[str]:
     """`in_training` and `at_end` are the objective's values for the kept weights."""
     if isinstance(parts.config.data, Custom):
@@ -45,7 +45,7 @@ def _differ(first: float, second: float) -> bool:
     return not math.isclose(first, second, rel_tol=RELATIVE_GAP, abs_tol=ABSOLUTE_GAP)
 
 
-def _is_squashed(parts: Parts, model: nn.Module) -> bool:
+def _is_squashed(parts: RunParts, model: nn.Module) -> bool:
     # A LightningModule's forward may have another purpose.
     with suppress(Exception), trial_mode(model):
         batch = next(parts.data.splits["train"].batches(Plan(PROBED_ROWS)))

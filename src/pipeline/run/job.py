@@ -25,12 +25,12 @@ from pipeline.record.result import FORMAT
 from pipeline.run.active import new_folder
 from pipeline.run.changes import allowed_changes, applied_changes, goes_further
 from pipeline.run.memory import explaining_lack_of_memory
-from pipeline.run.parts import Parts, build, is_follower
+from pipeline.run.parts import RunParts, build, is_follower
 from pipeline.run.scoring import rescore_best
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class RunJob:
     config: Config
     path: Path
     data: Data | None = None
@@ -42,11 +42,11 @@ class Job:
     """A sweep has tried the exports once for all its trials, and wants no plots of them."""
 
 
-def open_any(job: Job, stack: ExitStack) -> Parts | None:
+def open_any(job: RunJob, stack: ExitStack) -> RunParts | None:
     return (open_stored if RunFolder(job.path).holds_run() else open_new)(job, stack)
 
 
-def open_new(job: Job, stack: ExitStack) -> Parts:
+def open_new(job: RunJob, stack: ExitStack) -> RunParts:
     """Mistakes in the config or the data are found before the run exists."""
     config = pin_source(job.config)
     parts = build(config, job.data or load_data(config))
@@ -58,7 +58,7 @@ def open_new(job: Job, stack: ExitStack) -> Parts:
     return parts
 
 
-def open_stored(job: Job, stack: ExitStack) -> Parts | None:
+def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     """At the newest whole checkpoint, or at the start. None if nothing is left to do."""
     folder = RunFolder(job.path)
     config = folder.read_config(job.overrides)

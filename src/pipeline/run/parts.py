@@ -40,7 +40,7 @@ _DENSE = (nn.Linear, nn.Embedding, nn.BatchNorm1d, nn.LayerNorm)
 
 
 @dataclass
-class Parts:
+class RunParts:
     config: Config
     data: Data
     model: torch.nn.Module
@@ -57,7 +57,7 @@ class Parts:
         return direction_of(self.config.objective, self.config, self.evaluators)
 
 
-def is_small(parts: Parts) -> bool:
+def is_small(parts: RunParts) -> bool:
     """More threads do not speed such a network up, and on a busy machine slow it tenfold."""
     layers = [layer for layer in parts.model.modules() if list(layer.parameters(recurse=False))]
     if makes_layers_late(parts.model):  # Its size is not known yet.
@@ -69,7 +69,7 @@ def is_small(parts: Parts) -> bool:
     return is_flat and weights * parts.config.data.batch_size <= SMALL_MULTIPLICATIONS
 
 
-def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> Parts:
+def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> RunParts:
     """Builds the model from the seed, and checks that all the parts fit together."""
     config = _fitted_to_data(config, data)
     check_baseline(config, data)
@@ -103,7 +103,7 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> P
     # alike, and a user's `setup` relies on that to divide the rows in one way.
     if is_follower(config) and not lightning_reads_loaders(config, data, model):
         random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
-    return Parts(config, data, model, evaluators, checkpoint, random)
+    return RunParts(config, data, model, evaluators, checkpoint, random)
 
 
 def _check_plateau_mode(config: Config, direction: str) -> None:

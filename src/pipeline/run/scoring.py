@@ -25,14 +25,14 @@ from pipeline.record.status import describe
 from pipeline.record.trust import trusting
 from pipeline.run.doubts import doubts
 from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
-from pipeline.run.parts import Parts
+from pipeline.run.parts import RunParts
 from pipeline.saved.outputs import keep_outputs
 from pipeline.serving.check import find_route
 from pipeline.serving.route import Served
 from pipeline.training.selection import further_exports
 
 
-def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool = True) -> None:
+def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bool = True) -> None:
     with (
         isolated_randomness(parts.config.seed),
         explaining_lack_of_memory(folder.weights_file()),
@@ -54,7 +54,7 @@ def score_and_export(folder: RunFolder, parts: Parts, export: bool, plots: bool 
                 _export(folder, parts, model, served)
 
 
-def _kept_model(folder: RunFolder, parts: Parts) -> torch.nn.Module:
+def _kept_model(folder: RunFolder, parts: RunParts) -> torch.nn.Module:
     """A user's module is the one that trained, as under Lightning, if that was in this process.
 
     Any other model is a fresh one, free of whatever the trainer wrapped, sharded or compiled.
@@ -69,7 +69,7 @@ def _kept_model(folder: RunFolder, parts: Parts) -> torch.nn.Module:
     return model
 
 
-def rescore_best(folder: RunFolder, parts: Parts) -> None:
+def rescore_best(folder: RunFolder, parts: RunParts) -> None:
     """After an edit of the code, the best weights so far compete with what they score now."""
     config, checkpoint = parts.config, parts.checkpoint
     # Ranks read the checkpoint for themselves, and a user's module keeps its own scores.
@@ -92,7 +92,7 @@ def rescore_best(folder: RunFolder, parts: Parts) -> None:
         best["value"] = math.inf if math.isnan(value) else value
 
 
-def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> torch.nn.Module:
+def record_route(folder: RunFolder, parts: RunParts, model: torch.nn.Module) -> torch.nn.Module:
     """Returns the network that is served. For a user's module, the run records how."""
     if not is_lightning_module(model):
         return model
@@ -105,7 +105,7 @@ def record_route(folder: RunFolder, parts: Parts, model: torch.nn.Module) -> tor
 
 
 @contextmanager
-def _older_exports_set_aside(folder: RunFolder, parts: Parts, steps: int) -> Iterator[None]:
+def _older_exports_set_aside(folder: RunFolder, parts: RunParts, steps: int) -> Iterator[None]:
     """Moves away the exports that the block does not replace, since they hold older weights.
 
     They are not deleted, as the user may have no other copy. A folder under another export_name
@@ -141,7 +141,7 @@ def _move_files(folder: RunFolder, files: list[Path], home: Path, aside: Path) -
 
 
 def _score(
-    folder: RunFolder, parts: Parts, model: torch.nn.Module, steps: int, plots: bool
+    folder: RunFolder, parts: RunParts, model: torch.nn.Module, steps: int, plots: bool
 ) -> dict[str, Any]:
     metrics = {}
     if plots and parts.evaluators:
@@ -159,7 +159,7 @@ def _score(
     return {"metrics": metrics, **objective}
 
 
-def _against_baselines(parts: Parts, metrics: dict[str, dict[str, float]]) -> dict[str, Any]:
+def _against_baselines(parts: RunParts, metrics: dict[str, dict[str, float]]) -> dict[str, Any]:
     config, evaluators = parts.config, parts.evaluators
     try:
         baselines = score_baselines(config, parts.data, evaluators)
@@ -171,7 +171,7 @@ def _against_baselines(parts: Parts, metrics: dict[str, dict[str, float]]) -> di
 
 
 def _export(
-    folder: RunFolder, parts: Parts, model: torch.nn.Module, served: torch.nn.Module
+    folder: RunFolder, parts: RunParts, model: torch.nn.Module, served: torch.nn.Module
 ) -> None:
     config = parts.config
     exports: dict[str, dict[str, str]] = {}

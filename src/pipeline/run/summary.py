@@ -6,10 +6,10 @@ from pipeline.optim.from_model import has_own_optimizer
 from pipeline.plugin.config import Config
 from pipeline.record.folder import RunFolder
 from pipeline.record.result import Result
-from pipeline.run.parts import Parts
+from pipeline.run.parts import RunParts
 
 
-def show_start(folder: RunFolder, parts: Parts) -> None:
+def show_start(folder: RunFolder, parts: RunParts) -> None:
     config, data = parts.config, parts.data
     if parts.checkpoint:
         say(f"Resuming {folder} from step {parts.checkpoint['step']:,}")

@@ -12,7 +12,7 @@ from pipeline.plugin.trainer import FitContext
 from pipeline.record.folder import LOG_FILE, RunFolder
 from pipeline.record.result import Result
 from pipeline.run.active import ActiveRun
-from pipeline.run.job import Job, open_any
+from pipeline.run.job import RunJob, open_any
 from pipeline.run.parts import threads
 from pipeline.training.signals import Signals
 
@@ -22,7 +22,7 @@ OUT_OF_MEMORY = (
 )
 
 
-def train_together(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
+def train_together(jobs: Sequence[RunJob]) -> Iterator[tuple[RunJob, Result]]:
     """Starts or resumes each job, and yields it as it ends. Its failure is in its result.
 
     The jobs must share their trainer's `stack_key`. After a signal, all save and then it raises.
@@ -56,7 +56,7 @@ def train_together(jobs: Sequence[Job]) -> Iterator[tuple[Job, Result]]:
 
 
 class _Member:
-    def __init__(self, job: Job, signals: Signals) -> None:
+    def __init__(self, job: RunJob, signals: Signals) -> None:
         self.job, self._folder, self._signals = job, RunFolder(job.path), signals
         self.context: FitContext | None = None
         self.ran_out_of_memory = False
@@ -75,7 +75,7 @@ class _Member:
                     self.context = self._fitting.enter_context(run.fitting())
                 self._run, self._owning = run, stack.pop_all()
 
-    def close(self, error: BaseException | None = None) -> Iterator[tuple[Job, Result]]:
+    def close(self, error: BaseException | None = None) -> Iterator[tuple[RunJob, Result]]:
         if not self._is_open:
             return
         run, self._run, self.context, self._is_open = self._run, None, None, False

@@ -10,7 +10,7 @@ from pipeline.plugin.trainer import FitContext
 from pipeline.stacked.method import Method, choose_method
 from pipeline.stacked.specs import Stacked
 from pipeline.stacked.stack import Ended, Stack
-from pipeline.stacked.trial import Trial
+from pipeline.stacked.trial import StackedTrial
 
 Endings = Iterator[tuple[FitContext, BaseException | None]]
 
@@ -30,7 +30,7 @@ def fit_together(contexts: Sequence[FitContext]) -> Endings:
     for context, method in alone:
         try:
             with context.supervisor.random:
-                Trial(context, method).train_alone()
+                StackedTrial(context, method).train_alone()
         except (Exception, KeyboardInterrupt) as error:
             yield context, error
         else:
@@ -58,7 +58,7 @@ def _fit_stack(members: list[tuple[FitContext, Method]]) -> Endings:
     for context, method in members:
         try:
             with context.supervisor.random:
-                trials.append(Trial(context, method))
+                trials.append(StackedTrial(context, method))
         except Exception as error:
             yield context, error
     # Threads would split a stack's work at other places than a lone trial's.

@@ -14,17 +14,17 @@ from pipeline.stacked.gradients import Models
 from pipeline.stacked.layout import Layout, alias
 from pipeline.stacked.method import untrained_tensors
 from pipeline.stacked.rules import RowOptimizer, Rules
-from pipeline.stacked.trial import Trial
+from pipeline.stacked.trial import StackedTrial
 
-Ended = dict[Trial, BaseException | None]
+Ended = dict[StackedTrial, BaseException | None]
 # With a multiple of this many rows, no trial's values share a vector register with the next one's.
 WHOLE_VECTORS = 32
 CHECKED_STEPS = 3
 
 
 class Stack:
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        by_rule: defaultdict[Hashable, list[Trial]] = defaultdict(list)
+    def __init__(self, trials: Sequence[StackedTrial]) -> None:
+        by_rule: defaultdict[Hashable, list[StackedTrial]] = defaultdict(list)
         for trial in trials:
             optimizer = trial.update.optimizer
             by_rule[isinstance(optimizer, RowOptimizer) and optimizer.batch_key()].append(trial)
@@ -139,7 +139,7 @@ class Stack:
 class _Row:
     """Ties one trial's model and optimizer to its row of the stack."""
 
-    def __init__(self, trial: Trial, stack: Stack, row: int) -> None:
+    def __init__(self, trial: StackedTrial, stack: Stack, row: int) -> None:
         self.trial = trial
         self.models = stack.models(slice(row, row + 1))
         self.weights = stack.layout.views(stack.weights[row])

@@ -28,7 +28,7 @@ from pipeline.stacked.rules import RowOptimizer, is_batchable
 from pipeline.training.raised_limit import RateWatch
 
 
-class Trial:
+class StackedTrial:
     def __init__(self, context: FitContext, method: Method) -> None:
         """Builds the optimizer and starts the supervisor. Call it in the run's random state."""
         config, self.supervisor = context.config, context.supervisor

@@ -6,10 +6,10 @@ from datetime import timedelta
 
 from pipeline.console import format_value, say
 from pipeline.record.journal import read_journal
-from pipeline.record.sweep import Trial
+from pipeline.record.sweep import TrialRecord
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.ranking import label
-from pipeline.sweep.screen import Draw, Table
+from pipeline.sweep.screen import Draw, LiveTable
 
 BEST_ROWS = 5
 REDRAW_SECONDS = 0.25
@@ -22,15 +22,15 @@ class Board:
         self, folder: SweepFolder, varying: tuple[str, ...], count: int, draw: Draw | None
     ) -> None:
         self._folder, self._varying, self._count, self._draw = folder, varying, count, draw
-        self._under_way: dict[str, Trial] = {}
+        self._under_way: dict[str, TrialRecord] = {}
         self._journals: dict[str, tuple[int, int, float | None]] = {}
         self._ended: Counter[str] = Counter()
         self._began = self._drawn_at = time.monotonic()
 
-    def started(self, trial: Trial) -> None:
+    def started(self, trial: TrialRecord) -> None:
         self._under_way[trial.folder] = trial
 
-    def ended(self, trial: Trial) -> None:
+    def ended(self, trial: TrialRecord) -> None:
         self._journals.pop(trial.folder, None)
         if self._under_way.pop(trial.folder, None) is None:
             return
@@ -60,18 +60,18 @@ class Board:
             self._draw(self._table())
         self._drawn_at = time.monotonic()
 
-    def _table(self) -> Table:
+    def _table(self) -> LiveTable:
         running = [trial for trial in self._under_way.values() if trial.status == "running"]
         trials = self._folder.trials.values()
         scored = [t for t in trials if t.status == "finished" and t.objective is not None]
         scored.sort(key=lambda t: (t.objective or 0) * (1 if t.direction == "min" else -1))
         name = next((t.objective_name for t in [*scored, *running]), "") or "objective"
 
-        def row(trial: Trial, step: int, value: float | None) -> list[str]:
+        def row(trial: TrialRecord, step: int, value: float | None) -> list[str]:
             settings = label(trial.overrides, self._varying)
             return list(map(format_value, [trial.folder, trial.status, step, value, settings]))
 
-        return Table(
+        return LiveTable(
             self._headline(len(running)),
             ["trial", "status", "step", name, "settings"],
             [row(trial, trial.steps, trial.objective) for trial in scored[:BEST_ROWS]],
@@ -89,7 +89,7 @@ class Board:
             )
         return ", ".join(parts)
 
-    def _latest(self, trial: Trial) -> tuple[int, float | None]:
+    def _latest(self, trial: TrialRecord) -> tuple[int, float | None]:
         offset, step, value = self._journals.get(trial.folder, (0, 0, None))
         try:
             for entry in read_journal(self._folder.run(trial).journal_file, offset):

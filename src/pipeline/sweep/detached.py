@@ -16,7 +16,7 @@ from pipeline.errors import Interrupted, RunError, UserError
 from pipeline.machine import tune_process
 from pipeline.processes import Child, Connection, wait
 from pipeline.sweep.portable import Portable
-from pipeline.sweep.screen import REDIRECTED, Draw, Table, open_screen
+from pipeline.sweep.screen import REDIRECTED, Draw, LiveTable, open_screen
 
 Value = TypeVar("Value")
 WAIT_SECONDS = 0.1
@@ -72,7 +72,7 @@ def _follow(child: Child, output: IO[str], draw: Draw | None) -> tuple[Any, Any]
         sys.stdout.flush()
         with suppress(EOFError, OSError):
             while child.connection.poll():
-                if not isinstance(message := child.connection.recv(), Table):
+                if not isinstance(message := child.connection.recv(), LiveTable):
                     outcome = message
                 elif draw:
                     draw(message)

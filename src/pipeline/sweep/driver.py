@@ -24,7 +24,7 @@ from pipeline.sweep.edits import (
 )
 from pipeline.sweep.executor import Executor
 from pipeline.sweep.folder import SweepFolder
-from pipeline.sweep.jobs import Job, JobMaker
+from pipeline.sweep.jobs import JobMaker, TrialJob
 from pipeline.sweep.launched import recall_jobs
 from pipeline.sweep.outcome import export_winner, write_report
 from pipeline.sweep.preload import DataCache
@@ -112,7 +112,7 @@ class Driver:
     def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board) -> None:
         folder = self.folder
 
-        def ask(count: int) -> list[Job]:
+        def ask(count: int) -> list[TrialJob]:
             jobs = sweeper.ask(count)
             for trial in (folder.trials[job.folder] for job in jobs):
                 if trial.status == "failed":
@@ -120,7 +120,7 @@ class Driver:
             folder.save()  # Before a trial's folder exists: a resume must know what it holds.
             return jobs
 
-        def start(job: Job) -> None:
+        def start(job: TrialJob) -> None:
             board.started(folder.trials[job.folder])
 
         like = sweeper.examples[0].config

@@ -12,20 +12,22 @@ from pipeline.errors import UserError
 from pipeline.machine import import_modules
 from pipeline.plugin.data import Data
 from pipeline.record.sweep import REPEATS
-from pipeline.sweep.jobs import Job
+from pipeline.sweep.jobs import TrialJob
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache, import_training, one_thread
-from pipeline.sweep.ranking import settings_of
+from pipeline.sweep.ranking import varied_settings
 
 WARNING, NOTE = "warning: ", "note: "
 
 
-def find_mistake(jobs: Sequence[Job], cache: DataCache, exports: bool) -> tuple[Job, str] | None:
+def find_mistake(
+    jobs: Sequence[TrialJob], cache: DataCache, exports: bool
+) -> tuple[TrialJob, str] | None:
     """A fault in the user's own code is no mistake in the config: its trial will record it."""
     import_training(jobs[0].config)
     from pipeline.models.data import data_key
 
-    by_data: dict[str, list[Job]] = {}
+    by_data: dict[str, list[TrialJob]] = {}
     for job in distinct(jobs):
         by_data.setdefault(data_key(job.config), []).append(job)
     remarks: dict[str, None] = {}
@@ -43,12 +45,12 @@ def find_mistake(jobs: Sequence[Job], cache: DataCache, exports: bool) -> tuple[
     return None
 
 
-def distinct(jobs: Sequence[Job]) -> list[Job]:
+def distinct(jobs: Sequence[TrialJob]) -> list[TrialJob]:
     """Every combination of choices and sizes, and each rate's two ends. A repeat is no setting."""
-    by_choices: dict[str, Job] = {}
-    by_rate: dict[str, dict[float, Job]] = {}
+    by_choices: dict[str, TrialJob] = {}
+    by_rate: dict[str, dict[float, TrialJob]] = {}
     for job in jobs:
-        settings = {k: v for k, v in settings_of(job.overrides).items() if k not in REPEATS}
+        settings = {k: v for k, v in varied_settings(job.overrides).items() if k not in REPEATS}
         rates = {key: value for key, value in settings.items() if isinstance(value, float)}
         by_choices.setdefault(repr([i for i in settings.items() if i[0] not in rates]), job)
         for key, value in rates.items():
@@ -58,8 +60,8 @@ def distinct(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _try(
-    jobs: list[Job], data: Data, exports: bool, remarks: dict[str, None]
-) -> tuple[Job, str] | None:
+    jobs: list[TrialJob], data: Data, exports: bool, remarks: dict[str, None]
+) -> tuple[TrialJob, str] | None:
     """In another process, so that what the user's code does there reaches no trial."""
     inherited = data if processes.fork_is_safe() else None
     work = Portable(lambda connection: connection.send(_build(jobs, inherited, exports)))
@@ -81,7 +83,7 @@ def _try(
 
 
 def _build(
-    jobs: list[Job], data: Data | None, exports: bool
+    jobs: list[TrialJob], data: Data | None, exports: bool
 ) -> tuple[tuple[int, str] | None, list[str]]:
     """The first mistake, or else the libraries that each trial would have to import."""
     import torch

@@ -14,7 +14,7 @@ from pipeline.plugin.custom import Custom
 from pipeline.record.folder import RunFolder
 from pipeline.record.frames import FRAMES
 from pipeline.record.inputs import differing_input, splits_differ
-from pipeline.record.sweep import Trial
+from pipeline.record.sweep import TrialRecord
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.jobs import JobMaker
 from pipeline.sweep.mixed_code import accept_or_refuse, code_labels, counted_runs, unagreed_mix
@@ -45,7 +45,7 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
             )
 
 
-def _has_begun(folder: SweepFolder, trial: Trial) -> bool:
+def _has_begun(folder: SweepFolder, trial: TrialRecord) -> bool:
     """A trial that failed before it had read its data starts anew, with the mended config."""
     if trial.status == "failed":
         return bool(folder.run(trial).read_result().data_fingerprint)
@@ -140,7 +140,7 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
         return None
     from pipeline.models.data import data_key
 
-    first: dict[tuple[str, str | None], tuple[str, Trial]] = {}
+    first: dict[tuple[str, str | None], tuple[str, TrialRecord]] = {}
     random: set[str] = set()
     for trial, config in _with_configs(examples, maker):
         names = {f"eval.{name}": spec.path for name, spec in config.eval.items()}
@@ -196,8 +196,8 @@ def _is_random(config: Config, found: set[str]) -> bool:
     return differs
 
 
-def _one_for_each_data_set(folder: SweepFolder) -> list[Trial]:
-    found: dict[str, Trial] = {}
+def _one_for_each_data_set(folder: SweepFolder) -> list[TrialRecord]:
+    found: dict[str, TrialRecord] = {}
     for trial in folder.trials.values():
         # A trial that failed at its start has no fingerprint.
         if trial.status != "pending" and (result := folder.run(trial).read_result()).fingerprints:
@@ -205,7 +205,9 @@ def _one_for_each_data_set(folder: SweepFolder) -> list[Trial]:
     return list(found.values())
 
 
-def _with_configs(trials: list[Trial], maker: JobMaker) -> Iterator[tuple[Trial, Config]]:
+def _with_configs(
+    trials: list[TrialRecord], maker: JobMaker
+) -> Iterator[tuple[TrialRecord, Config]]:
     for trial in trials:
         try:
             config = maker.job(trial.overrides, trial.number, trial.folder).config

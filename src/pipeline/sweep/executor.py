@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pipeline.plugin.config import Config
-from pipeline.sweep.jobs import Job
+from pipeline.sweep.jobs import TrialJob
 
 
 class Exit(NamedTuple):
     """A process has ended. Its trials' folders hold their results."""
 
-    jobs: Sequence[Job]
+    jobs: Sequence[TrialJob]
     error: BaseException | None = None
     """What ended the process, if it did not end by itself."""
 
@@ -34,7 +34,7 @@ class Executor(ABC):
         """Whether one more could start now. Always true when none is running."""
 
     @abstractmethod
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, jobs: Sequence[TrialJob]) -> None:
         """Has one process train or resume all of these jobs."""
 
     @abstractmethod

@@ -10,9 +10,16 @@ from pipeline.errors import UserError
 from pipeline.record.folder import LOG_FILE, NAMES_OF_A_RUN, RunFolder
 from pipeline.record.locate import SWEEP_FILE, all_folders
 from pipeline.record.older_files import older_files
-from pipeline.record.sweep import FOLD, Summary, Trial, read_summary, stopped_early, write_summary
-from pipeline.sweep.jobs import Job
-from pipeline.sweep.ranking import rank, settings_of, varying_keys
+from pipeline.record.sweep import (
+    FOLD,
+    Summary,
+    TrialRecord,
+    read_summary,
+    stopped_early,
+    write_summary,
+)
+from pipeline.sweep.jobs import TrialJob
+from pipeline.sweep.ranking import rank, varied_settings, varying_keys
 
 SAVE_SECONDS = 2
 _FROM_RESULT = [
@@ -45,14 +52,14 @@ class SweepFolder:
     def __str__(self) -> str:
         return str(RunFolder(self.path))
 
-    def add(self, job: Job) -> Trial:
+    def add(self, job: TrialJob) -> TrialRecord:
         if other := self.trials.get(job.folder):
             raise UserError(
                 f"hydra.sweep.subdir gives two trials the folder '{job.folder}': "
                 f"[{' '.join(other.overrides)}] and [{' '.join(job.overrides)}]. "
                 "Put ${hydra.job.num} in it."
             )
-        trial = Trial(number=job.number, folder=job.folder, overrides=job.overrides)
+        trial = TrialRecord(number=job.number, folder=job.folder, overrides=job.overrides)
         if self.run(trial).holds_run():
             raise UserError(
                 f"{self.run(trial)} holds a run that is no part of this sweep. "
@@ -63,12 +70,14 @@ class SweepFolder:
         self.next_number = max(self.next_number, job.number + 1)
         return trial
 
-    def run(self, trial: Trial) -> RunFolder:
+    def run(self, trial: TrialRecord) -> RunFolder:
         return RunFolder(self.path / trial.folder)
 
-    def refresh(self, trial: Trial) -> None:
+    def refresh(self, trial: TrialRecord) -> None:
         run = self.run(trial)
-        source = run.read_result() if run.holds_run() else Trial(number=0, folder="", overrides=[])
+        source = (
+            run.read_result() if run.holds_run() else TrialRecord(number=0, folder="", overrides=[])
+        )
         for name in _FROM_RESULT:
             setattr(trial, name, getattr(source, name))
         trial.stopped_early = stopped_early(trial.status, getattr(source, "stopped", None))
@@ -79,7 +88,7 @@ class SweepFolder:
             if trial.status == "running" and self.run(trial).mark_if_killed():
                 self.refresh(trial)
 
-    def reopen(self, trial: Trial) -> None:
+    def reopen(self, trial: TrialRecord) -> None:
         """A failed trial goes on from its checkpoint, or starts anew if it never began."""
         run = self.run(trial)
         if run.read_result().data_fingerprint:
@@ -95,7 +104,7 @@ class SweepFolder:
         varying = varying_keys(trial.overrides for trial in trials)
         self._refresh_all()
         for trial in trials:
-            trial.settings = settings_of(trial.overrides, varying)
+            trial.settings = varied_settings(trial.overrides, varying)
         rank(self.summary)
         self._put_last_folds_first()
         self.save()

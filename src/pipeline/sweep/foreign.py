@@ -14,7 +14,7 @@ from pipeline.errors import RunError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.code import pin_code_of
 from pipeline.record.locate import run_folders
-from pipeline.record.sweep import Trial
+from pipeline.record.sweep import TrialRecord
 from pipeline.sweep.concealment import Concealer
 from pipeline.sweep.driver import Driver
 from pipeline.sweep.jobs import read_options
@@ -54,7 +54,7 @@ def host_sweeper(driver: Driver, arguments: list[str]) -> None:
         finally:
             for number, run in enumerate(run_folders(folder.path)):
                 name, typed = str(run.path.relative_to(folder.path)), run.read_result().overrides
-                folder.trials[name] = Trial(number=number, folder=name, overrides=typed)
+                folder.trials[name] = TrialRecord(number=number, folder=name, overrides=typed)
         folder.rank()
         is_exported = export_winner(folder, options, "winner")
         folder.summary.close(is_exported and folder.summary.winner is not None)

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from pipeline.console import say, warn
 from pipeline.errors import UserError
-from pipeline.record.sweep import Trial
+from pipeline.record.sweep import TrialRecord
 from pipeline.sweep.folder import SweepFolder
-from pipeline.sweep.jobs import Job, JobMaker
-from pipeline.sweep.ranking import settings_of, varying_keys
+from pipeline.sweep.jobs import JobMaker, TrialJob
+from pipeline.sweep.ranking import varied_settings, varying_keys
 from pipeline.sweep.space import sample
 from pipeline.sweep.sweeper import Sweeper
 
@@ -50,19 +50,19 @@ class Grid(Sweeper):
         self.remaining = len(self._ready) + len(later)
         self.total = len({trial.folder for trial in self.trials}) + len(later)
 
-    def ask(self, count: int) -> list[Job]:
+    def ask(self, count: int) -> list[TrialJob]:
         jobs, self._ready = self._ready, []
         return jobs + self._plan(max(count, CHUNK) - len(jobs), is_late=True)
 
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: TrialRecord) -> None:
         """The points do not depend on the results."""
 
     def has_succeeded(self) -> bool:
         is_whole = not self._skipped and all(trial.status == "finished" for trial in self.trials)
         return is_whole or self._is_list  # In a list, a failed trial is a result like any other.
 
-    def _plan(self, count: int, is_late: bool = False) -> list[Job]:
-        jobs: list[Job] = []
+    def _plan(self, count: int, is_late: bool = False) -> list[TrialJob]:
+        jobs: list[TrialJob] = []
         while self._points and len(jobs) < count:
             try:
                 jobs += self._jobs_for(self._points.popleft())
@@ -74,7 +74,7 @@ class Grid(Sweeper):
                 self._skipped = True
         return jobs
 
-    def _jobs_for(self, point: Sequence[str]) -> list[Job]:
+    def _jobs_for(self, point: Sequence[str]) -> list[TrialJob]:
         """None if the folder has its outcome."""
         job = None
         if not (trial := self._kept(self._by_spelling.get(_spelling(point)))):
@@ -91,12 +91,12 @@ class Grid(Sweeper):
             return [job]
         return [self._maker.job(point, trial.number, trial.folder)]
 
-    def _kept(self, trial: Trial | None) -> Trial | None:
+    def _kept(self, trial: TrialRecord | None) -> TrialRecord | None:
         """Old trials that had not begun are dropped, unless the first chunk holds them."""
         return trial if trial and self._folder.trials.get(trial.folder) is trial else None
 
     @functools.cached_property
-    def _by_identity(self) -> dict[str, Trial]:
+    def _by_identity(self) -> dict[str, TrialRecord]:
         known = {}
         for trial in self._old:
             with suppress(UserError):  # Its preset or its plugin may be gone.
@@ -105,4 +105,4 @@ class Grid(Sweeper):
 
 
 def _spelling(overrides: Sequence[str]) -> str:
-    return repr(sorted(settings_of(overrides).items()))
+    return repr(sorted(varied_settings(overrides).items()))

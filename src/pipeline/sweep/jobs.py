@@ -28,7 +28,7 @@ SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class TrialJob:
     number: int
     overrides: list[str]
     config: Config
@@ -55,7 +55,7 @@ class JobMaker:
         self._folds: dict[tuple[str, ...], list[list[str]]] = {}
         self._older = _older_directions(Path(master.hydra.sweep.dir))
 
-    def job(self, overrides: Sequence[str], number: int = 0, folder: str | None = None) -> Job:
+    def job(self, overrides: Sequence[str], number: int = 0, folder: str | None = None) -> TrialJob:
         with self.naming_point(overrides), self.composer.explained(list(overrides)):
             composed = self._trials.compose(overrides, number, folder)
             config, path = resolve(composed), Path(composed.hydra.sweep.subdir)
@@ -64,7 +64,7 @@ class JobMaker:
         if self._older is not None:  # New trials must be comparable with the old ones.
             origin = config.origin._replace(has_first_defaults=True, directions=self._older)
             config = config.model_copy(update={"origin": origin})
-        return Job(number, list(overrides), self.pins.apply(config), path.as_posix())
+        return TrialJob(number, list(overrides), self.pins.apply(config), path.as_posix())
 
     def folds(self, point: Sequence[str]) -> list[list[str]]:
         """The overrides that repeat a point on each fold; one empty list if it needs none."""
@@ -76,7 +76,7 @@ class JobMaker:
             self._folds[deciding] = [[f"{FOLD}={fold}"] for fold in range(count or 0)] or [[]]
         return self._folds[deciding]
 
-    def composed(self, job: Job) -> DictConfig:
+    def composed(self, job: TrialJob) -> DictConfig:
         """The job as Hydra sees it. Good until the next call."""
         return self._trials.compose(job.overrides, job.number, job.folder)
 

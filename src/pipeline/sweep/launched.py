@@ -22,7 +22,7 @@ from pipeline.credentials import hide_credentials
 from pipeline.machine import die_with_parent, launched_ranks, tune_process
 from pipeline.plugin.registry import project_on_path
 from pipeline.sweep.concealment import Concealer, rewrite
-from pipeline.sweep.jobs import Job
+from pipeline.sweep.jobs import TrialJob
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import import_training
 from pipeline.sweep.task import TrialTask, objective_of
@@ -71,29 +71,29 @@ class LaunchedTask:
                 self._train_in_child(jobs)
         return objective_of(self.task.folder(job))
 
-    def _jobs(self, settings: DictConfig) -> list[Job]:
+    def _jobs(self, settings: DictConfig) -> list[TrialJob]:
         """Returns Hydra's job, and then those that share its process."""
         hydra = HydraConfig.get()
         concealer = self.concealer or Concealer.from_environment()
         composer = TrialComposer(self.task.context.config_loader, self.master.value)
 
-        def composed(point: Point) -> Job:
+        def composed(point: Point) -> TrialJob:
             overrides = [concealer.reveal(text) for text in point.overrides]
             config = resolve(composer.compose(overrides, point.number, point.folder))
-            return Job(point.number, overrides, config, point.folder)
+            return TrialJob(point.number, overrides, config, point.folder)
 
         overrides = list(filter_overrides(hydra.overrides.task))
         name = Path(os.path.relpath(hydra.runtime.output_dir, self.task.path)).as_posix()
         if any(concealer.reveal(text) != text for text in overrides):
             job = composed(Point(hydra.job.num, overrides, name))
         else:
-            job = Job(hydra.job.num, overrides, resolve(settings, overrides), name)
+            job = TrialJob(hydra.job.num, overrides, resolve(settings, overrides), name)
         return [job, *map(composed, self.others.value.get(name, ()))]
 
     def _is_recalled(self) -> bool:
         return self.lease is not None and not self.lease.exists()
 
-    def _train_in_child(self, jobs: Sequence[Job]) -> None:
+    def _train_in_child(self, jobs: Sequence[TrialJob]) -> None:
         """The launcher's own worker survives a crash, and can answer a preemption."""
         if os.getppid() == self.sweep_pid:  # joblib's worker, which would idle on for minutes.
             die_with_parent()
@@ -138,7 +138,7 @@ def recall_jobs(sweep: Path) -> None:
         lease.unlink()
 
 
-def unfinished(task: TrialTask, jobs: Sequence[Job]) -> list[Job]:
+def unfinished(task: TrialTask, jobs: Sequence[TrialJob]) -> list[TrialJob]:
     """A job that a cluster starts again may find its work done, or its last start still saving."""
     for folder in map(task.folder, jobs):
         while launched_ranks()[0] == 0 and folder.holds_run() and folder.is_live():

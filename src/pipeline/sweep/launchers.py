@@ -18,7 +18,7 @@ from pipeline.machine import allowed_cores
 from pipeline.plugin.config import Config
 from pipeline.sweep.concealment import Concealer, rewritten
 from pipeline.sweep.executor import Executor, Exit
-from pipeline.sweep.jobs import Job
+from pipeline.sweep.jobs import TrialJob
 from pipeline.sweep.launched import LaunchedTask, Point, new_lease
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.space import MAX_TRIALS
@@ -29,7 +29,7 @@ TICK_SECONDS = 1
 
 class BatchExecutor(Executor):
     def __init__(self, task: TrialTask, master: DictConfig, total: int, size: int | None) -> None:
-        self._task, self._batch = task, list[Sequence[Job]]()
+        self._task, self._batch = task, list[Sequence[TrialJob]]()
         self.concealer = Concealer()
         self.master = rewritten(master, self.concealer.conceal)
         name, cores = master.hydra.launcher._target_.rpartition(".")[2], allowed_cores()
@@ -59,7 +59,7 @@ class BatchExecutor(Executor):
     def has_room(self, config: Config) -> bool:
         return len(self._batch) < self._size
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, jobs: Sequence[TrialJob]) -> None:
         self._batch.append(jobs)
 
     def poll(self, tick: Callable[[], None]) -> list[Exit]:
@@ -94,7 +94,7 @@ class BatchExecutor(Executor):
             if fault and not isinstance(fault, RunError):
                 raise fault
 
-    def _concealed(self, job: Job) -> Point:
+    def _concealed(self, job: TrialJob) -> Point:
         overrides = [self.concealer.conceal(text) for text in job.overrides]
         return Point(job.number, overrides, job.folder)
 

@@ -10,7 +10,7 @@ from pipeline.errors import Interrupted
 from pipeline.machine import allowed_cores
 from pipeline.plugin.config import Config
 from pipeline.sweep.executor import Executor, Exit
-from pipeline.sweep.jobs import Job, JobMaker, read_options
+from pipeline.sweep.jobs import JobMaker, TrialJob, read_options
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.slots import Slot, Slots, visible_gpus
 from pipeline.sweep.task import TrialTask
@@ -20,7 +20,7 @@ class LocalExecutor(Executor):
     def __init__(self, task: TrialTask, maker: JobMaker, total: int, data: DataCache) -> None:
         self._options = read_options(LocalOptions, maker.master, "hydra.launcher")
         self._task, self._maker, self._total, self._data = task, maker, total, data
-        self._running: dict[processes.Child, tuple[Sequence[Job], Slot]] = {}
+        self._running: dict[processes.Child, tuple[Sequence[TrialJob], Slot]] = {}
 
     @functools.cached_property
     def _slots(self) -> Slots:
@@ -32,7 +32,7 @@ class LocalExecutor(Executor):
     def has_room(self, config: Config) -> bool:
         return self._slots.has_room(config)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, jobs: Sequence[TrialJob]) -> None:
         slot, data = self._slots.take(jobs[0].config), self._data.for_fork(jobs[0].config)
         assert slot
         env = {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus)} if slot.hides_other_gpus else {}
@@ -56,7 +56,7 @@ class LocalExecutor(Executor):
             exits = [Exit(self._close(child), Interrupted()) for child in list(self._running)]
         return exits
 
-    def _close(self, child: processes.Child) -> Sequence[Job]:
+    def _close(self, child: processes.Child) -> Sequence[TrialJob]:
         child.close()
         jobs, slot = self._running.pop(child)
         self._slots.release(slot)

@@ -10,7 +10,7 @@ from pipeline.errors import RunError, UserError
 from pipeline.plugin.config import TrackingOptions
 from pipeline.record.folder import LOG_FILE, RunFolder
 from pipeline.record.status import describe
-from pipeline.record.sweep import Trial, as_stored, baseline_scores
+from pipeline.record.sweep import TrialRecord, as_stored, baseline_scores
 from pipeline.report.page import REPORT_FILE
 from pipeline.report.sweep import write_sweep_report
 from pipeline.sweep.folder import SweepFolder
@@ -33,7 +33,7 @@ def export_winner(sweep: SweepFolder, options: TrackingOptions, export: str) -> 
     return all(outcomes)
 
 
-def reproduce_command(sweep: SweepFolder, trial: Trial) -> str:
+def reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
     summary = sweep.summary
     words = ["pipeline", "train"]
     words += ["--config-dir", summary.config_dir] if summary.config_dir else []
@@ -80,7 +80,9 @@ def _show_baselines(sweep: SweepFolder) -> None:
         say(f"baseline   {', '.join(texts)}")
 
 
-def show_outcome(sweep: SweepFolder, trials: Sequence[Trial], options: TrackingOptions) -> None:
+def show_outcome(
+    sweep: SweepFolder, trials: Sequence[TrialRecord], options: TrackingOptions
+) -> None:
     summary = sweep.summary
     if summary.ranking:
         show_ranking(summary)

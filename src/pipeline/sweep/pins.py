@@ -7,7 +7,7 @@ from pipeline.errors import UserError
 from pipeline.record.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 from pipeline.record.lineage import Pins, find_parent
 from pipeline.record.sweep import Summary, read_summary
-from pipeline.sweep.ranking import settings_of
+from pipeline.sweep.ranking import varied_settings
 
 
 def pins_of(path: Path, summary: Summary) -> Pins:
@@ -31,7 +31,7 @@ def _worked_out(path: Path, summary: Summary) -> Pins:
     pins = Pins(split_version=1)
     for trial in summary.trials:
         run = RunFolder(path / trial.folder)
-        given = settings_of(trial.overrides, ["model.init_from"]).get("model.init_from")
+        given = varied_settings(trial.overrides, ["model.init_from"]).get("model.init_from")
         if given and str(given) not in pins.parents and run.holds_run():
             with suppress(UserError):
                 pins.parents[str(given)] = find_parent(run.read_settings()["model"]["init_from"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.config.overrides import parse_override
 from pipeline.console import format_value, say, show_table, warn
-from pipeline.record.sweep import FOLD, REPEATS, Rank, Summary, Trial, as_stored
+from pipeline.record.sweep import FOLD, REPEATS, Rank, Summary, TrialRecord, as_stored
 
 SHOWN_RANKS = 20
 
@@ -16,7 +16,9 @@ def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0].partition("@")[0].strip()
 
 
-def settings_of(overrides: Iterable[str], keys: Collection[str] | None = None) -> dict[str, Any]:
+def varied_settings(
+    overrides: Iterable[str], keys: Collection[str] | None = None
+) -> dict[str, Any]:
     """Where a trial is tracked is no setting of it."""
     parsed = map(parse_override, map(as_stored, overrides))
     return {
@@ -31,7 +33,7 @@ def varying_keys(points: Iterable[Sequence[str]]) -> tuple[str, ...]:
 
     def varies(key: str) -> bool:
         texts = {point.get(key) for point in keyed}
-        values = (text and settings_of([text]) for text in texts)
+        values = (text and varied_settings([text]) for text in texts)
         first = repr(next(values))
         return any(repr(value) != first for value in values)
 
@@ -45,11 +47,13 @@ def label(overrides: Iterable[str], keys: Collection[str]) -> str:
 
 def point_of(overrides: Iterable[str]) -> str:
     """The same for trials that differ in nothing but the seed and the fold."""
-    return repr(sorted(item for item in settings_of(overrides).items() if item[0] not in REPEATS))
+    return repr(
+        sorted(item for item in varied_settings(overrides).items() if item[0] not in REPEATS)
+    )
 
 
-def by_point(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
-    points: dict[str, list[Trial]] = {}
+def by_point(trials: Iterable[TrialRecord]) -> dict[str, list[TrialRecord]]:
+    points: dict[str, list[TrialRecord]] = {}
     for trial in trials:
         points.setdefault(point_of(trial.overrides), []).append(trial)
     return points

@@ -29,7 +29,7 @@ def connect(address: str | None) -> None:
         )
     local: dict[str, Any] = {"num_cpus": allowed_cores(), "include_dashboard": False}
     handler = signal.getsignal(signal.SIGTERM)
-    with _environment({} if address else offline_settings()):
+    with _with_variables({} if address else offline_settings()):
         import ray
 
         try:
@@ -72,7 +72,7 @@ def _home() -> TemporaryDirectory[str]:
 
 
 @contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def _with_variables(values: Mapping[str, str]) -> Iterator[None]:
     before = dict(os.environ)
     os.environ.update(values)
     try:

@@ -22,7 +22,7 @@ from pipeline.plugin.config import Config
 from pipeline.record.folder import SWEEP_FILE
 from pipeline.sweep import ray_cluster
 from pipeline.sweep.executor import Executor, Exit
-from pipeline.sweep.jobs import Job, JobMaker, read_options
+from pipeline.sweep.jobs import JobMaker, TrialJob, read_options
 from pipeline.sweep.launched import new_lease, unfinished
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache, import_training
@@ -37,7 +37,7 @@ class RayExecutor(Executor):
         self._options = read_options(RayOptions, maker.master, "hydra.launcher")
         self._task, self._maker, self._lease = task, maker, new_lease(task.path)
         self.is_remote = self._options.address is not None
-        self._running: dict[Any, Sequence[Job]] = {}
+        self._running: dict[Any, Sequence[TrialJob]] = {}
         self._nodes: list[dict[str, float]] = []
         self._nodes_read_at = -math.inf
 
@@ -68,7 +68,7 @@ class RayExecutor(Executor):
     def has_room(self, config: Config) -> bool:
         return len(self._running) < self.capacity(config)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, jobs: Sequence[TrialJob]) -> None:
         import ray
 
         cpus, gpus = self._request(jobs[0].config)
@@ -83,7 +83,7 @@ class RayExecutor(Executor):
         )(_train)
         self._lease.touch()
         packed = pickle.dumps(Portable(work))
-        environment = _environment(jobs, not self.is_remote)
+        environment = _task_variables(jobs, not self.is_remote)
         self._running[train.remote(socket.gethostname(), environment, packed)] = jobs
 
     def poll(self, tick: Callable[[], None]) -> list[Exit]:
@@ -137,7 +137,7 @@ class RayExecutor(Executor):
         return self._nodes
 
 
-def _environment(jobs: Sequence[Job], is_local: bool) -> dict[str, str]:
+def _task_variables(jobs: Sequence[TrialJob], is_local: bool) -> dict[str, str]:
     """A node has its own environment. It gets MLflow's settings and those that the config reads."""
     read = re.findall(r"oc\.env:(\w+)", json.dumps([to_stored(job.config) for job in jobs]))
     prefixes = ("MLFLOW_", "PIPELINE_")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.config.overrides import parse_override
 from pipeline.config.sweeping import SearchOptions
-from pipeline.record.sweep import Trial
+from pipeline.record.sweep import TrialRecord
 from pipeline.sweep.ranking import by_point, point_of
 from pipeline.sweep.space import Choice, Span, sobol
 
@@ -28,7 +28,7 @@ class Sampler:
         self._space, self._options = space, options
         self._distributions = {dimension.key: _distribution(dimension) for dimension in space}
 
-    def candidates(self, trials: Iterable[Trial]) -> Iterator[list[str]]:
+    def candidates(self, trials: Iterable[TrialRecord]) -> Iterator[list[str]]:
         """Points that have not been tried: the sampler's choice, and then random ones."""
         points = list(by_point(trials).values())
         known = {point_of(self._own(repeats[0].overrides)) for repeats in points}
@@ -41,7 +41,7 @@ class Sampler:
     def _own(self, overrides: Sequence[str]) -> list[str]:
         return [text for text in overrides if text.partition("=")[0] in self._distributions]
 
-    def _draw(self, points: list[list[Trial]], attempt: int) -> list[str]:
+    def _draw(self, points: list[list[TrialRecord]], attempt: int) -> list[str]:
         import numpy as np
         import optuna
 
@@ -71,7 +71,7 @@ class Sampler:
             for d in self._space
         ]
 
-    def _told(self, repeats: list[Trial]) -> FrozenTrial | None:
+    def _told(self, repeats: list[TrialRecord]) -> FrozenTrial | None:
         """One point as Optuna's trial, with lower values better."""
         from optuna.trial import TrialState, create_trial
 

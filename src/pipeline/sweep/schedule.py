@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from pipeline.config.sweeping import PLUGINS
 from pipeline.plugin.config import Config
 from pipeline.sweep.executor import Executor, Exit
-from pipeline.sweep.jobs import Job, JobMaker
+from pipeline.sweep.jobs import JobMaker, TrialJob
 from pipeline.sweep.launchers import BatchExecutor
 from pipeline.sweep.local import LocalExecutor
 from pipeline.sweep.preload import DataCache
@@ -31,17 +31,17 @@ def create_executor(
 def execute(
     executor: Executor,
     task: TrialTask,
-    ask: Callable[[int], list[Job]],
+    ask: Callable[[int], list[TrialJob]],
     like: Config,
     signals: Signals,
-    start: Callable[[Job], None] = lambda job: None,
+    start: Callable[[TrialJob], None] = lambda job: None,
     tick: Callable[[], None] = lambda: None,
-) -> Generator[Job]:
+) -> Generator[TrialJob]:
     """Yields each job as it ends. Asks as late as it can, so that a search knows the most.
 
     `like` is a config that stands for the jobs not yet asked for.
     """
-    waiting: deque[list[Job]] = deque()
+    waiting: deque[list[TrialJob]] = deque()
     running, has_more = 0, True
 
     def record(exits: Iterable[Exit]) -> None:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from pipeline.console import terminal
 
 
-class Table(NamedTuple):
+class LiveTable(NamedTuple):
     headline: str
     header: list[str]
     ended: list[list[str]]
     running: list[list[str]]
 
 
-Draw = Callable[[Table], None]
+Draw = Callable[[LiveTable], None]
 REDIRECTED: ContextVar[Draw | None] = ContextVar("redirected", default=None)
 """Set in a process whose parent has the screen."""
 
@@ -38,7 +38,7 @@ def _in_terminal() -> Iterator[Draw]:
     from rich.live import Live
     from rich.text import Text
 
-    def draw(table: Table) -> None:
+    def draw(table: LiveTable) -> None:
         drawn = rich.table.Table(box=None, pad_edge=False)
         # The last column gives way, on one line: wrapped rows would push others off the screen.
         for title in table.header:
@@ -64,7 +64,7 @@ class _Display:
         self._handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
         self._is_shown = False
 
-    def draw(self, table: Table) -> None:
+    def draw(self, table: LiveTable) -> None:
         def row(cells: list[str], tag: str = "td") -> str:
             texts = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
             return f"<tr>{''.join(texts)}</tr>"

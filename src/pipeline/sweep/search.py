@@ -7,10 +7,10 @@ from hydra.core.override_parser.types import Override
 from pipeline.config.sweeping import SearchOptions
 from pipeline.console import say, warn
 from pipeline.errors import UserError
-from pipeline.record.sweep import FOLD, REPEATS, SEED, Trial, as_stored
+from pipeline.record.sweep import FOLD, REPEATS, SEED, TrialRecord, as_stored
 from pipeline.sweep import pruning
 from pipeline.sweep.folder import SweepFolder
-from pipeline.sweep.jobs import Job, JobMaker
+from pipeline.sweep.jobs import JobMaker, TrialJob
 from pipeline.sweep.ranking import by_point, varying_keys
 from pipeline.sweep.sampling import Sampler
 from pipeline.sweep.space import Choice, Span, choices, dimension
@@ -93,20 +93,20 @@ class Search(Sweeper):
         self.remaining = len(unfinished) + self._new_points * repeats
         self.total = len(self.trials) + self._new_points * repeats
 
-    def ask(self, count: int) -> list[Job]:
+    def ask(self, count: int) -> list[TrialJob]:
         jobs, self._unfinished = self._unfinished, []
         while len(jobs) < min(count, self._most_at_once) and self._new_points:
             self._new_points -= 1
             jobs += self._next_point()
         return jobs
 
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: TrialRecord) -> None:
         self._told[trial.folder] = trial.model_copy()
 
     def has_succeeded(self) -> bool:
         return self._folder.summary.winner is not None
 
-    def _next_point(self) -> list[Job]:
+    def _next_point(self) -> list[TrialJob]:
         for point in self._sampler.candidates(self._told.values()):
             try:
                 self._maker.job([*self._fixed, *point, *self._repeats[0]])
@@ -118,7 +118,7 @@ class Search(Sweeper):
         self._new_points = 0
         return []
 
-    def _add(self, overrides: list[str]) -> Job:
+    def _add(self, overrides: list[str]) -> TrialJob:
         job = self._maker.job(overrides, self._folder.next_number)
         self.trials.append(self._folder.add(job))
         self._told[job.folder] = self.trials[-1].model_copy()

@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 
 from pipeline.plugin.registry import Registry
-from pipeline.sweep.jobs import Job
+from pipeline.sweep.jobs import TrialJob
 
 HINT_TRIALS = 200
 
 
-def stack(jobs: Sequence[Job], slots: int) -> list[list[Job]]:
+def stack(jobs: Sequence[TrialJob], slots: int) -> list[list[TrialJob]]:
     """Lists of jobs for one process each, small enough to keep all the slots busy."""
-    groups: dict[object, list[Job]] = {}
+    groups: dict[object, list[TrialJob]] = {}
     for job in jobs:
         groups.setdefault(_shared(job) or job.folder, []).append(job)
     stacks = []
@@ -24,7 +24,7 @@ def stack(jobs: Sequence[Job], slots: int) -> list[list[Job]]:
     return stacks
 
 
-def _shared(job: Job) -> tuple[str, ...] | None:
+def _shared(job: TrialJob) -> tuple[str, ...] | None:
     """What the trials of one process must have in common."""
     if (key := job.config.trainer.stack_key(job.config)) is None:
         return None
@@ -33,7 +33,7 @@ def _shared(job: Job) -> tuple[str, ...] | None:
     return job.config.trainer.name, key, data_key(job.config)
 
 
-def hints(registry: Registry, examples: Sequence[Job], count: int) -> list[str]:
+def hints(registry: Registry, examples: Sequence[TrialJob], count: int) -> list[str]:
     """What other trainers have to say of `count` trials like these."""
     jobs = itertools.islice(itertools.cycle(examples), min(count, HINT_TRIALS))
     configs = [job.config for job in jobs]

@@ -18,7 +18,7 @@ from pipeline.credentials import has_hidden_credentials
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.registry import KINDS, project_on_path
 from pipeline.record.code import pinned_code
-from pipeline.record.sweep import Summary, Trial, as_stored, read_summary
+from pipeline.record.sweep import Summary, TrialRecord, as_stored, read_summary
 from pipeline.sweep.driver import Driver
 from pipeline.sweep.edits import check_frame
 from pipeline.sweep.folder import SweepFolder, open_folder
@@ -96,7 +96,7 @@ def run_points(
     retry: bool = False,
     show_ranking: bool = False,
     changed_code: bool = False,
-) -> list[Trial]:
+) -> list[TrialRecord]:
     """Runs lists of overrides as one sweep, and returns the trial of each, failed or not.
 
     `overrides` go before each point's, and may choose the launcher. A second call on the same

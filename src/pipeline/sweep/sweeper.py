@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 
-from pipeline.record.sweep import Trial
-from pipeline.sweep.jobs import Job
+from pipeline.record.sweep import TrialRecord
+from pipeline.sweep.jobs import TrialJob
 from pipeline.sweep.pruning import PrunerSpec
 
 
 class Sweeper(ABC):
-    examples: list[Job]
+    examples: list[TrialJob]
     """Jobs that stand for all the others in the checks before training. At least one."""
-    trials: list[Trial]
+    trials: list[TrialRecord]
     """Those that count for this command, as far as they are known."""
     remaining: int
     """How many jobs it expects to hand out."""
@@ -22,14 +22,14 @@ class Sweeper(ABC):
     pruner: PrunerSpec | None = None
 
     @abstractmethod
-    def ask(self, count: int) -> list[Job]:
+    def ask(self, count: int) -> list[TrialJob]:
         """The next jobs, each entered in the sweep's folder; none at the end.
 
         `count` is how many could start now, and only a hint.
         """
 
     @abstractmethod
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: TrialRecord) -> None:
         """A trial that was asked for has ended."""
 
     @abstractmethod

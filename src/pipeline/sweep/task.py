@@ -27,7 +27,7 @@ from pipeline.record.lineage import Pins
 from pipeline.record.result import Result
 from pipeline.record.trust import trusted_folder, trusting
 from pipeline.sweep.concealment import rewritten
-from pipeline.sweep.jobs import Job
+from pipeline.sweep.jobs import TrialJob
 from pipeline.sweep.portable import Portable
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.pruning import PrunerSpec
@@ -58,21 +58,23 @@ class TrialTask:
     trusted: Path | None = field(default_factory=trusted_folder)
     """What --trust allowed. A launcher's processes may not inherit the environment."""
 
-    def folder(self, job: Job) -> RunFolder:
+    def folder(self, job: TrialJob) -> RunFolder:
         return RunFolder(self.path / job.folder)
 
-    def is_done(self, job: Job) -> bool:
+    def is_done(self, job: TrialJob) -> bool:
         folder = self.folder(job)
         return folder.holds_run() and folder.read_result().is_done
 
-    def to_train_alone(self, jobs: Sequence[Job], error: BaseException | None) -> list[Job]:
+    def to_train_alone(
+        self, jobs: Sequence[TrialJob], error: BaseException | None
+    ) -> list[TrialJob]:
         """After a stack's crash each goes on alone, so that only the trial at fault fails."""
         has_crashed = len(jobs) > 1 and isinstance(error, Exception)
         return [job for job in jobs if has_crashed and not self.is_done(job)]
 
     def start(
         self,
-        jobs: Sequence[Job],
+        jobs: Sequence[TrialJob],
         composed: DictConfig | None,
         cores: int | None,
         data: Data | None = None,
@@ -102,7 +104,7 @@ class TrialTask:
 
         return Child(Portable(work), first.inventory.add(first.path / LOG_FILE), env)
 
-    def train(self, jobs: Sequence[Job], cores: int | None, data: Data | None = None) -> None:
+    def train(self, jobs: Sequence[TrialJob], cores: int | None, data: Data | None = None) -> None:
         """In this process. `cores` is its share of the machine."""
         from pipeline import run
 
@@ -111,7 +113,7 @@ class TrialTask:
             with contextlib.suppress(UserError):  # Each meets it too, and records it.
                 data = DataCache().get(jobs[0].config)
         runs = [
-            run.Job(
+            run.RunJob(
                 _with_threads(self._named(job.config), cores),
                 self.folder(job).path,
                 data=data,
@@ -135,7 +137,7 @@ class TrialTask:
             print(jobs[0].config.hide(text), flush=True)
             self.record_failure(jobs[0], error)
 
-    def record_failure(self, job: Job, error: BaseException) -> None:
+    def record_failure(self, job: TrialJob, error: BaseException) -> None:
         """For a trial that could not end itself."""
         folder, config = self.folder(job), self._named(job.config)
         if launched_ranks()[0] == 0 and folder.record_failure(config, error):
@@ -148,7 +150,7 @@ class TrialTask:
         options = config.tracking.model_copy(update={"run_name": name})
         return config.model_copy(update={"tracking": options})
 
-    def _pruner_of(self, job: Job) -> PrunerSpec | None:
+    def _pruner_of(self, job: TrialJob) -> PrunerSpec | None:
         point = hashlib.sha256(point_of(job.overrides).encode()).hexdigest()[:16]
         return self.pruner and self.pruner.model_copy(update={"point": point})
 
@@ -171,7 +173,7 @@ def needs_run_job(composed: DictConfig) -> bool:
     return any(asked) or any(hydra.job_logging.get(key) for key in ("root", "loggers"))
 
 
-def _credentials(job: Job) -> list[str]:
+def _credentials(job: TrialJob) -> list[str]:
     """The overrides that give a stored run back what config.yaml leaves out."""
     typed = [t for t in job.overrides if hide_credentials(t) != t and key_of(t) != "tracking.uri"]
     return [*typed, *uri_override(job.config.tracking)]

@@ -18,7 +18,7 @@ from pipeline.record.checkpoints import read_checkpoint
 from pipeline.record.folder import RunFolder
 from pipeline.record.journal import read_history
 from pipeline.run.active import ActiveRun, new_folder
-from pipeline.run.parts import Parts, build
+from pipeline.run.parts import RunParts, build
 from pipeline.testing.subject import Subject
 from pipeline.testing.suite import Skip, Suite, require
 from pipeline.training.signals import Signals
@@ -132,7 +132,7 @@ class RunSuite(Suite):
         return ShortRun(self.config.model_copy(update=changes), self.data, scratch)
 
     def require_learning(self) -> str:
-        untrained: Parts = build(self.config, self.data)
+        untrained: RunParts = build(self.config, self.data)
         if (spec := self.config.objective.partition("/")[0]) not in untrained.evaluators:
             return "no validation rows show whether it learns" if self.whole else ""
         before = untrained.evaluators[spec].score(untrained.model).get("loss")

@@ -14,7 +14,7 @@ from pathlib import Path
 from pipeline.credentials import without_credentials
 from pipeline.processes import Child
 from pipeline.tracking.service import Action as Action
-from pipeline.tracking.service import Request, serve
+from pipeline.tracking.service import SenderRequest, serve
 
 SHARED = "PIPELINE_SENDER"
 _UNREACHABLE = (OSError, EOFError, ValueError, AuthenticationError)
@@ -63,7 +63,7 @@ def shared_sender() -> Iterator[None]:
         os.environ.pop(SHARED, None)
 
 
-def _connect(endpoint: str) -> "Connection[Request, str | None]":
+def _connect(endpoint: str) -> "Connection[SenderRequest, str | None]":
     address, key = json.loads(endpoint)
     return Client(address, authkey=key.encode())
 
@@ -73,7 +73,7 @@ class Link:
 
     def __init__(self, path: Path, uri: str, long_timeout: bool = False) -> None:
         self.uri = uri
-        self._request = partial(Request, uri=uri, path=path, long_timeout=long_timeout)
+        self._request = partial(SenderRequest, uri=uri, path=path, long_timeout=long_timeout)
         self._answer_is_late = self.is_shared = False
         # A shared sender may be on another host, and any sender may have been killed.
         with suppress(KeyError, *_UNREACHABLE):

@@ -45,7 +45,7 @@ _warm_ups = ThreadPoolExecutor(max_workers=1)
 
 
 @dataclass
-class Request:
+class SenderRequest:
     action: Action
     uri: str
     path: Path
@@ -99,7 +99,7 @@ def _warm_up(uri: str) -> None:
     _attempt(uri, lambda: warm_up(uri), pauses=(0,))
 
 
-def _answer(connection: "Connection[str | None, Request]") -> None:
+def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
     """Answers requests with an error or None. Between two, it sends the journal's new lines."""
     with connection, suppress(OSError, EOFError):
         request = connection.recv()

@@ -15,7 +15,7 @@ from pipeline.tracking.tracked import TrackedFolder, tracked_folders
 
 
 @dataclass
-class Report:
+class SyncOutcome:
     sent: list[Path] = field(default_factory=list)
     up_to_date: list[Path] = field(default_factory=list)
     live: list[Path] = field(default_factory=list)
@@ -30,13 +30,13 @@ def sync(
     move: bool = False,
     check: bool = False,
     long_timeout: bool = False,
-) -> Report:
+) -> SyncOutcome:
     """Delivers every run and group at or below `path` that no process is working on.
 
     Each goes to its own store, with the credentials of `uri`; with `move`, to that URI. With
     `check`, the store is asked whether it still has what it was sent.
     """
-    report = Report()
+    report = SyncOutcome()
     for folder in tracked_folders(path):
         try:
             if folder.is_live():

@@ -15,7 +15,7 @@ import pipeline
 from pipeline.config.compose import Composer
 from pipeline.config.resolve import resolve
 from pipeline.data.table.encode import encode
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext
 
@@ -184,7 +184,7 @@ def test_a_held_back_file_is_encoded_as_the_training_file_is(tmp_path):
     assert [split.rows for split in data.splits.values()] == [108, 12, 30]
     expected = torch.from_numpy(encode(data.schema, pa.Table.from_pylist(people(30, 1))))
     assert torch.equal(whole(data.splits["test"]).inputs, expected)
-    extra = Table(path=str(train), target="label").load_split(str(test), data.schema)
+    extra = TableData(path=str(train), target="label").load_split(str(test), data.schema)
     assert torch.equal(whole(extra).inputs, expected)
     write(test, people(30, 2))
     assert load(train, test=str(test)).fingerprint != data.fingerprint

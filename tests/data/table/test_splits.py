@@ -10,13 +10,13 @@ from tables import assert_same, load, whole
 
 from pipeline.data.partition import partition
 from pipeline.data.table import formats
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.errors import UserError
 from pipeline.plugin.data import DataContext
 
 
 def spec(**options):
-    return Table(path="", target="label", **options)
+    return TableData(path="", target="label", **options)
 
 
 def problem(seed):

@@ -8,7 +8,7 @@ from tables import load, people, whole, write
 from pipeline.data.table import onnx_front, serving
 from pipeline.data.table.encode import encode, onnx_feeds
 from pipeline.data.table.form import TableForm
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.export.standalone import OnnxModel
 from pipeline.plugin.data import DataContext
 
@@ -139,6 +139,6 @@ def test_unusual_cells_are_counted_by_column(tmp_path):
         "column 'age': 1 row with a value so far outside the",
     ]
     assert (
-        Table(path=str(train), target="label").load_split(str(path), schema).warnings
+        TableData(path=str(train), target="label").load_split(str(path), schema).warnings
         == form.notes()
     )

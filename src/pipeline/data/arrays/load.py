@@ -25,19 +25,19 @@ if TYPE_CHECKING:
 SAMPLE_ROWS = 64
 
 
-class Rows(NamedTuple):
+class ArrayRows(NamedTuple):
     x: NDArray[Any]
     y: NDArray[Any]
     weight: NDArray[np.float32] | None
     skipped: int = 0
 
-    def pick(self, which: NDArray[Any]) -> Rows:
+    def pick(self, which: NDArray[Any]) -> ArrayRows:
         weight = None if self.weight is None else self.weight[which]
-        return Rows(self.x[which], self.y[which], weight)
+        return ArrayRows(self.x[which], self.y[which], weight)
 
 
 class Divided(NamedTuple):
-    parts: dict[str, Rows]
+    parts: dict[str, ArrayRows]
     row_splits: RowSplits
     notes: list[str]
     warnings: list[str]
@@ -46,8 +46,8 @@ class Divided(NamedTuple):
 def divide(
     spec: DataSpec,
     context: DataContext,
-    main: Rows,
-    fixed: dict[str, Rows],
+    main: ArrayRows,
+    fixed: dict[str, ArrayRows],
     classes: NDArray[Any] | None,
     keys_of: Callable[[NDArray[Any], NDArray[Any]], RowKeys] = keys_of_arrays,
 ) -> Divided:
@@ -105,7 +105,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     )
 
 
-def take_rows(arrays: Mapping[str, Any], source: str, suffix: str = "") -> Rows:
+def take_rows(arrays: Mapping[str, Any], source: str, suffix: str = "") -> ArrayRows:
     """One split's arrays, checked, without the rows that cannot be trained on."""
     if missing := [name + suffix for name in "xy" if name + suffix not in arrays]:
         raise UserError(f"{source} has no array '{missing[0]}'.")
@@ -133,11 +133,11 @@ def take_rows(arrays: Mapping[str, Any], source: str, suffix: str = "") -> Rows:
         usable &= np.isfinite(weight) & (weight > 0)
     if not usable.any():
         raise UserError(f"{source}: no row has both a target and a positive weight.")
-    rows = Rows(x, y, weight)
+    rows = ArrayRows(x, y, weight)
     return rows if usable.all() else rows.pick(usable)._replace(skipped=int((~usable).sum()))
 
 
-def encode_split(rows: Rows, schema: Schema, source: str) -> TensorSplit:
+def encode_split(rows: ArrayRows, schema: Schema, source: str) -> TensorSplit:
     if rows.x.shape[1:] != schema.input_shape:
         raise UserError(
             f"{source} has rows of shape {list(rows.x.shape[1:])}, "
@@ -150,7 +150,7 @@ def encode_split(rows: Rows, schema: Schema, source: str) -> TensorSplit:
     return TensorSplit(inputs, task_of(schema).encode(rows.y, source), rows.weight)
 
 
-def fingerprint(*splits: Rows) -> str:
+def fingerprint(*splits: ArrayRows) -> str:
     digest = hashlib.sha256()
     for rows in splits:
         for values in (rows.x, rows.y, rows.weight):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = tuple[NDArray[Any], NDArray[Any]]
+Examples = tuple[NDArray[Any], NDArray[Any]]
 CLASSES = 10
 
 
-def clusters(rows: int) -> Rows:
+def clusters(rows: int) -> Examples:
     """Six Gaussian clusters for each class, seen through an ill-conditioned linear map."""
     random, features = np.random.RandomState(0), 32
     centres = 0.8 * random.randn(6 * CLASSES, features)
@@ -18,7 +18,7 @@ def clusters(rows: int) -> Rows:
     return (centres[cluster] + random.randn(rows, features)) @ mixing, cluster % CLASSES
 
 
-def friedman(rows: int) -> Rows:
+def friedman(rows: int) -> Examples:
     """From Friedman 1991: five of ten features count, and the noise has a deviation of 1."""
     random = np.random.RandomState(0)
     x = random.rand(rows, 10)
@@ -26,7 +26,7 @@ def friedman(rows: int) -> Rows:
     return x, 10 * np.sin(np.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e + random.randn(rows)
 
 
-def patterns(rows: int) -> Rows:
+def patterns(rows: int) -> Examples:
     """Each class is a 5x5 pattern, put anywhere on a noisy image."""
     random, side, size = np.random.RandomState(0), 12, 5
     shapes = random.choice([-1.0, 1.0], (CLASSES, size, size))

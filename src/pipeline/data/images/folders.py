@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.console import short_path
-from pipeline.data.arrays.load import Rows
+from pipeline.data.arrays.load import ArrayRows
 from pipeline.data.images.read import FORMATS, is_image, read_header, visible_files
 from pipeline.data.images.specs import Images
 from pipeline.errors import UserError
@@ -17,7 +17,7 @@ DEFAULT_LONGEST_SIDE = 64
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
-def list_classes(folder: str, key: str, notes: list[str]) -> Rows:
+def list_classes(folder: str, key: str, notes: list[str]) -> ArrayRows:
     """The paths as `x` and their classes as `y`. Adds what it skipped to `notes`."""
     root = Path(folder)
     if not root.is_dir():
@@ -46,7 +46,7 @@ def list_classes(folder: str, key: str, notes: list[str]) -> Rows:
             f"Skipped {len(skipped):,} file(s) that are not images in a class folder, "
             f"such as {short_path(skipped[0])}."
         )
-    return Rows(np.array(paths), np.array(labels), None)
+    return ArrayRows(np.array(paths), np.array(labels), None)
 
 
 def choose_shape(spec: Images, paths: Sequence[Path]) -> tuple[int, int, int]:

@@ -8,7 +8,14 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from pipeline.data.arrays.load import SAMPLE_ROWS, Divided, Rows, divide, fingerprint, take_rows
+from pipeline.data.arrays.load import (
+    SAMPLE_ROWS,
+    ArrayRows,
+    Divided,
+    divide,
+    fingerprint,
+    take_rows,
+)
 from pipeline.data.images.folders import asked_size, choose_shape, content_digests, list_classes
 from pipeline.data.images.read import pixel_digests
 from pipeline.data.images.specs import ImageDataSpec, ImageOptions, Images
@@ -126,7 +133,7 @@ def _assemble(
     )
 
 
-def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, Rows]:
+def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, ArrayRows]:
     settings = {name: getattr(spec, name) for name in HELD_BACK}
     return {
         name: list_classes(path, f"data.{name}", notes)
@@ -165,7 +172,7 @@ def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, Any]) -> Schema:
     )
 
 
-def _targets(rows: Rows, schema: Schema, source: str) -> NDArray[np.int64]:
+def _targets(rows: ArrayRows, schema: Schema, source: str) -> NDArray[np.int64]:
     # A folder's name is text, even where the labels are numbers.
     as_text = schema.model_copy(update={"labels": tuple(map(str, schema.labels))})
     return task_of(as_text if rows.y.dtype.kind == "U" else schema).encode(rows.y, source)
@@ -200,7 +207,7 @@ def _scaling(histogram: NDArray[np.int64]) -> dict[str, tuple[float, ...]]:
     return {"input_mean": tuple(mean.tolist()), "input_scale": tuple(scale.tolist())}
 
 
-def _fingerprint(*sets: Rows) -> str:
+def _fingerprint(*sets: ArrayRows) -> str:
     """Of the files' content and classes, wherever they lie and however they are split."""
     return fingerprint(
         *(

@@ -13,7 +13,7 @@ from pipeline.data.table.formats import TableFile
 from pipeline.data.table.layout import (
     DELIMITERS,
     SPACES,
-    Request,
+    ReadOptions,
     find_decimal,
     find_layout,
     has_thousands,
@@ -27,7 +27,7 @@ SWALLOWED_DELIMITERS = 12
 
 
 class DelimitedFile(TableFile):
-    def read_header(self, request: Request) -> None:
+    def read_header(self, request: ReadOptions) -> None:
         with self._text() as text:
             lines = text.readlines(HEAD_CHARACTERS)
         given = self.notation.delimiter or ""

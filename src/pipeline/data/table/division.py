@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.data.partition import Rows, partition
+from pipeline.data.partition import RowNumbers, partition
 from pipeline.data.placement import Codes, Placement, as_codes, as_splits
 from pipeline.data.row_keys import CHUNK_CELLS, RowKeys, keys_of_rows, target_part, text_numbers
 from pipeline.data.table import stream
@@ -29,7 +29,7 @@ class Division:
         self._source, spec = source, source.spec
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._groups: Rows | None = None
+        self._groups: RowNumbers | None = None
         self._times: Floats | None = None
         if source.whole is None and not (spec.group or spec.time or spec.folds):
             codes: list[Codes] = []
@@ -101,7 +101,9 @@ class Division:
         times = self._source.times(rows)
         return keys if times is None else keys.append_column("", pa.array(times))
 
-    def _describe(self, splits: dict[str, Rows], groups: Rows | None, times: Floats | None) -> None:
+    def _describe(
+        self, splits: dict[str, RowNumbers], groups: RowNumbers | None, times: Floats | None
+    ) -> None:
         spec, time = self._source.spec, self._source.time
         if spec.folds:
             self.notes.append(f"Validating on fold {spec.fold} of folds 0 to {spec.folds - 1}.")

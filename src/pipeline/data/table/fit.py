@@ -14,7 +14,7 @@ from pipeline.data.table.columns import ONE_HOT_LIMIT, Column, Notation
 from pipeline.data.table.encode import model_precision
 from pipeline.data.table.infer import infer_column, stray_text
 from pipeline.data.table.notes import Notes
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.errors import UserError
 
 MAX_CATEGORIES = 50_000
@@ -32,7 +32,7 @@ class Useless(Exception):
 
 
 def fit_columns(
-    rows: pa.Table, spec: Table, notation: Notation, notes: Notes, reads_text: bool
+    rows: pa.Table, spec: TableData, notation: Notation, notes: Notes, reads_text: bool
 ) -> list[Column]:
     """The columns to use. `notes` gets the reason for each of the others."""
     columns, kinds = [], spec.chosen_kinds()

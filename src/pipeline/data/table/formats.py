@@ -20,7 +20,7 @@ import pyarrow.parquet
 from pipeline.data.table.cells import BadCell
 from pipeline.data.table.columns import Notation
 from pipeline.data.table.encode import find_columns, name_key
-from pipeline.data.table.layout import Header, Request
+from pipeline.data.table.layout import Header, ReadOptions
 from pipeline.errors import UserError
 
 MAX_COLUMNS = 10_000
@@ -70,7 +70,7 @@ class TableFile(ABC):
         return max(1024, CHUNK_CELLS // len(self.raw_names))
 
     @abstractmethod
-    def read_header(self, request: Request) -> None:
+    def read_header(self, request: ReadOptions) -> None:
         """Sets `raw_names`, and what the file shows of its notation."""
 
     @abstractmethod
@@ -169,7 +169,7 @@ class JsonFile(TableFile):
     Arrow's own reader refuses arrays, and a key whose values change type, as 1.5 and "n/a" do.
     """
 
-    def read_header(self, request: Request) -> None:
+    def read_header(self, request: ReadOptions) -> None:
         first = list(itertools.islice(self._records(), 2))
         if len(first) == 1 and _holds_a_table(first[0], request):
             raise UserError(f"'{self.path}' holds one JSON object. {_JSON_FORMS}")
@@ -223,14 +223,14 @@ class JsonFile(TableFile):
         return records
 
 
-def _holds_a_table(record: dict[str, Any], request: Request) -> bool:
+def _holds_a_table(record: dict[str, Any], request: ReadOptions) -> bool:
     """As in {"data": [...]}, and in what pandas writes by default."""
     values = [record[name] for name in request.expected if name in record] or record.values()
     return any(isinstance(value, dict | list) for value in values)
 
 
 class ParquetFile(TableFile):
-    def read_header(self, request: Request) -> None:
+    def read_header(self, request: ReadOptions) -> None:
         self._set_names(pyarrow.parquet.read_schema(self.path).names)
 
     @property

@@ -11,7 +11,7 @@ from pipeline.data.table.cells import Floats, read_values
 from pipeline.data.table.columns import Column
 from pipeline.data.table.formats import TableFile
 from pipeline.data.table.infer import infer_column
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.data.table.targets import Target
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
@@ -28,7 +28,7 @@ class LabelledRows:
     """Raw feature columns, with the targets and the weight read."""
 
     def __init__(
-        self, spec: Table, file: TableFile, features: Sequence[str], known: Schema | None
+        self, spec: TableData, file: TableFile, features: Sequence[str], known: Schema | None
     ) -> None:
         """With `known`, the target is read as that schema's labels are."""
         self.spec, self.file = spec, file

@@ -20,11 +20,11 @@ SPACES = " "
 DELIMITERS = f",;\t|{SPACES}"
 HEADER_SEARCH_ROWS = 100
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,]*\d[-\d.,:/ ]*([eE][-+]?\d+)?")
-Rows = list[list[str]]
+TextRows = list[list[str]]
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """What the caller knows of a file before it is opened."""
 
     expected: Sequence[str]
@@ -54,7 +54,7 @@ class Layout:
     rows: int = 0
 
 
-def find_header(rows: Rows, request: Request, notation: Notation) -> Header:
+def find_header(rows: TextRows, request: ReadOptions, notation: Notation) -> Header:
     """`rows` are the first that are not blank."""
     expected = {name_key(name) for name in request.expected}
     known = expected | {name_key(name) for name in notation.names}
@@ -78,7 +78,7 @@ def find_header(rows: Rows, request: Request, notation: Notation) -> Header:
     return Header(names, at + 1, hits)
 
 
-def _given_names(rows: Rows, request: Request, notation: Notation) -> Header:
+def _given_names(rows: TextRows, request: ReadOptions, notation: Notation) -> Header:
     width, _ = _usual_width(rows)
     titles = next(index for index, row in enumerate(rows) if len(row) >= width or any(row[1:]))
     choices = [list(notation.names)]
@@ -91,7 +91,7 @@ def _given_names(rows: Rows, request: Request, notation: Notation) -> Header:
     return Header(choices[0], titles, 0, problem)
 
 
-def _missing_header(rows: Rows, at: int, request: Request) -> str | None:
+def _missing_header(rows: TextRows, at: int, request: ReadOptions) -> str | None:
     """Says so if the row is data: its cells are numbers, or come again in their columns."""
     row = [cell.strip() for cell in rows[at]]
     others = [other for other in rows if other != rows[at] and len(other) == len(row)]
@@ -117,7 +117,7 @@ def _missing_header(rows: Rows, at: int, request: Request) -> str | None:
     return f"has no header: its first row ({shown}) is data. {fix}"
 
 
-def _usual_width(rows: Rows) -> tuple[int, int]:
+def _usual_width(rows: TextRows) -> tuple[int, int]:
     """And how many rows have it. Ties go to the later rows, since titles stand first."""
     return Counter(len(row) for row in reversed(rows)).most_common(1)[0]
 
@@ -129,7 +129,7 @@ def split_lines(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def find_layout(
-    lines: Sequence[str], delimiters: str, request: Request, notation: Notation
+    lines: Sequence[str], delimiters: str, request: ReadOptions, notation: Notation
 ) -> Layout:
     found = {mark: _with_delimiter(lines, mark, request, notation) for mark in delimiters}
     spaced = found.pop(SPACES) if SPACES in found and len(found) > 1 else None
@@ -153,11 +153,11 @@ def _is_table(layout: Layout) -> bool:
 
 
 def _with_delimiter(
-    lines: Sequence[str], delimiter: str, request: Request, notation: Notation
+    lines: Sequence[str], delimiter: str, request: ReadOptions, notation: Notation
 ) -> Layout:
     skipped = request.skip_rows or 0
     reader = split_lines(lines[skipped:], delimiter)
-    rows: Rows = []
+    rows: TextRows = []
     ends = [skipped]
     try:
         for row in reader:

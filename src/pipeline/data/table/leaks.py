@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pipeline.data.table.cells import Distinct, matches, read_values
 from pipeline.data.table.columns import Column, Notation, key_override, list_override
 from pipeline.data.table.fit import ID_NAME
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 
 SAMPLE_ROWS = 4000
 SAMPLE_CELLS = 1_000_000
@@ -35,7 +35,7 @@ Codes = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Rows:
+class SplitRows:
     """A split, or a part of one."""
 
     cells: pa.Table
@@ -44,7 +44,9 @@ class Rows:
     """As a batch holds them."""
 
 
-def find_leaks(spec: Table, columns: Sequence[Column], train: Rows, held: list[Rows]) -> list[str]:
+def find_leaks(
+    spec: TableData, columns: Sequence[Column], train: SplitRows, held: list[SplitRows]
+) -> list[str]:
     """`held` are the validation and test rows."""
     if not held:
         return []
@@ -87,7 +89,7 @@ def find_leaks(spec: Table, columns: Sequence[Column], train: Rows, held: list[R
     return [f"possible leak: {warning}." for warning in warnings[:MOST_WARNINGS]]
 
 
-def _is_like_an_id(name: str, train: Rows) -> bool:
+def _is_like_an_id(name: str, train: SplitRows) -> bool:
     cells = train.cells[name][:SAMPLE_ROWS]
     is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
     is_named = bool(ID_NAME.search(name) or _ENTITY.fullmatch(name))
@@ -104,7 +106,7 @@ def _is_like_an_id(name: str, train: Rows) -> bool:
 class _Pool:
     """The training rows, followed by the held-out ones."""
 
-    def __init__(self, train: Rows, held: list[Rows]) -> None:
+    def __init__(self, train: SplitRows, held: list[SplitRows]) -> None:
         self.parts, self.first_held = [train, *held], len(train.targets)
         self.targets = np.concatenate([part.targets for part in self.parts])
 
@@ -183,7 +185,7 @@ def _numbered(values: NDArray[Any]) -> Codes:
     return np.asarray(pc.dictionary_encode(pa.array(values)).indices)
 
 
-def _codes(parts: list[Rows], name: str) -> Codes:
+def _codes(parts: list[SplitRows], name: str) -> Codes:
     """One for each different cell in all parts, and -1 for a gap."""
     columns = [Distinct.of(part.cells[name], part.notation.missing) for part in parts]
     text = pa.concat_arrays([column.categories() for column in columns])

@@ -13,12 +13,12 @@ from pipeline.data.table.columns import MISSING_MARKS, Notation, Preprocessing
 from pipeline.data.table.division import Division, row_keys
 from pipeline.data.table.encode import typed_columns
 from pipeline.data.table.labelled import LabelledRows
-from pipeline.data.table.layout import Request
-from pipeline.data.table.leaks import Rows, find_leaks
+from pipeline.data.table.layout import ReadOptions
+from pipeline.data.table.leaks import SplitRows, find_leaks
 from pipeline.data.table.notes import Notes
 from pipeline.data.table.reader import open_table
 from pipeline.data.table.schema import feature_names, fit_schema
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.data.table.splits import SplitBuilder
 from pipeline.data.table.wild import wild_cells
 from pipeline.errors import UserError
@@ -28,19 +28,19 @@ from pipeline.plugin.schema import Schema
 SAMPLE_ROWS = 64
 
 
-def load(spec: Table, context: DataContext) -> Data:
+def load(spec: TableData, context: DataContext) -> Data:
     data = _load(spec, context)
     pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
     return data
 
 
-def _load(spec: Table, context: DataContext) -> Data:
+def _load(spec: TableData, context: DataContext) -> Data:
     context.require_form("table")
     known = context.schema
     if context.preprocessing.tokenizer or (known and known.named_inputs):
         spec = _in_memory(spec)
     schema = None if context.new_targets else known
-    file = open_table(spec.path, Request(spec.targets, spec.skip_rows), _notation(spec, known))
+    file = open_table(spec.path, ReadOptions(spec.targets, spec.skip_rows), _notation(spec, known))
     file.accept_spellings([*spec.exclude, spec.weight, spec.group, spec.time, *spec.targets])
     found = Notes()
     features = feature_names(spec, file, known, found)
@@ -53,7 +53,7 @@ def _load(spec: Table, context: DataContext) -> Data:
             schema, found = _fit(source, division, features, context, found)
         built = SplitBuilder(source, schema, division)
         columns = built.stored.columns
-        train = Rows(division.train, file.notation, built.targets("train", division.train))
+        train = SplitRows(division.train, file.notation, built.targets("train", division.train))
         sample = _sample(typed_columns(division.train, columns, file.notation))
         warnings = division.warnings + wild_cells(built, division.train)
     notes = found.lines(schema, spec.targets) + source.notes() + division.notes
@@ -100,19 +100,19 @@ def _readings(schema: Schema) -> list[dict[str, object]]:
     return [column.model_dump(include=fields) for column in Preprocessing.of(schema).columns]
 
 
-def load_split(spec: Table, path: str, schema: Schema) -> Split:
+def load_split(spec: TableData, path: str, schema: Schema) -> Split:
     return _read_split(spec, path, schema, "extra")[0].splits["extra"]
 
 
 def _read_split(
-    spec: Table, path: str, schema: Schema, name: str
+    spec: TableData, path: str, schema: Schema, name: str
 ) -> tuple[SplitBuilder, list[str]]:
     stored = Preprocessing.of(schema)
     spec = _in_memory(spec) if stored.texts else spec
     names = [column.name for column in stored.columns]
     given = _notation(spec, schema).model_dump(exclude_none=True)
     notation = stored.notation.model_copy(update=given)
-    file = open_table(path, Request([*names, *spec.targets], like_training=True), notation)
+    file = open_table(path, ReadOptions([*names, *spec.targets], like_training=True), notation)
     file.accept_spellings([spec.weight, spec.group])
     notes = []
     if spec.weight and spec.weight not in file.names:
@@ -125,13 +125,13 @@ def _read_split(
     return built, notes + source.notes()
 
 
-def _in_memory(spec: Table) -> Table:
+def _in_memory(spec: TableData) -> TableData:
     if spec.stream:
         raise UserError("data.stream: a table with text is kept in memory. Leave data.stream out.")
     return spec.model_copy(update={"stream": False})
 
 
-def _notation(spec: Table, known: Schema | None) -> Notation:
+def _notation(spec: TableData, known: Schema | None) -> Notation:
     usual = Preprocessing.of(known).notation.missing if known else MISSING_MARKS
     marks = dict.fromkeys(["", *(mark for mark in usual if mark not in spec.not_missing)])
     return Notation(

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from pipeline.data.table.encode import find_columns, name_key
 from pipeline.data.table.formats import CellTest, TableFile
-from pipeline.data.table.layout import Request
+from pipeline.data.table.layout import ReadOptions
 
 HIVE_GAP = "__HIVE_DEFAULT_PARTITION__"
 
@@ -19,7 +19,7 @@ def folder_columns(file: Path, root: Path) -> dict[str, str]:
     return {unquote(key): "" if value == HIVE_GAP else unquote(value) for key, value in pairs}
 
 
-class Parts(TableFile):
+class PartitionedTable(TableFile):
     """Columns are matched by name, so their order may differ from part to part."""
 
     def __init__(self, path: Path, parts: list[tuple[TableFile, dict[str, str]]]) -> None:
@@ -33,7 +33,7 @@ class Parts(TableFile):
     def paths(self) -> list[Path]:
         return [file.path for file, _ in self._parts]
 
-    def read_header(self, request: Request) -> None:
+    def read_header(self, request: ReadOptions) -> None:
         types: dict[str, set[pa.DataType]] = {}
         for file, from_folders in self._parts:
             own = dict.fromkeys(from_folders, pa.string())

@@ -14,8 +14,8 @@ from pipeline.data.table import formats
 from pipeline.data.table.columns import Notation, Preprocessing
 from pipeline.data.table.delimited import DelimitedFile
 from pipeline.data.table.encode import name_key, typed_columns
-from pipeline.data.table.layout import Request
-from pipeline.data.table.parts import Parts, folder_columns
+from pipeline.data.table.layout import ReadOptions
+from pipeline.data.table.parts import PartitionedTable, folder_columns
 from pipeline.data.table.workbook import Workbook
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.schema import Schema
@@ -51,7 +51,7 @@ def read_for_prediction(path: str | Path, schema: Schema) -> Iterator[pa.Table]:
     """Every row in order, in chunks of the columns that the model reads, ready for `encode`."""
     preprocessing = Preprocessing.of(schema)
     names = [column.name for column in preprocessing.columns]
-    file = open_table(path, Request(names, like_training=True), preprocessing.notation)
+    file = open_table(path, ReadOptions(names, like_training=True), preprocessing.notation)
     with file.explaining():
         for rows in file.chunks(names):
             yield typed_columns(rows, preprocessing.columns, file.notation)
@@ -60,7 +60,7 @@ def read_for_prediction(path: str | Path, schema: Schema) -> Iterator[pa.Table]:
 def read_as_written(path: Path, schema: Schema, names: Sequence[str]) -> Iterator[pa.Table]:
     """These columns with no cell interpreted, in the chunks of `read_for_prediction`."""
     preprocessing = Preprocessing.of(schema)
-    request = Request([column.name for column in preprocessing.columns], like_training=True)
+    request = ReadOptions([column.name for column in preprocessing.columns], like_training=True)
     file = open_table(path, request, preprocessing.notation.model_copy(update={"missing": ()}))
     known = set(map(name_key, file.names))
     if absent := [name for name in names if name_key(name) not in known]:
@@ -70,7 +70,7 @@ def read_as_written(path: Path, schema: Schema, names: Sequence[str]) -> Iterato
         yield from file.chunks(names)
 
 
-def open_table(path: str | Path, request: Request, notation: Notation) -> formats.TableFile:
+def open_table(path: str | Path, request: ReadOptions, notation: Notation) -> formats.TableFile:
     path = Path(path)
     if path.is_file():
         return _open_file(path, request, notation)
@@ -82,7 +82,7 @@ def open_table(path: str | Path, request: Request, notation: Notation) -> format
         expected = [name for name in request.expected if name not in from_folders]
         own = dataclasses.replace(request, expected=expected)
         parts.append((_open_file(file, own, notation), from_folders))
-    table = Parts(path, parts)
+    table = PartitionedTable(path, parts)
     table.read_header(request)
     return table
 
@@ -122,7 +122,7 @@ def _suffix(name: str) -> str:
     return Path(path.stem).suffix if path.suffix in formats.COMPRESSIONS else path.suffix
 
 
-def _open_file(path: Path, request: Request, notation: Notation) -> formats.TableFile:
+def _open_file(path: Path, request: ReadOptions, notation: Notation) -> formats.TableFile:
     member = _only_member(path) if path.suffix.lower() == ".zip" else None
     suffix = _suffix(member or path.name)
     kind = FORMATS.get(suffix, DelimitedFile)

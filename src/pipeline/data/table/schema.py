@@ -10,7 +10,7 @@ from pipeline.data.table.fit import fit_columns
 from pipeline.data.table.formats import TableFile
 from pipeline.data.table.labelled import LabelledRows
 from pipeline.data.table.notes import Notes
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.data.table.targets import distinct_targets, find_wild_targets, tame_targets
 from pipeline.errors import UserError, suggest
 from pipeline.plugin.data import DataContext
@@ -21,7 +21,9 @@ from pipeline.tasks.classification import MOST_INFERRED_CLASSES
 MAX_INPUTS = 50_000
 
 
-def feature_names(spec: Table, file: TableFile, known: Schema | None, notes: Notes) -> list[str]:
+def feature_names(
+    spec: TableData, file: TableFile, known: Schema | None, notes: Notes
+) -> list[str]:
     """The columns that may become inputs. `notes` gets the reason for each of the others."""
     kinds, names = spec.chosen_kinds(), list(filter(None, file.names))
     roles = {key: [name] for key in ("weight", "group", "time") if (name := getattr(spec, key))}
@@ -73,7 +75,7 @@ def fit_schema(
 
 
 def _fit_inputs(
-    spec: Table, file: TableFile, train: pa.Table, notes: Notes, reads_text: bool
+    spec: TableData, file: TableFile, train: pa.Table, notes: Notes, reads_text: bool
 ) -> dict[str, Any]:
     """The input fields of a Schema."""
     columns = fit_columns(train, spec, file.notation, notes, reads_text)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 KINDS = ("number", "category", "date", "text", "ignore")
 
 
-class Table(CrossValidated):
+class TableData(CrossValidated):
     """A CSV, Excel, Parquet or JSON table of numbers, categories and dates."""
 
     form: ClassVar[str] = "table"
@@ -117,4 +117,4 @@ class Table(CrossValidated):
 
 @hookimpl
 def pipeline_components() -> dict[str, type[DataSpec]]:
-    return {"table": Table}
+    return {"table": TableData}

@@ -14,7 +14,7 @@ from pipeline.data.table.cells import Distinct
 from pipeline.data.table.columns import Preprocessing
 from pipeline.data.table.encode import Inputs, encode, typed_columns
 from pipeline.data.table.labelled import LabelledRows
-from pipeline.data.table.leaks import Rows
+from pipeline.data.table.leaks import SplitRows
 from pipeline.data.table.notes import Unusual
 from pipeline.data.table.stream import StreamedSplit
 from pipeline.data.table.targets import distinct_targets, tame_targets
@@ -34,7 +34,7 @@ class SplitBuilder:
         self.source, self.schema, self._task = source, schema, task_of(schema)
         self.stored = Preprocessing.of(schema)
         self.unusual: dict[str, Unusual] = defaultdict(Unusual)
-        self.held_rows: list[Rows] = []
+        self.held_rows: list[SplitRows] = []
         """The first piece of each split other than `train`, for the leak checks."""
         input_bytes = 4 * source.count * schema.input_shape[0]
         too_wide = source.spec.stream is None and input_bytes > MEMORY_INPUT_BYTES
@@ -55,7 +55,7 @@ class SplitBuilder:
         notation, weight = self.source.file.notation, self.source.spec.weight
         targets = self.targets(name, rows)
         if name != "train" and name not in self.unusual:
-            self.held_rows.append(Rows(rows, notation, targets))
+            self.held_rows.append(SplitRows(rows, notation, targets))
         typed = typed_columns(rows, self.stored.columns, notation)
         inputs = encode(self.schema, typed, self.unusual[name])
         return inputs, targets, np.array(rows[weight]) if weight else None

@@ -15,7 +15,7 @@ from pipeline.data.partition import fractions
 from pipeline.data.placement import SPLITS, Codes
 from pipeline.data.splits import Weights, share_batch
 from pipeline.data.table.encode import Inputs
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.data.table.targets import distinct_targets
 from pipeline.errors import RunError, UserError
 from pipeline.plugin.data import Batch, Plan, Split
@@ -29,7 +29,7 @@ BLOCKS_IN_A_POOL = 256
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[pa.Table, Codes]]:
+def assign(chunks: Iterable[pa.Table], spec: TableData) -> Iterator[tuple[pa.Table, Codes]]:
     """Divides each chunk among the splits, with each target's rows shared out in proportion."""
     shares = dict(reversed(fractions(spec).items()))
     codes = np.array([SPLITS.index(name) for name in [*shares, "train"]], np.int8)
@@ -44,7 +44,7 @@ def assign(chunks: Iterable[pa.Table], spec: Table) -> Iterator[tuple[pa.Table, 
         yield rows, codes[np.searchsorted(bounds, places, "right")]
 
 
-def survey(parts: Iterable[tuple[str, pa.Table]], spec: Table) -> tuple[pa.Table, pa.Table]:
+def survey(parts: Iterable[tuple[str, pa.Table]], spec: TableData) -> tuple[pa.Table, pa.Table]:
     """A uniform sample of the training rows, in order, and the different targets of all rows."""
     random = np.random.default_rng([spec.split_seed, 1])
     held: list[pa.Table] = []

@@ -12,7 +12,7 @@ from pipeline.data.table.cells import BadCell, Distinct, matches, read_values
 from pipeline.data.table.columns import Column, Notation, Preprocessing
 from pipeline.data.table.infer import ANY_NUMBER, infer_number
 from pipeline.data.table.scaling import without_wild
-from pipeline.data.table.specs import Table
+from pipeline.data.table.specs import TableData
 from pipeline.errors import UserError
 from pipeline.plugin.schema import Schema
 from pipeline.tasks import task_type
@@ -29,7 +29,7 @@ class Target:
         self,
         name: str,
         cells: pa.ChunkedArray,
-        spec: Table,
+        spec: TableData,
         notation: Notation,
         known: Schema | None,
     ) -> None:

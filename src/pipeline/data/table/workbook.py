@@ -9,8 +9,8 @@ from pipeline.data.table.formats import TableFile
 from pipeline.data.table.layout import (
     HEADER_SEARCH_ROWS,
     Header,
-    Request,
-    Rows,
+    ReadOptions,
+    TextRows,
     find_decimal,
     find_header,
 )
@@ -20,7 +20,7 @@ from pipeline.errors import UserError, suggest
 class Workbook(TableFile):
     """One sheet, held in memory. Its cells become text, since a column may mix types."""
 
-    def read_header(self, request: Request) -> None:
+    def read_header(self, request: ReadOptions) -> None:
         import python_calamine as calamine
 
         if request.like_training:
@@ -56,7 +56,7 @@ class Workbook(TableFile):
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         return self._from_cells([self._spell(row[p]) for p in positions] for row in self._rows)
 
-    def _candidates(self, sheets: list[Any], request: Request) -> list[str]:
+    def _candidates(self, sheets: list[Any], request: ReadOptions) -> list[str]:
         from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
         sheets = [sheet for sheet in sheets if sheet.typ == SheetTypeEnum.WorkSheet]
@@ -69,14 +69,14 @@ class Workbook(TableFile):
                 raise UserError(f"data.sheet: '{self.path}' has no sheet '{wanted}'. {hint}")
         return [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
 
-    def _table(self, rows: list[list[Any]], request: Request) -> tuple[Header, list[list[Any]]]:
+    def _table(self, rows: list[list[Any]], request: ReadOptions) -> tuple[Header, list[list[Any]]]:
         """A sheet's header and the rows below it, without empty rows and leading columns."""
         rows = [row for row in rows[request.skip_rows :] if row.count("") < len(row)]
         if not rows:
             return Header([], 0, 0), []
         if margin := next(i for i in range(len(rows[0])) if any(row[i] != "" for row in rows)):
             rows = [row[margin:] for row in rows]
-        first: Rows = [list(map(self._spell, row)) for row in rows[:HEADER_SEARCH_ROWS]]
+        first: TextRows = [list(map(self._spell, row)) for row in rows[:HEADER_SEARCH_ROWS]]
         header = find_header(first, request, self.notation)
         return header, rows[header.rows_before_data :]
 
