@@ -33,8 +33,8 @@ from plain_training import assert_same_run
 from processes import Command
 
 import pipeline
-from pipeline.record.folder import RunFolder
-from pipeline.tracking import shared_sender
+from pipeline.store.folder import RunFolder
+from pipeline.store.tracking import shared_sender
 
 EVENTS = ("nothing", "sync", "moved folder", "lost server")
 PHASES = {"start": 1, "training": 7, "end": 2}

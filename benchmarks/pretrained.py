@@ -49,8 +49,8 @@ def steps(arguments: argparse.Namespace) -> None:
     import torch
     import transformers
 
-    from pipeline.config.compose import Composer
-    from pipeline.models.data import load_data
+    from pipeline.components.models.build import load_data
+    from pipeline.core.config.compose import Composer
 
     count = WARM_UP_STEPS + (arguments.steps or 25)
     settings = [*banking(arguments.files[0], "all"), f"trainer.max_steps={count}", "exporter=[]"]

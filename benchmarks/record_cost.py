@@ -56,7 +56,7 @@ def write_project(folder: Path) -> None:
 
 def clocked_command(arguments: list[str]) -> int:
     """Runs `pipeline`, and writes down the seconds that it and its forks spent on the record."""
-    from pipeline.machine import tune_process
+    from pipeline.core.machine import tune_process
 
     tune_process()
     spent, events = multiprocessing.RawValue("d"), multiprocessing.RawValue("q")
@@ -80,8 +80,8 @@ def clocked_command(arguments: list[str]) -> int:
         return call
 
     # Each module is clocked before those that import its functions.
-    from pipeline.plugin import imports
-    from pipeline.record import code, inventory
+    from pipeline.core.plugin import imports
+    from pipeline.store import code, inventory
 
     clock(imports._Loader, "_compile")
     clock(imports, "_pinned_spec", "_is_library")
@@ -99,7 +99,7 @@ def clocked_command(arguments: list[str]) -> int:
             clocked_hook(event, details)
 
     inventory._on_audit_event = count_event
-    from pipeline.saved import outputs
+    from pipeline.run.saved import sample_outputs as outputs
 
     clock(outputs, "keep_outputs", "require_same_outputs")
     from pipeline.sweep import edits

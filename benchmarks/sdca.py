@@ -24,7 +24,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.svm import LinearSVC
 
 from pipeline import DataContext
-from pipeline.data.table.specs import TableData
+from pipeline.components.data.table.specs import TableData
 
 PRECISION = 1e-4
 TOLERANCES = 10 ** -np.arange(0, 8.5, 0.5)

@@ -25,7 +25,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from measure import in_turn, show, show_ratio
 
 import pipeline
-from pipeline.record.locate import find_run
+from pipeline.store.locate import find_run
 
 HOST = "127.0.0.1"
 

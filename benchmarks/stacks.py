@@ -19,10 +19,11 @@ import numpy as np
 import torch
 from measure import in_turn
 
-from pipeline import run, tracking
-from pipeline.config.compose import Composer
-from pipeline.models.data import load_data
-from pipeline.stacked.specs import Stacked
+from pipeline import run
+from pipeline.components.models.build import load_data
+from pipeline.components.trainers.stacked.specs import Stacked
+from pipeline.core.config.compose import Composer
+from pipeline.store import tracking
 
 INPUTS, BATCH, TRIALS = 107, 128, 16
 WIDTHS = (32, 128, 256, 512, 1024)

@@ -24,8 +24,8 @@ from measure import in_turn, show, show_ratio
 from torch.nn.functional import cross_entropy
 
 import pipeline
-from pipeline.lightning.specs import Lightning
-from pipeline.tracking import shared_sender
+from pipeline.components.trainers.lightning.specs import Lightning
+from pipeline.store.tracking import shared_sender
 
 ROWS = 25_600
 CORES = torch.get_num_threads()

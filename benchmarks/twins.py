@@ -17,12 +17,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from pipeline.compare.record import read_comparison
-from pipeline.compare.verdict import NO_VERDICT, judge
+from pipeline.compare.record import NO_VERDICT, judge, read_comparison
 
 PLUGIN = '''
 from pipeline import hookimpl
-from pipeline.optim.specs import AdamW
+from pipeline.components.optim.specs import AdamW
 
 class Twin(AdamW):
     """AdamW, whose rate is `units` times the one that it is given."""

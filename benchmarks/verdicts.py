@@ -15,10 +15,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 from pipeline.compare.command_line import DEFAULT_TRIALS
-from pipeline.compare.points import RATE, Point, Space
-from pipeline.compare.tuning import Budget, Score, Tuning
-from pipeline.compare.verdict import ERROR_RATE, judge, overall
-from pipeline.plugin.optimizer import log_interval
+from pipeline.compare.record import ERROR_RATE, judge, overall
+from pipeline.compare.tuning import RATE, Budget, Point, Score, Space, Tuning
+from pipeline.core.plugin.optimizer import log_interval
 
 ROWS = 10_000
 UNTRAINED = 60

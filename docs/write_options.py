@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pipeline.config.sweeping import CHOICES
-from pipeline.plugin.config import LIST_KINDS, TopLevelOptions
-from pipeline.plugin.describe import Option, options, summary
-from pipeline.plugin.registry import BUILT_IN, KINDS, discover
+from pipeline.core.config.choices import CHOICES
+from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions
+from pipeline.core.plugin.registry import BUILT_IN, KINDS, discover
+from pipeline.core.plugin.spec import Option, options, summary
 
 PAGE = Path(__file__).with_name("options.md")
 HEAD = """# Options

@@ -7,7 +7,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from pipeline.processes import Child
+from pipeline.core.processes import Child
 
 
 def echo(connection):

@@ -19,7 +19,7 @@ if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 2**33:
 import processes
 
 from pipeline.cli import main
-from pipeline.tracking import shared_sender
+from pipeline.store.tracking import shared_sender
 
 WITH_PLOTS = ("api", "data", "evaluation", "plugins", "report", "table", "tests", "tracking")
 
@@ -43,7 +43,7 @@ def _small_collections():
 def _undrawn_plots(request, monkeypatch):
     """Drawing takes much of a tiny run's time, and the other folders' tests look at no picture."""
     if request.path.parent.name not in WITH_PLOTS:
-        monkeypatch.setattr("pipeline.evaluation.plots._save", lambda *_: None)
+        monkeypatch.setattr("pipeline.components.evaluation.evaluator._save", lambda *_: None)
 
 
 @dataclass

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from pipeline.record.checkpoints import read_checkpoint
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import read_history
+from pipeline.store.checkpoints import read_checkpoint
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import read_history
 
 
 def save_rows(path="rows.npz", rows=101, seed=0, **more):

@@ -18,18 +18,18 @@ _forks.set_forkserver_preload(
         "safetensors.torch",
         "pipeline.run",
         "pipeline.api",
-        "pipeline.charts.draw",
-        "pipeline.evaluation.plots",
+        "pipeline.core.charts.draw",
+        "pipeline.components.evaluation.evaluator",
         "pipeline.compare.start",
-        "pipeline.lightning.fit",
-        "pipeline.saved",
+        "pipeline.components.trainers.lightning.fit",
+        "pipeline.run.saved",
     ]
 )
 
 
 def _run(argv, output, folder, environment):
     from pipeline.cli import main
-    from pipeline.evaluation import plots
+    from pipeline.components.evaluation import evaluator as plots
 
     gc.freeze()  # A collection would copy every page that this shares with the fork server.
     os.setsid()

@@ -7,7 +7,7 @@ import torch
 from faults import plan_fault
 from plain_training import assert_same_run
 
-from pipeline.plugin.custom import instantiate
+from pipeline.core.plugin.custom import instantiate
 
 EPOCHS = 4
 

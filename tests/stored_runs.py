@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pipeline.config.compose import Composer
-from pipeline.export.write import write_exports
-from pipeline.models.build import build_model
-from pipeline.plugin.data import DataContext
-from pipeline.record.folder import RunFolder
-from pipeline.record.result import Result
-from pipeline.record.tensors import write_sample, write_weights
+from pipeline.components.export.write import write_exports
+from pipeline.components.models.build import build_model
+from pipeline.core.config.compose import Composer
+from pipeline.core.plugin.data import DataContext
+from pipeline.store.folder import RunFolder
+from pipeline.store.result import Result
+from pipeline.store.tensors import write_sample, write_weights
 
 
 class StoredRun:

@@ -6,8 +6,8 @@ import random
 
 import torch
 
-from pipeline.data.table.specs import TableData
-from pipeline.plugin.data import DataContext, Plan
+from pipeline.components.data.table.specs import TableData
+from pipeline.core.plugin.data import DataContext, Plan
 
 
 def people(count=120, seed=0):

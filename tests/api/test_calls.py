@@ -16,8 +16,8 @@ import torch
 from hydra.core.config_store import ConfigStore
 
 import pipeline
-from pipeline.api.arguments import as_overrides
-from pipeline.config.compose import Composer
+from pipeline.api.commands import as_overrides
+from pipeline.core.config.compose import Composer
 
 pytestmark = pytest.mark.usefixtures("project")
 SHORT = {"trainer.max_steps": 3, "exporter": []}

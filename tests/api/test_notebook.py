@@ -6,10 +6,11 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from repository import ROOT
 
 import pipeline
 
-EXAMPLE = Path(__file__).parents[2] / "examples/notebook.ipynb"
+EXAMPLE = ROOT / "examples/notebook.ipynb"
 CHECKS = """
 assert (answers == frame["diagnosis"]).mean() > 0.9
 assert (answers == sweep.winner.predict(frame)["prediction"]).all()

@@ -1,8 +1,8 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from repository import ROOT
 
 PROGRAM = """
 import contextlib, sys
@@ -23,6 +23,6 @@ assert not heavy, heavy
 @pytest.mark.parametrize("shipped_plugins", [False, True])
 def test_help_listings_and_config_errors_import_nothing_heavy(project, shipped_plugins):
     if shipped_plugins:
-        (project / "plugins").symlink_to(Path(__file__).parents[2] / "plugins")
+        (project / "plugins").symlink_to(ROOT / "plugins")
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

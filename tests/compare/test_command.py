@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from repository import ROOT
 from scipy import stats
 
 from pipeline.compare.results import compare_optimizers
-from pipeline.config.compose import Composer
-from pipeline.record.folder import RunFolder
+from pipeline.core.config.compose import Composer
+from pipeline.store.folder import RunFolder
 
 # With 12 steps in an epoch of the digits.
 SHORT = ["trainer.max_epochs=1", "baseline=none", "hydra.launcher.n_jobs=1"]
@@ -17,7 +18,7 @@ MOODY = """
 import os, signal
 from pathlib import Path
 from pipeline import hookimpl
-from pipeline.optim.specs import SGD
+from pipeline.components.optim.specs import SGD
 
 class Moody(SGD):
     def build(self, params):
@@ -166,7 +167,7 @@ def test_an_extension_reuses_the_runs_and_refuses_changed_data(cli, project, mon
 
 
 def test_a_finished_comparison_of_format_1_keeps_its_verdicts(cli, project):
-    stored = Path(__file__).parents[1] / "record/format-1/expected/comparison-record.json"
+    stored = ROOT / "tests/record/format-1/expected/comparison-record.json"
     (project / "c").mkdir()
     record = Path(shutil.copy(stored, project / "c/comparison.json"))
     before = read(record)

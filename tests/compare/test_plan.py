@@ -1,10 +1,9 @@
 import pytest
 
 from pipeline.compare.plan import plan
-from pipeline.compare.request import sort_arguments
-from pipeline.compare.suite import read_suite
-from pipeline.config.compose import Composer
-from pipeline.errors import UserError
+from pipeline.compare.request import read_suite, sort_arguments
+from pipeline.core.config.compose import Composer
+from pipeline.core.errors import UserError
 
 
 def planned(words, suite=None, may_stack=False):
@@ -84,7 +83,7 @@ def test_a_plugin_declares_its_space_and_may_imply_a_schedule(project):
     write(
         project / "plugins/wide.py",
         "from pipeline import hookimpl\n"
-        "from pipeline.optim.specs import SGD\n"
+        "from pipeline.components.optim.specs import SGD\n"
         "class Wide(SGD):\n"
         "    implies = {'scheduler': 'cosine'}\n"
         "    def search_space(self): return {'momentum': 'interval(0.0,0.6)'}\n"
@@ -107,7 +106,7 @@ def test_a_rate_is_tried_only_within_the_limits_of_its_spec(project):
         project / "plugins/capped.py",
         "from pydantic import Field\n"
         "from pipeline import hookimpl\n"
-        "from pipeline.optim.specs import SGD\n"
+        "from pipeline.components.optim.specs import SGD\n"
         "class Capped(SGD):\n"
         "    lr: float = Field(0.03, le=1)\n"
         "@hookimpl\n"

@@ -7,20 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.compare import protocol, tables
-from pipeline.compare.caveats import caveats
-from pipeline.compare.page import comparison_page
-from pipeline.compare.paper import write_report
-from pipeline.compare.points import Space
+from pipeline.compare import tables
+from pipeline.compare import tables as protocol
 from pipeline.compare.record import Comparison, ComparisonRequest
+from pipeline.compare.report import comparison_page, write_report
 from pipeline.compare.stages import Contest
-from pipeline.compare.standings import judge_experiment
-from pipeline.compare.tuning import Budget, Tuning
-from pipeline.errors import RunError, UserError
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import Journal
-from pipeline.record.result import Result
-from pipeline.record.status import Diverged
+from pipeline.compare.standings import caveats, judge_experiment
+from pipeline.compare.tuning import Budget, Space, Tuning
+from pipeline.core.errors import RunError, UserError
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import Journal
+from pipeline.store.result import Diverged, Result
 
 DIVERGED, CRASHED = "Training diverged: the loss is not finite.", "KeyError: 'x'"
 RATES = [0.001, 0.01, 0.1]

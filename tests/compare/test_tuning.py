@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipeline.compare.format_1 import SingleTuning
-from pipeline.compare.points import Space
-from pipeline.compare.tuning import Budget, Score, Tuning
+from pipeline.compare.tuning import Budget, Score, SingleTuning, Space, Tuning
 
 DEFAULT = "optimizer.lr=tag(log, interval(3.33e-05, 0.03))"
 

@@ -1,13 +1,13 @@
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
+from repository import ROOT
 from scipy import stats
 
-from pipeline.compare.verdict import NO_DIFFERENCE, judge, mean_interval, overall
+from pipeline.compare.record import NO_DIFFERENCE, judge, mean_interval, overall
 
-SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/verdicts.py"))
+SIMULATION = runpy.run_path(str(ROOT / "benchmarks/verdicts.py"))
 MANY = 10**9
 STEADY = [1.0, 1.1, 0.9, 1.05, 0.95]
 OPPOSITE = {"better": "worse", "worse": "better", NO_DIFFERENCE: NO_DIFFERENCE}

@@ -5,19 +5,17 @@ import http.server
 import importlib.util
 import struct
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
+from repository import ROOT
 
 from pipeline import DataContext, UserError
-from pipeline.plugin.data import Plan
+from pipeline.core.plugin.data import Plan
 
 
 def plugin(name):
-    spec = importlib.util.spec_from_file_location(
-        name, Path(__file__).parents[2] / "plugins" / name
-    )
+    spec = importlib.util.spec_from_file_location(name, ROOT / "plugins" / name)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -7,9 +7,9 @@ import matplotlib
 import pytest
 import torch
 
-from pipeline.charts.draw import MAX_POINTS, as_svg, drawn, save_chart
-from pipeline.charts.kinds import Chart, Dot, Heatmap, Line
-from pipeline.evaluation.plots import Residuals
+from pipeline.components.evaluation.evaluator import Residuals
+from pipeline.core.charts.draw import MAX_POINTS, as_svg, drawn, save_chart
+from pipeline.core.charts.kinds import Chart, Dot, Heatmap, Line
 
 
 def texts(chart, tag="text"):

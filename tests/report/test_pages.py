@@ -6,11 +6,11 @@ from html.parser import HTMLParser
 import pytest
 import yaml
 
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import Journal
-from pipeline.record.result import Result
-from pipeline.record.sweep import Rank, Summary, TrialRecord, write_summary
-from pipeline.report.notebook import run_html
+from pipeline.report.sweep import run_html
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import Journal
+from pipeline.store.result import Result
+from pipeline.store.sweep import Rank, Summary, TrialRecord, write_summary
 
 LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
 

@@ -3,8 +3,8 @@
 import pytest
 from torch import nn
 
-from pipeline.config.compose import Composer
-from pipeline.models.data import load_data, with_frozen_features
+from pipeline.components.models.build import load_data, with_frozen_features
+from pipeline.core.config.compose import Composer
 
 SECOND_RANK = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
 ON_A_SECOND_NODE = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4"}
@@ -32,7 +32,7 @@ def test_frozen_features_are_computed_on_the_ranks_own_device(
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(type(config.model), "frozen_features", lambda *_: id)
-    monkeypatch.setattr("pipeline.models.data.FeatureSplit", lambda *_: None)
+    monkeypatch.setattr("pipeline.components.models.build.FeatureSplit", lambda *_: None)
     monkeypatch.setattr(model, "to", lambda device: moves.append(device) or model)
     with_frozen_features(config, data, model)
     assert moves == [device]

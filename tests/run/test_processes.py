@@ -8,8 +8,8 @@ import time
 import child_work
 import pytest
 
-from pipeline.errors import Interrupted, RunError
-from pipeline.processes import Child, Killed, fork_is_safe, is_running, wait
+from pipeline.core.errors import Interrupted, RunError
+from pipeline.core.processes import Child, Killed, fork_is_safe, is_running, wait
 
 both_ways = pytest.mark.parametrize("fork", [True, False], ids=["fork", "spawn"])
 
@@ -65,7 +65,7 @@ def test_a_child_dies_with_its_parent_and_not_before(starter):
 
 
 def test_a_spawned_child_does_not_run_the_users_script_again(tmp_path):
-    script = "from pipeline.processes import Child\nprint('begun', flush=True)\n"
+    script = "from pipeline.core.processes import Child\nprint('begun', flush=True)\n"
     script += "child = Child(id, fork=False)\nwhile child.is_alive(): child.connection.poll(1)\n"
     (tmp_path / "script.py").write_text(script + "print(child.error())")
     output = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
@@ -80,7 +80,7 @@ def test_a_fork_is_unsafe_after_cuda_has_started_and_off_linux(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert fork_is_safe()
     with monkeypatch.context() as in_a_notebook:
-        in_a_notebook.setattr("pipeline.processes.is_command", lambda: False)
+        in_a_notebook.setattr("pipeline.core.processes.is_command", lambda: False)
         in_a_notebook.setattr(torch, "get_num_threads", lambda: 2)
         assert not fork_is_safe()
     monkeypatch.setattr(sys, "platform", "darwin")
@@ -97,7 +97,7 @@ def test_beside_a_gpu_only_the_command_forks(monkeypatch, is_command, check, is_
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    monkeypatch.setattr("pipeline.processes.is_command", lambda: is_command)
+    monkeypatch.setattr("pipeline.core.processes.is_command", lambda: is_command)
     monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", check)
     assert fork_is_safe() == is_safe
 

@@ -8,8 +8,8 @@ from faults import plan_fault
 from plain_training import assert_same_run, save_rows
 
 import pipeline
-from pipeline.machine import is_out_of_memory
-from pipeline.record.tensors import read_weights, write_weights
+from pipeline.core.machine import is_out_of_memory
+from pipeline.store.tensors import read_weights, write_weights
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_a_model_too_large_for_memory_is_refused_with_its_size(
     cli, monkeypatch, hidden, limit, size
 ):
     if limit:
-        monkeypatch.setattr("pipeline.run.memory.memory_limit", lambda: int(limit))
+        monkeypatch.setattr("pipeline.run.parts.memory_limit", lambda: int(limit))
     outcome = cli("train", *save_rows(), f"model.hidden={hidden}", "hydra.run.dir=run")
     assert outcome.code == 2
     assert f"too large for memory. Its weights take {size}" in outcome.err
@@ -39,10 +39,10 @@ def ask_for_too_much(*_, **__):
 @pytest.mark.parametrize(
     ("place", "code"),
     [
-        ("pipeline.lightning.fit.fit", 2),
+        ("pipeline.components.trainers.lightning.fit.fit", 2),
         ("pipeline.run.scoring.build_model", 2),
         ("pipeline.run.scoring._score", 2),
-        ("pipeline.export.write._export", 1),
+        ("pipeline.components.export.write._export", 1),
     ],
 )
 def test_refused_memory_is_explained_with_the_models_size(cli, monkeypatch, place, code):

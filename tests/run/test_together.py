@@ -13,8 +13,8 @@ from mlflow import MlflowClient
 from plain_training import assert_same_run, save_rows
 
 import pipeline
-from pipeline.config.compose import Composer
-from pipeline.errors import Interrupted
+from pipeline.core.config.compose import Composer
+from pipeline.core.errors import Interrupted
 from pipeline.run import RunJob, train_together
 
 TRAINER = """

@@ -9,7 +9,7 @@ from plain_training import assert_same_run, last_weights, plain_loop, save_rows
 from sklearn.metrics import accuracy_score, log_loss
 
 import pipeline
-from pipeline.training.supervisor import RunSupervisor
+from pipeline.components.trainers.supervisor import RunSupervisor
 
 NETWORK = """
 from torch import nn

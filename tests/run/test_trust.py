@@ -8,7 +8,7 @@ from faults import plan_fault
 from plain_training import last_weights
 
 import pipeline
-from pipeline.record.trust import trusting
+from pipeline.store.trust import trusting
 
 SOURCE = """
 from pathlib import Path

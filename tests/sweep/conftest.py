@@ -5,8 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.processes import is_running
-from pipeline.record.journal import read_history
+from pipeline.core.processes import is_running
+from pipeline.store.journal import read_history
 from pipeline.sweep import driver
 
 TRAP = '''

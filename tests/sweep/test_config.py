@@ -6,9 +6,9 @@ import pytest
 import yaml
 from hydra.types import RunMode
 
-from pipeline.config.compose import Composer
-from pipeline.config.stored import to_stored
-from pipeline.sweep.jobs import JobMaker
+from pipeline.core.config.compose import Composer
+from pipeline.core.config.stored import to_stored
+from pipeline.sweep.folder import JobMaker
 
 MODULE = """
 import pytorch_lightning, torch

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from pipeline.errors import UserError
+from pipeline.core.errors import UserError
 from pipeline.sweep.detached import call_detached, multirun
 from pipeline.sweep.screen import REDIRECTED
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.config.compose import Composer
-from pipeline.sweep import driver, outcome
+from pipeline.core.config.compose import Composer
+from pipeline.sweep import driver
+from pipeline.sweep import driver as outcome
 from pipeline.sweep.start import run_points
 
 

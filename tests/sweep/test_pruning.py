@@ -4,7 +4,7 @@ import numpy as np
 import optuna
 import pytest
 
-from pipeline.plugin.monitor import EvalReport
+from pipeline.core.plugin.monitor import EvalReport
 from pipeline.sweep.pruning import PrunerSpec
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.errors import UserError
-from pipeline.record.sweep import Summary, TrialRecord, read_summary, write_summary
+from pipeline.core.errors import UserError
+from pipeline.store.sweep import Summary, TrialRecord, read_summary, write_summary
 from pipeline.sweep.ranking import rank, show_ranking, varying_keys
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from pipeline.sweep.ray_cluster import offline_settings
+from pipeline.sweep.launchers.ray import offline_settings
 
 RAY = ["hydra/launcher=ray", "monitor.trap.does=await_signal"]
 SHARED = ["model.dropout=0.2", "checkpoint.every_n_steps=4"]

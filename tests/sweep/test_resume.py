@@ -4,8 +4,8 @@ import signal
 import psutil
 import pytest
 
-from pipeline.config.compose import Composer
-from pipeline.errors import UserError
+from pipeline.core.config.compose import Composer
+from pipeline.core.errors import UserError
 from pipeline.sweep.start import run_points
 
 EDITOR = """

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.config.sweeping import LocalOptions
-from pipeline.lightning.specs import Lightning
-from pipeline.sweep.slots import Slots
+from pipeline.components.trainers.lightning.specs import Lightning
+from pipeline.core.config.choices import LocalOptions
+from pipeline.sweep.launchers.local import Slots
 
 
 def fill(trials, cores, gpus=(), trainer=None, **options):

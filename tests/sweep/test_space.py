@@ -8,12 +8,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from pipeline.config.compose import Composer
-from pipeline.config.sweeping import SearchOptions
-from pipeline.config.trials import TrialComposer
-from pipeline.record.sweep import TrialRecord
+from pipeline.core.config.choices import SearchOptions
+from pipeline.core.config.compose import Composer, TrialComposer
+from pipeline.store.sweep import TrialRecord
 from pipeline.sweep.ranking import varied_settings
-from pipeline.sweep.sampling import Sampler
+from pipeline.sweep.search import Sampler
 from pipeline.sweep.space import dimension, grid, read_arguments, sobol
 
 SPACE = [

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hydra.types import RunMode
 
-from pipeline.config.compose import Composer
-from pipeline.sweep.jobs import JobMaker
-from pipeline.sweep.stacks import hints, stack
+from pipeline.core.config.compose import Composer
+from pipeline.sweep.folder import JobMaker
+from pipeline.sweep.schedule import hints, stack
 
 STACKED = ["trainer=stacked", "model.dropout=0.2", "checkpoint.every_n_steps=4"]
 

@@ -7,13 +7,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from repository import ROOT
 
 import pipeline
-from pipeline.plugin.config import LIST_KINDS
-from pipeline.plugin.registry import KINDS
+from pipeline.core.plugin.config import LIST_KINDS
+from pipeline.core.plugin.registry import KINDS
 from pipeline.testing import check
 
-RULES = Path(__file__).parents[2] / "pyproject.toml"
+RULES = ROOT / "pyproject.toml"
 
 
 def tool(*words, **environment):

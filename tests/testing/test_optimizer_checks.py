@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from pipeline import OptimizerSpec
-from pipeline.optim.build import build_update
-from pipeline.optim.custom import CustomOptimizer
+from pipeline.components.optim.build import build_update
+from pipeline.components.optim.specs import CustomOptimizer
 from pipeline.testing import assert_passes, check
-from pipeline.testing.optimizer import Checks
-from pipeline.testing.optimizer_facts import optimizer_facts
+from pipeline.testing.optimizer import Checks, optimizer_facts
 from pipeline.testing.suite import Check
 
 FLAWS = {

@@ -10,11 +10,11 @@ import pytest
 import tables
 from PIL import Image
 from plain_training import save_rows
+from repository import ROOT
 
-from pipeline.plugin.registry import KINDS, discover
+from pipeline.core.plugin.registry import KINDS, discover
 from pipeline.testing import check
 
-ROOT = Path(__file__).parents[2]
 with contextlib.chdir(ROOT):
     PLUGINS = [f"{kind}={name}" for kind in KINDS for name in discover().components[kind]]
 PLUGINS.remove("optimizer=from_model")  # It builds nothing, and `check` says so.

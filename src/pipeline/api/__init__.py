@@ -1,3 +1,3 @@
 """What Python programs and notebooks call."""
 
-from pipeline.api.run import Run as Run
+from pipeline.api.results import Run as Run

@@ -1,32 +1,161 @@
-"""The commands, from Python. Each leaves its caller's process as it found it."""
+"""Turns what Python callers give into the overrides that the commands take.
+
+Starts one run as a Hydra job, for the command and for Python alike.
+
+The commands, from Python. Each leaves its caller's process as it found it.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
+import os
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pipeline.api.arguments import Overrides, as_overrides
-from pipeline.api.job import run_composed
-from pipeline.api.run import Run
-from pipeline.api.sweep import Sweep
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import quote_plain_text
-from pipeline.config.store import callers_hydra_kept
-from pipeline.errors import RunError
-from pipeline.plugin.registry import project_on_path
-from pipeline.record.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
-from pipeline.record.locate import find_folder
-from pipeline.record.sweep import read_summary
-from pipeline.record.trust import trusting
+from hydra.core.utils import run_job
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.api.results import Run, Sweep
+from pipeline.core.compat.hydra import Callbacks, job_error
+from pipeline.core.config.choices import callers_hydra_kept
+from pipeline.core.config.compose import Composer, resolve
+from pipeline.core.config.overrides import HYDRA_FUNCTION, override_key, quote, quote_plain_text
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.machine import import_modules, launched_ranks
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.registry import project_on_path
+from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+from pipeline.store.frames import store_frame
+from pipeline.store.locate import find_folder
+from pipeline.store.sweep import read_summary
+from pipeline.store.trust import trusting
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from pipeline.compare.results import ComparisonResults
+
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def as_overrides(
+    overrides: Overrides, data: pd.DataFrame | None = None, *, sweeps: bool = False
+) -> list[str]:
+    """With `sweeps`, a tuple or a range in a mapping gives the values to sweep over."""
+    if isinstance(overrides, str):
+        raise UserError('Give the overrides as a list: ["optimizer=sgd", "seed=1"], or as a dict.')
+    if isinstance(overrides, Mapping):
+        texts = [_override(key, value, sweeps) for key, value in overrides.items()]
+    else:
+        texts = list(overrides)
+    if data is None:
+        return texts
+    if "data.path" in map(override_key, texts):
+        raise UserError("Give either the DataFrame or data.path, not both.")
+    return ["data=table", f"data.path={quote(_store_frame(data))}", *texts]
+
+
+def _override(key: str, value: Any, sweeps: bool) -> str:
+    if key.startswith("~") and value is None:
+        return key
+    if sweeps and isinstance(value, tuple | range):
+        if not value:
+            raise UserError(f"{key}: there is no value to sweep over.")
+        return f"{key}={','.join(_typed(key, item) for item in value)}"
+    if sweeps and isinstance(value, str) and HYDRA_FUNCTION.match(value):
+        return f"{key}={value}"
+    return f"{key}={_typed(key, value)}"
+
+
+def _typed(key: str, value: Any) -> str:
+    """The value in Hydra's grammar."""
+    if inspect.isclass(value) or inspect.isfunction(value):
+        return quote(f"{value.__module__}.{value.__qualname__}")
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
+        value = value.tolist()
+    match value:
+        case None:
+            return "null"
+        case bool() | int() | float():
+            return str(value).lower()
+        case str() | os.PathLike():
+            return quote(str(os.fspath(value)))
+        case Mapping():
+            return f"{{{','.join(f'{name}:{_typed(key, item)}' for name, item in value.items())}}}"
+        case list() | tuple() | range():
+            return f"[{','.join(_typed(key, item) for item in value)}]"
+    raise UserError(
+        f"{key}: a config cannot hold a {type(value).__name__}. Give numbers, text, lists and "
+        "dicts, or a class as a _target_. A DataFrame goes in the keyword `data`."
+    )
+
+
+def _store_frame(frame: pd.DataFrame) -> str:
+    import pandas as pd
+
+    from pipeline.components.data.table.frames import storable
+
+    if not isinstance(frame, pd.DataFrame):
+        raise UserError(f"data: give a pandas DataFrame, not a {type(frame).__name__}.")
+    frame = frame.rename(columns=str)
+    if frame.columns.nlevels > 1 or frame.columns.has_duplicates:
+        raise UserError("data: give each column of the DataFrame one name of its own.")
+    return store_frame(storable(frame).to_parquet(index=False)).as_posix()
+
+
+def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
+    """The last checks that need no heavy import, and a head start for MLflow."""
+    config = resolve(composed)
+    if composed.hydra.job.chdir:
+        raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
+    from pipeline.store import tracking
+
+    path = Path(composed.hydra.runtime.output_dir)
+    if launched_ranks()[0] == 0:
+        RunFolder(path).require_vacant()
+        tracking.warm_up(config.tracking)
+    OmegaConf.update(composed, "hydra.run.dir", str(path))
+    return config, path
+
+
+def run_composed(composer: Composer, composed: DictConfig) -> Path:
+    config, path = prepare(composer, composed)
+    import_modules(["pipeline.run"])
+    from pipeline import run
+
+    composed.hydra.mode = RunMode.RUN
+    callbacks = Callbacks(composed)
+    name = composed.hydra.job.config_name
+    callbacks.on_run_start(config=composed, config_name=name)
+    existed = path.exists()
+    RunFolder(path).make()
+    try:
+        # Hydra writes its own log and .hydra/ there, if it is asked to.
+        with RunFolder(path).inventory.recording():
+            job = run_job(
+                task_function=lambda _: run.train(config, path).objective,
+                config=composed,
+                job_dir_key="hydra.run.dir",
+                job_subdir_key=None,
+                hydra_context=HydraContext(composer.loader, callbacks),
+            )
+    finally:
+        # Hydra needs the folder up front; it is still empty if the run was refused.
+        if not existed:
+            with suppress(OSError):
+                path.rmdir()
+    with RunFolder(path).inventory.recording():
+        callbacks.on_run_end(config=composed, config_name=name, job_return=job)
+    if error := job_error(job):
+        raise error
+    return path
 
 
 def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run:
@@ -103,7 +232,8 @@ def list_runs(
     """Does what `pipeline runs` does. `where` holds its filters, such as "test/accuracy>0.9"."""
     import pandas as pd
 
-    from pipeline.history import rows, table
+    from pipeline.store.history import listing as rows
+    from pipeline.store.history import listing as table
 
     filters = [where] if isinstance(where, str) else list(where)
     found = table.list_runs(where=filters, sort=sort, trials=trials)

@@ -5,8 +5,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from pipeline.errors import Interrupted, RunError, UserError, suggest
-from pipeline.machine import tune_process
+from pipeline.core.errors import Interrupted, RunError, UserError, suggest
+from pipeline.core.machine import tune_process
 
 COMMANDS = {
     "train": "Train, evaluate, export and track one run, or a sweep with -m",

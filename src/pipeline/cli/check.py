@@ -1,7 +1,7 @@
 """`pipeline check`."""
 
 from pipeline.cli.arguments import command_parser
-from pipeline.console import say
+from pipeline.core.console import say
 
 EXAMPLES = """\
   pipeline check optimizer=mine

@@ -12,8 +12,8 @@ from typing import Any
 
 from pipeline.cli import COMMANDS
 from pipeline.cli.arguments import command_parser
-from pipeline.console import say
-from pipeline.errors import UserError
+from pipeline.core.console import say
+from pipeline.core.errors import UserError
 
 EXAMPLES = """\
   eval "$(pipeline completion bash)"   # in ~/.bashrc
@@ -102,7 +102,7 @@ def _candidates(words: list[str], word: str) -> list[str]:
     if command in WITH_OVERRIDES:
         return _overrides(plain, word, stored=command in ONE_RUN, bare=command == "compare")
     if command in ("plugins", "check", "new") and not plain:
-        from pipeline.plugin.registry import KINDS, discover
+        from pipeline.core.plugin.registry import KINDS, discover
 
         if command == "new" or "=" not in word:
             return [kind if command == "new" else f"{kind}=" for kind in KINDS]
@@ -118,7 +118,7 @@ def _flags(command: str) -> list[str]:
 
 
 def _runs(word: str) -> list[str]:
-    from pipeline.record.locate import RUNS, all_folders, name_of
+    from pipeline.store.locate import RUNS, all_folders, name_of
 
     if word.startswith(f"{RUNS}/"):
         return [str(path) for path in all_folders(RUNS, members=word.count("/") > 1)]
@@ -128,7 +128,7 @@ def _runs(word: str) -> list[str]:
 
 
 def _filters(word: str, as_key: bool) -> list[str]:
-    from pipeline.history.table import as_text, list_runs
+    from pipeline.store.history.listing import as_text, list_runs
 
     rows, (key, equals, _) = list_runs(), word.partition("=")
     if equals:
@@ -140,14 +140,14 @@ def _filters(word: str, as_key: bool) -> list[str]:
 
 def _overrides(given: list[str], word: str, stored: bool, bare: bool) -> list[str]:
     """The keys of the components that the line, or else its run or the defaults, has chosen."""
-    from pipeline.config.defaults import DEFAULT_CHOICES
-    from pipeline.plugin.config import LIST_KINDS, TopLevelOptions
-    from pipeline.plugin.registry import KINDS, discover
+    from pipeline.core.config.defaults import DEFAULT_CHOICES
+    from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions
+    from pipeline.core.plugin.registry import KINDS, discover
 
     chosen: dict[str, Any] = dict(DEFAULT_CHOICES)
     if stored:
-        from pipeline.history.rows import settings
-        from pipeline.record.locate import find_run
+        from pipeline.store.history.listing import settings
+        from pipeline.store.locate import find_run
 
         with suppress(UserError):
             chosen |= settings(find_run(given[0]))
@@ -170,7 +170,7 @@ def _overrides(given: list[str], word: str, stored: bool, bare: bool) -> list[st
         return [*optimizers, *(f"{sign}{name}=" for name in keys)]
     choices = keys.get(key, [])
     if key in groups:
-        from pipeline.config.compose import Composer
+        from pipeline.core.config.compose import Composer
 
         choices = Composer().loader.get_group_options(key)
     earlier = re.sub(r"[^,\[]*$", "", value)

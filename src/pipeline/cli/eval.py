@@ -1,7 +1,7 @@
 """`pipeline eval`"""
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import say, short_path, show_metrics
+from pipeline.core.console import say, short_path, show_metrics
 
 EXAMPLES = """\
   pipeline eval latest
@@ -15,8 +15,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", help="changes to eval or data")
     arguments = parser.parse_args(argv)
 
-    from pipeline.record.locate import find_run
-    from pipeline.saved.evaluate import evaluate_run, keep_scores
+    from pipeline.run.saved.evaluate import evaluate_run, keep_scores
+    from pipeline.store.locate import find_run
 
     folder = find_run(arguments.run)
     scores = evaluate_run(folder, arguments.overrides)

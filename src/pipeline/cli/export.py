@@ -1,8 +1,8 @@
 """`pipeline export`"""
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import short_path, show_table
-from pipeline.errors import UserError
+from pipeline.core.console import short_path, show_table
+from pipeline.core.errors import UserError
 
 EXAMPLES = """\
   pipeline export latest exporter=[onnx]
@@ -18,8 +18,8 @@ def main(argv: list[str]) -> None:
     )
     arguments = parser.parse_args(argv)
 
-    from pipeline.record.locate import find_run
-    from pipeline.saved.export import export_run
+    from pipeline.run.saved.export import export_run
+    from pipeline.store.locate import find_run
 
     folder = find_run(arguments.run)
     written = export_run(folder, arguments.overrides)

@@ -1,10 +1,10 @@
 """`pipeline new`."""
 
 from pipeline.cli.arguments import command_parser
-from pipeline.console import say
-from pipeline.plugin.config import LIST_KINDS
-from pipeline.plugin.registry import KINDS
-from pipeline.scaffold import write_plugin
+from pipeline.cli.scaffold import write_plugin
+from pipeline.core.console import say
+from pipeline.core.plugin.config import LIST_KINDS
+from pipeline.core.plugin.registry import KINDS
 
 
 def main(argv: list[str]) -> None:

@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Sequence
 
 from pipeline.cli.arguments import command_parser
-from pipeline.console import say
-from pipeline.errors import UserError, suggest
-from pipeline.plugin.config import LIST_KINDS
-from pipeline.plugin.describe import options, summary
-from pipeline.plugin.registry import BUILT_IN, KINDS, Component, discover
+from pipeline.core.console import say
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.config import LIST_KINDS
+from pipeline.core.plugin.registry import BUILT_IN, KINDS, Component, discover
+from pipeline.core.plugin.spec import options, summary
 
 
 def main(argv: list[str]) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import say, terminal
-from pipeline.errors import UserError
+from pipeline.core.console import say, terminal
+from pipeline.core.errors import UserError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -43,9 +43,9 @@ def main(argv: list[str]) -> None:
     source = None if arguments.input is None else Path(arguments.input).expanduser()
     output = Path(arguments.output).expanduser()
 
-    from pipeline.record.locate import find_run
-    from pipeline.record.outputs import require_not_read
-    from pipeline.saved.output import check_output, is_present, write_predictions
+    from pipeline.run.saved.output import check_output, is_present, write_predictions
+    from pipeline.store.inputs import require_not_read
+    from pipeline.store.locate import find_run
 
     folder = find_run(arguments.run)
     check_output(output)
@@ -55,8 +55,8 @@ def main(argv: list[str]) -> None:
 
     from rich import progress
 
-    from pipeline.data.table.form import TableForm
-    from pipeline.saved.predict import Predictor
+    from pipeline.components.data.table.form import TableForm
+    from pipeline.run.saved.predict import Predictor
 
     predictor = Predictor(folder)
     if source and isinstance(predictor.form, TableForm) and _is_part_of(output, source):

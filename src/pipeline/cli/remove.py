@@ -1,8 +1,8 @@
 """`pipeline remove`"""
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import say, short_path
-from pipeline.errors import UserError
+from pipeline.core.console import say, short_path
+from pipeline.core.errors import UserError
 
 EXAMPLES = """\
   pipeline remove latest
@@ -21,10 +21,9 @@ def main(argv: list[str]) -> int:
 
     from rich.filesize import decimal
 
-    from pipeline.history.dependents import Dependents
-    from pipeline.history.removal import Removal
-    from pipeline.history.terminal import aligned, printable
-    from pipeline.record.locate import find_folder, members_of, name_of
+    from pipeline.store.history.listing import aligned, printable
+    from pipeline.store.history.removal import Dependents, Removal
+    from pipeline.store.locate import find_folder, members_of, name_of
 
     paths = dict.fromkeys(find_folder(name).resolve() for name in arguments.runs)
     inner = {member for path in paths for member in members_of(path)[1:]}

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import say, short_path
-from pipeline.errors import UserError
-from pipeline.record.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
-from pipeline.record.locate import RUNS, find_folder, find_run, members_of
-from pipeline.record.outputs import require_not_read
+from pipeline.core.console import say, short_path
+from pipeline.core.errors import UserError
 from pipeline.report.page import REPORT_FILE, Page, write_page
+from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+from pipeline.store.inputs import require_not_read
+from pipeline.store.locate import RUNS, find_folder, find_run, members_of
 
 SIDE_BY_SIDE_FILE = RUNS / "side-by-side.html"
 MAX_RUNS = 50
@@ -57,8 +57,8 @@ def _write_own_report(path: Path) -> None:
     """This one belongs to the folder, whereas a file named with -o is the user's."""
     with RunFolder(path).inventory.recording():
         if (path / COMPARISON_FILE).is_file():
-            from pipeline.compare.paper import write_report
             from pipeline.compare.record import read_comparison
+            from pipeline.compare.report import write_report
 
             write_report(path, read_comparison(path))
         else:
@@ -66,7 +66,7 @@ def _write_own_report(path: Path) -> None:
 
 
 def _side_by_side(paths: list[Path]) -> Page:
-    from pipeline.report.side_by_side import side_by_side_page
+    from pipeline.report.run import side_by_side_page
 
     for path in paths:
         if (path / COMPARISON_FILE).is_file():
@@ -78,8 +78,8 @@ def _side_by_side(paths: list[Path]) -> Page:
 
 def _page(path: Path) -> Page:
     if (path / COMPARISON_FILE).is_file():
-        from pipeline.compare.page import comparison_page
         from pipeline.compare.record import read_comparison
+        from pipeline.compare.report import comparison_page
 
         return comparison_page(path, read_comparison(path))
     if (path / SWEEP_FILE).is_file():

@@ -4,8 +4,8 @@ import argparse
 from contextlib import nullcontext
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import warn
-from pipeline.record.folder import RunFolder
+from pipeline.core.console import warn
+from pipeline.store.folder import RunFolder
 
 EXAMPLES = """\
   pipeline rerun latest
@@ -25,8 +25,8 @@ def main(argv: list[str]) -> int | None:
     parser.add_argument("--cfg", choices=["job"], help="print the config and stop")
     arguments = parser.parse_intermixed_args(argv)
 
-    from pipeline.record.code import stored_code
-    from pipeline.record.locate import find_run
+    from pipeline.store.code import stored_code
+    from pipeline.store.locate import find_run
 
     source = find_run(arguments.run)
     with stored_code(source) if arguments.stored_code else nullcontext():
@@ -34,14 +34,14 @@ def main(argv: list[str]) -> int | None:
 
 
 def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
-    from pipeline.api.job import run_composed
+    from pipeline.api.commands import run_composed
     from pipeline.cli import train
-    from pipeline.config.compose import Composer
-    from pipeline.config.overrides import for_hydra, override_key
-    from pipeline.record.inputs import differing_input, splits_differ
-    from pipeline.record.lineage import require_same_parent
-    from pipeline.record.locate import run_folders
-    from pipeline.record.result import differing_data
+    from pipeline.core.config.compose import Composer
+    from pipeline.core.config.overrides import for_hydra, override_key
+    from pipeline.store.inputs import differing_input, splits_differ
+    from pipeline.store.lineage import require_same_parent
+    from pipeline.store.locate import run_folders
+    from pipeline.store.result import differing_data
     from pipeline.sweep.start import run_sweep
 
     overrides = for_hydra(arguments.overrides)

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
-from pipeline import tracking
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.config.overrides import quote_plain_text
-from pipeline.errors import UserError
-from pipeline.machine import import_modules, launched_ranks
-from pipeline.record.folder import RunFolder
-from pipeline.record.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
-from pipeline.record.trust import trusting
+from pipeline.core.config.overrides import quote_plain_text
+from pipeline.core.errors import UserError
+from pipeline.core.machine import import_modules, launched_ranks
+from pipeline.store import tracking
+from pipeline.store.folder import RunFolder
+from pipeline.store.locate import COMPARISON_FILE, SWEEP_FILE, find_folder
+from pipeline.store.trust import trusting
 
 EXAMPLES = """\
   pipeline resume latest

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from pipeline.cli.arguments import command_parser
-from pipeline.console import say, warn
-from pipeline.errors import UserError
+from pipeline.core.console import say, warn
+from pipeline.core.errors import UserError
 
 SCREENFUL = 30
 EXAMPLES = """\
@@ -35,10 +35,16 @@ def main(argv: list[str]) -> None:
     if (limit := arguments.limit) and limit < 0:
         raise UserError("--limit: give a number of rows, or 0 for all.")
 
-    from pipeline.history.table import Condition, column_name, list_runs, require_column
-    from pipeline.history.terminal import format_runs, printable
-    from pipeline.record.locate import RUNS, find_folder
-    from pipeline.spreadsheet import as_csv
+    from pipeline.core.spreadsheet import as_csv
+    from pipeline.store.history.listing import (
+        Condition,
+        column_name,
+        format_runs,
+        list_runs,
+        printable,
+        require_column,
+    )
+    from pipeline.store.locate import RUNS, find_folder
 
     root = Path(arguments.root or RUNS).expanduser()
     if arguments.root and not root.is_dir():

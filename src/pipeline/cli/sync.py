@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from pipeline.cli.arguments import command_parser
-from pipeline.console import say, short_path
-from pipeline.errors import RunError, UserError
+from pipeline.core.console import say, short_path
+from pipeline.core.errors import RunError, UserError
 
 EXAMPLES = """\
   pipeline sync
@@ -22,8 +22,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--move", action="store_true", help="make --uri their store from now on")
     arguments = parser.parse_args(argv)
 
-    from pipeline.record.locate import find_folder
-    from pipeline.tracking.sync import sync
+    from pipeline.store.locate import find_folder
+    from pipeline.store.tracking.mirroring import sync
 
     path = Path(arguments.dir).expanduser()
     if not path.is_dir():

@@ -9,15 +9,14 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from pipeline.cli import COMMANDS
-from pipeline.compat.hydra import as_current
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import for_hydra
-from pipeline.config.resolve import resolve
-from pipeline.config.store import PRIMARY_CONFIG
-from pipeline.config.validate import Incomplete
-from pipeline.console import say
-from pipeline.errors import UserError
-from pipeline.plugin.registry import KINDS
+from pipeline.core.compat.hydra import as_current
+from pipeline.core.config.choices import PRIMARY_CONFIG
+from pipeline.core.config.compose import Composer, resolve
+from pipeline.core.config.overrides import for_hydra
+from pipeline.core.config.validate import Incomplete
+from pipeline.core.console import say
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.registry import KINDS
 
 EXAMPLES = """\
 examples:
@@ -53,7 +52,7 @@ def main(argv: list[str]) -> int | None:
         composed = composer.compose(overrides)
         if composed.hydra.mode is RunMode.MULTIRUN:
             return _sweep(composer, overrides)
-        from pipeline.api.job import run_composed
+        from pipeline.api.commands import run_composed
 
         run_composed(composer, composed)
     return None

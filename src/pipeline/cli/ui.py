@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.console import say
-from pipeline.errors import Interrupted, RunError, UserError
+from pipeline.core.console import say
+from pipeline.core.errors import Interrupted, RunError, UserError
 
 HOST = "127.0.0.1"
 PORTS = range(5000, 5100)
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--no-browser", action="store_true", help="only print the link")
     arguments = parser.parse_args(argv)
 
-    from pipeline.tracking import address
+    from pipeline.store.tracking import address
 
     uri, page = _locate(arguments.run)
     opens = sys.stdout.isatty() and not arguments.no_browser
@@ -39,9 +39,9 @@ def main(argv: list[str]) -> None:
 
 def _locate(run: str | None) -> tuple[str, str]:
     """The store, and the page to open in it."""
-    from pipeline.record.locate import find_folder
-    from pipeline.tracking import address
-    from pipeline.tracking.tracked import TrackedFolder
+    from pipeline.store.locate import find_folder
+    from pipeline.store.tracking import address
+    from pipeline.store.tracking.tracked import TrackedFolder
 
     uri = address.resolve(None, Path.cwd())
     if run:
@@ -62,7 +62,7 @@ def _locate(run: str | None) -> tuple[str, str]:
 
 
 def _show(link: str, opens: bool) -> None:
-    from pipeline.credentials import without_credentials
+    from pipeline.core.credentials import without_credentials
 
     say(f"MLflow is at {without_credentials(link)}")
     # With no display, Python would start a text browser in this terminal.
@@ -81,9 +81,9 @@ def _free_port(wanted: int | None) -> int:
 def _serve(uri: str, port: int, page: str, opens: bool) -> None:
     import psutil
 
-    from pipeline.compat.mlflow import move_artifact_root
-    from pipeline.credentials import without_credentials
-    from pipeline.tracking import address
+    from pipeline.core.compat.mlflow import move_artifact_root
+    from pipeline.core.credentials import without_credentials
+    from pipeline.store.tracking import address
 
     if (database := address.sqlite_file(uri)) and not database.is_file():
         raise UserError(f"There is no store at {database} yet. Make one with `pipeline train`.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.compare.record import ComparisonRequest
-from pipeline.errors import UserError
+from pipeline.core.errors import UserError
 
 DEFAULT_TRIALS, MAX_TRIALS = 6, 1000
 DEFAULT_SEEDS, MAX_SEEDS = 5, 1000
@@ -42,8 +42,8 @@ def parse_arguments(
     parser.add_argument("--config-dir", metavar="DIR", help="look for presets here before conf/")
     arguments = parser.parse_intermixed_args(words)
     check_budget(arguments.trials, arguments.seeds)
-    from pipeline.compare.suite import read_suite
-    from pipeline.config.overrides import quote_plain_text
+    from pipeline.compare.request import read_suite
+    from pipeline.core.config.overrides import quote_plain_text
 
     overrides = [word for word in arguments.words if "=" in word or word.startswith("~")]
     request = ComparisonRequest(

@@ -11,14 +11,14 @@ from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
-from pipeline.compare.points import RATE, Point, Space
 from pipeline.compare.request import BUDGETS, Arguments, Contender
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import parse_override, quote
-from pipeline.errors import UserError
-from pipeline.plugin.config import Config, flatten
-from pipeline.plugin.monitor import MonitorSpec
-from pipeline.plugin.trainer import TrainerSpec
+from pipeline.compare.tuning import RATE, Point, Space
+from pipeline.core.config.compose import Composer
+from pipeline.core.config.overrides import parse_override, quote
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import Config, flatten
+from pipeline.core.plugin.monitor import MonitorSpec
+from pipeline.core.plugin.trainer import TrainerSpec
 from pipeline.sweep.space import choices
 
 OWN = "own_defaults"

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from pipeline.compare.command_line import parse_arguments
-from pipeline.compare.page import comparison_page
-from pipeline.compare.paper import run_rows, score_rows
 from pipeline.compare.record import ComparisonRequest, read_comparison
-from pipeline.errors import UserError
+from pipeline.compare.report import comparison_page, run_rows, score_rows
+from pipeline.core.errors import UserError
 from pipeline.report.page import as_fragment
 
 if TYPE_CHECKING:

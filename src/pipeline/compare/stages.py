@@ -1,21 +1,29 @@
-"""Trains what each optimizer's tuning asks for, as two sweeps that grow round by round."""
+"""Trains what each optimizer's tuning asks for, as two sweeps that grow round by round.
+
+The code and the versions that a comparison's runs were made with, from their records.
+"""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
 from pipeline.compare.plan import Entry
-from pipeline.compare.points import Point
-from pipeline.compare.record import Run
-from pipeline.compare.tuning import Score, Tuning
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import parse_override
-from pipeline.console import say, short_path
-from pipeline.errors import RunError
-from pipeline.record.folder import RunFolder
-from pipeline.record.result import Result
+from pipeline.compare.record import Comparison, Run
+from pipeline.compare.tuning import Point, Score, Tuning
+from pipeline.core.config.compose import Composer
+from pipeline.core.config.overrides import parse_override
+from pipeline.core.console import say, short_path
+from pipeline.core.errors import RunError
+from pipeline.core.plugin.custom import Custom
+from pipeline.store.code import pin_code_of
+from pipeline.store.folder import RunFolder
+from pipeline.store.locate import run_folders
+from pipeline.store.result import Result
+from pipeline.store.tracking import describe as provenance
+from pipeline.sweep.edits import accept_or_refuse, code_labels, counted_runs, unagreed_mix
 from pipeline.sweep.start import run_points
 
 
@@ -102,3 +110,45 @@ def _refuse_only_crashes(path: Path, entry: Entry, runs: Mapping[Point, Run]) ->
             f"Every trial of {entry.label} on {entry.workload} crashed: {first.error}\n"
             f"See {short_path(path / first.folder)}/output.log."
         )
+
+
+PACKAGES = ("experiment-pipeline", "torch", "numpy", "pytorch-lightning")
+
+
+def check_code(
+    path: Path, comparison: Comparison, contests: Sequence[Contest], changed_code: bool
+) -> None:
+    """Pins today's code for every round, and refuses it if it is not what the old runs used."""
+    pin_code_of(contest.entry.config for contest in contests)
+    runs = counted_runs(run_folders(path), with_diverged=True)
+    accepted = comparison.accepted_code
+    comparison.accepted_code = accept_or_refuse(RunFolder(path), runs, accepted, changed_code)
+
+
+def label_code(path: Path, comparison: Comparison, contests: Sequence[Contest]) -> None:
+    """Notes which run had which code. A mix that the user never agreed to gets no verdict."""
+    runs = counted_runs(run_folders(path), with_diverged=True)
+    problem = unagreed_mix(RunFolder(path), runs, comparison.accepted_code)
+    if problem:
+        raise RunError(problem)
+    labels = {folder.path: label for folder, label in code_labels(runs).items()}
+    for contest in contests:
+        for run in contest.runs.values():
+            run.code = labels.get(path / run.folder, "")
+
+
+def versions_used(path: Path, contests: Sequence[Contest]) -> dict[str, list[str]]:
+    """Of Python, the main libraries, the plugins in use, and the packages of named classes."""
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for contest in contests:
+        names = ["python", *PACKAGES]
+        for _, spec in contest.entry.config.specs():
+            names.append(f"{spec.kind}.{spec.name}")
+            if isinstance(spec, Custom):
+                names.append(spec.import_path.partition(".")[0].replace("_", "-"))
+        for run in contest.runs.values():
+            facts = provenance.read(path / run.folder)
+            known = facts | facts.get("packages", {}) | facts.get("plugins", {})
+            for name in filter(known.get, names):
+                found[name][str(known[name])] = None
+    return {name: list(versions) for name, versions in found.items()}

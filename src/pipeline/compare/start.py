@@ -1,4 +1,7 @@
-"""Starts or resumes a comparison, and owns its folder."""
+"""What a comparison prints before it starts, and when it ends.
+
+Starts or resumes a comparison, and owns its folder.
+"""
 
 import contextlib
 import os
@@ -6,32 +9,105 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pipeline import tracking
-from pipeline.compare.caveats import caveats
+from pipeline.compare import tables
+from pipeline.compare import tables as protocol
 from pipeline.compare.command_line import check_budget
-from pipeline.compare.format_1 import SingleTuning
-from pipeline.compare.paper import write_report
-from pipeline.compare.plan import plan
-from pipeline.compare.record import Comparison, ComparisonRequest, read_comparison, write_comparison
+from pipeline.compare.plan import Workload, plan
+from pipeline.compare.record import (
+    ERROR_RATE,
+    Comparison,
+    ComparisonRequest,
+    overall,
+    read_comparison,
+    write_comparison,
+)
+from pipeline.compare.report import FIGURES, TABLES, write_report
 from pipeline.compare.request import sort_arguments
-from pipeline.compare.stages import Contest, Stages
-from pipeline.compare.standings import judge_experiment
-from pipeline.compare.terminal import show_outcome, show_plan
-from pipeline.compare.tuning import Budget, Tuning
-from pipeline.compare.verdict import ERROR_RATE, overall
-from pipeline.compare.versions import check_code, label_code, versions_used
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import parse_override
-from pipeline.config.store import new_folder_name
-from pipeline.console import say
-from pipeline.credentials import has_hidden_credentials, hide_credentials, without_credentials
-from pipeline.errors import RunError, UserError
-from pipeline.history.removal import delete_own_files
-from pipeline.plugin.config import Config, TrackingOptions
-from pipeline.record.code import pinned_code
-from pipeline.record.folder import RunFolder
-from pipeline.record.locate import COMPARISON_FILE, RUNS, run_folders
-from pipeline.training.signals import Signals
+from pipeline.compare.stages import Contest, Stages, check_code, label_code, versions_used
+from pipeline.compare.standings import caveats, judge_experiment
+from pipeline.compare.tuning import RATE, SCAN_STEP, Budget, SingleTuning, Space, Tuning
+from pipeline.core.config.choices import new_folder_name
+from pipeline.core.config.compose import Composer
+from pipeline.core.config.overrides import parse_override
+from pipeline.core.console import say, short_path, show_table, warn
+from pipeline.core.credentials import has_hidden_credentials, hide_credentials, without_credentials
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.plugin.config import Config, TrackingOptions
+from pipeline.core.signals import Signals
+from pipeline.report.page import REPORT_FILE, Table
+from pipeline.store import tracking
+from pipeline.store.code import pinned_code
+from pipeline.store.folder import RunFolder
+from pipeline.store.history.removal import delete_own_files
+from pipeline.store.locate import COMPARISON_FILE, RUNS, run_folders
+
+FEW_SEEDS = 4
+
+
+def show_plan(
+    path: Path, comparison: Comparison, workloads: Sequence[Workload], contests: Sequence[Contest]
+) -> None:
+    trials, seeds = comparison.request.trials, comparison.request.seeds
+    tunings = [contest.tuning for contest in contests]
+    if comparison.format == 1:
+        say(f"Comparison {RunFolder(path)} goes on as it began: one tuning, then {seeds} seeds.")
+        return
+    runs = seeds * sum(len(tuning.space.points(0, trials, trials, 0)) for tuning in tunings)
+    scanned = (2 * SCAN_STEP + 1) * sum(tuning.moves_range for tuning in tunings)
+    more = f", and {scanned} or more to find the rates' ranges" * bool(scanned)
+    say(f"Comparison {RunFolder(path)}: {runs} runs on {seeds} fresh seeds{more}.")
+    for workload in workloads:
+        config = workload.config
+        schedulers = " or ".join(
+            dict.fromkeys(
+                entry.space.sweeps.get("scheduler", entry.config.scheduler.name)
+                for entry in workload.entries
+            )
+        )
+        say(
+            f"\n{workload.name}: {workload.budget} a run, trainer {config.trainer.name}, scheduler "
+            f"{schedulers}, tuned on {config.objective}, early stopping off"
+        )
+        rows = [[entry.label, _searched(entry.space, trials)] for entry in workload.entries]
+        show_table(["optimizer", "searched"], rows)
+        if keys := dict.fromkeys(key for entry in workload.entries for key in entry.set_aside):
+            say(f"Each starts from its own defaults, not from the recipe's {', '.join(keys)}.")
+    if seeds < FEW_SEEDS:
+        warn(f"with {seeds} seeds, only a very large difference can be detected.")
+
+
+def _searched(space: Space, trials: int) -> str:
+    parts = {key: f"{key}={sweep}" for key, sweep in space.sweeps.items()}
+    if space.rate and trials > 1:
+        parts[RATE] = f"{RATE}, starting from {space.middle:g}"
+    return "  ".join(parts.values()) or "nothing"
+
+
+def show_outcome(path: Path, comparison: Comparison) -> None:
+    for experiment in comparison.experiments:
+        say(f"\n{experiment.name}: {tables.about(experiment)}")
+        _show(tables.score_table(experiment))
+        say("")
+        _show(tables.tuning_table(experiment))
+        say(f"\n{tables.about_target(experiment)}")
+        _show(tables.pace_table(experiment))
+        for warning in experiment.warnings:
+            warn(f"{experiment.name}: {warning}" if len(comparison.experiments) > 1 else warning)
+    say(f"\n{protocol.about_intervals(comparison)}\n{protocol.coverage(comparison)}\n")
+    for warning in protocol.warnings(comparison):
+        warn(warning)
+    for label in comparison.verdicts:
+        say(tables.sentence(comparison, label))
+    say("")
+    files = {"report": REPORT_FILE, "record": COMPARISON_FILE, "tables": TABLES, "charts": FIGURES}
+    for name, file in files.items():
+        if (path / file).exists():
+            say(f"{name}  {short_path(path / file)}")
+
+
+def _show(table: Table) -> None:
+    show_table(list(map(str, table.header)), table.rows)
+
 
 CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
 

@@ -1,16 +1,98 @@
-"""The protocol for one optimizer on one experiment: find the rate's range, then tune on each seed.
+"""Spreads a seed's trials over a search space.
+
+The protocol for one optimizer on one experiment: find the rate's range, then tune on each seed.
 
 Each seed has a tuning and a winner of its own, so the winners' spread holds the tuning's luck.
 This module only decides what to train, which lets a simulation run it too.
+
+The protocol of format 1, with which a comparison that began in it is finished.
 """
 
+import functools
+import itertools
 import math
+import random
 import statistics
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from pipeline.compare.points import RATE, Point, Space
+from pipeline.core.config.overrides import parse_override
+from pipeline.sweep.space import Choice, Span, dimension
+
+RATE = "optimizer.lr"
+RANGE_DECADES = 1.5
+"""The width of the rate's range, in powers of ten."""
+
+
+class Point(NamedTuple):
+    seed: int
+    overrides: tuple[str, ...]
+    position: float = 0.0
+    """The rate, in powers of ten from the middle of the declared range."""
+
+
+class Space:
+    """One optimizer's dimensions. The range of the rate may move, unless the user typed it."""
+
+    def __init__(self, sweeps: Sequence[str], *, is_rate_typed: bool = False) -> None:
+        self.sweeps = {parse_override(t).key_or_group: t.partition("=")[2] for t in sweeps}
+        self.axes = [dimension(parse_override(text)) for text in sweeps]
+        rate = dict(zip(self.sweeps, self.axes, strict=True)).get(RATE)
+        self.rate: Span | None = None
+        """The rate's dimension, if it may move."""
+        self.middle, self.width = 1.0, RANGE_DECADES
+        if isinstance(rate, Span) and rate.log and not (rate.step or is_rate_typed):
+            self.rate, self.middle = rate, float(f"{math.sqrt(rate.low * rate.high):.2g}")
+            self.width = min(RANGE_DECADES, math.log10(rate.high / rate.low)) or RANGE_DECADES
+
+    def rate_at(self, position: float) -> float:
+        return float(f"{self.middle * 10**position:.3g}")
+
+    def centre(self, seed: int, position: float = 0.0) -> Point:
+        """The middle of every dimension, but for a rate that has moved."""
+        return self._point(seed, [0.5] * len(self.axes), position)
+
+    def points(self, seed: int, count: int, block: int, centre: float) -> list[Point]:
+        """Up to `count` points, in evenly spread blocks that each have a random shift.
+
+        The shift makes it a matter of luck, new for each seed, how near a point falls to the best
+        setting. The rates repeat along the log scale with the range's width as their period, so a
+        range that moves keeps the points that it still covers. A larger count only adds points.
+        """
+        grid = [axis.options for axis in self.axes if isinstance(axis, Choice)]
+        if len(grid) == len(self.axes) and math.prod(map(len, grid)) <= count:
+            return [Point(seed, overrides) for overrides in itertools.product(*grid)]
+        if count == 1:
+            return [self.centre(seed)]
+        points, low = [], centre - self.width / 2
+        for start in range(0, count, block):
+            draw = random.Random(f"{seed} {start}").random
+            shifts = [draw() for _ in self.axes]
+            for row in even_shares(len(self.axes), block)[: count - start]:
+                shares = [(share + shift) % 1 for share, shift in zip(row, shifts, strict=True)]
+                position = self.width * shares[self.axes.index(self.rate)] if self.rate else 0.0
+                position += self.width * math.ceil((low - position) / self.width)
+                points.append(self._point(seed, shares, position))
+        return list({point.overrides: point for point in points}.values())
+
+    def _point(self, seed: int, shares: Sequence[float], position: float) -> Point:
+        overrides = (
+            f"{axis.key}={self.rate_at(position)}" if axis is self.rate else axis.at(share)
+            for axis, share in zip(self.axes, shares, strict=True)
+        )
+        return Point(seed, tuple(overrides), position if self.rate else 0.0)
+
+
+@functools.cache
+def even_shares(dimensions: int, count: int) -> list[list[float]]:
+    """Sobol points in the unit cube, each moved to the middle of its stratum in every dimension."""
+    from scipy.stats import qmc
+
+    # The first Sobol point is a corner.
+    rows = qmc.Sobol(dimensions, scramble=False).random_base2(count.bit_length())[1 : count + 1]
+    return list(((rows.argsort(axis=0).argsort(axis=0) + 0.5) / count).tolist())
+
 
 SCAN_STEP = 3
 """The scan tries this many powers of ten on each side of the default, and as many more a round."""
@@ -139,3 +221,32 @@ def _open_ends(losses: Sequence[float]) -> tuple[bool, bool]:
 
 def _is_no_worse(loss: float, other: float) -> bool:
     return loss <= other + TIE * abs(other)
+
+
+class SingleTuning(Tuning):
+    """Tunes once, within the declared space, and trains the winner on each seed."""
+
+    def scan(self) -> Iterator[list[Point]]:
+        count, axes = self.budgets[0].trials, self.space.axes
+        rows = even_shares(len(axes), count) if axes else [[]]
+        points = (tuple(map(_value, axes, row, [count] * len(axes))) for row in rows)
+        self._tried = [Point(self.seed, overrides) for overrides in dict.fromkeys(points)]
+        self.moves_range = False
+        yield self._tried
+
+    def tune(self) -> Iterator[list[Point]]:
+        best = min(self._tried, key=lambda point: self.scores[point].objective)
+        if self.scores[best].objective < math.inf:
+            self.trials = [[best._replace(seed=s)] for s in self.fresh_seeds(self.budgets[0].seeds)]
+            yield [point for [point] in self.trials]
+
+    def candidates(self) -> list[Point]:
+        return self._tried
+
+
+def _value(axis: Choice | Span, share: float, count: int) -> str:
+    """Rates that lie far apart get two digits."""
+    text = axis.at(share)
+    if isinstance(axis, Span) and axis.log and (axis.high / axis.low) ** (1 / count) > 1.25:
+        return axis.override(float(f"{float(text.rpartition('=')[2]):.2g}"))
+    return text

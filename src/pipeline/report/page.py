@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from pipeline.charts.kinds import Chart
-from pipeline.console import format_value, short_path
-from pipeline.credentials import hide_credentials
-from pipeline.errors import UserError
-from pipeline.record.files import write_text
+from pipeline.core.charts.kinds import Chart
+from pipeline.core.console import format_value, short_path
+from pipeline.core.credentials import hide_credentials
+from pipeline.core.errors import UserError
+from pipeline.core.files import write_text
 
 REPORT_FILE = "report.html"
 Tone = Literal["", "good", "bad", "plain", "warning"]
@@ -98,7 +98,7 @@ def as_fragment(page: Page) -> str:
 def _render(template: str, page: Page) -> str:
     import jinja2
 
-    from pipeline.charts.draw import as_svg, colour_of
+    from pipeline.core.charts.draw import as_svg, colour_of
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pipeline.report"),

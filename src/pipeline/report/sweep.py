@@ -1,14 +1,14 @@
-"""The page of a sweep."""
+"""The page of a sweep.
+
+A run or a sweep as Jupyter shows it: a table with its curves.
+"""
 
 import statistics
 from collections import Counter
 from pathlib import Path
 
-from pipeline.charts.kinds import Chart, Dot, Line
-from pipeline.console import format_value
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import read_history
-from pipeline.record.sweep import REPEATS, Summary, TrialRecord, baseline_scores, read_summary
+from pipeline.core.charts.kinds import Chart, Dot, Line
+from pipeline.core.console import format_value
 from pipeline.report.page import (
     REPORT_FILE,
     Block,
@@ -18,10 +18,14 @@ from pipeline.report.page import (
     Section,
     Table,
     Text,
+    as_fragment,
     status_cell,
     write_page,
 )
-from pipeline.report.run import when
+from pipeline.report.run import run_page, when
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import read_history
+from pipeline.store.sweep import REPEATS, Summary, TrialRecord, baseline_scores, read_summary
 
 MAX_ROWS = 200
 MAX_CURVES = 100
@@ -161,3 +165,11 @@ def _label(trial: TrialRecord) -> str:
 def _left_out(count: int, limit: int, what: str) -> list[Block]:
     note = Text(f"{limit} of {count:,} {what} are shown. sweep.json lists every trial.", "caption")
     return [note] if count > limit else []
+
+
+def run_html(path: Path) -> str:
+    return as_fragment(run_page(RunFolder(path)))
+
+
+def sweep_html(path: Path) -> str:
+    return as_fragment(sweep_page(path))

@@ -4,22 +4,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pipeline.machine import launched_ranks
-from pipeline.models.data import data_key as data_key
-from pipeline.models.data import load_data as load_data
-from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data
-from pipeline.plugin.monitor import MonitorSpec
-from pipeline.record.code import pinned_code
-from pipeline.record.folder import RunFolder
-from pipeline.record.result import Result
+from pipeline.components.models.build import data_key as data_key
+from pipeline.components.models.build import load_data as load_data
+from pipeline.core.machine import launched_ranks
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.data import Data
+from pipeline.core.plugin.monitor import MonitorSpec
+from pipeline.core.signals import Signals
 from pipeline.run.active import ActiveRun
 from pipeline.run.job import RunJob as RunJob
 from pipeline.run.job import open_any, open_new, open_stored
 from pipeline.run.parts import RunParts, is_follower, threads
 from pipeline.run.ranks import fit_on_ranks
 from pipeline.run.together import train_together as train_together
-from pipeline.training.signals import Signals
+from pipeline.store.code import pinned_code
+from pipeline.store.folder import RunFolder
+from pipeline.store.result import Result
 
 
 def train(

@@ -1,4 +1,9 @@
-"""A run while a process works on it. Several can live in one process."""
+"""Makes each call of a monitor within a context, for runs that share a process.
+
+What a run prints before and after training.
+
+A run while a process works on it. Several can live in one process.
+"""
 
 from __future__ import annotations
 
@@ -19,28 +24,110 @@ from typing import Any, Self, TextIO
 import torch
 from pluggy import HookCaller
 
-from pipeline import tracking
-from pipeline.console import say
-from pipeline.data.input_files import list_inputs, watching_run
-from pipeline.evaluation.fingerprints import eval_fingerprints
-from pipeline.lightning.kept import find_session
-from pipeline.models.seen_rows import write_row_splits
-from pipeline.monitors.within import Within
-from pipeline.plugin.hooks import RunContext
-from pipeline.plugin.monitor import MonitorSpec
-from pipeline.plugin.registry import discover
-from pipeline.plugin.trainer import FitContext
-from pipeline.record.code import changed_files, keep_code, update_code
-from pipeline.record.files import write_text
-from pipeline.record.folder import RunFolder
-from pipeline.record.result import Result
-from pipeline.record.tensors import write_sample
-from pipeline.run.memory import LARGE_BYTES, explaining_lack_of_memory, weight_bytes
-from pipeline.run.parts import RunParts, is_small
+from pipeline.components.data.input_files import list_inputs, watching_run
+from pipeline.components.evaluation.specs import eval_fingerprints
+from pipeline.components.models.seen_rows import write_row_splits
+from pipeline.components.optim.specs import has_own_optimizer
+from pipeline.components.trainers.lightning.kept import find_session
+from pipeline.components.trainers.supervisor import RunSupervisor
+from pipeline.core.console import say, short_path, show_table, warn
+from pipeline.core.files import write_text
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.hooks import RunContext
+from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec
+from pipeline.core.plugin.registry import discover
+from pipeline.core.plugin.trainer import FitContext
+from pipeline.core.signals import Signals
+from pipeline.run.parts import (
+    LARGE_BYTES,
+    RunParts,
+    explaining_lack_of_memory,
+    is_small,
+    weight_bytes,
+)
 from pipeline.run.scoring import score_and_export
-from pipeline.run.summary import show_end, show_start
-from pipeline.training.signals import Signals
-from pipeline.training.supervisor import RunSupervisor
+from pipeline.store import tracking
+from pipeline.store.code import changed_files, keep_code, update_code
+from pipeline.store.folder import RunFolder
+from pipeline.store.result import Result
+from pipeline.store.tensors import write_sample
+
+
+class Within(MonitorSpec):
+    enter: Callable[[], AbstractContextManager[Any]]
+    of: MonitorSpec
+
+    def build(self, context: MonitorContext) -> Monitor:
+        inner, outer = self._wrap(self.of.build)(context), Monitor()
+        for name in [name for name in vars(Monitor) if not name.startswith("_")]:
+            method = getattr(inner, name)
+            if getattr(method, "__func__", None) is not getattr(Monitor, name):
+                setattr(outer, name, self._wrap(method))
+        return outer
+
+    def _wrap(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            with self.enter():
+                return method(*arguments)
+
+        return call
+
+
+def show_start(folder: RunFolder, parts: RunParts) -> None:
+    config, data = parts.config, parts.data
+    if parts.checkpoint:
+        say(f"Resuming {folder} from step {parts.checkpoint['step']:,}")
+        return
+    sizes = [f"{s.rows:,} {name}" for name, s in data.splits.items() if s.rows is not None]
+    task = f"{data.schema.outputs} classes" if data.schema.labels else data.schema.task
+    parameters = sum(parameter.numel() for parameter in parts.model.parameters())
+    ranks = config.trainer.rank_count()
+    device = config.trainer.device_type() + (f" x {ranks}" if ranks > 1 else "")
+    facts = [data.source or config.data.name, task, sizes and f"rows: {', '.join(sizes)}"]
+    say(f"run    {folder}")
+    say(config.hide(f"data   {'; '.join(str(fact) for fact in facts if fact)}"))
+    for note in data.notes:
+        say(config.hide(f"       {note}"))
+    say(f"model  {config.model.name}, {parameters:,} parameters, on {device}")
+    if has_own_optimizer(parts.model) and not config.optimizer.from_model:
+        say(f"       optimizer={config.optimizer.name} replaces its own configure_optimizers")
+    for warning in data.warnings:
+        warn(config.hide(warning))
+
+
+def show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:
+    result = folder.read_result()
+    reason = result.stopped["reason"].rstrip(".") if result.stopped else "done"
+    steps = f"{result.steps:,} step{'s' * (result.steps != 1)}"
+    say(f"\nTrained {steps} in {result.training_seconds:.1f} s: {reason}.")
+    if briefly:  # The table would be a tenth of the time of a small trial in a stack.
+        return
+    if result.metrics:
+        say(f"The weights of step {result.best_step or result.steps:,} are kept:\n")
+        _show_scores(result)
+    for warning in result.warnings:
+        say(f"warning: {warning}")
+    places = [("weights", short_path(folder.weights_file()))]
+    for name, paths in result.exports.items():
+        label = "" if name == config.export_name else f" ({name})"
+        places += [(key + label, short_path(folder.path / path)) for key, path in paths.items()]
+    places.append(("open", tracking.where(folder, config.tracking)))
+    width = max(len(label) for label, _ in places)
+    say("\n" + "\n".join(f"{label:<{width}}  {place}" for label, place in places))
+
+
+def _show_scores(result: Result) -> None:
+    """A row for each eval spec, with its baselines' rows under it."""
+    names = list(dict.fromkeys(name for scores in result.metrics.values() for name in scores))
+    rows = []
+    for spec, scores in result.metrics.items():
+        rows.append([spec, *map(scores.get, names)])
+        for name, baseline in result.baselines.items():
+            theirs = baseline.get(spec, {}) | {"rows": None}
+            if any(theirs.get(metric) is not None for metric in names):
+                rows.append([f"  {name}", *map(theirs.get, names)])
+    show_table(["", *names], rows)
+
 
 PRUNER = "pruner"
 

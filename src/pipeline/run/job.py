@@ -1,32 +1,103 @@
-"""Takes a job to where it can train: a new folder, or an old one and its checkpoint."""
+"""Which settings may change when a run is resumed.
+
+Takes a job to where it can train: a new folder, or an old one and its checkpoint.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pipeline import tracking
-from pipeline.config.stored import changed_variables
-from pipeline.console import say
-from pipeline.data.input_files import changed_input, way_around
-from pipeline.errors import UserError
-from pipeline.evaluation.fingerprints import changed_eval_file
-from pipeline.export.write import try_exports
-from pipeline.models.data import load_data
-from pipeline.models.warm_start import pin_source
-from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data
-from pipeline.plugin.monitor import MonitorSpec
-from pipeline.record.checkpoints import add_best_weights, read_checkpoint, write_checkpoint
-from pipeline.record.files import replacing
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import Journal
-from pipeline.record.result import FORMAT
+from pipeline.components.data.input_files import changed_input, way_around
+from pipeline.components.evaluation.specs import changed_eval_file
+from pipeline.components.export.write import try_exports
+from pipeline.components.models.build import load_data
+from pipeline.components.models.warm_start import pin_source
+from pipeline.components.trainers.raised_limit import LIMITS
+from pipeline.core.config.stored import changed_variables, differences
+from pipeline.core.console import say
+from pipeline.core.errors import UserError
+from pipeline.core.files import replacing
+from pipeline.core.plugin.config import Config, flatten, is_within
+from pipeline.core.plugin.data import Data
+from pipeline.core.plugin.monitor import MonitorSpec
 from pipeline.run.active import new_folder
-from pipeline.run.changes import allowed_changes, applied_changes, goes_further
-from pipeline.run.memory import explaining_lack_of_memory
-from pipeline.run.parts import RunParts, build, is_follower
+from pipeline.run.parts import RunParts, build, explaining_lack_of_memory, is_follower
 from pipeline.run.scoring import rescore_best
+from pipeline.store import tracking
+from pipeline.store.checkpoints import (
+    Checkpoint,
+    add_best_weights,
+    read_checkpoint,
+    write_checkpoint,
+)
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import Journal
+from pipeline.store.result import FORMAT, Result
+
+# Each stands for the keys below it too. A path may change only where a fingerprint guards it.
+CHANGEABLE = (
+    *LIMITS,
+    *("trainer.threads", "trainer.accelerator", "trainer.compile", "data.path"),
+    *("checkpoint", "monitor", "exporter", "export_name", "baseline", "tracking.tags"),
+)
+_PATHS = ("data.validation", "data.test")
+Change = dict[str, Any]
+
+
+def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
+    """How the config differs from the stored one. Refuses what would make it another run."""
+    changes = differences(folder.read_stored(), config)
+    result = folder.read_result()
+    paths = [*_PATHS, *(f"eval.{name}.path" for name in result.eval_fingerprints)]
+    spelled_out = {"key": "direction", "old": None, "new": result.direction}
+    if refused := [c for c in changes if not (_is_changeable(c, paths) or c == spelled_out)]:
+        named = [change for change in refused if change["key"].endswith(".name")] or refused
+        listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
+        raise UserError(
+            f"A resume cannot change {listed}. To train on from these weights with other "
+            f"settings, give `pipeline train` the override model.init_from={folder}."
+        )
+    return changes
+
+
+def applied_changes(folder: RunFolder, result: Result) -> list[Change]:
+    """The recorded changes, without those of a resume that was killed before it stored them."""
+    stored = flatten(folder.read_settings())
+    latest = {change["key"]: change for change in result.changes}
+    lost = [change for key, change in latest.items() if stored.get(key) == change["old"]]
+    return [change for change in result.changes if change not in lost]
+
+
+def _is_changeable(change: Change, paths: list[str]) -> bool:
+    if change["key"] in paths:
+        return isinstance(change["old"], str) and isinstance(change["new"], str)
+    return any(is_within(change["key"], key) for key in CHANGEABLE)
+
+
+def goes_further(
+    result: Result, config: Config, changes: list[Change], checkpoint: Checkpoint | None
+) -> bool:
+    """Whether the changes lift what ended training. Refuses limits that leave nothing to do."""
+    keys = [change["key"] for change in changes]
+    step, epoch = (checkpoint["step"], checkpoint["epoch"]) if checkpoint else (0, 0)
+    limits = [config.trainer.max_steps, config.trainer.epoch_limit]
+    reached = [
+        f"{key}={limit}"
+        for key, limit, done in zip(LIMITS, limits, (step, epoch), strict=True)
+        if limit and done >= limit
+    ]
+    stopper = f"monitor.{(result.stopped or {}).get('by')}."
+    lifted = any(key in LIMITS or key.startswith(stopper) for key in keys)
+    if lifted and reached:
+        raise UserError(f"{reached[0]} is reached already, at step {step:,}. Raise it to go on.")
+    if result.status in ("finished", "pruned") and keys and not lifted:
+        raise UserError(
+            f"{keys[0]} cannot change, because the run has ended. Raise {' or '.join(LIMITS)} "
+            "to train on, or use `pipeline export` for further formats."
+        )
+    return lifted
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,18 +11,18 @@ from contextlib import ExitStack, suppress
 import torch
 import torch.distributed
 
-from pipeline.config.stored import Stored, from_stored, to_stored
-from pipeline.errors import Interrupted, RunError, UserError
-from pipeline.models.data import load_data
-from pipeline.plugin.imports import with_pins
-from pipeline.plugin.monitor import MonitorSpec
-from pipeline.processes import Child, Connection, Killed, wait
-from pipeline.record.checkpoints import read_checkpoint
-from pipeline.record.folder import RunFolder
-from pipeline.record.status import Diverged
+from pipeline.components.models.build import load_data
+from pipeline.core.config.stored import Stored, from_stored, to_stored
+from pipeline.core.errors import Interrupted, RunError, UserError
+from pipeline.core.plugin.imports import with_pins
+from pipeline.core.plugin.monitor import MonitorSpec
+from pipeline.core.processes import Child, Connection, Killed, wait
+from pipeline.core.signals import Signals
 from pipeline.run.active import ActiveRun
 from pipeline.run.parts import build
-from pipeline.training.signals import Signals
+from pipeline.store.checkpoints import read_checkpoint
+from pipeline.store.folder import RunFolder
+from pipeline.store.result import Diverged
 
 LOOPBACK = "127.0.0.1"
 

@@ -1,4 +1,7 @@
-"""After training: scores the kept weights on every eval spec, and exports them."""
+"""Signs that a user's own code makes a run's final scores or its predictions wrong.
+
+After training: scores the kept weights on every eval spec, and exports them.
+"""
 
 import dataclasses
 import math
@@ -8,28 +11,76 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from pipeline.console import say, short_path
-from pipeline.data.randomness import isolated_randomness
-from pipeline.errors import RunError
-from pipeline.evaluation.baseline import lost_to, score_baselines
-from pipeline.export.write import write_exports
-from pipeline.lightning.kept import find_session, load_kept, session_of, set_up_stored
-from pipeline.lightning.user_data import lightning_reads_loaders
-from pipeline.machine import is_out_of_memory
-from pipeline.models.build import build_model, is_lightning_module
-from pipeline.record.code import changed_files
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import Journal
-from pipeline.record.status import describe
-from pipeline.record.trust import trusting
-from pipeline.run.doubts import doubts
-from pipeline.run.memory import explaining_lack_of_memory, lack_of_memory, weight_bytes
-from pipeline.run.parts import RunParts
-from pipeline.saved.outputs import keep_outputs
-from pipeline.serving.check import find_route
-from pipeline.serving.route import Served
-from pipeline.training.selection import further_exports
+from pipeline.components.data.randomness import isolated_randomness
+from pipeline.components.evaluation.baseline import lost_to, score_baselines
+from pipeline.components.export.write import write_exports
+from pipeline.components.models.build import build_model, is_lightning_module
+from pipeline.components.models.check import trial_mode
+from pipeline.components.serving.check import find_route
+from pipeline.components.serving.route import Served
+from pipeline.components.trainers.lightning.kept import (
+    find_session,
+    load_kept,
+    session_of,
+    set_up_stored,
+)
+from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
+from pipeline.components.trainers.selection import further_exports
+from pipeline.core.console import format_value, say, short_path
+from pipeline.core.errors import RunError
+from pipeline.core.machine import is_out_of_memory
+from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.data import Plan
+from pipeline.run.parts import RunParts, explaining_lack_of_memory, lack_of_memory, weight_bytes
+from pipeline.run.saved.sample_outputs import keep_outputs
+from pipeline.store.code import changed_files
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import Journal
+from pipeline.store.result import describe
+from pipeline.store.trust import trusting
+
+# Wide enough for another precision, and for most random draws in an evaluation.
+RELATIVE_GAP = 0.05
+ABSOLUTE_GAP = 1e-3
+PROBED_ROWS = 64
+FEWEST_OUTPUTS = 16
+
+
+def doubts(
+    parts: RunParts, model: nn.Module, in_training: float | None, at_end: float | None
+) -> Iterator[str]:
+    """`in_training` and `at_end` are the objective's values for the kept weights."""
+    if isinstance(parts.config.data, Custom):
+        yield from parts.data.splits["train"].warnings
+    if not isinstance(parts.config.model, Custom):
+        return
+    if in_training is not None and at_end is not None and _differ(in_training, at_end):
+        yield (
+            f"the kept weights had a {parts.config.objective} of {format_value(in_training)} in "
+            f"training, and {format_value(at_end)} in a fresh model. Unless evaluation is random, "
+            "the final scores and the exports are wrong. Keep all that `forward` needs in "
+            "parameters and buffers, and swap in averaged weights by a callback."
+        )
+    if parts.data.schema.task in ("classification", "multilabel") and _is_squashed(parts, model):
+        yield (
+            "the model's outputs all lie between 0 and 1, but the usual metrics, `predict` and the "
+            "exports read them as logits. If `forward` ends in a sigmoid or a softmax, remove it."
+        )
+
+
+def _differ(first: float, second: float) -> bool:
+    return not math.isclose(first, second, rel_tol=RELATIVE_GAP, abs_tol=ABSOLUTE_GAP)
+
+
+def _is_squashed(parts: RunParts, model: nn.Module) -> bool:
+    # A LightningModule's forward may have another purpose.
+    with suppress(Exception), trial_mode(model):
+        batch = next(parts.data.splits["train"].batches(Plan(PROBED_ROWS)))
+        outputs = model(batch.inputs.to(next(model.parameters()).device))
+        return bool(outputs.numel() >= FEWEST_OUTPUTS and outputs.min() >= 0 < outputs.max() <= 1)
+    return False
 
 
 def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bool = True) -> None:

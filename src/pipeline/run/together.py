@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO
 
-from pipeline import tracking
-from pipeline.errors import Interrupted, RunError, UserError
-from pipeline.machine import is_out_of_memory
-from pipeline.plugin.trainer import FitContext
-from pipeline.record.folder import LOG_FILE, RunFolder
-from pipeline.record.result import Result
+from pipeline.core.errors import Interrupted, RunError, UserError
+from pipeline.core.machine import is_out_of_memory
+from pipeline.core.plugin.trainer import FitContext
+from pipeline.core.signals import Signals
 from pipeline.run.active import ActiveRun
 from pipeline.run.job import RunJob, open_any
 from pipeline.run.parts import threads
-from pipeline.training.signals import Signals
+from pipeline.store import tracking
+from pipeline.store.folder import LOG_FILE, RunFolder
+from pipeline.store.result import Result
 
 OUT_OF_MEMORY = (
     "Out of memory in a stack, so its trials go on one by one. "

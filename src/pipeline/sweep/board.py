@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from datetime import timedelta
 
-from pipeline.console import format_value, say
-from pipeline.record.journal import read_journal
-from pipeline.record.sweep import TrialRecord
+from pipeline.core.console import format_value, say
+from pipeline.store.journal import read_journal
+from pipeline.store.sweep import TrialRecord
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.ranking import label
 from pipeline.sweep.screen import Draw, LiveTable

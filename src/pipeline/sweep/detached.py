@@ -12,10 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any, TypeVar
 
-from pipeline.errors import Interrupted, RunError, UserError
-from pipeline.machine import tune_process
-from pipeline.processes import Child, Connection, wait
-from pipeline.sweep.portable import Portable
+from pipeline.core.errors import Interrupted, RunError, UserError
+from pipeline.core.machine import tune_process
+from pipeline.core.processes import Child, Connection, wait
+from pipeline.sweep.preload import Portable
 from pipeline.sweep.screen import REDIRECTED, Draw, LiveTable, open_screen
 
 Value = TypeVar("Value")
@@ -28,8 +28,8 @@ def multirun(overrides: Sequence[str]) -> Path:
 
 
 def _sweep(overrides: list[str]) -> Path:
-    from pipeline.config.compose import Composer
-    from pipeline.config.overrides import for_hydra
+    from pipeline.core.config.compose import Composer
+    from pipeline.core.config.overrides import for_hydra
     from pipeline.sweep.start import run_sweep
 
     return run_sweep(Composer(), for_hydra(overrides))

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline import processes
-from pipeline.console import say, warn
-from pipeline.errors import UserError
-from pipeline.machine import import_modules
-from pipeline.plugin.data import Data
-from pipeline.record.sweep import REPEATS
-from pipeline.sweep.jobs import TrialJob
-from pipeline.sweep.portable import Portable
-from pipeline.sweep.preload import DataCache, import_training, one_thread
+from pipeline.core import processes
+from pipeline.core.console import say, warn
+from pipeline.core.errors import UserError
+from pipeline.core.machine import import_modules
+from pipeline.core.plugin.data import Data
+from pipeline.store.sweep import REPEATS
+from pipeline.sweep.folder import TrialJob
+from pipeline.sweep.preload import DataCache, Portable, import_training, one_thread
 from pipeline.sweep.ranking import varied_settings
 
 WARNING, NOTE = "warning: ", "note: "
@@ -25,7 +24,7 @@ def find_mistake(
 ) -> tuple[TrialJob, str] | None:
     """A fault in the user's own code is no mistake in the config: its trial will record it."""
     import_training(jobs[0].config)
-    from pipeline.models.data import data_key
+    from pipeline.components.models.build import data_key
 
     by_data: dict[str, list[TrialJob]] = {}
     for job in distinct(jobs):
@@ -88,8 +87,8 @@ def _build(
     """The first mistake, or else the libraries that each trial would have to import."""
     import torch
 
-    from pipeline.export.write import try_exports
-    from pipeline.models.data import load_data
+    from pipeline.components.export.write import try_exports
+    from pipeline.components.models.build import load_data
     from pipeline.run.parts import build
 
     data = data or load_data(jobs[0].config)

@@ -8,23 +8,21 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import OmegaConf
 
-from pipeline.config.overrides import parse_override
-from pipeline.config.sweeping import PLUGINS
-from pipeline.errors import RunError
-from pipeline.plugin.config import TrackingOptions
-from pipeline.record.code import pin_code_of
-from pipeline.record.locate import run_folders
-from pipeline.record.sweep import TrialRecord
-from pipeline.sweep.concealment import Concealer
-from pipeline.sweep.driver import Driver
-from pipeline.sweep.jobs import read_options
-from pipeline.sweep.launchers import BatchExecutor
-from pipeline.sweep.outcome import export_winner, show_outcome
+from pipeline.core.config.choices import PLUGINS
+from pipeline.core.config.overrides import parse_override
+from pipeline.core.errors import RunError
+from pipeline.core.plugin.config import TrackingOptions
+from pipeline.store.code import pin_code_of
+from pipeline.store.locate import run_folders
+from pipeline.store.sweep import TrialRecord
+from pipeline.sweep.driver import Driver, export_winner, show_outcome
+from pipeline.sweep.folder import read_options
+from pipeline.sweep.launchers.hydra import BatchExecutor
 from pipeline.sweep.preload import DataCache, import_training
 from pipeline.sweep.ranking import key_of
 from pipeline.sweep.schedule import create_executor, execute
 from pipeline.sweep.space import MAX_TRIALS
-from pipeline.sweep.task import objective_of
+from pipeline.sweep.task import Concealer, objective_of
 
 
 def host_sweeper(driver: Driver, arguments: list[str]) -> None:

@@ -1,18 +1,52 @@
-"""Sweeps whose points are all known at the start: a grid, or a list."""
+"""What decides a sweep's trials: it is asked for jobs, and told how they ended.
+
+Sweeps whose points are all known at the start: a grid, or a list.
+"""
 
 import functools
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from pipeline.console import say, warn
-from pipeline.errors import UserError
-from pipeline.record.sweep import TrialRecord
-from pipeline.sweep.folder import SweepFolder
-from pipeline.sweep.jobs import JobMaker, TrialJob
+from pipeline.core.console import say, warn
+from pipeline.core.errors import UserError
+from pipeline.store.sweep import TrialRecord
+from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
+from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import varied_settings, varying_keys
 from pipeline.sweep.space import sample
-from pipeline.sweep.sweeper import Sweeper
+
+
+class Sweeper(ABC):
+    examples: list[TrialJob]
+    """Jobs that stand for all the others in the checks before training. At least one."""
+    trials: list[TrialRecord]
+    """Those that count for this command, as far as they are known."""
+    remaining: int
+    """How many jobs it expects to hand out."""
+    total: int
+    """The whole sweep's trials. Threads are shared out by it, so a resume gets the same."""
+    export = "none"
+    batch_size: int | None = None
+    """How many processes a launcher that works in batches is given at a time."""
+    pruner: PrunerSpec | None = None
+
+    @abstractmethod
+    def ask(self, count: int) -> list[TrialJob]:
+        """The next jobs, each entered in the sweep's folder; none at the end.
+
+        `count` is how many could start now, and only a hint.
+        """
+
+    @abstractmethod
+    def tell(self, trial: TrialRecord) -> None:
+        """A trial that was asked for has ended."""
+
+    @abstractmethod
+    def has_succeeded(self) -> bool:
+        """Decides the exit status, once every trial has ended."""
+
 
 CHUNK = 200
 """Points composed at a time. All of a large grid would take minutes."""

@@ -1,21 +1,36 @@
-"""What the parent of forked trials pays once, so that no trial pays it."""
+"""What the parent of forked trials pays once, so that no trial pays it.
+
+Sends objects of the project's own classes to a process that knows nothing of the project.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
+import cloudpickle
 import psutil
 
-from pipeline import tracking
-from pipeline.errors import UserError
-from pipeline.machine import import_modules
-from pipeline.plugin.config import Config
-from pipeline.plugin.data import Data
-from pipeline.plugin.schema import Schema
-from pipeline.processes import fork_is_safe
+from pipeline.core.errors import UserError
+from pipeline.core.machine import import_modules
+from pipeline.core.plugin import imports
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.data import Data, Schema
+from pipeline.core.plugin.registry import discover, notebook_hooks, project_on_path
+from pipeline.core.processes import fork_is_safe
+from pipeline.store import tracking
 
 # A run imports these on first use.
 LATE_IMPORTS = (
-    *("pipeline.run", "pipeline.monitors.progress", "pipeline.monitors.stopping"),
+    *(
+        "pipeline.run",
+        "pipeline.components.monitors.progress",
+        "pipeline.components.monitors.specs",
+    ),
     *("safetensors.torch", "torch.utils.serialization"),
 )
 MAX_DATA_SETS = 8
@@ -42,7 +57,7 @@ class DataCache:
 
         `schema` is an earlier run's preprocessing, which then holds for this data set.
         """
-        from pipeline.models.data import data_key, load_data
+        from pipeline.components.models.build import data_key, load_data
 
         key = data_key(config)
         stored = self._schemas.setdefault(key, schema)
@@ -83,3 +98,36 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Portable(Generic[Value]):
+    """Unpickling it loads the project's plugins, its pinned code, and what a notebook has defined.
+
+    A fork inherits it at no cost.
+    """
+
+    value: Value
+
+    def __call__(self: "Portable[Callable[[Any], object]]", argument: Any) -> object:
+        return self.value(argument)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        value, main = cloudpickle.dumps(self.value), vars(sys.modules["__main__"])
+        # A config names a notebook's class as text: `_target_=__main__.Net`.
+        names = {name.decode() for name in re.findall(rb"__main__\.(\w+)", value)}
+        definitions = notebook_hooks() | {name: main[name] for name in names if name in main}
+        return _unpack, (Path.cwd(), imports.current_pins(), cloudpickle.dumps(definitions), value)
+
+
+def _unpack(
+    project: Path, pins: imports.Pins | None, definitions: bytes, value: bytes
+) -> Portable[Any]:
+    imports.set_pins(pins)
+    with contextlib.chdir(project), project_on_path():
+        vars(sys.modules["__main__"]).update(pickle.loads(definitions))
+        discover()
+        return Portable(pickle.loads(value))

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
-from pipeline.console import format_value
-from pipeline.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec
+from pipeline.core.console import format_value
+from pipeline.core.plugin.monitor import EvalReport, Monitor, MonitorContext, MonitorSpec
 
 FOLDER = ".pruning"
 MEDIAN_NEEDS = 3

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from pipeline.config.overrides import parse_override
-from pipeline.console import format_value, say, show_table, warn
-from pipeline.record.sweep import FOLD, REPEATS, Rank, Summary, TrialRecord, as_stored
+from pipeline.core.config.overrides import parse_override
+from pipeline.core.console import format_value, say, show_table, warn
+from pipeline.store.sweep import FOLD, REPEATS, Rank, Summary, TrialRecord, as_stored
 
 SHOWN_RANKS = 20
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from pipeline.console import terminal
+from pipeline.core.console import terminal
 
 
 class LiveTable(NamedTuple):

@@ -10,9 +10,9 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
-from pipeline.config.overrides import parse_override, quote_plain_text
-from pipeline.errors import UserError
-from pipeline.plugin.config import LIST_KINDS, flatten
+from pipeline.core.config.overrides import parse_override, quote_plain_text
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import LIST_KINDS, flatten
 
 MAX_TRIALS = 100_000
 SAMPLED_VALUES = 16

@@ -1,37 +1,66 @@
-"""Where a sweep begins: `pipeline train -m`, `pipeline resume`, or a list of points."""
+"""Finds the split version and the parents that a sweep's folder has begun with.
+
+Where a sweep begins: `pipeline train -m`, `pipeline resume`, or a list of points.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.compat.hydra import Callbacks
-from pipeline.config.compose import Composer
-from pipeline.config.overrides import parse_override, quote, quote_plain_text
-from pipeline.config.store import PRIMARY_CONFIG
-from pipeline.config.sweeping import GRID, SEARCH, GridOptions, SearchOptions
-from pipeline.console import short_path
-from pipeline.credentials import has_hidden_credentials
-from pipeline.errors import RunError, UserError
-from pipeline.plugin.registry import KINDS, project_on_path
-from pipeline.record.code import pinned_code
-from pipeline.record.sweep import Summary, TrialRecord, as_stored, read_summary
-from pipeline.sweep.driver import Driver
+from pipeline.core.compat.hydra import Callbacks
+from pipeline.core.config.choices import GRID, PRIMARY_CONFIG, SEARCH, GridOptions, SearchOptions
+from pipeline.core.config.compose import Composer
+from pipeline.core.config.overrides import parse_override, quote, quote_plain_text
+from pipeline.core.console import short_path
+from pipeline.core.credentials import has_hidden_credentials
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.plugin.registry import KINDS, project_on_path
+from pipeline.store.code import pinned_code
+from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+from pipeline.store.lineage import Pins, find_parent
+from pipeline.store.sweep import Summary, TrialRecord, as_stored, read_summary
+from pipeline.sweep.driver import Driver, show_outcome
 from pipeline.sweep.edits import check_frame
-from pipeline.sweep.folder import SweepFolder, open_folder
+from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
 from pipeline.sweep.foreign import host_sweeper
-from pipeline.sweep.grid import Grid
-from pipeline.sweep.jobs import JobMaker, read_options
-from pipeline.sweep.outcome import show_outcome
-from pipeline.sweep.pins import pins_of
-from pipeline.sweep.ranking import key_of, varying_keys
+from pipeline.sweep.grid import Grid, Sweeper
+from pipeline.sweep.ranking import key_of, varied_settings, varying_keys
 from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
-from pipeline.sweep.sweeper import Sweeper
 from pipeline.sweep.task import TrialTask, needs_run_job
+
+
+def pins_of(path: Path, summary: Summary) -> Pins:
+    """The stages of a comparison are sweeps side by side, and they share their pins."""
+    sweeps = {path: summary}
+    if (path.parent / COMPARISON_FILE).is_file():
+        stages = [file.parent for file in sorted(path.parent.glob(f"*/{SWEEP_FILE}"))]
+        sweeps = {stage: read_summary(stage) for stage in stages} | sweeps
+    pins = Pins()
+    for place, sweep in sweeps.items():
+        earlier = sweep.pins or _worked_out(place, sweep)
+        pins.split_version = min(pins.split_version, earlier.split_version)
+        pins.parents = earlier.parents | pins.parents
+    return pins
+
+
+def _worked_out(path: Path, summary: Summary) -> Pins:
+    """A sweep from before sweep.json had pins goes on as its trials began."""
+    if not summary.trials:
+        return Pins()
+    pins = Pins(split_version=1)
+    for trial in summary.trials:
+        run = RunFolder(path / trial.folder)
+        given = varied_settings(trial.overrides, ["model.init_from"]).get("model.init_from")
+        if given and str(given) not in pins.parents and run.holds_run():
+            with suppress(UserError):
+                pins.parents[str(given)] = find_parent(run.read_settings()["model"]["init_from"])
+    return pins
 
 
 def multirun(composer: Composer, overrides: Sequence[str]) -> int:

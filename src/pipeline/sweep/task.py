@@ -1,40 +1,128 @@
-"""Trains or resumes trials' folders, in whichever process an executor has chosen."""
+"""Keeps the credentials in URLs from Hydra's launchers and sweepers, which write configs to files.
+
+They get numbered marks instead. A job on a cluster finds what the marks stand for in its
+environment, where it also finds the variables that `${oc.env:NAME}` reads.
+
+Trains or resumes trials' folders, in whichever process an executor has chosen.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
+import json
+import os
+import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 from hydra.core.utils import run_job
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 
-from pipeline import tracking
-from pipeline.compat.hydra import as_current
-from pipeline.config.overrides import quote
-from pipeline.credentials import hide_credentials, without_credentials
-from pipeline.errors import RunError, UserError
-from pipeline.machine import launched_ranks
-from pipeline.plugin.config import Config, TrackingOptions
-from pipeline.processes import Child
-from pipeline.record.folder import LOG_FILE, RunFolder
-from pipeline.record.lineage import Pins
-from pipeline.record.result import Result
-from pipeline.record.trust import trusted_folder, trusting
-from pipeline.sweep.concealment import rewritten
-from pipeline.sweep.jobs import TrialJob
-from pipeline.sweep.portable import Portable
-from pipeline.sweep.preload import DataCache
+from pipeline.core.compat.hydra import as_current
+from pipeline.core.config.overrides import quote
+from pipeline.core.credentials import (
+    HIDDEN,
+    hide_credentials,
+    replace_credentials,
+    without_credentials,
+)
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.machine import launched_ranks
+from pipeline.core.plugin.config import Config, TrackingOptions
+from pipeline.core.processes import Child
+from pipeline.store import tracking
+from pipeline.store.folder import LOG_FILE, RunFolder
+from pipeline.store.lineage import Pins
+from pipeline.store.result import Result
+from pipeline.store.trust import trusted_folder, trusting
+from pipeline.sweep.folder import TrialJob
+from pipeline.sweep.preload import DataCache, Portable
 from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import key_of, label, point_of
 
 if TYPE_CHECKING:
-    from pipeline.plugin.data import Data
+    from pipeline.core.plugin.data import Data
+
+
+VARIABLE = "PIPELINE_URL_CREDENTIALS"
+_MARK = re.compile(rf"{re.escape(HIDDEN)}(\d+){re.escape(HIDDEN)}")
+# Hydra's other keys set up the launcher itself, which needs them as they are.
+_HYDRA_KEYS_THAT_REPEAT_SETTINGS = {
+    "overrides": "task",
+    "job": "override_dirname",
+    "sweeper": "params",
+}
+
+
+@dataclass
+class Concealer:
+    secrets: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(json.loads(os.environ.get(VARIABLE, "[]")))
+
+    def conceal(self, text: str) -> str:
+        def mark(secret: str) -> str:
+            if secret not in self.secrets:
+                self.secrets.append(secret)
+            return f"{HIDDEN}{self.secrets.index(secret)}{HIDDEN}"
+
+        return replace_credentials(text, mark)
+
+    def reveal(self, text: str) -> str:
+        def secret(mark: re.Match[str]) -> str:
+            if int(mark[1]) >= len(self.secrets):
+                raise RunError(
+                    f"The credentials in {text} did not reach this job. Have the launcher pass "
+                    "on the sweep's environment."
+                )
+            return self.secrets[int(mark[1])]
+
+        return _MARK.sub(secret, text)
+
+    @contextmanager
+    def in_environment(self) -> Iterator[None]:
+        os.environ[VARIABLE] = json.dumps(self.secrets)
+        try:
+            yield
+        finally:
+            del os.environ[VARIABLE]
+
+
+def rewritten(config: DictConfig, change: Callable[[str], str]) -> DictConfig:
+    """Returns a copy in which `change` has been applied to the text of every setting."""
+    result = copy.deepcopy(config)
+    rewrite(result, change)
+    return result
+
+
+def rewrite(config: DictConfig, change: Callable[[str], str]) -> None:
+    written: Any = OmegaConf.to_container(config)
+    hydra = written.pop("hydra", {})
+    written["hydra"] = {
+        node: {key: hydra[node][key]}
+        for node, key in _HYDRA_KEYS_THAT_REPEAT_SETTINGS.items()
+        if key in hydra.get(node, {})
+    }
+    _rewrite_node(config, written, change)
+
+
+def _rewrite_node(node: Any, written: Any, change: Callable[[str], str]) -> None:
+    """`written` is the node as plain data, whose interpolations have not been resolved."""
+    for key, value in written.items() if isinstance(written, dict) else enumerate(written):
+        if isinstance(value, str) and change(value) != value:
+            with read_write(node):
+                node[key] = change(value)
+        elif isinstance(value, dict | list) and value:
+            _rewrite_node(node[key], value, change)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.config.compose import Composer
-from pipeline.config.store import callers_hydra_kept
-from pipeline.errors import UserError, suggest
-from pipeline.plugin.config import LIST_KINDS
-from pipeline.plugin.registry import KINDS, project_on_path
-from pipeline.testing.report import Outcome, Report
-from pipeline.testing.subject import Subject
+from pipeline.core.config.choices import callers_hydra_kept
+from pipeline.core.config.compose import Composer
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.config import LIST_KINDS
+from pipeline.core.plugin.registry import KINDS, project_on_path
+from pipeline.testing.suite import Outcome, Report, Subject
 
 __all__ = ["Outcome", "Report", "assert_passes", "check"]
 
@@ -34,7 +33,7 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
         subject = Subject(Composer(), kind, name, [choice, *overrides], Path(scratch))
 
         from pipeline.sweep.preload import one_thread
-        from pipeline.testing.options import Options
+        from pipeline.testing.suite import Options
 
         report = Report(f"{kind}={name}")
         # What the plugin prints, over dozens of trials, would bury the report.

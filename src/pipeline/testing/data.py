@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from pipeline.data.randomness import isolated_randomness
-from pipeline.models.data import load_data
-from pipeline.online.specs import Online
-from pipeline.plugin.custom import Custom
-from pipeline.plugin.data import Batch, Data, Inputs, Plan, Split
+from pipeline.api.online.specs import Online
+from pipeline.components.data.randomness import isolated_randomness
+from pipeline.components.models.build import load_data
+from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.data import Batch, Data, Inputs, Plan, Split
 from pipeline.testing.short_runs import RunSuite
 from pipeline.testing.suite import Skip, checks, require
 

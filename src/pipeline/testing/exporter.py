@@ -5,9 +5,9 @@ from typing import cast
 
 import torch
 
-from pipeline.export.verify import BATCH_SIZES, verify
-from pipeline.export.write import export_context
-from pipeline.plugin.exporter import ExportContext, ExporterSpec
+from pipeline.components.export.verify import BATCH_SIZES, verify
+from pipeline.components.export.write import export_context
+from pipeline.core.plugin.exporter import ExportContext, ExporterSpec
 from pipeline.testing.short_runs import RunSuite
 from pipeline.testing.suite import Skip, checks, require
 

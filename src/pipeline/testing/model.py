@@ -4,14 +4,13 @@ import copy
 
 import torch
 
-from pipeline.data.randomness import isolated_randomness
-from pipeline.errors import UserError
-from pipeline.models.build import build_model, is_lightning_module
-from pipeline.plugin.data import Plan
+from pipeline.components.data.randomness import isolated_randomness
+from pipeline.components.models.build import build_model, is_lightning_module
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import Plan
 from pipeline.run.parts import build
 from pipeline.testing.short_runs import RunSuite
-from pipeline.testing.subject import Subject
-from pipeline.testing.suite import Skip, checks, require
+from pipeline.testing.suite import Skip, Subject, checks, require
 
 
 class Checks(RunSuite):

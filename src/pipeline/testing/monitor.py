@@ -1,9 +1,9 @@
 """The contract of a monitor."""
 
-from pipeline.plugin.monitor import MonitorContext, StepReport
+from pipeline.core.plugin.monitor import MonitorContext, StepReport
+from pipeline.core.signals import Signals
 from pipeline.testing.short_runs import RunSuite, require_same_weights
 from pipeline.testing.suite import checks
-from pipeline.training.signals import Signals
 
 
 class Checks(RunSuite):

@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pipeline.data.randomness import seed_everything
-from pipeline.optim.build import build_update, evaluating
-from pipeline.plugin.optimizer import OptimizerSpec
-from pipeline.record.checkpoints import read_checkpoint, write_checkpoint
-from pipeline.record.folder import RunFolder
+from pipeline.components.data.randomness import seed_everything
+from pipeline.components.optim.build import build_update, evaluating
+from pipeline.core.plugin.optimizer import OptimizerSpec
+from pipeline.store.checkpoints import read_checkpoint, write_checkpoint
+from pipeline.store.folder import RunFolder
 from pipeline.testing.suite import require
 
 ROWS, FEATURES = 64, 8

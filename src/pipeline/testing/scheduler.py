@@ -5,10 +5,10 @@ from typing import cast
 
 import torch
 
-from pipeline.errors import UserError
-from pipeline.optim.schedules import after_evaluation, after_update
-from pipeline.plugin.monitor import EvalReport
-from pipeline.plugin.scheduler import SchedulerContext, SchedulerSpec
+from pipeline.components.optim.schedules import after_evaluation, after_update
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.monitor import EvalReport
+from pipeline.core.plugin.optimizer import SchedulerContext, SchedulerSpec
 from pipeline.testing.problems import through_checkpoint
 from pipeline.testing.suite import Suite, checks, require
 

@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import Interrupted
-from pipeline.export.write import write_exports
-from pipeline.models.data import load_data
-from pipeline.plugin.config import LIST_KINDS, Config
-from pipeline.plugin.data import Data
-from pipeline.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
-from pipeline.record.checkpoints import read_checkpoint
-from pipeline.record.folder import RunFolder
-from pipeline.record.journal import read_history
+from pipeline.components.export.write import write_exports
+from pipeline.components.models.build import load_data
+from pipeline.core.errors import Interrupted
+from pipeline.core.plugin.config import LIST_KINDS, Config
+from pipeline.core.plugin.data import Data
+from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
+from pipeline.core.signals import Signals
 from pipeline.run.active import ActiveRun, new_folder
 from pipeline.run.parts import RunParts, build
-from pipeline.testing.subject import Subject
-from pipeline.testing.suite import Skip, Suite, require
-from pipeline.training.signals import Signals
+from pipeline.store.checkpoints import read_checkpoint
+from pipeline.store.folder import RunFolder
+from pipeline.store.journal import read_history
+from pipeline.testing.suite import Skip, Subject, Suite, require
 
 # Two epochs and a half of the default data.
 STEPS = 30

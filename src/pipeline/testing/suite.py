@@ -1,15 +1,81 @@
-"""How a check is declared, and how it passes or fails."""
+"""What the checks found.
 
+The plugin under test, with the config around it.
+
+How a check is declared, and how it passes or fails.
+
+What every kind of plugin must do.
+"""
+
+import re
+import sys
+import textwrap
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pipeline.console import short_path
-from pipeline.errors import RunError, UserError
-from pipeline.testing.report import Outcome, Report
-from pipeline.testing.subject import Subject
+import yaml
+
+from pipeline.core.config.compose import Composer
+from pipeline.core.config.validate import parse
+from pipeline.core.console import short_path
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.plugin.config import LIST_KINDS
+from pipeline.core.plugin.spec import Spec, summary
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+    """What was measured, what is wrong, or why the check does not apply."""
+    fix: str = ""
+
+    def __str__(self) -> str:
+        if self.status == "failed":
+            advice = textwrap.indent(f"{self.detail}\nFix: {self.fix}", " " * 10)
+            return f"  FAIL  {self.name}\n{advice}"
+        mark = "ok" if self.status == "passed" else "skip"
+        return f"  {mark:<6}{self.name}" + (f" ({self.detail})" if self.detail else "")
+
+
+@dataclass
+class Report:
+    plugin: str
+    outcomes: list[Outcome] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)
+    """What is worth knowing, and neither passes nor fails."""
+
+    @property
+    def failures(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == "failed"]
+
+    def __str__(self) -> str:
+        width = max(map(len, self.facts), default=0)
+        facts = [f"  {name:<{width}}  {fact}" for name, fact in self.facts.items()]
+        ran = sum(outcome.status != "skipped" for outcome in self.outcomes)
+        failed = len(self.failures)
+        verdict = f"{failed} of {ran} checks failed." if failed else f"All {ran} checks passed."
+        blocks = [[self.plugin, *map(str, self.outcomes)], facts, [verdict]]
+        return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+class Subject:
+    def __init__(
+        self, composer: Composer, kind: str, name: str, overrides: Sequence[str], scratch: Path
+    ) -> None:
+        self.composer, self.overrides, self.scratch = composer, list(overrides), scratch
+        self.kind, self.name = kind, name
+        self.config = composer.config(overrides)
+        self.key = f"{kind}.{name}" if kind in LIST_KINDS else kind
+        specs = dict(self.config.specs())
+        if self.key not in specs:
+            raise UserError(f"{kind}={name} is a preset of other entries. Check each by its name.")
+        self.spec: Spec = specs[self.key]
+
 
 Method = Callable[[Any], str | None]
 
@@ -83,3 +149,28 @@ def explain(error: Exception) -> str:
             lines.append(f"at {short_path(file)}:{frame.lineno}: {frame.line}")
             break
     return "\n".join(lines)
+
+
+HEAVY_IMPORT = re.compile(r"^(?:import|from) (torch\w*|pytorch_lightning|lightning|mlflow)\b", re.M)
+
+
+class Options(Suite):
+    @checks(
+        "has options that config.yaml can hold",
+        "Use numbers, text, and lists or dicts of them, and let validators take their own output.",
+    )
+    def round_trip(self) -> None:
+        spec = self.subject.spec
+        stored = yaml.safe_load(yaml.safe_dump(spec.model_dump(mode="json", warnings=False)))
+        loaded = parse(type(spec), stored, self.subject.key)
+        changed = [name for name, value in spec if getattr(loaded, name) != value]
+        require(not changed, f"A resumed run would get another value for {', '.join(changed)}.")
+
+    def facts(self) -> dict[str, str]:
+        spec, facts = type(self.subject.spec), {}
+        if not summary(spec):
+            facts["description"] = "none; `pipeline plugins` shows the class's docstring"
+        file = getattr(sys.modules.get(spec.__module__), "__file__", None)
+        if file and (found := HEAVY_IMPORT.search(Path(file).read_text(encoding="utf-8"))):
+            facts["start-up"] = f"importing {found[1]} at the top of the file slows every command"
+        return facts

@@ -1,9 +1,9 @@
 """The contract of a trainer."""
 
-from pipeline.plugin.monitor import MonitorContext, StepReport
+from pipeline.core.plugin.monitor import MonitorContext, StepReport
+from pipeline.core.signals import Signals
 from pipeline.testing.short_runs import RunSuite
 from pipeline.testing.suite import Skip, checks, require
-from pipeline.training.signals import Signals
 
 OBEY = "Return from `fit` as soon as supervisor.step(report) returns True."
 

@@ -1,0 +1,1 @@
+"""The built-in plugins: data, models, optimizers, trainers, monitors, evaluation and export."""

@@ -1,0 +1,395 @@
+"""Knows a row by a hash of its content, and tells copies from rows that repeat by chance.
+
+Runs store these hashes and their splits depend on them, so a change here needs a new
+`split_version`.
+
+Corrects a plain split, so that no held-out row is one that the model has trained on.
+
+Copies of a row share a split. After a warm start, rows keep the split that they had before.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.components.data.partition import RowNumbers, fractions, partition
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import DataContext, DataSpec, RowSplits
+
+Keys = NDArray[np.uint64]
+Cells = NDArray[np.float64]
+Chunks = Callable[[], Iterable[tuple[Cells, Cells]]]
+"""Makes a pass over the rows, giving their inputs and their targets as [rows, columns]."""
+
+TARGET_BITS = 16
+CHUNK_CELLS = 2**20
+SAMPLE_ROWS = 20_000
+MANY_REPEATS = 10
+BY_CHANCE = 0.02
+FEW_COLUMNS = 32
+SMALL_NUMBER = 64
+
+
+class RowKeys(NamedTuple):
+    keys: Keys
+    """The high bits hash a row's inputs, and the low bits its targets."""
+    is_common: NDArray[np.bool_]
+    """Whether the row's inputs repeat naturally, as in a table of a few categories."""
+
+
+def input_part(keys: Keys) -> Keys:
+    return keys >> np.uint64(TARGET_BITS)
+
+
+def target_part(keys: Keys) -> Keys:
+    return keys & np.uint64(2**TARGET_BITS - 1)
+
+
+def text_numbers(texts: Iterable[str]) -> Cells:
+    """A number to stand for each text in a cell."""
+    return content_numbers(text.encode(errors="surrogatepass") for text in texts)
+
+
+def content_numbers(contents: Iterable[bytes]) -> Cells:
+    """Each has six bytes, which a float holds exactly."""
+    digests = (hashlib.sha256(content).digest()[:6] for content in contents)
+    return np.array([int.from_bytes(digest) for digest in digests], np.float64)
+
+
+def keys_of_images(contents: Cells, labels: NDArray[Any]) -> RowKeys:
+    """Images never repeat by chance. `contents` has a number for each image's pixels."""
+    keys = _keys(contents[:, None], _target_cells(labels))
+    return RowKeys(keys, np.zeros(len(keys), bool))
+
+
+def keys_of_arrays(x: NDArray[Any], y: NDArray[Any]) -> RowKeys:
+    step = max(1, CHUNK_CELLS // x[0].size)
+
+    def chunks() -> Iterator[tuple[Cells, Cells]]:
+        for first in range(0, len(x), step):
+            # The model reads float32, so finer differences do not make another row.
+            inputs = x[first : first + step].astype(np.float32).astype(np.float64)
+            yield inputs.reshape(len(inputs), -1), _target_cells(y[first : first + step])
+
+    return keys_of_rows(chunks, [False] * x[0].size)
+
+
+def keys_of_rows(chunks: Chunks, is_category: Sequence[bool]) -> RowKeys:
+    """Takes one pass, and a second if any row repeats."""
+    keys, sample_hashes, sample = _keys_and_sample(chunks, len(is_category))
+    found = RowKeys(keys, np.zeros(len(keys), bool))
+    rows = repeating_rows(keys)
+    if not len(rows):
+        return found
+    hashes, firsts, set_of_row, sizes = np.unique(
+        input_part(keys[rows]), return_index=True, return_inverse=True, return_counts=True
+    )
+    different = len(keys) - len(rows) + len(sizes)
+    if different * MANY_REPEATS <= len(keys) and _are_categories(sample, is_category):
+        return RowKeys(keys, np.ones(len(keys), bool))
+    # A copy has the target of its original.
+    targets_vary = np.bincount(set_of_row, keys[rows] != keys[rows[firsts]][set_of_row]) > 0
+    if targets_vary.mean() > BY_CHANCE and _spare_rare_rows(sample, np.isin(sample_hashes, hashes)):
+        found.is_common[rows] = True
+        return found
+    is_common = (targets_vary & (sizes >= MANY_REPEATS)) | (sizes > len(keys) / 10)
+    # A row is also common if, with independent columns, a table of this size would hold it anyway.
+    in_order = np.argsort(firsts)
+    log_chances = _log_chances(_pick(chunks, rows[firsts[in_order]]), sample)
+    is_common[in_order] |= np.log(len(keys)) + log_chances >= 0
+    found.is_common[rows] = is_common[set_of_row]
+    return found
+
+
+def repeating_rows(keys: Keys) -> NDArray[np.int64]:
+    """The rows whose inputs another row has too, found with little memory for a long table."""
+    hashes = input_part(keys)
+    hashes.sort()
+    repeated = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
+    pieces = (keys[first : first + CHUNK_CELLS] for first in range(0, len(keys), CHUNK_CELLS))
+    return np.flatnonzero(np.concatenate([np.isin(input_part(p), repeated) for p in pieces]))
+
+
+def _keys_and_sample(chunks: Chunks, columns: int) -> tuple[Keys, Keys, Cells]:
+    """The sample holds different rows, picked by their hashes, so their order does not matter."""
+    size = min(SAMPLE_ROWS, max(100, CHUNK_CELLS // columns))
+    keys, sample_keys, sample = [], np.empty(0, np.uint64), np.empty((0, columns))
+    for inputs, targets in chunks():
+        keys.append(_keys(inputs, targets))
+        hashes = input_part(keys[-1])
+        may_enter = hashes < sample_keys[-1] if len(sample) == size else slice(None)
+        different, first = np.unique(np.append(sample_keys, hashes[may_enter]), return_index=True)
+        sample_keys = different[:size]
+        sample = np.concatenate([sample, inputs[may_enter]])[first[:size]]
+    return np.concatenate(keys), sample_keys, sample
+
+
+def _pick(chunks: Chunks, rows: NDArray[np.int64]) -> Iterator[Cells]:
+    """The inputs of the rows that have these numbers, which are sorted."""
+    first = 0
+    for inputs, _ in chunks():
+        start, end = np.searchsorted(rows, [first, first + len(inputs)])
+        if end > start:
+            yield inputs[rows[start:end] - first]
+        first += len(inputs)
+
+
+def _log_chances(pieces: Iterable[Cells], sample: Cells) -> Cells:
+    """For each row, the sum of the logs of its values' shares in the sample."""
+    known, chances = np.sort(_bits(sample).T), []
+    for inputs in pieces:
+        total = np.zeros(len(inputs))
+        for column, values in zip(known, _bits(inputs).T, strict=True):
+            counts = np.searchsorted(column, values, "right") - np.searchsorted(column, values)
+            total += np.log(np.maximum(counts, 1) / len(sample))
+        chances.append(total)
+    return np.concatenate(chances)
+
+
+def _spare_rare_rows(sample: Cells, repeats: NDArray[np.bool_]) -> bool:
+    """Whether the rarest quarter hardly repeats. Copying would repeat it like the other rows."""
+    by_rarity = np.argsort(_log_chances([sample], sample), kind="stable")
+    rarest = repeats[by_rarity[: len(sample) // 4]]
+    if_copied = repeats.mean() * len(rarest)
+    allowed = min(if_copied / 5, BY_CHANCE * len(rarest))
+    return bool(if_copied >= MANY_REPEATS and rarest.sum() <= allowed)
+
+
+def _are_categories(sample: Cells, is_category: Sequence[bool]) -> bool:
+    """Whether the columns are few, and each holds categories or small whole numbers."""
+    numbers = np.nan_to_num(sample[:, ~np.array(is_category)])
+    are_codes = (numbers == np.rint(numbers)) & (np.abs(numbers) < SMALL_NUMBER)
+    return len(is_category) <= FEW_COLUMNS and bool(are_codes.all())
+
+
+def _target_cells(targets: NDArray[Any]) -> Cells:
+    if targets.dtype.kind == "U":
+        labels, which = np.unique(targets, return_inverse=True)
+        targets = text_numbers(labels)[which]
+    return targets.astype(np.float64).reshape(len(targets), -1)
+
+
+def _keys(inputs: Cells, targets: Cells) -> Keys:
+    high = _hash_rows(inputs) << np.uint64(TARGET_BITS)
+    return high | target_part(_hash_rows(targets))
+
+
+def _hash_rows(cells: Cells) -> Keys:
+    salts = _mix(np.arange(1, cells.shape[1] + 1, dtype=np.uint64))
+    return np.asarray(_mix(_bits(cells) ^ salts).sum(axis=1, dtype=np.uint64))
+
+
+def _bits(cells: Cells) -> Keys:
+    """Equal values get equal bits, which 0.0 and -0.0, or two gaps, need not have."""
+    return np.where(np.isnan(cells), np.nan, cells + 0.0).view(np.uint64)
+
+
+def _mix(values: Keys) -> Keys:
+    """SplitMix64's last step, after which each bit depends on all the others."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+Codes = NDArray[np.int8]
+"""Each row's split, as its place in SPLITS."""
+SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST, NO_SPLIT = range(4)
+FEW_COPIES = 0.02
+"""Up to this share of the rows, copies are moved, and all other rows keep their plain split."""
+SHARED_BY_CHANCE = 0.01
+
+
+def as_codes(splits: Mapping[str, RowNumbers], rows: int) -> Codes:
+    codes = np.full(rows, NO_SPLIT, np.int8)
+    for name, numbers in splits.items():
+        codes[numbers] = SPLITS.index(name)
+    return codes
+
+
+def as_splits(codes: Codes) -> dict[str, RowNumbers]:
+    numbers = {name: np.flatnonzero(codes == code) for code, name in enumerate(SPLITS)}
+    return {name: rows for name, rows in numbers.items() if len(rows)}
+
+
+@dataclass
+class Placement:
+    """The arguments are those of `partition`, and each row's key."""
+
+    spec: DataSpec
+    context: DataContext
+    rows: RowKeys
+    classes: NDArray[Any] | None = None
+    groups: NDArray[Any] | None = None
+    times: NDArray[Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def place(self, plain: Codes | None = None) -> RowSplits:
+        """`plain` is the split that takes no notice of copies or of a parent."""
+        count = len(self.rows.keys)
+        if plain is None:
+            plain = as_codes(partition(count, self.spec, self.classes), count)
+        if self.context.split_version < 2 or (plain == TRAIN).all():
+            return RowSplits(self.rows.keys, plain)
+        # Rows with the same time are together already, and at another time a row is a new event.
+        copies = _copy_sets(self.rows) if self.times is None else None
+        codes, units = plain, self.groups
+        if copies is not None and self.groups is None:
+            codes, units = self._with_copies_together(plain, copies), copies
+        if self.context.inherited is not None:
+            codes = self._with_earlier_splits(codes, units, self.context.inherited)
+        if copies is not None and self.groups is not None:
+            codes = self._without_held_out_copies(codes, copies)
+        self._check_lost_splits(plain, codes)
+        return RowSplits(self.rows.keys, codes, has_moved=not np.array_equal(plain, codes))
+
+    def check_given_split(self, name: str, given: RowKeys, own: RowSplits | None = None) -> None:
+        """A split that the user gave whole is scored as it is, so a leak can only be named."""
+        records = [record for record in (own, self.context.inherited) if record is not None]
+        if not records:
+            return
+        trained = np.concatenate([record.keys[record.splits == TRAIN] for record in records])
+        inputs = input_part(given.keys)
+        is_common = np.isin(inputs, input_part(self.rows.keys[self.rows.is_common]))
+        is_seen = np.isin(inputs, input_part(trained)) & ~(given.is_common | is_common)
+        if is_seen.mean() > SHARED_BY_CHANCE:
+            self.warnings.append(
+                f"possible leak: the model trains, or has trained, on {is_seen.sum():,} of the "
+                f"{len(inputs):,} rows given as the {name} split. Remove them there."
+            )
+
+    @property
+    def _has_folds(self) -> bool:
+        return bool(getattr(self.spec, "folds", None))
+
+    def _with_copies_together(self, plain: Codes, copies: RowNumbers) -> Codes:
+        later = np.flatnonzero(copies != np.arange(len(copies)))
+        repeats = len(later)
+        verb = "row repeats" if repeats == 1 else "rows repeat"
+        self.notes.append(f"{repeats:,} {verb} an earlier one. Copies share a split.")
+        if repeats > FEW_COPIES * len(copies):
+            return as_codes(partition(len(copies), self.spec, self.classes, copies), len(copies))
+        # Training comes first, so that it loses no class. With folds, each set is validated once.
+        codes, rows = plain.copy(), np.union1d(later, copies[later])
+        ranks = plain[rows] == TEST if self._has_folds else plain[rows]
+        codes[rows] = _follow_leaders(plain[rows], copies[rows], ranks)
+        return codes
+
+    def _with_earlier_splits(
+        self, codes: Codes, units: NDArray[Any] | None, inherited: RowSplits
+    ) -> Codes:
+        earlier = _earlier_splits(self.rows, inherited)
+        is_fixed = earlier == TRAIN
+        if self.times is None:
+            is_fixed |= self._stays_held_out(codes, earlier)
+        else:
+            is_fixed &= ~self.rows.is_common  # An equal row at a later time is a new one.
+            if self.groups is None and is_fixed.any():
+                is_fixed = self.times <= self.times[is_fixed].max()
+            earlier[is_fixed] = TRAIN
+        placed = np.where(is_fixed, earlier, codes)
+        if units is not None:
+            placed = _follow_leaders(placed, units, np.where(is_fixed, earlier, NO_SPLIT))
+        if (placed != codes).any():
+            self.notes.append(
+                f"{(earlier == TRAIN).sum():,} rows stay in training, because the weights of "
+                "model.init_from were trained on them."
+            )
+        return placed
+
+    def _stays_held_out(self, codes: Codes, earlier: Codes) -> NDArray[np.bool_]:
+        """Rows that were held out keep their split, or the held-out splits would shrink."""
+        names = fractions(self.spec).keys() - ({"validation"} if self._has_folds else set())
+        stays = np.isin(earlier, [SPLITS.index(name) for name in names])
+        left_to_train = (earlier == TRAIN) | ((codes == TRAIN) & ~stays)
+        # Data that consists mostly of such rows was chosen in order to train on them.
+        leaves_enough = 2 * left_to_train.sum() >= (codes == TRAIN).sum()
+        return stays if leaves_enough else np.zeros_like(stays)
+
+    def _without_held_out_copies(self, codes: Codes, copies: RowNumbers) -> Codes:
+        """Copies cannot follow each other without dividing their groups."""
+        is_stray = codes != _follow_leaders(codes, copies, codes)
+        if is_stray.any():
+            self.notes.append(
+                f"Left out {is_stray.sum():,} held-out row(s) that repeat a row of another group "
+                "in another split."
+            )
+        return np.where(is_stray, np.int8(NO_SPLIT), codes)
+
+    def _check_lost_splits(self, plain: Codes, codes: Codes) -> None:
+        for code in (VALIDATION, TEST):
+            if (codes == code).any() or not (plain == code).any():
+                continue
+            problem = (
+                f"no row is left for the {SPLITS[code]} split, because each is one that the model "
+                "trains on, or that model.init_from has trained on."
+            )
+            if self._has_folds and code == VALIDATION:
+                raise UserError(
+                    f"data.fold: {problem} Validate on the fold that the earlier run validated "
+                    "on, or leave data.folds out."
+                )
+            self.warnings.append(f"{problem} Add new rows, or name a file in data.{SPLITS[code]}.")
+
+
+def with_ancestors(own: RowSplits, inherited: RowSplits | None) -> RowSplits:
+    """A run's rows, and those of its ancestors that say more than its own do."""
+    if inherited is None:
+        return own
+    inputs, theirs = input_part(own.keys), input_part(inherited.keys)
+    known = np.where(
+        inherited.splits == TRAIN,
+        np.isin(theirs, inputs[own.splits == TRAIN]),
+        np.isin(theirs, inputs),
+    )
+    return RowSplits(
+        np.append(own.keys, inherited.keys[~known]), np.append(own.splits, inherited.splits[~known])
+    )
+
+
+def _copy_sets(rows: RowKeys) -> RowNumbers | None:
+    """For each row, the number of its first copy, or its own. None if there are no copies."""
+    copied = repeating_rows(rows.keys)
+    copied = copied[~rows.is_common[copied]]
+    if not len(copied):
+        return None
+    _, first, sets = np.unique(
+        input_part(rows.keys[copied]), return_index=True, return_inverse=True
+    )
+    originals = np.arange(len(rows.keys))
+    originals[copied] = copied[first][sets]
+    return originals
+
+
+def _follow_leaders(codes: Codes, units: NDArray[Any], ranks: NDArray[Any]) -> Codes:
+    """Gives the rows of each unit the split of its first row of the lowest rank."""
+    order = np.argsort(ranks, kind="stable")
+    different, first = np.unique(units[order], return_index=True)
+    return codes[order[first]][np.searchsorted(different, units)]
+
+
+def _earlier_splits(rows: RowKeys, inherited: RowSplits) -> Codes:
+    """Training prevails where a row was in several splits, and a new row has NO_SPLIT."""
+    earlier = np.full(len(rows.keys), NO_SPLIT, np.int8)
+    inputs, theirs = input_part(rows.keys), input_part(inherited.keys)
+    for code in (TEST, VALIDATION, TRAIN):
+        earlier[np.isin(inputs, theirs[inherited.splits == code])] = code
+    earlier[rows.is_common] = _matched_in_turn(rows.keys[rows.is_common], inherited)
+    return earlier
+
+
+def _matched_in_turn(keys: Keys, inherited: RowSplits) -> Codes:
+    """Equal rows that are no copies count one by one: the third takes the third's earlier split."""
+    order, their_order = np.argsort(keys, kind="stable"), np.argsort(inherited.keys, kind="stable")
+    ours, theirs = keys[order], inherited.keys[their_order]
+    turns = np.arange(len(ours)) - np.searchsorted(ours, ours)
+    places = np.searchsorted(theirs, ours) + turns
+    is_matched = places < np.searchsorted(theirs, ours, "right")
+    earlier = np.full(len(keys), NO_SPLIT, np.int8)
+    earlier[order[is_matched]] = inherited.splits[their_order[places[is_matched]]]
+    return earlier

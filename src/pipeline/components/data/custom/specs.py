@@ -1,0 +1,40 @@
+""" """
+
+import inspect
+from typing import Any
+
+from pydantic import Field
+
+from pipeline.core.plugin.custom import Custom, locate
+from pipeline.core.plugin.data import Data, DataContext, DataSpec
+from pipeline.core.plugin.hooks import hookimpl
+from pipeline.core.plugin.spec import Spec
+
+
+class CustomOptions(Custom, DataSpec):
+    workers: int = Field(0, ge=0)
+    """Loader processes for a Dataset. A DataModule's loaders keep their own."""
+    classes: int | None = Field(None, ge=2)
+    """How many classes there are. Null: as many as the first 2,048 training rows show."""
+
+    def source_arguments(self) -> dict[str, Any]:
+        """What the class is called with. One that takes `batch_size` is given ours."""
+        target, arguments = locate(self.import_path, "data._target_"), self.arguments
+        takes_size = "batch_size" in inspect.signature(target).parameters
+        if takes_size and not self.keeps_class_default("batch_size"):
+            arguments["batch_size"] = self.batch_size
+        return arguments
+
+
+class CustomData(CustomOptions):
+    """Your own torch Dataset or LightningDataModule, or a function that returns one."""
+
+    def load(self, context: DataContext) -> Data:
+        from pipeline.components.data.custom.load import load_custom
+
+        return load_custom(self, context)
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[Spec]]:
+    return {"custom": CustomData}

@@ -1,0 +1,276 @@
+"""Batches of images: gathered or decoded, augmented, then scaled.
+
+Splits images, decodes each once to find faults early, and fits their scaling.
+"""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from pipeline.components.data.arrays.load import (
+    SAMPLE_ROWS,
+    ArrayRows,
+    Divided,
+    divide,
+    fingerprint,
+    take_rows,
+)
+from pipeline.components.data.copies import RowKeys, content_numbers, keys_of_images
+from pipeline.components.data.images.read import (
+    Pixels,
+    asked_size,
+    choose_shape,
+    content_digests,
+    list_classes,
+    pixel_digests,
+    read_images,
+)
+from pipeline.components.data.images.specs import ImageDataSpec, ImageOptions, Images
+from pipeline.components.data.partition import HELD_BACK, class_weights
+from pipeline.components.data.splits import IndexedSplit, batch_seed
+from pipeline.components.tasks import fit_targets, task_of
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import Data, DataContext, ImagePreprocessing, Plan, Schema, Split
+
+
+def pixels_of(images: NDArray[Any], schema: Schema) -> Pixels:
+    """`images` holds either pixels or paths."""
+    return read_images(images.tolist(), schema) if images.dtype == object else images
+
+
+class ImageSplit(IndexedSplit):
+    """Images stay bytes until they are in a batch, which takes a quarter of the memory."""
+
+    def __init__(
+        self, images: NDArray[Any], targets: NDArray[np.int64], schema: Schema, spec: ImageOptions
+    ) -> None:
+        by_row = None
+        if spec.class_weights:
+            counts = np.bincount(targets, minlength=schema.outputs)
+            by_row = class_weights(spec.class_weights, schema, counts)[targets]
+        super().__init__(len(images), class_weights=by_row)
+        self.images, self.targets = images, torch.from_numpy(targets)
+        self.schema, self.crop, self.flip = schema, spec.crop, spec.flip
+        self.augments = bool(spec.crop or spec.flip)
+        self.mean = torch.tensor(schema.input_mean).view(-1, 1, 1)
+        self.scale = torch.tensor(schema.input_scale).view(-1, 1, 1)
+
+    def gather(
+        self, indices: torch.Tensor, plan: Plan, position: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels = torch.from_numpy(pixels_of(self.images[indices.numpy()], self.schema))
+        if plan.training and self.augments:
+            pixels = self._augment(pixels, plan, position)
+        return pixels.float().sub_(self.mean).div_(self.scale), self.targets[indices]
+
+    def _augment(self, pixels: torch.Tensor, plan: Plan, position: int) -> torch.Tensor:
+        count, _, height, width = pixels.shape
+        # Every rank draws for the whole batch, so a row's fate does not depend on the rank count.
+        draws = np.random.default_rng(batch_seed(plan, position)).integers(
+            [-self.crop, -self.crop, 0],
+            [self.crop, self.crop, self.flip],
+            size=(count * plan.world_size, 3),
+            endpoint=True,
+        )
+        down, across, mirrored = torch.from_numpy(draws[plan.rank :: plan.world_size]).T[..., None]
+        # Clamping repeats the edge, with no padded copy.
+        rows = (torch.arange(height) + down).clamp(0, height - 1)
+        columns = (torch.arange(width) + across).clamp(0, width - 1)
+        columns = torch.where(mirrored.bool(), columns.flip(1), columns)
+        pixels = pixels.gather(2, rows[:, None, :, None].expand_as(pixels))
+        return pixels.gather(3, columns[:, None, None, :].expand_as(pixels))
+
+
+# Decoded images are kept if they take less than this fraction of the free memory.
+RESIDENT_FRACTION = 0.25
+CHUNK_BYTES = 2**22
+# The sample is stored with each run, so large images give it fewer rows.
+SAMPLE_VALUES = 2**20
+
+
+def load_folder(spec: Images, context: DataContext) -> Data:
+    context.require_form("image")
+    notes: list[str] = []
+    main = list_classes(spec.path, "data.path", notes)
+    fixed = _fixed_folders(spec, notes)
+    divided = divide(spec, context, main, fixed, main.y, _keys)
+    if (known := context.schema) is None and (asked := context.preprocessing.image):
+        known = _as_the_model_asks(spec, asked)
+    elif known is None:
+        shape = choose_shape(spec, divided.parts["train"].x.tolist())
+        known = _unscaled(shape, preprocessing={"resize": spec.resize})
+    else:
+        channels, height, width = known.input_shape
+        if spec.channels not in (None, channels) or asked_size(spec) not in (None, (height, width)):
+            raise UserError(
+                f"model.init_from: that run has data.size=[{height},{width}] and "
+                f"data.channels={channels}. Set the same, or leave both out."
+            )
+    data = _assemble(spec, context, known, divided, spec.in_memory, notes)
+    return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.path)
+
+
+def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
+    context.require_form("image")
+    notes: list[str] = []
+    arrays, source = spec.arrays(), f"data={spec.name}"
+    if context.preprocessing.image:
+        raise UserError(f"{source} gives arrays, and this model reads files. Choose data=images.")
+    main = take_rows(arrays, source)
+    fixed = _fixed_folders(spec, notes)
+    for name in HELD_BACK:
+        if f"x_{name}" in arrays and getattr(spec, name) and name not in fixed:
+            fixed[name] = take_rows(arrays, source, f"_{name}")
+    known = context.schema or _unscaled(main.x.shape[1:], preprocessing={})
+    for x in [rows.x for rows in (main, *fixed.values()) if rows.x.dtype != object]:
+        if x.dtype != np.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise UserError(
+                f"{source}: x must be uint8 [rows, 1 or 3, height, width], "
+                f"not {x.dtype} {list(x.shape)}."
+            )
+        if x.shape[1:] != known.input_shape:
+            raise UserError(
+                f"{source} has images of shape {list(x.shape[1:])}, "
+                f"but the model takes {list(known.input_shape)}."
+            )
+    divided = divide(spec, context, main, fixed, main.y, _keys)
+    data = _assemble(spec, context, known, divided, None, notes)
+    return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.name)
+
+
+def load_extra_split(spec: ImageOptions, path: str, schema: Schema) -> Split:
+    rows = list_classes(path, "path", [])
+    targets = _targets(rows, schema, f"'{path}'")
+    keep = getattr(spec, "in_memory", None)
+    keep = _fits_in_memory(len(rows.x), schema) if keep is None else keep
+    return ImageSplit(_decode(rows.x, schema, keep)[0], targets, schema, spec)
+
+
+def _assemble(
+    spec: ImageOptions,
+    context: DataContext,
+    schema: Schema,
+    divided: Divided,
+    keep: bool | None,
+    notes: list[str],
+) -> Data:
+    parts = divided.parts
+    if context.schema is None or context.new_targets:
+        schema = schema.model_copy(update=fit_targets(parts["train"].y, "classification"))
+    targets = {name: _targets(rows, schema, f"The {name} split") for name, rows in parts.items()}
+    count = sum(len(rows.x) for rows in parts.values())
+    keep = _fits_in_memory(count, schema) if keep is None else keep
+    decoded = {name: _decode(rows.x, schema, keep) for name, rows in parts.items()}
+    train, histogram = decoded["train"]
+    if context.schema is None and context.preprocessing.image is None:
+        schema = schema.model_copy(update=_scaling(histogram))
+    splits: dict[str, Split] = {
+        name: ImageSplit(images, targets[name], schema, spec)
+        for name, (images, _) in decoded.items()
+    }
+    rows = min(SAMPLE_ROWS, max(3, SAMPLE_VALUES // math.prod(schema.input_shape)))
+    sample = pixels_of(train[:: max(1, len(train) // rows)][:rows], schema)
+    channels, height, width = schema.input_shape
+    summary = (
+        f"{count:,} images in {schema.outputs} classes, as {height}x{width} "
+        f"{'grey' if channels == 1 else 'colour'}"
+        f"{', decoded batch by batch' if train.dtype == object else ''}."
+    )
+    return Data(
+        schema,
+        splits,
+        fingerprint="",
+        sample=sample.astype(np.float32),
+        notes=[summary, *notes, *divided.notes],
+        warnings=divided.warnings,
+        row_splits=divided.row_splits,
+    )
+
+
+def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, ArrayRows]:
+    settings = {name: getattr(spec, name) for name in HELD_BACK}
+    return {
+        name: list_classes(path, f"data.{name}", notes)
+        for name, path in settings.items()
+        if isinstance(path, str)
+    }
+
+
+def _keys(images: NDArray[Any], labels: NDArray[Any]) -> RowKeys:
+    """`images` holds either pixels or paths."""
+    are_paths = images.dtype == object
+    contents = pixel_digests(images.tolist()) if are_paths else (row.tobytes() for row in images)
+    return keys_of_images(content_numbers(contents), labels)
+
+
+def _as_the_model_asks(spec: Images, asked: ImagePreprocessing) -> Schema:
+    height, width = asked.crop
+    fits = asked_size(spec) in (None, asked.crop) and spec.channels in (None, len(asked.mean))
+    if not fits or spec.resize != Images.model_fields["resize"].default:
+        raise UserError(
+            f"The model brings its own preprocessing, to {height}x{width}. "
+            "Leave out data.size, data.channels and data.resize."
+        )
+    schema = _unscaled((len(asked.mean), height, width), {"model": asdict(asked)})
+    return schema.model_copy(update={"input_mean": asked.mean, "input_scale": asked.scale})
+
+
+def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, Any]) -> Schema:
+    """Enough to decode with; the labels and the scaling follow."""
+    return Schema(
+        task="classification",
+        form="image",
+        input_shape=shape,
+        outputs=0,
+        preprocessing=preprocessing,
+    )
+
+
+def _targets(rows: ArrayRows, schema: Schema, source: str) -> NDArray[np.int64]:
+    # A folder's name is text, even where the labels are numbers.
+    as_text = schema.model_copy(update={"labels": tuple(map(str, schema.labels))})
+    return task_of(as_text if rows.y.dtype.kind == "U" else schema).encode(rows.y, source)
+
+
+def _fits_in_memory(count: int, schema: Schema) -> bool:
+    needed = count * math.prod(schema.input_shape)
+    return needed < RESIDENT_FRACTION * psutil.virtual_memory().available
+
+
+def _decode(
+    images: NDArray[Any], schema: Schema, keep: bool
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """The images to read batches from, and how often each channel has each value."""
+    stores = keep and images.dtype == object
+    kept = np.empty((len(images), *schema.input_shape), np.uint8) if stores else images
+    histogram = np.zeros((schema.input_shape[0], 256), np.int64)
+    step = max(1, CHUNK_BYTES // math.prod(schema.input_shape))
+    for first in range(0, len(images), step):
+        pixels = pixels_of(images[first : first + step], schema)
+        histogram += [np.bincount(plane.ravel(), minlength=256) for plane in pixels.swapaxes(0, 1)]
+        if stores:
+            kept[first : first + step] = pixels
+    return kept, histogram
+
+
+def _scaling(histogram: NDArray[np.int64]) -> dict[str, tuple[float, ...]]:
+    shares, values = histogram / histogram.sum(1, keepdims=True), np.arange(256)
+    mean = shares @ values
+    deviation = np.sqrt((shares * (values - mean[:, None]) ** 2).sum(1))
+    scale = np.where(deviation > 0, deviation, 1.0)
+    return {"input_mean": tuple(mean.tolist()), "input_scale": tuple(scale.tolist())}
+
+
+def _fingerprint(*sets: ArrayRows) -> str:
+    """Of the files' content and classes, wherever they lie and however they are split."""
+    return fingerprint(
+        *(
+            rows._replace(x=np.array(content_digests(rows.x))) if rows.x.dtype == object else rows
+            for rows in sets
+        )
+    )

@@ -1,0 +1,209 @@
+"""Turns image files into raw rows: uint8 [rows, channels, height, width] at the model's size.
+
+Lists a folder per class, and picks the size that its images are brought to.
+"""
+
+import hashlib
+import os
+import statistics
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from pipeline.components.data.arrays.load import ArrayRows
+from pipeline.components.data.images.specs import Images
+from pipeline.core.console import short_path
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import ImagePreprocessing, Schema
+
+Pixels = NDArray[np.uint8]
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+_QUARTER_TURNS = (5, 6, 7, 8)
+_COMPARED_SIZE = (128, 128)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below the folder that is not hidden, in the same order on any system."""
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        here = Path(parent)
+        if here.is_symlink() and here.parent.resolve().is_relative_to(here.resolve()):
+            raise UserError(f"The link '{parent}' leads to a folder that holds it. Remove it.")
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        files += [Path(parent, name) for name in sorted(names) if not is_hidden(name)]
+    return files
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise UserError(f"Cannot list the folder '{error.filename}': {error.strerror}.") from error
+
+
+def read_images(paths: Sequence[Path | str], schema: Schema) -> Pixels:
+    rows = np.empty((len(paths), *schema.input_shape), np.uint8)
+
+    def fill(indices: range) -> None:
+        for index in indices:
+            rows[index] = _read(Path(paths[index]), schema)
+
+    # Pillow decodes outside the interpreter lock.
+    threads = max(1, min(torch.get_num_threads(), len(paths)))
+    with _quiet(), ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, [range(first, len(paths), threads) for first in range(threads)]))
+    return rows
+
+
+def pixel_digests(paths: Sequence[Path]) -> list[bytes]:
+    """Equal for files that show the same pixels, whatever their names, formats and metadata."""
+
+    def digest(path: Path) -> bytes:
+        with _opened(path) as stored:
+            stored.draft(None, _COMPARED_SIZE)  # A large JPEG is decoded smaller, to save time.
+            image = _opaque(ImageOps.exif_transpose(stored)).convert("RGB")
+        return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+
+    threads = max(1, min(torch.get_num_threads(), len(paths)))
+    bounds = np.linspace(0, len(paths), threads + 1).astype(int)
+    with _quiet(), ThreadPoolExecutor(threads) as pool:
+        shares = pool.map(lambda a, b: list(map(digest, paths[a:b])), bounds, bounds[1:])
+        return [each for share in shares for each in share]
+
+
+def read_header(path: Path) -> tuple[int, int, int]:
+    """The channels, height and width of the upright image."""
+    with _quiet(), _opened(path) as image:
+        width, height = image.size[::-1] if _lies_sideways(image) else image.size
+        return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
+
+
+def _read(path: Path, schema: Schema) -> Pixels:
+    channels, height, width = schema.input_shape
+    asked = schema.preprocessing.get("model")
+    with _opened(path) as stored:
+        # A JPEG can be decoded at a half, a quarter or an eighth of its size, in far less time.
+        if asked is None:
+            stored.draft(None, (2 * max(height, width),) * 2)
+        image = _opaque(ImageOps.exif_transpose(stored)).convert("L" if channels == 1 else "RGB")
+    match schema.preprocessing.get("resize", "crop"):
+        case _ if asked:
+            image = ImagePreprocessing(**asked).resize_and_crop(image)
+        case "crop":
+            image = ImageOps.fit(image, (width, height))
+        case "pad":
+            scale = min(width / image.width, height / image.height)
+            inner = image.resize([max(1, round(side * scale)) for side in image.size])
+            image = Image.new(image.mode, (width, height))
+            image.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+        case _:
+            image = image.resize((width, height))
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Eight bits a channel and no transparency. Pillow's own conversion would clip and ignore."""
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range")
+    if image.mode.startswith("I"):
+        pixels = np.asarray(image)
+        grey = (pixels / 257).round().clip(0, 255).astype(np.uint8)
+        grey[pixels == image.info.get("transparency")] = 255
+        return Image.fromarray(grey)
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _lies_sideways(image: Image.Image) -> bool:
+    # Pillow reports a TIFF's size as upright already.
+    turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    return turned and image.format != "TIFF"
+
+
+def _quiet() -> warnings.catch_warnings:
+    """Pillow warns of damaged metadata and of large images, and reads them all the same."""
+    return warnings.catch_warnings(action="ignore")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, UnidentifiedImageError)
+        cause = "it is not in a known image format" if unknown else str(error).rstrip(".")
+        raise UserError(
+            f"Cannot read the image '{short_path(path)}': {cause}. Replace or remove it."
+        ) from error
+
+
+DEFAULT_LONGEST_SIDE = 64
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+
+
+def list_classes(folder: str, key: str, notes: list[str]) -> ArrayRows:
+    """The paths as `x` and their classes as `y`. Adds what it skipped to `notes`."""
+    root = Path(folder)
+    if not root.is_dir():
+        raise UserError(f"{key}: '{folder}' is not a folder. Name one with a folder per class.")
+    paths: list[Path] = []
+    skipped: list[Path] = []
+    for path in visible_files(root):
+        (paths if is_image(path) and path.parent != root else skipped).append(path)
+    if not paths:
+        raise UserError(
+            f"{key}: '{folder}' has no images in class folders. Arrange them as "
+            f"{root / 'LABEL' / 'FILE'}, in one of these formats: {', '.join(FORMATS)}."
+        )
+    labels = [path.parts[len(root.parts)] for path in paths]
+    # Where the images lie directly in it, `train` may be a class of vehicles.
+    nested = {
+        label for label, path in zip(labels, paths, strict=True) if path.parent.parent != root
+    }
+    if splits := sorted(name for name in nested if name.lower() in _SPLIT_NAMES):
+        raise UserError(
+            f"{key}: '{folder}' holds splits ({', '.join(splits)}), not classes. "
+            "Give each its own key: data.path, data.validation and data.test."
+        )
+    if skipped:
+        notes.append(
+            f"Skipped {len(skipped):,} file(s) that are not images in a class folder, "
+            f"such as {short_path(skipped[0])}."
+        )
+    return ArrayRows(np.array(paths), np.array(labels), None)
+
+
+def choose_shape(spec: Images, paths: Sequence[Path]) -> tuple[int, int, int]:
+    """Channels, height and width: as the spec says, and otherwise as the images are."""
+    size = asked_size(spec)
+    if size and spec.channels:
+        return spec.channels, *size
+    channels, heights, widths = zip(*map(read_header, paths), strict=True)
+    if size is None:
+        height, width = statistics.median_low(heights), statistics.median_low(widths)
+        scale = min(1, DEFAULT_LONGEST_SIDE / max(height, width))
+        size = max(1, round(height * scale)), max(1, round(width * scale))
+    return spec.channels or max(channels), *size
+
+
+def asked_size(spec: Images) -> tuple[int, int] | None:
+    return (spec.size, spec.size) if isinstance(spec.size, int) else spec.size
+
+
+def content_digests(paths: Iterable[Path]) -> list[bytes]:
+    return [hashlib.sha256(path.read_bytes()).digest() for path in paths]

@@ -1,0 +1,211 @@
+"""Splits whose rows can be reached by index, and the way a batch is shared among ranks.
+
+Rows of free text, tokenized once and padded batch by batch.
+
+Finds the input form that a schema names, and encodes raw rows with it.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pipeline.core.plugin.data import (
+    FEATURES,
+    TOKENIZER_FILE,
+    Batch,
+    Inputs,
+    NamedTensors,
+    Plan,
+    Schema,
+    Split,
+)
+from pipeline.core.plugin.form import Form
+from pipeline.core.plugin.registry import discover
+from pipeline.core.tokenizer import Tokenizer, load_tokenizer
+
+Indices = NDArray[np.int64]
+Weights = NDArray[np.float32]
+# Data goes to the GPU whole if it takes less than this fraction of the free memory.
+RESIDENT_FRACTION = 0.25
+# Fixed, so that the features do not depend on data.batch_size even in their last bits.
+FEATURE_BATCH_ROWS = 32
+
+
+def batch_seed(plan: Plan, position: int) -> int:
+    """Seeds one batch's augmentation, so that a resume needs no replay."""
+    return int(np.random.SeedSequence([plan.seed, plan.epoch, position, 1]).generate_state(1)[0])
+
+
+def row_order(rows: int, plan: Plan) -> Indices:
+    kept = np.arange(0, rows, plan.every_nth)
+    return (
+        np.random.default_rng([plan.seed, plan.epoch]).permutation(kept) if plan.shuffle else kept
+    )
+
+
+def rank_part(rows: int, weights: Weights | None, plan: Plan) -> tuple[slice, float, float]:
+    """This rank's rows of a batch, the whole batch's weight, and this rank's share of it."""
+    weight = float(rows if weights is None else weights.sum(dtype=np.float64))
+    if plan.world_size == 1:
+        return slice(None), weight, 1.0
+    if plan.rank >= rows:
+        return slice(0, 1), weight, 0.0
+    part = slice(plan.rank, None, plan.world_size)
+    own = len(range(rows)[part]) if weights is None else weights[part].sum(dtype=np.float64)
+    return part, weight, float(own) / weight
+
+
+def share_batch(
+    inputs: torch.Tensor, targets: torch.Tensor, weights: Weights | None, plan: Plan
+) -> Batch:
+    """For splits that read each batch whole, such as streams."""
+    part, weight, share = rank_part(len(inputs), weights, plan)
+    own_weights = None if weights is None else torch.from_numpy(weights[part].copy())
+    return Batch(inputs[part], targets[part], own_weights, len(inputs), weight, share)
+
+
+class IndexedSplit(Split):
+    """Each rank loads only its own rows of a batch."""
+
+    rows: int
+    augments = False
+    """Whether a row differs from one pass to the next."""
+
+    def __init__(
+        self, rows: int, weights: Weights | None = None, class_weights: Weights | None = None
+    ) -> None:
+        """Both hold a value per row. `class_weights` count in training, and not in metrics."""
+        self.rows = rows
+        self.weights = self.training_weights = weights
+        if class_weights is not None:
+            self.training_weights = class_weights if weights is None else weights * class_weights
+
+    @abstractmethod
+    def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
+        """The inputs and targets of these rows. Randomness comes from `batch_seed`."""
+
+    def by_size(self) -> torch.Tensor:
+        """Every row's index, in the order that needs the least padding."""
+        return torch.arange(self.rows)
+
+    def index_device(self, plan: Plan) -> torch.device:
+        return torch.device("cpu")
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        order = row_order(self.rows, plan)
+        weights = self.training_weights if plan.training else self.weights
+        weights = None if weights is None else weights[order]
+        device = self.index_device(plan)
+        indices = torch.from_numpy(order).to(device)
+        device_weights = None if weights is None else torch.from_numpy(weights).to(device)
+        for first in range(plan.start * plan.batch_size, len(order), plan.batch_size):
+            span = slice(first, first + plan.batch_size)
+            rows = min(plan.batch_size, len(order) - first)
+            part, weight, share = rank_part(rows, None if weights is None else weights[span], plan)
+            inputs, targets = self.gather(indices[span][part], plan, first // plan.batch_size)
+            own_weights = None if device_weights is None else device_weights[span][part]
+            yield Batch(inputs, targets, own_weights, rows, weight, share)
+
+
+class TensorSplit(IndexedSplit):
+    """Rows in memory: a batch is one index operation, on the GPU when the data fits there."""
+
+    def __init__(
+        self,
+        inputs: NDArray[Any],
+        targets: NDArray[Any],
+        weights: Weights | None = None,
+        class_weights: Weights | None = None,
+    ) -> None:
+        super().__init__(len(inputs), weights, class_weights)
+        self.inputs = torch.from_numpy(np.require(inputs, requirements=["C", "W"]))
+        self.targets = torch.from_numpy(np.require(targets, requirements=["C", "W"]))
+
+    def index_device(self, plan: Plan) -> torch.device:
+        device = torch.device(plan.device)
+        if device.type == "cuda" and not self.inputs.is_cuda:
+            free_bytes = torch.cuda.mem_get_info(device)[0]
+            if self.inputs.nbytes + self.targets.nbytes < RESIDENT_FRACTION * free_bytes:
+                self.inputs, self.targets = self.inputs.to(device), self.targets.to(device)
+        return self.inputs.device
+
+    def gather(
+        self, indices: torch.Tensor, plan: Plan, position: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
+
+
+class FeatureSplit(IndexedSplit):
+    """Another split's rows, with `features(inputs)` computed once in place of their inputs."""
+
+    def __init__(self, source: IndexedSplit, features: Callable[[Any], NamedTensors]) -> None:
+        super().__init__(source.rows, source.weights)
+        self.training_weights, self.warnings = source.training_weights, source.warnings
+        order, parts, targets = source.by_size(), [], []
+        for indices in order.split(FEATURE_BATCH_ROWS):
+            inputs, part_targets = source.gather(indices, Plan(FEATURE_BATCH_ROWS), 0)
+            parts.append(features(inputs).cpu())
+            targets.append(part_targets)
+        joined = NamedTensors({name: torch.cat([p[name] for p in parts]) for name in parts[0]})
+        self.inputs, self.targets = joined[order.argsort()], torch.cat(targets)[order.argsort()]
+
+    def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
+        return self.inputs[indices], self.targets[indices]
+
+
+def tokenizer_of(schema: Schema) -> Tokenizer:
+    return load_tokenizer(schema.file(TOKENIZER_FILE))
+
+
+def named_inputs(tokens: dict[str, NDArray[np.int64]], features: NDArray[Any]) -> NamedTensors:
+    arrays = ({FEATURES: features} if features.shape[1] else {}) | tokens
+    return NamedTensors({name: torch.from_numpy(values) for name, values in arrays.items()})
+
+
+class TokenSplit(IndexedSplit):
+    def __init__(
+        self,
+        schema: Schema,
+        texts: Sequence[Sequence[str]],
+        inputs: NDArray[Any],
+        targets: NDArray[Any],
+        weights: Weights | None = None,
+        class_weights: Weights | None = None,
+    ) -> None:
+        """`texts` has the cells of each text column, and `inputs` the other columns, encoded."""
+        super().__init__(len(targets), weights, class_weights)
+        self._schema, self._pairs = schema, len(texts) > 1
+        self._tokens = tokenizer_of(schema).encode(texts)
+        self._features, self.targets = inputs, torch.tensor(targets)
+        self.cut_rows = sum(row.is_cut for row in self._tokens)
+
+    def by_size(self) -> torch.Tensor:
+        return torch.tensor([len(row.ids) for row in self._tokens]).argsort(stable=True)
+
+    def gather(
+        self, indices: torch.Tensor, plan: Plan, position: int
+    ) -> tuple[NamedTensors, torch.Tensor]:
+        rows = [self._tokens[index] for index in indices.tolist()]
+        tokens = tokenizer_of(self._schema).pad(rows, self._pairs)
+        return named_inputs(tokens, self._features[indices.numpy()]), self.targets[indices]
+
+
+def form_of(schema: Schema) -> Form:
+    return cast(type[Form], discover().find(Form.kind, schema.form).spec)(schema)
+
+
+def encode_rows(form: Form, rows: Any) -> Inputs:
+    """The model's inputs, before the schema's mean and scale apply."""
+    encoded = form.encode(rows)
+    if isinstance(encoded, dict):
+        return NamedTensors({name: torch.tensor(values) for name, values in encoded.items()})
+    if names := form.text_columns:
+        tokenizer, feeds = tokenizer_of(form.schema), form.feeds(rows)
+        tokens = tokenizer.encode([feeds[name].tolist() for name in names])
+        form.cut_rows += sum(row.is_cut for row in tokens)
+        return named_inputs(tokenizer.pad(tokens, len(names) > 1), encoded)
+    return torch.from_numpy(np.require(encoded, form.schema.input_dtype, ("C", "W")))

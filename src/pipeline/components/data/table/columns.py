@@ -1,0 +1,269 @@
+"""What was decided for each column, as `Schema.preprocessing` stores it.
+
+Tells the user what was decided for each column.
+"""
+
+import math
+import re
+import shlex
+import textwrap
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from hydra.core.override_parser.types import Quote, QuotedString
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from pipeline.core.plugin.data import Schema
+
+MISSING_MARKS = (
+    *("", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaT", r"\N"),
+    *("NaN", "nan", "NULL", "null", "None"),
+)
+ONE_HOT_LIMIT = 64
+WILD_RANGES = 10
+"""A value is wild if it lies this many times the training range outside that range."""
+# The names that Hydra takes as a key on the command line.
+PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Notation(Stored):
+    """How a file writes its cells."""
+
+    missing: tuple[str, ...]
+    decimal: Literal["point", "comma", "unclear"] | None = None
+    """None: no number shows it, so 1.234 is read with a point and 1,234 is refused."""
+    thousands: bool | None = None
+    """Whether its numbers showed thousands separators. None: nothing was found out."""
+    dates: str | None = None
+    """The date format that the user gave. It is tried before a column's own."""
+    delimiter: str | None = None
+    encoding: str = "utf-8"
+    sheet: str | None = None
+    names: tuple[str, ...] = ()
+    """The columns of a file that has no header."""
+    targets: tuple[str, ...] = ()
+    """Those of `names` that a file to predict on may lack."""
+
+
+class Column(Stored):
+    name: str
+    kind: Literal["number", "category", "date", "text"]
+
+    values: tuple[str, ...] = ()
+    """Categories, with codes from 1 and "" for missing. Code 0 is for unseen and rare ones."""
+
+    unit: str = ""
+    """Text that follows each number, such as kg."""
+    lenient: bool = False
+    """Whether a cell that is not a number or a date counts as missing, rather than a fault."""
+    date_format: str | None = None
+    mean: float = 0.0
+    scale: float = 1.0
+    low: float | None = None
+    high: float | None = None
+    """The training range, without wild values. A wild value is read as the nearer end."""
+    float64: bool = False
+    """Other numbers are rounded to float32, in training as in an export."""
+    knots: tuple[float, ...] = ()
+    scores: tuple[float, ...] = ()
+    """With quantile scaling, the input is interpolated between the scores of the knots."""
+    has_gaps: bool = False
+    """Adds an input that is 1 where the value is missing."""
+    periods: tuple[float, ...] = ()
+    """A date is a number of days, and each period adds the sine and cosine of its phase."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.kind in ("number", "date")
+
+    def limits(self, ranges: float) -> tuple[float, float]:
+        """The training range, widened at each end by this many times its length."""
+        if self.low is None or self.high is None:  # Format 1 stored no range.
+            return -math.inf, math.inf
+        margin = ranges * (self.high - self.low)
+        return self.low - margin, self.high + margin
+
+    def tame(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """With each wild value replaced by the nearer end of the training range."""
+        least, most = self.limits(WILD_RANGES)
+        is_wild = (values < least) | (values > most)
+        return np.where(is_wild, values.clip(*self.limits(0)), values) if is_wild.any() else values
+
+    @property
+    def embedded(self) -> bool:
+        return len(self.values) > ONE_HOT_LIMIT
+
+    @property
+    def width(self) -> int:
+        if self.kind == "text":
+            return 0
+        if self.kind == "category":
+            return 1 if self.embedded else len(self.values)
+        return 1 + self.has_gaps + 2 * len(self.periods)
+
+    def codes(self, missing: Iterable[str]) -> dict[str, int]:
+        """The code of each spelling of each category. Python and ONNX both look it up here."""
+        exact = {value: code for code, value in enumerate(self.values, start=1)}
+        aliases = {alias: code for value, code in exact.items() for alias in _aliases(value)}
+        return aliases | exact | dict.fromkeys(missing, exact.get("", 0))
+
+
+class Preprocessing(Stored):
+    columns: tuple[Column, ...]
+    """In the file's order."""
+    notation: Notation
+    target_unit: str = ""
+    wild_targets: tuple[Column, ...] = ()
+    """The targets that had wild values in training, with the range of their other values."""
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Preprocessing":
+        return cls.model_validate(schema.preprocessing)
+
+    @property
+    def encoded(self) -> list[Column]:
+        return [column for column in self.columns if column.kind != "text"]
+
+    @property
+    def texts(self) -> list[Column]:
+        """These go to the model's tokenizer."""
+        return [column for column in self.columns if column.kind == "text"]
+
+    @property
+    def input_order(self) -> list[Column]:
+        return sorted(self.encoded, key=lambda column: column.embedded)
+
+
+def _aliases(value: str) -> list[str]:
+    """What pandas, a spreadsheet or macOS may have turned a category into."""
+    if value in ("true", "false"):
+        return [value.title(), value.upper(), str(int(value == "true"))]
+    if whole := re.fullmatch(r"(-?)0*([0-9]+)", value):
+        return [whole[1] + whole[2], f"{whole[1]}{whole[2]}.0"]
+    if decimal := re.fullmatch(r"(-?[0-9]+\.[0-9]*[1-9])0+", value):
+        return [decimal[1]]
+    if re.fullmatch(r"-?[0-9]{1,7}\.[0-9]{1,9}", value):  # MLflow widens a float32.
+        return [repr(float(np.float32(value)))]
+    if clock := re.fullmatch(r"(?:(\d{4}-\d\d-\d\d)[ T])?(\d\d:\d\d:\d\d)(?:\.0+)?", value):
+        days = [f"{clock[1]} ", f"{clock[1]}T"] if clock[1] else [""]
+        fractions = ["", *(f".{'0' * digits}" for digits in (3, 6, 9))]
+        midnight = [clock[1]] if clock[1] and clock[2] == "00:00:00" else []
+        return [*(f"{day}{clock[2]}{end}" for day in days for end in fractions), *midnight]
+    return [] if value.isascii() else [unicodedata.normalize("NFD", value)]
+
+
+def kind_override(name: str, kind: str) -> str:
+    """The override that sets a column's kind, as it is typed in a shell."""
+    if PLAIN_KEY.fullmatch(name):
+        return f"+data.columns.{name}={kind}"
+    return list_override(f"+data.columns.{kind}", name)
+
+
+def key_override(key: str, name: str) -> str:
+    return shlex.quote(f"{key}={name if PLAIN_KEY.fullmatch(name) else _quoted(name)}")
+
+
+def list_override(key: str, item: str) -> str:
+    return shlex.quote(f"{key}=[{_quoted(item)}]")
+
+
+def _quoted(text: str) -> str:
+    """So that Hydra takes it as text."""
+    return QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()
+
+
+MOST_NAMES = 40
+MOST_DOUBTS = 10
+UNSEEN = "with a category that training did not have"
+UNSEEN_OR_RARE = "with a category that was unseen or rare in training"
+NEW_GAP = "with a gap, where training had none"
+FAR = "with a value far outside the training range"
+WILD = "with a value so far outside the training range that it is read as the range's end"
+
+
+class Unusual(Counter[tuple[str, str]]):
+    """How many rows are unlike those of training, by column and by what is unusual."""
+
+    def lines(self) -> list[str]:
+        return [
+            f"column '{name}': {count:,} row{'s' * (count != 1)} {what}."
+            for (name, what), count in self.most_common()
+            if count
+        ]
+
+
+@dataclass
+class Notes:
+    ignored: dict[str, str] = field(default_factory=dict)
+    """Why each column was left out."""
+    mostly_numbers: dict[str, str] = field(default_factory=dict)
+    """Columns that were not read as numbers, each with a cell that stood in the way."""
+
+    def lines(self, schema: Schema, targets: Sequence[str]) -> list[str]:
+        columns = Preprocessing.of(schema).columns
+        groups: dict[str, list[str]] = {
+            "target": [*targets[:-1], f"{targets[-1]} ({_task(schema)})"]
+        }
+        for column in columns:
+            details = ", ".join(_details(column))
+            entry = f"{column.name} ({details})" if details else column.name
+            groups.setdefault(column.kind, []).append(entry)
+        groups["ignore"] = [f"{name} ({reason})" for name, reason in self.ignored.items()]
+        plain = all(PLAIN_KEY.fullmatch(column.name) for column in columns)
+        override = kind_override("NAME" if plain else "THE NAME", "KIND")
+        lines = [f"Columns by kind (change one with {override}):"]
+        for kind in ("target", "number", "category", "date", "text", "ignore"):
+            lines += _wrap(kind, groups.get(kind, []))
+        doubts = _lookalikes(targets[0], map(str, schema.labels))
+        doubts += [
+            f"{name!r} is mostly numbers, but also holds {cell[:60]!r}. To count such cells as "
+            f"missing, set {kind_override(name, 'number')}"
+            for name, cell in self.mostly_numbers.items()
+        ]
+        doubts += [line for column in columns for line in _lookalikes(column.name, column.values)]
+        return lines + doubts[:MOST_DOUBTS]
+
+
+def _lookalikes(name: str, values: Iterable[str]) -> list[str]:
+    """Values that differ in case or punctuation alone are often, but not always, one value."""
+    seen: dict[str, str] = {}
+    for value in values:
+        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+        first = seen.setdefault(re.sub(r"['\u2019]|(?<=.)\.$", "", plain), value)
+        if first != value:
+            return [f"{name!r} holds both {first!r} and {value!r}, which count as different."]
+    return []
+
+
+def _task(schema: Schema) -> str:
+    if not schema.labels:
+        return str(schema.task)
+    labels = ", ".join(map(str, schema.labels))
+    return f"classes {labels}" if len(labels) <= 40 else f"{len(schema.labels):,} classes"
+
+
+def _details(column: Column) -> Iterable[str]:
+    if column.kind == "category":
+        yield f"{len(column.values):,}{', embedded' * column.embedded}"
+    yield from filter(None, (column.unit, column.date_format, "float64" * column.float64))
+    if column.has_gaps:
+        yield "gaps"
+
+
+def _wrap(kind: str, entries: list[str]) -> list[str]:
+    if len(entries) > MOST_NAMES:
+        entries = [*entries[:MOST_NAMES], f"and {len(entries) - MOST_NAMES:,} more"]
+    # Lines break between columns, and not at the spaces inside their names.
+    text = ", ".join(entry.replace(" ", "\0") for entry in entries)
+    lines = textwrap.wrap(text, 70, break_long_words=False, break_on_hyphens=False)
+    heads = [kind] + [""] * len(lines)
+    return [f"  {h:<9} {line}".replace("\0", " ") for h, line in zip(heads, lines, strict=False)]

@@ -1,0 +1,192 @@
+"""Turns raw rows into the model's inputs. `onnx_front` does the same inside an ONNX file."""
+
+import functools
+import json
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from pipeline.components.data.table.cells import Distinct, Floats, read_values, timestamps
+from pipeline.components.data.table.columns import (
+    FAR,
+    NEW_GAP,
+    UNSEEN,
+    UNSEEN_OR_RARE,
+    WILD,
+    WILD_RANGES,
+    Column,
+    Notation,
+    Preprocessing,
+    Unusual,
+)
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.data import Schema
+
+Inputs = NDArray[np.float32]
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FAR_RANGES = 0.5
+"""A value is far if it lies this share of the training range outside that range."""
+
+
+def input_columns(schema: Schema) -> dict[str, Literal["number", "text"]]:
+    """The raw columns that the model reads, as ONNX takes them. Dates are ISO 8601 text."""
+    columns = Preprocessing.of(schema).columns
+    return {column.name: "number" if column.kind == "number" else "text" for column in columns}
+
+
+def encode(schema: Schema, rows: pa.Table, unusual: Unusual | None = None) -> Inputs:
+    """Dense inputs first, then a code for each large category column. Ignores extra columns.
+
+    `unusual` counts the cells that are unlike those of training.
+    """
+    return _encoder(json.dumps(schema.preprocessing))(
+        rows, Unusual() if unusual is None else unusual
+    )
+
+
+def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
+    """The inputs of the ONNX file: numbers with NaN for a gap, or strings with "". Text is last."""
+    preprocessing = Preprocessing.of(schema)
+    columns = [*preprocessing.encoded, *preprocessing.texts]
+    typed = typed_columns(rows, columns, preprocessing.notation)
+    feeds = {}
+    for column, cells in zip(columns, typed.columns, strict=True):
+        if column.kind == "number":
+            values = model_precision(column, cells.to_numpy())
+            feeds[column.name] = values if column.float64 else values.astype(np.float32)
+        else:
+            distinct = Distinct.of(cells, preprocessing.notation.missing)
+            text = distinct.text if column.kind == "text" else distinct.categories()
+            feeds[column.name] = np.asarray(text)[distinct.indices]
+    return feeds
+
+
+def typed_columns(rows: pa.Table, columns: Sequence[Column], notation: Notation) -> pa.Table:
+    """Just these columns, with their numbers and dates read, so that no notation is left."""
+    typed = {}
+    for column, cells in zip(columns, _select(rows, columns), strict=True):
+        if column.is_scaled:
+            values = read_values(cells, column, notation)
+            cells = timestamps(values) if column.kind == "date" else pa.array(values)
+        typed[column.name] = cells
+    return pa.table(typed)
+
+
+def find_columns(wanted: Sequence[str], names: Sequence[str], place: str) -> list[int]:
+    """Where each wanted column is. Case and stray spaces count only if they tell two apart."""
+    taken = set(wanted)
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        exact.setdefault(name, []).append(position)
+        if name not in taken:
+            loose.setdefault(name_key(name), []).append(position)
+    positions = []
+    for name in wanted:
+        found = exact.get(name) or loose.get(name_key(name))
+        if not found:
+            others = [other for other in names if other and other not in taken]
+            if not (hint := suggest(name, others)).endswith("?"):
+                hint = "Add it, empty if its values are unknown."
+            raise UserError(f"The column '{name}' is missing from {place}. {hint}")
+        if len(found) > 1:
+            raise UserError(f"Two columns are named '{name}' in {place}. Rename or remove one.")
+        positions.append(found[0])
+    return positions
+
+
+def name_key(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold().replace("_", " ")
+
+
+class _Encoder:
+    """Holds the look-up tables, which take longer to build than a chunk takes to encode."""
+
+    def __init__(self, stored: str) -> None:
+        preprocessing = Preprocessing.model_validate_json(stored)
+        self.columns, self.notation = preprocessing.input_order, preprocessing.notation
+        self.spellings = {}
+        for column in self.columns:
+            if column.kind == "category":
+                codes = column.codes(self.notation.missing)
+                self.spellings[column.name] = pa.array(list(codes)), np.array([*codes.values(), 0])
+
+    def __call__(self, rows: pa.Table, unusual: Unusual) -> Inputs:
+        width = sum(column.width for column in self.columns)
+        inputs = np.zeros((len(rows), width), np.float32)
+        first = 0
+        for column, cells in zip(self.columns, _select(rows, self.columns), strict=True):
+            if column.kind != "category":
+                values = model_precision(column, read_values(cells, column, self.notation))
+                _count_unusual(column, values, unusual)
+                for offset, feature in enumerate(_features(column, values)):
+                    inputs[:, first + offset] = feature
+            elif column.embedded:
+                inputs[:, first] = self._codes(column, cells, unusual)
+            else:
+                codes = self._codes(column, cells, unusual)
+                known = np.flatnonzero(codes)
+                inputs.reshape(-1)[known * width + codes[known] + (first - 1)] = 1
+            first += column.width
+        return inputs
+
+    def _codes(self, column: Column, cells: pa.ChunkedArray, unusual: Unusual) -> NDArray[np.int64]:
+        spellings, codes = self.spellings[column.name]
+        distinct = Distinct.of(cells, self.notation.missing)
+        found = pc.index_in(distinct.categories(), spellings).fill_null(len(spellings))
+        codes = codes[found.to_numpy()]
+        if not codes.all():
+            is_gap, counts = np.asarray(pc.equal(distinct.text, "")), distinct.counts * (codes == 0)
+            unseen = UNSEEN_OR_RARE if column.embedded else UNSEEN
+            unusual[column.name, unseen] += int(counts[~is_gap].sum())
+            unusual[column.name, NEW_GAP] += int(counts[is_gap].sum())
+        return np.asarray(codes[distinct.indices])
+
+
+_encoder = functools.lru_cache(maxsize=1)(_Encoder)
+
+
+def _select(rows: pa.Table, columns: Sequence[Column]) -> list[pa.ChunkedArray]:
+    positions = find_columns([column.name for column in columns], rows.column_names, "the rows")
+    return [rows.column(position) for position in positions]
+
+
+def model_precision(column: Column, values: Floats) -> Floats:
+    """Rounded as an export takes them."""
+    if column.kind != "number" or column.float64:
+        return values
+    if column.low is not None:  # Too large a number is then wild. In format 1 it is a gap.
+        values = values.clip(-FLOAT32_MAX, FLOAT32_MAX)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
+
+
+def _features(column: Column, values: Floats) -> list[NDArray[Any]]:
+    if column.knots:
+        features = [np.interp(values, column.knots, column.scores)]
+    else:
+        features = [(column.tame(values) - column.mean) / column.scale]
+    for period in column.periods:
+        turns = values / period
+        angle = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
+        features += [np.sin(angle), np.cos(angle)]
+    gaps = ~np.isfinite(values)
+    for feature in features:
+        feature[gaps] = 0
+    return [*features, gaps] if column.has_gaps else features
+
+
+def _count_unusual(column: Column, values: Floats, unusual: Unusual) -> None:
+    least, most = column.limits(FAR_RANGES)
+    if len(far := values[(values < least) | (values > most)]):
+        least, most = column.limits(WILD_RANGES)
+        wild = int(((far < least) | (far > most)).sum())
+        unusual[column.name, FAR] += len(far) - wild
+        unusual[column.name, WILD] += wild
+    if not column.has_gaps:
+        unusual[column.name, NEW_GAP] += int((~np.isfinite(values)).sum())

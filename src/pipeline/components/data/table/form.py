@@ -1,0 +1,137 @@
+"""The `table` form: a row has named columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.form import Chunk, Form, Serving, count_lines
+from pipeline.core.plugin.hooks import hookimpl
+
+if TYPE_CHECKING:
+    import onnx
+    import pyarrow as pa
+    from numpy.typing import NDArray
+
+    from pipeline.core.plugin.data import Schema
+
+
+class TableForm(Form):
+    """A row has named columns."""
+
+    def __init__(self, schema: Schema) -> None:
+        from pipeline.components.data.table.columns import Unusual
+
+        super().__init__(schema)
+        self._unusual = Unusual()
+
+    def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
+        from pipeline.components.data.table.reader import read_as_written
+
+        kept = read_as_written(source, self.schema, keep) if keep else None
+        for table in _tables(source, self.schema):
+            columns = dict(zip(keep, next(kept).columns, strict=True)) if kept else {}
+            for first in range(0, len(table), size):
+                span = slice(first, first + size)
+                yield Chunk(table[span], {name: cells[span] for name, cells in columns.items()})
+
+    def notes(self) -> list[str]:
+        return super().notes() + self._unusual.lines()
+
+    def blank(self) -> Chunk:
+        import pyarrow as pa
+
+        from pipeline.components.data.table.encode import input_columns
+
+        return Chunk(pa.table({name: [""] for name in input_columns(self.schema)}))
+
+    def count_rows(self, path: Path) -> int | None:
+        import pyarrow.parquet
+
+        if not path.is_file():
+            return None
+        if path.suffix.lower() == ".parquet":
+            return int(pyarrow.parquet.read_metadata(path).num_rows)
+        is_plain = path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".txt")
+        return count_lines(path) if is_plain else None
+
+    def encode(self, rows: Any) -> NDArray[Any]:
+        from pipeline.components.data.table.encode import encode
+
+        return encode(self.schema, rows, self._unusual)
+
+    @property
+    def text_columns(self) -> list[str]:
+        columns = self.schema.preprocessing["columns"]
+        return [column["name"] for column in columns if column["kind"] == "text"]
+
+    def feeds(self, rows: Any) -> dict[str, NDArray[Any]]:
+        from pipeline.components.data.table.encode import onnx_feeds
+
+        return onnx_feeds(self.schema, rows)
+
+    def onnx_front(self, opset: int) -> onnx.ModelProto | None:
+        from pipeline.components.data.table import onnx_front
+
+        return onnx_front.build(self.schema, opset) if self.schema.input_shape[0] else None
+
+    def serving(self) -> Serving:
+        from pipeline.components.data.table.columns import Preprocessing
+
+        stored = Preprocessing.of(self.schema)
+        column_keys = {"__all__": {"name", "kind", "lenient", "date_format", "float64", "low"}}
+        settings = stored.model_dump(include={"columns": column_keys, "notation": True})
+        kinds: dict[str, str] = {column.name: column.kind for column in stored.columns}
+        return Serving(Path(__file__).with_name("serving.py"), settings, kinds)
+
+
+def _tables(source: Any, schema: Schema) -> Iterable[pa.Table]:
+    import pyarrow as pa
+
+    from pipeline.components.data.table.encode import find_columns, input_columns
+    from pipeline.components.data.table.reader import read_for_prediction
+
+    if isinstance(source, Path):
+        return read_for_prediction(source, schema)
+    if isinstance(source, pa.Table):
+        return [source]
+    frame, wanted = _frame(source), list(input_columns(schema))
+    if frame.shape == (0, 0):
+        return []
+    places = find_columns(wanted, [str(name) for name in frame.columns], "the rows")
+    return [pa.table([_column(frame.iloc[:, place]) for place in places], names=wanted)]
+
+
+def _frame(source: Any) -> Any:
+    import pandas as pd
+    import pyarrow as pa
+
+    if hasattr(source, "__arrow_c_stream__") and not isinstance(source, pd.DataFrame | pd.Series):
+        return pa.table(source).to_pandas()
+    is_one_row = isinstance(source, pd.Series) or (
+        isinstance(source, Mapping) and not any(map(pd.api.types.is_list_like, source.values()))
+    )
+    try:
+        frame = pd.DataFrame([source] if is_one_row else source)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"Cannot read the rows as a table: {error}") from error
+    is_unnamed = isinstance(frame.columns, pd.RangeIndex) and not isinstance(source, pd.DataFrame)
+    if len(frame) and is_unnamed:
+        raise UserError("This run takes named columns: give a DataFrame or a list of dicts.")
+    return frame
+
+
+def _column(cells: Any) -> pa.Array:
+    import pyarrow as pa
+
+    from pipeline.components.data.table.formats import plain_cells
+    from pipeline.components.data.table.frames import plain_column
+
+    return plain_cells(pa.array(plain_column(cells), from_pandas=True))
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[Form]]:
+    return {"table": TableForm}

@@ -1,0 +1,200 @@
+"""Finds the header, the delimiter and the decimal mark from a table's first rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.components.data.table.cells import COMMA_NUMBER, POINT_NUMBER, bare_numbers, matches
+from pipeline.components.data.table.columns import Notation
+from pipeline.components.data.table.encode import name_key
+from pipeline.core.errors import suggest
+
+SPACES = " "
+"""As a delimiter, any run of spaces and tabs."""
+DELIMITERS = f",;\t|{SPACES}"
+HEADER_SEARCH_ROWS = 100
+_NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,]*\d[-\d.,:/ ]*([eE][-+]?\d+)?")
+TextRows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the caller knows of a file before it is opened."""
+
+    expected: Sequence[str]
+    """Names that the header should hold, which tells it from a title."""
+    skip_rows: int | None = None
+    like_training: bool = False
+    """The notation is the training file's, and gives way to what this file shows."""
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    rows_before_data: int
+    hits: int
+    """How many of the expected names it has."""
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    header: Header
+    lines_before_data: int = 0
+    width: int = 0
+    """The usual number of cells in a row."""
+    regular_rows: int = 0
+    rows: int = 0
+
+
+def find_header(rows: TextRows, request: ReadOptions, notation: Notation) -> Header:
+    """`rows` are the first that are not blank."""
+    expected = {name_key(name) for name in request.expected}
+    known = expected | {name_key(name) for name in notation.names}
+    keys = [{name_key(cell) for cell in row} for row in rows]
+    filled = [sum(map(bool, row)) for row in rows]
+    at = 0
+    if request.skip_rows is None:
+        most = max(filled)
+        at = max(range(len(rows)), key=lambda i: (2 * filled[i] >= most, len(known & keys[i])))
+    names, below, hits = rows[at], rows[at + 1 :], len(expected & keys[at])
+    if notation.names:
+        is_header = 2 * len(known & keys[at]) > filled[at] or hits == len(expected) > 1
+        if not is_header:
+            return _given_names(rows, request, notation)
+    if below and all(len(row) == len(names) + 1 and not row[-1] for row in below):
+        names = [*names, ""]
+    elif below and len(names) == _usual_width(rows)[0] + 1 and not names[-1]:
+        names = names[:-1]
+    if request.skip_rows is None or not hits:
+        return Header(names, at + 1, hits, _missing_header(rows, at, request))
+    return Header(names, at + 1, hits)
+
+
+def _given_names(rows: TextRows, request: ReadOptions, notation: Notation) -> Header:
+    width, _ = _usual_width(rows)
+    titles = next(index for index, row in enumerate(rows) if len(row) >= width or any(row[1:]))
+    choices = [list(notation.names)]
+    if request.like_training:
+        choices.append([name for name in notation.names if name not in notation.targets])
+    for names in choices:
+        if width >= len(names) and not any("".join(row[len(names) :]).strip() for row in rows[:5]):
+            return Header(names + [""] * (width - len(names)), titles, len(request.expected))
+    problem = f"has {width} columns, but data.names has {len(notation.names)}."
+    return Header(choices[0], titles, 0, problem)
+
+
+def _missing_header(rows: TextRows, at: int, request: ReadOptions) -> str | None:
+    """Says so if the row is data: its cells are numbers, or come again in their columns."""
+    row = [cell.strip() for cell in rows[at]]
+    others = [other for other in rows if other != rows[at] and len(other) == len(row)]
+    if not others or not request.expected:
+        return None
+    columns = [set(map(str.strip, cells)) for cells in zip(*others, strict=True)]
+    is_number = [bool(_NUMBER_OR_DATE.fullmatch(cell)) for cell in row]
+    recurs = [cell in column for cell, column in zip(row, columns, strict=True)]
+    is_data = [number or again for number, again in zip(is_number, recurs, strict=True)]
+    expected = {name_key(name) for name in request.expected}
+    if named := [index for index, cell in enumerate(row) if name_key(cell) in expected]:
+        # A label was given as the target's name. pandas, though, names columns 0, 1, 2.
+        is_missing = all(is_data) and len(row) > 1 and not any(is_number[i] for i in named)
+    else:
+        is_typo = suggest(request.expected[0], row).endswith("?")
+        is_missing = 2 * sum(is_data) >= len(row) and (all(is_data) or not is_typo)
+    if not is_missing:
+        return None
+    fix = "Add a header row."
+    if not request.like_training:
+        fix = f"Name its {len(row)} columns, in order, with 'data.names=[NAME,NAME,...]'."
+    shown = ", ".join(cell.strip() for cell in rows[0 if named else at])[:80]
+    return f"has no header: its first row ({shown}) is data. {fix}"
+
+
+def _usual_width(rows: TextRows) -> tuple[int, int]:
+    """And how many rows have it. Ties go to the later rows, since titles stand first."""
+    return Counter(len(row) for row in reversed(rows)).most_common(1)[0]
+
+
+def split_lines(lines: Iterable[str], delimiter: str) -> Any:
+    if delimiter == SPACES:
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def find_layout(
+    lines: Sequence[str], delimiters: str, request: ReadOptions, notation: Notation
+) -> Layout:
+    found = {mark: _with_delimiter(lines, mark, request, notation) for mark in delimiters}
+    spaced = found.pop(SPACES) if SPACES in found and len(found) > 1 else None
+    best = max(
+        found.values(),
+        key=lambda c: (c.header.hits, bool(c.header.hits) or c.width > 1, c.regular_rows, c.width),
+    )
+    # Cells hold spaces too, so spaces divide the columns only where nothing else does.
+    if spaced and not _is_table(best):
+        is_undivided = best.width == 1 and not best.header.hits
+        has_more_names = spaced.header.hits > best.header.hits
+        if (is_undivided and has_more_names) or (
+            _is_table(spaced) and (is_undivided or has_more_names)
+        ):
+            return spaced
+    return best
+
+
+def _is_table(layout: Layout) -> bool:
+    return len(layout.header.names) == layout.width > 1 and 2 * layout.regular_rows >= layout.rows
+
+
+def _with_delimiter(
+    lines: Sequence[str], delimiter: str, request: ReadOptions, notation: Notation
+) -> Layout:
+    skipped = request.skip_rows or 0
+    reader = split_lines(lines[skipped:], delimiter)
+    rows: TextRows = []
+    ends = [skipped]
+    try:
+        for row in reader:
+            if len(row) > 1 or "".join(row).strip():
+                # numpy.savetxt puts a # before the header.
+                rows.append(row[1:] if delimiter == SPACES and row[0] == "#" else row)
+                ends.append(skipped + reader.line_num)
+            if len(rows) == HEADER_SEARCH_ROWS:
+                break
+    except csv.Error:  # A very long cell; the rows above it are enough.
+        pass
+    if not any(rows):
+        return Layout(delimiter, Header([], 0, 0))
+    width, regular = _usual_width(rows)
+    if delimiter == SPACES and len(rows[0]) == width - 1 and rows[1][:1] == ["1"]:
+        rows[0].insert(0, "")  # R gives its row numbers no name.
+    header = find_header(rows, request, notation)
+    return Layout(delimiter, header, ends[header.rows_before_data], width, regular, len(rows))
+
+
+def find_decimal(rows: pa.Table) -> Literal["point", "comma"] | None:
+    """The decimal mark of most of the cells that are a number with one mark only."""
+    bare = _marked_numbers(rows)
+    point, comma = matches(bare, POINT_NUMBER).sum(), matches(bare, COMMA_NUMBER).sum()
+    return None if point == comma else "point" if point > comma else "comma"
+
+
+def has_thousands(rows: pa.Table, decimal: str) -> bool:
+    """Returns whether any cell is a number with a thousands separator, under this decimal mark."""
+    bare = _marked_numbers(rows)
+    number, separator = (COMMA_NUMBER, r"\.") if decimal == "comma" else (POINT_NUMBER, ",")
+    return bool((matches(bare, number) & matches(bare, separator)).any())
+
+
+def _marked_numbers(rows: pa.Table) -> pa.Array:
+    text = [cells for cells in rows.columns if pa.types.is_string(cells.type)]
+    cells = pa.chunked_array([part for column in text for part in column.chunks], pa.string())
+    cells = cells.unique().drop_null()
+    bare = bare_numbers(pc.utf8_trim_whitespace(cells.filter(matches(cells, r"\d[.,]|[.,]\d"))))
+    return pc.replace_substring_regex(bare, r"\s*\pL[\pL/]*$", "")  # A unit.

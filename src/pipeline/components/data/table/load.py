@@ -1,0 +1,282 @@
+"""Holds the spec against the file, and builds the two sides of the schema.
+
+Checks, splits, fits and encodes a table.
+"""
+
+import copy
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.components.data.partition import HELD_BACK
+from pipeline.components.data.table.columns import (
+    MISSING_MARKS,
+    Notation,
+    Notes,
+    Preprocessing,
+    kind_override,
+)
+from pipeline.components.data.table.encode import typed_columns
+from pipeline.components.data.table.fit import fit_columns
+from pipeline.components.data.table.formats import TableFile
+from pipeline.components.data.table.layout import ReadOptions
+from pipeline.components.data.table.leaks import SplitRows, find_leaks
+from pipeline.components.data.table.reader import open_table
+from pipeline.components.data.table.specs import TableData
+from pipeline.components.data.table.splits import Division, SplitBuilder, row_keys, wild_cells
+from pipeline.components.data.table.targets import (
+    LabelledRows,
+    distinct_targets,
+    find_wild_targets,
+    tame_targets,
+)
+from pipeline.components.tasks import TARGET_FIELDS, fit_targets, task_type
+from pipeline.components.tasks.classification import MOST_INFERRED_CLASSES
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.data import Data, DataContext, Schema, Split
+
+MAX_INPUTS = 50_000
+
+
+def feature_names(
+    spec: TableData, file: TableFile, known: Schema | None, notes: Notes
+) -> list[str]:
+    """The columns that may become inputs. `notes` gets the reason for each of the others."""
+    kinds, names = spec.chosen_kinds(), list(filter(None, file.names))
+    roles = {key: [name] for key in ("weight", "group", "time") if (name := getattr(spec, key))}
+    # A later file need not have the columns that the first one left out.
+    optional = {} if known else {"exclude": spec.exclude, "columns": list(kinds)}
+    for key, used in ({"target": spec.targets} | roles | optional).items():
+        if absent := [name for name in used if name not in names]:
+            hint = suggest(absent[0], names)
+            raise UserError(f"data.{key}: '{file.path}' has no column '{absent[0]}'. {hint}")
+        if key in roles and used[0] in spec.targets:
+            raise UserError(f"data.{key}: '{used[0]}' is the target. Name another column.")
+    excluded = [*spec.exclude, *(name for name, kind in kinds.items() if kind == "ignore")]
+    reserved = dict.fromkeys(excluded, "excluded")
+    reserved |= {roles[key][0]: f"the {key}" for key in ("weight", "group") if key in roles}
+    if known:
+        features = [column.name for column in Preprocessing.of(known).columns]
+        if taken := [name for name in features if name in (*spec.targets, *reserved)]:
+            raise UserError(
+                f"The trained model reads '{taken[0]}', so it cannot be the target, the weight or "
+                "the group, or be excluded. Train a new model, without model.init_from."
+            )
+        return features
+    names = [name for name in names if name not in spec.targets]
+    notes.ignored |= {f"column {n}": "no name" for n, name in enumerate(file.names, 1) if not name}
+    notes.ignored |= {name: reserved[name] for name in names if name in reserved}
+    return [name for name in names if name not in reserved]
+
+
+def fit_schema(
+    source: LabelledRows,
+    division: Division,
+    features: list[str],
+    context: DataContext,
+    notes: Notes,
+) -> Schema:
+    wild = []
+    if task_type(division.task).predicts_amounts:
+        wild = find_wild_targets(division.train, source.targets)
+    outputs = _fit_targets(source, division, tame_targets(division.train, wild))
+    if context.schema:
+        inputs = context.schema.model_dump(exclude=set(TARGET_FIELDS))
+    else:
+        train, reads_text = division.train.select(features), bool(context.preprocessing.tokenizer)
+        inputs = _fit_inputs(source.spec, source.file, train, notes, reads_text)
+    about_targets = {"target_unit": source.targets[0].column.unit, "wild_targets": wild}
+    stored = Preprocessing.model_validate(inputs["preprocessing"] | about_targets)
+    inputs["preprocessing"] = stored.model_dump(mode="json", exclude_defaults=True)
+    return context.with_files(Schema(**inputs, **outputs))
+
+
+def _fit_inputs(
+    spec: TableData, file: TableFile, train: pa.Table, notes: Notes, reads_text: bool
+) -> dict[str, Any]:
+    """The input fields of a Schema."""
+    columns = fit_columns(train, spec, file.notation, notes, reads_text)
+    if not columns:
+        reasons = ", ".join(f"'{name}' ({reason})" for name, reason in notes.ignored.items())
+        fix = "Add one, or keep one with +data.columns.NAME=number or category."
+        if "free text" in reasons:
+            fix += " Free text needs a model that reads it, such as model=huggingface."
+        raise UserError(
+            f"'{file.path}' has no feature column to learn from. "
+            + (f"Ignored: {reasons}. {fix}" if reasons else "It holds only the target.")
+        )
+    width = sum(column.width for column in columns)
+    if width > MAX_INPUTS:
+        raise UserError(
+            f"The columns make {width:,} inputs, and the limit is {MAX_INPUTS:,}. "
+            "Leave some out with data.exclude."
+        )
+    notation = file.notation
+    if notation.decimal == "unclear":
+        notation = notation.model_copy(update={"decimal": None})
+    stored = Preprocessing(columns=tuple(columns), notation=notation)
+    return {
+        "form": "table",
+        "input_shape": (width,),
+        "named_inputs": bool(stored.texts),
+        "categories": tuple(len(column.values) + 1 for column in columns if column.embedded),
+        "preprocessing": stored.model_dump(),
+    }
+
+
+def _fit_targets(source: LabelledRows, division: Division, train: pa.Table) -> dict[str, Any]:
+    """The target fields of a Schema. Classes come from all rows, and scales from training."""
+    names, values = source.spec.targets, division.targets
+    if not task_type(division.task).has_classes:
+        values, which = distinct_targets(train, names)
+        values = values[which]
+    elif values.ndim == 1 and len(values) > max(MOST_INFERRED_CLASSES, source.count / 2):
+        is_text = values.dtype.kind == "U"
+        fix = kind_override(names[0], "number") if is_text else "data.task=regression"
+        raise UserError(
+            f"data.target: '{names[0]}' has {len(values):,} different values in {source.count:,} "
+            f"rows, too many for classes. Name another column or, if it holds amounts, set {fix}."
+        )
+    return fit_targets(values, division.task) | {"target_names": names if len(names) > 1 else ()}
+
+
+SAMPLE_ROWS = 64
+
+
+def load(spec: TableData, context: DataContext) -> Data:
+    data = _load(spec, context)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
+    return data
+
+
+def _load(spec: TableData, context: DataContext) -> Data:
+    context.require_form("table")
+    known = context.schema
+    if context.preprocessing.tokenizer or (known and known.named_inputs):
+        spec = _in_memory(spec)
+    schema = None if context.new_targets else known
+    file = open_table(spec.path, ReadOptions(spec.targets, spec.skip_rows), _notation(spec, known))
+    file.accept_spellings([*spec.exclude, spec.weight, spec.group, spec.time, *spec.targets])
+    found = Notes()
+    features = feature_names(spec, file, known, found)
+    with file.explaining():
+        source = LabelledRows(spec, file, features, schema)
+        division = Division(source, schema.task if schema else None)
+        if schema:
+            division.correct(Preprocessing.of(schema).columns, context)
+        else:
+            schema, found = _fit(source, division, features, context, found)
+        built = SplitBuilder(source, schema, division)
+        columns = built.stored.columns
+        train = SplitRows(division.train, file.notation, built.targets("train", division.train))
+        sample = _sample(typed_columns(division.train, columns, file.notation))
+        warnings = division.warnings + wild_cells(built, division.train)
+    notes = found.lines(schema, spec.targets) + source.notes() + division.notes
+    notes += division.placement.notes
+    splits, held, paths = built.splits, built.held_rows, file.paths
+    for name in HELD_BACK:
+        if isinstance(path := getattr(spec, name), str):
+            other, remarks = _read_split(spec, path, schema, name)
+            splits |= other.splits
+            notes += remarks + [f"{Path(path).name}, {line}" for line in splits[name].warnings]
+            held += other.held_rows
+            paths += other.source.file.paths
+            if context.inherited is not None:
+                division.placement.check_given_split(name, row_keys(other.source, columns))
+    warnings += division.placement.warnings + find_leaks(spec, columns, train, held)
+    splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
+    data = Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
+    return dataclasses.replace(data, row_splits=division.row_splits)
+
+
+def _fit(
+    source: LabelledRows,
+    division: Division,
+    features: list[str],
+    context: DataContext,
+    notes: Notes,
+) -> tuple[Schema, Notes]:
+    """Fits twice if rows have to move, since only a fit shows which columns make a row a copy."""
+    second_notes = copy.deepcopy(notes)
+    first = fit_schema(source, division, features, context, notes)
+    if not division.correct(Preprocessing.of(first).columns, context):
+        return first, notes
+    second = fit_schema(source, division, features, context, second_notes)
+    if _readings(second) == _readings(first):
+        return second, second_notes
+    # A resume finds the copies by the stored columns, so they must be those that were used here.
+    kept = dataclasses.replace(context, schema=first)
+    return fit_schema(source, division, features, kept, notes), notes
+
+
+def _readings(schema: Schema) -> list[dict[str, object]]:
+    """What decides the values that are read from each column's cells."""
+    fields = {"name", "kind", "unit", "lenient", "date_format", "float64"}
+    return [column.model_dump(include=fields) for column in Preprocessing.of(schema).columns]
+
+
+def load_split(spec: TableData, path: str, schema: Schema) -> Split:
+    return _read_split(spec, path, schema, "extra")[0].splits["extra"]
+
+
+def _read_split(
+    spec: TableData, path: str, schema: Schema, name: str
+) -> tuple[SplitBuilder, list[str]]:
+    stored = Preprocessing.of(schema)
+    spec = _in_memory(spec) if stored.texts else spec
+    names = [column.name for column in stored.columns]
+    given = _notation(spec, schema).model_dump(exclude_none=True)
+    notation = stored.notation.model_copy(update=given)
+    file = open_table(path, ReadOptions([*names, *spec.targets], like_training=True), notation)
+    file.accept_spellings([spec.weight, spec.group])
+    notes = []
+    if spec.weight and spec.weight not in file.names:
+        notes.append(f"{file.path.name} has no '{spec.weight}', so its rows count equally.")
+    absent = [key for key in ("weight", "group") if getattr(spec, key) not in file.names]
+    spec = spec.model_copy(update=dict.fromkeys([*absent, "time"]))
+    with file.explaining():
+        source = LabelledRows(spec, file, names, schema)
+        built = SplitBuilder(source, schema, ((name, rows) for rows in source.chunks()))
+    return built, notes + source.notes()
+
+
+def _in_memory(spec: TableData) -> TableData:
+    if spec.stream:
+        raise UserError("data.stream: a table with text is kept in memory. Leave data.stream out.")
+    return spec.model_copy(update={"stream": False})
+
+
+def _notation(spec: TableData, known: Schema | None) -> Notation:
+    usual = Preprocessing.of(known).notation.missing if known else MISSING_MARKS
+    marks = dict.fromkeys(["", *(mark for mark in usual if mark not in spec.not_missing)])
+    return Notation(
+        missing=tuple(marks | dict.fromkeys(spec.missing)),
+        decimal=spec.decimal,
+        thousands=True if spec.decimal else None,  # A mark that the user names leaves no doubt.
+        dates=spec.date_format,
+        delimiter=spec.delimiter,
+        encoding=spec.encoding,
+        sheet=spec.sheet,
+        names=tuple(spec.names or ()),
+        targets=tuple(spec.targets) if spec.names else (),
+    )
+
+
+def _sample(rows: pa.Table) -> pa.Table:
+    """Rows from all over the table, after the first gap of each column."""
+    gaps = (np.flatnonzero(cells.is_null(nan_is_null=True))[:1] for cells in rows.columns)
+    spread = np.linspace(0, len(rows) - 1, SAMPLE_ROWS).astype(int)
+    picked = dict.fromkeys([*np.concatenate(list(gaps))[: SAMPLE_ROWS // 4], *spread])
+    return rows.take(list(picked)[:SAMPLE_ROWS]).combine_chunks()
+
+
+def _fingerprint(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,317 @@
+"""Reads a table's target columns, so that labels come back as they were written.
+
+The rows of a file that have a target, a usable weight and, where one is needed, a time.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from pipeline.components.data.table.cells import BadCell, Distinct, Floats, matches, read_values
+from pipeline.components.data.table.columns import Column, Notation, Preprocessing
+from pipeline.components.data.table.formats import TableFile
+from pipeline.components.data.table.infer import (
+    ANY_NUMBER,
+    infer_column,
+    infer_number,
+    without_wild,
+)
+from pipeline.components.data.table.specs import TableData
+from pipeline.components.tasks import task_type
+from pipeline.components.tasks.classification import MOST_INFERRED_CLASSES
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import Schema
+
+_YES, _NO = "true|t|yes|y|1", "false|f|no|n|0"
+_INT64_DIGITS = r"^-?([1-8]\d{18}|9[01]\d{17}|[1-9]\d{0,17}|0)$"
+
+
+class Target:
+    """One target column. Its cells become `kind`: float64, int64, booleans or text."""
+
+    def __init__(
+        self,
+        name: str,
+        cells: pa.ChunkedArray,
+        spec: TableData,
+        notation: Notation,
+        known: Schema | None,
+    ) -> None:
+        """`cells` are the first rows. With `known`, the column is read as its labels were."""
+        if pa.types.is_nested(cells.type):
+            raise UserError(
+                f"data.target: '{name}' holds lists. Give each target a column of its own, and "
+                "name them all, as in 'data.target=[a,b]'."
+            )
+        # "None" is a gap to pandas, but among labels it is more often a class.
+        self._missing = [m for m in notation.missing if m != "None" or m in spec.missing]
+        self._notation, self._chosen = notation, spec.chosen_kinds().get(name)
+        self._is_one_of_several = len(spec.targets) > 1
+        self.column = Column(name=name, kind="number", lenient=self._chosen == "number")
+        self.kind = pa.float64()
+        if self._is_one_of_several:
+            self._inspect_one_of_several(cells)
+        elif known:
+            self._follow(known)
+        else:
+            self._inspect(cells, spec.task)
+
+    def read(self, cells: pa.ChunkedArray) -> pa.Array:
+        """Null where a row has no target."""
+        if self.kind == pa.float64():
+            return pa.array(read_values(cells, self.column, self._notation), from_pandas=True)
+        distinct = Distinct.of(cells, self._missing)
+        labels = distinct.categories()
+        if self.kind == pa.string():
+            place = pc.index_in(labels, self._spellings.categories())
+            labels = pc.coalesce(self._spellings.text.take(place), labels)
+            return pc.if_else(pc.equal(labels, ""), None, labels).take(distinct.indices)
+        is_flag = self.kind == pa.bool_()
+        pattern = f"(?i)^({_YES}|{_NO})$" if is_flag else _INT64_DIGITS
+        if (odd := distinct.filled & ~matches(labels, pattern)).any():
+            problem = "neither true nor false" if is_flag else "not a whole number like the others"
+            raise BadCell(
+                self.column.name, distinct.text[odd.argmax()].as_py(), f"which is {problem}."
+            )
+        labels = pc.if_else(distinct.filled, labels, None)
+        if is_flag:
+            labels = pc.match_substring_regex(labels, f"(?i)^({_YES})$")
+        return labels.cast(self.kind).take(distinct.indices)
+
+    def _follow(self, schema: Schema) -> None:
+        labels: Sequence[Any] = schema.labels or [0.0]
+        if isinstance(labels[0], str):
+            self.kind = pa.string()
+            self._spellings = Distinct.of(pa.chunked_array([labels]), ())
+        elif isinstance(labels[0], bool):
+            self.kind = pa.bool_()
+        elif any(float(label) != label for label in labels):
+            self.kind = pa.int64()
+        else:
+            unit = Preprocessing.of(schema).target_unit
+            self.column = self.column.model_copy(update={"unit": unit})
+
+    def _inspect(self, cells: pa.ChunkedArray, task: str | None) -> None:
+        number = infer_number(self.column.name, cells, self._notation, self._chosen)
+        wants_amounts = bool(task and task_type(task).predicts_amounts)
+        if number and (self._chosen or wants_amounts or pa.types.is_floating(cells.type)):
+            self.column = number
+            return
+        distinct = Distinct.of(cells, self._missing)
+        labels = distinct.categories().filter(distinct.filled)
+        if wants_amounts and len(labels):
+            cell = labels[matches(labels, ANY_NUMBER).argmin()].as_py()
+            raise BadCell(self.column.name, cell, f"but data.task={task} needs a number.")
+        are_classes = bool(task) or len(labels) <= MOST_INFERRED_CLASSES
+        is_long = are_classes and matches(labels, r"^[+-]?\d{16,}$").any()
+        if is_long and matches(labels, _INT64_DIGITS).all():
+            self.kind = pa.int64()
+        elif number and not is_long and _survive_as_numbers(labels, are_classes, bool(task)):
+            self.column = number
+        elif matches(labels, "^(true|false)$").all():
+            self.kind = pa.bool_()
+        else:
+            # 2.0 and 2 are one label, spelled as it first was.
+            self.kind, self._spellings = pa.string(), distinct.composed()
+
+    def _inspect_one_of_several(self, cells: pa.ChunkedArray) -> None:
+        distinct = Distinct.of(cells, self._missing)
+        labels = distinct.categories().filter(distinct.filled)
+        is_flag = matches(labels, f"(?i)^({_YES}|{_NO})$")
+        if is_flag.all() and not matches(labels, "^[01]$").all():
+            self.kind = pa.bool_()
+        elif number := infer_number(self.column.name, cells, self._notation, self._chosen):
+            self.column = number
+        elif len(labels):
+            cell = labels[(is_flag | matches(labels, ANY_NUMBER)).argmin()].as_py()
+            raise BadCell(
+                self.column.name,
+                cell,
+                "but several targets must all be numbers, or all be yes or no (1 or 0, true or "
+                "false). Train a model for each column of classes.",
+            )
+
+
+def _survive_as_numbers(labels: pa.Array, are_classes: bool, was_asked: bool) -> bool:
+    """False if a number would come back in another spelling, as 007 and 3.10 would."""
+    if are_classes and matches(labels, r"^[+-]?0\d+$").any():
+        return False
+    if not was_asked or matches(labels, r"^[+-]?\d+$").all():
+        return True
+    # `categories` has made 3 of 3.0, which beside 3.5 comes back as 3.0.
+    text = [label.replace(",", ".") for label in labels.to_pylist()]
+    is_plain = matches(labels, r"^-?\d+([.,]\d+)?(e[-+]\d+)?$").all()
+    return bool(is_plain) and all(repr(float(t)).removesuffix(".0") == t for t in text)
+
+
+def find_wild_targets(rows: pa.Table, targets: Sequence[Target]) -> list[Column]:
+    """Each column of amounts that has wild values, with the range of its other values."""
+    found = []
+    for target in targets:
+        ordinary = without_wild(np.asarray(rows[target.column.name], np.float64))
+        if len(ordinary) < len(rows):
+            limits = {"low": float(ordinary.min()), "high": float(ordinary.max())}
+            found.append(target.column.model_copy(update=limits))
+    return found
+
+
+def tame_targets(rows: pa.Table, columns: Sequence[Column]) -> pa.Table:
+    """For training rows only: a held-out row is scored against its target as it is."""
+    for column in columns:
+        if (place := rows.schema.get_field_index(column.name)) >= 0:
+            tame = column.tame(np.asarray(rows[place], np.float64))
+            rows = rows.set_column(place, column.name, pa.array(tame))
+    return rows
+
+
+def distinct_targets(rows: pa.Table, names: Sequence[str]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The different targets, and which of them each row has. Several are [rows, columns]."""
+    if len(names) > 1:
+        values = np.stack([np.asarray(rows[name], np.float64) for name in names], axis=1)
+        are_flags = ((values == 0) | (values == 1)).all()
+        return values.astype(bool) if are_flags else values, np.arange(len(rows))
+    encoded = pc.dictionary_encode(rows[names[0]]).combine_chunks()
+    values = np.asarray(encoded.dictionary)
+    return values.astype(str) if values.dtype == object else values, encoded.indices.to_numpy()
+
+
+# Past either limit a table streams, which changes its split. So that a resumed run decides the
+# same, neither depends on the machine or on which columns are read.
+MEMORY_CELLS = 10_000_000
+MEMORY_FILE_BYTES = 2**28
+MOST_SOUGHT_LABELS = 1000
+LABEL_SAMPLE_ROWS = 1_000_000
+
+
+class LabelledRows:
+    """Raw feature columns, with the targets and the weight read."""
+
+    def __init__(
+        self, spec: TableData, file: TableFile, features: Sequence[str], known: Schema | None
+    ) -> None:
+        """With `known`, the target is read as that schema's labels are."""
+        self.spec, self.file = spec, file
+        roles = filter(None, [*spec.targets, spec.weight, spec.group, spec.time])
+        self.names = list(dict.fromkeys([*features, *roles]))
+        self.skipped: Counter[str] = Counter()
+        self.count = 0
+        head, is_whole = self._head()
+        self.targets = [
+            Target(
+                n,
+                head[n] if is_whole or known else self._labels(head[n], n),
+                spec,
+                file.notation,
+                known,
+            )
+            for n in spec.targets
+        ]
+        self.time = self._time_column(spec.time, head[spec.time]) if spec.time else None
+        self.whole = next(self._usable([head])) if is_whole else None
+        """All the rows, or None if they have to stream."""
+        if self.whole is not None:
+            self._check_count()
+
+    def chunks(self) -> Iterator[pa.Table]:
+        """A pass over the rows."""
+        if self.whole is not None:
+            yield self.whole
+            return
+        yield from filter(len, self._usable(self.file.chunks(self.names)))
+        self._check_count()
+
+    def times(self, rows: pa.Table) -> Floats | None:
+        if self.time is None:
+            return None
+        return read_values(rows[self.time.name], self.time, self.file.notation)
+
+    def _head(self) -> tuple[pa.Table, bool]:
+        large = sum(path.stat().st_size for path in self.file.paths) > MEMORY_FILE_BYTES
+        held, cells = [], 0
+        for chunk in self.file.chunks(self.names):
+            held.append(chunk)
+            cells += len(chunk) * len(self.file.raw_names)
+            if self.spec.stream or (self.spec.stream is None and (large or cells > MEMORY_CELLS)):
+                return pa.concat_tables(held), False
+        if not held:
+            raise UserError(f"'{self.file.path}' has a header but no rows.")
+        return pa.concat_tables(held), True
+
+    def _labels(self, head: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+        """Each of a streamed file's labels, since a sorted one's first rows show only a few."""
+        is_text = head.type in (pa.string(), pa.large_string())
+        if not is_text or len(head.unique()) > MOST_SOUGHT_LABELS:
+            return head
+        counts: Counter[str | None] = Counter()
+        for rows in self.file.chunks([name]):
+            counts.update({v["values"]: v["counts"] for v in rows[name].value_counts().to_pylist()})
+            if len(counts) > MOST_SOUGHT_LABELS:
+                break
+        # In their true shares, which tell a few stray cells among numbers from labels of text.
+        scale = min(1, LABEL_SAMPLE_ROWS / counts.total())
+        repeats = [math.ceil(count * scale) for count in counts.values()]
+        labels = pa.array(list(counts), head.type)
+        return pa.chunked_array([labels.take(np.repeat(np.arange(len(labels)), repeats))])
+
+    def _time_column(self, name: str, cells: pa.ChunkedArray) -> Column:
+        chosen = self.spec.chosen_kinds().get(name)
+        chosen = chosen if chosen in ("number", "date") else None
+        if (column := infer_column(name, cells, self.file.notation, chosen)).is_scaled:
+            return column
+        raise UserError(
+            f"data.time: '{name}' holds neither dates nor numbers, but cells such as "
+            f"{cells.drop_null()[0].as_py()!r}. If those are dates, describe them in "
+            "data.date_format, such as %Y-%m."
+        )
+
+    def _usable(self, chunks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        self.skipped.clear()
+        self.count = 0
+        for rows in chunks:
+            has_targets = np.ones(len(rows), bool)
+            for target in self.targets:
+                cells = target.read(rows[target.column.name])
+                has_targets &= np.asarray(cells.is_valid())
+                rows = _replace(rows, target.column.name, cells)
+            lacks = "with no target" if len(self.targets) == 1 else "with a target missing"
+            needs = {lacks: has_targets}
+            if (times := self.times(rows)) is not None:
+                needs["with no time"] = ~np.isnan(times)
+            if name := self.spec.weight:
+                column = Column(name=name, kind="number", lenient=name in self.spec.chosen_kinds())
+                values = read_values(rows[name], column, self.file.notation)
+                weights = np.where(values < np.finfo(np.float32).max, values.clip(0), 0)
+                weights = weights.astype(np.float32)
+                needs["whose weight is not positive and finite"] = weights > 0
+                rows = _replace(rows, name, pa.array(weights))
+            keep = np.ones(len(rows), bool)
+            for why, is_met in needs.items():
+                self.skipped[why] += int((keep & ~is_met).sum())
+                keep &= is_met
+            self.count += int(keep.sum())
+            yield rows if keep.all() else rows.filter(keep)
+
+    def _check_count(self) -> None:
+        if not self.count:
+            raise UserError(f"No row of '{self.file.path}' is left. {' '.join(self.notes())}")
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"Skipped {count:,} {'row' if count == 1 else 'rows'} of {self.file.path.name} {why}."
+            for why, count in self.skipped.items()
+            if count
+        ]
+        if len(paths := self.file.paths) > 1:
+            names = f"{paths[0].name} to {paths[-1].name}"
+            notes.insert(0, f"Read {len(paths):,} files as one table: {names}.")
+        return notes
+
+
+def _replace(rows: pa.Table, name: str, cells: pa.Array) -> pa.Table:
+    return rows.set_column(rows.column_names.index(name), name, cells)

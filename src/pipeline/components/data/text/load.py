@@ -1,0 +1,151 @@
+"""Cuts a file into windows of bytes or tokens. Symbols are mapped, so any size will do."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pipeline.components.data.splits import IndexedSplit, batch_seed, tokenizer_of
+from pipeline.components.data.text.specs import Text
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import (
+    TOKENIZER_FILE,
+    Data,
+    DataContext,
+    NamedTensors,
+    Plan,
+    Schema,
+    Split,
+)
+
+Symbols = NDArray[np.uint8] | NDArray[np.int32]
+VOCABULARY = 256
+SAMPLE_ROWS = 64
+# Short, since exports are checked with a logit for each position and token.
+SAMPLE_TOKENS = 16
+DEFAULT_SOURCE = "Python's language reference (pydoc_data)"
+
+
+class WindowSplit(IndexedSplit):
+    """Row n holds the `length` symbols from n * length on; its targets lie one later."""
+
+    augments = True
+
+    def __init__(self, text: Symbols, length: int) -> None:
+        super().__init__((len(text) - 1) // length)
+        self.text, self.length = text, length
+
+    def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
+        starts = indices.numpy() * self.length
+        if plan.training and plan.shuffle:
+            # Each epoch cuts the text elsewhere, or a byte would always have the same context.
+            shift = batch_seed(plan, 0) % self.length
+            starts = np.minimum(starts + shift, len(self.text) - 1 - self.length)
+        places = starts[:, None] + np.arange(self.length)
+        inputs, targets = (self.text[places + ahead].astype(np.int64) for ahead in (0, 1))
+        ids = torch.from_numpy(inputs)
+        return ids if _are_bytes(self.text) else NamedTensors(input_ids=ids), torch.from_numpy(
+            targets
+        )
+
+
+def load_text(spec: Text, context: DataContext) -> Data:
+    length = spec.context_length
+    schema = context.with_files(
+        Schema(
+            task="next_token",
+            form="text",
+            input_shape=(length,),
+            input_dtype="int64",
+            outputs=VOCABULARY,
+        )
+    )
+    if TOKENIZER_FILE in schema.files:
+        size = tokenizer_of(schema).size
+        schema = schema.model_copy(update={"form": "prompt", "named_inputs": True, "outputs": size})
+    context.require_form(schema.form)
+    text = _read(spec.path, "data.path", schema)
+    parts, end = {}, len(text)
+    for name, setting in (("test", spec.test), ("validation", spec.validation)):
+        if isinstance(setting, str):
+            parts[name] = _read(setting, f"data.{name}", schema)
+        elif setting:
+            start = max(end - round(setting * len(text)), 0)
+            parts[name], end = text[start:end], start
+    parts = dict(reversed([*parts.items(), ("train", text[:end])]))
+    splits: dict[str, Split] = {
+        name: windows(part, length, f"The {name} split") for name, part in parts.items()
+    }
+    digest = hashlib.sha256()
+    for name, part in parts.items():
+        digest.update(f"{name} {len(part)}".encode())
+        digest.update(part.data)
+    sample = _sample(splits["train"], schema)
+    source = spec.path or DEFAULT_SOURCE
+    note = f"{len(text):,} {_unit(text)} of {source}, in rows of {length}."
+    return Data(schema, splits, digest.hexdigest(), sample, source, [note])
+
+
+def load_extra_split(path: str, schema: Schema) -> Split:
+    return windows(_read(path, "path", schema), schema.input_shape[0], f"'{path}'")
+
+
+def _are_bytes(text: Symbols) -> bool:
+    return text.dtype == np.uint8
+
+
+def _unit(text: Symbols) -> str:
+    return "bytes" if _are_bytes(text) else "tokens"
+
+
+def _sample(split: Split, schema: Schema) -> Any:
+    inputs = next(split.batches(Plan(SAMPLE_ROWS))).inputs
+    if not schema.named_inputs:
+        return inputs.numpy()
+    import pyarrow as pa
+
+    rows, tokenizer = inputs["input_ids"].tolist(), tokenizer_of(schema)
+    texts = [tokenizer.decode(row[: SAMPLE_TOKENS - n % 8]) for n, row in enumerate(rows)]
+    return pa.table({"text": texts})
+
+
+def windows(text: Symbols, length: int, what: str) -> WindowSplit:
+    if len(text) <= length:
+        raise UserError(
+            f"{what} has {len(text)} {_unit(text)}, and one row needs {length + 1}. "
+            "Use more text, or lower data.context_length."
+        )
+    return WindowSplit(text, length)
+
+
+def _read(path: str | None, key: str, schema: Schema) -> Symbols:
+    content = _language_reference() if path is None else _read_bytes(path, key)
+    if not schema.named_inputs:
+        return content
+    try:
+        text = content.tobytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{key}: '{path}' is not UTF-8 text ({error}). Save it so.") from error
+    return tokenizer_of(schema).encode_document(text.replace("\r\n", "\n"))
+
+
+def _read_bytes(path: str, key: str) -> Symbols:
+    try:
+        if Path(path).stat().st_size == 0:
+            raise UserError(f"{key}: '{path}' is empty.")
+        return np.asarray(np.memmap(path, np.uint8, mode="r"))
+    except OSError as error:
+        raise UserError(f"{key}: cannot read '{path}': {error.strerror}. Name a file.") from error
+
+
+def _language_reference() -> Symbols:
+    from pydoc_data.topics import topics
+
+    # Topics quote each other, which would put training text into the test split.
+    paragraphs = dict.fromkeys(
+        p.strip("\n") for text in topics.values() for p in text.split("\n\n")
+    )
+    return np.frombuffer("\n\n".join(paragraphs).encode(), np.uint8)

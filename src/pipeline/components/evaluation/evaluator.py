@@ -1,0 +1,326 @@
+"""A confusion matrix or a residual plot, gathered batch by batch.
+
+Scores a model on the rows of one eval spec.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from pipeline.components.tasks import task_of
+from pipeline.core.charts.kinds import Chart, Dot, Heatmap
+from pipeline.core.console import warn
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.config import TRAINING_LOSS, Config
+from pipeline.core.plugin.data import Data, Inputs, NamedTensors, Plan, Schema, Split
+from pipeline.core.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
+from pipeline.core.plugin.task import Direction, Task, precise
+
+if TYPE_CHECKING:
+    from pipeline.components.evaluation.metrics import Metric
+
+
+MAX_CLASSES = 20
+MAX_POINTS = 3000
+
+
+class ConfusionMatrix:
+    def __init__(self, schema: Schema) -> None:
+        self._labels = schema.labels or range(schema.outputs)
+        self.counts: Counter[tuple[int, int]] = Counter()
+        """Rows by (true, predicted) class. Only the pairs that occur take memory."""
+
+    def update(
+        self, probabilities: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+    ) -> None:
+        self.counts.update(zip(targets.tolist(), probabilities.argmax(1).tolist(), strict=True))
+
+    def table(self) -> tuple[list[str], np.ndarray]:
+        """The names and counts to draw. The rarest of many classes share a row and a column."""
+        sizes: Counter[int] = Counter()
+        for (actual, _), count in self.counts.items():
+            sizes[actual] += count
+        shown = list(range(len(self._labels)))
+        if len(shown) > MAX_CLASSES:
+            shown = sorted(index for index, _ in sizes.most_common(MAX_CLASSES - 1))
+        names = [str(self._labels[index]) for index in shown]
+        if others := len(self._labels) - len(shown):
+            names.append(f"({others:,} others)")
+        places = {index: place for place, index in enumerate(shown)}
+        cells = np.zeros((len(names), len(names)), dtype=np.int64)
+        for (actual, predicted), count in self.counts.items():
+            cells[places.get(actual, -1), places.get(predicted, -1)] += count
+        return names, cells
+
+    def save(self, path: Path, title: str) -> None:
+        names, cells = self.table()
+        title = f"{title}: confusion matrix of {cells.sum():,} rows"
+        _save(Heatmap(title, "predicted", "true", names, cells.tolist()), path)
+
+
+class Residuals:
+    def __init__(self, schema: Schema) -> None:
+        self.points = np.empty((0, 2))
+        """(predicted, true - predicted) of every nth value, where n doubles as they fill up."""
+        self._stride = 1
+        self._rows = 0
+
+    def update(
+        self, predictions: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+    ) -> None:
+        points = torch.stack([predictions, targets - predictions], dim=-1).cpu().numpy()
+        # [rows, outputs, 2]: whole rows are thinned out, so that no target is passed over.
+        points = points.reshape(len(points), -1, 2)
+        kept = points[-self._rows % self._stride :: self._stride]
+        self.points = np.concatenate([self.points.reshape(-1, *kept.shape[1:]), kept])
+        self._rows += len(points)
+        while len(self.points) > 1 and self.points.size > 2 * MAX_POINTS:
+            self.points, self._stride = self.points[::2], 2 * self._stride
+
+    def save(self, path: Path, title: str) -> None:
+        shown = f"{len(self.points):,} of " if self._stride > 1 else ""
+        title = f"{title}: residuals of {shown}{self._rows:,} rows, in the target's units"
+        dots = [Dot("", x, y) for x, y in self.points.reshape(-1, 2).tolist()]
+        _save(Chart(title, "predicted", dots=dots, y_label="true - predicted", level=0), path)
+
+
+Plot = ConfusionMatrix | Residuals
+PLOTS: dict[str | None, type[Plot]] = {
+    "confusion_matrix": ConfusionMatrix,
+    "residuals": Residuals,
+}
+
+
+def _save(chart: Chart | Heatmap, path: Path) -> None:
+    try:
+        from pipeline.core.charts.draw import save_chart
+
+        save_chart(chart, path)
+    except Exception as error:  # The run's results matter more than a picture of them.
+        warn(f"could not draw {path.name}: {type(error).__name__}: {error}")
+
+
+Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Forward = Callable[[Any], torch.Tensor]
+# Rows of plain numbers are scored in larger batches than they train in, up to this many values.
+FLAT_BATCH_FACTOR = 16
+FLAT_BATCH_VALUES = 2**20
+
+
+class Evaluator:
+    def __init__(
+        self, name: str, spec: EvalSpec, split: Split, schema: Schema, loss: Loss, batch_size: int
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self.split = split
+        self._schema = schema
+        self._task = task_of(schema)
+        self._loss = loss
+        self._batch_size = batch_size
+        self._summed: dict[str, str] = {}
+        self._metrics: list[Metric] = []
+        self.directions: dict[str, Direction | None] = {"loss": "min"}
+        """Each metric that `score` reports, in order."""
+        self.entries: dict[str, MetricEntry] = {}
+        """The entry of `metrics` behind each of them."""
+        for entry in self._task.default_metrics if spec.metrics is None else spec.metrics:
+            self.add(entry, f"eval.{name}.metrics")
+        for key, built in spec.build_metrics(EvalContext(schema)).items():
+            from pipeline.components.evaluation.metrics import Metric
+
+            self._keep(Metric(key, built, schema, self._has_weights(), f"eval.{name}"))
+
+    def add(self, entry: MetricEntry, place: str) -> None:
+        """Reports one more metric. `place` is the config key to name if it is wrong."""
+        fields = entry if isinstance(entry, dict) else {"name": entry}
+        name, key = str(fields.get("name")).lower(), metric_key(entry)
+        if name in self._task.directions and set(fields) <= {"name", "as"}:
+            self._summed[key] = name
+            self.directions[key] = self._task.directions[name]
+            self.entries[key] = entry
+        elif entry != "loss":
+            from pipeline.components.evaluation.metrics import build_metric
+
+            metric = build_metric(entry, self._schema, self._has_weights(), place)
+            self._keep(metric)
+            self.entries |= dict.fromkeys(metric.keys, entry)
+
+    def _keep(self, metric: Metric) -> None:
+        if taken := {"rows", *self.directions} & set(metric.keys):
+            raise UserError(f"eval.{self.name}: two metrics are named '{min(taken)}'. Rename one.")
+        self._metrics.append(metric)
+        self.directions |= dict.fromkeys(metric.keys, metric.direction)
+
+    def _has_weights(self) -> bool:
+        first = next(iter(self.split.batches(Plan(batch_size=1))), None)
+        return first is not None and first.weights is not None
+
+    def direction(self, metric: str) -> Direction:
+        if metric not in self.directions:
+            raise UserError(
+                f"eval.{self.name} does not report '{metric}'. {suggest(metric, self.directions)} "
+                f"Add others with eval.{self.name}.metrics=[...]."
+            )
+        if direction := self.directions[metric]:
+            return direction
+        raise UserError(
+            f"The metric '{metric}' does not say which way it improves. Set `higher_is_better` "
+            "on its class, or make it the objective and add direction=min or direction=max."
+        )
+
+    @torch.no_grad()
+    def score(
+        self, model: torch.nn.Module, *, forward: Forward | None = None, plot: Path | None = None
+    ) -> dict[str, float]:
+        """The row count and each metric; NaN for all of them if the model has diverged."""
+        tensors = chain(model.parameters(), model.buffers())
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=like.device)
+        sums = Sums(task_of(self._schema) if self._summed else None)
+        picture = self._start_plot() if plot else None
+        readers: list[Metric | Plot] = [*self._metrics, *([picture] if picture else [])]
+        for metric in self._metrics:
+            metric.reset(like.device)
+        rows = 0
+        counted = getattr(self._loss, "counted", lambda batch: (batch, batch.weight))
+        with eval_mode(model):
+            for batch, loss_weight in map(counted, self.split.batches(plan)):
+                if not batch.rows:
+                    continue
+                outputs = (forward or model)(_moved(batch.inputs, like)).float()
+                targets = batch.targets.to(like.device)
+                weights = None if batch.weights is None else batch.weights.to(like.device)
+                loss = self._loss(outputs, targets, weights)
+                sums.add(loss, outputs, targets, weights, batch.weight, loss_weight)
+                rows += batch.rows
+                if readers:
+                    predicted, actual = self._task.metric_inputs(outputs, targets)
+                    if weights is not None:  # A row of text has a target for each token.
+                        weights = weights.repeat_interleave(len(actual) // len(weights))
+                    for reader in readers:
+                        reader.update(predicted, actual, weights)
+        values = sums.compute()
+        if not math.isfinite(values["loss"]):
+            return {"rows": rows} | dict.fromkeys(self.directions, math.nan)
+        values |= {key: values[name] for key, name in self._summed.items()}
+        for metric in self._metrics:
+            values |= metric.compute()
+        if picture and plot:
+            picture.save(plot, self.name)
+        return {"rows": rows} | {key: values.get(key, math.nan) for key in self.directions}
+
+    def _start_plot(self) -> Plot | None:
+
+        plot = PLOTS.get(self._task.plot)
+        return plot(self._schema) if plot else None
+
+
+class Sums:
+    """One pass's weighted sums of the loss and of the task's terms. None waits for the device."""
+
+    def __init__(self, task: Task | None) -> None:
+        self._task = task
+        self._total = torch.zeros(())
+        self._weight = self._loss_weight = 0.0
+
+    def add(
+        self,
+        loss: torch.Tensor,
+        outputs: torch.Tensor,
+        targets: torch.Tensor,
+        weights: torch.Tensor | None,
+        weight: float,
+        loss_weight: float,
+    ) -> None:
+        """`weight` is the sum of the batch's `weights`, and `loss` a mean over `loss_weight`."""
+        sums = precise(loss.reshape(1) if loss_weight else loss.new_zeros(1)) * loss_weight
+        if self._task:
+            terms = precise(self._task.terms(outputs, targets))
+            sums = torch.cat([sums, terms.sum(0) if weights is None else precise(weights) @ terms])
+        self._total = self._total + sums
+        self._weight += weight
+        self._loss_weight += loss_weight
+
+    def compute(self) -> dict[str, float]:
+        if not self._loss_weight:
+            return {"loss": math.nan}
+        total = self._total.cpu()
+        scores = self._task.scores(total[1:] / self._weight) if self._task else {}
+        return {"loss": float(total[0] / self._loss_weight)} | scores
+
+
+def _moved(inputs: Inputs, like: torch.Tensor) -> Any:
+    """To the model's device and, where they are floats, to its precision."""
+    if isinstance(inputs, dict):
+        return NamedTensors({name: _moved(value, like) for name, value in inputs.items()})
+    return inputs.to(like.device, like.dtype if inputs.is_floating_point() else None)
+
+
+@contextmanager
+def eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # Through `train`, which modules may override; parents come first, so children prevail.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
+def build_evaluators(config: Config, data: Data, loss: Loss) -> dict[str, Evaluator]:
+    """One for each eval spec that has rows. Each also reports the objective's metric."""
+    batch_size = _batch_size(config.data.batch_size, data.schema)
+    evaluators = {
+        name: Evaluator(name, spec, split, data.schema, loss, batch_size)
+        for name, spec in config.eval.items()
+        if (split := find_split(config, data, name)) is not None
+    }
+    name, _, metric = config.objective.partition("/")
+    if config.objective != TRAINING_LOSS and name in evaluators:
+        if metric not in evaluators[name].directions:
+            evaluators[name].add(
+                {"name": metric, "as": metric} if "." in metric else metric, "objective"
+            )
+        entry = evaluators[name].entries.get(metric)
+        for evaluator in evaluators.values():
+            if entry and not {metric, metric_key(entry)} & set(evaluator.directions):
+                evaluator.add(entry, "objective")
+    return evaluators
+
+
+def find_split(config: Config, data: Data, name: str) -> Split | None:
+    """The rows of an eval spec; None for a default spec whose split is empty."""
+    spec = config.eval[name]
+    if spec.path is not None:
+        return config.data.load_split(spec.path, data.schema)
+    split = data.splits.get(str(spec.split))
+    if split is not None and split.rows != 0:
+        return split
+    problem = f"the data has no {spec.split} rows. Set data.{spec.split} to a fraction or a path"
+    if config.objective.partition("/")[0] == name:
+        raise UserError(
+            f"objective: '{config.objective}' cannot be scored: {problem}, "
+            f"or keep the last weights with objective={TRAINING_LOSS}."
+        )
+    if name != spec.split:
+        raise UserError(f"eval.{name}: {problem}.")
+    return None
+
+
+def _batch_size(training_size: int, schema: Schema) -> int:
+    if not schema.is_flat:
+        return training_size
+    widest = max(schema.input_shape[0], schema.outputs, 1)
+    return max(training_size, min(FLAT_BATCH_FACTOR * training_size, FLAT_BATCH_VALUES // widest))

@@ -1,0 +1,70 @@
+"""The built-in eval specs. `+eval.NAME.path=FILE` makes a plain EvalSpec.
+
+Notices when the file of an eval spec has changed, which the data's own fingerprint cannot.
+"""
+
+import glob
+import hashlib
+from pathlib import Path
+from typing import Literal
+
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.evaluation import EvalSpec
+from pipeline.core.plugin.hooks import hookimpl
+from pipeline.store.result import Result
+
+
+class Validation(EvalSpec):
+    """Scores the validation split during training."""
+
+    split: Literal["validation"] = "validation"
+    """The split to score, unless `path` is set."""
+
+
+class Test(EvalSpec):
+    """Scores the test split once, on the kept weights."""
+
+    split: Literal["test"] = "test"
+    """The split to score, unless `path` is set."""
+
+
+class EvalOnTrain(EvalSpec):
+    """Scores the training rows in eval mode, with no augmentation."""
+
+    split: Literal["train"] = "train"
+    """The split to score, unless `path` is set."""
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[EvalSpec]]:
+    return {"validation": Validation, "test": Test, "eval_on_train": EvalOnTrain}
+
+
+def eval_fingerprints(config: Config) -> dict[str, str]:
+    return {name: _fingerprint(spec.path) for name, spec in config.eval.items() if spec.path}
+
+
+def changed_eval_file(config: Config, result: Result) -> str | None:
+    """The first path that no longer holds what the run began with."""
+    for name, before in result.eval_fingerprints.items():
+        if (
+            name in config.eval
+            and (path := config.eval[name].path)
+            and _fingerprint(path) != before
+        ):
+            return path
+    return None
+
+
+def _fingerprint(path: str) -> str:
+    """Of a file, a folder or a glob, wherever it lies. In a folder the names may be labels."""
+    matches = [path] if Path(path).exists() else glob.glob(path, recursive=True)  # noqa: PTH207
+    digest = hashlib.sha256()
+    for root in map(Path, sorted(matches)):
+        pattern = glob.iglob("**", root_dir=root, recursive=True)  # noqa: PTH207
+        for name in sorted(pattern) if root.is_dir() else [""]:  # Follows links; no hidden files.
+            if (root / name).is_file():
+                with (root / name).open("rb") as file:
+                    digest.update(Path(name).as_posix().encode(errors="surrogateescape"))
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

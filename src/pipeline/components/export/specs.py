@@ -1,0 +1,79 @@
+"""The built-in exporters."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field
+
+from pipeline.core.plugin.exporter import ExportContext, ExporterSpec, Reloaded
+from pipeline.core.plugin.hooks import hookimpl
+from pipeline.core.plugin.spec import Spec
+
+
+class Torch(ExporterSpec):
+    """A torch.export program, for any batch size, that needs only PyTorch."""
+
+    def export(self, context: ExportContext) -> Path:
+        from pipeline.components.export import torch_program
+
+        return torch_program.write(context, context.path)
+
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline.components.export import torch_program
+
+        torch_program.try_round_trip(context)
+
+    def reload(self, path: Path, context: ExportContext) -> Reloaded:
+        from pipeline.components.export import torch_program
+
+        return torch_program.reload(path, context.schema)
+
+
+class Onnx(ExporterSpec):
+    """One ONNX file, from raw values to the prediction, that needs only ONNX Runtime."""
+
+    onnx_file: ClassVar[str | None] = "."
+
+    def export(self, context: ExportContext) -> Path:
+        from pipeline.components.export import onnx_graph
+
+        return onnx_graph.write(context, context.path)
+
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline.components.export import onnx_graph
+
+        onnx_graph.try_conversion(context)
+
+    def reload(self, path: Path, context: ExportContext) -> Reloaded:
+        from pipeline.components.export import onnx_graph
+
+        return onnx_graph.reload(path, context.schema)
+
+
+class Mlflow(ExporterSpec):
+    """An MLflow model that takes raw rows, ready for `mlflow models serve`."""
+
+    onnx_file: ClassVar[str | None] = "data/model/model.onnx"
+
+    register_as: str | None = Field(None, min_length=1)
+    """Also register it under this name in MLflow's model registry."""
+
+    def export(self, context: ExportContext) -> Path:
+        from pipeline.components.export import mlflow_model
+
+        return mlflow_model.write(context)
+
+    def try_export(self, context: ExportContext) -> None:
+        from pipeline.components.export import torch_program
+
+        torch_program.try_round_trip(context)
+
+    def reload(self, path: Path, context: ExportContext) -> Reloaded:
+        from pipeline.components.export import mlflow_model
+
+        return mlflow_model.reload(path, context.schema)
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[Spec]]:
+    return {"torch": Torch, "onnx": Onnx, "mlflow": Mlflow}

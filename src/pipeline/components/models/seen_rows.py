@@ -1,0 +1,219 @@
+"""Which rows a stored run has trained on: by its record, or else as far as can be worked out."""
+
+import hashlib
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from pipeline.components.data.copies import with_ancestors
+from pipeline.components.data.partition import HELD_BACK, CrossValidated, fractions
+from pipeline.core.errors import UserError
+from pipeline.core.files import replacing
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.data import Data, DataContext, DataSpec, RowSplits
+from pipeline.store.folder import RunFolder
+from pipeline.store.inputs import ROWS_FILE
+from pipeline.store.lineage import parent_path, trained_by
+from pipeline.store.tensors import read_sample
+
+FEWEST_SAMPLE_ROWS = 32
+MOST_SIZES = 25
+_DIVIDING_KEYS = ("split_seed", "validation", "test", "folds", "fold", "group", "time")
+_LINE_FORMATS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".data")
+
+
+def write_row_splits(folder: RunFolder, data: Data) -> None:
+    """With the ancestors' rows too, so that the run keeps its split when they are gone."""
+    if data.row_splits is None:
+        return
+    arrays = data.row_splits._asdict()
+    if data.inherited is not None:
+        arrays |= {f"inherited_{name}": value for name, value in data.inherited._asdict().items()}
+    with replacing(folder.path / ROWS_FILE) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read_row_splits(folder: RunFolder, prefix: str = "") -> RowSplits | None:
+    """The run's own rows or, with the prefix `inherited_`, those that it was split by."""
+    try:
+        with np.load(folder.path / ROWS_FILE) as arrays:
+            if f"{prefix}keys" not in arrays:
+                return None
+            return RowSplits(arrays[f"{prefix}keys"], arrays[f"{prefix}splits"])
+    except FileNotFoundError:
+        raise UserError(f"{folder} has no {ROWS_FILE}. Copy the whole folder.") from None
+
+
+def rows_behind(run: RunFolder, spec: DataSpec) -> tuple[RowSplits | None, list[str]]:
+    """The rows of a run and its ancestors, and a warning for each whose rows cannot be known.
+
+    `spec` is the new data, in which an earlier run's data may still be found.
+    """
+    result, warnings = run.read_result(), []
+    if (run.path / ROWS_FILE).is_file():
+        own = read_row_splits(run)
+        if own is not None and result.split_version > 1:
+            return with_ancestors(own, read_row_splits(run, "inherited_")), []
+    else:
+        own = _split_again(run, spec)
+    if own is None:
+        warnings.append(
+            f"possible leak: {run} kept no record of its rows, and they cannot be worked out from "
+            "its data. If this data holds rows that it trained on, name rows that it never saw "
+            "in data.validation and data.test."
+        )
+    parent = _earlier_parent(run)
+    inherited, more = rows_behind(parent, spec) if parent else (None, [])
+    return (inherited if own is None else with_ancestors(own, inherited)), warnings + more
+
+
+def seen_rows(run: RunFolder, config: Config) -> str | None:
+    """A warning, for a config that reads the same data as the run did and divides it anew."""
+    theirs, ours = run.read_settings().get("data", {}), config.data.model_dump(mode="json")
+    if not ours.get("folds") and all(isinstance(ours[k], str) or not ours[k] for k in HELD_BACK):
+        return None
+    for key in _DIVIDING_KEYS:
+        # A file of held-out rows takes none from training, wherever it lies.
+        is_file = key in HELD_BACK and isinstance(ours[key], str)
+        if key in theirs and key in ours and theirs[key] != ours[key] and not is_file:
+            had = "null" if theirs[key] is None else theirs[key]
+            return (
+                f"possible leak: {run} had data.{key}={had}, so it may have trained on rows that "
+                "are now held out."
+            )
+    return None
+
+
+def _earlier_parent(run: RunFolder) -> RunFolder | None:
+    """None if the parent is gone, or if a later run has taken its folder."""
+    path = parent_path(run)
+    with suppress(UserError):
+        parent = trained_by(str(path)) if path and path.exists() else None
+        if parent and parent.read_result().started_at < run.read_result().started_at:
+            return parent
+    return None
+
+
+def _split_again(run: RunFolder, spec: DataSpec) -> RowSplits | None:
+    """Looks for the run's data, and divides it as the run did."""
+    result = run.read_result()
+    try:
+        theirs = run.read_config().data
+    except UserError:  # Its plugins may be gone.
+        return None
+    if not isinstance(theirs, CrossValidated) or (result.parent and result.split_version > 1):
+        return None
+    context = DataContext(run.read_schema(), split_version=result.split_version)
+    likely = None
+    with TemporaryDirectory() as scratch:
+        for candidate in _candidates(run, theirs, spec, Path(scratch)):
+            with suppress(UserError, OSError):
+                data = candidate.load(context)
+                if data.fingerprint == result.data_fingerprint:
+                    return data.row_splits
+                if _has_sample_of(run, data):  # A file that was saved again has other bytes.
+                    likely = data.row_splits
+    return likely
+
+
+def _has_sample_of(run: RunFolder, data: Data) -> bool:
+    """A sample takes rows from all over the training split, so another split gives another."""
+    stored = read_sample(run)
+    if type(stored) is not type(data.sample) or len(stored) < FEWEST_SAMPLE_ROWS:
+        return False
+    if isinstance(stored, np.ndarray):
+        return np.array_equal(stored, data.sample)
+    return repr(stored.to_pydict()) == repr(data.sample.to_pydict())  # As text, gaps are equal.
+
+
+def _candidates(
+    run: RunFolder, theirs: DataSpec, ours: DataSpec, scratch: Path
+) -> Iterator[DataSpec]:
+    """The run's data where it was or where the new data is, each also as it was before it grew."""
+    if not getattr(theirs, "path", None):
+        yield theirs
+        return
+    places = dict.fromkeys(getattr(spec, "path", None) for spec in (theirs, ours))
+    for number, place in enumerate(map(Path, filter(None, places))):
+        yield theirs.model_copy(update={"path": str(place)})
+        earlier = scratch / f"{number}{place.suffix}"
+        if place.is_dir():
+            _link_older_files(place, earlier, run.read_result().started_at)
+        elif place.is_file() and place.suffix.lower() in _LINE_FORMATS:
+            _copy_first_lines(place, earlier, theirs, run.read_result().data_fingerprint)
+        elif place.is_file() and place.suffix.lower() in (".npz", ".parquet"):
+            for rows in _possible_sizes(run, theirs):
+                if _copy_first_rows(place, earlier, rows):
+                    yield theirs.model_copy(update={"path": str(earlier)})
+            continue
+        if earlier.exists():
+            yield theirs.model_copy(update={"path": str(earlier)})
+
+
+def _possible_sizes(run: RunFolder, spec: DataSpec) -> list[int]:
+    """The numbers of rows that would give held-out splits of the sizes that the run scored."""
+    scores = run.read_result().metrics
+    held = [(scores.get(name, {}).get("rows"), share) for name, share in fractions(spec).items()]
+    ranges = [
+        range(math.ceil((rows - 0.5) / share), math.floor((rows + 0.5) / share) + 1)
+        for rows, share in held
+        if rows
+    ]
+    return list(ranges[-1])[:MOST_SIZES] if ranges else []
+
+
+def _copy_first_rows(file: Path, target: Path, rows: int) -> bool:
+    """Returns False if the file cannot be read, or has no more than that many rows."""
+    with suppress(OSError, ValueError, BadZipFile):
+        if file.suffix.lower() == ".npz":
+            with np.load(file) as archive:
+                arrays = {name: np.atleast_1d(values) for name, values in archive.items()}
+            with target.open("wb") as copy:
+                first: dict[str, Any] = {name: values[:rows] for name, values in arrays.items()}
+                np.savez(copy, **first)
+            return any(len(values) > rows for values in arrays.values())
+        import pyarrow.parquet
+
+        table = pyarrow.parquet.read_table(file)
+        pyarrow.parquet.write_table(table[:rows], target)
+        return len(table) > rows
+    return False
+
+
+def _link_older_files(folder: Path, target: Path, moment: float) -> None:
+    """The dates only suggest which files the run had. Its fingerprint then decides."""
+    for parent, _, names in os.walk(folder, followlinks=True):
+        for file in (Path(parent, name) for name in names):
+            if file.is_file() and file.stat().st_mtime <= moment:
+                link = target / file.relative_to(folder)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file.absolute())
+
+
+def _copy_first_lines(file: Path, target: Path, spec: DataSpec, fingerprint: str) -> None:
+    """Copies the start of the file, if some number of its lines gives the table's fingerprint."""
+    others = b""
+    for name in HELD_BACK:
+        path = getattr(spec, name)
+        if isinstance(path, str) and Path(path).is_file():
+            with Path(path).open("rb") as held_out:
+                others += hashlib.file_digest(held_out, "sha256").digest()
+    digest, length = hashlib.sha256(), 0
+    with file.open("rb") as lines:
+        for line in lines:
+            text = line.rstrip(b"\r\n")
+            for piece in (text, line[len(text) :]):  # The last line may have had no line break.
+                digest.update(piece)
+                length += len(piece)
+                if hashlib.sha256(digest.digest() + others).hexdigest() == fingerprint:
+                    shutil.copyfile(file, target)
+                    os.truncate(target, length)
+                    return

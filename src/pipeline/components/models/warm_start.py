@@ -1,0 +1,266 @@
+"""Reads the weights out of a Lightning checkpoint, and runs no code from it.
+
+Torch's `weights_only` refuses the whole file if it holds hyperparameters such as a Hydra config.
+Here every class and function that tensors do not need is replaced by one that does nothing.
+
+`model.init_from`: the first weights, and with a run its preprocessing and labels too.
+"""
+
+import json
+import pickle
+import types
+import zipfile
+from collections.abc import Collection
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline.components.data.partition import HELD_BACK, CrossValidated
+from pipeline.components.data.splits import encode_rows, form_of
+from pipeline.components.models.seen_rows import read_row_splits, rows_behind, seen_rows
+from pipeline.core.console import short_path, warn
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.data import Data, DataContext, Plan, RowSplits, Schema
+from pipeline.core.plugin.model import ModelSpec
+from pipeline.store.folder import RunFolder
+from pipeline.store.lineage import find_parent, source_run, trained_by, with_parent
+from pipeline.store.tensors import read_sample, read_weights
+
+_NEEDED = {
+    "collections.OrderedDict",
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_tensor_v2",
+}
+
+
+class _Inert:
+    """Accepts whatever a pickle does to an object."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _ignore(self, *_: Any, **__: Any) -> "_Inert":
+        return self
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in _NEEDED:
+            return super().find_class(module, name)
+        return type("Inert", (_Inert,), {})  # A new class each time, since a pickle may alter it.
+
+
+def read_lightning_weights(path: Path, wanted: Collection[str]) -> dict[str, torch.Tensor]:
+    """`wanted` are the model's names. The module may have held it as one of its attributes."""
+    problem = f"model.init_from: {short_path(path)}"
+    reader = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler)
+    try:
+        # Torch would hand a TorchScript archive, or a file that is no zip, to other readers.
+        with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+            is_script = any(name.endswith("constants.pkl") for name in archive.namelist())
+            if is_script or file.read(4) != b"PK\x03\x04":
+                raise ValueError("torch.save did not write it")
+        checkpoint = torch.load(path, "cpu", reader, weights_only=False)
+    except Exception as error:
+        raise UserError(f"{problem} cannot be read as a checkpoint: {error}.") from error
+    state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
+    if not isinstance(state, dict):
+        raise UserError(f"{problem} has no state_dict. For a run of ours, name the run's folder.")
+    weights = {
+        name.replace("_orig_mod.", ""): value  # torch.compile adds this.
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    return _without_prefix(weights, wanted)
+
+
+def _without_prefix(
+    weights: dict[str, torch.Tensor], wanted: Collection[str]
+) -> dict[str, torch.Tensor]:
+    if not wanted or not weights.keys().isdisjoint(wanted):
+        return weights
+    first = next(iter(wanted))
+    prefixes = [name.removesuffix(first) for name in weights if name.endswith(f".{first}")]
+    prefixes = [prefix for prefix in prefixes if all(prefix + name in weights for name in wanted)]
+    if len(prefixes) != 1:  # Such as a network and its average: the mismatch names both.
+        return weights
+    return {n.removeprefix(prefixes[0]): v for n, v in weights.items() if n.startswith(prefixes[0])}
+
+
+SHOWN_MISMATCHES = 10
+NEARLY_EQUAL = 0.01
+"""The largest gap in any feature, which for a number is in standard deviations."""
+FEWEST_ALTERED_ROWS = 6
+SEARCHED_BATCH_ROWS, SEARCHED_BATCHES = 1024, 100
+
+
+def data_context(config: Config) -> DataContext:
+    source = config.model.init_from
+    if source is None and config.model.new_head:
+        raise UserError("model.new_head needs weights to start from. Add model.init_from=RUN.")
+    run = None if source is None else source_run(source)
+    if run is None:
+        return DataContext(preprocessing=config.model.preprocessing(config.data.form))
+    require_pinned_weights(config)
+    theirs, ours = run.read_settings()["model"], config.model.model_dump(mode="json")
+    for key in config.model.preprocessing_options:
+        if config.picked(f"model.{key}") and theirs.get(key, ours[key]) != ours[key]:
+            warn(
+                f"model.{key}={ours[key]} does not change the preprocessing, which comes from "
+                f"model.init_from. That run had model.{key}={json.dumps(theirs[key])}."
+            )
+    return DataContext(run.read_schema(), config.model.new_head)
+
+
+def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
+    """The rows behind the first weights, which the split must respect, and any warnings."""
+    lineage, source = config.lineage, config.model.init_from
+    if source is None or lineage.split_version < 2 or not isinstance(config.data, CrossValidated):
+        return None, []
+    if lineage.stored_in:
+        return read_row_splits(RunFolder(lineage.stored_in), "inherited_"), []
+    run = trained_by(source)
+    return rows_behind(run, config.data) if run else (None, [])
+
+
+def leaks_from_source(config: Config, data: Data) -> list[str]:
+    """For data whose split takes no notice of the parent's."""
+    run = source_run(config.model.init_from) if config.model.init_from else None
+    if run is None or run.read_result().data_fingerprint != data.fingerprint:
+        return []
+    leak = seen_rows(run, config)
+    return [leak] if leak else []
+
+
+def require_recognised_rows(config: Config, data: Data) -> None:
+    """Refuses a table that holds out the parent's training rows with slightly other numbers.
+
+    Rows are known by their exact values, so rounding makes them look new. The table's own training
+    rows show whether nearly equal rows are merely usual in it.
+    """
+    run = source_run(config.model.init_from) if config.model.init_from else None
+    schema = data.schema
+    if run is None or schema.form != "table" or schema.input_dtype != "float32":
+        return
+    theirs = read_sample(run)
+    names = [name for name in HELD_BACK if not isinstance(getattr(config.data, name), str)]
+    if theirs is None or data.sample is None or schema.named_inputs:
+        return
+    samples = [
+        torch.as_tensor(encode_rows(form_of(schema), rows)) for rows in (theirs, data.sample)
+    ]
+    both = torch.cat(samples)
+    gaps = torch.full((len(both),), torch.inf)
+    for name in data.splits.keys() & names:
+        batches = data.splits[name].batches(Plan(SEARCHED_BATCH_ROWS))
+        for batch in islice(batches, SEARCHED_BATCHES):
+            gaps = gaps.minimum(torch.cdist(both, batch.inputs, p=torch.inf).amin(dim=1))
+    is_near = (gaps > 0) & (gaps < NEARLY_EQUAL)
+    altered, usual = is_near.split([len(sample) for sample in samples])
+    if altered.sum() >= FEWEST_ALTERED_ROWS and not usual.any():
+        raise UserError(
+            f"model.init_from: {data.source} holds rows that {run} trained on with slightly other "
+            "numbers, as after rounding, so they would be scored as if they were new. Keep the "
+            "earlier rows as they were, or name files of unseen rows in data.validation and "
+            "data.test."
+        )
+
+
+def pin_source(config: Config) -> Config:
+    """Replaces `latest`, a run ID or a sweep with the folder that it means now, for the record."""
+    config = config.model_copy(update={"model": config.model.pinned()})
+    if config.model.init_from is None or config.lineage.parent:
+        return config
+    return with_parent(config, find_parent(config.model.init_from, announce=True))
+
+
+def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> None:
+    assert spec.init_from is not None
+    run = source_run(spec.init_from)
+    file = run.weights_file() if run else Path(spec.init_from)
+    own = model.state_dict(keep_vars=True)
+    saved = read_lightning_weights(file, own) if file.suffix == ".ckpt" else read_weights(file)
+    # safetensors' save_model stores a tied weight under only one of its names.
+    stored = {id(own[name]): saved[name] for name in own if name in saved}
+    saved = {name: stored[id(value)] for name, value in own.items() if id(value) in stored} | saved
+    head = _head_names(model, schema.outputs)
+    fresh = head if spec.new_head else set()
+    problems = {
+        name: problem
+        for name in [*own, *(name for name in saved if name not in own)]
+        if name not in fresh and (problem := _mismatch(own.get(name), saved.get(name)))
+    }
+    if problems:
+        lines = [f"  {name}: {problem}" for name, problem in problems.items()]
+        if len(lines) > SHOWN_MISMATCHES:
+            lines[SHOWN_MISMATCHES:] = [f"  and {len(lines) - SHOWN_MISMATCHES} more"]
+        fix = (
+            "Add model.new_head=true to start the output layer afresh."
+            if problems.keys() <= head
+            else _settings_to_match(spec, run)
+        )
+        title = f"model.init_from: the weights in {short_path(file)} do not fit model={spec.name}."
+        raise UserError("\n".join([title, *lines, fix]))
+    model.load_state_dict({name: saved[name] for name in saved.keys() - fresh}, strict=False)
+
+
+def require_pinned_weights(config: Config) -> None:
+    parent, source = config.lineage.parent, config.model.init_from
+    if parent and source and find_parent(source).weights_sha256 != parent.weights_sha256:
+        raise UserError(
+            f"model.init_from: the weights of {source} have changed since this run or its sweep "
+            "was started from them. Put them back, or start anew in another folder."
+        )
+
+
+def _head_names(model: nn.Module, outputs: int) -> set[str]:
+    """The state of the last layer that has one row of weights per output, else of the last."""
+    layers = [
+        (prefix, module, weights[0])
+        for prefix, module in model.named_modules()
+        if (weights := [*module.parameters(recurse=False)])
+    ]
+    fitting = [
+        layer
+        for layer in layers
+        if not isinstance(layer[1], nn.Embedding)
+        and (nn.parameter.is_lazy(layer[2]) or layer[2].shape[:1] == (outputs,))
+    ]
+    if not layers:
+        return set()
+    prefix, head, _ = (fitting or layers)[-1]
+    return set(head.state_dict(prefix=f"{prefix}." if prefix else ""))
+
+
+def _mismatch(own: torch.Tensor | None, saved: torch.Tensor | None) -> str | None:
+    if own is None:
+        assert saved is not None
+        return f"{list(saved.shape)} there, absent here"
+    if nn.parameter.is_lazy(own):
+        return "absent there" if saved is None else None
+    if saved is None:
+        return f"absent there, {list(own.shape)} here"
+    return (
+        None if own.shape == saved.shape else f"{list(saved.shape)} there, {list(own.shape)} here"
+    )
+
+
+def _settings_to_match(spec: ModelSpec, run: RunFolder | None) -> str:
+    theirs = run.read_settings()["model"] if run else {}
+    if theirs.get("name", spec.name) != spec.name:
+        return f"That run trained model={theirs['name']}, so only that model can start from it."
+    ours = spec.model_dump(mode="json")
+    changes = [
+        f"model.{key}={json.dumps(value, separators=(',', ':'))}"
+        for key, value in theirs.items()
+        if key not in ModelSpec.model_fields and ours.get(key) != value
+    ]
+    if changes:
+        return f"That run had {' '.join(changes)}. Set the same here."
+    return "Use the network and the inputs that those weights were trained with."

@@ -1,0 +1,135 @@
+"""Norms of the gradient, the weights and the update.
+
+Event files for TensorBoard.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from pipeline.components.monitors.progress import Totals
+from pipeline.core.plugin.config import TRAINING_LOSS
+from pipeline.core.plugin.monitor import EvalReport, Monitor, MonitorContext, StepReport
+
+
+def gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Each gradient by its parameter's name; of a sparse one, the stored values."""
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {name: g.coalesce().values() if g.is_sparse else g for name, g in found.items()}
+
+
+class SummariesMonitor(Monitor):
+    def __init__(self, context: MonitorContext, interval: int, per_parameter: bool) -> None:
+        self._context = context
+        self._interval = interval
+        self._per_parameter = per_parameter
+        self._before: dict[str, torch.Tensor] = {}
+        """The weights before the update that is next to be summarised; held for one step."""
+
+    def on_start(self, step: int) -> None:
+        if (step + 1) % self._interval:
+            self._before = {}
+        elif not self._before:
+            self._remember()
+
+    def on_step(self, report: StepReport) -> None:
+        if report.step % self._interval == 0:
+            self._summarise()
+        if (report.step + 1) % self._interval == 0:
+            self._remember()
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {name: value.detach() for name, value in self._context.model.named_parameters()}
+
+    def _remember(self) -> None:
+        self._before = {name: value.clone() for name, value in self._weights().items()}
+
+    def _summarise(self) -> None:
+        weights = self._weights()
+        updates = {n: weights[n] - old.to(weights[n].device) for n, old in self._before.items()}
+        self._before = {}
+        kinds = {"gradient": gradients(self._context.model), "weight": weights, "update": updates}
+        metrics = {}
+        for kind, tensors in kinds.items():
+            if tensors:
+                norms = torch.stack([value.float().norm() for value in tensors.values()]).cpu()
+                key = f"summaries/{kind}_norm"
+                metrics[key] = float(norms.norm())
+                if self._per_parameter:
+                    named = zip(tensors, norms.tolist(), strict=True)
+                    metrics |= {f"{key}/{name}": norm for name, norm in named}
+        self._context.log(metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"before": self._before}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._before = state["before"]
+
+
+class TensorBoardMonitor(Monitor):
+    def __init__(
+        self, context: MonitorContext, interval: int, histogram_interval: int | None
+    ) -> None:
+        self._context = context
+        self._interval = interval
+        self._histogram_interval = histogram_interval
+        self._unread: list[StepReport] = []
+        self._window = Totals()
+        self._step = 0
+        self._writer: Any = None
+
+    def on_start(self, step: int) -> None:
+        self._step = step
+        # TensorBoard then hides what a killed process wrote after its last checkpoint.
+        self._writer = SummaryWriter(self._context.path / "tensorboard", purge_step=step + 1)
+
+    def on_step(self, report: StepReport) -> None:
+        self._step = report.step
+        self._unread.append(report)
+        if report.step % self._interval == 0:
+            self._write_loss()
+            if report.lr is not None:
+                self._writer.add_scalar("train/lr", report.lr, report.step)
+        if self._histogram_interval and report.step % self._histogram_interval == 0:
+            self._write_histograms()
+
+    def on_evaluation(self, report: EvalReport) -> None:
+        prefix = "train/epoch_" if report.spec == "train" else f"{report.spec}/"
+        for name, value in report.metrics.items():
+            if name != "rows":
+                self._writer.add_scalar(f"{prefix}{name}", value, report.step)
+
+    def on_end(self) -> None:
+        if self._unread or self._window.steps:
+            self._write_loss()
+        if self._histogram_interval and self._step % self._histogram_interval:
+            self._write_histograms()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _write_loss(self) -> None:
+        self._writer.add_scalar(TRAINING_LOSS, self._window.add(self._unread).loss, self._step)
+        self._window, self._unread = Totals(), []
+
+    def _write_histograms(self) -> None:
+        model = self._context.model
+        weights = {name: param.detach() for name, param in model.named_parameters()}
+        for kind, tensors in {"weights": weights, "gradients": gradients(model)}.items():
+            for name, tensor in tensors.items():
+                # A histogram has no bin for NaN or infinity.
+                values = tensor.detach()[tensor.isfinite()].float()
+                if len(values):
+                    self._writer.add_histogram(f"{kind}/{name}", values, self._step, bins=64)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._writer:
+            self._writer.flush()
+        self._window, self._unread = self._window.add(self._unread), []
+        return self._window.as_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._window = Totals(**state)

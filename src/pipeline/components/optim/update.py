@@ -1,0 +1,172 @@
+"""L1 and L2 regularization, for optimizers that do not apply it themselves.
+
+The update step. Every trainer, the exported step and `pipeline check` call it.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from pipeline.components.optim.schedules import after_update
+from pipeline.core.compat.torch import BatchNorm
+from pipeline.core.plugin.data import Batch
+from pipeline.core.plugin.optimizer import OptimizerNeeds
+from pipeline.core.plugin.trainer import TrainerSpec
+
+
+def penalty_gradient(param: Tensor, kind: str) -> Tensor:
+    if kind == "l2":
+        return param
+    return param.sign() if kind == "l1" else param.sign() + param
+
+
+@dataclass(frozen=True)
+class Penalty:
+    kind: str
+    strengths: dict[Tensor, float]
+
+    @torch.no_grad()
+    def add_to_gradients(self) -> None:
+        for param, strength in self.strengths.items():
+            if param.grad is not None:
+                param.grad.add_(penalty_gradient(param, self.kind), alpha=strength)
+
+    @torch.no_grad()
+    def value(self) -> Tensor | float:
+        """The term of the loss that has those gradients. A line search needs the two to agree."""
+        total: Tensor | float = 0.0
+        for param, strength in self.strengths.items():
+            if param.grad is not None:
+                l1 = param.abs().sum() if "l1" in self.kind else 0.0
+                l2 = param.square().sum() / 2 if "l2" in self.kind else 0.0
+                total = total + strength * (l1 + l2)
+        return total
+
+
+Clip = Callable[[Sequence[Tensor]], object]
+"""Limits the gradients of the given parameters, in place."""
+
+
+class Steppable(Protocol):
+    """What the step uses of a torch optimizer."""
+
+    param_groups: list[dict[str, Any]]
+
+    def zero_grad(self) -> None: ...
+
+    @property
+    def step(self) -> Callable[..., Any]: ...
+
+
+Optimizer = TypeVar("Optimizer", bound=Steppable)
+
+
+@dataclass
+class Update(Generic[Optimizer]):
+    optimizer: Optimizer
+    needs: OptimizerNeeds = field(default_factory=OptimizerNeeds)
+    penalty: Penalty | None = None
+    clip: Clip | None = None
+    scheduler: LRScheduler | None = None
+
+    def step(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        """One update. Returns the loss at the weights from before it, without the penalty."""
+        losses = []
+
+        def gradients() -> Tensor:
+            self.optimizer.zero_grad()
+            loss = compute_loss()
+            self.backward(loss)
+            if self.clip:
+                self.clip([p for group in self.optimizer.param_groups for p in group["params"]])
+            losses.append(loss.detach())
+            return loss
+
+        self.apply(gradients)
+        after_update(self.scheduler)
+        return losses[0]
+
+    def backward(self, loss: Tensor) -> None:
+        if not self.needs.gradient_graph:
+            torch.autograd.backward(loss)
+            return
+        with warnings.catch_warnings():
+            # The reference cycle that torch warns of ends at the next `zero_grad`.
+            warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph=True")
+            torch.autograd.backward(loss, create_graph=True)
+
+    def apply(self, gradients: Callable[[], Any], scaler: Any = None) -> Any:
+        """Steps the optimizer, which may call `gradients` more than once.
+
+        `gradients` returns the loss, and leaves its gradients unscaled and clipped. `scaler` is
+        the GradScaler of 16-mixed.
+        """
+
+        def closure() -> Any:
+            with torch.enable_grad():
+                loss = gradients()
+            if self.penalty:
+                self.penalty.add_to_gradients()
+                if self.needs.reads_loss and loss is not None:
+                    return loss + self.penalty.value()
+            return loss
+
+        if not (self.needs.gradient_first or scaler):
+            return self.optimizer.step(closure)
+        loss = closure()
+        if not scaler:
+            self.optimizer.step(*[closure] * self._takes_closure)
+        elif loss is not None:  # A LightningModule skips a batch by returning None.
+            scaler.step(self.optimizer, *[lambda: loss] * self._takes_closure)
+            scaler.update()
+        return loss
+
+    @property
+    def rate(self) -> float | None:
+        """The first group's learning rate in the next update."""
+        rate = self.optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
+
+    @functools.cached_property
+    def _takes_closure(self) -> bool:
+        return bool(inspect.signature(self.optimizer.step).parameters)
+
+
+def clipper(trainer: TrainerSpec) -> Clip | None:
+    if (clipping := trainer.gradient_clipping()) is None:
+        return None
+    algorithm, limit = clipping
+    if algorithm == "value":
+        return lambda params: nn.utils.clip_grad_value_(params, limit)
+    return lambda params: nn.utils.clip_grad_norm_(params, limit)
+
+
+def training_loss(
+    model: nn.Module, loss: Callable[..., Tensor], batch: Batch, device: torch.device | str
+) -> Tensor:
+    with running_statistics(model, batch.rows == 1):
+        outputs = model(batch.inputs.to(device, non_blocking=True))
+    weights = None if batch.weights is None else batch.weights.to(device)
+    return loss(outputs, batch.targets.to(device), weights)
+
+
+@contextmanager
+def running_statistics(model: nn.Module, needed: bool) -> Iterator[None]:
+    """Puts batch norm in eval mode if `needed`, as for one row, which has no batch statistics."""
+    layers = model.modules() if needed else ()
+    paused = [layer for layer in layers if isinstance(layer, BatchNorm) and layer.training]
+    for layer in paused:
+        layer.eval()
+    try:
+        yield
+    finally:
+        for layer in paused:
+            layer.train()

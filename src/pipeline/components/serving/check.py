@@ -1,0 +1,278 @@
+"""Finds the route on which a user's module is served as it was scored.
+
+One real batch goes through the module's own validation step, and its inputs alone go through the
+predict loop. The route holds if the network is fed the same both times.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pipeline.components.data.randomness import isolated_randomness
+from pipeline.components.models.check import BATCH_HOOKS
+from pipeline.components.serving.route import (
+    Layout,
+    Route,
+    Served,
+    as_batch,
+    by_column,
+    forward_inputs,
+    layout_of,
+    step_outputs,
+    watch_step,
+)
+from pipeline.components.serving.watch import Watch, are_close, summarise, targets_for
+from pipeline.components.tasks import task_of
+from pipeline.core.compat.lightning import overrides
+from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
+
+ROWS = 5
+"""Of built-in data. A user's loader keeps its own batch size."""
+_STEPS = {"validation_step": "validation", "test_step": "test", "training_step": "train"}
+_WRITE_STEP = (
+    "Write `predict_step(self, batch, batch_idx)`, which prepares the batch as {step} does and "
+    "returns the answers."
+)
+
+
+class _Unfit(Exception):
+    """Says why a route does not hold."""
+
+
+@dataclass
+class _Scored:
+    """What one of the module's own steps did with a batch."""
+
+    step: str
+    batch: Any
+    """As the loader gave it."""
+    hooked: Any
+    """As the step got it."""
+    watch: Watch
+
+
+def find_route(module: Any, data: Data) -> Route:
+    """Moves the module to the CPU, in eval mode and out of half precision."""
+    module.cpu().eval()
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters()):
+        module.float()
+    buffers = {name: value.clone() for name, value in module.named_buffers()}
+    trainer = None if data.datamodule is None else data.datamodule.trainer
+    has_step = overrides(module, "predict_step")
+    try:
+        with isolated_randomness(0):
+            return _find_route(module, data)
+    except Exception as error:  # The user's loaders and hooks have run, and training has ended.
+        return Route(
+            step="predict_step" if has_step else "forward",
+            hooks=True,
+            answers="own",
+            problem=f"its path from a batch to its answers cannot be checked: {_cause(error)}",
+            serves_own_loader=has_step,
+        )
+    finally:
+        for name, value in module.named_buffers():
+            if name in buffers:  # A step may count what it sees.
+                value.data = buffers[name]
+        if data.datamodule is not None:
+            data.datamodule.trainer = trainer
+
+
+def _find_route(module: Any, data: Data) -> Route:
+    name, has_step = type(module).__name__, overrides(module, "predict_step")
+    if not (has_step or overrides(module, "forward")):
+        problem = f"{name} has no `predict_step` and no `forward`. Write one of them."
+        return Route(problem=problem, serves_own_loader=False)
+    scored = _watch_own_step(module, data)
+    unconfirmed, reasons = [], []
+    for route in _candidates(module, data, scored):
+        try:
+            is_confirmed = _try_route(module, data, scored, route)
+        except _Unfit as reason:
+            reasons.append(str(reason))
+            continue
+        if is_confirmed:
+            return route
+        unconfirmed.append(route)
+    # A predict_step says what to serve, also where that is not what a step scores.
+    if unconfirmed:
+        return unconfirmed[0]
+    route = next(_candidates(module, data, scored))
+    route.problem, route.answers = f"{name}'s {reasons[0]}", "own"
+    route.serves_own_loader = has_step and not reasons[0].startswith(_forgets(scored))
+    return route
+
+
+def _watch_own_step(module: Any, data: Data) -> _Scored:
+    """Watches the first of the module's steps that uses its network."""
+    scored = None
+    for step, split in _STEPS.items():
+        if overrides(module, step) and split in data.splits:
+            batch = _first_batch(data, split)
+            watch, hooked = watch_step(module, data.datamodule, copy.deepcopy(batch), step)
+            scored = _Scored(step, batch, hooked, watch)
+            if watch.saw_network:
+                break
+    assert scored is not None, "A module that has trained has a training_step."
+    return scored
+
+
+def _first_batch(data: Data, name: str) -> Any:
+    split = data.splits[name]
+    if hasattr(split, "loader_batches"):
+        for first in split.loader_batches(Plan(ROWS)):
+            return first.original
+        raise _Unfit(f"the {name} loader gives no batch outside training.")
+    batch = next(split.batches(Plan(ROWS)))
+    return [batch.inputs, batch.targets] if batch.original is None else batch.original
+
+
+def _candidates(module: Any, data: Data, scored: _Scored) -> Iterator[Route]:
+    """The routes that the module may be written for, with Lightning's own first."""
+    datamodule = data.datamodule
+    datamodule_has_hooks = any(overrides(datamodule, hook) for hook in BATCH_HOOKS)
+    has_hooks = datamodule_has_hooks or any(overrides(module, hook) for hook in BATCH_HOOKS)
+    # Prediction needs no data, unless the DataModule has hooks or the module reads it.
+    uses = [True] if datamodule_has_hooks else [False] if datamodule is None else [False, True]
+    layouts = _layouts(data, scored.batch)
+    for uses_datamodule in uses:
+        route = Route(hooks=has_hooks, datamodule=uses_datamodule, layout=layouts[0])
+        if not overrides(module, "predict_step"):
+            yield route
+            continue
+        for layout in layouts:
+            yield route.model_copy(update={"step": "predict_step", "layout": layout})
+    if has_hooks and not overrides(module, "predict_step"):
+        yield Route(layout=layouts[0])  # Its `forward` may do the hooks' work itself.
+
+
+def _layouts(data: Data, batch: Any) -> list[Layout | None]:
+    """Returns the batch's own layout, and those of loaders that have no targets."""
+    inputs = forward_inputs(data.schema, batch)
+    if data.sample is None or not isinstance(inputs, torch.Tensor | NamedTensors):
+        return [None]
+    named = inputs if isinstance(inputs, dict) else {"": inputs}
+    return [layout_of(form, named) for form in (batch, inputs, [inputs])]
+
+
+def _try_route(module: Any, data: Data, scored: _Scored, route: Route) -> bool:
+    """Completes the route. Returns whether it feeds the network as the module's own step does."""
+    schema, served = data.schema, Served(module, data.schema, route, data.datamodule)
+    inputs = forward_inputs(schema, scored.batch)
+    batch = scored.batch if route.layout is None else as_batch(route.layout, inputs)
+    advice = _WRITE_STEP.format(step=scored.step)
+    try:
+        with isolated_randomness(0), Watch(module) as watch:
+            (outputs,) = step_outputs(served, [copy.deepcopy(batch)])
+    except Exception as error:  # It may be written for another kind of batch.
+        advice = advice if route.step == "forward" else "Let it take such a batch."
+        raise _Unfit(
+            f"`{route.step}` fails on a batch like {scored.step}'s: {_cause(error)} {advice}"
+        ) from error
+    is_confirmed = watch.fed_as_in(scored.watch)
+    if route.step == "forward" and not is_confirmed:
+        raise _Unfit(f"`forward` is not seen to give its network what {scored.step} does. {advice}")
+    if not is_confirmed and _skips_preparation(schema, scored, watch):
+        raise _Unfit(f"{_forgets(scored)} Prepare them in `predict_step` in the same way.")
+    if route.step == "predict_step":
+        route.answers = _kind_of_answers(schema, outputs, watch)
+    if route.layout is None:
+        route.problem = (
+            "the data's batches do not begin with a tensor, so there is no form to give rows in."
+        )
+    elif route.step == "predict_step":
+        _omit_unusable(served, inputs, outputs)
+    return is_confirmed
+
+
+def _forgets(scored: _Scored) -> str:
+    return f"`predict_step` gives its network the inputs as they are, and {scored.step} does not."
+
+
+def _skips_preparation(schema: Schema, scored: _Scored, served: Watch) -> bool:
+    """Whether the step answers the task from changed inputs, and the route leaves them be."""
+    outputs = [call.output for call in scored.watch.forward_calls] or [scored.watch.last_output]
+    is_supervised = any(
+        output is not None
+        and output.ndim
+        and targets_for(schema, output, scored.hooked) is not None
+        for output in outputs
+    )
+    inputs = summarise(forward_inputs(schema, scored.hooked))
+    step_calls = scored.watch.layer_calls.get(next(iter(served.layer_calls), served.module), [])
+    if step_calls and all(call.was_given(inputs) for call in step_calls):
+        return False  # The step prepares nothing. Dropout that stays on makes later layers differ.
+    first_calls = served.forward_calls or next(iter(served.layer_calls.values()), [])
+    is_unchanged = bool(inputs) and all(call.was_given(inputs) for call in first_calls)
+    is_evaluation = scored.step != "training_step"  # Which may augment.
+    return is_evaluation and is_supervised and bool(first_calls) and is_unchanged
+
+
+def _kind_of_answers(schema: Schema, outputs: Any, watch: Watch) -> Any:
+    """Tells logits from probabilities by comparing them with what the network gave."""
+    task = task_of(schema)
+    if not isinstance(outputs, torch.Tensor) or not outputs.ndim:
+        return _own_answers(schema)
+    if not outputs.is_floating_point():
+        is_index = task.has_classes and outputs.ndim == 1 and int(outputs.max()) < schema.outputs
+        has_numbers = bool(schema.labels) and not task.text_labels
+        return "classes" if is_index and has_numbers and int(outputs.min()) >= 0 else "own"
+    if not task.fits(outputs):
+        return _own_answers(schema)
+    if task.predicts_amounts:
+        return "scores"
+    given = [watch.last_output, *(call.output for call in watch.forward_calls)]
+    logits = [output for output in given if output is not None and output.is_floating_point()]
+    is_by_class = task.has_classes and outputs.shape[1:] == (schema.outputs,)
+    if is_by_class and any(are_close(outputs, output.softmax(-1)) for output in logits):
+        return "probabilities"
+    return "scores" if any(are_close(outputs, output) for output in logits) else "own"
+
+
+def _own_answers(schema: Schema) -> str:
+    if {*schema.target_mean} != {0} or {*schema.target_scale} != {1}:
+        raise _Unfit(
+            "`predict_step` must return one tensor of shape [rows, targets]. Built-in data "
+            "scales the targets, and only such answers can be scaled back."
+        )
+    return "own"
+
+
+def _omit_unusable(served: Served, inputs: Any, outputs: Any) -> None:
+    """Finds the outputs that change with the targets, or that do not have a value for each row."""
+    route = served.route
+    rows = len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+    with isolated_randomness(0):
+        (again,) = step_outputs(served, [as_batch(route.layout, inputs, fill=1)])
+    columns, with_other_targets = by_column(outputs), by_column(again)
+    route.omitted = [
+        name
+        for name, values in columns.items()
+        if not (has_rows(values, rows) and _are_same(values, with_other_targets.get(name)))
+    ]
+    if len(route.omitted) == len(columns):
+        raise _Unfit(
+            "`predict_step` returns nothing that has a value for each row and follows from the "
+            "inputs alone. Return the answers, and do not read the targets."
+        )
+
+
+def has_rows(values: Any, rows: int) -> bool:
+    is_array = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+    return is_array and len(values) == rows
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return isinstance(second, torch.Tensor) and are_close(first, second)
+    return repr(first) == repr(second)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, _Unfit):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {first_line.rstrip('.:')}."

@@ -1,0 +1,1 @@
+"""The built-in trainers, and the supervisor to which any trainer reports its steps."""

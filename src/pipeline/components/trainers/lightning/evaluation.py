@@ -1,0 +1,438 @@
+"""The evaluators of a run whose model, callbacks or loggers take part in Lightning's loops.
+
+Scores the kept model.
+
+A user's module is tested by the Trainer that trained it, and its validation scores are those that
+chose it. Only where that Trainer is gone, as under `pipeline eval`, does a new one score it.
+"""
+
+import copy
+import dataclasses
+import inspect
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from pipeline.components.data.custom.loaders import LoaderSplit
+from pipeline.components.data.custom.splits import row_count
+from pipeline.components.data.randomness import set_random_state
+from pipeline.components.models.loss import build_loss
+from pipeline.components.serving.check import find_route
+from pipeline.components.serving.watch import Observer
+from pipeline.components.trainers.lightning.kept import Session, session_of
+from pipeline.components.trainers.lightning.module import (
+    Feed,
+    Supervised,
+    limited_count,
+    loaders_of,
+)
+from pipeline.components.trainers.lightning.objective import is_loss, known_direction, without_stage
+from pipeline.components.trainers.lightning.options import (
+    TrainerOptions,
+    build_callbacks,
+    choose_package,
+    silent_logger,
+)
+from pipeline.components.trainers.lightning.trainer import (
+    attached,
+    build_trainer,
+    precision_plugin,
+    running,
+)
+from pipeline.components.trainers.lightning.user_data import UserData, lightning_reads_loaders
+from pipeline.core.compat import lightning as compat
+from pipeline.core.compat.lightning import Callback, is_instance, overrides
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
+from pipeline.core.plugin.data import Batch, Data, Plan, Split
+from pipeline.store.folder import RunFolder
+
+_FIRST_LOADER = "/dataloader_idx_0"
+
+
+def evaluators(
+    spec: TrainerOptions,
+    config: Config,
+    data: Data,
+    model: torch.nn.Module,
+    build: Callable[[Config, Data], dict[str, Any]],
+) -> dict[str, Any]:
+    is_own = is_instance(model, "LightningModule")
+    splits = dict(data.splits)
+    for name in splits.keys() - {"train"}:
+        if (limit := spec.batch_limit(name)) == 0:
+            del splits[name]
+        elif isinstance(limit, int) or limit < 1:
+            splits[name] = Limited(splits[name], limit, config.data.batch_size, name)
+            if not lightning_reads_loaders(config, data, model):  # Or Lightning checks the limit.
+                limited_count(data.splits[name], Plan(config.data.batch_size), limit, name)
+    limited, asked = dataclasses.replace(data, splits=splits), config
+    if config.objective == DEFAULT_OBJECTIVE and spec.batch_limit("validation") == 0:
+        asked = config.model_copy(update={"objective": TRAINING_LOSS})
+    try:
+        usual = build(asked, limited)
+    except UserError:
+        if not is_own:
+            raise
+        # The objective may be one that the module logs, which only an evaluation can show.
+        objective = f"{asked.objective.partition('/')[0]}/loss"
+        usual = build(asked.model_copy(update={"objective": objective}), limited)
+    asks_for_loop = spec.sets_validation_times or spec.num_sanity_val_steps
+    if not (is_own or spec.callbacks or spec.loggers or asks_for_loop):
+        return usual  # The supervisor scores them, which is faster.
+    found = {name: LoopEvaluator(e, config, data, model) for name, e in usual.items()}
+    for name in [name for name, e in found.items() if not (e.stage or e.forward_fits(model))]:
+        is_objective = config.objective.startswith(f"{name}/")
+        if name != found.pop(name).spec.split or (is_objective and config.picked("objective")):
+            raise UserError(
+                f"eval.{name} cannot be scored: {type(model).__name__} has no validation_step, "
+                "and its forward does not map the inputs to the targets."
+            )
+    return found
+
+
+class Limited(Split):
+    """The first batches of a split."""
+
+    rows = None
+
+    def __init__(self, split: Split, limit: float, batch_size: int, name: str) -> None:
+        self.split, self.limit, self.batch_size = split, limit, batch_size
+        self.name = name
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        plan = dataclasses.replace(plan, batch_size=self.batch_size)
+        count = limited_count(self.split, Plan(self.batch_size), self.limit, self.name)
+        return itertools.islice(self.split.batches(plan), count)
+
+
+class _Outputs(Split):
+    def __init__(self, batches: list[Batch]) -> None:
+        self.rows, self._batches = sum(batch.rows for batch in batches), batches
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        return iter(self._batches)
+
+
+class LoopEvaluator:
+    """An evaluator, with what one of Lightning's loops needs to go over the same rows."""
+
+    def __init__(self, usual: Any, config: Config, data: Data, model: torch.nn.Module) -> None:
+        self.usual, self.config, self.data = usual, config, data
+        self.is_own = is_instance(model, "LightningModule")
+        is_limited = isinstance(usual.split, Limited)
+        self.limit: float = usual.split.limit if is_limited else 1.0
+        self.reads_users_loaders = lightning_reads_loaders(config, data, model)
+        self.splits = loaders_of(usual.split.split if is_limited else usual.split)
+        self.stage = self._stage(model)
+        """The loop that scores it. None: the module has no step for these rows."""
+        self.loggers: list[Any] = []
+        """Those that training used, if that was in this process."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.usual, name)
+
+    def _stage(self, model: Any) -> Literal["validate", "test"] | None:
+        if self.usual.spec.held_out and (not self.is_own or overrides(model, "test_step")):
+            return "test"
+        if not self.is_own:
+            return "validate"
+        if not overrides(model, "validation_step"):
+            return None
+        if self.usual.name == "validation" or len(self.splits) == 1:
+            return "validate"
+        # A validation_step that is written for one loader cannot take several.
+        parameters = inspect.signature(model.validation_step).parameters.values()
+        takes_index = any(
+            parameter.name == "dataloader_idx" or parameter.kind is parameter.VAR_POSITIONAL
+            for parameter in parameters
+        )
+        return "validate" if takes_index else None
+
+    def direction(self, metric: str) -> Literal["min", "max"]:
+        if not self.is_own or metric in self.usual.directions:
+            return self.usual.direction(metric)  # type: ignore[no-any-return]
+        known = known_direction(metric)
+        if known:
+            return known
+        is_objective = self.config.objective == f"{self.name}/{metric}"
+        key = "direction" if is_objective else "monitor.early_stopping.direction"
+        raise UserError(
+            f"{self.name}/{metric}: nothing says which way this improves. If your module logs it, "
+            f"add {key}=max or {key}=min."
+        )
+
+    def score(
+        self, model: torch.nn.Module, *, forward: Any = None, plot: Path | None = None
+    ) -> dict[str, float]:
+        """The usual metrics by calling `forward`, where no step of a user's module runs."""
+        usual = copy.copy(self.usual)
+        if self.reads_users_loaders:
+            split = session_of(model).open_data(self.config).splits(self.spec.split, model)[0]
+            assert isinstance(self.splits[0], LoaderSplit)
+            split.convert = self.splits[0].convert
+            usual.split = Limited(split, self.limit, self.config.data.batch_size, self.name)
+        return dict(usual.score(model, forward=forward, plot=plot))
+
+    def score_outputs(self, batches: list[Batch] | None, plot: Path | None) -> dict[str, float]:
+        """The usual metrics, from batches that hold the network's outputs in place of inputs."""
+        if not batches:
+            return {}
+        usual = copy.copy(self.usual)
+        usual.split = _Outputs(batches)
+        return dict(usual.score(torch.nn.Identity(), plot=plot))
+
+    def forward_fits(self, model: Any) -> bool:
+        """Whether `forward` alone maps the loaded inputs to the targets. It is tried on a copy."""
+        if self.data.schema.task is None or not overrides(model, "forward"):
+            return False
+        try:
+            trial = copy.deepcopy(model)
+        except (TypeError, RuntimeError):  # It holds something that cannot be copied.
+            return False
+        self.config.trainer.prepare_model(trial, self.data.datamodule)
+        route = find_route(trial, self.data)
+        if route.problem or not route.is_plain:
+            return False
+        batch = next(self.splits[0].batches(Plan(2)))
+        with torch.no_grad():
+            shape: Any = getattr(trial(batch.inputs), "shape", ())
+        return len(shape) > 1 and (shape[0], shape[-1]) == (batch.rows, self.data.schema.outputs)
+
+    @property
+    def reads_whole_split(self) -> bool:
+        return bool(self.spec.split != "train" and self.spec.sample_1_of_n == 1)
+
+    def loaders(self, module: Any, device: torch.device, data: UserData | None) -> Any:
+        """What Lightning's loop is given: the user's own loaders where they hold the right rows."""
+        if data and self.reads_whole_split:
+            return data.loader(self.spec.split)
+        splits = data.splits(self.spec.split, module) if data else self.splits
+        plan = Plan(self.config.data.batch_size, every_nth=self.spec.sample_1_of_n, device=device)
+        feeds = [Feed(split, plan, raw=self.is_own) for split in splits]
+        return feeds[0] if len(feeds) == 1 else feeds
+
+
+class Collector(Callback):
+    """Gathers what one validation or test loop logs and returns. It must be the first callback."""
+
+    trusts_returned_loss = False
+    """Set for runs that began when a returned number counted as the loss under any name."""
+
+    divides_rows = False
+    """Whether each rank of this pass gets only some of the rows."""
+
+    def __init__(self, evaluator: LoopEvaluator | None) -> None:
+        self.evaluator = evaluator
+        self.logged: dict[str, float] = {}
+        self.observer: Observer | None = None
+        """Has the outputs of the pass's steps, for the usual metrics of a user's module."""
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._before = dict(trainer.callback_metrics)
+        self._rows, self._is_test = 0, trainer.testing
+        self._returned: list[tuple[torch.Tensor, int]] = []
+        self.observer = None
+        if self.evaluator and self.evaluator.is_own and not trainer.sanity_checking:
+            self.observer = Observer(self.evaluator.data.schema)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self.observer and dataloader_idx == 0:
+            self.observer.start(pl_module)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if dataloader_idx != 0:
+            return
+        if self.observer:
+            self.observer.finish(pl_module, batch)
+        rows = row_count(batch)
+        self._rows += rows
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._returned.append((loss.detach(), rows))
+
+    def on_exception(self, *_: Any) -> None:
+        if self.observer:
+            self.observer.close()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self.logged = {
+            name: float(value)
+            for name, value in trainer.callback_metrics.items()
+            if value is not self._before.get(name) and value.numel() == 1
+        }
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_end = on_validation_end
+
+    def scores(self, plot: Path | None = None) -> dict[str, float]:
+        """Under our names. Of several loaders, the first also gives the names without a number."""
+        scores: dict[str, float] = {"rows": self._rows}
+        if weight := sum(rows for _, rows in self._returned):
+            returned = sum(float(loss) * rows for loss, rows in self._returned) / weight
+            if is_loss(returned, self.logged, trusts_unknown=self.trusts_returned_loss):
+                scores["loss"] = returned
+        named = without_stage(self.logged, self._is_test, scores)
+        first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}
+        return self._usual_scores(plot) | scores | first | named
+
+    def _usual_scores(self, plot: Path | None) -> dict[str, float]:
+        batches = self.observer.batches if self.observer else None
+        if self.divides_rows and self.observer:
+            parts: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(parts, batches)
+            batches = None if None in parts else list(itertools.chain(*parts))
+        return self.evaluator.score_outputs(batches, plot) if self.evaluator else {}
+
+
+def score(
+    spec: TrainerOptions,
+    evaluator: Any,
+    model: torch.nn.Module,
+    path: Path | None,
+    plot: Path | None,
+) -> dict[str, float]:
+    """`path` is the run's folder. Without it, no callback or logger takes part."""
+    if not isinstance(evaluator, LoopEvaluator) or evaluator.stage is None:
+        return dict(evaluator.score(model, plot=plot))
+    is_test = path is not None and evaluator.stage == "test"
+    if not evaluator.is_own:
+        scores = evaluator.score(model, plot=plot)
+        if is_test and spec.callbacks:
+            _run_on_new_trainer(spec, evaluator, model, path)
+        named = {f"{evaluator.name}/{key}": v for key, v in scores.items() if key != "rows"}
+        for logger in evaluator.loggers if is_test else ():
+            logger.log_metrics(named)
+            logger.finalize("success")
+        return scores
+    session = session_of(model)
+    recorded = session.state.get("scores", {}).get(evaluator.name)
+    if path is not None and recorded and not _code_has_changed(path, session.state["step"]):
+        observer = session.observers.get((evaluator.name, session.state["step"]))
+        if observer and plot:
+            evaluator.score_outputs(observer.batches, plot)
+        return dict(recorded)
+    if is_test and session.trainer:
+        return _test(spec, evaluator, session).scores(plot)
+    return _run_on_new_trainer(spec, evaluator, model, path if is_test else None).scores(plot)
+
+
+def _code_has_changed(path: Path, step: int) -> bool:
+    """Whether a resume has brought other code since the scores of this step were taken."""
+    return any(change["step"] >= step for change in RunFolder(path).read_result().code_changes)
+
+
+def _test(spec: TrainerOptions, evaluator: LoopEvaluator, session: Session) -> Collector:
+    """Does what `trainer.test(module, datamodule, ckpt_path="best")` does after `fit`."""
+    trainer, module = session.trainer, session.module
+    pl, checkpoint = compat.package_of(module), session.checkpoint()
+    ours = [_collector(pl, evaluator)]
+    if checkpoint is None:
+        ours.append(_keeping_weights(pl, module))
+    elif "unswapped_weights" in session.state:
+        checkpoint["state_dict"] = session.state["unswapped_weights"]
+    trainer.callbacks, trainer.limit_test_batches = [*ours, *trainer.callbacks], evaluator.limit
+    trainer.strategy.checkpoint_io.offer(trainer, Path("kept"), checkpoint)
+    set_random_state(session.random)
+    with running(pl, spec, evaluator.config.seed, shows_warnings=True):
+        _run_stage(trainer, module, evaluator, session.data)
+    trainer.callbacks = [other for other in trainer.callbacks if other not in ours]
+    if spec.precision == "bf16-true":
+        module.float()
+    session.restore()  # The test's hooks may have changed it.
+    return ours[0]
+
+
+def _run_on_new_trainer(
+    spec: TrainerOptions, evaluator: LoopEvaluator, model: Any, path: Path | None
+) -> Collector:
+    config, module, data = evaluator.config, model, None
+    callbacks, loggers = (build_callbacks(spec), evaluator.loggers) if path else ([], [])
+    pl = choose_package(model, evaluator.data.datamodule, *callbacks, *loggers)
+    collector = _collector(pl, evaluator)
+    ours = [collector]
+    if evaluator.is_own:
+        ours.append(_keeping_weights(pl, module))
+        data = session_of(model).open_data(config) if evaluator.reads_users_loaders else None
+    else:
+        loss = build_loss(config.model, evaluator.data.schema)
+        module = compat.subclass(Supervised, pl.LightningModule)(model, loss, config.optimizer)
+    device = next(model.parameters(), torch.empty(0)).device
+    before = model.trainer if evaluator.is_own else None
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        silent_logger(pl, before and before.logger) as silent,
+        running(pl, spec, config.seed, shows_warnings=False),
+    ):
+        trainer = build_trainer(
+            pl,
+            spec,
+            spec.root_dir(path) if path else Path(scratch),
+            [*ours, *callbacks],
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            plugins=[
+                precision_plugin(pl, spec.precision, device.type),
+                pl.plugins.environments.LightningEnvironment(),
+            ],
+            logger=loggers or silent,
+            limit_val_batches=evaluator.limit,
+            limit_test_batches=evaluator.limit,
+        )
+        if before:
+            compat.set_progress(trainer, before.current_epoch, before.global_step)
+        _run_stage(trainer, module, evaluator, data)
+    if before:
+        model.trainer = before
+    model.to(device)
+    if spec.precision == "bf16-true":
+        model.float()
+    return collector
+
+
+def _run_stage(trainer: Any, module: Any, evaluator: LoopEvaluator, data: UserData | None) -> None:
+    is_test_stage = evaluator.stage == evaluator.spec.split == "test"
+    if data and data.owner is not None and is_test_stage and evaluator.reads_whole_split:
+        trainer.test(module, datamodule=data.datamodule, verbose=False)
+        return
+    loaders = evaluator.loaders(module, trainer.strategy.root_device, data)
+    datamodule = data.datamodule if data else evaluator.data.datamodule
+    # A feed over the data as it was loaded has called the DataModule's batch hooks itself.
+    with attached(trainer, datamodule, with_batch_hooks=data is not None):
+        getattr(trainer, str(evaluator.stage))(module, loaders, verbose=False)
+
+
+def _collector(pl: Any, evaluator: LoopEvaluator) -> Collector:
+    collector = compat.subclass(Collector, pl.Callback)(evaluator)
+    collector.trusts_returned_loss = evaluator.config.origin.has_first_defaults
+    return collector
+
+
+def _keeping_weights(pl: Any, module: Any) -> Any:
+    """A callback that puts the kept model back, since the module's `setup` may remake layers."""
+
+    def begin(trainer: Any, _: Any) -> None:
+        if compat.makes_layers_late(module):
+            session_of(module).restore()
+        if not trainer.optimizers:
+            with suppress(Exception):  # Its hooks may read them; they may need the training data.
+                trainer.strategy.setup_optimizers(trainer)
+
+    return pl.callbacks.LambdaCallback(on_validation_start=begin, on_test_start=begin)

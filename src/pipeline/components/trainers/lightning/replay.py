@@ -1,0 +1,282 @@
+"""Brings a user's loaders back to where they stood when a checkpoint was saved.
+
+A resume in mid-epoch starts the epoch's loader again from the state that it started with, and
+throws away the batches that were trained on already.
+"""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from pipeline.components.data.custom.loaders import LoaderSplit
+from pipeline.components.data.custom.splits import shield_workers
+from pipeline.components.data.randomness import (
+    get_random_state,
+    isolated_randomness,
+    set_random_state,
+)
+from pipeline.components.trainers.ranks import Ranks
+from pipeline.core.compat import lightning as compat
+from pipeline.core.console import warn
+
+MOST_RECORDED_FETCHES = 256
+"""The generators' state takes 15 kB for each."""
+# These draw the whole order at once, when the first batch is fetched or before.
+_SETTLED_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+)
+_SAMPLERS = ("sampler", "batch_sampler")
+_PARTS = (*_SAMPLERS, "dataset", "datasets", "transform", "transforms", "collate_fn")
+_NOT_STATE = ("data_source", "dataset", "num_workers", "prefetch_factor", "timeout")
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+State = dict[str, Any]
+
+
+class Replay:
+    """Records what each epoch's loader started from, and goes back to that on a resume."""
+
+    def __init__(self, trainer: Any, saved: list[State] | None) -> None:
+        """`saved` has an entry for each rank."""
+        self.trainer, self._saved_by_rank = trainer, saved
+        self._epoch: State = {}
+        self._as_taken: list[State] = []
+        self._before_sanity_check: State | None = None
+        self._before_fetch: tuple[int, State] | None = None
+        self._records_every_fetch = False
+        self._ranks: Ranks | None = None
+
+    @property
+    def _saved(self) -> State:
+        return self._saved_by_rank[self.trainer.global_rank] if self._saved_by_rank else {}
+
+    def on_fit_start(self) -> None:
+        """A resume has no sanity check, but `val_dataloader` must make the same draws again."""
+        self._ranks = Ranks(self.trainer.world_size > 1)
+        self._before_sanity_check = self._saved.get("before_sanity_check")
+        if self._before_sanity_check:
+            with isolated_randomness(0):
+                set_random_state(self._before_sanity_check)
+                compat.make_validation_loaders(self.trainer)
+
+    def on_loader_taken(self, loader: Any) -> None:
+        """The first epoch's workers start next, with a copy of what the sanity check has left."""
+        shield_workers(loader)
+        if self.trainer.training and self.trainer.current_epoch == 0:
+            saved = self._saved.get("as_taken", [])
+            if len(saved) > len(self._as_taken):
+                _load_state([loader], saved[len(self._as_taken)])
+            self._as_taken.append(_state([loader]))
+
+    def on_sanity_check_start(self) -> None:
+        self._before_sanity_check = get_random_state()
+
+    def on_train_start(self, mid_epoch: bool) -> None:
+        if not self._saved:
+            return
+        if self._saved.get("had_validation_loaders"):
+            compat.make_validation_loaders(self.trainer)
+        if any(getattr(loader, "persistent_workers", False) for loader in self._all_loaders()):
+            _say_inexact("persistent workers keep a state that cannot be saved")
+        if self.trainer.reload_dataloaders_every_n_epochs:
+            _say_inexact("the loaders are made anew now, and may be other ones than it had")
+        if not mid_epoch:
+            _load_state(self._all_loaders(), self._saved["now"])
+            self._saved_by_rank = None
+
+    def on_epoch_start(self) -> None:
+        """The hooks that a resume in mid-epoch repeats make the draws that they made before."""
+        before_hooks = self._saved.get("epoch", {}).get("before_hooks")
+        if before_hooks:
+            set_random_state(before_hooks)
+        self._epoch = {"before_hooks": get_random_state()}
+
+    def begin_pass(self, start: Callable[[], None]) -> None:
+        """`start` is Lightning's own call, which makes the loader's iterator for this epoch."""
+        loaders = compat.training_loaders(self.trainer)
+        self._records_every_fetch = not _order_is_settled_at_once(loaders)
+        if self._saved:
+            self._replay(start)
+            return
+        # Lightning made the first epoch's iterator while it started up, and so it will on a resume.
+        before_iterator = get_random_state() if self.trainer.current_epoch else None
+        self._epoch |= {"before_iterator": before_iterator, "loaders": _state(loaders)}
+        self._epoch |= {"fetches": {}, "is_whole": True, "is_begun": False}
+        start()
+
+    def before_fetch(self) -> None:
+        is_wanted = self._records_every_fetch or not self._epoch["is_begun"]
+        if is_wanted and self._epoch["is_whole"]:
+            self._before_fetch = compat.batches_fetched(self.trainer), get_random_state()
+        self._epoch["is_begun"] = True
+
+    def after_fetch(self) -> None:
+        """Keeps the state from before a fetch that drew, since the model draws between fetches."""
+        recorded, self._before_fetch = self._before_fetch, None
+        if recorded is None or _are_equal(recorded[1], get_random_state()):
+            return
+        fetches = self._epoch["fetches"]
+        self._epoch["is_whole"] = len(fetches) < MOST_RECORDED_FETCHES
+        fetches[recorded[0]] = recorded[1]
+
+    def state(self) -> list[State]:
+        assert self._ranks
+        own = {
+            "epoch": self._epoch | {"fetches": dict(self._epoch.get("fetches", {}))},
+            "as_taken": self._as_taken if self.trainer.current_epoch == 0 else [],
+            "fetched": compat.batches_fetched(self.trainer),
+            "now": _state(self._all_loaders()),
+            "before_sanity_check": self._before_sanity_check,
+            "had_validation_loaders": bool(compat.validation_loaders(self.trainer)),
+        }
+        return self._ranks.gather(own)
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """For a pass of our own over the user's loaders."""
+        before = _state(self._all_loaders())
+        try:
+            yield
+        finally:
+            _load_state(self._all_loaders(), before)
+
+    def _all_loaders(self) -> list[Any]:
+        return [*compat.training_loaders(self.trainer), *compat.validation_loaders(self.trainer)]
+
+    def _replay(self, start: Callable[[], None]) -> None:
+        saved, trainer = self._saved, self.trainer
+        self._saved_by_rank = None
+        epoch = self._epoch = saved["epoch"]
+        if not epoch["is_whole"]:
+            _say_inexact("the loader draws at random for each batch, and may choose rows that way")
+        _load_state(compat.training_loaders(trainer), epoch["loaders"])
+        if epoch["before_iterator"]:
+            set_random_state(epoch["before_iterator"])
+            if trainer.current_epoch == 0:  # Only format 2 made the first iterator this late.
+                compat.restart_training_loaders(trainer)
+        start()
+        while compat.batches_fetched(trainer) < saved["fetched"]:
+            before = epoch["fetches"].get(compat.batches_fetched(trainer))
+            if before:
+                set_random_state(before)
+            if not compat.discard_batch(trainer):
+                _say_inexact("the loader now has fewer batches than were trained on in this epoch")
+                break
+        _load_state(self._all_loaders(), saved["now"])
+
+
+def from_format_2(order: State, split: LoaderSplit, position: int) -> list[State]:
+    """Format 2 saved the generators that shuffled the latest epoch, in the order of the split's."""
+    if not split.is_indexed:
+        _say_inexact("the release that began the run read this kind of loader in another order")
+    loaders = list(getattr(split.loader, "flattened", [split.loader]))
+
+    def with_generators(states: list[torch.Tensor]) -> State:
+        split.set_generator_states(states)
+        return {path: value for path, value in _state(loaders).items() if torch.is_tensor(value)}
+
+    epoch = {"before_iterator": order["random"], "loaders": with_generators(order["generators"])}
+    epoch |= {"fetches": {}, "is_whole": True, "is_begun": True}
+    reads_ahead = not all(map(compat.has_length, loaders))
+    now = with_generators(order["now"])
+    return [{"epoch": epoch, "fetched": position + reads_ahead, "now": now}]
+
+
+def _say_inexact(reason: str) -> None:
+    warn(f"this resume may differ from an unbroken run: {reason}.")
+
+
+def _order_is_settled_at_once(loaders: list[Any]) -> bool:
+    if len(loaders) > 1 or type(loaders[0]) is not torch_data.DataLoader:
+        return False
+    batch_sampler = loaders[0].batch_sampler
+    sampler = loaders[0].sampler if batch_sampler is None else batch_sampler
+    if type(sampler) is torch_data.BatchSampler:
+        sampler = sampler.sampler
+    return type(sampler) in _SETTLED_SAMPLERS
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_are_equal(first[k], second[k]) for k in first)
+    if isinstance(first, tuple):
+        return all(map(_are_equal, first, second))
+    return torch.equal(first, second) if torch.is_tensor(first) else bool(first == second)
+
+
+def _attributes(part: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any, str]]:
+    """Each generator and number in a loader and its parts, and each list of numbers in a sampler.
+
+    Yields its path, the object that holds it, and its name there.
+    """
+    if id(part) in seen:
+        return
+    seen.add(id(part))
+    is_sampler = path.endswith(_SAMPLERS)
+    for name, value in list(getattr(part, "__dict__", {}).items()):
+        is_state = isinstance(value, _GENERATORS) or type(value) in (int, float)
+        if (is_state or (is_sampler and _is_list_of_numbers(value))) and name not in _NOT_STATE:
+            if not isinstance(value, random.SystemRandom):  # It has no state to save.
+                yield f"{path}.{name}", part, name
+        elif name in ("datasets", "transforms") and isinstance(value, list | tuple):
+            for index, member in enumerate(value):
+                yield from _attributes(member, f"{path}.{name}.{index}", seen)
+        elif name in _PARTS:
+            yield from _attributes(value, f"{path}.{name}", seen)
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "biuf"
+    if isinstance(value, torch.Tensor):
+        return value.ndim == 1 and not value.requires_grad
+    return type(value) is list and all(isinstance(item, int | float | np.number) for item in value)
+
+
+def _all_attributes(loaders: list[Any]) -> Iterator[tuple[str, Any, str]]:
+    for index, loader in enumerate(loaders):
+        yield from _attributes(loader, str(index), set())
+
+
+def _state(loaders: list[Any]) -> State:
+    state: State = {}
+    for path, holder, name in _all_attributes(loaders):
+        value = vars(holder)[name]
+        if isinstance(value, torch.Generator):
+            state[path] = value.get_state()
+        elif isinstance(value, random.Random):
+            state[path] = value.getstate()
+        elif isinstance(value, np.random.Generator):
+            state[path] = value.bit_generator.state
+        elif isinstance(value, np.random.RandomState):
+            state[path] = value.get_state(legacy=False)
+        else:
+            state[path] = value.clone() if torch.is_tensor(value) else copy.copy(value)
+    return state
+
+
+def _load_state(loaders: list[Any], state: State) -> None:
+    """Works in place where it can, since the user's module may hold the same objects."""
+    for path, holder, name in _all_attributes(loaders):
+        if path not in state:
+            continue
+        value, saved = vars(holder)[name], state[path]
+        if isinstance(value, torch.Generator | np.random.RandomState):
+            value.set_state(saved)
+        elif isinstance(value, random.Random):
+            value.setstate(saved)
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = saved
+        elif type(value) is not type(saved) or np.ndim(saved) == 0 or len(value) != len(saved):
+            vars(holder)[name] = copy.deepcopy(saved)
+        elif not np.array_equal(value, saved):  # An unchanged one may be read-only.
+            value[:] = saved

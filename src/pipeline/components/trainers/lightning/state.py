@@ -1,0 +1,178 @@
+"""What a checkpoint holds of Lightning's Trainer, and how a resume gets back to it.
+
+Lightning restores the module, the DataModule and the callbacks. Its own restart of the loops is
+not exact, so the rest is done here, once the hooks that a resume repeats have run.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+from pipeline.components.models.build import take_waiting_weights
+from pipeline.components.trainers.ranks import map_tensors
+from pipeline.core.compat import lightning as compat
+
+# Fine-tuning sets these in one epoch, for all that follow.
+_LAYER_FLAGS = ("training", "track_running_stats")
+NOT_STATE = (
+    *("loops", "hyper_parameters", "hparams_type"),
+    *("datamodule_hyper_parameters", "datamodule_hparams_type"),
+)
+
+
+def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
+    module = trainer.lightning_module
+    checkpoint = compat.dump_checkpoint(trainer)
+    for key in NOT_STATE:
+        checkpoint.pop(key, None)
+    # A module's on_save_checkpoint may drop these, to keep its own files small.
+    checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
+    checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs]
+    checkpoint["callbacks"] = {c.state_key: s for c in trainer.callbacks if (s := c.state_dict())}
+    if holds_own_weights(checkpoint, module):
+        checkpoint.pop("state_dict", None)  # The run saves the weights itself.
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    sums = {"epoch_sums": compat.epoch_sums(trainer), "metrics": compat.metric_states(module)}
+    return {
+        "checkpoint": checkpoint,
+        "precision": trainer.precision_plugin.state_dict(),
+        "callback_metrics": dict(trainer.callback_metrics),
+        "by_rank": _of_each_rank(trainer, sums),
+        "batches": compat.batches_done(trainer),
+        "should_stop": trainer.should_stop and trainer.current_epoch < (trainer.min_epochs or 0),
+        "groups": [
+            [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
+            for optimizer in trainer.optimizers
+        ],
+        "groups_at_epoch_start": groups_at_epoch_start,
+        "requires_grad": {name: parameter.requires_grad for parameter, name in names.items()},
+        "layers": {
+            name: {flag: vars(layer)[flag] for flag in _LAYER_FLAGS if flag in vars(layer)}
+            for name, layer in module.named_modules()
+        },
+    }
+
+
+def _of_each_rank(trainer: Any, state: dict[str, Any]) -> list[Any]:
+    # A metric that was called on a training batch may hold tensors of that batch's graph.
+    detached = map_tensors(lambda tensor: tensor.detach().cpu(), state)
+    states = [copy.deepcopy(detached)] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(states, states[0])
+    return states
+
+
+def loadable_states(callbacks: dict[str, Any]) -> dict[str, Any]:
+    """SpikeDetection fails to load its own state. It starts a new running mean instead."""
+    return {key: state for key, state in callbacks.items() if "bad_batches_path" not in state}
+
+
+def is_legacy(saved: dict[str, Any] | None) -> bool:
+    """Whether the run began in format 2 or earlier, and so goes on by the rules of that time."""
+    return bool(saved and saved.get("is_legacy", True))
+
+
+def holds_own_weights(checkpoint: dict[str, Any], module: Any) -> bool:
+    """Whether the hooks have left the checkpoint's `state_dict` as the module gave it."""
+    return _addresses(checkpoint.get("state_dict", {})) == _addresses(module.state_dict())
+
+
+def upgraded(saved: dict[str, Any], version: str) -> dict[str, Any]:
+    """Format 1 kept each part's state under a name of its own."""
+    if "parts" not in saved:
+        return saved
+    parts = dict(saved["parts"])
+
+    def numbered(kind: str) -> list[Any]:
+        return [parts.pop(name) for name in list(parts) if name.startswith(f"{kind} ")]
+
+    checkpoint = {
+        "global_step": saved["global_step"],
+        "pytorch-lightning_version": version,
+        "optimizer_states": numbered("optimizer"),
+        "lr_schedulers": numbered("scheduler"),
+    }
+    ours = {name: parts.pop(name, None) for name in ("scheduler", "precision")}
+    return ours | {
+        "checkpoint": checkpoint | {"callbacks": parts} | saved["module"],
+        "callback_metrics": saved["callback_metrics"],
+    }
+
+
+class Resume:
+    def __init__(self, saved: dict[str, Any], module: Any, epoch: int, has_hooks: bool) -> None:
+        self.saved, self.module, self.has_hooks = saved, module, has_hooks
+        self.checkpoint: dict[str, Any] = {"epoch": epoch} | saved["checkpoint"]
+        self._given: dict[str, Any] = {}
+        self.checkpoint["callbacks"] = loadable_states(self.checkpoint["callbacks"])
+        if has_hooks:
+            self.weights = take_waiting_weights(module) or copy.deepcopy(module.state_dict())
+            self.checkpoint.setdefault("state_dict", self.weights)
+            self.checkpoint |= {"hyper_parameters": dict(module.hparams)} if module.hparams else {}
+
+    def for_lightning(self) -> dict[str, Any]:
+        self._given = self._copy()
+        return self._given
+
+    def hold_back_optimizers(self) -> None:
+        """Lightning would load them next, before the later parameter groups are there."""
+        self._given |= {"optimizer_states": [], "lr_schedulers": []}
+
+    def add_groups(self, trainer: Any, *, as_epoch_began: bool = False) -> None:
+        """Adds the parameter groups that came during training, unless a hook has done so."""
+        parameters = dict(self.module.named_parameters())
+        for index, groups in enumerate(self.saved.get("groups", ())):
+            optimizer = trainer.optimizers[index]
+            count = self.saved["groups_at_epoch_start"][index] if as_epoch_began else len(groups)
+            for names in groups[len(optimizer.param_groups) : count]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
+
+    def restore(self, trainer: Any, scheduler: Any, mid_epoch: bool) -> None:
+        saved = self.saved
+        if "by_rank" in saved:  # Format 2 held these only for a single rank.
+            saved |= saved["by_rank"][trainer.global_rank]
+        if self.has_hooks:
+            self._undo_repeated_hooks(trainer, mid_epoch)
+        self.add_groups(trainer)
+        # Optimizers load first, so that a schedule has the last word on the rate.
+        trainer.strategy.load_optimizer_state_dict(self.checkpoint)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for part, state in [
+            *zip(schedulers, self.checkpoint["lr_schedulers"], strict=False),
+            (scheduler, saved["scheduler"]),
+            (trainer.precision_plugin, saved["precision"]),
+        ]:
+            if state:
+                part.load_state_dict(state)
+        trainer.callback_metrics.update(saved["callback_metrics"])
+        trainer.should_stop = saved.get("should_stop", False)
+
+    def _undo_repeated_hooks(self, trainer: Any, mid_epoch: bool) -> None:
+        if mid_epoch:  # on_train_epoch_start has run a second time, and may have counted.
+            checkpoint = self._copy()
+            self.module.on_load_checkpoint(checkpoint)
+            data_state = checkpoint.get(type(trainer.datamodule).__qualname__)
+            if data_state:
+                trainer.datamodule.load_state_dict(copy.deepcopy(data_state))
+            for callback in trainer.callbacks:
+                if state := checkpoint["callbacks"].get(callback.state_key):
+                    callback.load_state_dict(copy.deepcopy(state))
+        if not hasattr(next(self.module.parameters()), "device_mesh"):
+            self.module.load_state_dict(self.weights)
+        for name, parameter in self.module.named_parameters():
+            if (flag := self.saved.get("requires_grad", {}).get(name)) is not None:
+                parameter.requires_grad = flag
+        for name, layer in self.module.named_modules():
+            vars(layer).update(self.saved.get("layers", {}).get(name, {}))
+            if state := self.saved.get("metrics", {}).get(name):
+                vars(layer).update(state)
+                layer.to(self.module.device)
+
+    def _copy(self) -> dict[str, Any]:
+        """Users' hooks may take keys out of what they are given."""
+        return self.checkpoint | {"state_dict": copy.copy(self.checkpoint["state_dict"])}
+
+
+def _addresses(weights: dict[str, Any]) -> dict[str, int]:
+    return {k: v.data_ptr() if isinstance(v, torch.Tensor) else id(v) for k, v in weights.items()}

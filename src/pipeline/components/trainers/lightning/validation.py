@@ -1,0 +1,192 @@
+"""Validation during training, by Lightning's own loop. The supervisor is given the scores."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+
+from pipeline.components.data.randomness import isolated_randomness
+from pipeline.components.trainers.lightning.evaluation import Collector, LoopEvaluator
+from pipeline.components.trainers.lightning.options import silent_logger
+from pipeline.components.trainers.lightning.user_data import UserData
+from pipeline.components.trainers.selection import Weights, are_same_weights
+from pipeline.core.compat import lightning as compat
+from pipeline.core.plugin.trainer import FitContext
+
+MAIN_SPEC = "validation"
+"""Lightning's loop validates on this one. Every other eval spec gets a pass of its own."""
+_NEVER = 2**62
+
+
+def loop_evaluators(context: FitContext) -> dict[str, LoopEvaluator]:
+    return {
+        name: evaluator
+        for name, evaluator in context.evaluators.items()
+        if isinstance(evaluator, LoopEvaluator) and evaluator.stage and not evaluator.spec.held_out
+    }
+
+
+class Validation(Collector):
+    evaluating: Callable[[], AbstractContextManager[Any]]
+    on_scores: Callable[[str, dict[str, float], dict[str, torch.Tensor] | None], None]
+    copy_weights: Callable[[], dict[str, torch.Tensor]]
+    log_to_journal: Callable[[dict[str, float]], None]
+
+    def __init__(self, context: FitContext, data: UserData | None) -> None:
+        self.evaluators = loop_evaluators(context)
+        self.main = self.evaluators.get(MAIN_SPEC)
+        super().__init__(self.main)
+        self.model, self.supervisor, self.data = context.model, context.supervisor, data
+        self.trusts_returned_loss = context.config.origin.has_first_defaults
+        self.leaving_no_trace: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.copies_weights = False
+        """Whether a hook may swap in other weights, such as an average, to be scored."""
+        self.weights: dict[str, torch.Tensor] | None = None
+        """Those that the latest pass scored."""
+        self.observers: dict[tuple[str, int], Any] = {}
+        """By eval spec and step, for the passes whose scores may be the kept model's."""
+        self._scored_at = dict.fromkeys(self.evaluators, context.supervisor.steps)
+        self._latest: dict[str, tuple[int, dict[str, float], Any]] = {}
+        self._usual: dict[str, float] = {}
+        self._is_extra = self._is_running = False
+        self._swapped_at: int | None = None
+        self._contexts = ExitStack()
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        if self.data:
+            self.data.loaders["train"] = trainer.train_dataloader
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        super().on_validation_start(trainer, module)
+        self._is_running = not trainer.sanity_checking
+        if self.data is None:
+            self._contexts.enter_context(isolated_randomness(0))
+        elif not self._is_extra:
+            self.data.loaders["validation"] = trainer.val_dataloaders
+        self._contexts.enter_context(self.evaluating())
+        reads_loaders = bool(self.data and self.evaluator and self.evaluator.reads_whole_split)
+        self.divides_rows = reads_loaders and trainer.world_size > 1
+        if not reads_loaders:
+            self._unsync_metrics(trainer, module)
+
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # By the first batch, the model holds the weights that are being scored.
+        if self.evaluator and self._is_running and (batch_idx, dataloader_idx) == (0, 0):
+            if not self.evaluator.is_own:
+                with isolated_randomness(0):
+                    self._usual = self.evaluator.score(self.model)
+            # SWA validates other weights at the same step, and those scores are not reported.
+            if self._scored_at[self.evaluator.name] == self.supervisor.steps:
+                self._latest.clear()
+            self.weights = self.copy_weights() if self.copies_weights else None
+        super().on_validation_batch_start(trainer, module, batch, batch_idx, dataloader_idx)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        super().on_validation_end(trainer, module)
+        if trainer.sanity_checking and self.main:  # Callbacks may read our names in any validation.
+            scores = dict.fromkeys(self.main.directions, math.nan) | self.scores()
+            named = {f"{MAIN_SPEC}/{key}": torch.tensor(value) for key, value in scores.items()}
+            trainer.callback_metrics.update(named)
+        elif not self._is_extra:
+            self._report(MAIN_SPEC)
+
+    def leave(self, *_: Any) -> None:
+        """Call it when the module's last validation hook has run."""
+        if self._is_running and self.weights and not self._were_scored(self.model.state_dict()):
+            self._swapped_at = self.supervisor.steps
+        self._is_running = False
+        self._contexts.close()
+
+    def swapped_weights(self) -> Weights | None:
+        """The weights that were scored at this step, if a hook has since swapped them out."""
+        return self.weights if self._swapped_at == self.supervisor.steps else None
+
+    def scores_of(self, weights: Weights) -> dict[str, dict[str, float]]:
+        """By eval spec, the scores of this step, if they are of these weights and of all rows."""
+        steps = self.supervisor.steps
+        if not self._were_scored(weights) or torch.distributed.is_initialized():
+            return {}
+        latest = {name: rest for name, (step, *rest) in self._latest.items() if step == steps}
+        self.observers = {(name, steps): observer for name, (_, observer) in latest.items()}
+        return {name: scores for name, (scores, _) in latest.items()}
+
+    def after_batch(self, trainer: Any, stepped: bool, ends_epoch: bool) -> None:
+        for name, evaluator in self.evaluators.items():
+            every = evaluator.spec.every_n_steps
+            is_due = stepped and (self.supervisor.steps % every == 0 if every else ends_epoch)
+            if name != MAIN_SPEC and is_due:
+                self._extra_pass(trainer, name)
+            elif name == MAIN_SPEC and every and not trainer.fast_dev_run:
+                # Lightning counts batches, and an update may take any number of them.
+                trainer.val_check_batch = 1 if is_due else _NEVER
+
+    def score_last_weights(self, trainer: Any) -> None:
+        # A ModelCheckpoint that has chosen among the validated weights must not be overruled.
+        has_chosen = any(
+            getattr(saver, "best_model_score", None) is not None
+            for saver in trainer.checkpoint_callbacks
+        )
+        for name in self.evaluators:
+            is_settled = name == MAIN_SPEC and has_chosen and self.data is not None
+            if self._scored_at[name] != self.supervisor.steps and not is_settled:
+                self._extra_pass(trainer, name)
+
+    def _were_scored(self, weights: Weights) -> bool:
+        """Buffers do not count, since a validation hook may set one, such as a threshold."""
+        if self.weights is None:
+            return False
+        names = self.weights.keys() & dict(self.model.named_parameters()).keys()
+        return are_same_weights(*({n: side[n] for n in names} for side in (self.weights, weights)))
+
+    def _extra_pass(self, trainer: Any, name: str) -> None:
+        """Out of sight of the loggers, and of the callbacks that count or show validations."""
+        evaluator = self.evaluators[name]
+        usual = trainer.callbacks, trainer.loggers, trainer.limit_val_batches
+        watchers = ("Checkpoint", "EarlyStopping", "ProgressBar")
+        trainer.callbacks = [c for c in trainer.callbacks if not compat.is_instance(c, *watchers)]
+        trainer.limit_val_batches = evaluator.limit
+        self.evaluator, self._is_extra = evaluator, True
+        with (
+            silent_logger(compat.package_of(trainer), trainer.logger) as logger,
+            isolated_randomness(0),
+            self.leaving_no_trace(),
+        ):
+            try:
+                trainer.loggers = [logger]
+                device = trainer.strategy.root_device
+                compat.validate_during_fit(
+                    trainer, evaluator.loaders(self.model, device, self.data)
+                )
+                self.leave()
+                scores = self._pass_scores()
+            finally:
+                self.leave()
+                trainer.callbacks, trainer.loggers, trainer.limit_val_batches = usual
+                self.evaluator, self._is_extra = self.main, False
+        if name == MAIN_SPEC:
+            self.log_to_journal(self.logged)
+        self._report(name, scores)
+
+    def _pass_scores(self) -> dict[str, float]:
+        with isolated_randomness(0):
+            return self.scores() if self.evaluator and self.evaluator.is_own else self._usual
+
+    def _report(self, name: str, scores: dict[str, float] | None = None) -> None:
+        # Between two updates, val_check_interval may come round more than once.
+        if self._scored_at[name] != self.supervisor.steps:
+            self._scored_at[name] = self.supervisor.steps
+            scores = scores or self._pass_scores()
+            self._latest[name] = self.supervisor.steps, scores, self.observer
+            self.on_scores(name, scores, self.weights)
+
+    def _unsync_metrics(self, trainer: Any, module: Any) -> None:
+        """Every rank sees every row of a feed, so torchmetrics would count each again."""
+        for part in module.modules() if trainer.world_size > 1 else ():
+            syncs = getattr(part, "distributed_available_fn", None)
+            if syncs:
+                part.distributed_available_fn = lambda: False
+                self._contexts.callback(setattr, part, "distributed_available_fn", syncs)

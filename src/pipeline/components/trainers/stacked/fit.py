@@ -1,0 +1,271 @@
+"""Trials of one shape, at one step, whose weights are the rows of one matrix.
+
+Sorts runs into stacks, and trains those that fit none one after another.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pipeline.components.data.splits import IndexedSplit
+from pipeline.components.optim.schedules import after_update
+from pipeline.components.trainers.stacked.gradients import (
+    Batches,
+    Layout,
+    Models,
+    alias,
+    stacked_batches,
+)
+from pipeline.components.trainers.stacked.method import Method, choose_method, untrained_tensors
+from pipeline.components.trainers.stacked.specs import Stacked
+from pipeline.components.trainers.stacked.trial import RowOptimizer, Rules, StackedTrial
+from pipeline.core.console import say
+from pipeline.core.plugin.trainer import FitContext
+
+Ended = dict[StackedTrial, BaseException | None]
+# With a multiple of this many rows, no trial's values share a vector register with the next one's.
+WHOLE_VECTORS = 32
+CHECKED_STEPS = 3
+
+
+class Stack:
+    def __init__(self, trials: Sequence[StackedTrial]) -> None:
+        by_rule: defaultdict[Hashable, list[StackedTrial]] = defaultdict(list)
+        for trial in trials:
+            optimizer = trial.update.optimizer
+            by_rule[isinstance(optimizer, RowOptimizer) and optimizer.batch_key()].append(trial)
+        self.trials = list(itertools.chain(*by_rule.values()))
+        first = self.trials[0]
+        assert first.method.gradients
+        self.compute = first.method.gradients
+
+        self.layout = Layout(first.params)
+        self.weights = torch.stack([self.layout.flatten(trial.params) for trial in self.trials])
+        self.grads = torch.zeros_like(self.weights)
+        own = [untrained_tensors(trial.model) for trial in self.trials]
+        self.untrained = {name: torch.stack([o[name].detach() for o in own]) for name in own[0]}
+        self.written = [self.untrained[name] for name, _ in first.model.named_buffers()]
+        """What a forward pass changes, and so must be put back before a step is computed again."""
+        if first.method.writes_weights:
+            self.written = [self.weights, *self.untrained.values()]
+        self.rows = [_Row(trial, self, row) for row, trial in enumerate(self.trials)]
+        self.whole = self.models(slice(None))
+
+        self.rules = []
+        for members in by_rule.values():
+            start, optimizers = self.trials.index(members[0]), [t.update.optimizer for t in members]
+            rows = slice(start, start + len(members))
+            if with_rule := [found for found in optimizers if isinstance(found, RowOptimizer)]:
+                self.rules.append(Rules(with_rule, self.weights[rows], self.grads[rows]))
+        split = first.context.data.splits["train"]
+        assert isinstance(split, IndexedSplit)
+        self.feed = stacked_batches(split, [trial.plan() for trial in self.trials])
+        self.checks: Counter[torch.Size] = Counter()
+        self.differs: set[torch.Size] = set()
+        """Shapes of batch on which a trial's gradient was seen to depend on its place."""
+
+    def step(self) -> Ended:
+        """One update of every trial. After any has ended, the rest need a new stack."""
+        batches = next(self.feed)
+        ended: Ended = {}
+        for row in self.rows:
+            row.before_gradients()
+        losses = self._gradients(batches, ended)
+        for row in self.rows:
+            row.clip()
+        for rules in self.rules:
+            rules.step(self.trials[0].supervisor.steps + 1)
+        size = batches.inputs.shape[1]
+        for row, loss, weight in zip(self.rows, losses, batches.total_weights, strict=True):
+            if row.trial in ended:
+                continue
+            try:
+                rate = row.finish_update(loss)
+                if row.trial.report(loss, rate, size, weight, batches.ends_epoch):
+                    ended[row.trial] = None
+            except (Exception, KeyboardInterrupt) as error:
+                ended[row.trial] = error
+        return ended
+
+    def _gradients(self, batches: Batches, ended: Ended) -> Sequence[Tensor | float]:
+        """All at once, unless that fails or gives other bits than each trial gets alone."""
+        shape = batches.inputs.shape[1:]
+        if len(self.rows) == 1 or shape in self.differs:
+            return self._one_by_one(batches, ended)
+        before = [tensor.clone() for tensor in self.written]
+        try:
+            losses = self.compute(self.whole, batches)
+        except Exception:  # One trial's fault must not end the others.
+            _copy(before, self.written)
+            return self._one_by_one(batches, ended)
+        if not self._is_check_due(shape):
+            # On a GPU the losses stay tensors, since reading them would wait for the device.
+            return losses.tolist() if losses.is_cpu else losses.unbind()
+        together = [losses, self.grads.clone(), *(tensor.clone() for tensor in self.written)]
+        _copy(before, self.written)
+        alone = self._one_by_one(batches, ended)
+        results = [torch.stack(alone), self.grads, *self.written]
+        if not all(map(self._agree, together, results)):
+            self.differs.add(shape)
+        return alone
+
+    def _one_by_one(self, batches: Batches, ended: Ended) -> list[Tensor]:
+        losses = []
+        for index, row in enumerate(self.rows):
+            try:
+                losses.append(self.compute(row.models, batches.of(index))[0])
+            except Exception as error:
+                ended[row.trial] = error
+                losses.append(self.weights.new_zeros(()))
+        return losses
+
+    def _is_check_due(self, shape: torch.Size) -> bool:
+        self.checks[shape] += 1
+        return self.checks[shape] <= (CHECKED_STEPS if shape[0] % WHOLE_VECTORS else 1)
+
+    def _agree(self, first: Tensor, second: Tensor) -> bool:
+        # A GPU picks its kernels by the size of the stack, and they round differently.
+        relative, absolute = (0.0, 0.0) if first.is_cpu else (1e-2, 1e-4)
+        return torch.equal(first, second) or torch.allclose(first, second, relative, absolute, True)
+
+    def models(self, rows: slice) -> Models:
+        trials = self.trials[rows]
+        # A model that drops nothing may lack the layers for it.
+        template = max(trials, key=lambda trial: len(trial.dropout.rates))
+        return Models(
+            template.model,
+            template.loss,
+            self.layout.views(self.weights[rows]),
+            self.layout.views(self.grads[rows]),
+            {name: tensor[rows] for name, tensor in self.untrained.items()},
+            [trial.dropout for trial in trials],
+        )
+
+
+class _Row:
+    """Ties one trial's model and optimizer to its row of the stack."""
+
+    def __init__(self, trial: StackedTrial, stack: Stack, row: int) -> None:
+        self.trial = trial
+        self.models = stack.models(slice(row, row + 1))
+        self.weights = stack.layout.views(stack.weights[row])
+        self.grads = stack.layout.views(stack.grads[row])
+        self.flat = stack.weights[row]
+        self.flat.grad = stack.grads[row]
+        for name, tensor in untrained_tensors(trial.model).items():
+            tensor.data = alias(stack.untrained[name][row])
+        # A torch optimizer may keep or replace its tensors, so it works on copies.
+        self.has_rule = isinstance(trial.update.optimizer, RowOptimizer)
+        for name, param in trial.params.items() if self.has_rule else ():
+            param.data, param.grad = alias(self.weights[name]), alias(self.grads[name])
+
+    def before_gradients(self) -> None:
+        self.trial.dropout.drawn.clear()
+        if not self.has_rule:
+            _copy([p.detach() for p in self.trial.params.values()], list(self.weights.values()))
+
+    def clip(self) -> None:
+        if clip := self.trial.update.clip:
+            clip([self.flat])
+
+    def finish_update(self, loss: Tensor | float) -> float | None:
+        """Steps a torch optimizer and the scheduler, and returns the rate that was used."""
+        trial, update = self.trial, self.trial.update
+
+        def gradients() -> Tensor:
+            for name, param in trial.params.items():
+                # A fused kernel takes the gradient to lie in memory as its parameter does.
+                param.grad = torch.empty_like(param).copy_(self.grads[name])
+            return torch.as_tensor(loss)
+
+        rate = update.rate
+        if not self.has_rule:
+            if trial.method.writes_weights:
+                _copy(list(self.weights.values()), [p.detach() for p in trial.params.values()])
+            with trial.supervisor.random:
+                update.apply(gradients)
+        after_update(update.scheduler)
+        return rate
+
+
+def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
+
+
+Endings = Iterator[tuple[FitContext, BaseException | None]]
+
+
+def fit_together(contexts: Sequence[FitContext]) -> Endings:
+    stacks: defaultdict[Hashable, list[tuple[FitContext, Method]]] = defaultdict(list)
+    alone: list[tuple[FitContext, Method]] = []
+    for context in contexts:
+        try:
+            method = _method(context)
+        except Exception as error:
+            yield context, error
+            continue
+        (stacks[_shape(context, method)] if method.gradients else alone).append((context, method))
+    for members in stacks.values():
+        yield from _fit_stack(members)
+    for context, method in alone:
+        try:
+            with context.supervisor.random:
+                StackedTrial(context, method).train_alone()
+        except (Exception, KeyboardInterrupt) as error:
+            yield context, error
+        else:
+            yield context, None
+
+
+def _method(context: FitContext) -> Method:
+    spec, saved = context.config.trainer, context.supervisor.resumed
+    assert isinstance(spec, Stacked)
+    # A run that is resumed on another device keeps its method, which its saved state belongs to.
+    batched = saved["batched"] if saved else spec.batched
+    return choose_method(context.config, context.data, context.model, batched, bool(saved))
+
+
+def _shape(context: FitContext, method: Method) -> Hashable:
+    """What only the built model shows. `Stacked.stack_key` has covered the config."""
+    tensors = (*context.model.named_parameters(), *context.model.named_buffers())
+    shapes = [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors]
+    split = id(context.data.splits["train"])
+    return method.gradients, method.attributes, method.writes_weights, split, *shapes
+
+
+def _fit_stack(members: list[tuple[FitContext, Method]]) -> Endings:
+    trials, threads = [], torch.get_num_threads()
+    for context, method in members:
+        try:
+            with context.supervisor.random:
+                trials.append(StackedTrial(context, method))
+        except Exception as error:
+            yield context, error
+    # Threads would split a stack's work at other places than a lone trial's.
+    torch.set_num_threads(members[0][0].config.trainer.threads or 1)
+    while trials:
+        # Resumed trials may stand at different steps. Those behind catch up first.
+        behind, *ahead = sorted({trial.supervisor.steps for trial in trials})
+        stacked = [trial for trial in trials if trial.supervisor.steps == behind]
+        try:
+            ended = _train(Stack(stacked), until=ahead[0] if ahead else None)
+        except Exception as error:  # Such as a batch that cannot be read.
+            ended = dict.fromkeys(stacked, error)
+        for trial, outcome in ended.items():
+            trials.remove(trial)
+            yield trial.context, outcome
+    torch.set_num_threads(threads)
+
+
+def _train(stack: Stack, until: int | None) -> Ended:
+    """Until a trial ends, or that step is reached."""
+    ended = stack.step()
+    while not ended and stack.trials[0].supervisor.steps != until:
+        ended = stack.step()
+    if stack.differs:
+        say("trainer=stacked computed some gradients trial by trial, to keep them exact.")
+    return ended

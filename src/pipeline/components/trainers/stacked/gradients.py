@@ -1,0 +1,281 @@
+"""Where each of a model's trained parameters lies in one flat row.
+
+Dropout in a stack: each trial has its own rates and its own random stream.
+
+The batches of a stack: for each trial, the rows that its own plan gives.
+
+Two ways to compute the gradients of many models at once. Trials are the first axis.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.dlpack import from_dlpack
+
+from pipeline.components.data.splits import IndexedSplit, TensorSplit, row_order
+from pipeline.components.models.loss import Loss, MeanLoss
+from pipeline.components.optim.update import running_statistics
+from pipeline.core.plugin.data import Plan
+
+# In floats. Every parameter starts on a 64-byte line, so that kernels treat each row alike.
+ALIGNMENT = 16
+Tensors = dict[str, Tensor]
+
+
+class Layout:
+    def __init__(self, params: Mapping[str, Tensor]) -> None:
+        self.shapes = {name: param.shape for name, param in params.items()}
+        self.spans: dict[str, slice] = {}
+        """With the padding after each parameter."""
+        self.size = 0
+        for name, shape in self.shapes.items():
+            start = self.size
+            self.size += math.ceil(shape.numel() / ALIGNMENT) * ALIGNMENT
+            self.spans[name] = slice(start, self.size)
+
+    def views(self, flat: Tensor) -> Tensors:
+        """[..., size] as a [..., *shape] view for each parameter."""
+        return {
+            name: flat[..., self.spans[name]][..., : shape.numel()].view((*flat.shape[:-1], *shape))
+            for name, shape in self.shapes.items()
+        }
+
+    @torch.no_grad()
+    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        flat = next(iter(tensors.values())).new_zeros(self.size)
+        for name, view in self.views(flat).items():
+            view.copy_(tensors[name])
+        return flat
+
+
+def alias(view: Tensor) -> Tensor:
+    """The same memory under a storage of its own. `torch.save` of a view writes the whole stack."""
+    return from_dlpack(view)
+
+
+class Dropout:
+    """One trial's masks. A site is the nth call of dropout in a forward pass."""
+
+    def __init__(self, rates: Sequence[float], seed: int, device: torch.device) -> None:
+        self.rates, self.generator = rates, torch.Generator(device).manual_seed(seed)
+        if device.type == "cpu":  # The masks that the model would draw by itself.
+            self.generator.set_state(torch.get_rng_state())
+        self.drawn: dict[int, Tensor] = {}
+        """This step's masks, so that computing the step again gives the same result."""
+
+    def rate(self, site: int) -> float:
+        return self.rates[site] if site < len(self.rates) else 0.0
+
+    def mask(self, site: int, shape: Sequence[int]) -> Tensor:
+        if site not in self.drawn:
+            mask = self.drawn[site] = torch.ones(shape, device=self.generator.device)
+            if (kept := 1 - self.rate(site)) < 1:
+                mask.bernoulli_(kept, generator=self.generator).div_(kept or 1)
+        return self.drawn[site]
+
+
+def stacked_masks(dropouts: Sequence[Dropout], site: int, shape: Sequence[int]) -> Tensor | None:
+    """[trials, *shape], or None if no trial drops anything here."""
+    if not any(dropout.rate(site) for dropout in dropouts):
+        return None
+    return torch.stack([dropout.mask(site, shape) for dropout in dropouts])
+
+
+class Batches(NamedTuple):
+    """Trials are the first axis."""
+
+    inputs: Tensor
+    targets: Tensor
+    weights: Tensor | None
+    total_weights: list[float]
+    ends_epoch: bool
+
+    def of(self, trial: int) -> "Batches":
+        """A copy, which lies in memory as a lone trial's batch does."""
+        row = slice(trial, trial + 1)
+        weights = None if self.weights is None else self.weights[row].clone()
+        own = self.inputs[row].clone(), self.targets[row].clone(), weights
+        return Batches(*own, self.total_weights[row], self.ends_epoch)
+
+
+def stacked_batches(split: IndexedSplit, plans: Sequence[Plan]) -> Iterator[Batches]:
+    """Without end. The plans may differ only in their seeds."""
+    size, device = plans[0].batch_size, plans[0].device
+    while True:
+        order = np.stack([row_order(split.rows, plan) for plan in plans])
+        indices = torch.from_numpy(order).to(split.index_device(plans[0]))
+        for first in range(plans[0].start * size, split.rows, size):
+            span = slice(first, first + size)
+            inputs, targets = _gather(split, indices[:, span], plans, first // size)
+            weights, totals = None, [float(inputs.shape[1])] * len(plans)
+            if split.training_weights is not None:
+                values = split.training_weights[order[:, span]]
+                weights = torch.from_numpy(values).to(device)
+                totals = values.sum(1, dtype=np.float64).tolist()
+            inputs, targets = inputs.to(device, non_blocking=True), targets.to(device)
+            yield Batches(inputs, targets, weights, totals, span.stop >= split.rows)
+        plans = [dataclasses.replace(plan, epoch=plan.epoch + 1, start=0) for plan in plans]
+
+
+def _gather(
+    split: IndexedSplit, indices: Tensor, plans: Sequence[Plan], position: int
+) -> tuple[Tensor, Tensor]:
+    if type(split) is TensorSplit:  # Nothing depends on the plan, so one call serves all trials.
+        inputs, targets = split.gather(indices.flatten(), plans[0], position)
+        return inputs.unflatten(0, indices.shape), targets.unflatten(0, indices.shape)
+    rows = {plan.seed: (own, plan) for own, plan in zip(indices, plans, strict=True)}
+    by_seed = {seed: split.gather(own, plan, position) for seed, (own, plan) in rows.items()}
+    pairs = [by_seed[plan.seed] for plan in plans]
+    return torch.stack([pair[0] for pair in pairs]), torch.stack([pair[1] for pair in pairs])
+
+
+@dataclass(frozen=True)
+class Models:
+    """Models of one shape."""
+
+    template: nn.Module
+    """Gives the forward pass, and none of the weights."""
+    loss: Loss
+    params: Tensors
+    grads: Tensors
+    untrained: Tensors
+    """Buffers and frozen parameters."""
+    dropouts: Sequence[Dropout]
+
+
+Gradients = Callable[[Models, Batches], Tensor]
+"""Fills `grads`, and returns each model's loss."""
+
+
+def dense_gradients(models: Models, batches: Batches) -> Tensor:
+    """Backpropagation through Linear, ReLU and Dropout layers, in half the time that vmap takes."""
+    params, grads = models.params, models.grads
+    values, sites = batches.inputs.flatten(2), itertools.count()
+    passed: list[tuple[str, nn.Module, Tensor]] = []
+    for name, layer in models.template.named_modules():
+        prefix = name and f"{name}."
+        if isinstance(layer, nn.Linear):
+            passed.append((prefix, layer, values))
+            values = _product(values, params[f"{prefix}weight"].mT)
+            values.add_(params[f"{prefix}bias"][:, None])
+        elif isinstance(layer, nn.ReLU):
+            passed.append((prefix, layer, values.relu_()))
+        elif isinstance(layer, nn.Dropout):
+            masks = stacked_masks(models.dropouts, next(sites), values.shape[1:])
+            if masks is not None:
+                passed.append((prefix, layer, masks))
+                values = values * masks
+
+    losses = _mean_losses(models.loss, values.requires_grad_(), batches.targets, batches.weights)
+    (grad,) = torch.autograd.grad(losses.sum(), values)
+
+    while passed:
+        prefix, layer, saved = passed.pop()
+        if isinstance(layer, nn.Linear):
+            grads[f"{prefix}weight"].copy_(_product(grad.mT, saved))
+            grads[f"{prefix}bias"].copy_(grad.sum(1))
+            grad = _product(grad, params[f"{prefix}weight"]) if passed else grad
+        elif isinstance(layer, nn.ReLU):
+            torch.ops.aten.threshold_backward.grad_input(grad, saved, 0, grad_input=grad)
+        else:
+            grad.mul_(saved)
+    return losses.detach()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`bmm`, such that a trial's result has the same bits in any place of a stack of any size."""
+    trials, rows, inner = left.shape
+    columns = right.shape[2]
+    # BLAS rounds by the alignment of its result, and has other kernels for a single thin matrix.
+    if padding := -rows % (ALIGNMENT // math.gcd(columns, ALIGNMENT)):
+        left = functional.pad(left, (0, 0, 0, padding))
+    if trials == 1 and min(rows, inner, columns) < ALIGNMENT:
+        left, right = left.expand(2, -1, -1), right.expand(2, -1, -1)
+    product = left.bmm(right)
+    return product[:trials, :rows] if padding or trials == 1 else product
+
+
+def _mean_losses(loss: Loss, outputs: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+    assert isinstance(loss, MeanLoss)
+    pair = loss.task.loss_inputs(loss.criterion, outputs.flatten(0, 1), targets.flatten(0, 1))
+    each: Tensor = loss.per_row(*pair)
+    if weights is None:
+        return each.reshape(len(outputs), -1).mean(1)
+    return (each.reshape(*weights.shape, -1).mean(2) * weights).sum(1) / weights.sum(1)
+
+
+def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
+    """Any module and any loss that `torch.vmap` can batch."""
+
+    def loss_of_one(
+        tensors: Tensors, trial: Tensor, inputs: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        with _TrialDropout(models.dropouts, trial):
+            placed = {place: tensors[name] for place, name in places.items()}
+            outputs = torch.func.functional_call(
+                models.template, placed, (inputs,), tie_weights=False
+            )
+        return models.loss(outputs, targets, weights)
+
+    places = _places(models.template)
+    params = {name: param.detach().requires_grad_() for name, param in models.params.items()}
+    # A copy, since a model may write into its input, and the step may be computed again.
+    inputs, targets, weights = batches.inputs.clone(), batches.targets, batches.weights
+    trials = torch.arange(len(inputs), device=inputs.device)
+    # Only the dropout masks are drawn in here, each from its trial's own generator.
+    loss_of_each = torch.vmap(loss_of_one, (0, 0, 0, 0, None if weights is None else 0), 0, "same")
+    with running_statistics(models.template, inputs.shape[1] == 1):
+        losses: Tensor = loss_of_each(params | models.untrained, trials, inputs, targets, weights)
+    found = torch.autograd.grad(losses.sum(), list(params.values()))
+    for name, grad in zip(params, found, strict=True):
+        models.grads[name].copy_(grad)
+    return losses.detach()
+
+
+def _places(model: nn.Module) -> dict[str, str]:
+    """Each attribute that holds a parameter or a buffer, with that tensor's first name.
+
+    torch's `tie_weights` replaces a layer's tensors twice if the model holds the layer twice, and
+    then puts the wrong ones back.
+    """
+    first_names: dict[Tensor, str] = {}
+    return {
+        place: first_names.setdefault(tensor, place)
+        for prefix, layer in model.named_modules()
+        for named in (layer.named_parameters, layer.named_buffers)
+        for place, tensor in named(prefix, recurse=False, remove_duplicate=False)
+    }
+
+
+def dropout_arguments(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> tuple[Tensor, float, bool]:
+    """Binds the arguments of `functional.dropout`. The rate is 0 outside training."""
+    return input, p if training else 0.0, inplace
+
+
+class _TrialDropout(TorchFunctionMode):
+    def __init__(self, dropouts: Sequence[Dropout], trial: Tensor) -> None:
+        super().__init__()
+        self.dropouts, self.trial, self.sites = dropouts, trial, itertools.count()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not functional.dropout:
+            return func(*args, **(kwargs or {}))
+        values, _, inplace = dropout_arguments(*args, **(kwargs or {}))
+        masks = stacked_masks(self.dropouts, next(self.sites), values.shape)
+        if masks is None:
+            return values
+        mask = masks.index_select(0, self.trial[None])[0]
+        return values.mul_(mask) if inplace else values * mask

@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from pipeline.components.models.specs import CNN, MLP, Linear, Transformer
+from pipeline.components.optim.rule_spec import UpdateRuleSpec
+from pipeline.components.trainers.gradient_spec import GradientTrainer
+from pipeline.core.console import say
+from pipeline.core.errors import UserError
+from pipeline.core.machine import import_modules
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.data import Data
+from pipeline.core.plugin.hooks import hookimpl
+from pipeline.core.plugin.spec import Spec
+from pipeline.core.plugin.trainer import FitContext
+
+if TYPE_CHECKING:
+    from torch import nn
+
+HINT_TRIALS = 8
+HINT_WIDTH = 256
+
+
+class Stacked(GradientTrainer):
+    """Trains a sweep's trials together as one batched model, in a plain loop without Lightning."""
+
+    batched: bool | None = None
+    """Compute the trials' gradients in one pass. Null: where that is possible and faster."""
+    trials_per_stack: int = Field(16, ge=1)
+    """The most trials in one process, which holds all their models at once."""
+
+    @property
+    def stack_size(self) -> int:  # type: ignore[override]
+        return self.trials_per_stack
+
+    @classmethod
+    def in_place_of(cls, config: Config) -> bool:
+        return (
+            config.trainer.name == "lightning"
+            and isinstance(config.trainer, GradientTrainer)
+            and not config.trainer.other_keys()
+            # A user's model or data may turn out to need Lightning.
+            and type(config.model) in (MLP, Linear, CNN, Transformer)
+            and not isinstance(config.data, Custom)
+        )
+
+    @classmethod
+    def hint(cls, configs: Sequence[Config]) -> str | None:
+        narrow = Counter(_shape_key(c) for c in configs if cls.in_place_of(c) and _is_narrow(c))
+        if narrow.total() < len(configs) or max(narrow.values(), default=0) < HINT_TRIALS:
+            return None
+        return "Hint: add trainer=stacked to train these trials together, which is faster."
+
+    def stack_key(self, config: Config) -> str | None:
+        return json.dumps([_shape_key(config), self.accelerator, self.threads, self.stack_size])
+
+    def preload(self, config: Config) -> None:
+        # Any torch optimizer imports the compiler, which a batched rule does without.
+        has_rule = _is_narrow(config) and isinstance(config.optimizer, UpdateRuleSpec)
+        import_modules(
+            ["pipeline.components.trainers.stacked.fit", *([] if has_rule else ["torch._dynamo"])]
+        )
+
+    def check_fit(self, config: Config, data: Data, model: nn.Module) -> None:
+        from pipeline.components.models.check import is_lightning_module
+        from pipeline.components.optim.refusals import check_optimizer
+        from pipeline.components.trainers.stacked.method import choose_method
+
+        if is_lightning_module(model):
+            raise UserError(
+                f"trainer=stacked cannot train {type(model).__name__}, which is a "
+                "LightningModule. Use trainer=lightning, or give its network as an nn.Module."
+            )
+        if data.schema.task is None:
+            raise UserError("trainer=stacked needs batches that are (input, target) pairs.")
+        self.device_type()
+        check_optimizer(config, model)
+        if self.batched is False:
+            return
+        reason = choose_method(config, data, model, self.batched).why_alone
+        if reason and self.batched:
+            raise UserError(f"trainer.batched=true, but {reason}. Leave it out.")
+        if reason:
+            say(f"note: trainer=stacked trains one trial after another, since {reason}.")
+
+    def fit(self, context: FitContext) -> None:
+        for _, error in self.fit_together([context]):
+            if error:
+                raise error
+
+    def fit_together(
+        self, contexts: Sequence[FitContext]
+    ) -> Iterator[tuple[FitContext, BaseException | None]]:
+        from pipeline.components.trainers.stacked.fit import fit_together
+
+        return fit_together(contexts)
+
+
+def _shape_key(config: Config) -> str:
+    model = config.model.model_dump(mode="json", exclude={"dropout"})
+    return json.dumps([model, config.data.model_dump(mode="json")], sort_keys=True)
+
+
+def _is_narrow(config: Config) -> bool:
+    if isinstance(config.model, MLP):
+        return max(config.model.hidden, default=0) <= HINT_WIDTH
+    return isinstance(config.model, Linear)
+
+
+@hookimpl
+def pipeline_components() -> dict[str, type[Spec]]:
+    return {"stacked": Stacked}

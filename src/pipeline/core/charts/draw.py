@@ -1,0 +1,207 @@
+"""Draws charts with Matplotlib, as files or as SVG for a page."""
+
+import io
+import math
+import statistics
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from xml.etree import ElementTree
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+from pipeline.core.charts.kinds import Chart, Dot, Heatmap
+from pipeline.core.files import replacing
+
+# Told apart under the common kinds of colour blindness, on light and dark backgrounds.
+COLOURS = ("#2a78d2", "#e07b00", "#00a07a", "#cc5fa0", "#56b4e9", "#c94a2b", "#8a6fdf", "#a39a1e")
+GREY = "#808a99"
+MAX_POINTS = 250
+MAX_LABEL_LENGTH = 40
+# Matplotlib's own arithmetic overflows on values near the largest float.
+MAX_VALUE = 1e200
+LOG_RATIO = 20
+OUTLIER_RATIO = 30
+STYLE = {
+    "text.parse_math": False,  # A label such as $5_or_$10 is text.
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "grid.color": GREY,
+    "grid.alpha": 0.2,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "savefig.dpi": 130,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "pipeline",  # The same chart gives the same text.
+}
+Tooltips = dict[str, list[str]]
+"""By an artist's ID: the text of a line, or that of each marker."""
+
+
+def save_chart(chart: Chart | Heatmap, path: Path) -> None:
+    """As PNG or PDF, by the path's suffix."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drawn(chart) as (axes, _), replacing(path) as partial:
+        axes.set_title(chart.title)
+        axes.figure.figure.savefig(partial, format=path.suffix[1:])
+
+
+def as_svg(chart: Chart) -> str:
+    """Markup to put inside a page, which gives the title."""
+    text = io.StringIO()
+    with drawn(chart) as (axes, tooltips):
+        axes.figure.figure.savefig(text, format="svg", transparent=True)
+    root = ElementTree.fromstring(text.getvalue())
+    for element in list(root.iter()):
+        # HTML knows SVG without namespaces, and a <style> would apply to the whole page.
+        element.tag = element.tag.rpartition("}")[2]
+        element.attrib = {key.rpartition("}")[2]: value for key, value in element.items()}
+        element[:] = [child for child in element if not child.tag.endswith(("style", "metadata"))]
+    for group in root.iter("g"):
+        name = group.attrib.pop("id", "")
+        if name in tooltips:
+            group.set("class", name.partition("-")[0])
+            parts = [group] if name.startswith("line") else list(group.iter("use"))
+            for part, tooltip in zip(parts, tooltips[name], strict=False):
+                ElementTree.SubElement(part, "title").text = _label(tooltip, 300)
+    root.attrib = {"class": "chart", "role": "img", "viewBox": root.attrib["viewBox"]}
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+@contextmanager
+def drawn(chart: Chart | Heatmap) -> Iterator[tuple[Axes, Tooltips]]:
+    """Without pyplot, and whatever the user's own Matplotlib settings are."""
+    with matplotlib.style.context(STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of glyphs that the font lacks, and of empty ranges.
+        axes = Figure((5.4, 3.1)).add_subplot(xlabel=_label(chart.x_label), ylabel=chart.y_label)
+        if isinstance(chart, Heatmap):
+            _draw_heatmap(axes, chart)
+            yield axes, {}
+        else:
+            yield axes, _draw_chart(axes, chart)
+
+
+def _draw_chart(axes: Axes, chart: Chart) -> Tooltips:
+    courses = [_thinned(line.points, 2) for line in chart.lines]
+    bands = [_thinned(line.band, 3) for line in chart.lines]
+    dots = [dot for dot in chart.dots if abs(dot.x) + abs(dot.y or 0) < MAX_VALUE]
+    heights = [dot.y for dot in dots if dot.y is not None]
+    ys = np.concatenate([heights, *(part[:, 1:].ravel() for part in (*courses, *bands))])
+    # Where the runs start from, or most of them end, tells what size is ordinary.
+    ordinary = heights or [course[0, 1] for course in courses if len(course)]
+    low, high = -math.inf, math.inf
+    if ordinary and chart.of_many_runs:
+        ys = ys[abs(ys) <= OUTLIER_RATIO * max(1.0, statistics.median_low(map(abs, ordinary)))]
+        low, high = ys.min(), ys.max()
+
+    tooltips: Tooltips = {}
+    named, beyond = [], [(d.x, d.y) for d in dots if d.y is not None and not low <= d.y <= high]
+    for number, (line, course, band) in enumerate(zip(chart.lines, courses, bands, strict=True)):
+        x, y = course.T
+        [artist] = axes.plot(x, y.clip(low, high), "o-" if len(x) == 1 else "-")
+        artist.set(gid=f"line-{number}", color=GREY, alpha=0.3, linewidth=0.8, zorder=1.9)
+        tooltips[f"line-{number}"] = [line.label]
+        beyond += course[(y < low) | (y > high)][-1:].tolist()
+        if line.colour is not None:
+            colour = colour_of(line.colour)
+            artist.set(color=colour, alpha=1, linewidth=1.5, zorder=2)
+            named.append((artist, _label(line.label)))
+            edges = band[:, 1:].clip(low, high).T
+            axes.fill_between(band[:, 0], *edges, color=colour, alpha=0.16, linewidth=0)
+    tooltips |= _draw_dots(axes, dots, low, high)
+    if beyond:
+        x, y = np.transpose(beyond)
+        named.append((axes.plot(x, y.clip(low, high), "^", color=GREY)[0], "off the scale"))
+    if chart.level is not None:
+        axes.axhline(chart.level, color=GREY, linestyle="--", linewidth=1)
+    if named:
+        columns = min(5, 60 // (8 + max(len(label) for _, label in named)))
+        axes.figure.legend(*zip(*named, strict=True), loc="outside lower left", ncols=columns)
+    xs = np.concatenate([[dot.x for dot in dots], *(course[:, 0] for course in courses)])
+    _set_scales(axes, chart, xs, ys)
+    return tooltips
+
+
+def _draw_dots(axes: Axes, dots: Sequence[Dot], low: float, high: float) -> Tooltips:
+    groups = defaultdict(list)
+    tooltips: Tooltips = {}
+    for dot in dots:
+        groups[dot.is_best, dot.y is None, dot.colour].append(dot)
+    for (is_best, has_failed, colour), group in sorted(groups.items()):
+        name = f"{'crosses' if has_failed else 'dots'}-{len(tooltips)}"
+        tooltips[name] = [dot.label for dot in group]
+        x, y = [dot.x for dot in group], np.clip([dot.y or 0 for dot in group], low, high)
+        if has_failed:
+            [artist] = axes.plot(x, [0.98] * len(x), "x", transform=axes.get_xaxis_transform())
+        elif is_best:
+            [artist] = axes.plot(x, y, "o", markersize=7, markeredgecolor="black")
+        else:
+            alpha = 0.35 if len(group) > 300 else 0.75
+            [artist] = axes.plot(x, y, "o", markersize=4, markeredgewidth=0, alpha=alpha)
+        artist.set(gid=name, color=colour_of(colour))
+    return tooltips
+
+
+def _set_scales(axes: Axes, chart: Chart, xs: np.ndarray, ys: np.ndarray) -> None:
+    if chart.categories:
+        room = max(3, 64 // len(chart.categories))
+        axes.set_xticks(range(len(chart.categories)), [_label(c, room) for c in chart.categories])
+        axes.set_xlim(-0.5, len(chart.categories) - 0.5)
+    elif chart.x_is_setting and _spans_decades(xs):
+        axes.set_xscale("log")
+    # A log scale spreads out the low values, which helps only if most are low.
+    if chart.level != 0 and _spans_decades(ys) and np.median(ys) < ys.max() / 3:
+        axes.set_yscale("log")
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":  # Its usual labels are mathtext.
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(NullFormatter())
+    axes.grid(axis="y")
+
+
+def _draw_heatmap(axes: Axes, heatmap: Heatmap) -> None:
+    counts, names = np.array(heatmap.counts), [_label(name, 22) for name in heatmap.names]
+    cell = max(0.1 + 0.075 * len(str(counts.max())), 3 / len(names), 0.25)
+    longest = 0.075 * max(map(len, names))
+    side = cell * len(names) + longest + 0.8
+    axes.figure.figure.set_size_inches(max(side, 5.4), side)
+    # The root keeps rare mistakes visible.
+    depths = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
+    axes.imshow(depths, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    for row, column in np.argwhere(counts):
+        ink = "white" if depths[row, column] > 0.6 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=ink)
+    axes.set_xticks(range(len(names)), names, rotation=90 if longest > cell else 0)
+    axes.set_yticks(range(len(names)), names)
+
+
+def _thinned(points: Sequence[Sequence[float]], columns: int) -> np.ndarray:
+    rows = np.array(points, dtype=float).reshape(-1, columns)
+    rows = rows[(abs(rows) < MAX_VALUE).all(axis=1)]
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), MAX_POINTS), dtype=int)]
+
+
+def _spans_decades(values: np.ndarray) -> bool:
+    return bool(len(values) and 1 / MAX_VALUE < values.min() <= values.max() / LOG_RATIO)
+
+
+def colour_of(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def _label(text: str, room: int = MAX_LABEL_LENGTH) -> str:
+    """One short line. XML has no way to write control characters."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return line if len(line) <= room else f"{line[: room // 2]}…{line[1 - (room + 1) // 2 :]}"

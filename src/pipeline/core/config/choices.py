@@ -1,0 +1,213 @@
+"""The options of the launcher and the sweepers that Hydra offers under `pipeline train -m`.
+
+Turns each registered spec into a choice of its Hydra config group.
+"""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from hydra import version
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from pydantic import Field, field_validator
+
+from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values, spec_node
+from pipeline.core.config.stored import as_template
+from pipeline.core.plugin.config import LIST_KINDS, Origin, TopLevelOptions
+from pipeline.core.plugin.registry import KINDS, Registry
+from pipeline.core.plugin.spec import Options
+
+PLUGINS = "hydra_plugins.pipeline_sweep.plugins"
+GRID, SEARCH = "pipeline.sweep.grid.Grid", "pipeline.sweep.search.Search"
+
+
+class LocalOptions(Options):
+    """Runs each trial in a process of its own on this machine."""
+
+    n_jobs: int | None = Field(None, ge=-1)
+    """Trials at a time. Null, 0 or -1: as many as the cores or the GPUs hold."""
+    trials_per_gpu: int = Field(1, ge=1)
+    """Trials that share each GPU."""
+
+
+class RayOptions(Options):
+    """Runs the trials on a Ray cluster, whose nodes share the project's folder."""
+
+    address: str | None = None
+    """HOST:PORT of the head node, or `auto`. Null: start Ray on this machine."""
+    cpus_per_trial: float | None = Field(None, ge=0.001)
+    """For a trial or a stack. Null: `trainer.threads`, or else 1, for each rank."""
+    gpus_per_trial: float | None = Field(None, ge=0)
+    """A fraction shares a GPU. Null: 1 for each rank, if the cluster has GPUs."""
+    max_retries: int = Field(3, ge=0)
+    """How often a trial goes on elsewhere after its process, worker or node has died."""
+
+    @field_validator("cpus_per_trial", "gpus_per_trial")
+    @classmethod
+    def _require_whole_above_one(cls, amount: float | None) -> float | None:
+        if amount and amount > 1 and amount % 1:
+            raise ValueError("Ray takes a fraction below 1, or a whole number")
+        return amount
+
+
+class GridOptions(Options):
+    """Trains every combination of the values."""
+
+    params: dict[str, Any] | None = None
+    """Sweep expressions by key, as on the command line, which wins over them."""
+    export: Literal["winner", "all", "none"] = "winner"
+    """Which trials are exported."""
+    max_batch_size: int | None = Field(None, ge=1)
+    """Trials handed to joblib or submitit at a time. Null: all of a grid, or 8 of a search."""
+
+
+class SearchOptions(GridOptions):
+    """Samples points from intervals, ranges and choices, and learns from their results."""
+
+    n_trials: int = Field(20, ge=1, le=100_000)
+    """How many points to try in all. Raise it on a resume to go on."""
+    sampler: Literal["tpe", "random", "quasi_random"] = "tpe"
+    """TPE learns from earlier points; the other two do not."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """The sampler's seed."""
+    n_startup_trials: int = Field(8, ge=1)
+    """Random points before TPE starts to learn."""
+    n_seeds: int = Field(1, ge=1, le=1000)
+    """Train each point on this many seeds, from `seed` up, and optimise the mean."""
+    pruner: Literal["none", "halving", "median"] | None = None
+    """Stop trials that lag behind, by successive halving or by the median rule."""
+    prune_after: int = Field(2, ge=1)
+    """Evaluations before a trial is first judged."""
+    reduction_factor: int = Field(3, ge=2)
+    """Successive halving keeps one trial in this many at each rung."""
+
+
+CHOICES: dict[tuple[str, str], tuple[str, type[Options]]] = {
+    ("hydra/launcher", "local"): (f"{PLUGINS}.LocalLauncher", LocalOptions),
+    ("hydra/launcher", "ray"): (f"{PLUGINS}.RayLauncher", RayOptions),
+    ("hydra/sweeper", "grid"): (GRID, GridOptions),
+    ("hydra/sweeper", "search"): (SEARCH, SearchOptions),
+}
+
+
+PRIMARY_CONFIG = "pipeline"
+_STORED = "_stored_"
+_TRANSLATED = "_lightning_cli_"
+
+
+def new_folder_name() -> str:
+    """Short, sortable, and different for two launches in one second."""
+    return f"{datetime.now():%y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+@contextmanager
+def callers_hydra_kept() -> Iterator[None]:
+    """Hydra's store and version are global, and a notebook may have its own in them."""
+    Plugins.instance()  # Hydra's plugins add their configs only once, when they are first imported.
+    store, base = ConfigStore.instance(), version.VersionBase.instance().version_base
+    configs, store.repo = store.repo, _copied(store.repo)
+    try:
+        yield
+    finally:
+        store.repo = configs
+        version.VersionBase.instance().version_base = base
+
+
+def _copied(group: dict[str, Any]) -> dict[str, Any]:
+    return {name: _copied(item) if isinstance(item, dict) else item for name, item in group.items()}
+
+
+def store_configs(
+    registry: Registry,
+    folders: Sequence[Path],
+    overlay: str | None,
+    run: Path | None,
+    translated: tuple[dict[str, Any], dict[str, Any]] | None = None,
+) -> None:
+    """`overlay` is the project's own primary config; `run` is a run whose config is the default.
+
+    `translated` holds the components and the other settings of a LightningCLI file.
+    """
+    version.setbase("1.3")
+    store = ConfigStore.instance()
+    for kind in KINDS:
+        store.repo.pop(kind, None)  # Another project's plugins.
+        for name, component in registry.components[kind].items():
+            preset = _peek(folders, f"{kind}/{name}")
+            if "_target_" in preset and name != "custom":
+                continue  # The user's own model/cnn.yaml shares nothing with ours but its name.
+            node = spec_node(name, component.spec)
+            if implied := component.spec.implies:
+                node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
+            package = f"{kind}.{name}" if kind in LIST_KINDS else None
+            store.store(name, node, group=kind, package=package, provider="pipeline")
+    for (group, name), (target, options) in CHOICES.items():
+        store.store(name, {"_target_": target, **default_values(options)}, group=group)
+    # In a config of its own, since the primary config's overrides would beat a recipe's.
+    sweeping = [{"override /hydra/launcher": "local"}, {"override /hydra/sweeper": "grid"}]
+    store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
+
+    choices: dict[str, Any] = dict(DEFAULT_CHOICES)
+    values, origin = as_template(run) if run else (default_values(TopLevelOptions), Origin((), {}))
+    for kind in [kind for kind in KINDS if kind in values]:
+        store.store(_STORED, values.pop(kind), group=kind, provider="pipeline")
+        choices[kind] = [_STORED] if kind in LIST_KINDS else _STORED
+    if translated:
+        components, settings = translated
+        for kind, node in components.items():
+            store.store(_TRANSLATED, node, group=kind, provider="project")
+            choices[kind] = _TRANSLATED
+        store.store(_TRANSLATED, settings, provider="project")
+        overlay = _TRANSLATED
+    # A primary config that was written for Hydra alone lists its groups without `override`.
+    own = _listed_groups(folders, overlay) if overlay else set()
+    folder = f"runs/{new_folder_name()}"
+    primary = values | {
+        "defaults": [
+            "_self_",
+            "pipeline_sweeping",
+            *({kind: choice} for kind, choice in choices.items() if kind not in own),
+            *([overlay] if overlay else []),
+            *([] if "experiment" in own else [{"experiment": None}]),
+            {"override hydra/job_logging": "none"},
+            {"override hydra/hydra_logging": "none"},
+        ],
+        "hydra": {
+            "run": {"dir": folder},
+            "sweep": {"dir": folder},
+            "output_subdir": None,  # config.yaml holds the same, without secrets.
+            "runtime": {
+                "choices": {
+                    "picked": list(origin.picked),
+                    "has_first_defaults": origin.has_first_defaults,
+                }
+            },
+        },
+    }
+    store.store(PRIMARY_CONFIG, primary, provider="pipeline")
+
+
+def _listed_groups(folders: Sequence[Path], name: str, within: Sequence[str] = ()) -> set[str]:
+    """The groups in a config's defaults list, and in those of the configs that it includes."""
+    groups: set[str] = set()
+    for item in _peek(folders, name).get("defaults") or ():
+        if isinstance(item, dict):
+            groups |= {str(key).lstrip("/") for key in item}
+        elif item not in within:
+            groups |= _listed_groups(folders, str(item), [*within, name])
+    return groups
+
+
+def _peek(folders: Sequence[Path], name: str) -> dict[str, Any]:
+    """A project's config file, if it has one. Hydra will say what is wrong with a broken one."""
+    files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+    try:
+        content = next((yaml.safe_load(f.read_bytes()) for f in files if f.is_file()), None)
+    except yaml.YAMLError:
+        return {}
+    return content if isinstance(content, dict) else {}

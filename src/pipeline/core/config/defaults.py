@@ -1,0 +1,37 @@
+"""The default choices, and each spec's default values."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from pipeline.core.plugin.spec import Spec
+
+MISSING = "???"
+# Hydra lets a group override only those above it, which decides the order: see Spec.implies.
+DEFAULT_CHOICES: dict[str, str | list[str]] = {
+    "model": "mlp",
+    "scheduler": "constant",
+    "optimizer": "adamw",
+    "data": "digits",
+    "trainer": "lightning",
+    "monitor": ["progress", "early_stopping"],
+    "eval": ["validation", "test"],
+    "exporter": ["torch", "onnx", "mlflow"],
+}
+
+
+def default_values(options: type[BaseModel]) -> dict[str, Any]:
+    values = {}
+    for name, field in options.model_fields.items():
+        default = MISSING if field.is_required() else field.get_default(call_default_factory=True)
+        values[field.alias or name] = (
+            default_values(type(default))
+            if isinstance(default, BaseModel)
+            else to_jsonable_python(default, by_alias=True)
+        )
+    return values
+
+
+def spec_node(name: str, spec: type[Spec]) -> dict[str, Any]:
+    return default_values(spec) | {"name": name}

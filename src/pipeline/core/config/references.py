@@ -1,0 +1,147 @@
+"""Values that are stored as references, and filled in again each time the config is read.
+
+Those from the environment may be secret, and the run's folder may move.
+
+Finds the values of a composed config that came from the environment or the run's folder.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.core.console import warn_once
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import is_within
+
+RUN_FOLDER = "hydra:runtime.output_dir"
+REFERENCE = re.compile(rf"\$\{{(?:oc\.env:([\w.-]+)(?:,([^{{}}]*))?|{RUN_FOLDER})\}}")
+RENEWED = "PIPELINE_RENEWED"
+"""The environment variable in which a user lists those whose new value is only a new secret."""
+# These do not reach the training, or name files whose content is checked by itself.
+_MAY_CHANGE = re.compile(r"(tracking|exporter)\..*|data\.(path|validation|test)|eval\.[^.]+\.path")
+
+
+def map_text(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
+    """A copy of nested settings, with `change(dotted key, text)` in place of each text."""
+    prefix = f"{key}." if key else ""
+    if isinstance(value, Mapping):
+        return {name: map_text(item, change, f"{prefix}{name}") for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_text(item, change, f"{prefix}{index}") for index, item in enumerate(value)]
+    return change(key, value) if isinstance(value, str) else value
+
+
+def texts(value: Any) -> dict[str, str]:
+    """Each text in nested settings, by its dotted key."""
+    found: dict[str, str] = {}
+    map_text(value, found.__setitem__)
+    return found
+
+
+def fill(key: str, text: str, folder: Path) -> str:
+    def value(reference: re.Match[str]) -> str:
+        name, default = reference.groups()
+        if name and name not in os.environ and default is None:
+            raise UserError(f"{key} is read from the environment variable {name}. Set it.")
+        return os.environ.get(name, default) if name else str(folder)
+
+    return REFERENCE.sub(value, text)
+
+
+def checksum(text: str) -> str:
+    """Shows that the variables have changed, and is too short to tell what they held."""
+    values = [os.environ.get(name, "") for name, _ in REFERENCE.findall(text) if name]
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:4]
+
+
+def require_harmless_change(key: str, text: str) -> None:
+    """For a stored text whose variables have changed. Only the user knows what they stand for."""
+    names = [name for name, _ in REFERENCE.findall(text) if name]
+    renewed = os.environ.get(RENEWED, "").split(",")
+    if not (_MAY_CHANGE.fullmatch(key) or set(names) & set(renewed)):
+        raise UserError(
+            f"{key} is read from {' and '.join(names)}, whose value has changed since the training "
+            "began. Set it back. If only a password or a token is new, say so with the environment "
+            f"variable {RENEWED}={names[0]}."
+        )
+
+
+_RESOLVER = "pipeline.marker"
+_MARK = "\ue000"
+_MARKER = re.compile(f"{_MARK}([^{_MARK}]*){_MARK}")
+_SOURCE = re.compile(rf"(?<=\$\{{)\s*(oc\.env\s*:|{RUN_FOLDER})")
+
+
+def find_references(
+    composed: DictConfig, written: dict[str, Any], values: dict[str, Any]
+) -> dict[str, str]:
+    """By key, the text to store. `written` is the config before it was resolved to `values`.
+
+    Resolves once more, with a marker in place of each variable and of the run's folder.
+    """
+    redirect = f"{_RESOLVER}:"
+    redirected = map_text(written, lambda _, text: _SOURCE.sub(redirect, text))
+    if redirected == written:
+        return {}
+    read: dict[str, str] = {}
+
+    def marker(name: str = "", *default: Any) -> Any:
+        """Without a name, for the run's folder. A name may itself come from a variable."""
+        name = _MARKER.sub(lambda found: os.environ.get(found[1], ""), str(name))
+        if name and name not in os.environ:  # Its default is no secret, and the run keeps it.
+            return None if default[0] is None else str(default[0])
+        read[name] = os.environ.get(name, "")
+        return f"{_MARK}{name}{_MARK}"
+
+    hydra = {"hydra": composed.hydra} if "hydra" in composed else {}
+    marked = OmegaConf.create(redirected | hydra)
+    OmegaConf.copy_cache(composed, marked)
+    OmegaConf.register_new_resolver(_RESOLVER, marker, replace=True)
+    try:
+        stored = {
+            key: (value, _as_stored(key, value, _text_at(marked, key), read))
+            for key, value in texts(values).items()
+        }
+    finally:
+        # Launchers write every resolver to their files, and this one holds the variables' values.
+        OmegaConf.clear_resolver(_RESOLVER)
+    return {key: text for key, (value, text) in stored.items() if text != value}
+
+
+def _as_stored(key: str, value: str, marked: str | None, read: dict[str, str]) -> str:
+    if marked == value:
+        return value
+    if marked and _MARK in marked:
+        return _MARKER.sub(lambda found: _reference(found[1]), marked)
+    text = value  # A resolver took the marker apart.
+    for name, content in read.items():
+        text = text.replace(content, _reference(name)) if content else text
+    whole = next((name for name, content in read.items() if value in content), None)
+    if value and whole and text == value:
+        warn_once(
+            f"{key} is only a part of the environment variable {whole}, so it is stored as it "
+            "is. Give a secret a variable of its own."
+        )
+    return text
+
+
+def _reference(name: str) -> str:
+    return f"${{oc.env:{name}}}" if name else f"${{{RUN_FOLDER}}}"
+
+
+def _text_at(node: Any, key: str) -> str | None:
+    """Names may have dots of their own, as MLflow's tags do."""
+    with suppress(OmegaConfBaseException, LookupError, TypeError, ValueError):
+        while key:
+            names = node if isinstance(node, DictConfig) else range(len(node))
+            name = max((n for n in names if is_within(key, str(n))), key=lambda n: len(str(n)))
+            node, key = node[name], key[len(str(name)) + 1 :]
+        return str(node)
+    return None

@@ -1,0 +1,241 @@
+"""A config as config.yaml holds it: every choice, and no secret."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal, Protocol
+
+import yaml
+
+from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values
+from pipeline.core.config.references import (
+    REFERENCE,
+    checksum,
+    fill,
+    map_text,
+    require_harmless_change,
+    texts,
+)
+from pipeline.core.credentials import hide_credentials, without_credentials
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import (
+    LIST_KINDS,
+    Config,
+    Lineage,
+    Origin,
+    Parent,
+    TopLevelOptions,
+    flatten,
+    is_within,
+)
+from pipeline.core.plugin.data import SPLIT_VERSION
+from pipeline.core.plugin.registry import KINDS, discover
+
+ORIGIN = "_origin_"
+"""The keys that the user picked, and those that hold references. Format 1 lacks it."""
+CHECKSUM = ".checksum"
+_STORE = "tracking.uri"
+Stored = dict[str, Any]
+
+
+class Start(Protocol):
+    """What result.json says of how a run began."""
+
+    overrides: list[str]
+    project: str
+    parent: Parent | None
+    split_version: int
+
+
+def to_stored(config: Config) -> Stored:
+    references = {}
+
+    def safe(key: str, text: str) -> str:
+        if key in config.origin.references:
+            text = config.origin.references[key]
+            references[key] = checksum(text)
+        return without_credentials(text) if key == _STORE else hide_credentials(text)
+
+    settings: Stored = map_text(config.as_dict(), safe)
+    origin = {
+        "picked": list(config.origin.picked),
+        "references": references,
+        "has_first_defaults": config.origin.has_first_defaults,
+    }
+    return settings | {ORIGIN: origin}
+
+
+def has_first_defaults(stored: Stored) -> bool:
+    """The releases that had those defaults did not write the key."""
+    return bool(stored.get(ORIGIN, {}).get("has_first_defaults", True))
+
+
+def recorded_directions(result: Any) -> dict[str, Literal["min", "max"]]:
+    """A trial that failed before it read its data has only a placeholder on record."""
+    has_begun = getattr(result, "data_fingerprint", "")
+    return {result.objective_name: result.direction} if has_begun else {}
+
+
+def settings_of(stored: Stored) -> Stored:
+    return {key: value for key, value in stored.items() if key != ORIGIN}
+
+
+def from_stored(
+    stored: Stored,
+    folder: Path,
+    result: Start,
+    overrides: Sequence[str] = (),
+    *,
+    lenient: bool = False,
+    changeable: Collection[str] | None = None,
+) -> Config:
+    """With `lenient`, only what `overrides` touch has to be valid: the rest may be `Absent`.
+
+    `changeable` lists the top-level keys that `overrides` may set.
+    """
+    from pipeline.core.config.overrides import apply_overrides, override_key, picked_keys
+    from pipeline.core.config.validate import validate
+
+    touched = [override_key(text) for text in overrides]
+    origin = stored.get(ORIGIN) or {"picked": map(override_key, result.overrides), "references": {}}
+    references, unset = {}, {}
+
+    def filled(key: str, text: str) -> str:
+        is_typed = any(is_within(key, typed) for typed in touched)
+        if not ((is_typed or key in origin["references"]) and REFERENCE.search(text)):
+            return text
+        references[key] = text
+        try:
+            return fill(key, text, folder)
+        except UserError as error:
+            unset[key] = error
+            return text
+
+    settings = map_text(apply_overrides(settings_of(stored), overrides), filled)
+    config = validate(
+        settings,
+        [*result.overrides, *overrides],
+        Path(result.project),
+        origin=Origin(
+            (*origin["picked"], *picked_keys(overrides)),
+            references,
+            has_first_defaults(stored),
+            recorded_directions(result),
+        ),
+        infer_picks=ORIGIN not in stored,
+        required=touched if lenient else None,
+        unreadable=unset,
+    )
+    for key in touched:
+        if changeable is not None and key.partition(".")[0] not in changeable:
+            keys = ", ".join(changeable)
+            raise UserError(f"{key}: the run is already trained. Only these can change: {keys}.")
+    lineage = Lineage(result.parent, result.split_version, folder if result.parent else None)
+    return config.model_copy(update={"lineage": lineage})
+
+
+def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
+    """How the config differs from a stored one, each as {"key", "old", "new"}.
+
+    Refuses a changed environment variable that could change the training.
+    """
+    current = to_stored(config)
+    old, new, used = (flatten(settings_of(each)) for each in (stored, current, config.as_dict()))
+    defaults = flatten(default_values(TopLevelOptions))
+    for key, spec in config.specs():
+        if old.get(f"{key}.name", spec.name) == spec.name and any(is_within(k, key) for k in old):
+            defaults |= flatten(default_values(type(spec)), f"{key}.")
+    ignored = [_STORE]
+    if not config.picked("optimizer") and _has_default_optimizer(stored):
+        ignored.append("optimizer")  # The model decides it.
+    if not config.picked("objective") and _has_default_objective(stored):
+        ignored.append("objective")  # A ModelCheckpoint may decide it.
+    for change in changed_variables(stored, config):
+        key = change["key"].removesuffix(CHECKSUM)
+        require_harmless_change(key, texts(stored)[key])
+
+    def is_same(key: str) -> bool:
+        before, now = old.get(key, defaults.get(key)), new.get(key)
+        if before in (now, used.get(key)) or {} in (before, now):
+            return True
+        # Format 1 dropped whatever stood before an @.
+        dropped = re.sub(r"(?<=://)[^/\s'\"]+@", "", without_credentials(str(used.get(key))))
+        return ORIGIN not in stored and str(before) == dropped
+
+    return [
+        {"key": key, "old": old.get(key), "new": new.get(key)}
+        for key in old | new
+        if not (is_same(key) or any(is_within(key, other) for other in ignored))
+    ]
+
+
+def checksums(stored: Stored) -> dict[str, str]:
+    """Of the values that were read from the environment, each as KEY.checksum."""
+    references, written = stored.get(ORIGIN, {}).get("references", {}), texts(stored)
+    return {
+        key + CHECKSUM: value
+        for key, value in references.items()
+        if "oc.env:" in written.get(key, "")
+    }
+
+
+def changed_variables(stored: Stored, config: Config) -> list[dict[str, Any]]:
+    """Like `differences`, for the references that now stand for another value."""
+    old, new, written = checksums(stored), checksums(current := to_stored(config)), texts(stored)
+    same = {key + CHECKSUM for key, text in texts(current).items() if written.get(key) == text}
+    return [
+        {"key": key, "old": old[key], "new": new[key]}
+        for key in old
+        if key in same and new.get(key, old[key]) != old[key]
+    ]
+
+
+def _has_default_objective(stored: Stored) -> bool:
+    return ORIGIN in stored and "objective" not in stored[ORIGIN]["picked"]
+
+
+def _has_default_optimizer(stored: Stored) -> bool:
+    if ORIGIN in stored:
+        return not any(is_within(key, "optimizer") for key in stored[ORIGIN]["picked"])
+    name = str(DEFAULT_CHOICES["optimizer"])
+    defaults = default_values(discover().find("optimizer", name).spec) | {"name": name}
+    return bool(stored["optimizer"].items() <= defaults.items())
+
+
+def as_template(run: Path) -> tuple[Stored, Origin]:
+    """A run's settings as defaults for Hydra to compose a new run from, and its picks."""
+    try:
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+        result = json.loads((run / "result.json").read_bytes())
+        start = SimpleNamespace(overrides=result["overrides"], project=result["project"])
+        start.parent, start.split_version = None, SPLIT_VERSION  # The new run pins its own.
+    except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the run {run}: {error}") from error
+    config = from_stored(stored, run, start, lenient=True)
+    references = stored.get(ORIGIN, {}).get("references", {})
+    values = map_text(
+        settings_of(stored), lambda key, text: text if key in references else _literal(text)
+    )
+    defaults = default_values(TopLevelOptions)
+    values = values | {
+        key: default | values.get(key, {})
+        if isinstance(default, dict)
+        else values.get(key, default)
+        for key, default in defaults.items()
+    }
+    values["tracking"]["run_name"] = None
+    components = discover().components
+    for kind in KINDS:
+        for node in values[kind].values() if kind in LIST_KINDS else [values[kind]]:
+            if found := components[kind].get(node.get("name")):
+                node.update(default_values(found.spec) | node)
+    if not config.picked("optimizer") and config.optimizer.name != DEFAULT_CHOICES["optimizer"]:
+        del values["optimizer"]  # The model decides it again.
+    picked = tuple(key for key in config.origin.picked if key != "tracking.run_name")
+    return values, config.origin._replace(picked=picked)
+
+
+def _literal(text: str) -> str:
+    return text.replace("${", r"\${")

@@ -1,0 +1,198 @@
+"""What a plugin may read of result.json.
+
+The validated config of one run.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+
+from pipeline.core.credentials import hide_credentials
+from pipeline.core.plugin.data import SPLIT_VERSION, DataSpec
+from pipeline.core.plugin.evaluation import EvalSpec
+from pipeline.core.plugin.exporter import ExporterSpec
+from pipeline.core.plugin.model import ModelSpec
+from pipeline.core.plugin.monitor import MonitorSpec
+from pipeline.core.plugin.optimizer import OptimizerSpec, SchedulerSpec
+from pipeline.core.plugin.spec import Options, Spec
+from pipeline.core.plugin.trainer import TrainerSpec
+
+Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
+FailureKind = Literal["diverged", "error", "killed"]
+
+
+class Parent(BaseModel):
+    """Where a run's first weights came from."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    path: str
+    """A run folder or a file of weights. A relative path begins at the child's project."""
+    weights_sha256: str
+    run_id: str | None = None
+    started_at: float | None = None
+    """With `run_id`, this tells the run from a later one in its folder. Null for a bare file."""
+
+
+class RunResult(Protocol):
+    status: Status
+    failure_kind: FailureKind | None
+    error: str | None
+    run_id: str | None
+    steps: int
+    best_step: int | None
+    objective: float | None
+    metrics: dict[str, dict[str, int | float | None]]
+    exports: dict[str, dict[str, str]]
+    stopped: dict[str, str] | None
+    overrides: list[str]
+    project: str
+    objective_name: str
+    direction: Literal["min", "max"]
+    best_epoch: int | None
+    monitors: dict[str, dict[str, Any]]
+    training_seconds: float
+    started_at: float
+    ended_at: float | None
+    changes: list[dict[str, Any]]
+
+
+LIST_KINDS = ("monitor", "eval", "exporter")
+TRAINING_LOSS = "train/loss"
+DEFAULT_OBJECTIVE = "validation/loss"
+_SHORTEST_SECRET = 4
+FOLDER_NAME = r"^\w[\w.-]*$"
+
+
+class CheckpointOptions(Options):
+    every_n_steps: int | None = Field(None, ge=1)
+    """Save after every n updates."""
+    every_seconds: float | None = Field(60, gt=0)
+    """Save when this much time has passed. A run also saves when it ends or is interrupted."""
+    keep: int = Field(2, ge=2)
+    """How many checkpoints to keep. The older one stands in if the newest is damaged."""
+
+
+class TrackingOptions(Options):
+    uri: str | None = None
+    """Null: MLFLOW_TRACKING_URI, or else SQLite in runs/mlflow.db."""
+    experiment: str | None = None
+    """The MLflow experiment. Null: MLFLOW_EXPERIMENT_NAME, or else the project folder's name."""
+    run_name: str | None = None
+    """Null: the run folder's name."""
+    tags: dict[str, str | bool] = Field(default_factory=dict)
+    """Add one with +tracking.tags.KEY=VALUE."""
+    git_diff: bool = True
+    """Record the uncommitted diff of tracked files, in the run's folder."""
+    upload_git_diff: bool = False
+    """Send that diff to MLflow too. It may hold whatever you have not yet committed."""
+    log_every_n_steps: int = Field(50, ge=1)
+    """`train/loss` is the weighted mean over this many updates."""
+    system_metrics: bool = False
+    """Log CPU, memory and GPU use to MLflow while the run trains."""
+
+
+class TopLevelOptions(Options):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the first weights, the batch order and dropout; not the split."""
+    objective: str = DEFAULT_OBJECTIVE
+    """SPEC/METRIC, which picks the weights to keep. With train/loss the last ones are kept.
+    Unless you set it, it is what your ModelCheckpoint watches, if you have one."""
+    direction: Literal["min", "max"] | None = None
+    """Which way the objective improves. Null: as its metric or your ModelCheckpoint says."""
+    export_name: str = Field("final", pattern=FOLDER_NAME)
+    """The folder under export/ for the kept weights."""
+    baseline: Literal["constant", "boosting", "none"] = "constant"
+    """Scored beside the model: the best constant answer, or gradient boosting too."""
+    checkpoint: CheckpointOptions = Field(default_factory=lambda: CheckpointOptions())
+    tracking: TrackingOptions = Field(default_factory=lambda: TrackingOptions())
+
+
+class Origin(NamedTuple):
+    picked: tuple[str, ...]
+    """The keys that the user set: by typing, or in a preset or a recipe."""
+    references: dict[str, str]
+    """By key, what is stored in place of a value from the environment or the run's folder."""
+    has_first_defaults: bool = False
+    """Whether the run or its group began under a release up to dff2d14. Its early stopping then
+    acts on any schedule and module, and its objective does not follow a ModelCheckpoint."""
+    directions: Mapping[str, Literal["min", "max"]] = {}
+    """By objective, the direction that a run has on record or that the project declares."""
+
+
+class Lineage(NamedTuple):
+    """What was fixed when the run or its sweep began, and is kept in its record."""
+
+    parent: Parent | None = None
+    split_version: int = SPLIT_VERSION
+    stored_in: Path | None = None
+    """The folder of a warm start that has begun, which holds what it needs of its parent's rows."""
+
+
+class Config(TopLevelOptions):
+    data: SerializeAsAny[DataSpec]
+    model: SerializeAsAny[ModelSpec]
+    trainer: SerializeAsAny[TrainerSpec]
+    optimizer: SerializeAsAny[OptimizerSpec]
+    scheduler: SerializeAsAny[SchedulerSpec]
+    monitor: dict[str, SerializeAsAny[MonitorSpec]]
+    eval: dict[str, SerializeAsAny[EvalSpec]]
+    exporter: dict[str, SerializeAsAny[ExporterSpec]]
+    overrides: tuple[str, ...] = Field((), exclude=True)
+    """What the user typed. Stored in result.json, not in config.yaml."""
+    origin: Origin = Field(Origin((), {}), exclude=True)
+    lineage: Lineage = Field(Lineage(), exclude=True)
+
+    def specs(self) -> Iterator[tuple[str, Spec]]:
+        """Each component under its config key, such as `model` or `monitor.progress`."""
+        for kind, value in self:
+            if isinstance(value, Spec):
+                yield kind, value
+            elif kind in LIST_KINDS:
+                yield from ((f"{kind}.{name}", spec) for name, spec in value.items())
+
+    def picked(self, key: str) -> bool:
+        """Whether the user chose or set this key or one below it, rather than leave the default."""
+        return any(is_within(picked, key) for picked in self.origin.picked)
+
+    def with_directions(self, directions: Mapping[str, Literal["min", "max"]]) -> "Config":
+        origin = self.origin._replace(directions={**self.origin.directions, **directions})
+        return self.model_copy(update={"origin": origin})
+
+    def hide(self, text: str) -> str:
+        """The text without credentials, and with references for what came from the environment."""
+        names = set(re.findall(r"oc\.env:([\w.-]+)", " ".join(self.origin.references.values())))
+        for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
+            if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
+                # A short value, such as "data", is part of many other words.
+                word = "{}" if len(value) >= 2 * _SHORTEST_SECRET else r"(?<!\w){}(?!\w)"
+                # Errors also quote a value as Python, JSON or a URL would.
+                forms = (value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe=""))
+                either = f"(?:{'|'.join(map(re.escape, forms))})"
+                text = re.sub(word.format(either), f"${{oc.env:{name}}}", text)
+        return hide_credentials(text)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", warnings=False)
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys, as overrides name them."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def is_within(key: str, group: str) -> bool:
+    """Whether a dotted key is `group` or lies below it."""
+    return f"{key}.".startswith(f"{group}.")

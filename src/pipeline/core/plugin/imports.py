@@ -1,0 +1,361 @@
+"""Tells live functions and classes apart by their bytecode, where no file can be trusted to.
+
+Knows which of the project's files this process has imported, and with which bytes.
+
+A file may be edited at any moment, so its bytes are noted by the loader that compiles them. The
+same loader can be given pinned bytes, which it then imports in place of what is on the disk.
+"""
+
+import ast
+import functools
+import hashlib
+import inspect
+import linecache
+import marshal
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import util
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from pipeline.core.console import short_path, warn
+
+
+def matches_source(members: Mapping[str, Any], file: str, content: bytes) -> bool:
+    """Whether a module's functions and methods are the ones that this source defines."""
+    try:
+        module = compile(content, file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return False
+    defined = {_describe(code) for code in _with_nested(module)}
+    live = [function.__code__ for member in members.values() for function in _functions(member)]
+    return all(_describe(code) in defined for code in live if code.co_filename == file)
+
+
+def definition_digest(definition: object) -> str:
+    """Covers a notebook's class or function, and those of the notebook that it refers to."""
+    descriptions: set[str] = set()
+    waiting, seen = [definition], set()
+    while waiting:
+        current = waiting.pop()
+        is_own = isinstance(current, type | FunctionType) and current.__module__ == "__main__"
+        if not is_own or id(current) in seen:
+            continue
+        seen.add(id(current))
+        if isinstance(current, type):
+            waiting += [*current.__bases__, *_functions(current)]
+        elif isinstance(current, FunctionType):
+            names = [name for code in _with_nested(current.__code__) for name in code.co_names]
+            used = [current.__globals__.get(name) for name in names]
+            values = [*used, *(current.__defaults__ or ())]
+            constants = [value for value in values if type(value) in (bool, int, float, str)]
+            descriptions.add(f"{_describe(current.__code__)} {constants}")
+            waiting += used
+    return hashlib.sha256(repr(sorted(descriptions)).encode()).hexdigest()
+
+
+def _functions(member: object) -> Iterator[FunctionType]:
+    """The function itself, or a class's methods, without their decorators."""
+    candidates: list[Any] = [*vars(member).values()] if issubclass(type(member), type) else [member]
+    for candidate in candidates:
+        if type(candidate) in (FunctionType, staticmethod, classmethod):
+            function = inspect.unwrap(candidate)
+            if isinstance(function, FunctionType):
+                yield function
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _describe(value: object) -> str:
+    """What the code does, without its file or its line numbers."""
+    if isinstance(value, CodeType):
+        return repr((value.co_code, value.co_names, [_describe(c) for c in value.co_consts]))
+    if isinstance(value, frozenset):  # Its order differs between processes.
+        return repr(sorted(map(repr, value)))
+    return repr(value)
+
+
+ON_REQUEST = "<on request>"
+"""Stands for the importer of a plugin or a `_target_`, which only some runs of a process use."""
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.\w+)*")
+_CHECKED_HASH = (0b11).to_bytes(4, "little")  # The flags of a .pyc file, from PEP 552.
+_OWN_PACKAGE = Path(__file__).parents[2]
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}{os.sep}"
+    for folder in (
+        _OWN_PACKAGE,
+        _OWN_PACKAGE.with_name("hydra_plugins") / "pipeline_sweep",
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("scripts"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    content: bytes | None
+    """None if the file was imported and then edited before this module could see it."""
+    importer: str | None = None
+    """The project's module whose own import brought this one in, or ON_REQUEST."""
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The bytes to import, whatever becomes of the files."""
+
+    files: dict[Path, bytes]
+    plugins: tuple[tuple[Path, bytes], ...]
+    """What stands for the content of the plugins/ folder."""
+
+
+class _Watcher:
+    """An entry of sys.meta_path, which hands the project's files to `_Loader`."""
+
+    def __init__(self) -> None:
+        self.project = Path()
+        self.sources: dict[str, Source] = {}
+        self.importers: list[str] = []
+        self.pins: Pins | None = None
+        self.seen_modules: set[str] = set()
+        self.module_count = 0
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        origin = spec.origin if spec else None
+        if origin and _is_library(origin):
+            return spec
+        if self.pins:
+            pinned = _pinned_spec(self.pins, name, sys.path if path is None else path, spec)
+            if pinned:
+                return pinned
+        if spec and origin and type(spec.loader) is SourceFileLoader and self.locate(origin):
+            spec.loader = _Loader(name, origin)
+        return spec
+
+    def locate(self, file: str) -> Path | None:
+        """The file's path, if it is a source file of the project."""
+        if _is_library(file) or not file.endswith(".py"):
+            return None
+        # The project may be on sys.path by way of a link, and may hold links to elsewhere.
+        paths = map(Path, (os.path.normpath(file), os.path.realpath(file)))
+        return next((path for path in paths if path.is_relative_to(self.project)), None)
+
+
+_watcher = _Watcher()
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        path = _watcher.locate(self.path) or Path(self.path)
+        self._content = _watcher.pins.files.get(path) if _watcher.pins else None
+        if self._content is None:
+            self._content = self.get_data(self.path)
+        else:  # Tracebacks and TorchScript must read the same lines.
+            lines = util.decode_source(self._content).splitlines(keepends=True)
+            linecache.cache[self.path] = (len(self._content), None, lines, self.path)
+        importer = _watcher.importers[-1] if _watcher.importers else None
+        _watcher.sources[self.name] = Source(path, self._content, importer)
+        with imported_by(self.name):
+            exec(self._compile(self._content), vars(module))
+
+    def _compile(self, content: bytes) -> CodeType:
+        """Python's usual cache goes by the file's size and second, and so can miss an edit."""
+        cache = util.cache_from_source(self.path)
+        header = util.MAGIC_NUMBER + _CHECKED_HASH + util.source_hash(content)
+        with suppress(OSError, EOFError, ValueError):
+            cached = self.get_data(cache)
+            if cached.startswith(header):
+                code: CodeType = marshal.loads(cached[len(header) :])
+                if code.co_filename == self.path:
+                    return code
+        code = compile(content, self.path, "exec", dont_inherit=True)
+        if not sys.dont_write_bytecode and Path(self.path).exists():
+            self.set_data(cache, header + marshal.dumps(code))
+        return code
+
+
+def watch(project: Path) -> None:
+    """From now on, notes the bytes of each file that is imported from this folder."""
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _watcher)
+    if project != _watcher.project:
+        _watcher.project, _watcher.seen_modules, _watcher.module_count = project, set(), 0
+
+
+@contextmanager
+def imported_by(importer: str) -> Iterator[None]:
+    _watcher.importers.append(importer)
+    try:
+        yield
+    finally:
+        _watcher.importers.pop()
+
+
+def imported(project: Path) -> dict[str, Source]:
+    """The project's files that this process holds, by the name of their module."""
+    watch(project)
+    if len(sys.modules) != _watcher.module_count:
+        _watcher.module_count = len(sys.modules)
+        for name in sys.modules.keys() - _watcher.seen_modules:
+            _watcher.seen_modules.add(name)
+            _note_unwatched(name)
+    return {
+        name: source
+        for name, source in _watcher.sources.items()
+        if name in sys.modules and source.path.is_relative_to(project)
+    }
+
+
+def _note_unwatched(name: str) -> None:
+    """Notes a module that was imported before `watch`, or by another loader."""
+    module = sys.modules.get(name)
+    if not issubclass(type(module), ModuleType):
+        return
+    members = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+    file = members.get("__file__")
+    if not isinstance(file, str) or isinstance(members.get("__loader__"), _Loader):
+        return
+    path = _watcher.locate(file)
+    if path is None or not Path(file).is_absolute() or not path.is_file():
+        return
+    content = path.read_bytes()
+    is_plain = type(members.get("__loader__")) is SourceFileLoader
+    if is_plain and not matches_source(members, file, content):
+        warn(
+            f"{short_path(path)} has been edited since this process imported it, so no copy of "
+            "the code that runs can be kept. Reload the module, or restart."
+        )
+        _watcher.sources[name] = Source(path, None)
+    else:
+        _watcher.sources[name] = Source(path, content)
+
+
+def _is_library(file: str) -> bool:
+    is_installed = f"{os.sep}site-packages{os.sep}" in file or "dist-packages" in file
+    return is_installed or file.startswith(_LIBRARY_FOLDERS)
+
+
+def current_pins() -> Pins | None:
+    return _watcher.pins
+
+
+def set_pins(pins: Pins | None) -> None:
+    _watcher.pins = pins
+
+
+@contextmanager
+def pinned(pins: Pins) -> Iterator[None]:
+    """The block, and each fork that it starts, imports these bytes."""
+    outer, _watcher.pins = _watcher.pins, pins
+    try:
+        yield
+    finally:
+        _watcher.pins = outer
+        for path in () if pins is outer else pins.files:
+            linecache.cache.pop(str(path), None)
+
+
+def with_pins(work: Callable[[Any], object]) -> Callable[[Any], object]:
+    """The work, for a fresh interpreter that must import the same bytes as this one."""
+    return functools.partial(_call_pinned, _watcher.pins, work)
+
+
+def _call_pinned(pins: Pins | None, work: Callable[[Any], object], argument: Any) -> object:
+    set_pins(pins)
+    return work(argument)
+
+
+def forget(project: Path, paths: Iterable[Path]) -> None:
+    """Has these files imported anew when they are next asked for."""
+    unwanted = set(paths)
+    for name, source in imported(project).items():
+        if source.path in unwanted and name != "__main__":
+            del sys.modules[name]
+
+
+def read_source(path: Path) -> bytes | None:
+    """What an import of the file would get now. None if there is no such file."""
+    if _watcher.pins and path in _watcher.pins.files:
+        return _watcher.pins.files[path]
+    return path.read_bytes() if path.is_file() else None
+
+
+def pin_reachable(project: Path, names: Iterable[str]) -> None:
+    """Adds to the pins each file that these dotted names, or the pinned files, may import.
+
+    It reads import statements and imports nothing. A file that is pinned in vain does no harm.
+    """
+    assert _watcher.pins
+    files = _watcher.pins.files
+    on_path = {Path(entry).absolute() for entry in sys.path if not _is_library(f"{entry}{os.sep}")}
+    roots = [folder for folder in on_path | {project} if folder.is_relative_to(project)]
+    wanted = {(root, name) for root in roots for name in names_in(names)}
+    for path, content in files.items():
+        wanted |= _imports_of(path, content, roots)
+    while wanted:
+        folder, name = wanted.pop()
+        for part in name.split("."):
+            folder /= part
+            for path in (folder / "__init__.py", folder.with_suffix(".py")):
+                with suppress(OSError):
+                    if path not in files and not _is_library(str(path)):
+                        files[path] = path.read_bytes()
+                        wanted |= _imports_of(path, files[path], roots)
+
+
+def names_in(values: Iterable[object]) -> set[str]:
+    return {value for value in values if isinstance(value, str) and _DOTTED_NAME.fullmatch(value)}
+
+
+def _imports_of(path: Path, content: bytes, roots: list[Path]) -> set[tuple[Path, str]]:
+    """Each dotted name that the file may import, with a folder in which to look for it."""
+    found: set[tuple[Path, str]] = set()
+    with suppress(SyntaxError, ValueError):  # Importing it will report that.
+        for node in ast.walk(ast.parse(content)):
+            folders, names = roots, []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                folders = list(path.parents[node.level - 1 : node.level]) if node.level else roots
+                names = [f"{node.module or ''}.{alias.name}".strip(".*") for alias in node.names]
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                names = [node.value]  # It may be given to importlib.
+            found |= {(folder, name) for folder in folders for name in names_in(names)}
+    return found
+
+
+def _pinned_spec(
+    pins: Pins, name: str, search_path: Sequence[str], on_disk: ModuleSpec | None
+) -> ModuleSpec | None:
+    """Finds a pinned module, whose file or whole folder may be gone."""
+    places = [Path(entry, name.rpartition(".")[2]).absolute() for entry in search_path]
+    for place in places:
+        for file in (place / "__init__.py", place.with_suffix(".py")):
+            if file in pins.files:
+                return util.spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+    folders = {folder for file in pins.files for folder in file.parents}
+    portions = [str(place) for place in places if place in folders]
+    if portions and on_disk is None:
+        namespace = ModuleSpec(name, None, is_package=True)
+        namespace.submodule_search_locations = portions
+        return namespace
+    if on_disk and on_disk.origin is None and on_disk.submodule_search_locations is not None:
+        # A namespace package may have been found only in a copy of the pinned files.
+        found = on_disk.submodule_search_locations
+        on_disk.submodule_search_locations = list(dict.fromkeys([*portions, *found]))
+    return None

@@ -1,0 +1,137 @@
+"""The contract of an optimizer plugin.
+
+The contract of a scheduler plugin.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from pipeline.core.plugin.spec import Options, Spec
+
+if TYPE_CHECKING:
+    import torch
+
+
+SEARCH_SPAN = 30
+
+
+class ParameterGroup(Options):
+    pattern: str = Field(min_length=1)
+    """A parameter's or a layer's name, where * stands for any text."""
+    lr: float | None = Field(None, ge=0)
+    """Null: the optimizer's."""
+    weight_decay: float | None = Field(None, ge=0)
+    """Null: the optimizer's."""
+    freeze: bool = False
+    """Leave these parameters as they are."""
+
+    @model_validator(mode="after")
+    def _sets_one_thing(self) -> Self:
+        if self.freeze == (self.lr is not None or self.weight_decay is not None):
+            raise ValueError("give a group lr or weight_decay, or else freeze: true")
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerNeeds:
+    """How an optimizer must be stepped. The defaults describe torch's SGD and Adam."""
+
+    gradient_first: bool = False
+    """It expects a backward pass before `step`, and may never call the closure."""
+    repeats_closure: bool = False
+    """It calls the closure for the gradient at weights of its own choosing, as SAM does."""
+    reads_loss: bool = False
+    """It uses the loss's value, as a line search does."""
+    gradient_graph: bool = False
+    """It differentiates the gradients, so the backward pass needs `create_graph=True`."""
+    applies_decay: bool = True
+    """It applies each group's `weight_decay`. If not, the decay is added to the gradients."""
+
+
+class OptimizerSpec(Spec):
+    """Builds a torch optimizer."""
+
+    kind: ClassVar[str] = "optimizer"
+    decoupled_decay: ClassVar[bool] = False
+    """True if decay shrinks the weights directly, as in AdamW. Removes the `regularization` key."""
+    needs: ClassVar[OptimizerNeeds | None] = None
+    """How to step what `build` returns. None: found out from a few steps on small tensors."""
+    from_model: ClassVar[bool] = False
+    """True if the model builds its own optimizer, so that `build` is not called."""
+
+    lr: float = Field(0.001, ge=0)
+    """The learning rate."""
+    weight_decay: float = Field(0.0, ge=0)
+    """How strongly weights are pulled towards zero."""
+    regularization: Literal["l2", "l1", "l1l2"] = "l2"
+    """What the gradient gains: weight_decay times the weight, times its sign, or both."""
+    groups: list[ParameterGroup] = Field(default_factory=list)
+    """Exceptions by name, such as [{pattern: *.bias, weight_decay: 0}]. The first match wins."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        if cls.decoupled_decay:
+            cls.__pydantic_fields__.pop("regularization", None)
+        # A declaration holds only for the `build` that it was written for.
+        nearest = next(base for base in cls.__mro__ if {"build", "needs"} & set(vars(base)))
+        if "needs" not in vars(nearest):
+            cls.needs = None
+
+    @field_validator("lr", "weight_decay", check_fields=False)
+    @classmethod
+    def _refuse_negative(cls, value: float | None) -> float | None:
+        # A subclass that gives a field a new default drops its range, but not its validators.
+        if value is not None and value < 0:
+            raise ValueError("should be greater than or equal to 0")
+        return value
+
+    @abstractmethod
+    def build(self, params: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """`params` is a list of parameter groups, as any torch optimizer takes them.
+
+        Each group carries its `lr`, `weight_decay` and `param_names`. Unless `needs` is declared,
+        this is also called on small stand-in tensors before training.
+        """
+
+    def search_space(self) -> dict[str, str]:
+        """What `compare` tunes: a Hydra sweep for each key, named without `optimizer.`."""
+        return {"lr": log_interval(self.lr)}
+
+    @property
+    def marks_hidden_matrices(self) -> bool:
+        """Whether groups come split in two, with `use_muon` true for the hidden matrices."""
+        return False
+
+
+def log_interval(center: float) -> str:
+    return f"tag(log, interval({center / SEARCH_SPAN:.3g}, {center * SEARCH_SPAN:.3g}))"
+
+
+@dataclass(frozen=True)
+class SchedulerContext:
+    optimizer: torch.optim.Optimizer
+    total_steps: int | None
+    """The updates in the whole run; None when the data's length is unknown."""
+    direction: Literal["min", "max"] = "min"
+    """Which way the objective improves."""
+
+
+class SchedulerSpec(Spec):
+    """Builds a learning rate schedule."""
+
+    kind: ClassVar[str] = "scheduler"
+
+    def spans_run(self) -> bool:
+        """Whether the schedule is planned for the whole run, which the default early stopping
+        then leaves alone. Return False if the run may end at any step."""
+        return True
+
+    @abstractmethod
+    def build(self, context: SchedulerContext) -> torch.optim.lr_scheduler.LRScheduler | None:
+        """It is stepped after each update; a ReduceLROnPlateau, after each evaluation."""

@@ -1,0 +1,249 @@
+"""Starts, watches and ends child processes: ranks, trials and the sender to MLflow."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pipeline.core.console import terminal
+from pipeline.core.errors import Interrupted, RunError
+from pipeline.core.machine import NVML_CHECK, die_with_parent, is_command
+
+if TYPE_CHECKING:
+    Connection = multiprocessing.connection.Connection[Any, Any]
+    Work = Callable[[Connection], object]
+else:
+    Connection = getattr(multiprocessing.connection, "PipeConnection", None)  # On Windows.
+    Connection = Connection or multiprocessing.connection.Connection
+
+if sys.platform == "win32":
+    STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+else:
+    STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGKILL = 9
+_SPAWNED = (
+    "import sys; sys.path[:] = sys.argv[2:]; import pipeline.core.processes as p; p._spawned()"
+)
+
+
+class Killed(RunError):
+    """The process was ended from outside, so its run can go on from its checkpoint."""
+
+
+def fork_is_safe() -> bool:
+    """macOS's libraries, CUDA and OpenMP's threads do not survive a fork. Windows has none."""
+    if torch := sys.modules.get("torch"):
+        # The command keeps to one thread until it has forked. Another program may not have.
+        may_have_threads = not is_command() and torch.get_num_threads() > 1
+        if may_have_threads or torch.cuda.is_initialized():
+            return False
+        # Otherwise any torch.cuda.is_available() has started the driver, and nothing shows it.
+        checks_through_nvml = is_command() and os.environ.get(NVML_CHECK) == "1"
+        if not checks_through_nvml and torch.cuda.device_count():
+            return False
+    return sys.platform == "linux"
+
+
+class Child:
+    """Calls `work(connection)` in a process that dies with this one.
+
+    It has a process group of its own, so Ctrl-C reaches it once, by way of its parent. Unless it
+    is forked, `work` is pickled and sent to a fresh interpreter.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        log: Path | None = None,
+        env: Mapping[str, str] = {},
+        fork: bool | None = None,
+    ) -> None:
+        self.connection, theirs = multiprocessing.connection.Pipe()
+        self._code: int | None = None
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+        # Linux signals a child when the thread that started it ends, not the process.
+        setup = (log, os.getpid(), threading.current_thread() is threading.main_thread())
+        with theirs:
+            if fork_is_safe() if fork is None else fork:
+                self._fork(work, theirs, setup, env)
+            else:
+                self._spawn(pickle.dumps(work), theirs, setup, env)
+
+    def _fork(self, work: Work, theirs: Connection, setup: Any, env: Mapping[str, str]) -> None:
+        def main() -> None:
+            self.connection.close()
+            os.setpgid(0, 0)
+            os.environ.update(env)
+            _main(work, theirs, *setup)
+
+        process = multiprocessing.get_context("fork").Process(target=main)
+        # The child must not meet a signal while it still has the parent's handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        was_frozen = gc.get_freeze_count()
+        gc.freeze()  # The child's collector would touch, and so copy, every page of objects.
+        try:
+            with warnings.catch_warnings():
+                # Python warns of any thread, even the idle pools of Arrow and BLAS.
+                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+                process.start()
+        finally:
+            if not was_frozen:
+                gc.unfreeze()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pid: int = process.pid or 0
+        self._poll: Callable[[], int | None] = lambda: _forked_exit_code(process)
+        self._join: Callable[[], object] = process.join
+
+    def _spawn(self, work: bytes, theirs: Connection, setup: Any, env: Mapping[str, str]) -> None:
+        """Not multiprocessing's spawn, which would run the user's script again."""
+        handle = theirs.fileno()
+        options: dict[str, Any] = {"pass_fds": [handle], "process_group": 0}
+        if sys.platform == "win32":
+            os.set_handle_inheritable(handle, True)
+            options = {
+                "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
+                "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
+            }
+        command = [sys.executable, "-P", "-c", _SPAWNED, str(handle), *map(str, sys.path)]
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, env={**os.environ, **env}, **options
+        )
+        self.pid, self._poll, self._join = process.pid, process.poll, process.wait
+        theirs.close()
+        with suppress(OSError):  # It died at its start, which `error` will tell.
+            self.connection.send((setup, work))
+
+    def exit_code(self) -> int | None:
+        """None while it lives; negative after a signal."""
+        return self._poll()
+
+    def is_alive(self) -> bool:
+        return self._poll() is None
+
+    def stop(self) -> None:
+        """Asks it to save and end."""
+        if self.is_alive():
+            os.kill(self.pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
+
+    def close(self) -> int:
+        """Kills it and all that it started. Returns the exit code."""
+        if self._code is None:
+            with suppress(OSError):
+                if self.is_alive():
+                    os.kill(self.pid, _SIGKILL)
+                if sys.platform != "win32":
+                    os.killpg(self.pid, _SIGKILL)
+            self._join()
+            self.connection.close()
+            self._code = self._poll()
+        return self._code or 0
+
+    def error(self) -> BaseException | None:
+        """What its exit code means for the work that it was doing."""
+        if not (code := self._poll()):
+            return None
+        if -code in STOP_SIGNALS or code - 128 in STOP_SIGNALS:
+            return Interrupted(abs(code) % 128)
+        if code == -_SIGKILL:
+            return Killed(
+                "Killed by SIGKILL, which is what the system sends when it is out of memory."
+            )
+        if code < 0:
+            return RunError(
+                f"Crashed with {signal.Signals(-code).name} ({signal.strsignal(-code)})."
+            )
+        return RunError(f"The process exited with status {code} before the run had ended.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def wait(children: Iterable[Child], seconds: float = 0.25) -> None:
+    """Until one of them ends or sends something."""
+    if multiprocessing.connection.wait([child.connection for child in children], seconds):
+        time.sleep(0.001)  # A connection closes a moment before its process has ended.
+
+
+def is_running(pid: int | None) -> bool:
+    """A process that has ended and not been reaped is not."""
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _forked_exit_code(process: multiprocessing.process.BaseProcess) -> int | None:
+    """An interrupt just after multiprocessing has reaped a child leaves it alive there for ever."""
+    try:
+        os.waitid(os.P_PID, process.pid or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return -signal.SIGINT if process.exitcode is None else process.exitcode
+    return process.exitcode
+
+
+def _spawned() -> None:
+    connection = Connection(int(sys.argv[1]))
+    if sys.platform != "win32":
+        os.set_inheritable(connection.fileno(), False)
+    del sys.argv[1:]
+    setup, work = connection.recv()
+    _main(lambda connection: pickle.loads(work)(connection), connection, *setup)
+
+
+def _main(
+    work: Work, connection: Connection, log: Path | None, parent: int, by_main_thread: bool
+) -> None:
+    if sys.platform == "linux" and by_main_thread:
+        die_with_parent(parent)
+    else:
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+    if log:
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        # A notebook or a live table may have replaced these.
+        sys.stdout = sys.stderr = os.fdopen(1, "w", 1, "utf-8", "backslashreplace", closefd=False)
+        faulthandler.disable()  # Enabling it again would keep the parent's file.
+        faulthandler.enable(2)
+        terminal.cache_clear()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        if sys.platform != "win32":
+            # Slurm warns every process of a job, and only the parent may ask for the requeue.
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        work(connection)
+    except KeyboardInterrupt as interruption:
+        sys.exit(128 + getattr(interruption, "signal_number", signal.SIGINT))
+
+
+def _exit_after(parent: int) -> None:
+    if sys.platform == "win32":
+        import psutil
+
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+    os._exit(1)

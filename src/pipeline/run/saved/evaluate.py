@@ -1,0 +1,140 @@
+"""Scores a stored run. Its training record stays as it is."""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.core.config.overrides import override_key
+from pipeline.core.config.validate import Absent
+from pipeline.core.console import warn
+from pipeline.core.credentials import hide_credentials
+from pipeline.core.errors import UserError
+from pipeline.core.files import write_text
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.data import Data, Schema
+from pipeline.core.plugin.trainer import TrainerSpec
+from pipeline.run.saved.export import read_config
+from pipeline.run.saved.output import is_present
+from pipeline.store.folder import RunFolder
+from pipeline.store.inventory import InTheWay
+
+SCORES_FILE = "evaluations.jsonl"
+Scores = dict[str, dict[str, float]]
+
+
+def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
+    config = read_config(folder, overrides, ("eval", "data"))
+    if not config.eval:
+        raise UserError(f"{folder} has no eval spec. Add one with +eval.NAME.path=FILE.")
+    for spec in config.eval.values():
+        spec.check(config)
+
+    from pipeline.components.data.randomness import isolated_randomness
+    from pipeline.components.evaluation.evaluator import build_evaluators
+    from pipeline.components.models.loss import build_loss
+    from pipeline.run.saved.network import rebuild_or_stand_in
+
+    model = rebuild_or_stand_in(folder, config, to_score=True)
+    schema = folder.read_schema()
+    config, data = _what_can_be_scored(folder, config, schema, list(map(override_key, overrides)))
+    # A run is scored in the usual way where its trainer's plugin is not installed.
+    trainer = TrainerSpec if isinstance(config.trainer, Absent) else type(config.trainer)
+    build = functools.partial(build_evaluators, loss=build_loss(config.model, schema))
+    evaluators = trainer.evaluators(config.trainer, config, data, model, build)
+    if not evaluators:
+        raise UserError(f"{folder} has no rows to score. Add some with +eval.NAME.path=FILE.")
+    scores = {}
+    for name, evaluator in evaluators.items():
+        for line in evaluator.split.warnings:
+            warn(f"{name}: {line}")
+        with isolated_randomness(0):
+            scores[name] = trainer.score(config.trainer, evaluator, model)
+    return scores
+
+
+def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> Path | None:
+    """Adds a line to the folder's file of scores, unless the folder is read-only."""
+    metrics = {
+        name: {key: value if math.isfinite(value) else None for key, value in values.items()}
+        for name, values in scores.items()
+    }
+    typed = [hide_credentials(text) for text in overrides]
+    fields = {"time": round(time.time(), 3), "overrides": typed, "metrics": metrics}
+    path = folder.path / SCORES_FILE
+    try:
+        with FileLock(folder.path / ".evaluations.lock"):
+            folder.inventory.add(path)
+            earlier = path.read_text(encoding="utf-8") if path.exists() else ""
+            write_text(path, f"{earlier}{json.dumps(fields)}\n")
+    except InTheWay as error:
+        warn(f"the scores were not kept. {error}")
+        return None
+    except OSError as error:
+        warn(f"the scores were not kept in {folder}: {error.strerror}.")
+        return None
+    return path
+
+
+def _what_can_be_scored(
+    folder: RunFolder, config: Config, schema: Schema, typed: list[str]
+) -> tuple[Config, Data]:
+    """Leaves out, with a warning, the specs whose rows are gone and that the user did not name."""
+    from pipeline.components.data.splits import form_of
+
+    data = Data(schema, {}, "", None)
+    problems = {}
+    if on_splits := [name for name, spec in config.eval.items() if spec.path is None]:
+        try:
+            data = _training_data(folder, config, schema, any(k.startswith("data") for k in typed))
+        except UserError as error:
+            problems = dict.fromkeys(on_splits, str(error))
+    for name, spec in config.eval.items():
+        if isinstance(spec, Absent):
+            problems[name] = spec.why_absent
+        elif spec.path is not None and not is_present(Path(spec.path)):
+            problems[name] = f"There is no file '{spec.path}'. Set eval.{name}.path to its place."
+    kept = {name: spec for name, spec in config.eval.items() if name not in problems}
+    for name, problem in problems.items():
+        if not kept or any(f"{key}.".startswith(f"eval.{name}.") for key in typed):
+            raise UserError(f"eval.{name}: {problem}")
+    for problem in dict.fromkeys(problems.values()):
+        names = [name for name in problems if problems[name] == problem]
+        warn(f"skipped {' and '.join(names)}. {problem.splitlines()[0]}")
+    source = config.data
+    if isinstance(source, Absent) and (fallback := form_of(schema).fallback_data()):
+        source = fallback.model_copy(update={"batch_size": source.batch_size})
+    return config.model_copy(update={"eval": kept, "data": source}), data
+
+
+def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
+    from pipeline.components.data.input_files import changed_input, way_around
+    from pipeline.components.models.build import load_data
+    from pipeline.components.models.seen_rows import seen_rows
+
+    other_rows = "score other rows with +eval.NAME.path=FILE"
+    try:
+        data = load_data(config, schema)
+    except UserError as error:
+        moved = "If it has moved, set data.path; or" if "path" in dict(config.data) else "Or"
+        raise UserError(
+            f"The run's data cannot be loaded: {error}\n{moved} {other_rows}."
+        ) from error
+    changed_file = changed_input(folder, data.files_read)
+    if changed_file or folder.read_result().data_fingerprint not in ("", data.fingerprint):
+        where = f" ({changed_file})" if changed_file else ""
+        problem = (
+            f"The data differs from what the run was trained on{where}, "
+            "so its splits may hold rows that the model has seen."
+        )
+        if not was_changed:
+            advice = way_around(changed_file, data.files_read)
+            raise UserError(f"{problem}\nRestore it, or {other_rows}.{advice}")
+        warn(f"t{problem[1:]}")
+    elif leak := seen_rows(folder, config):
+        warn(leak)
+    return data

@@ -1,0 +1,186 @@
+"""checkpoints/step-N.ckpt: everything that an exact resume needs.
+
+Loading one runs no code, unless the user has said that its folder can be trusted.
+"""
+
+import datetime
+import functools
+import pickle
+import zipfile
+from argparse import Namespace
+from collections import defaultdict, deque
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from pipeline.core.console import short_path, warn
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.files import replacing
+from pipeline.core.plugin.registry import project_on_path
+from pipeline.store.folder import RunFolder
+from pipeline.store.result import FORMAT, require_known_format
+from pipeline.store.tensors import read_weights
+from pipeline.store.trust import is_trusted, trusting_command
+
+Checkpoint = dict[str, Any]
+_OBJECT_ARRAY = "numpy.empty"
+# Earlier releases wrote one of these in place of a NumPy array of objects or of records.
+_LOST_ARRAYS = {"numpy.dtypes.ObjectDType", "numpy.dtypes.VoidDType"}
+
+
+@functools.cache
+def _plain_types() -> list[Any]:
+    """What may be loaded beside tensors. Each only builds a value."""
+    types: list[Any] = [frozenset, range, slice, deque, defaultdict, list, dict, int, float, bytes]
+    types += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
+    types += [Decimal, Fraction, type(Path()), PurePosixPath, Namespace, SimpleNamespace]
+    types += [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    types += {type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}
+    # torch.save writes Python 2's names for built-ins, and its loader knows only some.
+    return [*types, (range, "builtins.xrange"), (int, "builtins.long")]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Cloudpickle can also save a lambda, and a class that was defined in a function."""
+
+    def reducer_override(self, value: Any) -> Any:
+        """torch's loader fills only lists and dicts item by item, so these come whole."""
+        if type(value) is deque:
+            return deque, (list(value), value.maxlen)
+        if type(value) is defaultdict:
+            return defaultdict, (value.default_factory, dict(value))
+        if type(value) is np.ndarray and value.dtype.kind in "OV":
+            # Under NumPy's usual name it would pass for a plain array, and fail only on loading.
+            return np.empty, (0,), value.__reduce__()[2]
+        if value is SimpleNamespace:  # Cloudpickle would reach it through a function of its own.
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+def write_state(path: Path, state: Any) -> list[str]:
+    """Returns the names of the objects in it, which load only from a trusted folder."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        module = SimpleNamespace(__name__="pickle", Pickler=_Pickler)
+        try:
+            torch.save(state, file, pickle_module=module)
+        except (RuntimeError, pickle.PicklingError, TypeError, AttributeError) as error:
+            if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own.
+                raise error.__context__ from None
+            raise RunError(
+                f"{path.name} cannot be saved: {error}. Leave that object out of the state."
+            ) from error
+    return _objects_in(path)
+
+
+def read_state(path: Path, way_on: str) -> Any:
+    """Loads what `write_state` wrote. `way_on` is the command to name if that needs trust."""
+    _require_loadable(path, way_on)
+    if is_trusted(path):
+        try:
+            with project_on_path():
+                return torch.load(path, map_location="cpu", weights_only=False)
+        except (ImportError, AttributeError) as error:
+            raise UserError(
+                f"{short_path(path)} holds an object whose class is not here: {error}. "
+                "Work in the run's project folder, with the code that it trained with."
+            ) from error
+    try:
+        with torch.serialization.safe_globals(_not_yet_allowed()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _needs_trust(path, ["objects"], way_on) from error
+
+
+def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> list[str]:
+    """Returns the names of the objects in it, which a resume loads only with --trust."""
+    folder.checkpoints.mkdir(exist_ok=True)
+    path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
+    with folder.inventory.recording():
+        objects = write_state(path, {**checkpoint, "format": FORMAT})
+    # A later step than this one is left over from before a fallback.
+    files = _newest_first(folder)
+    for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
+        folder.inventory.discard(stale)
+    return objects
+
+
+def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None:
+    """The newest checkpoint that is whole."""
+    for path in _newest_first(folder):
+        if not _is_whole(path):
+            if not quiet:
+                warn(f"{short_path(path)} is damaged; going back to the state before it.")
+            continue
+        checkpoint: Checkpoint = read_state(path, trusting_command(folder))
+        require_known_format(path, checkpoint["format"], FORMAT)
+        return checkpoint
+    return None
+
+
+def require_resumable(folder: RunFolder) -> None:
+    """Raises if the run's checkpoint needs a trust that was not given. It loads nothing."""
+    path = next(filter(_is_whole, _newest_first(folder)), None)
+    if path is not None and not is_trusted(path):
+        _require_loadable(path, trusting_command(folder))
+
+
+def add_best_weights(folder: RunFolder, checkpoint: Checkpoint) -> bool:
+    """Reads those that a run's last checkpoint left out. Returns whether there were any."""
+    slim = [entry for entry in checkpoint["best"].values() if entry["weights"] is None]
+    for entry in slim:
+        stored = read_weights(folder.weights_file(entry.pop("spec")))
+        entry["weights"] = {name: stored[name].clone() for name in checkpoint["model"]}
+    return bool(slim)
+
+
+def _not_yet_allowed() -> list[Any]:
+    """Leaving `safe_globals` would also withdraw what the caller had allowed."""
+    allowed = torch.serialization.get_safe_globals()
+    return [entry for entry in _plain_types() if entry not in allowed]
+
+
+def _objects_in(path: Path) -> list[str]:
+    try:
+        with torch.serialization.safe_globals(_not_yet_allowed()):
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except pickle.UnpicklingError:  # torch reads only the instructions that plain values need.
+        return ["objects"]
+    return sorted("a NumPy array of objects" if name == _OBJECT_ARRAY else name for name in names)
+
+
+def _require_loadable(path: Path, way_on: str) -> None:
+    objects = _objects_in(path)
+    if _LOST_ARRAYS.intersection(objects):
+        raise UserError(
+            f"{short_path(path)} lacks a NumPy array of objects, which the release that wrote it "
+            "could not save. Delete the checkpoints to train this run from its start."
+        )
+    if objects and not is_trusted(path):
+        raise _needs_trust(path, objects, way_on)
+
+
+def _needs_trust(path: Path, objects: list[str], way_on: str) -> UserError:
+    return UserError(
+        f"{short_path(path)} holds {', '.join(objects)}, which would run code on loading. "
+        f"If you trust whoever made this folder, go on with: {way_on}"
+    )
+
+
+def _is_whole(path: Path) -> bool:
+    """torch.load does not look at the archive's checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # Damage can trip the zip reader in many ways.
+        return False
+
+
+def _newest_first(folder: RunFolder) -> list[Path]:
+    listed = folder.inventory.files(within=folder.checkpoints)
+    return sorted((file for file in listed if file.match("checkpoints/step-*.ckpt")), reverse=True)

@@ -1,0 +1,144 @@
+"""The run or the file that a warm start comes from, fixed once and checked afterwards."""
+
+import functools
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from pipeline.core.console import say, short_path
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import Config, Parent
+from pipeline.core.plugin.data import SPLIT_VERSION
+from pipeline.store.folder import RunFolder
+from pipeline.store.locate import find_run
+
+WEIGHT_SUFFIXES = (".safetensors", ".ckpt")
+
+
+def source_run(source: str) -> RunFolder | None:
+    """The run that a value of `model.init_from` means now, or None for a file of weights."""
+    if Path(source).is_file():
+        if Path(source).suffix not in WEIGHT_SUFFIXES:
+            raise UserError(
+                f"model.init_from: '{source}' is not a .safetensors file or a Lightning .ckpt. "
+                "Convert weights with safetensors.torch.save_model(model, 'weights.safetensors')."
+            )
+        return None
+    if source.endswith(WEIGHT_SUFFIXES):
+        raise UserError(f"model.init_from: there is no file '{source}'.")
+    try:
+        # Otherwise `latest` could be the very sweep that asks.
+        run = find_run(source, ended=True)
+    except UserError as error:
+        raise UserError(f"model.init_from: {error}") from error
+    if not run.weights_file().is_file():
+        raise UserError(f"model.init_from: {run} has no weights yet. Resume it, or name another.")
+    return run
+
+
+def trained_by(source: str) -> RunFolder | None:
+    """Like `source_run`, but a run's own file of weights stands for that run."""
+    run = source_run(source) or RunFolder(Path(source).parent)
+    is_own = not Path(source).is_file() or Path(source).match("model*.safetensors")
+    return run if is_own and run.holds_run() else None
+
+
+def find_parent(source: str, *, announce: bool = False) -> Parent:
+    """With `announce`, says which folder a name such as `latest` stands for."""
+    run, path = source_run(source), source
+    if run and run.path != Path(source).absolute():
+        path = short_path(run.path)
+        if announce:
+            say(f"model.init_from={source} is {run}")
+    digest = weights_digest(run.weights_file() if run else Path(source))
+    maker = trained_by(path)
+    if maker is None:
+        return Parent(path=path, weights_sha256=digest)
+    result = maker.read_result()
+    return Parent(
+        path=path, weights_sha256=digest, run_id=result.run_id, started_at=result.started_at
+    )
+
+
+def with_parent(config: Config, parent: Parent) -> Config:
+    model = config.model.model_copy(update={"init_from": parent.path})
+    lineage = config.lineage._replace(parent=parent)
+    return config.model_copy(update={"model": model, "lineage": lineage})
+
+
+class Pins(BaseModel):
+    """What a sweep decides once for all its trials, however often it is resumed or extended."""
+
+    split_version: int = SPLIT_VERSION
+    parents: dict[str, Parent] = {}
+    """By the value that `model.init_from` was given."""
+
+    def apply(self, config: Config) -> Config:
+        """A source that is met for the first time is pinned to what it means now."""
+        lineage = config.lineage._replace(split_version=self.split_version)
+        config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
+        if source is None or lineage.parent:
+            return config
+        self.pin(source)
+        return with_parent(config, self.parents[source]) if source in self.parents else config
+
+    def pin(self, source: str) -> None:
+        if source not in self.parents:
+            # The trial reports a missing source, which may lie on a cluster alone.
+            with suppress(UserError):
+                self.parents[source] = find_parent(source, announce=True)
+
+
+def parent_path(run: RunFolder) -> Path | None:
+    """The run folder or the file that this run was started from, whether or not it is there."""
+    result = run.read_result()
+    # Runs from before result.json had `parent` name it in their config alone.
+    source = result.parent.path if result.parent else run.read_settings()["model"].get("init_from")
+    if not source:
+        return None
+    # The project may have been moved since, with both runs in it.
+    places = [Path(result.project, source), Path(source).absolute()]
+    if not run.path.is_relative_to(result.project):
+        places.reverse()
+    return next((place for place in places if place.exists()), places[0])
+
+
+def require_same_parent(run: RunFolder) -> None:
+    """Refuses to repeat a warm start that would begin from other weights than it did."""
+    path = parent_path(run)
+    if path is None:
+        return
+    result, name = run.read_result(), short_path(path)
+    weights = path if path.is_file() else RunFolder(path).weights_file()
+    if not weights.is_file():
+        raise UserError(
+            f"{run} was started from {name}, which is gone. If it has moved, add "
+            "model.init_from=PLACE. To start from new weights, add model.init_from=null."
+        )
+    if result.parent:
+        has_changed = weights_digest(weights) != result.parent.weights_sha256
+    elif maker := trained_by(str(path)):
+        # No digest was kept, but the records show whether the parent trained after this run began.
+        theirs = maker.read_result()
+        has_changed = theirs.ended_at is None or theirs.ended_at > result.started_at
+    else:
+        has_changed = False
+    if has_changed:
+        raise UserError(
+            f"The weights of {name} have changed since {run} was started from them, so this would "
+            f"be another experiment. To start from them as they are now, add model.init_from={name}"
+        )
+
+
+def weights_digest(file: Path) -> str:
+    status = file.stat()
+    return _digest(file.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(file: Path, *_version: int) -> str:
+    """Cached for each version of the file, so that a sweep's trials do not each read it."""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,0 +1,130 @@
+"""Finds what a RUN argument means: a folder, a name, an MLflow run ID or `latest`."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from difflib import get_close_matches
+from pathlib import Path
+
+from pipeline.core.errors import UserError
+from pipeline.store.folder import COMPARISON_FILE as COMPARISON_FILE
+from pipeline.store.folder import NOTES_FILE as NOTES_FILE
+from pipeline.store.folder import RESULT_FILE, RunFolder
+from pipeline.store.folder import SWEEP_FILE as SWEEP_FILE
+from pipeline.store.result import State
+
+RUNS = Path("runs")
+_RECORDS = (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE)
+_STAGES = ("tuning", "seeds")
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def all_folders(root: Path, members: bool = True) -> Iterator[Path]:
+    """Every run and group at or below `root`, each group before its members."""
+    try:
+        names = sorted(child.name for child in root.iterdir())
+    except OSError:
+        return
+    if any(record in names for record in _RECORDS):
+        yield root
+        if RESULT_FILE in names or not members:
+            return
+    for name in names:
+        # MLflow keeps its copies of the records in artifacts/RUN_ID/artifacts.
+        is_copy = name == "artifacts" and (root.name == RUNS.name or _RUN_ID.fullmatch(root.name))
+        if not (name.startswith(".") or is_copy):
+            yield from all_folders(root / name, members)
+
+
+def run_folders(root: Path) -> Iterator[RunFolder]:
+    """Every run at or below `root`, trials included."""
+    return (RunFolder(path) for path in all_folders(root) if (path / RESULT_FILE).is_file())
+
+
+def members_of(path: Path) -> list[Path]:
+    """The folder, then the sweeps and trials that it started. A run put there by hand is none."""
+    if (path / COMPARISON_FILE).is_file():
+        stages = [file.parent for file in sorted(path.glob(f"*/{SWEEP_FILE}"))]
+        inner = [stage for stage in stages if stage.name in _STAGES]
+    elif (path / SWEEP_FILE).is_file():
+        inner = [path / trial["folder"] for trial in getattr(_state(path), "trials", ())]
+    else:
+        return [path]
+    real = path.resolve()
+    # A link, or a name with `..` in it, may lead out of the group.
+    inside = [place for place in inner if place.is_dir() and real in place.resolve().parents]
+    return [path, *(member for place in inside for member in members_of(place))]
+
+
+def find_folder(name: str | Path, *, ended: bool = False) -> Path:
+    """A run, a sweep or a comparison. With `ended`, `latest` passes over those still running."""
+    path = Path(name).expanduser()
+    for candidate in (path, RUNS / path):
+        if RunFolder(candidate).record_file:
+            return candidate
+    if str(name) == "latest":
+        states = {child: _state(child) for child in all_folders(RUNS, members=False)}
+        found = [child for child in states if not (ended and states[child].status == "running")]
+        if not found:
+            raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
+        return max(found, key=lambda child: states[child].started_at)
+    if _RUN_ID.fullmatch(str(name)):
+        for child in all_folders(RUNS):
+            if _state(child).run_id == str(name):
+                return child
+        raise UserError(f"No folder under runs/ has the MLflow run ID {name}. Give its folder.")
+    return _find_by_name(str(name))
+
+
+def name_of(path: Path) -> str | None:
+    """The name in MLflow, unless it is only that of the folder."""
+    name = None
+    with suppress(UserError, OSError, ValueError, LookupError, TypeError):
+        try:
+            name = json.loads((path / NOTES_FILE).read_bytes())["run_name"]
+        except FileNotFoundError:
+            name = RunFolder(path).read_settings()["tracking"]["run_name"]
+    return str(name) if name and name != path.name else None
+
+
+def _find_by_name(name: str) -> Path:
+    names = {path: name_of(path) for path in all_folders(RUNS)}
+    matches = [path for path in names if names[path] == name]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        lines = [f"{len(matches)} runs are named '{name}'. Give one's folder:"]
+        for path in matches:
+            state = _state(path)
+            started = datetime.fromtimestamp(state.started_at)
+            lines.append(f"  {RunFolder(path)}  {started:%Y-%m-%d %H:%M}  {state.status}")
+        raise UserError("\n".join(lines))
+    near = get_close_matches(name, {known for known in names.values() if known}, n=1)
+    advice = f"Did you mean '{near[0]}'?" if near else "`pipeline runs` lists them."
+    raise UserError(
+        f"'{name}' is not a run. Give a run's folder, its name, its MLflow run ID or `latest`. "
+        + advice
+    )
+
+
+def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
+    """A single run. A sweep stands for its winner."""
+    path = find_folder(name, ended=ended)
+    if (path / SWEEP_FILE).is_file():
+        if not (winner := getattr(RunFolder(path).read_state(), "winner", None)):
+            raise UserError(f"The sweep {path} has no winner yet. Name one of its trials.")
+        path = path / winner
+    folder = RunFolder(path)
+    folder.read_result()
+    return folder
+
+
+def _state(path: Path) -> State:
+    """A damaged record counts as one that began when it was last written."""
+    folder = RunFolder(path)
+    try:
+        return folder.read_state()
+    except UserError:
+        return State(status="failed", started_at=(folder.record_file or path).stat().st_mtime)

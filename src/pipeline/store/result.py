@@ -1,0 +1,184 @@
+"""Reads the JSON records, each of which says which format it has.
+
+The one state machine, for runs, sweeps and comparisons.
+
+running -> finished | pruned | interrupted | failed (diverged, error or killed); a resume leads
+from any of them back to running.
+
+The content of result.json.
+"""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pipeline.core.console import short_path
+from pipeline.core.credentials import hide_credentials
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.plugin.config import FailureKind as FailureKind
+from pipeline.core.plugin.config import Parent
+from pipeline.core.plugin.config import Status as Status
+from pipeline.core.processes import Killed
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def require_known_format(file: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(
+            f"{short_path(file)} has format {found}, and this release reads up to format "
+            f"{newest}. Upgrade experiment-pipeline."
+        )
+
+
+def read_record(file: Path, model: type[Record], kind: str) -> Record:
+    try:
+        fields = json.loads(file.read_bytes())
+        require_known_format(file, fields["format"], model.model_fields["format"].default)
+        return model.model_validate(fields)
+    except FileNotFoundError:
+        folder = short_path(file.parent)
+        raise UserError(f"{folder} is not a {kind}: it has no {file.name}.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{short_path(file)} is damaged: {error}") from error
+
+
+# Format 1 had no failure_kind, so its migration has only the message to go by.
+_FORMAT_1_KILLS = ("Its process died without a word", "Killed by SIGKILL")
+
+
+class Diverged(RunError):
+    """The loss is no longer finite."""
+
+
+def is_done(status: str, failure_kind: FailureKind | None) -> bool:
+    """Whether it has an outcome of its own. All else goes on from its checkpoint on a resume."""
+    return status in ("finished", "pruned") or (status == "failed" and failure_kind != "killed")
+
+
+def describe(error: BaseException) -> str:
+    is_explained = isinstance(error, UserError | RunError)
+    return str(error) if is_explained else f"{type(error).__name__}: {error}"
+
+
+class State(BaseModel):
+    """What result.json, sweep.json and comparison.json share."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    format: int = 3
+    status: Status = "running"
+    failure_kind: FailureKind | None = None
+    error: str | None = None
+    run_id: str | None = None
+    """MLflow's; null until MLflow has been reached."""
+    started_at: float = 0.0
+    ended_at: float | None = None
+    """Seconds since 1970."""
+    project: str = ""
+    """The folder that it began in, against which relative paths are read."""
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status in ("finished", "pruned")
+
+    @property
+    def is_done(self) -> bool:
+        return is_done(self.status, self.failure_kind)
+
+    def start(self) -> None:
+        self.status, self.failure_kind, self.error, self.ended_at = "running", None, None, None
+
+    def end(self, status: Literal["finished", "pruned", "interrupted"] = "finished") -> None:
+        self.status, self.failure_kind, self.error, self.ended_at = status, None, None, time.time()
+
+    def fail(self, error: BaseException, hide: Callable[[str], str] = hide_credentials) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            return self.end("interrupted")
+        kinds: dict[type, FailureKind] = {Diverged: "diverged", Killed: "killed"}
+        self.status, self.failure_kind = "failed", kinds.get(type(error), "error")
+        self.error, self.ended_at = hide(describe(error)), time.time()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_format_1(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("status") != "failed":
+            return fields
+        error = fields.get("error") or ""
+        kind = "diverged" if error.startswith("Training diverged") else "error"
+        is_rank_killed = error.startswith("Rank ") and error.endswith(" was killed by SIGKILL.")
+        if is_rank_killed or error.startswith(_FORMAT_1_KILLS):
+            kind = "killed"
+        return fields | {"failure_kind": fields.get("failure_kind") or kind}
+
+
+FORMAT = 3
+
+
+class Result(State):
+    """JSON has no NaN, so a number that is not finite is stored as null."""
+
+    format: int = FORMAT
+    """Also covers config.yaml, so it is raised only by a resume, which rewrites that file."""
+    steps: int = 0
+    best_step: int | None = None
+    best_epoch: int | None = None
+    """From 0."""
+    objective: float | None = None
+    objective_name: str = ""
+    direction: Literal["min", "max"] = "min"
+    metrics: dict[str, dict[str, int | float | None]] = Field(default_factory=dict)
+    """Those of the kept weights, by eval spec."""
+    baselines: dict[str, dict[str, dict[str, int | float | None]]] = Field(default_factory=dict)
+    """The same for simple predictors, by their name."""
+    warnings: list[str] = Field(default_factory=list)
+    """What may make the scores misleading: first the data's, then the baselines'."""
+    exports: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """Paths within the run folder, by export name and exporter."""
+    serving: dict[str, Any] | None = None
+    """For a user's LightningModule, the route from given rows to its answers."""
+    stopped: dict[str, str] | None = None
+    """What ended training, as {"by": a monitor or a limit, "reason": ...}."""
+    monitors: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """What each monitor reported at the end."""
+    training_seconds: float = 0.0
+    overrides: list[str] = Field(default_factory=list)
+    changes: list[dict[str, Any]] = Field(default_factory=list)
+    """Settings changed on a resume, each as {"key", "old", "new", "step"}."""
+    data_fingerprint: str = ""
+    data_source: str = ""
+    eval_fingerprints: dict[str, str] = Field(default_factory=dict)
+    """For the eval specs that have a path of their own."""
+    parent: Parent | None = None
+    """Where a warm start took its first weights."""
+    split_version: int = 1
+    """From 2, copies share a split and a parent's rows keep theirs."""
+    keeps_code: bool = False
+    """False for a run of an earlier release, whose code is unknown."""
+    code: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 digest of each file of the project that it imported. code/ holds the copies."""
+    unused_code: list[str] = Field(default_factory=list)
+    """Those of the files that took no part in it, such as another optimizer's plugin."""
+    code_changes: list[dict[str, Any]] = Field(default_factory=list)
+    """Files that differed on a resume, each as {"file", "old", "new", "step"}."""
+
+    @property
+    def used_code(self) -> dict[str, str]:
+        return {file: digest for file, digest in self.code.items() if file not in self.unused_code}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of all that the run has read, by the config key that names it."""
+        own = {f"eval.{name}": value for name, value in self.eval_fingerprints.items()}
+        return {"data": self.data_fingerprint, **own} if self.data_fingerprint else {}
+
+
+def differing_data(results: Iterable[Result]) -> set[str]:
+    """The config keys, such as `data`, under which these runs did not all read the same."""
+    pairs = {pair for result in results for pair in result.fingerprints.items()}
+    return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}

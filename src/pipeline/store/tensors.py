@@ -1,0 +1,77 @@
+"""Weights and sample rows on disk, in formats that run no code when they load."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.core.console import short_path
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.files import PARTIAL_SUFFIX, replacing
+from pipeline.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    import torch
+
+
+def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
+    """Straight from the tensors' own memory."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    tensors, storages = {}, set()
+    for name, value in weights.items():
+        value = value.detach().cpu().contiguous()
+        # safetensors refuses tied weights, and views of a larger tensor.
+        storage = value.untyped_storage()
+        is_shared = storage.data_ptr() in storages or storage.nbytes() != value.nbytes
+        tensors[name] = value.clone() if is_shared else value
+        storages.add(storage.data_ptr())
+    # A folder, since safetensors stages the file under a name and a mode of its own.
+    with replacing(path) as partial, TemporaryDirectory(PARTIAL_SUFFIX, ".", path.parent) as stage:
+        try:
+            save_file(tensors, staged := Path(stage, path.name))
+        except SafetensorError as error:
+            raise RunError(
+                f"Cannot write to {short_path(path.parent)}: {error}. What was saved is safe."
+            ) from error
+        partial.touch()
+        shutil.copymode(partial, staged)
+        staged.replace(partial)
+
+
+def read_weights(path: Path) -> dict[str, torch.Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read the weights {short_path(path)}: {error}") from error
+
+
+def write_sample(folder: RunFolder, sample: Any) -> None:
+    if isinstance(sample, np.ndarray):
+        with replacing(folder.path / "sample.npy") as partial, partial.open("wb") as file:
+            np.save(file, sample, allow_pickle=False)
+    elif sample is not None:
+        import pyarrow.parquet
+
+        with replacing(folder.path / "sample.parquet") as partial:
+            pyarrow.parquet.write_table(sample, partial)
+
+
+def read_sample(folder: RunFolder) -> Any:
+    """The raw rows that exports are checked with, or None."""
+    if (folder.path / "sample.npy").is_file():
+        return np.load(folder.path / "sample.npy", allow_pickle=False)
+    if (folder.path / "sample.parquet").is_file():
+        import pyarrow.parquet
+
+        return pyarrow.parquet.read_table(folder.path / "sample.parquet")
+    return None

@@ -1,0 +1,10 @@
+"""Mirrors run folders into MLflow. A separate process does so; the caller never imports MLflow."""
+
+from pipeline.store.tracking.mirroring import mirror as mirror
+from pipeline.store.tracking.mirroring import mirror_group as mirror_group
+from pipeline.store.tracking.mirroring import preload as preload
+from pipeline.store.tracking.mirroring import send_if_behind as send_if_behind
+from pipeline.store.tracking.mirroring import shared_sender as shared_sender
+from pipeline.store.tracking.mirroring import update as update
+from pipeline.store.tracking.mirroring import warm_up as warm_up
+from pipeline.store.tracking.mirroring import where as where

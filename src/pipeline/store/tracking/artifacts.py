@@ -1,0 +1,266 @@
+"""Uploads a folder's files, and its MLflow exports as logged models."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import mlflow
+import yaml
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import FileInfo, LoggedModel, LoggedModelOutput, Run
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from pipeline.core.compat.mlflow import local_path
+from pipeline.core.errors import RunError
+from pipeline.core.files import copy_file
+from pipeline.store.locate import NOTES_FILE
+from pipeline.store.tracking import describe as provenance
+from pipeline.store.tracking.address import upload_timeout
+from pipeline.store.tracking.tracked import TrackedFolder, digest
+
+MODEL_FILE = "MLmodel"
+MAIN_MODEL = "model"
+TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
+RUN_FOLDERS = (provenance.FOLDER, "plots", "export")
+GROUP_FOLDERS = (provenance.FOLDER, "tables", "figures")
+CONTENT_TAG = "pipeline.content"
+"""The digest of a logged model's files, as they were when it was first logged."""
+
+
+@dataclass(frozen=True)
+class _Export:
+    """An export in MLflow's format."""
+
+    path: Path
+    files: dict[str, Path]
+    """Those that the exporter wrote, by their names within it."""
+    may_lack_files: bool
+    """An earlier release did not record what a plugin's exporter wrote."""
+
+    def digest(self) -> str:
+        """MLmodel has a new UUID each time it is written, so it stands for the whole export."""
+        return digest(self.path / MODEL_FILE)
+
+    def content_digest(self) -> str:
+        digests = {name: digest(file) for name, file in self.files.items()}
+        return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
+
+
+def upload_files(
+    client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
+) -> None:
+    """Sends each file that is new or has changed, and adds its digest to `delivered`."""
+    home = local_path(run.info.artifact_uri)
+    for name, file in files(folder):
+        if delivered.get(name) != (current := digest(file)):
+            if home:
+                copy_file(file, home / name)
+            else:
+                with upload_timeout(file.stat().st_size):
+                    client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
+            delivered[name] = current
+    _delete_exports_set_aside(client, run, folder, delivered)
+
+
+def _delete_exports_set_aside(
+    client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
+) -> None:
+    """A resume moves the exports of older weights away, and MLflow's copies must follow."""
+    for name in list(delivered):
+        earlier = re.sub(r"^(export/[^/]+)\.before-step-\d+/", r"\1/", name)
+        if earlier != name and earlier in delivered and not (folder.path / earlier).exists():
+            store = get_artifact_repository(run.info.artifact_uri, client.tracking_uri)
+            store.delete_artifacts(earlier)
+            del delivered[earlier]
+
+
+def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[str]:
+    """The folder's files that the artifact store does not have, or has at another size."""
+    wanted = {name: file.stat().st_size for name, file in files(folder)}
+    listing = partial(client.list_artifacts, run.info.run_id)
+    stored = _stored_sizes(run.info.artifact_uri, listing, wanted)
+    return {name for name, size in wanted.items() if stored.get(name) != size}
+
+
+def _stored_sizes(
+    location: str, listing: Callable[[str | None], list[FileInfo]], names: Collection[str]
+) -> dict[str, int]:
+    if home := local_path(location):
+        return {name: (home / name).stat().st_size for name in names if (home / name).is_file()}
+    parents = {name.rpartition("/")[0] or None for name in names}
+    return {item.path: item.file_size or 0 for parent in parents for item in listing(parent)}
+
+
+def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
+    wanted = {export.digest(): export for _, _, export in _models(folder)}
+    models = _logged_models(client, run) if wanted else []
+    return all(
+        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
+        for key, export in wanted.items()
+    )
+
+
+def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
+    """Returns the kept weights' model. Each step first asks whether it was done."""
+    models: dict[str, LoggedModel] = {}
+    for export_name, exporter, export in _models(folder):
+        settings = folder.read_settings()
+        name = MAIN_MODEL if export_name == settings.get("export_name") else export_name
+        name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in models else name)
+        model = models[name] = _log_model(client, run, name, export)
+        outputs = run.outputs.model_outputs if run.outputs else []
+        if model.model_id not in [output.model_id for output in outputs]:
+            step = folder.record().get("best_step") or 0
+            client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
+        configured = settings.get("exporter", {}).get(exporter, {}).get("register_as")
+        # Another eval spec's weights would become the registry's latest version.
+        if name == MAIN_MODEL and (wanted := folder.notes().register_as.get(exporter, configured)):
+            _register(client, model, wanted)
+    return models.get(MAIN_MODEL)
+
+
+def delete_copies(client: MlflowClient, run: Run) -> None:
+    """Deletes the run's logged models, but for registered ones, and its files in a local store."""
+    models = _logged_models(client, run)
+    versions = client.search_model_versions(f"run_id = '{run.info.run_id}'")
+    sources = [version.source or "" for version in versions]
+    for model in models:
+        if not any(model.model_id in source for source in sources):
+            _delete_local(model.artifact_location, model.model_id)
+            client.delete_logged_model(model.model_id)
+    # A version that a user registered may point into the run's own files.
+    if all(source.startswith("models:/") for source in sources):
+        _delete_local(run.info.artifact_uri, run.info.run_id)
+
+
+def _delete_local(location: str, owner_id: str) -> None:
+    if (home := local_path(location)) and home.parent.name == owner_id and home.is_dir():
+        shutil.rmtree(home.parent)
+
+
+def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
+    """Keeps later edits of the folder from what an earlier release sent, as hard links."""
+    models = _logged_models(client, run)
+    exports = {export.digest(): export for _, _, export in _models(folder)}
+    for model in models:
+        export = exports.get(model.tags.get("pipeline.digest", ""))
+        if export and CONTENT_TAG not in model.tags:
+            client.set_logged_model_tags(model.model_id, {CONTENT_TAG: export.content_digest()})
+    for location in (run.info.artifact_uri, *(model.artifact_location for model in models)):
+        home = local_path(location)
+        for file in sorted(home.rglob("*")) if home else ():
+            if file.is_file() and file.stat().st_nlink > 1:
+                copy_file(file, file)
+
+
+def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
+    for export, paths in folder.record().get("exports", {}).items():
+        for exporter, path in paths.items():
+            if folder.inventory.files(folder.path / path / MODEL_FILE):
+                root = folder.path / path
+                own = (file for file in folder.inventory.files(root) if file.suffix != ".pyc")
+                names = {file.relative_to(root).as_posix(): file for file in sorted(own)}
+                found = (file for file in root.rglob("*") if file.suffix != ".pyc")
+                is_unlisted = exporter != "mlflow" and folder.inventory.is_incomplete()
+                may_lack = is_unlisted and sum(map(Path.is_file, found)) > len(names)
+                yield export, exporter, _Export(root, names, may_lack)
+
+
+def files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+    models = [export.path for _, _, export in _models(folder)]
+    inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
+    found = []
+    for file in folder.inventory.files():
+        top, *below = file.relative_to(folder.path).parts
+        is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
+        found += [file] if is_wanted else []
+    if not folder.notes().upload_git_diff:
+        found = [file for file in found if file.name != provenance.DIFF_FILE]
+    for file in sorted(found):
+        name = file.relative_to(folder.path).as_posix()
+        in_model = any(file.is_relative_to(model) for model in models)
+        if name != NOTES_FILE and "/." not in f"/{name}" and not in_model:
+            yield name, file
+
+
+def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
+    query = f"source_run_id = '{run.info.run_id}'"
+    return list(client.search_logged_models([run.info.experiment_id], query))
+
+
+def _is_whole(client: MlflowClient, model: LoggedModel, export: _Export) -> bool:
+    if model.status != "READY":
+        return False
+    wanted = {name: file.stat().st_size for name, file in export.files.items()}
+    listing = partial(client.list_logged_model_artifacts, model.model_id)
+    stored = _stored_sizes(model.artifact_location, listing, wanted)
+    del wanted[MODEL_FILE]  # The stored one also names the run.
+    if not stored.get(MODEL_FILE):
+        return False
+    return wanted.items() <= stored.items() or _was_edited(model, export)
+
+
+def _was_edited(model: LoggedModel, export: _Export) -> bool:
+    """Returns whether the export has changed since it was logged, and so cannot mend the model."""
+    return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != export.content_digest()
+
+
+def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> LoggedModel:
+    run_id, experiment = run.info.run_id, run.info.experiment_id
+    tags = {"pipeline.digest": export.digest()}
+    earlier = _logged_models(client, run)
+    same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
+    model = next(same, None)
+    if export.may_lack_files and not (model and _is_whole(client, model, export)):
+        raise RunError(
+            f"{export.path} holds files that may not be the exporter's. Move yours out of it, "
+            "and run `pipeline export` again"
+        )
+    if model is None:
+        content = {CONTENT_TAG: export.content_digest()}
+        model = client.create_logged_model(experiment, name, run_id, tags | content)
+    elif not _is_whole(client, model, export) and _was_edited(model, export):
+        raise RunError(f"{export.path} was edited after it was logged. Run `pipeline export` again")
+    if not _is_whole(client, model, export):
+        _upload_model_files(client, model, export.files)
+        links = {"run_id": run_id, "model_id": model.model_id}
+        with TemporaryDirectory() as scratch:
+            fields = yaml.safe_load(export.files[MODEL_FILE].read_bytes()) | links
+            Path(scratch, MODEL_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
+            _upload_model_files(client, model, {MODEL_FILE: Path(scratch, MODEL_FILE)})
+        client.finalize_logged_model(model.model_id, "READY")
+    return model
+
+
+def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[str, Path]) -> None:
+    if home := local_path(model.artifact_location):
+        for name, file in files.items():
+            copy_file(file, home / name)
+        return
+    # MLflow uploads a whole folder, so it gets one with links to these files alone.
+    with TemporaryDirectory() as scratch:
+        for name, file in files.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).symlink_to(file)
+        with upload_timeout(max(file.stat().st_size for file in files.values())):
+            client.log_model_artifacts(model.model_id, scratch)
+
+
+def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+    versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
+    if not any((v.name, v.source) == (name, model.model_uri) for v in versions):
+        # A SQL registry looks the model up in the global store, not in this client's.
+        mlflow.set_tracking_uri(client.tracking_uri)
+        client.create_model_version(
+            name, model.model_uri, model.source_run_id, model_id=model.model_id
+        )

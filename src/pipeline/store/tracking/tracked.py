@@ -1,0 +1,226 @@
+"""A folder that becomes one MLflow run, and the notes on its delivery in tracking.json."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+
+from pipeline.core.credentials import without_credentials
+from pipeline.core.files import write_text
+from pipeline.core.plugin.config import TrackingOptions
+from pipeline.store.folder import RunFolder
+from pipeline.store.locate import NOTES_FILE, all_folders
+from pipeline.store.tracking import address
+
+_RECORD_KEYS = ("delivered_record", "settled")  # The second is that of format 1.
+
+
+class Home(BaseModel):
+    """Where the folder lay when it last wrote to MLflow. It tells the original from a copy."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    host: str
+    path: str
+    inode: int
+    """The folder's. A move within a disk keeps it, and a copy gets another."""
+    from_store: str | None
+    """The path from a SQLite store, which stays the same when both are copied together."""
+    in_group: str | None
+    """The key of its sweep or comparison, and its path within that."""
+
+
+class Notes(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    key: str
+    """Tags the MLflow run, so that one created just before a crash is found again."""
+    home: Home | None = None
+    host: str
+    uri: str
+    """Without credentials, as is `configured_uri`."""
+    configured_uri: str
+    place_in_project: str | None = None
+    """Of a SQLite file that belongs to the project, and so goes wherever the project goes."""
+    experiment: str
+    run_name: str
+    tags: dict[str, str]
+    register_as: dict[str, str] = {}
+    """Registry names, by exporter, that were given after config.yaml was written."""
+    system_metrics: bool = False
+    upload_git_diff: bool = False
+    experiment_id: str | None = None
+    run_id: str | None = None
+    delivered: dict[str, str] = {}
+    """The digest of each file that MLflow has."""
+    delivered_record: str | None = Field(None, validation_alias=AliasChoices(*_RECORD_KEYS))
+    """The digest of the record when MLflow last had everything."""
+
+    def page(self, server: str) -> str:
+        return f"{server}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
+
+
+def digest(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:32]
+
+
+class TrackedFolder(RunFolder):
+    """The folder of a run, or of a group of runs: a sweep or a comparison."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(os.path.normpath(path.absolute()))
+        self.system_file = self.path / "system.jsonl"
+
+    @property
+    def is_group(self) -> bool:
+        return not self.holds_run()
+
+    def record(self) -> dict[str, Any]:
+        return dict(json.loads(file.read_bytes())) if (file := self.record_file) else {}
+
+    def record_digest(self) -> str:
+        return digest(file) if (file := self.record_file) else ""
+
+    def record_run_id(self, run_id: str) -> None:
+        """The one field of the record that tracking writes."""
+        if (record := self.record()).get("run_id") == run_id:
+            return
+        if not self.is_group:
+            self.update(run_id=run_id)
+        elif file := self.record_file:
+            text = json.dumps(record | {"run_id": run_id}, indent=2, ensure_ascii=False)
+            write_text(file, text + "\n")
+
+    def parent(self) -> TrackedFolder | None:
+        for path in self.path.parents:
+            if (path / NOTES_FILE).is_file() and (found := TrackedFolder(path)).is_group:
+                return found if found.has_notes() else None
+        return None
+
+    def has_notes(self) -> bool:
+        try:
+            return bool(self.notes())
+        except (OSError, ValueError):
+            return False
+
+    def notes(self) -> Notes:
+        return Notes.model_validate_json((self.path / NOTES_FILE).read_bytes())
+
+    def note(self, **fields: Any) -> Notes:
+        with FileLock(self.path / ".notes.lock"):
+            known = self.notes().model_dump(exclude_unset=True) if self.has_notes() else {}
+            notes = Notes.model_validate(known | fields)
+            file = self.inventory.add(self.path / NOTES_FILE)
+            write_text(file, notes.model_dump_json(indent=2, exclude_unset=True))
+            return notes
+
+    def note_destination(self, options: TrackingOptions) -> Notes:
+        """Notes where this folder goes. It keeps its first store until `tracking.uri` changes."""
+        if self.is_copy():
+            self.leave_original()
+        record, parent = self.record(), self.parent()
+        project = Path(record.get("project") or Path.cwd())
+        configured = without_credentials(options.uri or "")
+        fields: dict[str, Any] = {
+            "host": socket.gethostname(),
+            "configured_uri": configured,
+            "tags": {key: str(value) for key, value in options.tags.items()},
+            "system_metrics": options.system_metrics,
+            "upload_git_diff": options.upload_git_diff,
+            "delivered_record": None,
+        }
+        source = self if self.has_notes() else parent
+        if source is not self:
+            default = os.environ.get("MLFLOW_EXPERIMENT_NAME") or project.name or "Default"
+            fields |= {
+                "key": uuid.uuid4().hex,
+                "run_id": record.get("run_id"),
+                "run_name": self.path.name,
+                "experiment": source.notes().experiment if source else default,
+            }
+        if source and configured in ("", source.notes().configured_uri):
+            fields |= source.destination()
+        else:
+            fields |= self.destination_at(address.resolve(options.uri, project), project)
+        chosen = {"experiment": options.experiment, "run_name": options.run_name}
+        fields |= {key: value for key, value in chosen.items() if value}
+        return self.note(**fields, home=self._home(fields["uri"], parent))
+
+    def is_copy(self) -> bool:
+        """Whether the MLflow run in the notes may be another folder's.
+
+        A move to another disk or machine looks the same as a copy, and so counts as one.
+        """
+        if not self.has_notes():
+            return False
+        notes, parent = self.notes(), self.parent()
+        then, now = notes.home, self._home(self.destination()["uri"], parent)
+        if then is None:
+            # Formats 1 and 2 noted only the host. The sender also looks for the original.
+            is_in_project = self.path.is_relative_to(self.record().get("project") or self.path)
+            return notes.host != now.host and not is_in_project and now.from_store is None
+        # Any two of these agree after a rename, on a shared disk, or after a backup is restored.
+        agreeing = [then.host == now.host, then.path == now.path, then.inode == now.inode]
+        if sum(agreeing) >= 2 or (now.from_store and now.from_store == then.from_store):
+            return False
+        return not (parent and now.in_group == then.in_group and not parent.is_copy())
+
+    def leave_original(self) -> None:
+        """Gives up the original's MLflow run, so that the next delivery makes a new one."""
+        parent = self.parent()
+        if parent and parent.is_copy():
+            parent.leave_original()
+        home = self._home(self.destination()["uri"], parent)
+        self.note(key=uuid.uuid4().hex, run_id=None, home=home, delivered={}, delivered_record=None)
+
+    def _home(self, uri: str, parent: TrackedFolder | None) -> Home:
+        real, database = self.path.resolve(), address.sqlite_file(uri)
+        return Home(
+            host=socket.gethostname(),
+            path=str(real),
+            inode=real.stat().st_ino,
+            from_store=database and os.path.relpath(real, database.parent),
+            in_group=parent and f"{parent.notes().key}/{self.path.relative_to(parent.path)}",
+        )
+
+    def destination(self) -> dict[str, Any]:
+        """The notes' fields that name the store, as it lies today."""
+        notes, project = self.notes(), Path(self.record().get("project") or ".")
+        place = notes.place_in_project
+        if "place_in_project" not in notes.model_fields_set:  # Format 1.
+            place = address.place_in_project(notes.uri, project, project)
+            if place and not any((parent / place).is_file() for parent in self.path.parents):
+                place = address.place_in_project(notes.uri, self.path, project)
+        return {"uri": address.after_move(notes.uri, self.path, place), "place_in_project": place}
+
+    def destination_at(self, uri: str, project: Path) -> dict[str, Any]:
+        place = address.place_in_project(uri, self.path, project)
+        return {"uri": without_credentials(uri), "place_in_project": place}
+
+    def must_wait_for_sync(self) -> bool:
+        """A cluster's trials outlive an interrupted sweep, so its host stays the only writer."""
+        parent = self.parent()
+        is_open = parent and not parent.read_state().is_done
+        home = parent.notes().host if parent and is_open else None
+        return address.is_on_another_host(self.notes().uri, home)
+
+    def in_live_group(self) -> bool:
+        parent = self.parent()
+        return parent is not None and parent.is_live()
+
+    def is_delivered(self) -> bool:
+        return self.has_notes() and self.notes().delivered_record == self.record_digest()
+
+
+def tracked_folders(root: Path) -> Iterator[TrackedFolder]:
+    return map(TrackedFolder, all_folders(root))

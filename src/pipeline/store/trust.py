@@ -1,0 +1,46 @@
+"""Says which folders' files may be unpickled, as `pipeline resume --trust` allows.
+
+The permission lies in the environment, so that ranks and trials inherit it. It is never stored:
+a folder that someone else sent must not be able to vouch for itself.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+
+_VARIABLE = "PIPELINE_TRUSTED_FOLDER"
+
+
+def trusted_folder() -> Path | None:
+    name = os.environ.get(_VARIABLE)
+    return Path(name) if name else None
+
+
+def is_trusted(path: Path) -> bool:
+    folder = trusted_folder()
+    return folder is not None and path.resolve().is_relative_to(folder)
+
+
+@contextmanager
+def trusting(folder: Path | None) -> Iterator[None]:
+    """Within the block, files at or below `folder` may be unpickled. None changes nothing."""
+    before = os.environ.get(_VARIABLE)
+    if folder is not None:
+        os.environ[_VARIABLE] = str(folder.resolve())
+    try:
+        yield
+    finally:
+        os.environ.pop(_VARIABLE, None)
+        if before is not None:
+            os.environ[_VARIABLE] = before
+
+
+def trusting_command(run: RunFolder) -> str:
+    """The command that goes on with a run, or with the group that still waits for that run."""
+    records = (SWEEP_FILE, COMPARISON_FILE)
+    groups = [path for path in run.path.parents if any((path / r).is_file() for r in records)]
+    is_awaited = groups and not (run.holds_run() and run.read_result().is_complete)
+    return f"pipeline resume {RunFolder(groups[-1]) if is_awaited else run} --trust"

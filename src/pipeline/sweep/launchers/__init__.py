@@ -1,0 +1,1 @@
+"""Where trials run: on this machine, on Ray, or through one of the launchers of Hydra."""

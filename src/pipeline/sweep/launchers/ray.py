@@ -1,0 +1,310 @@
+"""Starts or joins a Ray cluster, and checks that its nodes can train this sweep.
+
+`hydra/launcher=ray`: a Ray task for each process, which Ray starts again if its node dies.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import logging
+import math
+import os
+import pickle
+import re
+import secrets
+import signal
+import site
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pipeline.core import processes
+from pipeline.core.config.choices import RayOptions
+from pipeline.core.config.references import RENEWED
+from pipeline.core.config.stored import to_stored
+from pipeline.core.console import say
+from pipeline.core.errors import Interrupted, RunError, UserError
+from pipeline.core.machine import allowed_cores, is_command, tune_process
+from pipeline.core.plugin.config import Config
+from pipeline.store.folder import SWEEP_FILE
+from pipeline.sweep.folder import JobMaker, TrialJob, read_options
+from pipeline.sweep.launchers.executor import Executor, Exit
+from pipeline.sweep.launchers.hydra import new_lease, unfinished
+from pipeline.sweep.preload import DataCache, Portable, import_training
+from pipeline.sweep.task import TrialTask
+
+PROBE_SECONDS = 120
+
+
+def connect(address: str | None) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UserError("hydra/launcher=ray needs Ray: pip install 'experiment-pipeline[ray]'.")
+    if address and address.startswith("ray://"):
+        raise UserError(
+            "hydra.launcher.address: Ray Client (ray://) is not supported. Start the sweep on one "
+            "of the cluster's nodes, and give HOST:PORT or auto."
+        )
+    local: dict[str, Any] = {"num_cpus": allowed_cores(), "include_dashboard": False}
+    handler = signal.getsignal(signal.SIGTERM)
+    with _with_variables({} if address else offline_settings()):
+        import ray
+
+        try:
+            ray.init(
+                address or "local",
+                ignore_reinit_error=True,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **({} if address else local),
+            )
+        except Exception as error:  # Ray raises a bare one when a node is too slow to start.
+            if not address:
+                raise RunError(f"Ray did not start: {error}") from error
+            raise UserError(f"hydra.launcher.address: cannot join {address}: {error}") from error
+    if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit without saving.
+        signal.signal(signal.SIGTERM, handler)
+
+
+def offline_settings() -> dict[str, str]:
+    """Keeps a local Ray on loopback, and away from every outside address."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # On any system, this makes it use 127.0.0.1 and not look for a route to a public server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "HOME": _home().name,
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+@functools.cache
+def _home() -> TemporaryDirectory[str]:
+    """Even with statistics off, Ray asks three clouds' metadata services unless it finds this."""
+    home = TemporaryDirectory(prefix="pipeline-ray-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    token = Path(home.name, ".ray", "auth_token")  # Or Ray makes one, and says so.
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex())
+    return home
+
+
+@contextlib.contextmanager
+def _with_variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update({name: before[name] for name in values if name in before})
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Those that are alive and take tasks."""
+    import ray
+
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    return [node for node in known if node["Alive"] and node["Resources"].get("CPU")]
+
+
+def check_nodes(project: Path, marker: Path) -> None:
+    """`marker` is a file that has just been made in the sweep's folder."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # A nested function is sent as code, so it also runs on a node that lacks this package.
+    def find_problem() -> str | None:
+        if not marker.exists():
+            return (
+                f"does not share the sweep's folder, {marker.parent}. Mount one file system that "
+                "supports flock at the same path on every node, and put the project on it, or at "
+                "least set hydra.sweep.dir to a folder on it"
+            )
+        if not project.is_dir():
+            return f"does not have the project, {project}. Mount or copy it there"
+        if importlib.util.find_spec("pipeline") is None:
+            return "lacks experiment-pipeline. Install it in the Python that runs `ray start`"
+        return None
+
+    probe = ray.remote(num_cpus=0)(find_problem)
+    answers = {}
+    for node in nodes():
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        answers[probe.options(scheduling_strategy=there).remote()] = node["NodeManagerAddress"]
+    for answer, address in answers.items():
+        # A node that has just died, or is stuck, gets no trial either.
+        with contextlib.suppress(ray.exceptions.RayError):
+            if problem := ray.get(answer, timeout=PROBE_SECONDS):
+                raise UserError(f"The Ray node {address} {problem}.")
+
+
+WAIT_SECONDS = 0.25
+NODES_SECONDS = 2
+
+
+class RayExecutor(Executor):
+    def __init__(self, task: TrialTask, maker: JobMaker) -> None:
+        self._options = read_options(RayOptions, maker.master, "hydra.launcher")
+        self._task, self._maker, self._lease = task, maker, new_lease(task.path)
+        self.is_remote = self._options.address is not None
+        self._running: dict[Any, Sequence[TrialJob]] = {}
+        self._nodes: list[dict[str, float]] = []
+        self._nodes_read_at = -math.inf
+
+    def prepare(self, configs: Sequence[Config]) -> None:
+        connect(self._options.address)
+        self._lease.touch()
+        try:
+            check_nodes(self._task.project, self._lease)
+            for config in configs:
+                self._require_room(config)
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            self._lease.unlink(missing_ok=True)
+
+    def _require_room(self, config: Config) -> None:
+        if not self._fitting(config):
+            cpus, gpus = self._request(config)
+            raise UserError(
+                f"A trial asks for {cpus:g} CPU(s) and {gpus:g} GPU(s), and no Ray node has that "
+                "many. Lower hydra.launcher.cpus_per_trial or gpus_per_trial, or add a node."
+            )
+
+    def capacity(self, config: Config) -> int:
+        return max(1, self._fitting(config))
+
+    def has_room(self, config: Config) -> bool:
+        return len(self._running) < self.capacity(config)
+
+    def submit(self, jobs: Sequence[TrialJob]) -> None:
+        import ray
+
+        cpus, gpus = self._request(jobs[0].config)
+        composed = self._maker.composed(jobs[0])
+        work = (self._task, jobs, composed, max(1, int(cpus)), self._lease)
+        train = ray.remote(  # type: ignore[call-overload]
+            num_cpus=cpus,
+            num_gpus=gpus,
+            max_calls=0,  # A worker keeps its imports and data; its children use the GPU.
+            max_retries=self._options.max_retries,
+            retry_exceptions=[processes.Killed],
+        )(_train)
+        self._lease.touch()
+        packed = pickle.dumps(Portable(work))
+        environment = _task_variables(jobs, not self.is_remote)
+        self._running[train.remote(socket.gethostname(), environment, packed)] = jobs
+
+    def poll(self, tick: Callable[[], None]) -> list[Exit]:
+        import ray
+
+        ended, _ = ray.wait(list(self._running), timeout=WAIT_SECONDS)
+        return [Exit(self._running.pop(task), _error_of(task)) for task in ended]
+
+    def cancel(self) -> list[Exit]:
+        import ray
+
+        self._lease.unlink(missing_ok=True)
+        folders = [self._task.folder(job) for jobs in self._running.values() for job in jobs]
+        try:
+            if self._running:
+                say("Saving the trials that are under way. Ctrl-C again stops them at once.")
+            # A task that has not begun may never do so, on a cluster that others have filled.
+            while any(folder.holds_run() and folder.is_live() for folder in folders):
+                time.sleep(WAIT_SECONDS)
+        finally:
+            for task in self._running:
+                ray.cancel(task, force=True)
+            if not is_command():  # A comparison's next sweep would have to start Ray again.
+                ray.shutdown()
+        return []
+
+    def _request(self, config: Config) -> tuple[float, float]:
+        """The CPUs and GPUs of one trial, for all its ranks."""
+        trainer, options = config.trainer, self._options
+        ranks = max(1, trainer.process_count())
+        on_gpus = trainer.can_use_gpus() and any(node.get("GPU") for node in self._resources())
+        gpus = ranks * on_gpus if options.gpus_per_trial is None else options.gpus_per_trial
+        return options.cpus_per_trial or ranks * (trainer.threads or 1), gpus
+
+    def _fitting(self, config: Config) -> int:
+        cpus, gpus = self._request(config)
+
+        def count(node: Mapping[str, float]) -> int:
+            by_cpus, own = int(round(node["CPU"] / cpus, 6)), node.get("GPU", 0)
+            if not gpus:
+                return by_cpus
+            # A fraction lies within one GPU.
+            return min(by_cpus, int(own) * int(round(1 / gpus, 6)) if gpus < 1 else int(own / gpus))
+
+        return sum(map(count, self._resources()))
+
+    def _resources(self) -> list[dict[str, float]]:
+        if time.monotonic() - self._nodes_read_at > NODES_SECONDS:
+            self._nodes = [node["Resources"] for node in nodes()]
+            self._nodes_read_at = time.monotonic()
+        return self._nodes
+
+
+def _task_variables(jobs: Sequence[TrialJob], is_local: bool) -> dict[str, str]:
+    """A node has its own environment. It gets MLflow's settings and those that the config reads."""
+    read = re.findall(r"oc\.env:(\w+)", json.dumps([to_stored(job.config) for job in jobs]))
+    prefixes = ("MLFLOW_", "PIPELINE_")
+    read += ["HOME"] * is_local  # Ray was started with another.
+    return {k: value for k, value in os.environ.items() if k in read or k.startswith(prefixes)}
+
+
+def _error_of(task: Any) -> BaseException | None:
+    import ray
+
+    try:
+        error: BaseException | None = ray.get(task)
+    except ray.exceptions.RayTaskError as raised:
+        error = raised.cause
+    except ray.exceptions.RayError as lost:
+        error = processes.Killed(f"Ray lost its worker: {str(lost).splitlines()[0]}")
+    return error
+
+
+@functools.cache
+def _worker_data() -> DataCache:
+    tune_process()
+    return DataCache()
+
+
+def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseException | None:
+    """In a Ray worker. The trials get a process of their own, as with the local launcher."""
+    if host != socket.gethostname():  # Ours name a socket on the sweep's machine.
+        environment = {
+            name: value
+            for name, value in environment.items()
+            if name == RENEWED or not name.startswith("PIPELINE_")
+        }
+    os.environ.update(environment)
+    cache = _worker_data()
+    task, jobs, composed, cores, lease = pickle.loads(packed).value
+    if not (task.path / SWEEP_FILE).exists():  # It joined after the nodes were checked.
+        raise RunError(f"The Ray node {socket.gethostname()} does not share {task.path}.")
+    os.chdir(task.project)
+    if not (jobs := unfinished(task, jobs)):
+        return None
+    import_training(jobs[0].config)
+    data = cache.for_fork(jobs[0].config)
+    if not lease.exists():
+        return Interrupted()
+    with task.start(jobs, composed, cores, data) as child:
+        while child.is_alive() and lease.exists():
+            processes.wait([child])
+        child.stop()
+        while child.is_alive():
+            processes.wait([child])
+    error: BaseException | None = child.error()
+    if lease.exists() and isinstance(error, processes.Killed | Interrupted):
+        raise processes.Killed(str(error) if isinstance(error, RunError) else "Stopped by Ray.")
+    return error

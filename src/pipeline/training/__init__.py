@@ -1,1 +1,0 @@
-"""The trainer, and the supervisor through which any trainer reports its steps."""

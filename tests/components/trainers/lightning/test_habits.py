@@ -1,0 +1,165 @@
+"""Ordinary habits of users' code that must give the right scores, or a warning."""
+
+import pytest
+import torch
+from plain_training import last_weights
+from side_by_side import assert_resumes, assert_same_weights, callback, overrides, stock
+
+import pipeline
+from pipeline.components.trainers.lightning.objective import known_direction, without_stage
+
+pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
+LAST = "objective=train/loss"
+
+
+@pytest.mark.parametrize(("model", "data"), [("Counting", "Rows"), ("Net", "Augmenting")])
+def test_hooks_that_act_only_in_training_are_left_to_it(theirs, model, data):
+    module, _ = stock(theirs, model, data)
+    assert_same_weights(pipeline.train([*overrides(model, data), LAST]), module)
+
+
+def test_a_hook_that_keeps_state_gives_lightnings_weights(theirs):
+    module, _ = stock(theirs, "Calibrating", "Rows")
+    run = pipeline.train([*overrides("Calibrating"), LAST])
+    torch.testing.assert_close(last_weights(run.path), module.state_dict(), rtol=0, atol=0)
+    with pytest.raises(pipeline.UserError, match="on_save_checkpoint"):  # It would calibrate again.
+        run.predict(torch.zeros(2, 6))
+
+
+@pytest.mark.parametrize("model", ["Filtering", "Serving"])
+def test_the_usual_accuracy_is_the_modules_own_whatever_its_hook_does(theirs, model):
+    scores = pipeline.train(overrides(model)).metrics["validation"]
+    assert scores["accuracy"] == pytest.approx(scores["acc"])
+
+
+def test_there_are_no_usual_metrics_of_steps_that_cannot_be_followed(theirs):
+    scores = pipeline.train(overrides("Wrapping")).metrics["validation"]
+    assert scores.keys() == {"rows", "loss", "acc"}
+
+
+def test_a_resume_may_spell_out_the_direction_that_was_guessed(theirs, cli):
+    run = pipeline.train([*overrides("Net"), "objective=validation/acc"])
+    longer = ["resume", run.path, "trainer.max_epochs=9"]
+    assert "cannot change direction" in cli(*longer, "direction=min").err
+    assert cli(*longer, "direction=max").code == 0
+
+
+@pytest.mark.parametrize("model", ["Shifting", "Softening"])
+def test_the_usual_metrics_go_through_a_modules_batch_hooks(theirs, model):
+    run = pipeline.train(overrides(model))
+    x, y = theirs.Rows().val_dataloader().dataset.tensors
+    wanted = (run.model.eval()(-x).argmax(1) == y).float().mean().item()
+    scores = run.metrics["validation"]
+    assert (scores["accuracy"], scores["acc"]) == pytest.approx((wanted, wanted))
+
+
+@pytest.mark.parametrize(
+    ("model", "warning"),
+    [("Centring", None), ("Squashing", "between 0 and 1"), ("Net", None)],
+)
+def test_final_scores_that_cannot_be_trusted_get_a_warning(theirs, model, warning):
+    found = [
+        text for text in pipeline.train(overrides(model)).result.warnings if "constant" not in text
+    ]
+    assert [warning in text for text in found] == ([True] if warning else [])
+
+
+def test_the_kept_model_has_what_on_save_checkpoint_adds(theirs):
+    run = pipeline.train([*overrides("Centring"), "exporter=[lightning]"])
+    exported = theirs.Centring.load_from_checkpoint(run.exports["final"]["lightning"])
+    assert (run.model.shift, exported.shift) == (3, 3)
+
+
+def test_lightnings_warnings_about_the_users_code_are_shown(theirs, capsys):
+    pipeline.train(overrides("Net", "ShuffledValidation", max_epochs=1))
+    assert "Lightning: Your `val_dataloader`'s sampler has shuffling" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given", [[], ["CSVLogger"]])
+def test_a_module_finds_the_loggers_that_lightning_would_give(theirs, given):
+    loggers = [{"_target_": f"pytorch_lightning.loggers.{name}"} for name in given]
+    pipeline.train(overrides("NamingLoggers", loggers=loggers, max_epochs=1))
+    assert [given or ["TensorBoardLogger"]] == theirs.LOGGED
+
+
+def test_a_resume_with_persistent_workers_says_that_it_may_differ(theirs, cli):
+    run = pipeline.train(overrides("Net", "Persistent", max_epochs=1))
+    outcome = cli("resume", run.path, "trainer.max_epochs=2")
+    assert (outcome.code, "may differ from an unbroken run" in outcome.err) == (0, True)
+
+
+def test_loaders_are_made_anew_as_in_lightning(theirs):
+    options = {"reload_dataloaders_every_n_epochs": 1}
+    module, _ = stock(theirs, "Net", "Curriculum", **options)
+    assert_same_weights(pipeline.train([*overrides("Net", "Curriculum", **options), LAST]), module)
+
+
+def test_a_validation_that_reports_no_loss_keeps_the_last_weights(theirs):
+    result = pipeline.train(overrides("SilentGan", "Marked", max_epochs=2)).result
+    assert (result.objective_name, result.best_step, result.objective > 0) == (
+        "train/loss",
+        8,
+        True,
+    )
+
+
+def test_state_that_is_no_tensor_is_refused_before_training(theirs):
+    with pytest.raises(pipeline.UserError, match="'_extra_state' is a dict"):
+        pipeline.train(overrides("ExtraState"))
+
+
+def test_a_returned_accuracy_is_not_the_loss(theirs):
+    run = pipeline.train(overrides("ReturningAccuracy"))
+    x, y = theirs.Rows().val_dataloader().dataset.tensors
+    wanted = torch.nn.functional.cross_entropy(run.model.eval()(x), y).item()
+    assert run.metrics["validation"]["loss"] == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("direction", "names"),
+    [
+        ("max", "acc accuracy mIoU f1 acc/dataloader_idx_1"),
+        ("min", "loss RMSE perplexity"),
+        (None, "brier_score fid_score dice_loss loss_iou referral_acc neg_loss terrain"),
+    ],
+)
+def test_only_a_whole_known_name_gives_a_direction(direction, names):
+    assert {known_direction(name) for name in names.split()} == {direction}
+
+
+def test_no_logged_name_takes_the_place_of_the_running_stages():
+    logged = {"val_loss": 1, "test_loss": 2, "train_loss": 3, "val_acc": 4}
+    assert without_stage(logged, False, {}) == {
+        "loss": 1,
+        "test_loss": 2,
+        "train_loss": 3,
+        "acc": 4,
+    }
+    assert without_stage(logged, True, {}) == {"loss": 2, "val_loss": 1, "train_loss": 3, "acc": 4}
+    assert without_stage({"train_loss": 3}, False, {"loss": 1}) == {"train_loss": 3}
+
+
+def test_layers_released_behind_our_optimizer_stop_the_run(theirs):
+    with pytest.raises(pipeline.UserError, match=r"backbone\.0\.weight was unfrozen"):
+        pipeline.train([*overrides("Releasing"), "optimizer=sgd"])
+
+
+def test_lightnings_finetuning_adds_its_groups_to_our_optimizer(theirs, cli, capsys):
+    options = [*overrides("Net", callbacks=[callback("theirs.Unfreeze")]), "optimizer=sgd", LAST]
+    run = pipeline.train(options)
+    assert "unfrozen" not in capsys.readouterr().err
+    torch.manual_seed(0)
+    assert not torch.equal(run.model.backbone[0].weight, theirs.Net().backbone[0].weight)
+    assert_resumes(cli, options, run, 12)
+
+
+def test_a_module_reweights_its_sampler_as_in_lightning(theirs):
+    module, _ = stock(theirs, "Reweighting", "Weighted")
+    assert_same_weights(pipeline.train([*overrides("Reweighting", "Weighted"), LAST]), module)
+
+
+@pytest.mark.parametrize("habit", ["shuffles", "augments", "augments_dicts", "repeats"])
+def test_only_a_stream_that_shuffles_itself_is_refused(theirs, cli, habit):
+    outcome = cli("train", *overrides(None, "Stream"), f"+data.habit={habit}")
+    is_refused = habit == "shuffles"
+    assert (outcome.code, "other rows on each pass" in outcome.err) == (2 * is_refused, is_refused)
