@@ -217,7 +217,10 @@ class OnlineTrainer:
     def _update(self) -> None:
         rows, minibatch = self._examples.take()
         if not self._supervisor.steps:
-            write_sample(self._folder, rows.x[:SAMPLE_ROWS])
+            # The run began with one example. Its stored outputs must be those of the stored rows.
+            parts = self._run.parts
+            parts.data = replace(parts.data, sample=rows.x[:SAMPLE_ROWS])
+            write_sample(self._folder, parts.data.sample)
         # An earlier signal was the caller's to handle, and so is one that comes now.
         self._signals.received = 0
         with suppress(Interrupted):
