@@ -11,13 +11,14 @@ import functools
 import io
 import json
 import logging
-import sysconfig
+import sys
 import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 
 Value = TypeVar("Value")
-_NOT_THE_USERS = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<")
+_CONVERTERS = {"pipeline", "torch", "sympy", "onnx", "onnx_ir", "onnxscript", "onnxruntime"}
 
 
 def once(convert: Callable[[ExportContext], Value]) -> Callable[[ExportContext], Value]:
@@ -99,12 +100,19 @@ def explained(what: str, fix: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        ours = str(Path(__file__).parents[2])
-        frames = traceback.extract_tb(cause.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith((ours, *_NOT_THE_USERS))]
+        frames = [
+            step for step in traceback.walk_tb(cause.__traceback__) if _is_model_code(step[0])
+        ]
+        own = traceback.StackSummary.extract(frames)
         summary = str(cause).strip().partition("\n")[0][:400]
-        lines = [f"{what}: {type(cause).__name__}: {summary}\n", *traceback.format_list(own), fix]
+        lines = [f"{what}: {type(cause).__name__}: {summary}\n", *own.format(), fix]
         raise RunError("".join(lines)) from error
+
+
+def _is_model_code(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_generated = frame.f_code.co_filename.startswith("<")
+    return not (is_generated or package in _CONVERTERS or package in sys.stdlib_module_names)
 
 
 OPSET = 20
