@@ -17,7 +17,7 @@ from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.evaluation.baseline import lost_to, score_baselines
 from pipeline.components.export.write import write_exports
 from pipeline.components.models.build import build_model, is_lightning_module
-from pipeline.components.models.check import trial_mode
+from pipeline.components.models.check import ends_in_probabilities
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import Served
 from pipeline.components.trainers.lightning.kept import (
@@ -45,7 +45,6 @@ from pipeline.store.trust import trusting
 RELATIVE_GAP = 0.05
 ABSOLUTE_GAP = 1e-3
 PROBED_ROWS = 64
-FEWEST_OUTPUTS = 16
 
 
 def doubts(
@@ -76,10 +75,9 @@ def _differ(first: float, second: float) -> bool:
 
 def _is_squashed(parts: RunParts, model: nn.Module) -> bool:
     # A LightningModule's forward may have another purpose.
-    with suppress(Exception), trial_mode(model):
+    with suppress(Exception):
         batch = next(parts.data.splits["train"].batches(Plan(PROBED_ROWS)))
-        outputs = model(batch.inputs.to(next(model.parameters()).device))
-        return bool(outputs.numel() >= FEWEST_OUTPUTS and outputs.min() >= 0 < outputs.max() <= 1)
+        return ends_in_probabilities(model, batch.inputs.to(next(model.parameters()).device))
     return False
 
 

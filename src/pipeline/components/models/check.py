@@ -27,7 +27,7 @@ from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
 from pipeline.core.machine import is_out_of_memory
 from pipeline.core.plugin.custom import Custom, locate
-from pipeline.core.plugin.data import Batch, Data, NamedTensors, Plan, Schema
+from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
 from pipeline.core.plugin.model import ModelSpec
 from pipeline.core.plugin.task import Task
 
@@ -85,8 +85,13 @@ def check_model(
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(f"model: {name} has no parameters to train.")
     is_in_unit_range = outputs.min() >= 0 and outputs.max() <= 1
-    if data.schema.task in ("classification", "multilabel") and is_in_unit_range and not is_resume:
-        _refuse_probabilities(model, batch)
+    needs_logits = data.schema.task in ("classification", "multilabel") and not is_resume
+    if needs_logits and is_in_unit_range and ends_in_probabilities(model, batch.inputs.cpu()):
+        raise UserError(
+            f"model: {name} ends in a sigmoid or a softmax, but the loss, the metrics and the "
+            "exports take its outputs for logits. Remove that step. In place of BCELoss, use the "
+            "default loss."
+        )
     if loss is not None:
         weights = None if batch.weights is None else batch.weights.cpu()
         _check_loss(loss, outputs, batch.targets.cpu(), weights)
@@ -105,23 +110,18 @@ def _refuse_sum(loss: Loss, outputs: torch.Tensor, targets: torch.Tensor) -> Non
         )
 
 
-def _refuse_probabilities(model: nn.Module, batch: Batch) -> None:
-    """Autograd's graph tells which operation made the network's own outputs."""
+def ends_in_probabilities(model: nn.Module, inputs: Any) -> bool:
+    """Returns whether autograd's graph shows a sigmoid or a softmax as the network's last step."""
     network = model.network if isinstance(model, Embedded) else model
     results: list[Any] = []
     # Before our own hooks, one of which turns a single logit into two.
     hook = network.register_forward_hook(lambda *call: results.append(call[-1]), prepend=True)
     with hook, trial_mode(model), torch.enable_grad():
-        model(batch.inputs.cpu())
+        model(inputs)
     step = getattr(results[-1], "grad_fn", None)
     while step and step.name().startswith(_RESHAPING):
         step = step.next_functions[0][0]
-    if step and step.name().startswith(("Sigmoid", "Softmax")):
-        raise UserError(
-            f"model: {type(network).__name__} ends in a sigmoid or a softmax, but the loss, the "
-            "metrics and the exports take its outputs for logits. Remove that step. In place of "
-            "BCELoss, use the default loss."
-        )
+    return bool(step and step.name().startswith(("Sigmoid", "Softmax")))
 
 
 def _check_loss(

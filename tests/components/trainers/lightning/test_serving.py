@@ -99,6 +99,11 @@ class Net(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.05)
 
 
+class Timid(Net):
+    def forward(self, x):
+        return 0.5 + self.net(x) / 1e5
+
+
 class Converting(Net):
     def logits(self, x):
         return self(x.float())
@@ -366,3 +371,10 @@ def test_a_built_in_model_needs_rows(cli):
     run = pipeline.train(["trainer=stacked", "trainer.max_steps=1", "exporter=[]"])
     outcome = cli("predict", run.path, "-o", "out.csv")
     assert (outcome.code, "Give the rows" in outcome.err) == (2, True)
+
+
+def test_logits_that_happen_to_lie_between_0_and_1_get_no_warning(served):
+    run = train("Timid")
+    logits = run.model(served.rows(64, 0).tensors[0])
+    assert 0 < logits.min() < logits.max() < 1
+    assert not any("between 0 and 1" in line for line in RunFolder(run.path).read_result().warnings)
