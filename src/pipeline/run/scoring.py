@@ -17,7 +17,7 @@ from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.evaluation.baseline import lost_to, score_baselines
 from pipeline.components.export.write import write_exports
 from pipeline.components.models.build import build_model, is_lightning_module
-from pipeline.components.models.check import ends_in_probabilities
+from pipeline.components.models.check import ends_in_probabilities, serves_through_hooks
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import Served
 from pipeline.components.trainers.lightning.kept import (
@@ -143,7 +143,7 @@ def rescore_best(folder: RunFolder, parts: RunParts) -> None:
 
 def record_route(folder: RunFolder, parts: RunParts, model: torch.nn.Module) -> torch.nn.Module:
     """Returns the network that is served. For a user's module, the run records how."""
-    if not is_lightning_module(model):
+    if not (is_lightning_module(model) or serves_through_hooks(parts.config, parts.data)):
         return model
     data = parts.data
     if lightning_reads_loaders(parts.config, data, model):  # Its hooks may have learnt from setup.

@@ -26,6 +26,7 @@ from pipeline.components.optim.groups import parameter_groups
 from pipeline.components.optim.rule import apply_rule, initial_state
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
 from pipeline.components.optim.update import Update, clipper
+from pipeline.components.serving.route import Served
 from pipeline.core.compat.torch import decompositions
 from pipeline.core.console import warn
 from pipeline.core.errors import RunError
@@ -142,8 +143,11 @@ _FIX = "Leave this format out with '~exporter.train_step'."
 
 def write(spec: TrainStep, context: ExportContext) -> Path:
     require_sample(context)
-    if is_lightning_module(context.model):
-        raise RunError(f"a LightningModule's own training_step cannot be traced. {_FIX}")
+    if is_lightning_module(context.model) or isinstance(context.model, Served):
+        raise RunError(
+            "a LightningModule's own training_step cannot be traced, nor can a DataModule's "
+            f"batch hooks. {_FIX}"
+        )
     if context.schema.named_inputs:
         raise RunError(f"the training step takes one input tensor, and not named ones. {_FIX}")
     folder = context.path / "train_step"

@@ -21,7 +21,7 @@ from pipeline.components.export.verify import (
     to_tensor,
     verify,
 )
-from pipeline.components.models.check import is_lightning_module
+from pipeline.components.models.check import is_lightning_module, serves_through_hooks
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import Served
 from pipeline.core.config.defaults import DEFAULT_CHOICES
@@ -56,7 +56,9 @@ def write_exports(
     earlier = folder.read_result().exports.get(name, {}) if folder.holds_run() else {}
     specs = dict(config.exporter)
     has_checkpoint = any(spec.name == CHECKPOINT_EXPORTER for spec in specs.values())
-    if isinstance(model, Served) and not has_checkpoint and CHECKPOINT_EXPORTER not in earlier:
+    is_lightning = isinstance(model, Served) and model.is_lightning
+    must_export = config.model.always_exports and not isinstance(model, Served)
+    if is_lightning and not has_checkpoint and CHECKPOINT_EXPORTER not in earlier:
         component = discover().find(ExporterSpec.kind, CHECKPOINT_EXPORTER)
         specs[CHECKPOINT_EXPORTER] = component.spec(name=CHECKPOINT_EXPORTER)
     context = export_context(folder.exports / name, config, schema, model, read_sample(folder))
@@ -68,7 +70,7 @@ def write_exports(
         except Exception as error:  # An exporter is a plugin, and runs the user's model.
             is_explained = isinstance(error, RunError | UserError)
             why = str(error) if is_explained else f"{type(error).__name__}: {error}"
-            if _may_skip(config, key, error):
+            if not must_export and _may_skip(config, key, error):
                 skipped[why.partition("\n")[0]].append(key)
             elif is_explained:
                 first = next((other for other, text in errors.items() if text == why), None)
@@ -87,15 +89,18 @@ def write_exports(
 def try_exports(config: Config, data: Data, model: nn.Module) -> None:
     """Raises UserError now, rather than after training, if a format that was asked for fails."""
     asked = {key: spec for key, spec in config.exporter.items() if _is_asked_for(config, key)}
-    if not asked or config.model.always_exports:
+    has_hooks = serves_through_hooks(config, data)
+    if not asked or (config.model.always_exports and not has_hooks):
         return
     with tempfile.TemporaryDirectory() as scratch, isolated_randomness(config.seed):
         try:
             trial = copy.deepcopy(model)
         except (TypeError, RuntimeError, pickle.PicklingError):
             return  # A trial must not touch the model that trains, so the export itself will tell.
-        if is_lightning_module(trial) and any(spec.runs_model for spec in asked.values()):
-            config.trainer.prepare_model(trial, data.datamodule)
+        is_lightning = is_lightning_module(trial)
+        if (is_lightning or has_hooks) and any(spec.runs_model for spec in asked.values()):
+            if is_lightning:
+                config.trainer.prepare_model(trial, data.datamodule)
             trial = Served(trial, data.schema, find_route(trial, data), data.datamodule)
         context = export_context(Path(scratch), config, data.schema, trial, data.sample)
         for key, spec, own_context in _with_contexts(asked, context):
@@ -113,9 +118,9 @@ def _is_asked_for(config: Config, key: str) -> bool:
 
 
 def _may_skip(config: Config, key: str, error: Exception) -> bool:
-    """A full disk is no fault of the format, and a built-in model must export."""
+    """A full disk is no fault of the format."""
     is_about_model = not isinstance(error, OSError | MemoryError | UserError)
-    return is_about_model and not (config.model.always_exports or _is_asked_for(config, key))
+    return is_about_model and not _is_asked_for(config, key)
 
 
 def _with_contexts(

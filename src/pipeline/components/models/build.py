@@ -196,7 +196,7 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
         stream = data.splits.get("train")
         if isinstance(stream, StreamSplit) and stream.watch:
             stream.watch.only_warns = config.origin.has_first_defaults
-        data = with_loaded_inputs(data, config.model, keeps_schema=context.schema is not None)
+        data = with_loaded_inputs(data, config, keeps_schema=context.schema is not None)
         data = with_one_input(data, config.model)
     cut = [
         f"{split.cut_rows:,} of the {split.rows:,} {name} rows have more than "

@@ -26,6 +26,7 @@ from pipeline.core.compat.lightning import is_instance, overrides
 from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
 from pipeline.core.machine import is_out_of_memory
+from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom, locate
 from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
 from pipeline.core.plugin.model import ModelSpec
@@ -208,14 +209,34 @@ def adapt(network: nn.Module, schema: Schema) -> None:
         network.register_forward_hook(functools.partial(_widen_single_output, task_of(schema)))
 
 
-def with_loaded_inputs(data: Data, spec: ModelSpec, keeps_schema: bool) -> Data:
-    """A LightningModule is served through the batch hooks, so its rows are those before them."""
-    fields, sample = loaded_inputs(data) if _names_lightning_module(spec) else ({}, None)
+def with_loaded_inputs(data: Data, config: Config, keeps_schema: bool) -> Data:
+    """Returns the data with sample rows from before the batch hooks, as a model is served them."""
+    if not _names_lightning_module(config.model):
+        fields, sample = loaded_inputs(data) if serves_through_hooks(config, data) else ({}, None)
+        # A plain network is built from the schema, which must stay as the hooks give the rows.
+        return (
+            dataclasses.replace(data, sample=sample) if fits_schema(fields, data.schema) else data
+        )
+    fields, sample = loaded_inputs(data)
     one_array = {"form": "array", "named_inputs": False, "preprocessing": {}}
     schema = data.schema.model_copy(update=one_array | fields)
     if not fields or (keeps_schema and schema.input_shape != data.schema.input_shape):
         return data
     return dataclasses.replace(data, schema=data.schema if keeps_schema else schema, sample=sample)
+
+
+def serves_through_hooks(config: Config, data: Data) -> bool:
+    """Returns whether a plain network is served through the batch hooks of its DataModule.
+
+    A run of format 2 goes on taking rows as the hooks return them.
+    """
+    has_hooks = any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS)
+    return has_hooks and not config.origin.has_first_defaults
+
+
+def fits_schema(fields: dict[str, Any], schema: Schema) -> bool:
+    """Returns whether the input fields that `loaded_inputs` gave are those of the schema."""
+    return bool(fields) and schema.model_copy(update=fields) == schema
 
 
 def loaded_inputs(data: Data) -> tuple[dict[str, Any], Any]:

@@ -12,7 +12,12 @@ from typing import Any
 import torch
 
 from pipeline.components.data.randomness import isolated_randomness
-from pipeline.components.models.check import BATCH_HOOKS
+from pipeline.components.models.check import (
+    BATCH_HOOKS,
+    fits_schema,
+    is_lightning_module,
+    loaded_inputs,
+)
 from pipeline.components.serving.route import (
     Layout,
     Route,
@@ -24,7 +29,7 @@ from pipeline.components.serving.route import (
     step_outputs,
     watch_step,
 )
-from pipeline.components.serving.watch import Watch, are_close, summarise, targets_for
+from pipeline.components.serving.watch import Call, Watch, are_close, summarise, targets_for
 from pipeline.components.tasks import task_of
 from pipeline.core.compat.lightning import overrides
 from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
@@ -59,6 +64,8 @@ def find_route(module: Any, data: Data) -> Route:
     module.cpu().eval()
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters()):
         module.float()
+    if not is_lightning_module(module):
+        return _route_through_hooks(module, data)
     buffers = {name: value.clone() for name, value in module.named_buffers()}
     trainer = None if data.datamodule is None else data.datamodule.trainer
     has_step = overrides(module, "predict_step")
@@ -79,6 +86,33 @@ def find_route(module: Any, data: Data) -> Route:
                 value.data = buffers[name]
         if data.datamodule is not None:
             data.datamodule.trainer = trainer
+
+
+def _route_through_hooks(network: Any, data: Data) -> Route:
+    """Returns the route of a plain network that was trained on a DataModule with batch hooks."""
+    try:
+        if not fits_schema(loaded_inputs(data)[0], data.schema):
+            raise _Unfit("they change the shape or the type of the rows.")
+        name = next(name for name in _STEPS.values() if name in data.splits)
+        split: Any = data.splits[name]
+        batch = _first_batch(data, name)
+        route = Route(hooks=True, datamodule=True, layout=_layouts(data, batch)[0])
+        served = Served(network, data.schema, route, data.datamodule)
+        with isolated_randomness(0):
+            scored = forward_inputs(data.schema, split.hooks(copy.deepcopy(batch), Plan(ROWS)))
+        for fill in (0, 1):
+            with isolated_randomness(0):
+                hooked = served.hooked_batch(forward_inputs(data.schema, batch), fill)
+            if not Call(summarise(forward_inputs(data.schema, hooked))).was_given(
+                summarise(scored)
+            ):
+                raise _Unfit("what they do depends on the targets, or on the stage of the run.")
+    except Exception as error:  # The user's hooks have run, and training has ended.
+        return Route(
+            problem=f"the DataModule's batch hooks cannot be served: {_cause(error)} Move their "
+            "work into the Dataset or the model, or train a LightningModule."
+        )
+    return route
 
 
 def _find_route(module: Any, data: Data) -> Route:

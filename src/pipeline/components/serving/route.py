@@ -16,7 +16,7 @@ from torch import nn
 
 from pipeline.components.data.custom.batches import inputs_and_targets, target_key
 from pipeline.components.data.randomness import isolated_randomness
-from pipeline.components.models.check import BATCH_HOOKS, CHOSEN_INPUT
+from pipeline.components.models.check import BATCH_HOOKS, CHOSEN_INPUT, is_lightning_module
 from pipeline.components.serving.watch import Watch, replaced
 from pipeline.core.compat import lightning as compat
 from pipeline.core.compat.lightning import overrides
@@ -138,14 +138,24 @@ class Served(nn.Module):
         super().__init__()
         self.module, self.schema, self.route = module, schema, route
         self.datamodule = datamodule if route.datamodule else None
+        self.is_lightning = is_lightning_module(module)
+        if self.datamodule is not None and not self.is_lightning:
+            # The hooks may ask their Trainer whether it is training.
+            datamodule.trainer = compat.idle_trainer(compat.package_of(datamodule), datamodule)
+            datamodule.trainer.predicting = True
         self.eval()
 
-    def forward(self, inputs: Any) -> Any:
-        batch = as_batch(self.route.layout, inputs)
+    def hooked_batch(self, inputs: Any, fill: int = 0) -> Any:
+        """Returns a batch of these inputs, after the batch hooks."""
+        batch = as_batch(self.route.layout, inputs, fill)
         if self.route.hooks:
             batch = self._hook("on_before_batch_transfer")(batch, 0)
             batch = self._hook("transfer_batch_to_device")(batch, torch.device("cpu"), 0)
             batch = self._hook("on_after_batch_transfer")(batch, 0)
+        return batch
+
+    def forward(self, inputs: Any) -> Any:
+        batch = self.hooked_batch(inputs)
         if self.route.step == "forward":
             return self.read(self.forward_step(batch))
         takes_index = len(inspect.signature(self.module.predict_step).parameters) > 1
@@ -155,7 +165,7 @@ class Served(nn.Module):
         """Stands in for Lightning's own `predict_step`, which would pass on the targets too."""
         inputs = forward_inputs(self.schema, batch)
         # A loader may give doubles or bytes, which the module's steps convert.
-        if isinstance(inputs, torch.Tensor) and not self.route.hooks:
+        if isinstance(inputs, torch.Tensor) and not (self.route.hooks and self.is_lightning):
             inputs = inputs if self.schema.input_dtype == "int64" else inputs.to(self._precision())
         return self.module(inputs)
 
@@ -178,7 +188,7 @@ class Served(nn.Module):
 
     def _hook(self, name: str) -> Any:
         """As in Lightning, a DataModule's hook takes the place of the module's."""
-        for owner in (self.datamodule, self.module):
+        for owner in (self.datamodule, self.module) if self.is_lightning else (self.datamodule,):
             if overrides(owner, name):
                 return getattr(owner, name)
         return lambda batch, *_: batch
@@ -190,6 +200,8 @@ class _Enough(Exception):
 
 def predict(served: Served, inputs: list[Any]) -> list[Any]:
     """Returns the outputs for each batch of inputs, as calling `served` on it should."""
+    if not served.is_lightning:
+        return [served(part) for part in inputs]
     batches = [as_batch(served.route.layout, part) for part in inputs]
     return [served.read(outputs) for outputs in step_outputs(served, batches)]
 

@@ -23,7 +23,7 @@ from pipeline.core.console import warn
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.form import Chunk
 from pipeline.run.saved.export import read_config
-from pipeline.run.saved.network import rebuild_or_stand_in
+from pipeline.run.saved.network import StandIn, rebuild_or_stand_in
 from pipeline.run.saved.output import is_present
 from pipeline.run.saved.sample_outputs import datamodule_to_predict, on_route
 from pipeline.store.folder import RunFolder
@@ -45,7 +45,11 @@ class Predictor:
     def __init__(self, folder: RunFolder) -> None:
         config = read_config(folder)
         self.folder, self.config = folder, config
-        self.network = on_route(folder, config, rebuild_or_stand_in(folder, config))
+        network = rebuild_or_stand_in(folder, config)
+        # An export already holds the batch hooks and the step.
+        self.network = (
+            network if isinstance(network, StandIn) else on_route(folder, config, network)
+        )
         self.schema = schema = folder.read_schema()
         self.form, self.model = form_of(schema), Answering(self.network, schema)
         # A few columns may widen to thousands of inputs or classes.
@@ -104,7 +108,7 @@ class Predictor:
 
     def _own_loader_tables(self, keep: Sequence[str]) -> Iterator[pa.Table]:
         served = self.network
-        if not isinstance(served, Served):
+        if not (isinstance(served, Served) and served.is_lightning):
             raise UserError(
                 "Give the rows to predict on. Only your own LightningModule, with its code at "
                 "hand, can take them from a predict_dataloader."

@@ -19,10 +19,11 @@ from torch import nn
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.export.verify import Answering, to_tensor
 from pipeline.components.models.build import is_lightning_module, load_data
-from pipeline.components.models.check import loaded_inputs
+from pipeline.components.models.check import loaded_inputs, serves_through_hooks
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import Route, Served
 from pipeline.components.trainers.lightning.kept import session_of
+from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
 from pipeline.core.compat.lightning import overrides
 from pipeline.core.config.validate import Absent
 from pipeline.core.console import warn_once
@@ -39,16 +40,16 @@ from pipeline.store.tensors import read_sample
 def on_route(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
     """Returns a user's LightningModule as `Served`, and any other network as it is."""
     if not is_lightning_module(model):
-        return model
+        return _through_hooks(folder, config, model)
     stored, schema = folder.read_result().serving, folder.read_schema()
     route = Route.model_validate(stored or {})
     # The user may since have written the predict_step that a refusal asked for.
     has_same_step = overrides(model, "predict_step") == (route.step == "predict_step")
     if stored and has_same_step and not route.problem:
-        datamodule = stored_datamodule(config, model) if route.datamodule else None
+        datamodule = stored_datamodule(folder, config, model) if route.datamodule else None
         return Served(model, schema, route, datamodule)
     try:
-        datamodule = stored_datamodule(config, model)
+        datamodule = stored_datamodule(folder, config, model)
         data = dataclasses.replace(load_data(config, schema), datamodule=datamodule)
     except (UserError, OSError) as error:
         if route.problem:
@@ -61,6 +62,21 @@ def on_route(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
         )
         return Served(model, schema, Route())
     return Served(model, schema, _route_now(folder, model, data), data.datamodule)
+
+
+def _through_hooks(folder: RunFolder, config: Config, network: nn.Module) -> nn.Module:
+    """Returns a plain network behind its DataModule's batch hooks, if it was trained so."""
+    result, schema = folder.read_result(), folder.read_schema()
+    if result.serving:
+        route = Route.model_validate(result.serving)
+        datamodule = stored_datamodule(folder, config, network) if route.datamodule else None
+        return Served(network, schema, route, datamodule)
+    if result.is_complete or not isinstance(config.data, Custom):
+        return network
+    data = load_data(config, schema)  # A run records its route only when it ends.
+    if not serves_through_hooks(config, data):
+        return network
+    return Served(network, schema, find_route(network, data), data.datamodule)
 
 
 def _route_now(folder: RunFolder, module: nn.Module, data: Data) -> Route:
@@ -81,11 +97,16 @@ def _route_now(folder: RunFolder, module: nn.Module, data: Data) -> Route:
     return route
 
 
-def stored_datamodule(config: Config, module: nn.Module) -> Any:
-    """Returns it set up and with its saved state, since its hooks may use what it has learned."""
+def stored_datamodule(folder: RunFolder, config: Config, model: nn.Module) -> Any:
+    """Returns the DataModule as training set it up, since its hooks may depend on its split."""
     if isinstance(config.data, Absent):
         raise UserError(config.data.why_absent)
-    return session_of(module).open_data(config).datamodule
+    schema = folder.read_schema()
+    if not isinstance(config.data, Custom):
+        return None
+    if lightning_reads_loaders(config, Data(schema, {}, "", None), model):
+        return session_of(model).open_data(config).datamodule
+    return load_data(config, schema).datamodule
 
 
 def datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> Any:
@@ -94,7 +115,7 @@ def datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> 
         raise UserError(
             f"Give the rows to predict on: {folder} trained on data={config.data.name}."
         )
-    datamodule = stored_datamodule(config, served.module)
+    datamodule = stored_datamodule(folder, config, served.module)
     if overrides(datamodule, "predict_dataloader"):
         return datamodule
     if datamodule is None and overrides(served.module, "predict_dataloader"):
@@ -183,7 +204,7 @@ def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) ->
         return  # Building the DataModule would load the training data.
     networks = {FORWARD: model}
     if any(name.startswith(SERVED) for name in kept):
-        datamodule = stored_datamodule(config, model) if route.datamodule else None
+        datamodule = stored_datamodule(folder, config, model) if route.datamodule else None
         networks[SERVED] = Served(model, schema, route, datamodule)
     outputs: Outputs = {}
     try:

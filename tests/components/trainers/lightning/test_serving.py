@@ -52,6 +52,22 @@ class Hooked(Data):
         return (batch[0] - self.mean) / 40, batch[1]
 
 
+class Drawn(Hooked):
+    def setup(self, stage):
+        if stage == "fit":
+            self.mean = rows(64, 0).tensors[0][torch.randperm(64)[:4]].mean()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.trainer.training:
+            torch.save(self.mean, "mean.pt")
+        return super().on_after_batch_transfer(batch, dataloader_idx)
+
+
+class Peeking(Data):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return scaled(batch[0]) + batch[1][:, None], batch[1]
+
+
 class Squares(Data):
     def train_dataloader(self):
         x, y = rows(64, 0).tensors
@@ -378,3 +394,44 @@ def test_logits_that_happen_to_lie_between_0_and_1_get_no_warning(served):
     logits = run.model(served.rows(64, 0).tensors[0])
     assert 0 < logits.min() < logits.max() < 1
     assert not any("between 0 and 1" in line for line in RunFolder(run.path).read_result().warnings)
+
+
+def built_in(data):
+    return ["model=linear", "data=custom", f"data._target_=served.{data}", "trainer.max_epochs=2"]
+
+
+def test_a_built_in_model_is_served_through_a_datamodules_hook(served, cli):
+    run = pipeline.train([*built_in("Hooked"), "exporter=[torch]"])
+    x, _ = served.rows(40, 1).tensors
+    wanted = run.model((x - served.rows(64, 0).tensors[0].mean()) / 40).softmax(1)[:, 1].detach()
+    assert cli("export", run.path, "exporter=[onnx]").code == 0
+    exported = torch.export.load(run.exports["final"]["torch"]).module()(x)["probabilities"]
+    for answers in (
+        run.predict(x)["probability_1"],
+        onnx_answers(run, x)["probabilities"][:, 1],
+        exported[:, 1].detach(),
+    ):
+        np.testing.assert_allclose(answers, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("data", ["Squares", "Peeking"])
+def test_a_built_in_model_is_not_served_without_hooks_that_it_needs(served, capsys, data):
+    run = pipeline.train(built_in(data))
+    assert "skipped the default exports torch, onnx, mlflow" in capsys.readouterr().err
+    with pytest.raises(pipeline.UserError, match="batch hooks cannot be served"):
+        run.predict(served.rows(3, 1).tensors[0])
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        options("Net", "Drawn"),
+        [*options("Net", "Drawn"), "eval.validation.sample_1_of_n=2"],
+        built_in("Drawn"),
+    ],
+)
+def test_a_hook_that_depends_on_a_random_split_sees_the_one_of_training(served, chosen):
+    run = pipeline.train([*chosen, "seed=3", "exporter=[]"])
+    x, _ = served.rows(40, 1).tensors
+    wanted = run.model((x - torch.load("mean.pt")) / 40).softmax(1)[:, 1].detach()
+    np.testing.assert_allclose(run.predict(x)["probability_1"], wanted, atol=1e-5)
