@@ -506,3 +506,24 @@ class Stream(torch.utils.data.IterableDataset):
             x = self.x[row] + torch.randn(6) * self.habit.startswith("augments")
             is_named = self.habit.endswith("dicts")
             yield {"label": int(self.y[row]), "x": x.numpy()} if is_named else (x, self.y[row])
+
+
+class Remembering(Net):
+    """Its buffers are not in its state_dict. One changes in place, one grows and one comes late."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()), persistent=False)
+        self.register_buffer("bank", torch.zeros(0), persistent=False)
+        self.register_buffer("turns", torch.ones(2, dtype=torch.complex64), persistent=False)
+        self.register_buffer("edges", torch.eye(2).to_sparse(), persistent=False)
+        self.register_buffer("places", torch.arange(2).expand(3, 2), persistent=False)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        if not hasattr(self, "first"):
+            self.register_buffer("first", x[0].clone(), persistent=False)
+        self.mean.lerp_(x.mean(), 0.5)
+        self.bank = torch.cat([self.bank, x[0, :1]])
+        outputs = self(x + self.mean + self.bank.mean() + self.first)
+        return torch.nn.functional.cross_entropy(outputs, y)

@@ -163,3 +163,8 @@ def test_only_a_stream_that_shuffles_itself_is_refused(theirs, cli, habit):
     outcome = cli("train", *overrides(None, "Stream"), f"+data.habit={habit}")
     is_refused = habit == "shuffles"
     assert (outcome.code, "other rows on each pass" in outcome.err) == (2 * is_refused, is_refused)
+
+
+def test_a_resume_restores_buffers_that_are_not_persistent(theirs, cli):
+    options = [*overrides("Remembering"), LAST]
+    assert_resumes(cli, options, pipeline.train(options), 6)

@@ -5,7 +5,7 @@ not exact, so the rest is done here, once the hooks that a resume repeats have r
 """
 
 import copy
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -33,12 +33,16 @@ def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
     if holds_own_weights(checkpoint, module):
         checkpoint.pop("state_dict", None)  # The run saves the weights itself.
     names = {parameter: name for name, parameter in module.named_parameters()}
-    sums = {"epoch_sums": compat.epoch_sums(trainer), "metrics": compat.metric_states(module)}
+    of_this_rank = {
+        "epoch_sums": compat.epoch_sums(trainer),
+        "metrics": compat.metric_states(module),
+        "buffers": _non_persistent_buffers(module),
+    }
     return {
         "checkpoint": checkpoint,
         "precision": trainer.precision_plugin.state_dict(),
         "callback_metrics": dict(trainer.callback_metrics),
-        "by_rank": _of_each_rank(trainer, sums),
+        "by_rank": _of_each_rank(trainer, of_this_rank),
         "batches": compat.batches_done(trainer),
         "should_stop": trainer.should_stop and trainer.current_epoch < (trainer.min_epochs or 0),
         "groups": [
@@ -61,6 +65,31 @@ def _of_each_rank(trainer: Any, state: dict[str, Any]) -> list[Any]:
     if trainer.world_size > 1:
         torch.distributed.all_gather_object(states, states[0])
     return states
+
+
+def _non_persistent_buffers(module: Any) -> dict[str, torch.Tensor]:
+    """Returns the buffers that `state_dict` leaves out. Training may change them all the same."""
+    saved = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name not in saved}
+
+
+def _load_buffers(module: Any, buffers: dict[str, torch.Tensor]) -> None:
+    for path, saved in buffers.items():
+        layer_path, _, name = path.rpartition(".")
+        layer = module.get_submodule(layer_path)
+        buffer = getattr(layer, name, None)
+        if not hasattr(layer, name):  # The layer registers it at its first batch.
+            layer.register_buffer(name, saved.to(module.device), persistent=False)
+        elif _can_hold(buffer, saved):  # In place, since other layers may share the tensor.
+            buffer.detach().copy_(saved)
+        else:
+            setattr(layer, name, saved.to(module.device))
+
+
+def _can_hold(buffer: torch.Tensor | None, saved: torch.Tensor) -> TypeGuard[torch.Tensor]:
+    if buffer is None or buffer.layout != torch.strided or not buffer.is_contiguous():
+        return False
+    return (buffer.shape, buffer.dtype) == (saved.shape, saved.dtype)
 
 
 def loadable_states(callbacks: dict[str, Any]) -> dict[str, Any]:
@@ -134,6 +163,7 @@ class Resume:
             saved |= saved["by_rank"][trainer.global_rank]
         if self.has_hooks:
             self._undo_repeated_hooks(trainer, mid_epoch)
+        _load_buffers(self.module, saved.get("buffers", {}))
         self.add_groups(trainer)
         # Optimizers load first, so that a schedule has the last word on the rate.
         trainer.strategy.load_optimizer_state_dict(self.checkpoint)
