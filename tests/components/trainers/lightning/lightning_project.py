@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import itertools
 import numpy as np
 import pytorch_lightning as L
 import torch
@@ -527,3 +528,34 @@ class Remembering(Net):
         self.bank = torch.cat([self.bank, x[0, :1]])
         outputs = self(x + self.mean + self.bank.mean() + self.first)
         return torch.nn.functional.cross_entropy(outputs, y)
+
+
+class Slices:
+    """Each epoch takes the next three batches of one endless iterator."""
+
+    def __init__(self, loader):
+        self.batches = itertools.cycle(loader)
+
+    def __iter__(self):
+        return itertools.islice(self.batches, 3)
+
+
+class Carrying(Rows):
+    def train_dataloader(self):
+        return Slices(super().train_dataloader())
+
+
+class NextRows(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = itertools.cycle(rows)
+
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return next(self.rows)
+
+
+class CarryingRows(Rows):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(NextRows(super().train_dataloader().dataset), 5)

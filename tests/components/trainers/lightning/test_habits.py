@@ -82,10 +82,24 @@ def test_a_module_finds_the_loggers_that_lightning_would_give(theirs, given):
     assert [given or ["TensorBoardLogger"]] == theirs.LOGGED
 
 
-def test_a_resume_with_persistent_workers_says_that_it_may_differ(theirs, cli):
-    run = pipeline.train(overrides("Net", "Persistent", max_epochs=1))
+@pytest.mark.parametrize(
+    ("model", "data", "reason"),
+    [
+        ("Net", "Persistent", "persistent workers"),
+        ("Net", "Carrying", "if Slices carries"),
+        ("Net", "CarryingRows", "if NextRows carries"),
+        (None, "CarryingRows", "if NextRows carries"),
+        ("Net", "Rows", None),
+    ],
+)
+def test_a_resume_says_when_it_may_differ(theirs, cli, model, data, reason):
+    run = pipeline.train(overrides(model, data, max_epochs=1))
     outcome = cli("resume", run.path, "trainer.max_epochs=2")
-    assert (outcome.code, "may differ from an unbroken run" in outcome.err) == (0, True)
+    assert outcome.code == 0
+    if reason:
+        assert f"may differ from an unbroken run: {reason}" in outcome.err
+    else:
+        assert "may differ" not in outcome.err
 
 
 def test_loaders_are_made_anew_as_in_lightning(theirs):

@@ -22,7 +22,11 @@ from pipeline.components.trainers.lightning.options import (
     build_loggers,
     choose_package,
 )
-from pipeline.components.trainers.lightning.replay import Replay, from_format_2
+from pipeline.components.trainers.lightning.replay import (
+    Replay,
+    from_format_2,
+    warn_if_state_is_hidden,
+)
 from pipeline.components.trainers.lightning.trainer import (
     JournalTap,
     LoadedCheckpoint,
@@ -183,6 +187,8 @@ def _training_feed(
     config, split = context.config, context.data.splits["train"]
     if spec.overfit_batches and isinstance(split, LoaderSplit):
         split = split.unshuffled()
+    if context.supervisor.resumed and isinstance(split, LoaderSplit):
+        warn_if_state_is_hidden(getattr(split.loader, "flattened", [split.loader]))
     plan = Plan(
         config.data.batch_size,
         training=True,

@@ -5,6 +5,7 @@ throws away the batches that were trained on already.
 """
 
 import copy
+import io
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,8 +86,7 @@ class Replay:
             return
         if self._saved.get("had_validation_loaders"):
             compat.make_validation_loaders(self.trainer)
-        if any(getattr(loader, "persistent_workers", False) for loader in self._all_loaders()):
-            _say_inexact("persistent workers keep a state that cannot be saved")
+        warn_if_state_is_hidden(self._all_loaders())
         if self.trainer.reload_dataloaders_every_n_epochs:
             _say_inexact("the loaders are made anew now, and may be other ones than it had")
         if not mid_epoch:
@@ -191,6 +191,43 @@ def from_format_2(order: State, split: LoaderSplit, position: int) -> list[State
     return [{"epoch": epoch, "fetched": position + reads_ahead, "now": now}]
 
 
+def warn_if_state_is_hidden(loaders: list[Any]) -> None:
+    """Warns on a resume, unless each loader is known to start afresh in every epoch."""
+    if any(getattr(loader, "persistent_workers", False) for loader in loaders):
+        _say_inexact("persistent workers keep a state that cannot be saved")
+    parts = [part for part in map(_part_with_own_iterator, loaders) if part is not None]
+    if parts:
+        _say_inexact(
+            f"if {type(parts[0]).__name__} carries its position from one epoch to the next, "
+            "that position is lost"
+        )
+
+
+def _part_with_own_iterator(loader: Any) -> Any:
+    """Returns the loader, sampler or Dataset that iterates by other code than torch's, if any."""
+    if getattr(type(loader), "__iter__", None) is not torch_data.DataLoader.__iter__:
+        return loader
+    if isinstance(loader.dataset, torch_data.IterableDataset):
+        return loader.dataset
+    sampler = _row_sampler(loader)
+    if type(sampler) not in _SETTLED_SAMPLERS:
+        return sampler
+    return _iterator_holder(loader.dataset)
+
+
+def _iterator_holder(dataset: Any) -> Any:
+    """Returns the Dataset, or one within it, that holds an iterator other than an open file."""
+    if isinstance(dataset, torch_data.Subset):
+        return _iterator_holder(dataset.dataset)
+    if isinstance(dataset, torch_data.ConcatDataset):
+        holders = map(_iterator_holder, dataset.datasets)
+        return next((holder for holder in holders if holder is not None), None)
+    for value in getattr(dataset, "__dict__", {}).values():
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            return dataset
+    return None
+
+
 def _say_inexact(reason: str) -> None:
     warn(f"this resume may differ from an unbroken run: {reason}.")
 
@@ -198,11 +235,12 @@ def _say_inexact(reason: str) -> None:
 def _order_is_settled_at_once(loaders: list[Any]) -> bool:
     if len(loaders) > 1 or type(loaders[0]) is not torch_data.DataLoader:
         return False
-    batch_sampler = loaders[0].batch_sampler
-    sampler = loaders[0].sampler if batch_sampler is None else batch_sampler
-    if type(sampler) is torch_data.BatchSampler:
-        sampler = sampler.sampler
-    return type(sampler) in _SETTLED_SAMPLERS
+    return type(_row_sampler(loaders[0])) in _SETTLED_SAMPLERS
+
+
+def _row_sampler(loader: Any) -> Any:
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return sampler.sampler if type(sampler) is torch_data.BatchSampler else sampler
 
 
 def _are_equal(first: Any, second: Any) -> bool:
