@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -288,6 +289,12 @@ def validate_during_fit(trainer: Any, loaders: Any) -> None:
     finally:
         epoch_loop.val_loop, trainer.training = usual, True
         vars(logs).update(logged)
+
+
+def refuses_optimizers(error: RuntimeError) -> bool:
+    """Whether this is Lightning's refusal of `optimizer_idx` or of several automatic optimizers."""
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].name
+    return raised_in == "_validate_multiple_optimizers_support"
 
 
 def is_sequential(combined_loader: Any) -> bool:

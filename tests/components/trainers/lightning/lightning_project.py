@@ -1,8 +1,9 @@
 """Varied Lightning code, as users write it. Tests copy it into a project as `theirs.py`."""
 
+import itertools
+import warnings
 from pathlib import Path
 
-import itertools
 import numpy as np
 import pytorch_lightning as L
 import torch
@@ -559,3 +560,15 @@ class NextRows(torch.utils.data.Dataset):
 class CarryingRows(Rows):
     def train_dataloader(self):
         return torch.utils.data.DataLoader(NextRows(super().train_dataloader().dataset), 5)
+
+
+class Indexed(Net):
+    def training_step(self, batch, batch_idx, optimizer_idx):
+        return super().training_step(batch, batch_idx)
+
+
+class Nagging(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        with warnings.catch_warnings():  # This makes Python forget what it has shown.
+            warnings.simplefilter("always")
+            warnings.warn("an old way of indexing", stacklevel=1)

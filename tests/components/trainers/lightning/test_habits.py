@@ -182,3 +182,16 @@ def test_only_a_stream_that_shuffles_itself_is_refused(theirs, cli, habit):
 def test_a_resume_restores_buffers_that_are_not_persistent(theirs, cli):
     options = [*overrides("Remembering"), LAST]
     assert_resumes(cli, options, pipeline.train(options), 6)
+
+
+def test_lightnings_refusal_of_optimizer_idx_is_a_plain_error(theirs, cli):
+    outcome = cli("train", *overrides("Indexed"))
+    assert (outcome.code, "Remove the `optimizer_idx`" in outcome.err) == (2, True)
+    assert "RuntimeError" not in outcome.err
+
+
+def test_a_librarys_warning_is_shown_once(theirs, monkeypatch):
+    shown = []
+    monkeypatch.setattr("warnings.showwarning", lambda message, *_: shown.append(str(message)))
+    pipeline.train(overrides("Nagging", max_epochs=1))
+    assert shown.count("an old way of indexing") == 1

@@ -233,6 +233,10 @@ def running(pl: Any, spec: TrainerOptions, seed: int, *, shows_warnings: bool) -
             yield
     except pl.utilities.exceptions.MisconfigurationException as error:
         raise UserError(f"Lightning: {error}") from error
+    except RuntimeError as error:
+        if not compat.refuses_optimizers(error):
+            raise
+        raise UserError(f"Lightning: {error}") from error
     except SystemExit as stop:
         if not isinstance(stop.__context__, KeyboardInterrupt):
             raise
@@ -253,17 +257,20 @@ def running(pl: Any, spec: TrainerOptions, seed: int, *, shows_warnings: bool) -
 
 
 def _show_warnings(pl: Any) -> None:
-    """Shows each of Lightning's warnings once, as one line. `quiet` undoes this when it ends."""
+    """Shows each warning once, and Lightning's as one line. `quiet` undoes this when it ends."""
     show_others, shown = warnings.showwarning, set()
     package = Path(pl.__file__).parent
     homes = (package, package.with_name("fabric"), package.with_name("lightning_fabric"))
 
     def show(message: Any, category: Any, filename: str, *place: Any) -> None:
-        if not any(Path(filename).is_relative_to(home) for home in homes):
-            show_others(message, category, filename, *place)
-        elif str(message) not in shown:
-            shown.add(str(message))
+        # Python forgets what it has shown whenever any library changes the filters.
+        if str(message) in shown:
+            return
+        shown.add(str(message))
+        if any(Path(filename).is_relative_to(home) for home in homes):
             warn(f"Lightning: {message}")
+        else:
+            show_others(message, category, filename, *place)
 
     warnings.showwarning = show  # type: ignore[assignment]
     for category in (UserWarning, RuntimeWarning):
