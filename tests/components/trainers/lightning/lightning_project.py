@@ -518,7 +518,6 @@ class Remembering(Net):
         self.register_buffer("mean", torch.zeros(()), persistent=False)
         self.register_buffer("bank", torch.zeros(0), persistent=False)
         self.register_buffer("turns", torch.ones(2, dtype=torch.complex64), persistent=False)
-        self.register_buffer("edges", torch.eye(2).to_sparse(), persistent=False)
         self.register_buffer("places", torch.arange(2).expand(3, 2), persistent=False)
 
     def training_step(self, batch, batch_idx):
