@@ -2,6 +2,8 @@ import shlex
 import statistics
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from pipeline.core.config.compose import Composer
@@ -198,3 +200,31 @@ def test_a_large_grid_is_checked_by_a_sample_and_composed_in_chunks(cli, sweep, 
     )
     assert (done.code, sweep.statuses) == (1, ["finished"] * 3)
     assert "skipping a point. objective" in done.err
+
+
+def test_parents_that_would_hold_out_different_rows_are_never_ranked(cli, sweep, monkeypatch):
+    values = np.random.default_rng(0).normal(size=(170, 4))
+    frame = pd.DataFrame(values[:, :3], columns=list("abc")).assign(y=values[:, 3] > 0)
+    frame[:100].to_csv("t.csv", index=False)
+    table = ["data=table", "data.path=t.csv", "data.target=y", "model.hidden=[4]"]
+    table += ["trainer=stacked", "trainer.max_steps=2", "exporter=[]"]
+    assert cli("train", *table, "hydra.run.dir=jan").code == 0
+    frame[:130].to_csv("t.csv", index=False)
+    frame[130:150].to_csv("v.csv", index=False)
+    frame[150:].to_csv("e.csv", index=False)
+
+    def swept(folder, sources, *more):
+        place = f"hydra.sweep.dir={folder}"
+        return cli("train", "-m", *table, place, f"model.init_from={sources}", *more)
+
+    refused = swept("both", "null,jan")
+    assert (refused.code, "null and jan would be scored on different" in refused.err) == (2, True)
+    assert not Path("both").exists()
+    assert swept("files", "null,jan", "data.validation=v.csv", "data.test=e.csv").code == 0
+    assert swept("extended", "null").code == 0
+    assert swept("extended", "jan").code == 2
+
+    # On a cluster, the data may be out of reach until the trials have run.
+    monkeypatch.setattr(driver, "check_splits", lambda *_: None)
+    late = swept("extended", "jan")
+    assert (late.code, "were scored on different rows" in late.err) == (1, True)

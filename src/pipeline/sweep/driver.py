@@ -28,9 +28,10 @@ from pipeline.sweep.edits import (
     check_config,
     check_data,
     check_losses,
+    check_splits,
     label_code,
     mixed_data,
-    warn_of_mixed_splits,
+    mixed_splits,
 )
 from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
 from pipeline.sweep.grid import Sweeper
@@ -165,8 +166,8 @@ class Driver:
             is_exported = export_winner(folder, config.tracking, sweeper.export)
             if all(trial.has_ended for trial in sweeper.trials):
                 folder.summary.close(is_exported and sweeper.has_succeeded())
-                warn_of_mixed_splits(folder)
-                if problem := mixed_data(folder, self.maker):
+                problem = mixed_data(folder, self.maker) or mixed_splits(folder)
+                if problem:
                     folder.summary.fail(RunError(problem))
                     warn(problem)
 
@@ -185,6 +186,7 @@ class Driver:
         if not executor.is_remote and (mistake := find_mistake(sweeper.examples, data, exports)):
             with self.maker.naming_point(mistake[0].overrides):
                 raise UserError(mistake[1])
+        check_splits(self.folder, self.maker, sweeper.examples, data)
         executor.prepare([job.config for job in sweeper.examples])
 
     def _require_resumable(self) -> None:

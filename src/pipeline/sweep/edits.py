@@ -20,12 +20,17 @@ from pipeline.store.frames import FRAMES
 from pipeline.store.inputs import differing_input, splits_differ
 from pipeline.store.result import Result
 from pipeline.store.sweep import TrialRecord
-from pipeline.sweep.folder import JobMaker, SweepFolder
+from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
 from pipeline.sweep.preload import DataCache, import_training
 from pipeline.sweep.ranking import key_of, label
 from pipeline.sweep.space import sample
 
 Runs = Mapping[RunFolder, Result]
+SPLIT_ADVICE = (
+    "because a warm start never holds out a row that its parent trained on. To rank them on the "
+    "same rows, set data.validation and data.test to files of rows that no parent has seen, or "
+    "sweep each value of model.init_from in a folder of its own."
+)
 
 
 def counted_runs(folders: Iterable[RunFolder], with_diverged: bool) -> Runs:
@@ -257,21 +262,57 @@ def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
     return None
 
 
-def warn_of_mixed_splits(folder: SweepFolder) -> None:
-    """A warm start keeps its parent's split, so trials of different parents may not share one."""
-    pins = folder.summary.pins
-    if pins is None or not pins.parents:
+def check_splits(
+    folder: SweepFolder, maker: JobMaker, jobs: Sequence[TrialJob], cache: DataCache
+) -> None:
+    """Refuses values of `model.init_from` that would be scored on different held-out rows."""
+    # The workloads in a comparison's list are not ranked against each other.
+    if folder.summary.kind == "list" or not maker.pins.parents:
         return
+    begun = [trial for trial in folder.trials.values() if _has_begun(folder, trial)]
+    sampled = [begun[index] for index in sample([trial.overrides for trial in begun])]
+    old = [config for _, config in _with_configs(sampled, maker)]
+    by_data: dict[str, dict[str | None, Config]] = defaultdict(dict)
+    for config in [*old, *(job.config for job in jobs)]:
+        rows = _rows_named(config.data.model_dump(mode="json"))
+        by_data[rows].setdefault(config.model.init_from, config)
+    for by_source in by_data.values():
+        if len(by_source) < 2:
+            continue
+        sources: dict[bytes, str] = {}
+        for source, config in by_source.items():
+            import_training(config)
+            try:
+                data = cache.get(config)
+            except UserError:  # The data may lie on the cluster alone. `mixed_splits` checks later.
+                continue
+            if data and data.row_splits:
+                sources.setdefault(data.row_splits.splits.tobytes(), source or "null")
+        if len(sources) > 1:
+            listed = " and ".join(sources.values())
+            raise UserError(
+                f"model.init_from: {listed} would be scored on different rows, {SPLIT_ADVICE}"
+            )
+
+
+def mixed_splits(folder: SweepFolder) -> str | None:
+    """Returns the problem if trials that `check_splits` could not check held out other rows."""
+    pins = folder.summary.pins
+    if folder.summary.kind == "list" or pins is None or not pins.parents:
+        return None
     by_data: dict[str, list[RunFolder]] = defaultdict(list)
     for trial in folder.trials.values():
         if trial.status == "finished":
             run = folder.run(trial)
-            by_data[repr(run.read_settings().get("data"))].append(run)
+            by_data[_rows_named(run.read_settings()["data"])].append(run)
     if any(map(splits_differ, by_data.values())):
-        warn_once(
-            "the trials were scored on different rows, because a warm start keeps its parent's "
-            "split. To rank them on the same rows, name files in data.validation and data.test."
-        )
+        return f"The trials were scored on different rows, {SPLIT_ADVICE}"
+    return None
+
+
+def _rows_named(data: Mapping[str, object]) -> str:
+    """Returns a key that is equal for data settings that ask for the same rows and splits."""
+    return repr(sorted(item for item in data.items() if item[0] not in ("batch_size", "shuffle")))
 
 
 def _is_random(config: Config, found: set[str]) -> bool:

@@ -10,12 +10,14 @@ from omegaconf import OmegaConf
 
 from pipeline.core.config.choices import PLUGINS
 from pipeline.core.config.overrides import parse_override
+from pipeline.core.console import warn
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store.code import pin_code_of
 from pipeline.store.locate import run_folders
 from pipeline.store.sweep import TrialRecord
 from pipeline.sweep.driver import Driver, export_winner, show_outcome
+from pipeline.sweep.edits import mixed_splits
 from pipeline.sweep.folder import read_options
 from pipeline.sweep.launchers.hydra import BatchExecutor
 from pipeline.sweep.preload import DataCache, import_training
@@ -56,6 +58,10 @@ def host_sweeper(driver: Driver, arguments: list[str]) -> None:
         folder.rank()
         is_exported = export_winner(folder, options, "winner")
         folder.summary.close(is_exported and folder.summary.winner is not None)
+        problem = mixed_splits(folder)
+        if problem:
+            folder.summary.fail(RunError(problem))
+            warn(problem)
     show_outcome(folder, list(folder.trials.values()), options)
 
 

@@ -125,12 +125,12 @@ def test_a_rerun_and_a_diff_say_when_an_older_run_held_out_other_rows(cli, copie
 
 
 @pytest.mark.parametrize("rows", [100, 130])
-def test_a_sweep_says_when_its_parents_led_to_different_splits(cli, rows):
+def test_a_sweep_is_refused_if_its_parents_lead_to_different_splits(cli, rows):
     write_table(100)
     trained("jan", *TABLE)
     write_table(rows)
     done = cli("train", *SWEEP, *TABLE, "model.init_from=null,runs/jan")
-    assert (done.code, "scored on different rows" in done.err) == (0, rows > 100)
+    assert (done.code, "scored on different rows" in done.err) == (2 * (rows > 100), rows > 100)
 
 
 def test_an_older_sweep_is_extended_with_its_own_splits(cli, monkeypatch):
