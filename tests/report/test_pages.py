@@ -1,11 +1,13 @@
 import math
 import re
+import subprocess
 from contextlib import closing
 from html.parser import HTMLParser
 
 import pytest
 import yaml
 
+from pipeline.report.page import as_command
 from pipeline.report.sweep import run_html
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
@@ -155,3 +157,9 @@ def test_refusals(cli, project, words, message):
     outcome = cli("report", *words.split())
     assert (outcome.code, message in outcome.err) == (2, True)
     assert folder.read_result().status == "running"
+
+
+def test_a_shell_reads_a_command_as_the_words_that_it_was_made_of():
+    words = ["a='b c'", "a='$HOME'", "a='`x`'", "a='\\'", 'a="b"', "a='b!'", "a=[1,2]"]
+    line = as_command(["printf", "%s\n", *words])
+    assert subprocess.check_output(["sh", "-c", line], text=True).splitlines() == words

@@ -1,5 +1,7 @@
 import shutil
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -210,3 +212,22 @@ def test_different_losses_need_an_objective_that_they_share(cli, sweep):
     assert (refused.code, "cannot be ranked" in refused.err) == (2, True)
     assert not sweep.path.exists()
     assert cli(*sweep.command(*losses, "objective=validation/accuracy")).code == 0
+
+
+def test_the_hints_and_the_reproduce_line_can_be_pasted(cli, sweep):
+    net = "from torch import nn\ndef Net(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
+    Path("net.py").write_text(net)
+    own = ["model=custom", "model._target_='net.Net'", "trainer=stacked", "exporter=[]"]
+    command = ["train", "-m", *own, "trainer.max_steps=2", "hydra.sweep.dir=sweep"]
+    assert cli(*command, "seed=0,1").code == 0
+    assert """ "model._target_='net.Net'" """ in sweep.summary["reproduce"]
+
+    Path("net.py").write_text(net.replace("64, 10", "64, 10, bias=False"))
+    del sys.modules["net"]  # A new command would not have the old code imported.
+    hint = "pipeline resume sweep seed=0,1,2 --changed-code"
+    assert hint in cli("resume", "sweep", "seed=0,1,2").err
+    assert hint in cli(*command, "seed=0,1,2").err
+    other = [*command, "seed=0", "optimizer.lr=0.5"]
+    assert "`pipeline resume sweep --changed-code`, and then repeat" in cli(*other).err
+    assert cli("resume", "sweep", "--changed-code").code == 0
+    assert cli(*other).code == 0

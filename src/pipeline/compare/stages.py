@@ -23,7 +23,13 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.locate import run_folders
 from pipeline.store.result import Result
 from pipeline.store.tracking import describe as provenance
-from pipeline.sweep.edits import accept_or_refuse, code_labels, counted_runs, unagreed_mix
+from pipeline.sweep.edits import (
+    accept_or_refuse,
+    changed_code_command,
+    code_labels,
+    counted_runs,
+    unagreed_mix,
+)
 from pipeline.sweep.start import run_points
 
 
@@ -116,13 +122,18 @@ PACKAGES = ("experiment-pipeline", "torch", "numpy", "pytorch-lightning")
 
 
 def check_code(
-    path: Path, comparison: Comparison, contests: Sequence[Contest], changed_code: bool
+    path: Path,
+    comparison: Comparison,
+    contests: Sequence[Contest],
+    changed_code: bool,
+    typed: Sequence[str],
 ) -> None:
     """Pins today's code for every round, and refuses it if it is not what the old runs used."""
     pin_code_of(contest.entry.config for contest in contests)
     runs = counted_runs(run_folders(path), with_diverged=True)
-    accepted = comparison.accepted_code
-    comparison.accepted_code = accept_or_refuse(RunFolder(path), runs, accepted, changed_code)
+    group, accepted = RunFolder(path), comparison.accepted_code
+    hint = changed_code_command(group, typed)
+    comparison.accepted_code = accept_or_refuse(group, runs, accepted, changed_code, hint)
 
 
 def label_code(path: Path, comparison: Comparison, contests: Sequence[Contest]) -> None:

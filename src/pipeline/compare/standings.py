@@ -4,7 +4,6 @@ What a reader must know before trusting an experiment's verdicts.
 """
 
 import math
-import shlex
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,6 +28,7 @@ from pipeline.core.config.overrides import parse_override
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.config import flatten
 from pipeline.core.plugin.optimizer import log_interval
+from pipeline.report.page import as_command
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import read_history
 from pipeline.store.result import Result, differing_data
@@ -116,7 +116,7 @@ def _standing(
     standing.winner = runs[point]
     standing.settings = flatten(RunFolder(path / runs[point].folder).read_settings()["optimizer"])
     flags = ["--config-dir", config_dir] if config_dir else []
-    standing.reproduce = shlex.join(["pipeline", "train", *flags, *entry.overrides(point)])
+    standing.reproduce = as_command(["pipeline", "train", *flags, *entry.overrides(point)])
     return standing
 
 

@@ -149,10 +149,14 @@ def resume_comparison(
         tracking.send_if_behind(RunFolder(path), TrackingOptions())
         return show_outcome(path, comparison)
     _require_credentials(comparison.request)
+    typed = list(overrides)
+    for flag, count in (("--seeds", seeds), ("--trials", trials)):
+        if count is not None:
+            typed += [flag, str(count)]
     # Its recipes and plugins are its project's, unless the folder has been moved out of it.
     is_at_home = Path(comparison.project).is_dir() and path.is_relative_to(comparison.project)
     with contextlib.chdir(comparison.project if is_at_home else Path.cwd()):
-        _compare(path, comparison, changed_code)
+        _compare(path, comparison, changed_code, typed)
 
 
 def _change(request: ComparisonRequest, overrides: Sequence[str]) -> None:
@@ -207,7 +211,9 @@ def _extend(comparison: Comparison, trials: int | None, seeds: int | None) -> bo
     return True
 
 
-def _compare(path: Path, comparison: Comparison, changed_code: bool = False) -> None:
+def _compare(
+    path: Path, comparison: Comparison, changed_code: bool = False, typed: Sequence[str] = ()
+) -> None:
     request, composer = comparison.request, Composer(comparison.request.config_dir)
     arguments, is_old = (
         sort_arguments(composer, request.optimizers, request.overrides),
@@ -231,7 +237,7 @@ def _compare(path: Path, comparison: Comparison, changed_code: bool = False) -> 
     comparison.baseline = arguments.contenders[0].label
     comparison.project = str(composer.registry.project)
     with pinned_code(), _recorded(path, comparison, workloads[0].config):
-        check_code(path, comparison, contests, changed_code)
+        check_code(path, comparison, contests, changed_code, typed)
         Stages(composer, path, arguments.launcher).run(contests)
         label_code(path, comparison, contests)
         for workload in workloads:

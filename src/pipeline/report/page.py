@@ -1,5 +1,7 @@
 """A page as plain data. The template escapes it, so whatever users named stays text."""
 
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -76,6 +78,16 @@ class Page:
 def status_cell(status: str) -> Cell:
     tones: dict[str, Tone] = {"finished": "good", "failed": "bad", "pruned": "plain"}
     return Cell(status, tones.get(status, "warning"))
+
+
+def as_command(words: Sequence[str]) -> str:
+    """Joins words for a shell, like `shlex.join`, but keeps Hydra's single quotes readable."""
+
+    def quoted(word: str) -> str:
+        is_safe_in_double_quotes = not re.search(r'["$`!\\]', word)
+        return f'"{word}"' if "'" in word and is_safe_in_double_quotes else shlex.quote(word)
+
+    return " ".join(map(quoted, words))
 
 
 def write_page(page: Page, file: Path) -> None:

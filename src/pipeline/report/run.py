@@ -4,7 +4,6 @@ The page of several runs, side by side.
 """
 
 import base64
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -22,6 +21,7 @@ from pipeline.report.page import (
     Section,
     Table,
     Text,
+    as_command,
     status_cell,
 )
 from pipeline.store.folder import RunFolder
@@ -40,7 +40,7 @@ def run_page(folder: RunFolder) -> Page:
         for file in sorted(folder.plots.glob("*.png"))
     ]
     keys = [[key, str(value)] for key, value in flatten(settings).items()]
-    typed = Text(shlex.join(["pipeline", "train", *result.overrides]), "code")
+    typed = Text(as_command(["pipeline", "train", *result.overrides]), "code")
     sections = [
         Section("Failure", _failure(folder, result)),
         Section("Scores of the kept weights", _scores(result)),

@@ -5,7 +5,6 @@ Runs a sweep: asks the sweeper for jobs, has the executor train them, and keeps 
 
 import contextlib
 import dataclasses
-import shlex
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.core.signals import Signals
-from pipeline.report.page import REPORT_FILE
+from pipeline.report.page import REPORT_FILE, as_command
 from pipeline.report.sweep import write_sweep_report
 from pipeline.store import code, tracking
 from pipeline.store.folder import LOG_FILE, RunFolder
@@ -68,7 +67,7 @@ def reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
     threads = sweep.run(trial).read_settings()["trainer"].get("threads")
     if threads and "trainer.threads" not in map(key_of, trial.overrides):
         words.append(f"trainer.threads={threads}")
-    return shlex.join(words)
+    return as_command(words)
 
 
 def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
@@ -138,7 +137,9 @@ class Driver:
     folder: SweepFolder
     maker: JobMaker
     task: TrialTask
-    is_resume: bool = False
+    is_resume: bool
+    changed_code_hint: str
+    """What the user should type to go on although the code has changed."""
     signals: Signals = dataclasses.field(default_factory=Signals)
 
     def run(self, sweeper: Sweeper, changed_code: bool = False) -> None:
@@ -153,7 +154,7 @@ class Driver:
         # The user may edit the project from now on, and every trial still gets today's code.
         code.pin_code_of(job.config for job in sweeper.examples)
         if sweeper.remaining or changed_code:
-            check_code(folder, changed_code)
+            check_code(folder, changed_code, self.changed_code_hint)
         self._check(sweeper, executor, data)
         code.snapshot()  # Or each forked trial would look through all the libraries' modules.
         with self.recorded(config.tracking, config.hide):

@@ -11,9 +11,11 @@ from pipeline.components.evaluation.specs import changed_eval_file
 from pipeline.core.config.overrides import parse_override
 from pipeline.core.config.stored import CHECKSUM, changed_variables, differences, to_stored
 from pipeline.core.console import warn_once
+from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.core.plugin.custom import Custom
+from pipeline.report.page import as_command
 from pipeline.store import code
 from pipeline.store.folder import RunFolder
 from pipeline.store.frames import FRAMES
@@ -48,8 +50,14 @@ def counted_runs(folders: Iterable[RunFolder], with_diverged: bool) -> Runs:
     return counted
 
 
+def changed_code_command(group: RunFolder, arguments: Sequence[str] = ()) -> str:
+    """Returns the command that resumes with these arguments and accepts today's code."""
+    words = [str(group), *map(hide_credentials, arguments), "--changed-code"]
+    return as_command(["pipeline", "resume", *words])
+
+
 def accept_or_refuse(
-    group: RunFolder, runs: Runs, accepted: list[str], changed_code: bool
+    group: RunFolder, runs: Runs, accepted: list[str], changed_code: bool, hint: str
 ) -> list[str]:
     """Refuses to add trials with other code than these runs used, unless the user has agreed.
 
@@ -65,7 +73,7 @@ def accept_or_refuse(
         raise UserError(
             f"{files} changed since the trials of {group} ran, so old and new trials would not be "
             f"comparable. Restore the code from {users[refused[0]]}/{code.FOLDER}, or start anew "
-            f"in another folder. To mix them all the same: pipeline resume {group} --changed-code"
+            f"in another folder. To mix them all the same: {hint}"
         )
     return accepted
 
@@ -117,7 +125,7 @@ def unagreed_mix(group: RunFolder, runs: Runs, accepted: Collection[str]) -> str
     listed = "; ".join(f"{run} ran {label}" for label, run in examples.items())
     return (
         f"The trials ran different code, so they are not comparable: {listed}. Start anew, or "
-        f"accept that with: pipeline resume {group} --changed-code"
+        f"accept that with: {changed_code_command(group)}"
     )
 
 
@@ -216,12 +224,12 @@ def check_frame(folder: SweepFolder, overrides: Sequence[str]) -> None:
         )
 
 
-def check_code(folder: SweepFolder, changed_code: bool) -> None:
+def check_code(folder: SweepFolder, changed_code: bool, hint: str) -> None:
     """Refuses code that differs from what the trials ran, unless the user has agreed to it."""
     summary = folder.summary
     runs = counted_runs(map(folder.run, folder.trials.values()), summary.kind == "list")
     group = RunFolder(folder.path)
-    summary.accepted_code = accept_or_refuse(group, runs, summary.accepted_code, changed_code)
+    summary.accepted_code = accept_or_refuse(group, runs, summary.accepted_code, changed_code, hint)
 
 
 def label_code(folder: SweepFolder) -> str | None:

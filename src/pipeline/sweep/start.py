@@ -25,7 +25,7 @@ from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 from pipeline.store.lineage import Pins, find_parent
 from pipeline.store.sweep import Summary, TrialRecord, as_stored, read_summary
 from pipeline.sweep.driver import Driver, show_outcome
-from pipeline.sweep.edits import check_frame
+from pipeline.sweep.edits import changed_code_command, check_frame
 from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
 from pipeline.sweep.foreign import host_sweeper
 from pipeline.sweep.grid import Grid, Sweeper
@@ -149,7 +149,13 @@ def resume_sweep(path: Path, overrides: Sequence[str] = (), *, changed_code: boo
     path = Path(path).absolute()
     summary = read_summary(path)
     overrides = [quote_plain_text(text) for text in overrides]
-    _check_changes(summary, overrides)
+    refused = _fixed_keys(summary, overrides)
+    if refused:
+        raise UserError(
+            f"{refused[0]}: a resumed sweep keeps its settings, so that its trials stay "
+            "comparable. You can change hydra.launcher.*, hydra.sweeper.*, tracking.uri and the "
+            "values of a swept key. To train one trial further, resume that trial's folder."
+        )
     # Its recipes and plugins are its project's, unless the folder has been moved out of it.
     at_home = summary.project and path.is_relative_to(summary.project)
     with contextlib.chdir(summary.project if at_home else Path.cwd()):
@@ -197,6 +203,7 @@ def _opened(
         kept = [text for text in overrides if key_of(text) != "hydra.sweep.dir"]
         _check_rerun(folder, kept, kind)
         check_frame(folder, kept)
+        hint = _changed_code_hint(folder, kept)
         pins = pins_of(path, folder.summary)
         folder.summary = folder.summary.model_copy(
             update={
@@ -217,7 +224,7 @@ def _opened(
             composer.registry.project, path, context, name and str(name), not needs_run_job(master)
         )
         task = dataclasses.replace(task, pins=pins)
-        yield Driver(folder, JobMaker(composer, master, pins), task, is_resume)
+        yield Driver(folder, JobMaker(composer, master, pins), task, is_resume, hint)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 
 
@@ -232,16 +239,24 @@ def _merged(stored: Sequence[str], changes: Sequence[str]) -> list[str]:
     return [*(text for text in stored if key_of(text) not in changed), *changes]
 
 
-def _check_changes(summary: Summary, overrides: Sequence[str]) -> None:
+def _fixed_keys(summary: Summary, overrides: Sequence[str]) -> list[str]:
+    """Returns the keys that these overrides change, although a resume must keep them."""
     swept = [key_of(text) for text in summary.overrides if parse_override(text).is_sweep_override()]
-    for text in _task_overrides(overrides):
-        key, is_restated = key_of(text), as_stored(text) in summary.overrides
-        if not (is_restated or key == "tracking.uri" or key in swept):
-            raise UserError(
-                f"{key}: a resumed sweep keeps its settings, so that its trials stay comparable. "
-                "You can change hydra.launcher.*, hydra.sweeper.*, tracking.uri and the values of "
-                "a swept key. To train one trial further, resume that trial's folder."
-            )
+    changed = [
+        text for text in _task_overrides(overrides) if as_stored(text) not in summary.overrides
+    ]
+    return [key for key in map(key_of, changed) if key not in (*swept, "tracking.uri")]
+
+
+def _changed_code_hint(folder: SweepFolder, overrides: Sequence[str]) -> str:
+    """Returns what to type to run the sweep with these overrides and with changed code."""
+    group, stored = RunFolder(folder.path), folder.summary.overrides
+    typed = [text for text in overrides if as_stored(text) not in stored]
+    resumed = set(map(as_stored, _merged(stored, typed)))
+    if resumed == set(map(as_stored, overrides)) and not _fixed_keys(folder.summary, typed):
+        return changed_code_command(group, typed)
+    # A resume cannot make these changes, but the sweep remembers that the code was accepted.
+    return f"run `{changed_code_command(group)}`, and then repeat this command."
 
 
 def _check_rerun(folder: SweepFolder, overrides: Sequence[str], kind: str) -> None:
