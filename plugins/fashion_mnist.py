@@ -20,14 +20,14 @@ FILES = {
     "x_test": "t10k-images-idx3-ubyte.gz",
     "y_test": "t10k-labels-idx1-ubyte.gz",
 }
-# Of the unpacked files, since mirrors pack them differently.
+# These are digests of the unpacked files, since mirrors pack them differently.
 SHA256 = {
     "x": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "y": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
     "x_test": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "y_test": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
-# Debian's and Ubuntu's package dataset-fashion-mnist.
+# Debian's and Ubuntu's package dataset-fashion-mnist puts the files here.
 SYSTEM_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 HEAD_RATE = 3e-3
 HEAD_DECAY = 1.0
-# The frozen features are centred, so the bias alone must carry how rare each class is.
+# The frozen features are centred, so only the bias can learn how rare each class is.
 HEAD_BIAS = "head.output.bias"
 HEAD_BIAS_RATE = 0.1
 # The rate, the epochs and the batch size, by the data's form and model.tune.

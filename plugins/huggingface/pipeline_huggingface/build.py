@@ -96,7 +96,7 @@ def _pass_through(model: nn.Module, absent: set[str], frozen: bool) -> None:
 
     They are new or, like BERT's pooler, were trained for another purpose.
     """
-    # One that cannot learn must lose nothing to the tanh or the ReLU that follows it.
+    # A frozen layer must not lose information in the tanh or the ReLU that follows it.
     gain, shift = (0.3, 0.3) if frozen else (1.0, 0.0)
     for name, layer in model.named_modules():
         is_square = isinstance(layer, nn.Linear) and layer.in_features == layer.out_features
@@ -144,7 +144,7 @@ def _check_language_model(model: Any, schema: Schema) -> None:
 
 
 def _add_adapters(model: Any, rank: int, has_head: bool) -> None:
-    """To each linear layer of the body, or each convolution if it has none."""
+    """Adds an adapter to each linear layer of the body, or to each convolution if it has none."""
     import peft
 
     body = set(model.base_model.modules())
@@ -153,9 +153,8 @@ def _add_adapters(model: Any, rank: int, has_head: bool) -> None:
         name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1
     ]
     new = set(model.parameters()) - set(model.base_model.parameters()) if has_head else set()
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # Of GPT-2's transposed layers, which it handles.
+    # peft warns of GPT-2's transposed layers, but handles them.
+    with warnings.catch_warnings(action="ignore"):
         settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names)
         peft.inject_adapter_in_model(settings, model)
     for parameter in new:

@@ -17,14 +17,15 @@ CONFIG_FILE = "config.json"
 
 
 def find_revision(name: str, revision: str | None) -> str:
-    """A commit on the hub, or a digest of a folder's weights."""
+    """Returns the commit on the hub, or a digest of a folder's weights."""
     if not Path(name).is_dir():
         return _config_file(name, revision).parent.name
     digest = hashlib.sha256()
     for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("pytorch_model*.bin")]):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    if revision not in (None, found := digest.hexdigest()[:40]):
+    found = digest.hexdigest()[:40]
+    if revision not in (None, found):
         raise UserError(
             f"model.pretrained: the weights in '{name}' are not those of model.revision="
             f"{revision}. Put those back, or start a new run with model.revision=null."
@@ -33,7 +34,7 @@ def find_revision(name: str, revision: str | None) -> str:
 
 
 def loading_options(name: str, revision: str | None) -> dict[str, Any]:
-    """For every `from_pretrained`, so that all files come from one commit and none is run."""
+    """Returns `from_pretrained` options that fix the commit and forbid remote code."""
     commit = find_revision(name, revision)
     return {"trust_remote_code": False} | ({} if Path(name).is_dir() else {"revision": commit})
 
@@ -48,7 +49,7 @@ def read_config(name: str, revision: str | None) -> dict[str, Any]:
 
 @functools.cache
 def _config_file(name: str, revision: str | None) -> Path:
-    """Asked once, so that a process keeps to one commit of a branch."""
+    """The answer is cached, so that a process keeps to one commit of a branch."""
     try:
         return Path(hf_hub_download(name, CONFIG_FILE, revision=revision))
     except errors.GatedRepoError as error:

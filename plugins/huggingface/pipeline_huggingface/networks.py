@@ -15,7 +15,7 @@ SHORT_ROW = 16
 COLUMN_UNITS = 128
 MAX_EMBEDDING_WIDTH = 16
 CALIBRATION_ROWS = 8192
-# Of the mean variance. A feature that is constant in training must not be blown up later.
+# This fraction of the mean variance is the floor, so that a constant feature is not blown up.
 LEAST_VARIANCE = 1e-4
 
 
@@ -61,11 +61,11 @@ class Classifier(nn.Module):
 
     def _is_sharded(self) -> bool:
         """Under FSDP each pass gathers weights, so every rank must make as many as the others."""
-        # An FSDPModule, told without the import, which is slow.
+        # This recognises an FSDPModule without importing FSDP, which is slow.
         return any(hasattr(type(layer), "unshard") for layer in self.modules())
 
     def _embed_by_length(self, tokens: NamedTensors) -> Tensor:
-        """The same result in less time: on a CPU, padding costs as much as text does."""
+        """Runs short rows apart from long ones, since on a CPU padding costs as much as text."""
         lengths, order = tokens["attention_mask"].sum(1).sort(descending=True, stable=True)
         parts, first = [], 0
         while first < len(order):
@@ -136,7 +136,7 @@ class Head(nn.Module):
             self.hidden = nn.Linear(width, COLUMN_UNITS)
             width += COLUMN_UNITS
         self.output = nn.Linear(width, schema.outputs, bias=bias or frozen)
-        # So that the first steps do not send a random head's gradients into pretrained weights.
+        # A zero start keeps a random head's gradients out of the pretrained weights at first.
         for parameter in self.output.parameters():
             nn.init.zeros_(parameter)
 

@@ -86,7 +86,8 @@ def _files(processor: Any, settings: dict[str, Any]) -> dict[str, bytes]:
 def _image_steps(processor: Any) -> ImagePreprocessing:
     size = dict(processor.size or {})
     resize: Any = size.get("shortest_edge") or (size.get("height"), size.get("width"))
-    if fraction := getattr(processor, "crop_pct", None):
+    fraction = getattr(processor, "crop_pct", None)
+    if fraction:
         is_cropped = isinstance(resize, int) and resize < CONVNEXT_CROP_LIMIT
         resize = int(resize / fraction) if is_cropped else (resize, resize)
     probe = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 417, 3), np.uint8))
@@ -104,7 +105,7 @@ def _image_steps(processor: Any) -> ImagePreprocessing:
 
 
 def _agrees(steps: ImagePreprocessing, probe: Image.Image, wanted: Any) -> bool:
-    """Processors differ in many small ways, so ours is held against the model's own."""
+    """Checks our preprocessing against the model's own, since processors differ in small ways."""
     try:
         pixels = np.asarray(steps.resize_and_crop(probe))
     except (TypeError, ValueError):  # Its size is given in another way.

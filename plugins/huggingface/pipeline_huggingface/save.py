@@ -98,12 +98,13 @@ def _merge_adapters(model: Any) -> Any:
 
 
 def _as_one_layer(head: Head, schema: Schema) -> nn.Linear:
-    """With the standardising before it, and the return to the target's units after it."""
+    """Folds the features' standardising and the target's units into the head's linear layer."""
     weight = head.output.weight.double()
     bias: torch.Tensor = (
         torch.zeros(schema.outputs) if head.output.bias is None else head.output.bias
     )
-    if isinstance(norm := head.norm, nn.BatchNorm1d):
+    norm = head.norm
+    if isinstance(norm, nn.BatchNorm1d):
         assert norm.running_mean is not None
         assert norm.running_var is not None
         weight = weight / (norm.running_var.double() + norm.eps).sqrt()

@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 Matrix = tuple[NDArray[np.uint32], NDArray[np.uint32], NDArray[Any]]
 """CSR: where each row starts, the columns, and the values."""
 compiled = njit(cache=True, error_model="numpy")
-# Its stubs forget that callers leave out the first argument.
+# numba's stubs do not know that callers leave out the first argument.
 untyped_intrinsic: Callable[[Any], Callable[..., None]] = intrinsic
 AHEAD = 8
 """How many rows before its turn a row is fetched."""
@@ -32,7 +32,7 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         start = context.make_array(array)(context, builder, arguments[0]).data
         address = builder.bitcast(builder.gep(start, [arguments[1]]), ir.IntType(8).as_pointer())
-        flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # To read, to keep, and data.
+        flags = [ir.IntType(32)(flag) for flag in (0, 3, 1)]  # Read, keep cached, data cache.
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in (address, *flags)])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
         builder.call(function, [address, *flags])
@@ -52,7 +52,7 @@ def ascend(
     sums: Floats,
     weights: Floats,
 ) -> None:
-    """Updates the last three in place. `sums` are the weights before l1 shrinks them."""
+    """Updates the last three arguments in place. `sums` are the weights before l1 shrinks them."""
     starts, columns, values = matrix
     outputs = len(weights)
     scores, changes = np.empty(outputs), np.empty(outputs)
@@ -95,7 +95,7 @@ def ascend(
 
 @compiled
 def _step(loss: int, score: float, target: float, dual: float, stiffness: float) -> float:
-    """The change in one dual variable. For classes, target * dual stays within [0, 1]."""
+    """Returns the change in one dual variable. For classes, target * dual stays in [0, 1]."""
     if loss == SQUARED:
         return (target - score - dual) / (1 + stiffness)
     margin, old = target * score, target * dual
@@ -150,7 +150,7 @@ def _softmax_step(
 def mean_losses(
     loss: int, matrix: Matrix, targets: Floats, shares: Floats, duals: Floats, weights: Floats
 ) -> tuple[float, float]:
-    """The weighted means of the loss, and of its counterpart in the dual."""
+    """Returns the weighted means of the loss and of its counterpart in the dual."""
     starts, columns, values = matrix
     primal_mean = dual_mean = 0.0
     for row in range(len(targets)):

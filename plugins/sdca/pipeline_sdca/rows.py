@@ -11,7 +11,7 @@ from scipy import sparse
 
 from pipeline import Data, Plan, UserError
 
-# Two gibibytes at eight bytes each, and twice that while they are read.
+# At eight bytes each, this many values take 2 GiB, and twice that while they are read.
 MAX_VALUES = 2**28
 BATCH_VALUES = 2**20
 
@@ -19,13 +19,13 @@ BATCH_VALUES = 2**20
 @dataclass(frozen=True)
 class Rows:
     matrix: Any
-    """CSR. The columns: plain inputs, each large category column as one-hot, a constant 1."""
+    """A CSR matrix of the plain inputs, each large category column as one-hot, and a constant 1."""
     targets: NDArray[Any]
     weights: NDArray[np.float64]
 
 
 def check_rows(data: Data) -> None:
-    """Judges by the first batch, so that a refusal is quick."""
+    """Estimates the size from the first batch, so that a refusal is quick."""
     split, plan = data.splits["train"], _plan(data)
     inputs = next(split.batches(plan)).inputs
     if not torch.equal(inputs, next(split.batches(replace(plan, training=False))).inputs):
@@ -50,7 +50,7 @@ def read_rows(data: Data) -> Rows:
 
 
 def model_state(weights: NDArray[np.float64], data: Data) -> dict[str, torch.Tensor]:
-    """The solver's [scores, columns] as the state of model=linear."""
+    """Converts the solver's [scores, columns] weights to the state of model=linear."""
     solved, sizes = torch.from_numpy(weights), data.schema.categories
     if len(solved) < data.schema.outputs:
         # Two classes have one score, and the softmax of [0, z] is the sigmoid of z.
@@ -61,7 +61,7 @@ def model_state(weights: NDArray[np.float64], data: Data) -> dict[str, torch.Ten
 
 
 def _plan(data: Data) -> Plan:
-    # `training` brings the class weights in.
+    # A training plan is used because it includes the class weights.
     return Plan(max(1, BATCH_VALUES // math.prod(data.schema.input_shape)), training=True)
 
 
@@ -78,7 +78,7 @@ def _expand(inputs: torch.Tensor, categories: tuple[int, ...]) -> Any:
 
 
 def _values(block: Any, data: Data) -> int:
-    """The inputs that are not zero, and a target and a dual variable for each row and output."""
+    """Counts the nonzero inputs, plus a target and a dual variable for each row and output."""
     return int(block.nnz + 2 * block.shape[0] * data.schema.outputs)
 
 

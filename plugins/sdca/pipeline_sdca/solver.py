@@ -32,7 +32,7 @@ class Solver:
         """`classes` is None for regression."""
         matrix, count = rows.matrix, len(rows.weights)
         self._loss, self._l2, self._l1 = LOSSES[loss], l2, l1
-        # Unsigned, which spares numba a check for negative indices at each value.
+        # Unsigned indices spare numba a check for negative ones at each value.
         starts, columns = (
             part.astype(np.int32, copy=False).view(np.uint32)
             for part in (matrix.indptr, matrix.indices)
@@ -49,7 +49,7 @@ class Solver:
                 self._loss = kernels.SOFTMAX
             else:
                 self._targets = 2 * self._targets - 1  # Each class against the rest.
-        # With this much, a typical row's step goes half of the way that its loss asks for.
+        # With this much extra l2, a typical row's step goes half of the way that its loss asks for.
         curvature = 0.25 if loss == "logistic" else 1.0
         squares = float(np.einsum("i,i", matrix.data, matrix.data, dtype=np.float64))
         self._strength = max(l2, curvature * squares / count**2)
@@ -58,7 +58,7 @@ class Solver:
         self.weights = np.zeros((self._targets.shape[1], matrix.shape[1]))
         """[scores, columns]."""
         self.objective, self.dual = math.inf, 0.0
-        """The optimum lies between them."""
+        """The primal and dual objectives, between which the optimum lies."""
         self._duals = np.zeros_like(self._targets)
         """[rows, scores]. At the optimum, minus the slope of each row's loss."""
         self._sums = np.zeros_like(self.weights)

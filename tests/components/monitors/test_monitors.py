@@ -63,7 +63,7 @@ class Harness:
 def clock(monkeypatch):
     now = SimpleNamespace(seconds=0.0)
     time = SimpleNamespace(monotonic=lambda: now.seconds)
-    for module in ("stopping", "progress"):
+    for module in ("specs", "progress"):
         monkeypatch.setattr(f"pipeline.components.monitors.{module}.time", time)
     return now
 

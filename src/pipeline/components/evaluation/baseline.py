@@ -27,8 +27,8 @@ BOOSTING_INPUTS = 5000
 BOOSTING_CATEGORIES = 255
 Scores = dict[str, dict[str, float]]
 Predict = Callable[[Any], Tensor]
-# By training split, so that the trials of a sweep share them for as long as they share the data.
-_known: WeakKeyDictionary[Split, dict[tuple[str, ...], Any]] = WeakKeyDictionary()
+# Baselines are cached by training split, so that trials which share data also share them.
+_cache_by_split: WeakKeyDictionary[Split, dict[tuple[str, ...], Any]] = WeakKeyDictionary()
 
 
 def check_baseline(config: Config, data: Data) -> None:
@@ -41,7 +41,8 @@ def check_baseline(config: Config, data: Data) -> None:
             "baseline=boosting needs rows of numbers, with classes, labels or amounts as targets. "
             "Use baseline=constant."
         )
-    if (inputs := math.prod(schema.input_shape)) > BOOSTING_INPUTS:
+    inputs = math.prod(schema.input_shape)
+    if inputs > BOOSTING_INPUTS:
         raise UserError(
             f"baseline=boosting takes up to {BOOSTING_INPUTS:,} inputs a row, and this data has "
             f"{inputs:,}. Use baseline=constant."
@@ -51,12 +52,12 @@ def check_baseline(config: Config, data: Data) -> None:
 def score_baselines(
     config: Config, data: Data, evaluators: Mapping[str, Evaluator]
 ) -> dict[str, Scores]:
-    """By baseline, eval spec and metric."""
+    """Returns the scores by baseline, eval spec and metric."""
     if config.baseline == "none" or data.schema.task is None or not evaluators:
         return {}
     if "train" not in data.splits:  # Online examples are not kept.
         return {}
-    known = _known.setdefault(data.splits["train"], {})
+    known = _cache_by_split.setdefault(data.splits["train"], {})
     fitters = {"constant": _fit_constant, "boosting": _fit_boosting}
     baselines: dict[str, Scores] = {}
     for name in dict.fromkeys(["constant", config.baseline]):
@@ -80,9 +81,10 @@ def lost_to(
     evaluators: Mapping[str, Evaluator],
     objective: str,
 ) -> list[str]:
-    """A sentence for each baseline that the model does not beat, on the test rows if it has any.
+    """Returns a sentence for each baseline that the model does not beat.
 
-    The objective's metric counts, and so does the first that is not the loss.
+    It compares the objective's metric and the first metric after the loss, on the test rows if
+    there are any.
     """
     spec, _, aim = objective.partition("/")
     spec = next((name for name, other in evaluators.items() if other.spec.held_out), spec)
@@ -106,7 +108,7 @@ def lost_to(
 
 
 def _score(predict: Predict, evaluator: Evaluator) -> dict[str, float]:
-    # What a metric says about a baseline would read as a remark on the model.
+    # Warnings are hidden, since one about a baseline would be taken to be about the model.
     with isolated_randomness(0), redirect_stderr(io.StringIO()):
         scores = Evaluator.score(evaluator, nn.Identity(), forward=predict)
     if getattr(evaluator, "is_own", False):  # A user's LightningModule has a loss of its own.
@@ -121,7 +123,8 @@ def _fit_constant(data: Data) -> Predict | None:
         weights = torch.ones(len(targets)) if split.weights is None else torch.tensor(split.weights)
     else:
         _, targets, weights = _sample(split, CONSTANT_TARGETS, with_inputs=False)
-    if (outputs := task.constant_outputs(targets, weights.double())) is None:
+    outputs = task.constant_outputs(targets, weights.double())
+    if outputs is None:
         return None
 
     def predict(inputs: Any) -> Tensor:
@@ -157,7 +160,7 @@ def _fit_boosting(data: Data) -> Predict | None:
 
 
 def _sample(split: Split, values: int, with_inputs: bool) -> tuple[list[Tensor], Tensor, Tensor]:
-    """The inputs, targets and weights of random rows, up to this many inputs or targets."""
+    """Returns the inputs, targets and weights of random rows, up to about `values` numbers."""
     inputs, targets, weights = [], [], []
     for batch in split.batches(Plan(batch_size=256, shuffle=True)):
         inputs += [batch.inputs.cpu()] if with_inputs else []

@@ -1,7 +1,4 @@
-"""A confusion matrix or a residual plot, gathered batch by batch.
-
-Scores a model on the rows of one eval spec.
-"""
+"""Scores a model on the rows of an eval spec, and draws its confusion matrix or residuals."""
 
 from __future__ import annotations
 
@@ -29,91 +26,13 @@ if TYPE_CHECKING:
     from pipeline.components.evaluation.metrics import Metric
 
 
-MAX_CLASSES = 20
-MAX_POINTS = 3000
-
-
-class ConfusionMatrix:
-    def __init__(self, schema: Schema) -> None:
-        self._labels = schema.labels or range(schema.outputs)
-        self.counts: Counter[tuple[int, int]] = Counter()
-        """Rows by (true, predicted) class. Only the pairs that occur take memory."""
-
-    def update(
-        self, probabilities: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
-    ) -> None:
-        self.counts.update(zip(targets.tolist(), probabilities.argmax(1).tolist(), strict=True))
-
-    def table(self) -> tuple[list[str], np.ndarray]:
-        """The names and counts to draw. The rarest of many classes share a row and a column."""
-        sizes: Counter[int] = Counter()
-        for (actual, _), count in self.counts.items():
-            sizes[actual] += count
-        shown = list(range(len(self._labels)))
-        if len(shown) > MAX_CLASSES:
-            shown = sorted(index for index, _ in sizes.most_common(MAX_CLASSES - 1))
-        names = [str(self._labels[index]) for index in shown]
-        if others := len(self._labels) - len(shown):
-            names.append(f"({others:,} others)")
-        places = {index: place for place, index in enumerate(shown)}
-        cells = np.zeros((len(names), len(names)), dtype=np.int64)
-        for (actual, predicted), count in self.counts.items():
-            cells[places.get(actual, -1), places.get(predicted, -1)] += count
-        return names, cells
-
-    def save(self, path: Path, title: str) -> None:
-        names, cells = self.table()
-        title = f"{title}: confusion matrix of {cells.sum():,} rows"
-        _save(Heatmap(title, "predicted", "true", names, cells.tolist()), path)
-
-
-class Residuals:
-    def __init__(self, schema: Schema) -> None:
-        self.points = np.empty((0, 2))
-        """(predicted, true - predicted) of every nth value, where n doubles as they fill up."""
-        self._stride = 1
-        self._rows = 0
-
-    def update(
-        self, predictions: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
-    ) -> None:
-        points = torch.stack([predictions, targets - predictions], dim=-1).cpu().numpy()
-        # [rows, outputs, 2]: whole rows are thinned out, so that no target is passed over.
-        points = points.reshape(len(points), -1, 2)
-        kept = points[-self._rows % self._stride :: self._stride]
-        self.points = np.concatenate([self.points.reshape(-1, *kept.shape[1:]), kept])
-        self._rows += len(points)
-        while len(self.points) > 1 and self.points.size > 2 * MAX_POINTS:
-            self.points, self._stride = self.points[::2], 2 * self._stride
-
-    def save(self, path: Path, title: str) -> None:
-        shown = f"{len(self.points):,} of " if self._stride > 1 else ""
-        title = f"{title}: residuals of {shown}{self._rows:,} rows, in the target's units"
-        dots = [Dot("", x, y) for x, y in self.points.reshape(-1, 2).tolist()]
-        _save(Chart(title, "predicted", dots=dots, y_label="true - predicted", level=0), path)
-
-
-Plot = ConfusionMatrix | Residuals
-PLOTS: dict[str | None, type[Plot]] = {
-    "confusion_matrix": ConfusionMatrix,
-    "residuals": Residuals,
-}
-
-
-def _save(chart: Chart | Heatmap, path: Path) -> None:
-    try:
-        from pipeline.core.charts.draw import save_chart
-
-        save_chart(chart, path)
-    except Exception as error:  # The run's results matter more than a picture of them.
-        warn(f"could not draw {path.name}: {type(error).__name__}: {error}")
-
-
 Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 Forward = Callable[[Any], torch.Tensor]
 # Rows of plain numbers are scored in larger batches than they train in, up to this many values.
 FLAT_BATCH_FACTOR = 16
 FLAT_BATCH_VALUES = 2**20
+MAX_CLASSES = 20
+MAX_POINTS = 3000
 
 
 class Evaluator:
@@ -156,7 +75,8 @@ class Evaluator:
             self.entries |= dict.fromkeys(metric.keys, entry)
 
     def _keep(self, metric: Metric) -> None:
-        if taken := {"rows", *self.directions} & set(metric.keys):
+        taken = {"rows", *self.directions} & set(metric.keys)
+        if taken:
             raise UserError(f"eval.{self.name}: two metrics are named '{min(taken)}'. Rename one.")
         self._metrics.append(metric)
         self.directions |= dict.fromkeys(metric.keys, metric.direction)
@@ -171,7 +91,8 @@ class Evaluator:
                 f"eval.{self.name} does not report '{metric}'. {suggest(metric, self.directions)} "
                 f"Add others with eval.{self.name}.metrics=[...]."
             )
-        if direction := self.directions[metric]:
+        direction = self.directions[metric]
+        if direction:
             return direction
         raise UserError(
             f"The metric '{metric}' does not say which way it improves. Set `higher_is_better` "
@@ -182,13 +103,14 @@ class Evaluator:
     def score(
         self, model: torch.nn.Module, *, forward: Forward | None = None, plot: Path | None = None
     ) -> dict[str, float]:
-        """The row count and each metric; NaN for all of them if the model has diverged."""
+        """Returns the row count and each metric. The metrics are NaN if the model has diverged."""
         tensors = chain(model.parameters(), model.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=like.device)
-        sums = Sums(task_of(self._schema) if self._summed else None)
-        picture = self._start_plot() if plot else None
-        readers: list[Metric | Plot] = [*self._metrics, *([picture] if picture else [])]
+        sums = _Sums(self._task if self._summed else None)
+        plot_class = _PLOTS.get(self._task.plot) if plot else None
+        picture = plot_class(self._schema) if plot_class else None
+        readers: list[Metric | _Plot] = [*self._metrics, *([picture] if picture else [])]
         for metric in self._metrics:
             metric.reset(like.device)
         rows = 0
@@ -219,14 +141,9 @@ class Evaluator:
             picture.save(plot, self.name)
         return {"rows": rows} | {key: values.get(key, math.nan) for key in self.directions}
 
-    def _start_plot(self) -> Plot | None:
 
-        plot = PLOTS.get(self._task.plot)
-        return plot(self._schema) if plot else None
-
-
-class Sums:
-    """One pass's weighted sums of the loss and of the task's terms. None waits for the device."""
+class _Sums:
+    """Sums the loss and the task's terms over one pass, on the device, with row weights."""
 
     def __init__(self, task: Task | None) -> None:
         self._task = task
@@ -260,7 +177,7 @@ class Sums:
 
 
 def _moved(inputs: Inputs, like: torch.Tensor) -> Any:
-    """To the model's device and, where they are floats, to its precision."""
+    """Moves inputs to the model's device, and casts floats to its precision."""
     if isinstance(inputs, dict):
         return NamedTensors({name: _moved(value, like) for name, value in inputs.items()})
     return inputs.to(like.device, like.dtype if inputs.is_floating_point() else None)
@@ -273,14 +190,14 @@ def eval_mode(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        # Through `train`, which modules may override; parents come first, so children prevail.
+        # Modules may override `train`, so it is called. Children come after their parents.
         for module, training in modes:
             if module.training != training:
                 module.train(training)
 
 
 def build_evaluators(config: Config, data: Data, loss: Loss) -> dict[str, Evaluator]:
-    """One for each eval spec that has rows. Each also reports the objective's metric."""
+    """Builds an evaluator for each eval spec that has rows. Each reports the objective's metric."""
     batch_size = _batch_size(config.data.batch_size, data.schema)
     evaluators = {
         name: Evaluator(name, spec, split, data.schema, loss, batch_size)
@@ -301,7 +218,7 @@ def build_evaluators(config: Config, data: Data, loss: Loss) -> dict[str, Evalua
 
 
 def find_split(config: Config, data: Data, name: str) -> Split | None:
-    """The rows of an eval spec; None for a default spec whose split is empty."""
+    """Returns the rows of an eval spec, or None for a default spec whose split is empty."""
     spec = config.eval[name]
     if spec.path is not None:
         return config.data.load_split(spec.path, data.schema)
@@ -324,3 +241,79 @@ def _batch_size(training_size: int, schema: Schema) -> int:
         return training_size
     widest = max(schema.input_shape[0], schema.outputs, 1)
     return max(training_size, min(FLAT_BATCH_FACTOR * training_size, FLAT_BATCH_VALUES // widest))
+
+
+class ConfusionMatrix:
+    def __init__(self, schema: Schema) -> None:
+        self._labels = schema.labels or range(schema.outputs)
+        self.counts: Counter[tuple[int, int]] = Counter()
+        """Rows by (true, predicted) class. Only the pairs that occur take memory."""
+
+    def update(
+        self, probabilities: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+    ) -> None:
+        self.counts.update(zip(targets.tolist(), probabilities.argmax(1).tolist(), strict=True))
+
+    def table(self) -> tuple[list[str], np.ndarray]:
+        """Returns the names and counts to draw. The rarest of many classes are pooled."""
+        sizes: Counter[int] = Counter()
+        for (actual, _), count in self.counts.items():
+            sizes[actual] += count
+        shown = list(range(len(self._labels)))
+        if len(shown) > MAX_CLASSES:
+            shown = sorted(index for index, _ in sizes.most_common(MAX_CLASSES - 1))
+        names = [str(self._labels[index]) for index in shown]
+        if len(shown) < len(self._labels):
+            names.append(f"({len(self._labels) - len(shown):,} others)")
+        places = {index: place for place, index in enumerate(shown)}
+        cells = np.zeros((len(names), len(names)), dtype=np.int64)
+        for (actual, predicted), count in self.counts.items():
+            cells[places.get(actual, -1), places.get(predicted, -1)] += count
+        return names, cells
+
+    def save(self, path: Path, title: str) -> None:
+        names, cells = self.table()
+        title = f"{title}: confusion matrix of {cells.sum():,} rows"
+        _save(Heatmap(title, "predicted", "true", names, cells.tolist()), path)
+
+
+class Residuals:
+    def __init__(self, schema: Schema) -> None:
+        self.points = np.empty((0, 2))
+        """(predicted, true - predicted) for every nth row. n doubles when there are too many."""
+        self._stride = 1
+        self._rows = 0
+
+    def update(
+        self, predictions: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None
+    ) -> None:
+        points = torch.stack([predictions, targets - predictions], dim=-1).cpu().numpy()
+        # [rows, outputs, 2]: whole rows are thinned out, so that no target is passed over.
+        points = points.reshape(len(points), -1, 2)
+        kept = points[-self._rows % self._stride :: self._stride]
+        self.points = np.concatenate([self.points.reshape(-1, *kept.shape[1:]), kept])
+        self._rows += len(points)
+        while len(self.points) > 1 and self.points.size > 2 * MAX_POINTS:
+            self.points, self._stride = self.points[::2], 2 * self._stride
+
+    def save(self, path: Path, title: str) -> None:
+        shown = f"{len(self.points):,} of " if self._stride > 1 else ""
+        title = f"{title}: residuals of {shown}{self._rows:,} rows, in the target's units"
+        dots = [Dot("", x, y) for x, y in self.points.reshape(-1, 2).tolist()]
+        _save(Chart(title, "predicted", dots=dots, y_label="true - predicted", level=0), path)
+
+
+_Plot = ConfusionMatrix | Residuals
+_PLOTS: dict[str | None, type[_Plot]] = {
+    "confusion_matrix": ConfusionMatrix,
+    "residuals": Residuals,
+}
+
+
+def _save(chart: Chart | Heatmap, path: Path) -> None:
+    try:
+        from pipeline.core.charts.draw import save_chart
+
+        save_chart(chart, path)
+    except Exception as error:  # The run's results matter more than a picture of them.
+        warn(f"could not draw {path.name}: {type(error).__name__}: {error}")

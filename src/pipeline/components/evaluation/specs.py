@@ -1,7 +1,4 @@
-"""The built-in eval specs. `+eval.NAME.path=FILE` makes a plain EvalSpec.
-
-Notices when the file of an eval spec has changed, which the data's own fingerprint cannot.
-"""
+"""The built-in eval specs, and fingerprints that show when the file of an eval spec changed."""
 
 import glob
 import hashlib
@@ -45,19 +42,16 @@ def eval_fingerprints(config: Config) -> dict[str, str]:
 
 
 def changed_eval_file(config: Config, result: Result) -> str | None:
-    """The first path that no longer holds what the run began with."""
+    """Returns the first eval path whose contents have changed since the run began."""
     for name, before in result.eval_fingerprints.items():
-        if (
-            name in config.eval
-            and (path := config.eval[name].path)
-            and _fingerprint(path) != before
-        ):
+        path = config.eval[name].path if name in config.eval else None
+        if path and _fingerprint(path) != before:
             return path
     return None
 
 
 def _fingerprint(path: str) -> str:
-    """Of a file, a folder or a glob, wherever it lies. In a folder the names may be labels."""
+    """Hashes a file, a folder or a glob. Names inside a folder count, since they may be labels."""
     matches = [path] if Path(path).exists() else glob.glob(path, recursive=True)  # noqa: PTH207
     digest = hashlib.sha256()
     for root in map(Path, sorted(matches)):

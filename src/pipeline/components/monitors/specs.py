@@ -1,7 +1,4 @@
-"""The monitors that end a run.
-
-The options of the built-in monitors.
-"""
+"""The options of the built-in monitors, and the two monitors that stop a run."""
 
 from __future__ import annotations
 
@@ -29,6 +26,141 @@ if TYPE_CHECKING:
     from pipeline.core.plugin.config import Config
 
 
+class Progress(MonitorSpec):
+    """Shows the loss, the speed and the time left: a live bar, or plain lines in a log."""
+
+    line_seconds: float = Field(10, gt=0)
+    """The time between lines when the output is not a terminal."""
+
+    def build(self, context: MonitorContext) -> Monitor:
+        from pipeline.components.monitors.progress import ProgressMonitor
+
+        return ProgressMonitor(context, self.line_seconds)
+
+
+class EarlyStopping(MonitorSpec):
+    """Stops when a metric has ceased to improve."""
+
+    stops_training: ClassVar[bool] = True
+
+    metric: str | None = None
+    """SPEC/METRIC, or train/loss for each epoch's mean. Null: the objective."""
+    direction: Literal["min", "max"] | None = None
+    """Which way `metric` improves. Null: as that metric says."""
+    patience: int = Field(10, ge=1)
+    """Stop after this many evaluations in a row without an improvement."""
+    min_delta: float = Field(0.0, ge=0)
+    """A change must be larger than this to count as an improvement."""
+
+    def check(self, config: Config) -> None:
+        if self.metric in (None, TRAINING_LOSS):
+            return
+        key = f"monitor.{self.name}.metric"
+        name, _, metric = str(self.metric).partition("/")
+        if not metric:
+            raise UserError(f"{key}: write SPEC/METRIC, such as validation/{name or 'loss'}.")
+        if name not in config.eval:
+            choices = [f"{n}/{metric}" for n, spec in config.eval.items() if not spec.held_out]
+            hint = suggest(str(self.metric), [*choices, TRAINING_LOSS])
+            raise UserError(f"{key}: there is no eval spec '{name}'. {hint}")
+        if config.eval[name].held_out:
+            raise UserError(
+                f"{key}: '{self.metric}' would stop on the test set, which is scored once and "
+                f"selects nothing. Use validation/{metric} or another spec."
+            )
+
+    def check_fit(self, direction: Callable[[str], str]) -> None:
+        if self.metric and not self.direction:
+            direction(self.metric)
+
+    def build(self, context: MonitorContext) -> Monitor:
+        config = context.config
+        if not self._is_wanted(config):
+            return Monitor()
+        metric = self.metric or config.objective
+        direction = self.direction or context.direction(metric)
+        return EarlyStoppingMonitor(context, metric, direction, self.patience, self.min_delta)
+
+    def _is_wanted(self, config: Config) -> bool:
+        """Returns whether to act. Solvers, full-run schedules and own optimizers must opt in."""
+        options = set(type(self).model_fields) - {"name"}
+        if self.model_dump(exclude_defaults=True, include=options):
+            return True
+        if any(config.picked(f"monitor.{self.name}.{option}") for option in options):
+            return True
+        if config.trainer.converges:
+            return False
+        if config.origin.has_first_defaults:
+            return not (config.objective == TRAINING_LOSS and config.optimizer.from_model)
+        if config.picked(f"monitor.{self.name}"):
+            return True
+        return not (config.optimizer.from_model or config.scheduler.spans_run())
+
+
+class TimeLimit(MonitorSpec):
+    """Stops cleanly after a time, and still exports."""
+
+    stops_training: ClassVar[bool] = True
+
+    seconds: float = Field(3600, gt=0)
+    """Training time, counted over all resumes."""
+
+    def build(self, context: MonitorContext) -> Monitor:
+        return TimeLimitMonitor(context, self.seconds)
+
+
+class Phase(MonitorSpec):
+    """Reports the weighted mean loss and the example count of each phase, and of the whole run."""
+
+    minibatches_per_phase: int = Field(50, ge=1)
+    """Updates in a phase."""
+
+    def build(self, context: MonitorContext) -> Monitor:
+        from pipeline.components.monitors.progress import PhaseMonitor
+
+        return PhaseMonitor(context, self.minibatches_per_phase)
+
+
+class Summaries(MonitorSpec):
+    """Logs the norms of the gradient, the weights and the update."""
+
+    reads_parameters: ClassVar[bool] = True
+
+    every_n_steps: int = Field(100, ge=1)
+    """Updates between summaries."""
+    per_parameter: bool = False
+    """Also log each parameter's own norms."""
+
+    def build(self, context: MonitorContext) -> Monitor:
+        from pipeline.components.monitors.summaries import SummariesMonitor
+
+        return SummariesMonitor(context, self.every_n_steps, self.per_parameter)
+
+
+class TensorBoard(MonitorSpec):
+    """Writes TensorBoard event files under tensorboard/ in the run folder."""
+
+    reads_parameters: ClassVar[bool] = True
+
+    every_n_steps: int = Field(50, ge=1)
+    """Updates between points of the training loss and the rate."""
+    histograms_every_n_steps: int | None = Field(200, ge=1)
+    """Updates between histograms of weights and gradients; also at the end. Null: none."""
+
+    def check_fit(self, direction: Callable[[str], str]) -> None:
+        # This is not in `check`, since a saved run must open where the extra is absent.
+        if find_spec("tensorboard") is None:
+            raise UserError(
+                f"monitor.{self.name} needs an extra. Install it with: "
+                "pip install 'experiment-pipeline[tensorboard]'"
+            )
+
+    def build(self, context: MonitorContext) -> Monitor:
+        from pipeline.components.monitors.summaries import TensorBoardMonitor
+
+        return TensorBoardMonitor(context, self.every_n_steps, self.histograms_every_n_steps)
+
+
 class EarlyStoppingMonitor(Monitor):
     def __init__(
         self, context: MonitorContext, metric: str, direction: str, patience: int, min_delta: float
@@ -40,7 +172,7 @@ class EarlyStoppingMonitor(Monitor):
         self._min_delta = min_delta
         self._best: float | None = None
         self._best_step: int | None = None
-        # Lags behind the best by up to min_delta, so that small gains add up to an improvement.
+        # This lags the best by up to min_delta, so that small gains add up to an improvement.
         self._to_beat = math.inf
         self._waited = 0
 
@@ -94,143 +226,6 @@ class TimeLimitMonitor(Monitor):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._spent = state["spent"]
-
-
-class Progress(MonitorSpec):
-    """Shows the loss, the speed and the time left: a live bar, or plain lines in a log."""
-
-    line_seconds: float = Field(10, gt=0)
-    """The time between lines when the output is not a terminal."""
-
-    def build(self, context: MonitorContext) -> Monitor:
-        from pipeline.components.monitors.progress import ProgressMonitor
-
-        return ProgressMonitor(context, self.line_seconds)
-
-
-class EarlyStopping(MonitorSpec):
-    """Stops when a metric has ceased to improve."""
-
-    stops_training: ClassVar[bool] = True
-
-    metric: str | None = None
-    """SPEC/METRIC, or train/loss for each epoch's mean. Null: the objective."""
-    direction: Literal["min", "max"] | None = None
-    """Which way `metric` improves. Null: as that metric says."""
-    patience: int = Field(10, ge=1)
-    """Stop after this many evaluations in a row without an improvement."""
-    min_delta: float = Field(0.0, ge=0)
-    """A change must be larger than this to count as an improvement."""
-
-    def check(self, config: Config) -> None:
-        if self.metric in (None, TRAINING_LOSS):
-            return
-        key = f"monitor.{self.name}.metric"
-        name, _, metric = str(self.metric).partition("/")
-        if not metric:
-            raise UserError(f"{key}: write SPEC/METRIC, such as validation/{name or 'loss'}.")
-        if name not in config.eval:
-            choices = [f"{n}/{metric}" for n, spec in config.eval.items() if not spec.held_out]
-            hint = suggest(str(self.metric), [*choices, TRAINING_LOSS])
-            raise UserError(f"{key}: there is no eval spec '{name}'. {hint}")
-        if config.eval[name].held_out:
-            raise UserError(
-                f"{key}: '{self.metric}' would stop on the test set, which is scored once and "
-                f"selects nothing. Use validation/{metric} or another spec."
-            )
-
-    def check_fit(self, direction: Callable[[str], str]) -> None:
-        if self.metric and not self.direction:
-            direction(self.metric)
-
-    def build(self, context: MonitorContext) -> Monitor:
-
-        config = context.config
-        if not self._is_wanted(config):
-            return Monitor()
-        metric = self.metric or config.objective
-        direction = self.direction or context.direction(metric)
-        return EarlyStoppingMonitor(context, metric, direction, self.patience, self.min_delta)
-
-    def _is_wanted(self, config: Config) -> bool:
-        """Unasked, it cuts short no solver, no planned schedule and no module's own training."""
-        options = set(type(self).model_fields) - {"name"}
-        if self.model_dump(exclude_defaults=True, include=options):
-            return True
-        if any(config.picked(f"monitor.{self.name}.{option}") for option in options):
-            return True
-        if config.trainer.converges:
-            return False
-        if config.origin.has_first_defaults:
-            return not (config.objective == TRAINING_LOSS and config.optimizer.from_model)
-        if config.picked(f"monitor.{self.name}"):
-            return True
-        return not (config.optimizer.from_model or config.scheduler.spans_run())
-
-
-class TimeLimit(MonitorSpec):
-    """Stops cleanly after a time, and still exports."""
-
-    stops_training: ClassVar[bool] = True
-
-    seconds: float = Field(3600, gt=0)
-    """Training time, counted over all resumes."""
-
-    def build(self, context: MonitorContext) -> Monitor:
-
-        return TimeLimitMonitor(context, self.seconds)
-
-
-class Phase(MonitorSpec):
-    """Reports the weighted mean loss and the example count of each phase, and of the whole run."""
-
-    minibatches_per_phase: int = Field(50, ge=1)
-    """Updates in a phase."""
-
-    def build(self, context: MonitorContext) -> Monitor:
-        from pipeline.components.monitors.progress import PhaseMonitor
-
-        return PhaseMonitor(context, self.minibatches_per_phase)
-
-
-class Summaries(MonitorSpec):
-    """Logs the norms of the gradient, the weights and the update."""
-
-    reads_parameters: ClassVar[bool] = True
-
-    every_n_steps: int = Field(100, ge=1)
-    """Updates between summaries."""
-    per_parameter: bool = False
-    """Also log each parameter's own norms."""
-
-    def build(self, context: MonitorContext) -> Monitor:
-        from pipeline.components.monitors.summaries import SummariesMonitor
-
-        return SummariesMonitor(context, self.every_n_steps, self.per_parameter)
-
-
-class TensorBoard(MonitorSpec):
-    """Writes TensorBoard event files under tensorboard/ in the run folder."""
-
-    reads_parameters: ClassVar[bool] = True
-
-    every_n_steps: int = Field(50, ge=1)
-    """Updates between points of the training loss and the rate."""
-    histograms_every_n_steps: int | None = Field(200, ge=1)
-    """Updates between histograms of weights and gradients; also at the end. Null: none."""
-
-    def check_fit(self, direction: Callable[[str], str]) -> None:
-        # Not in `check`: a saved run must open where the extra is absent.
-        if find_spec("tensorboard") is None:
-            raise UserError(
-                f"monitor.{self.name} needs an extra. Install it with: "
-                "pip install 'experiment-pipeline[tensorboard]'"
-            )
-
-    def build(self, context: MonitorContext) -> Monitor:
-        from pipeline.components.monitors.summaries import TensorBoardMonitor
-
-        return TensorBoardMonitor(context, self.every_n_steps, self.histograms_every_n_steps)
 
 
 @hookimpl

@@ -1,20 +1,17 @@
-"""Norms of the gradient, the weights and the update.
+"""The monitors that read weights and gradients: their norms, and event files for TensorBoard."""
 
-Event files for TensorBoard.
-"""
-
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from pipeline.components.monitors.progress import Totals
 from pipeline.core.plugin.config import TRAINING_LOSS
 from pipeline.core.plugin.monitor import EvalReport, Monitor, MonitorContext, StepReport
 
 
-def gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Each gradient by its parameter's name; of a sparse one, the stored values."""
+def _gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Returns each gradient by its parameter's name. A sparse one gives its stored values."""
     found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {name: g.coalesce().values() if g.is_sparse else g for name, g in found.items()}
 
@@ -25,7 +22,7 @@ class SummariesMonitor(Monitor):
         self._interval = interval
         self._per_parameter = per_parameter
         self._before: dict[str, torch.Tensor] = {}
-        """The weights before the update that is next to be summarised; held for one step."""
+        """A copy of the weights, held only across an update that will be summarised."""
 
     def on_start(self, step: int) -> None:
         if (step + 1) % self._interval:
@@ -49,7 +46,7 @@ class SummariesMonitor(Monitor):
         weights = self._weights()
         updates = {n: weights[n] - old.to(weights[n].device) for n, old in self._before.items()}
         self._before = {}
-        kinds = {"gradient": gradients(self._context.model), "weight": weights, "update": updates}
+        kinds = {"gradient": _gradients(self._context.model), "weight": weights, "update": updates}
         metrics = {}
         for kind, tensors in kinds.items():
             if tensors:
@@ -81,8 +78,10 @@ class TensorBoardMonitor(Monitor):
         self._writer: Any = None
 
     def on_start(self, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # It needs the tensorboard extra.
+
         self._step = step
-        # TensorBoard then hides what a killed process wrote after its last checkpoint.
+        # With purge_step, TensorBoard hides what a killed run wrote after its last checkpoint.
         self._writer = SummaryWriter(self._context.path / "tensorboard", purge_step=step + 1)
 
     def on_step(self, report: StepReport) -> None:
@@ -118,7 +117,7 @@ class TensorBoardMonitor(Monitor):
     def _write_histograms(self) -> None:
         model = self._context.model
         weights = {name: param.detach() for name, param in model.named_parameters()}
-        for kind, tensors in {"weights": weights, "gradients": gradients(model)}.items():
+        for kind, tensors in {"weights": weights, "gradients": _gradients(model)}.items():
             for name, tensor in tensors.items():
                 # A histogram has no bin for NaN or infinity.
                 values = tensor.detach()[tensor.isfinite()].float()
@@ -129,7 +128,7 @@ class TensorBoardMonitor(Monitor):
         if self._writer:
             self._writer.flush()
         self._window, self._unread = self._window.add(self._unread), []
-        return self._window.as_dict()
+        return asdict(self._window)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._window = Totals(**state)

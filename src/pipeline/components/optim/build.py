@@ -29,7 +29,7 @@ _in_eval_mode: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 def build_update(
     spec: OptimizerSpec, model: nn.Module, clip: Clip | None = None
 ) -> Update[Optimizer]:
-    """Decay that the optimizer does not apply itself becomes the step's penalty."""
+    """Builds the optimizer and its step. The step adds any decay that the optimizer does not."""
     spec = spec.model_copy(update=implied_settings(spec, model))
     groups = parameter_groups(spec, model)
     needs = needs_of(spec, groups) or OptimizerNeeds(gradient_first=ignores_closure(spec, groups))
@@ -45,7 +45,7 @@ def build_update(
 
 @contextmanager
 def evaluating(optimizer: Optimizer) -> Iterator[None]:
-    """Inside, the model holds the weights to score: a schedule-free optimizer's average."""
+    """Puts a schedule-free optimizer's averaged weights into the model for the duration."""
     if not is_schedule_free(optimizer) or optimizer in _in_eval_mode:
         yield
         return

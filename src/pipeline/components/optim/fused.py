@@ -1,4 +1,4 @@
-"""Where torch's fused optimizer kernels may be used, since some are silently wrong elsewhere."""
+"""Decides where torch's fused optimizer kernels are safe. Elsewhere some are silently wrong."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Groups = list[dict[str, Any]]
 
 
 def fused(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
-    """True where torch has a fused kernel; None lets torch choose among the others."""
+    """Returns True where a fused kernel is safe, or else None, which lets torch choose."""
     tensors = [param for group in params for param in group["params"]]
     fits = all(p.is_floating_point() and p.device.type in devices for p in tensors)
     is_sparse = any(group.get("sparse") for group in params)
@@ -20,13 +20,13 @@ def fused(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | 
 
 
 def fused_if_whole(params: Groups, devices: tuple[str, ...] = ("cpu", "cuda")) -> bool | None:
-    """Only Adam's fused kernel takes the sharded parameters of FSDP."""
+    """Like `fused`, but None for FSDP's sharded parameters, which only Adam's kernel takes."""
     sharded = any(hasattr(param, "device_mesh") for group in params for param in group["params"])
     return None if sharded else fused(params, devices)
 
 
 def unfuse_16_bit_sgd(optimizer: Optimizer) -> None:
-    """On a CPU, torch's fused SGD leaves most values of a 16-bit tensor as they were."""
+    """Turns off fused SGD for 16-bit CPU tensors, most of whose values it fails to update."""
     import torch
 
     if isinstance(optimizer, torch.optim.SGD):
@@ -42,7 +42,7 @@ def _unfuse_16_bits(optimizer: Optimizer) -> None:
 
 
 def _has_gaps(param: Tensor) -> bool:
-    """As a slice of columns has. A fused kernel would update the memory between its rows."""
+    """Returns whether the tensor skips memory, which a fused kernel would then overwrite."""
     import torch
 
     if torch.nn.parameter.is_lazy(param) or param.is_contiguous():

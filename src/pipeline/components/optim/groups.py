@@ -1,7 +1,4 @@
-"""Sorts a model's parameters into the groups that an optimizer takes.
-
-Optimizers made of others, so that one schedule and one checkpoint serve the whole.
-"""
+"""Sorts a model's parameters into groups, and lets two optimizers share those groups."""
 
 import re
 from collections.abc import Callable
@@ -29,7 +26,7 @@ def freeze(spec: OptimizerSpec, model: nn.Module) -> None:
 
 
 def parameter_groups(spec: OptimizerSpec, model: nn.Module) -> list[dict[str, Any]]:
-    """Unmatched parameters first, then a group for each pattern. Frozen ones are left out."""
+    """Returns a group of unmatched parameters, then one for each pattern, without frozen ones."""
     names = _names(model)
     assigned = _assign(spec, names)
     hidden = _hidden_matrices(model) if spec.marks_hidden_matrices else set()
@@ -59,7 +56,7 @@ def parameter_groups(spec: OptimizerSpec, model: nn.Module) -> list[dict[str, An
 
 
 def _names(model: nn.Module) -> dict[Tensor, list[str]]:
-    """A tied parameter has several names, and a pattern may use any of them."""
+    """Returns all names of each parameter. A tied one has several, and any may match."""
     names: dict[Tensor, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         names.setdefault(param, []).append(_WRAPPERS.sub("", name))
@@ -87,7 +84,7 @@ def _assign(spec: OptimizerSpec, names: dict[Tensor, list[str]]) -> dict[Tensor,
 
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """The layers' matrices, but for embeddings and the output layer (the last one defined)."""
+    """Returns the weight matrices, except those of embeddings and of the last layer defined."""
     layers = [m for m in model.modules() if isinstance(m, (nn.Linear, Convolution))]
     outer = [m for m in model.modules() if isinstance(m, _EMBEDDINGS)] + layers[-1:]
     excluded = {param for module in outer for param in module.parameters()}
@@ -129,7 +126,7 @@ class Paired(Optimizer):
 
 
 def _marked(group: dict[str, Any]) -> Groups:
-    """In a group that was made without sight of the model, every matrix counts as hidden."""
+    """Splits a group by `use_muon`. If it has no such mark, every matrix counts as hidden."""
     if "use_muon" in group:
         return [group]
     settings = {key: value for key, value in group.items() if key != "param_names"}
@@ -141,7 +138,7 @@ def _marked(group: dict[str, Any]) -> Groups:
 
 
 class Adopted(Optimizer):
-    """Lets an object with an optimizer's methods pass where the class itself is asked for."""
+    """Wraps an object that has an optimizer's methods, so that it is a torch Optimizer."""
 
     def __init__(self, inner: Any) -> None:
         self.inner, self.defaults = inner, {}

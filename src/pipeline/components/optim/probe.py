@@ -57,7 +57,7 @@ def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
         _first_run(spec, groups)
         return {}
     except Exception as error:
-        if isinstance(error, ValueError | AssertionError):  # A refusal, and not a fault.
+        if isinstance(error, ValueError | AssertionError):  # The class rejected its input.
             candidates.append({"matrices_only": True})
         # A wrapper that shares AdamW's state hides from it that a parameter is new.
         if isinstance(error, KeyError) and (slot := spec.unnamed_wrapped()):
@@ -74,7 +74,7 @@ def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
 
 
 def _first_run(spec: OptimizerSpec, groups: Groups) -> "Probe":
-    """With plain gradients, or with their graph if the optimizer fails without it."""
+    """Runs a probe with plain gradients, or with their graph if it fails without that."""
     try:
         return Probe(spec, groups).run()
     except Exception:
@@ -125,7 +125,7 @@ def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
 
 
 def ignores_closure(spec: OptimizerSpec, groups: Groups) -> bool:
-    """Whether `step` never calls the closure. Such an optimizer's fault needs gradients to show."""
+    """Returns whether `step` never calls the closure, and so needs its gradients beforehand."""
     try:
         return not any(Probe(spec, groups).run(gradient_first=False).calls)
     except Exception:
@@ -149,7 +149,7 @@ def _same_randomness(device: torch.device) -> Iterator[None]:
 
 
 def _stand_in(group: dict[str, Any], generator: torch.Generator, widen: bool) -> dict[str, Any]:
-    """One small tensor for each kind of parameter in the group."""
+    """Returns the group with one small tensor for each kind of parameter in it."""
     kinds = {
         (param.ndim, param.dtype, name in group.get("sparse", ())): (name, param)
         for name, param in zip(group["param_names"], group["params"], strict=True)

@@ -84,13 +84,15 @@ def label(spec: OptimizerSpec) -> str:
 
 
 def needs_of(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds | None:
-    """As declared, or else as observed. None after a fault in the user's own code, which
-    training then meets with its traceback."""
+    """Returns the optimizer's declared needs, or else the observed ones.
+
+    It returns None if the user's own code fails, so that training shows the traceback.
+    """
     sparse = _sparse(groups)
     if spec.needs and not sparse:
         return spec.needs
     if decayed := [g["sparse"][0] for g in groups if g.get("sparse") and g.get("weight_decay")]:
-        needs_of(*with_decay(spec, groups, 0.0))  # Sparse gradients may be beyond it altogether.
+        needs_of(*with_decay(spec, groups, 0.0))  # Raises if it takes no sparse gradients at all.
         raise UserError(
             f"optimizer.weight_decay cannot apply to the sparse gradients of {decayed[0]}. Add "
             f"'optimizer.groups=[{{pattern: {decayed[0]}, weight_decay: 0}}]'."

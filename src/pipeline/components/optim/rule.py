@@ -23,7 +23,7 @@ def apply_rule(
     step: Tensor,
     decay: float | Tensor,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """One update with its weight decay, for a run, a stack and the exported graph alike."""
+    """Applies weight decay and then the rule. Runs, stacks and the exported step all use it."""
     decays = isinstance(decay, Tensor) or decay
     if decays and rule.decoupled_decay:
         param = param * (1 - lr * decay)

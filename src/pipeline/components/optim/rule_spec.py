@@ -1,4 +1,4 @@
-"""The second way to write an optimizer: as a pure function."""
+"""The base class for an optimizer that is written as a pure function of one parameter."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class UpdateRuleSpec(OptimizerSpec):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
-        # A `build` that stands for an earlier rule, such as SGD's fused one, ignores a new rule.
+        # An inherited `build`, such as SGD's fused one, would ignore the subclass's new `update`.
         if "update" in vars(cls) and "build" not in vars(cls) and cls.builds_its_rule():
             cls.build = UpdateRuleSpec.build  # type: ignore[method-assign]
 

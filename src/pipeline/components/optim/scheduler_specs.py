@@ -177,7 +177,7 @@ class CustomScheduler(Custom, WarmedUp):
 
         target = locate(self.import_path, "scheduler._target_")
         arguments = self.arguments
-        arguments.pop("_partial_", None)  # Hydra configs say so to mean "add the optimizer later".
+        arguments.pop("_partial_", None)  # In Hydra configs this means "add the optimizer later".
         accepted = inspect.signature(target).parameters
         for name in _LENGTHS:
             if name in accepted and not {name, "epochs"} & set(arguments):

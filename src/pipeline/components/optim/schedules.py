@@ -14,7 +14,7 @@ from pipeline.core.plugin.monitor import EvalReport
 
 
 def after_update(scheduler: LRScheduler | None) -> None:
-    """A plateau scheduler steps after evaluations instead, though its warm-up counts updates."""
+    """Steps the scheduler after an update. For a plateau scheduler, only its warm-up moves."""
     if isinstance(scheduler, WarmPlateau):
         scheduler.after_update()
     elif scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
@@ -103,7 +103,7 @@ class Replayed(Schedule):
 
 
 class SignedPlateau(ReduceLROnPlateau):
-    """torch's relative threshold points the wrong way below zero, where r2 may be."""
+    """Corrects torch's relative threshold, which points the wrong way for scores below zero."""
 
     def step(self, metrics: Any, epoch: Any = None) -> None:  # type: ignore[override]
         self.threshold = math.copysign(self.threshold, self.best if math.isfinite(self.best) else 1)

@@ -1,9 +1,4 @@
-"""`optimizer=custom`: any optimizer class, and the conventions by which such classes are built.
-
-`optimizer=from_model`: the optimizer that a LightningModule builds for itself.
-
-The built-in optimizers.
-"""
+"""The built-in optimizers, `custom` for any class, and `from_model` for a module's own."""
 
 from __future__ import annotations
 
@@ -32,180 +27,7 @@ if TYPE_CHECKING:
 
     from pipeline.core.plugin.config import Config
 
-
 WRAPPED_BY_DEFAULT = "torch.optim.AdamW"
-
-
-class CustomOptimizer(Custom, OptimizerSpec):
-    """Any optimizer class, by its import path."""
-
-    lr: float | None = Field(None, ge=0)  # type: ignore[assignment]
-    """Null: the class's own default."""
-    weight_decay: float | None = Field(None, ge=0)  # type: ignore[assignment]
-    """Null: the class's own default."""
-    use_muon: bool = False
-    """Mark the groups of hidden matrices with `use_muon`. Done anyway if the class asks for it."""
-    matrices_only: bool = False
-    """Give the class the hidden matrices, and AdamW the rest. Done anyway if it takes only 2D."""
-
-    @model_validator(mode="after")
-    def _penalty_has_strength(self) -> Self:
-        if self.regularization != "l2" and self.weight_decay is None:
-            raise ValueError(f"regularization={self.regularization} needs a weight_decay")
-        return self
-
-    @property
-    def marks_hidden_matrices(self) -> bool:
-        return self.use_muon or self.matrices_only
-
-    def search_space(self) -> dict[str, str]:
-        target = locate(self.import_path, "optimizer._target_")
-        if slot := _wrapped_slot(target):
-            target, _ = _named(self.arguments.get(slot, WRAPPED_BY_DEFAULT), f"optimizer.{slot}")
-        default = getattr(inspect.signature(target).parameters.get("lr"), "default", None)
-        known = default if isinstance(default, int | float) else None
-        return {"lr": log_interval(self.lr or known or 0.001)}
-
-    def unnamed_wrapped(self) -> str | None:
-        """The argument for the optimizer that the class wraps, if the config leaves it out."""
-        slot = _wrapped_slot(locate(self.import_path, "optimizer._target_"))
-        return None if slot in self.arguments else slot
-
-    def build(self, params: Groups) -> Optimizer:
-        import torch
-
-        from pipeline.components.optim.groups import Adopted, Paired
-
-        node = {"_target_": self.import_path, **self.arguments}
-        own = functools.partial(self._construct, node, "optimizer")
-        built = Paired(params, own, torch.optim.AdamW) if self.matrices_only else own(params)
-        if not isinstance(built, torch.optim.Optimizer) and hasattr(built, "param_groups"):
-            return Adopted(built)
-        return built
-
-    def _construct(self, node: Any, key: str, params: Groups) -> Any:
-        target, arguments = _named(node, key)
-        accepted = list(inspect.signature(target).parameters)
-        if "model" in accepted and "model" not in arguments and _is_required(target, "model"):
-            raise UserError(
-                f"{key}._target_: {target.__name__} takes the whole model, and optimizers here "
-                "are given parameter groups. Choose another class, or build it in the "
-                "`configure_optimizers` of your own LightningModule."
-            )
-        if slot := _wrapped_slot(target):
-            inner, inner_key = arguments.pop(slot, WRAPPED_BY_DEFAULT), f"{key}.{slot}"
-            if slot == accepted[0]:
-                return call(target, key, arguments, self._construct(inner, inner_key, params))
-            base, settings = _named(inner, inner_key)
-            call(base, inner_key, settings, [{"params": list(params[0]["params"])}])  # Checks them.
-            arguments[slot] = functools.partial(base, **instantiate(settings, inner_key))
-        for name, value in self.model_dump(include={"lr", "weight_decay"}).items():
-            # The groups carry both too, for a class that takes them under **kwargs or not at all.
-            if value is not None and name in accepted:
-                arguments[name] = value
-        return call(target, key, arguments, params)
-
-
-def _named(node: Any, key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The class and its arguments, from an import path or a mapping with `_target_`."""
-    arguments = dict(node) if isinstance(node, dict) else {"_target_": node}
-    if "_target_" not in arguments:
-        raise UserError(f"{key}: name the class, as in +{key}._target_={WRAPPED_BY_DEFAULT}.")
-    arguments.pop("_partial_", None)  # Hydra configs say so to mean "add the parameters later".
-    return locate(str(arguments.pop("_target_")), f"{key}._target_"), arguments
-
-
-def _is_required(target: Callable[..., Any], name: str) -> bool:
-    return inspect.signature(target).parameters[name].default is inspect.Parameter.empty
-
-
-def _wrapped_slot(target: Callable[..., Any]) -> str | None:
-    """As the first argument it takes a built optimizer; after the parameters, a class."""
-    for name in list(inspect.signature(target).parameters)[:2]:
-        if name in ("optimizer", "base", "base_optimizer") and _is_required(target, name):
-            return name
-    return None
-
-
-class FromModel(OptimizerSpec):
-    """The LightningModule's own `configure_optimizers`. The default for a module that has one."""
-
-    from_model: ClassVar[bool] = True
-
-    # The module decides all of these, so they are not config keys.
-    lr: ClassVar[None] = None  # type: ignore[misc]
-    weight_decay: ClassVar[None] = None  # type: ignore[misc]
-    regularization: ClassVar[None] = None  # type: ignore[misc]
-    groups: ClassVar[list[ParameterGroup]] = []  # type: ignore[misc]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_keys(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (keys := [key for key in values if key != "name"]):
-            raise ValueError(
-                f"from_model has no '{keys[0]}', since the module sets up its own optimizer. "
-                "Pass the value to the module, or choose another, such as optimizer=adamw"
-            )
-        return values
-
-    def build(self, params: list[dict[str, Any]]) -> Optimizer:
-        raise UserError(
-            "optimizer=from_model needs a LightningModule with its own `configure_optimizers`, "
-            "under trainer=lightning. Choose an optimizer, such as optimizer=adamw."
-        )
-
-    def search_space(self) -> dict[str, str]:
-        return {}
-
-
-class LightningCLIOptimizer(Custom, FromModel):
-    """The `optimizer` of a LightningCLI file. It becomes the module's `configure_optimizers`."""
-
-    lr_scheduler: dict[str, Any] | None = None
-    """A scheduler as {_target_: ...}. Lightning steps it after each epoch."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_keys(cls, values: Any) -> Any:
-        """Unlike `from_model` it has keys, and they go to the class."""
-        return values
-
-    def configure_optimizers(self, module: nn.Module) -> Any:
-        from torch.optim.lr_scheduler import ReduceLROnPlateau
-
-        target = locate(self.import_path, "optimizer._target_")
-        optimizer = call(target, "optimizer", self.arguments, module.parameters())
-        if self.lr_scheduler is None:
-            return optimizer
-        arguments, key = dict(self.lr_scheduler), "optimizer.lr_scheduler"
-        target = locate(str(arguments.pop("_target_", "")), f"{key}._target_")
-        scheduler = call(target, key, arguments, optimizer)
-        schedule = {"scheduler": scheduler}
-        if isinstance(scheduler, ReduceLROnPlateau):
-            schedule["monitor"] = getattr(scheduler, "monitor", None)
-        return {"optimizer": optimizer, "lr_scheduler": schedule}
-
-
-def choose_optimizer(config: Config, model: nn.Module) -> Config:
-    """The config with `from_model`, if the user picked no optimizer and the model has its own.
-
-    The optimizer of a LightningCLI file is given to the module here, as LightningCLI does.
-    """
-    if isinstance(config.optimizer, LightningCLIOptimizer):
-        vars(model)["configure_optimizers"] = functools.partial(
-            config.optimizer.configure_optimizers, model
-        )
-        return config
-    if config.picked("optimizer") or not has_own_optimizer(model):
-        return config
-    return config.model_copy(update={"optimizer": FromModel(name="from_model")})
-
-
-def has_own_optimizer(model: nn.Module) -> bool:
-    definers = [base for base in type(model).__mro__ if "configure_optimizers" in vars(base)]
-    return len(definers) > 1 and any(base.__name__ == "LightningModule" for base in definers)
-
-
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -371,6 +193,182 @@ class Muon(OptimizerSpec):
             lambda own: torch.optim.Muon(own, **muon, adjust_lr_fn="match_rms_adamw"),
             lambda own: torch.optim.AdamW(own, **adamw, fused=fused(own)),
         )
+
+
+class CustomOptimizer(Custom, OptimizerSpec):
+    """Any optimizer class, by its import path."""
+
+    lr: float | None = Field(None, ge=0)  # type: ignore[assignment]
+    """Null: the class's own default."""
+    weight_decay: float | None = Field(None, ge=0)  # type: ignore[assignment]
+    """Null: the class's own default."""
+    use_muon: bool = False
+    """Mark the groups of hidden matrices with `use_muon`. Done anyway if the class asks for it."""
+    matrices_only: bool = False
+    """Give the class the hidden matrices, and AdamW the rest. Done anyway if it takes only 2D."""
+
+    @model_validator(mode="after")
+    def _penalty_has_strength(self) -> Self:
+        if self.regularization != "l2" and self.weight_decay is None:
+            raise ValueError(f"regularization={self.regularization} needs a weight_decay")
+        return self
+
+    @property
+    def marks_hidden_matrices(self) -> bool:
+        return self.use_muon or self.matrices_only
+
+    def search_space(self) -> dict[str, str]:
+        target = locate(self.import_path, "optimizer._target_")
+        slot = _wrapped_slot(target)
+        if slot:
+            target, _ = _named(self.arguments.get(slot, WRAPPED_BY_DEFAULT), f"optimizer.{slot}")
+        default = getattr(inspect.signature(target).parameters.get("lr"), "default", None)
+        known = default if isinstance(default, int | float) else None
+        return {"lr": log_interval(self.lr or known or 0.001)}
+
+    def unnamed_wrapped(self) -> str | None:
+        """Returns the argument that takes the wrapped optimizer, if the config leaves it out."""
+        slot = _wrapped_slot(locate(self.import_path, "optimizer._target_"))
+        return None if slot in self.arguments else slot
+
+    def build(self, params: Groups) -> Optimizer:
+        import torch
+
+        from pipeline.components.optim.groups import Adopted, Paired
+
+        node = {"_target_": self.import_path, **self.arguments}
+        own = functools.partial(self._construct, node, "optimizer")
+        built = Paired(params, own, torch.optim.AdamW) if self.matrices_only else own(params)
+        if not isinstance(built, torch.optim.Optimizer) and hasattr(built, "param_groups"):
+            return Adopted(built)
+        return built
+
+    def _construct(self, node: Any, key: str, params: Groups) -> Any:
+        target, arguments = _named(node, key)
+        accepted = list(inspect.signature(target).parameters)
+        if "model" in accepted and "model" not in arguments and _is_required(target, "model"):
+            raise UserError(
+                f"{key}._target_: {target.__name__} takes the whole model, and optimizers here "
+                "are given parameter groups. Choose another class, or build it in the "
+                "`configure_optimizers` of your own LightningModule."
+            )
+        slot = _wrapped_slot(target)
+        if slot:
+            inner, inner_key = arguments.pop(slot, WRAPPED_BY_DEFAULT), f"{key}.{slot}"
+            if slot == accepted[0]:
+                return call(target, key, arguments, self._construct(inner, inner_key, params))
+            base, settings = _named(inner, inner_key)
+            call(base, inner_key, settings, [{"params": list(params[0]["params"])}])  # Checks them.
+            arguments[slot] = functools.partial(base, **instantiate(settings, inner_key))
+        for name, value in self.model_dump(include={"lr", "weight_decay"}).items():
+            # The groups carry both too, for a class that takes them under **kwargs or not at all.
+            if value is not None and name in accepted:
+                arguments[name] = value
+        return call(target, key, arguments, params)
+
+
+def _named(node: Any, key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Returns the class and its arguments, from an import path or a mapping with `_target_`."""
+    arguments = dict(node) if isinstance(node, dict) else {"_target_": node}
+    if "_target_" not in arguments:
+        raise UserError(f"{key}: name the class, as in +{key}._target_={WRAPPED_BY_DEFAULT}.")
+    arguments.pop("_partial_", None)  # Hydra configs say so to mean "add the parameters later".
+    return locate(str(arguments.pop("_target_")), f"{key}._target_"), arguments
+
+
+def _is_required(target: Callable[..., Any], name: str) -> bool:
+    return inspect.signature(target).parameters[name].default is inspect.Parameter.empty
+
+
+def _wrapped_slot(target: Callable[..., Any]) -> str | None:
+    """Returns the argument through which the class takes another optimizer, if it has one.
+
+    As the first argument, it takes a built optimizer. As the second, it takes a class.
+    """
+    for name in list(inspect.signature(target).parameters)[:2]:
+        if name in ("optimizer", "base", "base_optimizer") and _is_required(target, name):
+            return name
+    return None
+
+
+class FromModel(OptimizerSpec):
+    """The LightningModule's own `configure_optimizers`. The default for a module that has one."""
+
+    from_model: ClassVar[bool] = True
+
+    # The module decides all of these, so they are not config keys.
+    lr: ClassVar[None] = None  # type: ignore[misc]
+    weight_decay: ClassVar[None] = None  # type: ignore[misc]
+    regularization: ClassVar[None] = None  # type: ignore[misc]
+    groups: ClassVar[list[ParameterGroup]] = []  # type: ignore[misc]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_keys(cls, values: Any) -> Any:
+        keys = [key for key in values if key != "name"] if isinstance(values, dict) else []
+        if keys:
+            raise ValueError(
+                f"from_model has no '{keys[0]}', since the module sets up its own optimizer. "
+                "Pass the value to the module, or choose another, such as optimizer=adamw"
+            )
+        return values
+
+    def build(self, params: list[dict[str, Any]]) -> Optimizer:
+        raise UserError(
+            "optimizer=from_model needs a LightningModule with its own `configure_optimizers`, "
+            "under trainer=lightning. Choose an optimizer, such as optimizer=adamw."
+        )
+
+    def search_space(self) -> dict[str, str]:
+        return {}
+
+
+class LightningCLIOptimizer(Custom, FromModel):
+    """The `optimizer` of a LightningCLI file. It becomes the module's `configure_optimizers`."""
+
+    lr_scheduler: dict[str, Any] | None = None
+    """A scheduler as {_target_: ...}. Lightning steps it after each epoch."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_keys(cls, values: Any) -> Any:
+        """Unlike `from_model` it has keys, and they go to the class."""
+        return values
+
+    def configure_optimizers(self, module: nn.Module) -> Any:
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+        target = locate(self.import_path, "optimizer._target_")
+        optimizer = call(target, "optimizer", self.arguments, module.parameters())
+        if self.lr_scheduler is None:
+            return optimizer
+        arguments, key = dict(self.lr_scheduler), "optimizer.lr_scheduler"
+        target = locate(str(arguments.pop("_target_", "")), f"{key}._target_")
+        scheduler = call(target, key, arguments, optimizer)
+        schedule = {"scheduler": scheduler}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            schedule["monitor"] = getattr(scheduler, "monitor", None)
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+
+def choose_optimizer(config: Config, model: nn.Module) -> Config:
+    """Switches to `from_model` if the user picked no optimizer and the model has its own.
+
+    The optimizer of a LightningCLI file is given to the module here, as LightningCLI does.
+    """
+    if isinstance(config.optimizer, LightningCLIOptimizer):
+        vars(model)["configure_optimizers"] = functools.partial(
+            config.optimizer.configure_optimizers, model
+        )
+        return config
+    if config.picked("optimizer") or not has_own_optimizer(model):
+        return config
+    return config.model_copy(update={"optimizer": FromModel(name="from_model")})
+
+
+def has_own_optimizer(model: nn.Module) -> bool:
+    definers = [base for base in type(model).__mro__ if "configure_optimizers" in vars(base)]
+    return len(definers) > 1 and any(base.__name__ == "LightningModule" for base in definers)
 
 
 @hookimpl

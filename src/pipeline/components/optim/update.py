@@ -1,7 +1,6 @@
-"""L1 and L2 regularization, for optimizers that do not apply it themselves.
+"""The update step, which every trainer, the exported step and `pipeline check` share."""
 
-The update step. Every trainer, the exported step and `pipeline check` call it.
-"""
+from __future__ import annotations
 
 import functools
 import inspect
@@ -20,36 +19,6 @@ from pipeline.core.compat.torch import BatchNorm
 from pipeline.core.plugin.data import Batch
 from pipeline.core.plugin.optimizer import OptimizerNeeds
 from pipeline.core.plugin.trainer import TrainerSpec
-
-
-def penalty_gradient(param: Tensor, kind: str) -> Tensor:
-    if kind == "l2":
-        return param
-    return param.sign() if kind == "l1" else param.sign() + param
-
-
-@dataclass(frozen=True)
-class Penalty:
-    kind: str
-    strengths: dict[Tensor, float]
-
-    @torch.no_grad()
-    def add_to_gradients(self) -> None:
-        for param, strength in self.strengths.items():
-            if param.grad is not None:
-                param.grad.add_(penalty_gradient(param, self.kind), alpha=strength)
-
-    @torch.no_grad()
-    def value(self) -> Tensor | float:
-        """The term of the loss that has those gradients. A line search needs the two to agree."""
-        total: Tensor | float = 0.0
-        for param, strength in self.strengths.items():
-            if param.grad is not None:
-                l1 = param.abs().sum() if "l1" in self.kind else 0.0
-                l2 = param.square().sum() / 2 if "l2" in self.kind else 0.0
-                total = total + strength * (l1 + l2)
-        return total
-
 
 Clip = Callable[[Sequence[Tensor]], object]
 """Limits the gradients of the given parameters, in place."""
@@ -78,7 +47,7 @@ class Update(Generic[Optimizer]):
     scheduler: LRScheduler | None = None
 
     def step(self, compute_loss: Callable[[], Tensor]) -> Tensor:
-        """One update. Returns the loss at the weights from before it, without the penalty."""
+        """Makes one update, and returns the loss from before it, without the penalty."""
         losses = []
 
         def gradients() -> Tensor:
@@ -140,8 +109,40 @@ class Update(Generic[Optimizer]):
         return bool(inspect.signature(self.optimizer.step).parameters)
 
 
+def penalty_gradient(param: Tensor, kind: str) -> Tensor:
+    if kind == "l2":
+        return param
+    return param.sign() if kind == "l1" else param.sign() + param
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """L1 or L2 regularization, for optimizers that do not apply it themselves."""
+
+    kind: str
+    strengths: dict[Tensor, float]
+
+    @torch.no_grad()
+    def add_to_gradients(self) -> None:
+        for param, strength in self.strengths.items():
+            if param.grad is not None:
+                param.grad.add_(penalty_gradient(param, self.kind), alpha=strength)
+
+    @torch.no_grad()
+    def value(self) -> Tensor | float:
+        """Returns the loss term that has those gradients, which a line search needs."""
+        total: Tensor | float = 0.0
+        for param, strength in self.strengths.items():
+            if param.grad is not None:
+                l1 = param.abs().sum() if "l1" in self.kind else 0.0
+                l2 = param.square().sum() / 2 if "l2" in self.kind else 0.0
+                total = total + strength * (l1 + l2)
+        return total
+
+
 def clipper(trainer: TrainerSpec) -> Clip | None:
-    if (clipping := trainer.gradient_clipping()) is None:
+    clipping = trainer.gradient_clipping()
+    if clipping is None:
         return None
     algorithm, limit = clipping
     if algorithm == "value":
@@ -160,7 +161,7 @@ def training_loss(
 
 @contextmanager
 def running_statistics(model: nn.Module, needed: bool) -> Iterator[None]:
-    """Puts batch norm in eval mode if `needed`, as for one row, which has no batch statistics."""
+    """Puts batch norm in eval mode if `needed`, since a batch of one row has no statistics."""
     layers = model.modules() if needed else ()
     paused = [layer for layer in layers if isinstance(layer, BatchNorm) and layer.training]
     for layer in paused:

@@ -1,4 +1,4 @@
-"""The keys that the trainers by gradient descent share."""
+"""The options that all gradient descent trainers share."""
 
 from typing import Literal
 
@@ -39,5 +39,5 @@ class GradientTrainer(TrainerSpec):
         return (self.gradient_clip_algorithm, limit) if limit else None
 
     def other_keys(self) -> list[str]:
-        """A subclass's own keys that are not at their defaults."""
+        """Returns the subclass's own keys that are not at their defaults."""
         return list(self.model_dump(exclude_defaults=True, exclude={*GradientTrainer.model_fields}))

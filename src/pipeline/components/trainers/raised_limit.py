@@ -16,7 +16,7 @@ _ZERO_FRACTION = 1e-12
 
 
 class RateWatch:
-    """It does nothing unless a resume has changed a limit."""
+    """Refuses or stops a run whose schedule is over. It acts only after a limit has changed."""
 
     def __init__(self, context: FitContext) -> None:
         self._supervisor, self._run = context.supervisor, RunFolder(context.path)
@@ -29,7 +29,7 @@ class RateWatch:
         self._zero_at: int | None = None
 
     def require_length(self, scheduler: Any, steps_left: float | None) -> None:
-        """Refuses a OneCycleLR that ends before the run. Its last rate is all but zero."""
+        """Refuses a OneCycleLR that ends before the run does, since its last rate is near zero."""
         cycle = getattr(scheduler, "inner", scheduler)
         if not (self.is_newly_extended and steps_left and isinstance(cycle, OneCycleLR)):
             return
@@ -57,7 +57,7 @@ class RateWatch:
 
 
 def are_at_zero(optimizers: Iterable[Any]) -> bool:
-    """Whether no group has a rate left. A group that began at zero was frozen on purpose."""
+    """Returns whether all rates have decayed to zero. Rates that began at zero do not count."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     if any(group.get("lr") is None for group in groups):
         return False

@@ -1,6 +1,7 @@
-"""What the ranks of one run say to each other. With one rank, all of it is free."""
+"""Communication between the ranks of a run. With one rank, every call returns at once."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,13 +17,13 @@ class Ranks:
         self.size = dist.get_world_size() if distributed else 1
         # Decisions travel between CPUs, so that no step waits for a GPU.
         on_gpus = distributed and dist.get_backend() != "gloo"
-        self._hosts = dist.new_group(backend="gloo") if on_gpus else None
+        self._cpu_group = dist.new_group(backend="gloo") if on_gpus else None
 
     def highest(self, *flags: int) -> list[int]:
         if self.size == 1:
             return list(flags)
         together = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(together, dist.ReduceOp.MAX, group=self._hosts)
+        dist.all_reduce(together, dist.ReduceOp.MAX, group=self._cpu_group)
         return together.tolist()
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:
@@ -35,11 +36,11 @@ class Ranks:
     def gather(self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._hosts)
+            dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
     def share_forward(self, model: torch.nn.Module) -> Callable[[Any], torch.Tensor]:
-        """Each rank computes a part of the batch, and all get every row's output exactly once."""
+        """Returns a forward pass that splits a batch among the ranks and gathers the outputs."""
         if self.size == 1:
             return model
         for buffer in model.buffers():  # Batch norm statistics drift apart between updates.
@@ -47,7 +48,7 @@ class Ranks:
 
         def forward(inputs: Any) -> torch.Tensor:
             rows = len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
-            each = -(-rows // self.size)
+            each = math.ceil(rows / self.size)
             own = torch.arange(self.rank * each, (self.rank + 1) * each).clamp(max=rows - 1)
             outputs = model(map_tensors(lambda tensor: tensor[own], inputs)).contiguous()
             parts = [torch.empty_like(outputs) for _ in range(self.size)]
@@ -69,5 +70,5 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
 
 
 def whole(state: Any) -> Any:
-    """Nested state with each sharded tensor gathered on the CPU. Every rank must call it."""
+    """Returns `state` with each sharded tensor gathered on the CPU. Every rank must call it."""
     return map_tensors(lambda t: t.full_tensor().cpu() if hasattr(t, "full_tensor") else t, state)

@@ -35,7 +35,7 @@ def direction_of(
 
 
 def further_exports(config: Config) -> list[str]:
-    """The specs, other than the objective's, whose best weights are exported."""
+    """Returns the eval specs, besides the objective's, whose best weights are exported."""
     own = config.objective.partition("/")[0]
     return [name for name, spec in config.eval.items() if spec.export and name != own]
 
@@ -52,7 +52,7 @@ def are_same_weights(first: Weights, second: Weights) -> bool:
 
 
 def detached_from(model: torch.nn.Module, state: Any) -> Any:
-    """Nested state in which the model's own tensors are copies. Each is copied once."""
+    """Returns nested `state` with the model's own tensors copied. Tied tensors stay tied."""
     tensors = chain(model.parameters(), model.buffers())
     # A sharded tensor has no storage to share; gathering it has made a copy.
     own = {t.untyped_storage().data_ptr() for t in tensors if type(t.data) is torch.Tensor}
@@ -101,7 +101,7 @@ class Selection:
         else:
             value = report.metrics.get("loss", math.nan)
         if not math.isnan(value) and value < self.best.get(report.spec, {}).get("value", math.inf):
-            self.best.pop(report.spec, None)  # So that two copies are never held at once.
+            self.best.pop(report.spec, None)  # Frees the old copy before the new one is made.
             self.best[report.spec] = {
                 "step": report.step,
                 "epoch": report.epoch,
@@ -121,11 +121,11 @@ class Selection:
         return None if best is None else float(self._sign * best["value"])
 
     def is_missing_one(self) -> bool:
-        """Whether a spec has no best weights yet, so that the latest must stand in."""
+        """Returns whether a spec has no best weights yet, so that the latest are kept for it."""
         return any(name not in self.best for name in [self.spec, *self._others])
 
     def without_stored(self, best: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """For the last checkpoint, which need not hold the weights that lie beside it."""
+        """Returns `best` without the weights that are also in files, for the last checkpoint."""
         slim = dict(best)
         for name, entry in best.items():
             if name in self.best and self.best[name]["step"] == entry["step"]:
@@ -133,7 +133,7 @@ class Selection:
         return slim
 
     def write(self, folder: RunFolder, others: Weights, latest_state: State | None) -> None:
-        """`others` fills in what the best weights lack: the frozen ones, or all."""
+        """Writes the best weights. `others` supplies the frozen ones, or all if none is best."""
         for name in [self.spec, *self._others]:
             best = self.best.get(name)
             if not best or self._written.get(name) != (best["step"], best["value"]):
@@ -142,7 +142,7 @@ class Selection:
                 state = best.get("state") if best else latest_state
                 if state:
                     write_state(folder.state_file(spec), state)
-                elif folder.state_file(spec).exists():  # It must not pass for these weights'.
+                elif folder.state_file(spec).exists():  # It belongs to older weights.
                     folder.inventory.discard(folder.inventory.add(folder.state_file(spec)))
                 write_weights(folder.weights_file(spec), weights)
             self._written[name] = (best["step"], best["value"]) if best else None

@@ -1,14 +1,11 @@
-"""Follows the training loss without reading it from the device at each step.
-
-All that happens around a trainer's updates: monitors, evaluations, limits and checkpoints.
-"""
+"""The supervisor runs the monitors, evaluations, limits and checkpoints around each update."""
 
 import copy
 import functools
 import math
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -52,65 +49,6 @@ READ_EVERY = 50
 NON_FINITE_STEPS = 10
 
 
-@dataclass
-class _Totals:
-    # Each is [weighted sum, weight]. Adding step by step makes them independent of the reads.
-    window: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    epoch: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    non_finite_since: int | None = None
-
-
-class Losses:
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self._totals = _Totals(**(state or {}))
-        self._unread: list[StepReport] = []
-
-    def add(self, report: StepReport) -> None:
-        self._unread.append(report)
-        if len(self._unread) >= READ_EVERY:
-            self._read()
-
-    def take_mean(self, span: str) -> float | None:
-        """The mean over the `window` or the `epoch`, which then starts anew; None if empty."""
-        self._read()
-        total, weight = getattr(self._totals, span)
-        setattr(self._totals, span, [0.0, 0.0])
-        return total / weight if weight else None
-
-    def require_finite(self) -> None:
-        self._read()
-        if self._totals.non_finite_since is not None:
-            raise self._divergence()
-
-    def state_dict(self) -> dict[str, Any]:
-        self._read()
-        return asdict(self._totals)
-
-    def _read(self) -> None:
-        reports, self._unread, totals = self._unread, [], self._totals
-        if not reports:
-            return
-        raw = [report.raw_loss for report in reports]
-        tensors = [loss for loss in raw if isinstance(loss, torch.Tensor)]
-        losses = torch.stack(tensors).tolist() if len(tensors) == len(raw) else map(float, raw)
-        for report, loss in zip(reports, losses, strict=True):
-            for span in (totals.window, totals.epoch):
-                span[0] += loss * (report.weight or 1.0)
-                span[1] += report.weight or 1.0
-            if math.isfinite(loss):
-                totals.non_finite_since = None
-                continue
-            totals.non_finite_since = totals.non_finite_since or report.step
-            if report.step - totals.non_finite_since + 1 >= NON_FINITE_STEPS:
-                raise self._divergence()
-
-    def _divergence(self) -> Diverged:
-        return Diverged(
-            f"Training diverged: the loss is not finite from step {self._totals.non_finite_since} "
-            "on. Lower optimizer.lr, or set trainer.gradient_clip_val."
-        )
-
-
 class RunSupervisor(Supervisor):
     """The methods that a trainer calls are documented in the protocol."""
 
@@ -138,15 +76,15 @@ class RunSupervisor(Supervisor):
         self._monitor_specs = monitors
         self._monitors: dict[str, Monitor] = {}
         self._journal: Journal | None = None
-        self._losses = Losses(saved.get("losses"))
+        self._losses = _TrainingLoss(saved.get("losses"))
         self._selection = Selection(config, evaluators)
         self._selection.best = saved.get("best", {})
         self._last: StepReport | None = None
         self._stopped: dict[str, str] | None = None
         self._waiting_stop: dict[str, str] | None = saved.get("waiting_stop")
-        self._closing: Checkpoint | None = None
+        self._final_checkpoint: Checkpoint | None = None
         self._min_epochs = 0
-        self._has_named_objects = False
+        self._has_warned_of_objects = False
         self._stopping = self._save_due = self._finished = False
         self._signal = 0
 
@@ -157,7 +95,6 @@ class RunSupervisor(Supervisor):
         state: Callable[[], dict[str, Any]] = dict,
         evaluating: Callable[[], AbstractContextManager[Any]] = nullcontext,
         on_evaluation: Callable[[EvalReport], None] = lambda report: None,
-        validating: Callable[[], AbstractContextManager[Any]] = nullcontext,
         own_evaluations: Collection[str] = (),
         min_epochs: int = 0,
         distributed: bool = False,
@@ -167,7 +104,7 @@ class RunSupervisor(Supervisor):
         self._signals.install()  # Lightning has put its own handler in, which exits without saving.
         self._trainer_state, self._notify = state, on_evaluation
         self._kept_state, self._applies_max_steps = kept_state, applies_max_steps
-        self._evaluating, self._validating = evaluating, validating
+        self._evaluating = evaluating
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
         if self._ranks.rank == 0:
@@ -181,7 +118,7 @@ class RunSupervisor(Supervisor):
         self._began = self._saved_at - self._saved.get("seconds", 0.0)
         self._saved = {}
 
-    def step(self, report: StepReport, *, save: bool = True, settle: bool = True) -> bool:
+    def step(self, report: StepReport, *, save: bool = True) -> bool:
         if self._ranks.size > 1:
             report.raw_loss = self._ranks.mean(torch.as_tensor(report.raw_loss))
         self._last, self.steps = report, report.step
@@ -198,7 +135,7 @@ class RunSupervisor(Supervisor):
             if self._is_due(name, report):
                 self._evaluate(name, report.epoch)
         self._decide()
-        if save and settle:
+        if save:
             self.save_if_due()
         return self._stopping
 
@@ -221,9 +158,6 @@ class RunSupervisor(Supervisor):
         if self._signal:
             raise Interrupted(self._signal)
 
-    # With `settle=` above, the first release's name, which trainer plugins use.
-    settle = save_if_due
-
     def stop(self, reason: str, by: str = "trainer") -> None:
         stop = {"by": by, "reason": reason}
         if by in self._config.monitor and self.epoch < self._min_epochs:
@@ -236,15 +170,16 @@ class RunSupervisor(Supervisor):
             self._journal.log(self.steps, metrics)
 
     def end_training(self, copy_model: bool = True) -> None:
-        if self._closing or (self._finished and copy_model):
+        if self._final_checkpoint or (self._finished and copy_model):
             return
         self.stop("the trainer ended")
         self._losses.require_finite()
-        # From before the closing figures, so that a raised limit goes on as if never stopped.
-        self._closing = self._snapshot()
+        # The snapshot precedes the last scores, so that a resume goes on as if never stopped.
+        self._final_checkpoint = self._snapshot()
         if copy_model:
-            self._closing = detached_from(self._model, self._closing)
-        if last := self._last:
+            self._final_checkpoint = detached_from(self._model, self._final_checkpoint)
+        last = self._last
+        if last:
             self._log_loss(last)
             self._report_epoch_loss(last)
             for name in self._scheduled:
@@ -256,7 +191,7 @@ class RunSupervisor(Supervisor):
             return
         self._finished = True
         self.end_training(copy_model=False)
-        checkpoint, self._closing = self._closing or {}, None
+        checkpoint, self._final_checkpoint = self._final_checkpoint or {}, None
         reports = {name: monitor.on_end() for name, monitor in self._monitors.items()}
         summaries = {name: dict(report) for name, report in reports.items() if report}
         stopped_by_monitor = self._stopped and self._stopped["by"] in self._monitors
@@ -288,11 +223,13 @@ class RunSupervisor(Supervisor):
         monitor.on_start(self.steps)
 
     def _log_loss(self, report: StepReport) -> None:
-        if (mean := self._losses.take_mean("window")) is not None:
+        mean = self._losses.take_mean("window")
+        if mean is not None:
             self.log({TRAINING_LOSS: mean} | ({} if report.lr is None else {"train/lr": report.lr}))
 
     def _report_epoch_loss(self, report: StepReport) -> None:
-        if (mean := self._losses.take_mean("epoch")) is not None:
+        mean = self._losses.take_mean("epoch")
+        if mean is not None:
             self._epoch_loss = mean
             epoch_report = EvalReport("train", report.step, report.epoch, {"loss": mean})
             self._notify(epoch_report)
@@ -309,15 +246,11 @@ class RunSupervisor(Supervisor):
         scores: Mapping[str, float] | None = None,
         weights: Weights | None = None,
     ) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(isolated_randomness(0))
-            if weights is None:
-                stack.enter_context(self._evaluating())
+        with isolated_randomness(0), self._evaluating() if weights is None else nullcontext():
             if scores is None:
-                stack.enter_context(self._validating())
                 forward = self._ranks.share_forward(self._model)
                 scores = self._evaluators[name].score(self._model, forward=forward)
-            # The first rank's figures decide, should the ranks' differ in a last digit.
+            # All ranks use the first rank's scores, since theirs may differ in the last digit.
             scores = {key: v for key, v in self._ranks.gather(scores)[0].items() if key != "rows"}
             report = EvalReport(name, self.steps, epoch, scores)
             self._selection.consider(report, lambda: weights or copy_weights(self._weights()))
@@ -330,13 +263,14 @@ class RunSupervisor(Supervisor):
             monitor.on_evaluation(report)
 
     def _decide(self) -> None:
+        """Agrees with the other ranks on whether to stop and whether to save."""
         trainer, options = self._config.trainer, self._config.checkpoint
         if self._waiting_stop and self.epoch >= self._min_epochs:
             self.stop(**self._waiting_stop)
         if self._applies_max_steps and trainer.max_steps and self.steps >= trainer.max_steps:
             self.stop(f"reached {trainer.max_steps} steps", by="max_steps")
-        if (epochs := trainer.epoch_limit) and self.epoch >= epochs:
-            self.stop(f"reached {epochs} epochs", by="max_epochs")
+        if trainer.epoch_limit and self.epoch >= trainer.epoch_limit:
+            self.stop(f"reached {trainer.epoch_limit} epochs", by="max_epochs")
         due = bool(options.every_n_steps and self.steps % options.every_n_steps == 0) or bool(
             options.every_seconds and time.monotonic() - self._saved_at >= options.every_seconds
         )
@@ -374,14 +308,14 @@ class RunSupervisor(Supervisor):
                 self._selection.write(self._folder, others, state)
 
     def _save(self, checkpoint: Checkpoint, **outcome: Any) -> None:
-        """The checkpoint goes last: whatever it implies is on disk before it is."""
+        """Writes the checkpoint last, so that all it refers to is on disk before it is."""
         self._write_kept_weights()
         if self._ranks.rank == 0:
             update_code(self._folder, self._config)
             keeps_last = self._config.objective == TRAINING_LOSS or self._selection.has_no_objective
             if outcome and keeps_last and self._last:
                 outcome |= {"objective": self._epoch_loss, "objective_name": TRAINING_LOSS}
-            elif outcome:  # Until the final scores replace it, which are held against it.
+            elif outcome:  # The final scoring checks its result against this, and replaces it.
                 outcome["objective"] = self._selection.best_objective()
             last = {"step": self.steps, "epoch": self.epoch - (self.position == 0)}
             best = self._selection.best.get(self._selection.spec, last)
@@ -392,11 +326,72 @@ class RunSupervisor(Supervisor):
                 training_seconds=round(checkpoint["seconds"], 3),
                 **outcome,
             )
-            # By default a run that has ended keeps no fallback, which would double its size.
-            is_only = outcome and not self._config.picked("checkpoint")
-            keep = 1 if is_only else self._config.checkpoint.keep
+            # By default a finished run drops its older checkpoint, which would double its size.
+            keeps_one = outcome and not self._config.picked("checkpoint")
+            keep = 1 if keeps_one else self._config.checkpoint.keep
             objects = write_checkpoint(self._folder, checkpoint, keep)
-            if objects and not self._has_named_objects:
+            if objects and not self._has_warned_of_objects:
                 warn(f"the checkpoint holds {', '.join(objects)}, so a resume needs --trust.")
-                self._has_named_objects = True
+                self._has_warned_of_objects = True
         self._saved_at = time.monotonic()
+
+
+@dataclass
+class _LossSums:
+    # Each is [weighted sum, weight]. Steps are added singly, so rounding ignores when we read.
+    window: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    epoch: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    non_finite_since: int | None = None
+
+
+class _TrainingLoss:
+    """Averages the training loss and detects divergence, reading the device only rarely."""
+
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        self._totals = _LossSums(**(state or {}))
+        self._unread: list[StepReport] = []
+
+    def add(self, report: StepReport) -> None:
+        self._unread.append(report)
+        if len(self._unread) >= READ_EVERY:
+            self._read()
+
+    def take_mean(self, span: str) -> float | None:
+        """Returns and resets the mean of the `window` or the `epoch`, or None if it is empty."""
+        self._read()
+        total, weight = getattr(self._totals, span)
+        setattr(self._totals, span, [0.0, 0.0])
+        return total / weight if weight else None
+
+    def require_finite(self) -> None:
+        self._read()
+        if self._totals.non_finite_since is not None:
+            raise self._divergence()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._read()
+        return asdict(self._totals)
+
+    def _read(self) -> None:
+        reports, self._unread, totals = self._unread, [], self._totals
+        if not reports:
+            return
+        raw = [report.raw_loss for report in reports]
+        tensors = [loss for loss in raw if isinstance(loss, torch.Tensor)]
+        losses = torch.stack(tensors).tolist() if len(tensors) == len(raw) else map(float, raw)
+        for report, loss in zip(reports, losses, strict=True):
+            for span in (totals.window, totals.epoch):
+                span[0] += loss * (report.weight or 1.0)
+                span[1] += report.weight or 1.0
+            if math.isfinite(loss):
+                totals.non_finite_since = None
+                continue
+            totals.non_finite_since = totals.non_finite_since or report.step
+            if report.step - totals.non_finite_since + 1 >= NON_FINITE_STEPS:
+                raise self._divergence()
+
+    def _divergence(self) -> Diverged:
+        return Diverged(
+            f"Training diverged: the loss is not finite from step {self._totals.non_finite_since} "
+            "on. Lower optimizer.lr, or set trainer.gradient_clip_val."
+        )

@@ -1,6 +1,7 @@
-"""Trials of one shape, at one step, whose weights are the rows of one matrix.
+"""Sorts trials into stacks and trains them. Trials that cannot be batched train one by one.
 
-Sorts runs into stacks, and trains those that fit none one after another.
+The broad `except` clauses here hand an error to the trial that it belongs to, so that the other
+trials go on.
 """
 
 import itertools
@@ -19,19 +20,100 @@ from pipeline.components.trainers.stacked.gradients import (
     alias,
     stacked_batches,
 )
-from pipeline.components.trainers.stacked.method import Method, choose_method, untrained_tensors
+from pipeline.components.trainers.stacked.method import (
+    GradientMethod,
+    choose_method,
+    untrained_tensors,
+)
 from pipeline.components.trainers.stacked.specs import Stacked
-from pipeline.components.trainers.stacked.trial import RowOptimizer, Rules, StackedTrial
+from pipeline.components.trainers.stacked.trial import BatchedRule, RowOptimizer, StackedTrial
 from pipeline.core.console import say
 from pipeline.core.plugin.trainer import FitContext
 
 Ended = dict[StackedTrial, BaseException | None]
 # With a multiple of this many rows, no trial's values share a vector register with the next one's.
-WHOLE_VECTORS = 32
+VECTOR_ROWS = 32
 CHECKED_STEPS = 3
+Endings = Iterator[tuple[FitContext, BaseException | None]]
+
+
+def fit_together(contexts: Sequence[FitContext]) -> Endings:
+    stacks: defaultdict[Hashable, list[tuple[FitContext, GradientMethod]]] = defaultdict(list)
+    alone: list[tuple[FitContext, GradientMethod]] = []
+    for context in contexts:
+        try:
+            method = _method(context)
+        except Exception as error:
+            yield context, error
+            continue
+        (stacks[_stack_key(context, method)] if method.gradients else alone).append(
+            (context, method)
+        )
+    for members in stacks.values():
+        yield from _fit_stack(members)
+    for context, method in alone:
+        try:
+            with context.supervisor.random:
+                StackedTrial(context, method).train_alone()
+        except (Exception, KeyboardInterrupt) as error:
+            yield context, error
+        else:
+            yield context, None
+
+
+def _method(context: FitContext) -> GradientMethod:
+    spec, saved = context.config.trainer, context.supervisor.resumed
+    assert isinstance(spec, Stacked)
+    # A resumed run keeps its method, even on another device, since its saved state depends on it.
+    batched = saved["batched"] if saved else spec.batched
+    return choose_method(context.config, context.data, context.model, batched, bool(saved))
+
+
+def _stack_key(context: FitContext, method: GradientMethod) -> Hashable:
+    """Returns what the built models of a stack must share. Their configs match already."""
+    tensors = (*context.model.named_parameters(), *context.model.named_buffers())
+    shapes = [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors]
+    split = id(context.data.splits["train"])
+    return method.gradients, method.attributes, method.writes_weights, split, *shapes
+
+
+def _fit_stack(members: list[tuple[FitContext, GradientMethod]]) -> Endings:
+    trials, threads = [], torch.get_num_threads()
+    for context, method in members:
+        try:
+            with context.supervisor.random:
+                trials.append(StackedTrial(context, method))
+        except Exception as error:
+            yield context, error
+    # Several threads would divide a stack's sums differently from those of a single trial.
+    torch.set_num_threads(members[0][0].config.trainer.threads or 1)
+    while trials:
+        # Resumed trials may stand at different steps. Those behind catch up first.
+        behind, *ahead = sorted({trial.supervisor.steps for trial in trials})
+        stacked = [trial for trial in trials if trial.supervisor.steps == behind]
+        try:
+            ended = _train(Stack(stacked), until=ahead[0] if ahead else None)
+        except Exception as error:  # Such as a batch that cannot be read.
+            ended = dict.fromkeys(stacked, error)
+        for trial, outcome in ended.items():
+            trials.remove(trial)
+            yield trial.context, outcome
+    torch.set_num_threads(threads)
+
+
+def _train(stack: "Stack", until: int | None) -> Ended:
+    """Steps the stack until a trial ends or the step `until` is reached."""
+    ended = stack.step()
+    while not ended and stack.trials[0].supervisor.steps != until:
+        ended = stack.step()
+    if stack.differs:
+        say("trainer=stacked computed some gradients trial by trial, to keep them exact.")
+    return ended
 
 
 class Stack:
+    """Trials of one shape, at the same step, whose weights are the rows of one matrix."""
+
     def __init__(self, trials: Sequence[StackedTrial]) -> None:
         by_rule: defaultdict[Hashable, list[StackedTrial]] = defaultdict(list)
         for trial in trials:
@@ -48,7 +130,7 @@ class Stack:
         own = [untrained_tensors(trial.model) for trial in self.trials]
         self.untrained = {name: torch.stack([o[name].detach() for o in own]) for name in own[0]}
         self.written = [self.untrained[name] for name, _ in first.model.named_buffers()]
-        """What a forward pass changes, and so must be put back before a step is computed again."""
+        """The tensors that a forward pass changes. They are restored before a step is repeated."""
         if first.method.writes_weights:
             self.written = [self.weights, *self.untrained.values()]
         self.rows = [_Row(trial, self, row) for row, trial in enumerate(self.trials)]
@@ -58,17 +140,18 @@ class Stack:
         for members in by_rule.values():
             start, optimizers = self.trials.index(members[0]), [t.update.optimizer for t in members]
             rows = slice(start, start + len(members))
-            if with_rule := [found for found in optimizers if isinstance(found, RowOptimizer)]:
-                self.rules.append(Rules(with_rule, self.weights[rows], self.grads[rows]))
+            with_rule = [found for found in optimizers if isinstance(found, RowOptimizer)]
+            if with_rule:
+                self.rules.append(BatchedRule(with_rule, self.weights[rows], self.grads[rows]))
         split = first.context.data.splits["train"]
         assert isinstance(split, IndexedSplit)
         self.feed = stacked_batches(split, [trial.plan() for trial in self.trials])
         self.checks: Counter[torch.Size] = Counter()
         self.differs: set[torch.Size] = set()
-        """Shapes of batch on which a trial's gradient was seen to depend on its place."""
+        """The batch shapes on which batched gradients differed from those computed alone."""
 
     def step(self) -> Ended:
-        """One update of every trial. After any has ended, the rest need a new stack."""
+        """Updates every trial, and returns those that ended. The rest then need a new stack."""
         batches = next(self.feed)
         ended: Ended = {}
         for row in self.rows:
@@ -91,14 +174,14 @@ class Stack:
         return ended
 
     def _gradients(self, batches: Batches, ended: Ended) -> Sequence[Tensor | float]:
-        """All at once, unless that fails or gives other bits than each trial gets alone."""
+        """Computes all gradients at once, or singly if that fails or changes any bit."""
         shape = batches.inputs.shape[1:]
         if len(self.rows) == 1 or shape in self.differs:
             return self._one_by_one(batches, ended)
         before = [tensor.clone() for tensor in self.written]
         try:
             losses = self.compute(self.whole, batches)
-        except Exception:  # One trial's fault must not end the others.
+        except Exception:
             _copy(before, self.written)
             return self._one_by_one(batches, ended)
         if not self._is_check_due(shape):
@@ -124,7 +207,7 @@ class Stack:
 
     def _is_check_due(self, shape: torch.Size) -> bool:
         self.checks[shape] += 1
-        return self.checks[shape] <= (CHECKED_STEPS if shape[0] % WHOLE_VECTORS else 1)
+        return self.checks[shape] <= (CHECKED_STEPS if shape[0] % VECTOR_ROWS else 1)
 
     def _agree(self, first: Tensor, second: Tensor) -> bool:
         # A GPU picks its kernels by the size of the stack, and they round differently.
@@ -168,8 +251,8 @@ class _Row:
             _copy([p.detach() for p in self.trial.params.values()], list(self.weights.values()))
 
     def clip(self) -> None:
-        if clip := self.trial.update.clip:
-            clip([self.flat])
+        if self.trial.update.clip:
+            self.trial.update.clip([self.flat])
 
     def finish_update(self, loss: Tensor | float) -> float | None:
         """Steps a torch optimizer and the scheduler, and returns the rate that was used."""
@@ -177,7 +260,7 @@ class _Row:
 
         def gradients() -> Tensor:
             for name, param in trial.params.items():
-                # A fused kernel takes the gradient to lie in memory as its parameter does.
+                # A fused kernel assumes that the gradient has its parameter's memory layout.
                 param.grad = torch.empty_like(param).copy_(self.grads[name])
             return torch.as_tensor(loss)
 
@@ -194,78 +277,3 @@ class _Row:
 def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=True):
         target.copy_(source)
-
-
-Endings = Iterator[tuple[FitContext, BaseException | None]]
-
-
-def fit_together(contexts: Sequence[FitContext]) -> Endings:
-    stacks: defaultdict[Hashable, list[tuple[FitContext, Method]]] = defaultdict(list)
-    alone: list[tuple[FitContext, Method]] = []
-    for context in contexts:
-        try:
-            method = _method(context)
-        except Exception as error:
-            yield context, error
-            continue
-        (stacks[_shape(context, method)] if method.gradients else alone).append((context, method))
-    for members in stacks.values():
-        yield from _fit_stack(members)
-    for context, method in alone:
-        try:
-            with context.supervisor.random:
-                StackedTrial(context, method).train_alone()
-        except (Exception, KeyboardInterrupt) as error:
-            yield context, error
-        else:
-            yield context, None
-
-
-def _method(context: FitContext) -> Method:
-    spec, saved = context.config.trainer, context.supervisor.resumed
-    assert isinstance(spec, Stacked)
-    # A run that is resumed on another device keeps its method, which its saved state belongs to.
-    batched = saved["batched"] if saved else spec.batched
-    return choose_method(context.config, context.data, context.model, batched, bool(saved))
-
-
-def _shape(context: FitContext, method: Method) -> Hashable:
-    """What only the built model shows. `Stacked.stack_key` has covered the config."""
-    tensors = (*context.model.named_parameters(), *context.model.named_buffers())
-    shapes = [(name, tensor.shape, tensor.dtype, tensor.requires_grad) for name, tensor in tensors]
-    split = id(context.data.splits["train"])
-    return method.gradients, method.attributes, method.writes_weights, split, *shapes
-
-
-def _fit_stack(members: list[tuple[FitContext, Method]]) -> Endings:
-    trials, threads = [], torch.get_num_threads()
-    for context, method in members:
-        try:
-            with context.supervisor.random:
-                trials.append(StackedTrial(context, method))
-        except Exception as error:
-            yield context, error
-    # Threads would split a stack's work at other places than a lone trial's.
-    torch.set_num_threads(members[0][0].config.trainer.threads or 1)
-    while trials:
-        # Resumed trials may stand at different steps. Those behind catch up first.
-        behind, *ahead = sorted({trial.supervisor.steps for trial in trials})
-        stacked = [trial for trial in trials if trial.supervisor.steps == behind]
-        try:
-            ended = _train(Stack(stacked), until=ahead[0] if ahead else None)
-        except Exception as error:  # Such as a batch that cannot be read.
-            ended = dict.fromkeys(stacked, error)
-        for trial, outcome in ended.items():
-            trials.remove(trial)
-            yield trial.context, outcome
-    torch.set_num_threads(threads)
-
-
-def _train(stack: Stack, until: int | None) -> Ended:
-    """Until a trial ends, or that step is reached."""
-    ended = stack.step()
-    while not ended and stack.trials[0].supervisor.steps != until:
-        ended = stack.step()
-    if stack.differs:
-        say("trainer=stacked computed some gradients trial by trial, to keep them exact.")
-    return ended

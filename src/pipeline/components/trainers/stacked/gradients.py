@@ -1,10 +1,6 @@
-"""Where each of a model's trained parameters lies in one flat row.
+"""Computes the gradients of many models of one shape at once.
 
-Dropout in a stack: each trial has its own rates and its own random stream.
-
-The batches of a stack: for each trial, the rows that its own plan gives.
-
-Two ways to compute the gradients of many models at once. Trials are the first axis.
+Trials are the first axis of every tensor. Each trial keeps its own batches and dropout masks.
 """
 
 import dataclasses
@@ -26,16 +22,18 @@ from pipeline.components.models.loss import Loss, MeanLoss
 from pipeline.components.optim.update import running_statistics
 from pipeline.core.plugin.data import Plan
 
-# In floats. Every parameter starts on a 64-byte line, so that kernels treat each row alike.
+# Each parameter starts at a multiple of 16 floats (64 bytes), so kernels round all rows alike.
 ALIGNMENT = 16
 Tensors = dict[str, Tensor]
 
 
 class Layout:
+    """Says where each of a model's trained parameters lies in one flat row."""
+
     def __init__(self, params: Mapping[str, Tensor]) -> None:
         self.shapes = {name: param.shape for name, param in params.items()}
         self.spans: dict[str, slice] = {}
-        """With the padding after each parameter."""
+        """The columns of each parameter, including the padding after it."""
         self.size = 0
         for name, shape in self.shapes.items():
             start = self.size
@@ -43,7 +41,7 @@ class Layout:
             self.spans[name] = slice(start, self.size)
 
     def views(self, flat: Tensor) -> Tensors:
-        """[..., size] as a [..., *shape] view for each parameter."""
+        """Splits a [..., size] tensor into a [..., *shape] view for each parameter."""
         return {
             name: flat[..., self.spans[name]][..., : shape.numel()].view((*flat.shape[:-1], *shape))
             for name, shape in self.shapes.items()
@@ -58,16 +56,16 @@ class Layout:
 
 
 def alias(view: Tensor) -> Tensor:
-    """The same memory under a storage of its own. `torch.save` of a view writes the whole stack."""
+    """Wraps a view in a storage of its own, so that `torch.save` does not write the whole stack."""
     return from_dlpack(view)
 
 
-class Dropout:
-    """One trial's masks. A site is the nth call of dropout in a forward pass."""
+class TrialDropout:
+    """Draws one trial's dropout masks. Site n is the nth call of dropout in a forward pass."""
 
     def __init__(self, rates: Sequence[float], seed: int, device: torch.device) -> None:
         self.rates, self.generator = rates, torch.Generator(device).manual_seed(seed)
-        if device.type == "cpu":  # The masks that the model would draw by itself.
+        if device.type == "cpu":  # This gives the masks that the model would draw alone.
             self.generator.set_state(torch.get_rng_state())
         self.drawn: dict[int, Tensor] = {}
         """This step's masks, so that computing the step again gives the same result."""
@@ -78,20 +76,23 @@ class Dropout:
     def mask(self, site: int, shape: Sequence[int]) -> Tensor:
         if site not in self.drawn:
             mask = self.drawn[site] = torch.ones(shape, device=self.generator.device)
-            if (kept := 1 - self.rate(site)) < 1:
+            kept = 1 - self.rate(site)
+            if kept < 1:
                 mask.bernoulli_(kept, generator=self.generator).div_(kept or 1)
         return self.drawn[site]
 
 
-def stacked_masks(dropouts: Sequence[Dropout], site: int, shape: Sequence[int]) -> Tensor | None:
-    """[trials, *shape], or None if no trial drops anything here."""
+def stacked_masks(
+    dropouts: Sequence[TrialDropout], site: int, shape: Sequence[int]
+) -> Tensor | None:
+    """Returns masks of shape [trials, *shape], or None if no trial drops anything at this site."""
     if not any(dropout.rate(site) for dropout in dropouts):
         return None
     return torch.stack([dropout.mask(site, shape) for dropout in dropouts])
 
 
 class Batches(NamedTuple):
-    """Trials are the first axis."""
+    """One batch for each trial."""
 
     inputs: Tensor
     targets: Tensor
@@ -100,7 +101,7 @@ class Batches(NamedTuple):
     ends_epoch: bool
 
     def of(self, trial: int) -> "Batches":
-        """A copy, which lies in memory as a lone trial's batch does."""
+        """Copies one trial's batch, so that it is aligned in memory as in a stack of one."""
         row = slice(trial, trial + 1)
         weights = None if self.weights is None else self.weights[row].clone()
         own = self.inputs[row].clone(), self.targets[row].clone(), weights
@@ -108,7 +109,7 @@ class Batches(NamedTuple):
 
 
 def stacked_batches(split: IndexedSplit, plans: Sequence[Plan]) -> Iterator[Batches]:
-    """Without end. The plans may differ only in their seeds."""
+    """Yields batches, epoch after epoch, forever. The plans may differ only in their seeds."""
     size, device = plans[0].batch_size, plans[0].device
     while True:
         order = np.stack([row_order(split.rows, plan) for plan in plans])
@@ -140,16 +141,16 @@ def _gather(
 
 @dataclass(frozen=True)
 class Models:
-    """Models of one shape."""
+    """The stacked tensors of several models of one shape."""
 
     template: nn.Module
-    """Gives the forward pass, and none of the weights."""
+    """Supplies the forward pass. Its own weights are not used."""
     loss: Loss
     params: Tensors
     grads: Tensors
     untrained: Tensors
     """Buffers and frozen parameters."""
-    dropouts: Sequence[Dropout]
+    dropouts: Sequence[TrialDropout]
 
 
 Gradients = Callable[[Models, Batches], Tensor]
@@ -157,7 +158,7 @@ Gradients = Callable[[Models, Batches], Tensor]
 
 
 def dense_gradients(models: Models, batches: Batches) -> Tensor:
-    """Backpropagation through Linear, ReLU and Dropout layers, in half the time that vmap takes."""
+    """Backpropagates by hand through Linear, ReLU and Dropout layers, twice as fast as vmap."""
     params, grads = models.params, models.grads
     values, sites = batches.inputs.flatten(2), itertools.count()
     passed: list[tuple[str, nn.Module, Tensor]] = []
@@ -192,11 +193,13 @@ def dense_gradients(models: Models, batches: Batches) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`bmm`, such that a trial's result has the same bits in any place of a stack of any size."""
+    """Computes `bmm` so that a trial's result has the same bits anywhere in any stack."""
     trials, rows, inner = left.shape
     columns = right.shape[2]
-    # BLAS rounds by the alignment of its result, and has other kernels for a single thin matrix.
-    if padding := -rows % (ALIGNMENT // math.gcd(columns, ALIGNMENT)):
+    # BLAS's rounding depends on the alignment of each result, hence the padding. It also uses other
+    # kernels for a single thin matrix, so that one is doubled.
+    padding = -rows % (ALIGNMENT // math.gcd(columns, ALIGNMENT))
+    if padding:
         left = functional.pad(left, (0, 0, 0, padding))
     if trials == 1 and min(rows, inner, columns) < ALIGNMENT:
         left, right = left.expand(2, -1, -1), right.expand(2, -1, -1)
@@ -214,12 +217,12 @@ def _mean_losses(loss: Loss, outputs: Tensor, targets: Tensor, weights: Tensor |
 
 
 def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
-    """Any module and any loss that `torch.vmap` can batch."""
+    """Computes the gradients of any module and loss that `torch.vmap` can batch."""
 
     def loss_of_one(
         tensors: Tensors, trial: Tensor, inputs: Tensor, targets: Tensor, weights: Tensor | None
     ) -> Tensor:
-        with _TrialDropout(models.dropouts, trial):
+        with _DropoutByTrial(models.dropouts, trial):
             placed = {place: tensors[name] for place, name in places.items()}
             outputs = torch.func.functional_call(
                 models.template, placed, (inputs,), tie_weights=False
@@ -228,7 +231,7 @@ def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
 
     places = _places(models.template)
     params = {name: param.detach().requires_grad_() for name, param in models.params.items()}
-    # A copy, since a model may write into its input, and the step may be computed again.
+    # The inputs are copied, since a model may write into them and the step may be repeated.
     inputs, targets, weights = batches.inputs.clone(), batches.targets, batches.weights
     trials = torch.arange(len(inputs), device=inputs.device)
     # Only the dropout masks are drawn in here, each from its trial's own generator.
@@ -242,10 +245,10 @@ def vmapped_gradients(models: Models, batches: Batches) -> Tensor:
 
 
 def _places(model: nn.Module) -> dict[str, str]:
-    """Each attribute that holds a parameter or a buffer, with that tensor's first name.
+    """Maps each attribute that holds a parameter or a buffer to that tensor's first name.
 
-    torch's `tie_weights` replaces a layer's tensors twice if the model holds the layer twice, and
-    then puts the wrong ones back.
+    This replaces torch's `tie_weights`, which restores the wrong tensors if the model holds one
+    layer twice.
     """
     first_names: dict[Tensor, str] = {}
     return {
@@ -263,8 +266,8 @@ def dropout_arguments(
     return input, p if training else 0.0, inplace
 
 
-class _TrialDropout(TorchFunctionMode):
-    def __init__(self, dropouts: Sequence[Dropout], trial: Tensor) -> None:
+class _DropoutByTrial(TorchFunctionMode):
+    def __init__(self, dropouts: Sequence[TrialDropout], trial: Tensor) -> None:
         super().__init__()
         self.dropouts, self.trial, self.sites = dropouts, trial, itertools.count()
 

@@ -1,6 +1,7 @@
-"""Watches a forward pass for what a stack cannot keep apart for each trial.
+"""Chooses how a trial's gradients are computed: batched by hand, batched by vmap, or alone.
 
-Chooses how a trial's gradients are computed, from that trial alone and never its neighbours.
+A stack runs one model's Python code for all its trials. So a forward pass on a copy of the model
+first looks for anything that would leak between them.
 """
 
 import copy
@@ -26,10 +27,10 @@ from pipeline.components.optim.probe import implied_settings
 from pipeline.components.optim.refusals import needs_of
 from pipeline.components.trainers.stacked.gradients import (
     Batches,
-    Dropout,
     Gradients,
     Models,
     Tensors,
+    TrialDropout,
     dense_gradients,
     dropout_arguments,
     vmapped_gradients,
@@ -40,78 +41,18 @@ from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.data import Batch, Data, Plan
 
 _SLOWER_BATCHED = ("conv", "attention")
-
-
-def python_state(model: nn.Module) -> list[object]:
-    """What a forward pass may change that a stack would not keep apart for each trial."""
-    state: list[object] = [random.getstate(), pickle.dumps(np.random.get_state())]
-    state += map(id, model.buffers())
-    for layer in model.modules():
-        for name, value in vars(layer).items():
-            if isinstance(value, Tensor):
-                state.append((name, id(value), value.detach().sum().item()))
-            elif isinstance(value, torch.Generator):
-                state.append((name, value.get_state().tolist()))
-            elif isinstance(value, np.random.Generator):
-                state.append((name, value.bit_generator.state))
-            elif isinstance(value, int | float | str):
-                state.append((name, value))
-            else:
-                state.append((name, len(value) if isinstance(value, list | dict) else id(value)))
-    return state
-
-
-class Calls(TorchFunctionMode):
-    """Records what a forward pass calls."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dropout_rates: list[float] = []
-        self.multiplications = 0
-        self.is_slower_batched = False
-        self.hooks_a_gradient = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if func is functional.dropout:
-            self.dropout_rates.append(dropout_arguments(*args, **(kwargs or {}))[1])
-        elif name in ("linear", "matmul", "mm", "bmm") and args:
-            self.multiplications += result.numel() * args[0].shape[-1]
-        self.hooks_a_gradient |= name == "register_hook"
-        self.is_slower_batched |= any(word in name for word in _SLOWER_BATCHED)
-        return result
-
-
-class Uses(TorchFunctionMode):
-    """Records whether anything is computed from these very tensors."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.watched, self.found = set(map(id, tensors)), False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(isinstance(value, Tensor) for value in tree_leaves(result)):
-            self.found |= not self.watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
-        return result
-
-
 MOST_MULTIPLICATIONS = 12_000_000
-"""In one trial's forward pass. Above it, batching is no faster on a CPU."""
+"""Above this many in one trial's forward pass, batching is no faster on a CPU."""
 _DENSE_LAYERS = (nn.Linear, nn.ReLU, nn.Dropout, nn.Flatten, nn.Sequential, nn.ModuleList)
 _BYPASSED = "the model reaches a parameter or a buffer through a plain list, dict or the like"
 
 
 @dataclass(frozen=True)
-class Method:
+class GradientMethod:
     gradients: Gradients | None = None
     dropout_rates: Sequence[float] = ()
     attributes: str = ""
-    """A stack runs one model's code for all, so its trials must agree in these."""
+    """A digest of the model's plain attributes, in which all trials of a stack must agree."""
     writes_weights: bool = False
     """Whether the forward pass changes a parameter in place, as a constraint does."""
     why_alone: str = ""
@@ -120,45 +61,54 @@ class Method:
 
 def choose_method(
     config: Config, data: Data, model: nn.Module, batched: bool | None, resumed: bool = False
-) -> Method:
+) -> GradientMethod:
     freeze(config.optimizer, model)
-    if reason := "trainer.batched=false" if batched is False else _obstacle(config, data, model):
-        return Method(why_alone=reason)
+    reason = (
+        "trainer.batched=false" if batched is False else _why_not_batchable(config, data, model)
+    )
+    if reason:
+        return GradientMethod(why_alone=reason)
     checks_speed = not batched and config.trainer.device_type() == "cpu"
-    too_large = Method(why_alone="the model is too large to gain from batching on a CPU")
-    # Spares a large model the copy below.
+    too_large = GradientMethod(why_alone="the model is too large to gain from batching on a CPU")
+    # This early check avoids copying a large model below.
     if checks_speed and sum(p.numel() for p in model.parameters()) > MOST_MULTIPLICATIONS:
         return too_large
     batch = next(data.splits["train"].batches(Plan(config.data.batch_size, training=True)))
     try:
         with isolated_randomness(0):
             template = copy.deepcopy(model).cpu()
-            before, writes = python_state(template), write_counts(template)
-            with Calls() as calls:
+            before, writes = _python_state(template), write_counts(template)
+            with _CallRecorder() as calls:
                 template(batch.inputs.cpu())
             writes_weights = write_counts(template) != writes
-            if python_state(template) != before:
-                return Method(why_alone="the model keeps or draws values outside its tensors")
+            if _python_state(template) != before:
+                return GradientMethod(
+                    why_alone="the model keeps or draws values outside its tensors"
+                )
             if checks_speed and calls.is_slower_batched:
-                return Method(why_alone="convolutions and attention are slower batched on a CPU")
+                return GradientMethod(
+                    why_alone="convolutions and attention are slower batched on a CPU"
+                )
             if checks_speed and calls.multiplications > MOST_MULTIPLICATIONS:
                 return too_large
             if _is_dense(config, model):
-                return Method(dense_gradients, calls.dropout_rates)
+                return GradientMethod(dense_gradients, calls.dropout_rates)
             random_state = torch.get_rng_state()
-            bypassed = _try_vmap(config, data, template, batch, calls.dropout_rates)
+            bypassed = _bypasses_vmap(config, data, template, batch, calls.dropout_rates)
             if not torch.equal(torch.get_rng_state(), random_state):
-                return Method(why_alone="the model draws random numbers other than for dropout")
-    except Exception as error:  # If it is the model's own fault, it shows in the plain loop.
+                return GradientMethod(
+                    why_alone="the model draws random numbers other than for dropout"
+                )
+    except Exception as error:  # The user's code may raise anything; the plain loop shows it.
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        return Method(why_alone=f"torch.vmap cannot batch the model or its loss ({cause})")
+        return GradientMethod(why_alone=f"torch.vmap cannot batch the model or its loss ({cause})")
     if bypassed or calls.hooks_a_gradient or has_gradient_hooks(model):
         reason = _BYPASSED if bypassed else "the model has hooks on its gradients"
         if not resumed:
-            return Method(why_alone=reason)
+            return GradientMethod(why_alone=reason)
         warn(f"This run goes on batched, as it began, which is wrong since {reason}. Rerun it.")
     attributes = _attributes(model, calls.dropout_rates)
-    return Method(vmapped_gradients, calls.dropout_rates, attributes, writes_weights)
+    return GradientMethod(vmapped_gradients, calls.dropout_rates, attributes, writes_weights)
 
 
 def trained_parameters(model: nn.Module) -> Tensors:
@@ -170,7 +120,7 @@ def untrained_tensors(model: nn.Module) -> Tensors:
     return frozen | dict(model.named_buffers())
 
 
-def _obstacle(config: Config, data: Data, model: nn.Module) -> str:
+def _why_not_batchable(config: Config, data: Data, model: nn.Module) -> str:
     if data.schema.named_inputs:
         return "the batches hold named inputs"
     if not isinstance(data.splits["train"], IndexedSplit):
@@ -196,20 +146,23 @@ def _is_dense(config: Config, model: nn.Module) -> bool:
     )
 
 
-def _try_vmap(
+def _bypasses_vmap(
     config: Config, data: Data, model: nn.Module, batch: Batch, rates: Sequence[float]
 ) -> bool:
-    """Returns whether the model used a tensor of its own where it was given a trial's."""
+    """Runs the model under vmap. Returns whether it used its own tensors instead of the given."""
     params, untrained = (
         {name: tensor.detach()[None] for name, tensor in tensors.items()}
         for tensors in (trained_parameters(model), untrained_tensors(model))
     )
     grads = {name: torch.empty_like(param) for name, param in params.items()}
-    loss, dropout = build_loss(config.model, data.schema), Dropout(rates, 0, torch.device("cpu"))
+    loss, dropout = (
+        build_loss(config.model, data.schema),
+        TrialDropout(rates, 0, torch.device("cpu")),
+    )
     weights = None if batch.weights is None else batch.weights.cpu()[None]
     models = Models(model, loss, params, grads, untrained, [dropout])
     inputs, targets = batch.inputs.cpu()[None], batch.targets.cpu()[None]
-    uses = Uses([*model.parameters(), *model.buffers()])
+    uses = _TensorUseRecorder([*model.parameters(), *model.buffers()])
     with uses:
         vmapped_gradients(models, Batches(inputs, targets, weights, [batch.weight], False))
     return uses.found
@@ -227,3 +180,61 @@ def _attributes(model: nn.Module, dropout_rates: Sequence[float]) -> str:
             ):
                 digest.update(repr(value).encode())
     return digest.hexdigest()
+
+
+def _python_state(model: nn.Module) -> list[object]:
+    """Returns the state outside the model's tensors that a forward pass might change."""
+    state: list[object] = [random.getstate(), pickle.dumps(np.random.get_state())]
+    state += map(id, model.buffers())
+    for layer in model.modules():
+        for name, value in vars(layer).items():
+            if isinstance(value, Tensor):
+                state.append((name, id(value), value.detach().sum().item()))
+            elif isinstance(value, torch.Generator):
+                state.append((name, value.get_state().tolist()))
+            elif isinstance(value, np.random.Generator):
+                state.append((name, value.bit_generator.state))
+            elif isinstance(value, int | float | str):
+                state.append((name, value))
+            else:
+                state.append((name, len(value) if isinstance(value, list | dict) else id(value)))
+    return state
+
+
+class _CallRecorder(TorchFunctionMode):
+    """Records what a forward pass calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropout_rates: list[float] = []
+        self.multiplications = 0
+        self.is_slower_batched = False
+        self.hooks_a_gradient = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if func is functional.dropout:
+            self.dropout_rates.append(dropout_arguments(*args, **(kwargs or {}))[1])
+        elif name in ("linear", "matmul", "mm", "bmm") and args:
+            self.multiplications += result.numel() * args[0].shape[-1]
+        self.hooks_a_gradient |= name == "register_hook"
+        self.is_slower_batched |= any(word in name for word in _SLOWER_BATCHED)
+        return result
+
+
+class _TensorUseRecorder(TorchFunctionMode):
+    """Records whether anything is computed from these very tensors."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.watched, self.found = set(map(id, tensors)), False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(value, Tensor) for value in tree_leaves(result)):
+            self.found |= not self.watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
+        return result

@@ -1,3 +1,5 @@
+"""The options of `trainer=stacked`, and which trials of a sweep may share a stack."""
+
 from __future__ import annotations
 
 import json
@@ -61,7 +63,7 @@ class Stacked(GradientTrainer):
         return json.dumps([_shape_key(config), self.accelerator, self.threads, self.stack_size])
 
     def preload(self, config: Config) -> None:
-        # Any torch optimizer imports the compiler, which a batched rule does without.
+        # Creating a torch optimizer imports torch's compiler. A batched rule does not need it.
         has_rule = _is_narrow(config) and isinstance(config.optimizer, UpdateRuleSpec)
         import_modules(
             ["pipeline.components.trainers.stacked.fit", *([] if has_rule else ["torch._dynamo"])]

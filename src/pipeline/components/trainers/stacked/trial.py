@@ -1,7 +1,4 @@
-"""Update rules on the flat rows of a stack.
-
-One run under this trainer: its optimizer, its batches and its reports to the supervisor.
-"""
+"""One trial of a stack, and the update rules that step many trials' rows at once."""
 
 import dataclasses
 import functools
@@ -24,8 +21,8 @@ from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.specs import Adam
 from pipeline.components.optim.update import Update, clipper, training_loss
 from pipeline.components.trainers.raised_limit import RateWatch
-from pipeline.components.trainers.stacked.gradients import Dropout, Layout, Tensors
-from pipeline.components.trainers.stacked.method import Method, trained_parameters
+from pipeline.components.trainers.stacked.gradients import Layout, Tensors, TrialDropout
+from pipeline.components.trainers.stacked.method import GradientMethod, trained_parameters
 from pipeline.core.compat.torch import fused_adam, hook_count
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config
@@ -34,7 +31,7 @@ from pipeline.core.plugin.monitor import StepReport
 from pipeline.core.plugin.optimizer import SchedulerContext
 from pipeline.core.plugin.trainer import FitContext
 
-# These work element by element and round exactly, so a result is the same in any place of a stack.
+# These operations are elementwise and exactly rounded, so every row of a stack gets the same bits.
 _EXACT = {
     *("add", "sub", "rsub", "mul", "div", "rdiv", "truediv", "rtruediv", "reciprocal", "neg"),
     *("abs", "sign", "sqrt", "square", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"),
@@ -43,162 +40,10 @@ _EXACT = {
 _PER_TRIAL = {"lr", "weight_decay", "groups"}
 
 
-def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
-    """Whether the optimizer is a rule of plain arithmetic, with a rate as its only schedule."""
-    rule = config.optimizer
-    if not (isinstance(rule, UpdateRuleSpec) and rule.builds_its_rule()):
-        return False
-    if not isinstance(config.scheduler, Curve | OneCycle | Plateau):
-        return False
-    states = {param: rule.init(param.detach()) for param in params.values()}
-    slots = {tuple(state) for state in states.values()}
-    if len(slots) > 1 or not all(_is_like(param, state) for param, state in states.items()):
-        return False
-    return _has_exact_update(rule)
-
-
-def _reads_per_trial_settings(rule: UpdateRuleSpec) -> bool:
-    """As one does that takes `lr / self.lr` for the schedule's factor. It fails without them."""
-    without = rule.model_copy()
-    for name in _PER_TRIAL:
-        del vars(without)[name]
-    return not _has_exact_update(rule, without)
-
-
-def _has_exact_update(rule: UpdateRuleSpec, updater: UpdateRuleSpec | None = None) -> bool:
-    param, grad, lr = torch.ones(2, 3), torch.ones(2, 3), torch.ones(2, 1)
-    state = initial_state(rule, param)
-    for step in torch.tensor([1.0, 2.0], dtype=torch.float64).unbind():
-        try:
-            with _OnlyExactArithmetic():
-                param, state = (updater or rule).update(param, grad, dict(state), lr, step)
-        except Exception:  # A fault of the rule's own shows when it steps trial by trial.
-            return False
-    return _is_like(grad, state)
-
-
-def _is_like(param: Tensor, state: Tensors) -> bool:
-    return all((v.shape, v.dtype) == (param.shape, param.dtype) for v in state.values())
-
-
-class _OnlyExactArithmetic(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.__name__.strip("_")
-        given = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, Tensor)]
-        is_scalar = isinstance(result, Tensor) and not any(t.ndim for t in (result, *given))
-        is_square = name == "pow" and isinstance(args[-1], int) and args[-1] == 2
-        is_exact = name in _EXACT and "alpha" not in (kwargs or {})
-        if not ((is_scalar and given) or is_square or is_exact):
-            raise NotImplementedError(name)
-        return result
-
-
-class RowOptimizer(Optimizer):
-    """One trial's rates and rule state, for its scheduler and its checkpoints. `Rules` steps it."""
-
-    def __init__(
-        self, rule: UpdateRuleSpec, groups: list[dict[str, Any]], params: Mapping[str, Tensor]
-    ) -> None:
-        # Optimizer.__init__ imports torch's compiler, which takes longer than a small sweep.
-        self.rule, self.param_groups, self.defaults = rule, groups, {}
-        layout = Layout(params)
-        group_of = {param: index for index, g in enumerate(groups) for param in g["params"]}
-        self.spans: list[tuple[int, int, int]] = []
-        """Each run of columns in one group, as (group, start, stop)."""
-        for index, names in itertools.groupby(params, lambda name: group_of[params[name]]):
-            run = [layout.spans[name] for name in names]
-            self.spans.append((index, run[0].start, run[-1].stop))
-        first = {name: initial_state(rule, param) for name, param in params.items()}
-        flat = {
-            slot: layout.flatten({name: state[slot] for name, state in first.items()})
-            for slot in next(iter(first.values()))
-        }
-        self.device = next(iter(params.values())).device
-        self.stacked_state = [{s: v[None, a:b] for s, v in flat.items()} for _, a, b in self.spans]
-        """For each span, the state of all trials that step together. This one's is `row`."""
-        self.row = 0
-        may_differ = set() if _reads_per_trial_settings(rule) else _PER_TRIAL
-        self._settings = rule.model_dump_json(exclude=may_differ), repr(rule.__pydantic_private__)
-
-    def batch_key(self) -> Hashable:
-        """Trials with the same key differ only in rates and in the strength of their decay."""
-        decays = tuple(bool(group["weight_decay"]) for group in self.param_groups)
-        return type(self.rule), self._settings, decays, tuple(self.spans)
-
-    def own_state(self) -> list[Tensors]:
-        return [{s: v[self.row].clone() for s, v in state.items()} for state in self.stacked_state]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rates": [group["lr"] for group in self.param_groups], "state": self.own_state()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group, rate in zip(self.param_groups, state_dict["rates"], strict=True):
-            group["lr"] = rate
-        self.stacked_state = [
-            {slot: value[None].to(self.device) for slot, value in state.items()}
-            for state in state_dict["state"]
-        ]
-        self.row = 0
-
-
-class Rules:
-    """Steps adjacent rows of a stack whose optimizers have one `batch_key`."""
-
-    def __init__(self, optimizers: Sequence[RowOptimizer], weights: Tensor, grads: Tensor) -> None:
-        self.optimizers, self.rule = optimizers, optimizers[0].rule
-        self.spans = [(i, weights[:, a:b], grads[:, a:b]) for i, a, b in optimizers[0].spans]
-        self.state = [
-            {slot: torch.stack([state[slot] for state in states]) for slot in states[0]}
-            for states in zip(*(optimizer.own_state() for optimizer in optimizers), strict=True)
-        ]
-        for row, optimizer in enumerate(optimizers):
-            optimizer.stacked_state, optimizer.row = self.state, row
-        # On a CPU, one fused pass over each row beats a dozen passes over all rows.
-        self._is_fused = (
-            type(self.rule).update is Adam.update
-            and (self.rule.decoupled_decay or self.rule.regularization == "l2")
-            and weights.is_cpu
-        )
-        self._rows = [
-            (
-                optimizer.param_groups[index],
-                [t[row] for t in (params, grad, state["exp_avg"], state["exp_avg_sq"])],
-            )
-            for (index, params, grad), state in zip(self.spans, self.state, strict=True)
-            for row, optimizer in enumerate(optimizers if self._is_fused else ())
-        ]
-
-    def step(self, count: int) -> None:
-        """`count` is the number of this update, from 1."""
-        if self._is_fused:
-            self._step_fused(torch.tensor(float(count)))
-            return
-        step = torch.tensor(count, dtype=torch.float64)
-        for span, (index, params, grads) in enumerate(self.spans):
-            groups = [optimizer.param_groups[index] for optimizer in self.optimizers]
-            lr = params.new_tensor([[group["lr"]] for group in groups])
-            decays = [[group["weight_decay"]] for group in groups]
-            decay = params.new_tensor(decays) if groups[0]["weight_decay"] else 0.0
-            moved, state = apply_rule(self.rule, params, grads, self.state[span], lr, step, decay)
-            # A rule may keep the parameter or its gradient as state, and both are about to change.
-            self.state[span] = {
-                slot: value.clone() if value is params or value is grads else value
-                for slot, value in state.items()
-            }
-            params.copy_(moved)
-
-    def _step_fused(self, step: Tensor) -> None:
-        rule = self.rule
-        assert isinstance(rule, Adam)
-        for group, tensors in self._rows:
-            lr, decay = group["lr"], group["weight_decay"]
-            fused_adam(tensors, step, lr, rule.betas, rule.eps, decay, rule.decoupled_decay)
-
-
 class StackedTrial:
-    def __init__(self, context: FitContext, method: Method) -> None:
+    """Holds one run's model and optimizer, and reports its steps to its supervisor."""
+
+    def __init__(self, context: FitContext, method: GradientMethod) -> None:
         """Builds the optimizer and starts the supervisor. Call it in the run's random state."""
         config, self.supervisor = context.config, context.supervisor
         self.context, self.method = context, method
@@ -211,7 +56,7 @@ class StackedTrial:
         self.update.scheduler = config.scheduler.build(
             SchedulerContext(self.update.optimizer, total_steps, self.supervisor.direction)
         )
-        self.dropout = Dropout(method.dropout_rates, config.seed, self.device)
+        self.dropout = TrialDropout(method.dropout_rates, config.seed, self.device)
         if saved := self.supervisor.resumed:
             self._load_state(saved)
         self._rates = RateWatch(context)
@@ -232,7 +77,7 @@ class StackedTrial:
             )
 
     def plan(self) -> Plan:
-        """From where the run stands."""
+        """Returns the plan of the batches from the run's current position on."""
         config = self.context.config
         return Plan(
             config.data.batch_size,
@@ -245,10 +90,10 @@ class StackedTrial:
         )
 
     def _batches(self) -> Iterator[tuple[Batch, bool]]:
-        """Without end, each with whether it is the last of its epoch."""
+        """Yields batches forever, each with whether it is the last of its epoch."""
         plan = self.plan()
         while True:
-            # One batch ahead, since a stream does not tell its length.
+            # This reads one batch ahead, since a stream does not tell its length.
             padded = itertools.chain(self.context.data.splits["train"].batches(plan), [None])
             batch = None
             for batch, following in itertools.pairwise(padded):
@@ -303,9 +148,163 @@ class StackedTrial:
         }
 
     def _load_state(self, saved: dict[str, Any]) -> None:
-        # The optimizer first, so that a schedule has the last word on the rate.
+        # The scheduler is loaded second, so that its learning rate is the one that stays.
         self.update.optimizer.load_state_dict(saved["optimizer"])
         if self.update.scheduler:
             self.update.scheduler.load_state_dict(saved["scheduler"])
         if self.device.type in saved["dropout"]:
             self.dropout.generator.set_state(saved["dropout"][self.device.type])
+
+
+def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
+    """Returns whether the optimizer is an elementwise rule under a built-in schedule."""
+    rule = config.optimizer
+    if not (isinstance(rule, UpdateRuleSpec) and rule.builds_its_rule()):
+        return False
+    if not isinstance(config.scheduler, Curve | OneCycle | Plateau):
+        return False
+    states = {param: rule.init(param.detach()) for param in params.values()}
+    slots = {tuple(state) for state in states.values()}
+    if len(slots) > 1 or not all(_is_shaped_like(param, state) for param, state in states.items()):
+        return False
+    return _has_exact_update(rule)
+
+
+def _reads_per_trial_settings(rule: UpdateRuleSpec) -> bool:
+    """Returns whether `update` fails without the settings that may differ, such as `self.lr`."""
+    without = rule.model_copy()
+    for name in _PER_TRIAL:
+        del vars(without)[name]
+    return not _has_exact_update(rule, without)
+
+
+def _has_exact_update(rule: UpdateRuleSpec, updater: UpdateRuleSpec | None = None) -> bool:
+    param, grad, lr = torch.ones(2, 3), torch.ones(2, 3), torch.ones(2, 1)
+    state = initial_state(rule, param)
+    for step in torch.tensor([1.0, 2.0], dtype=torch.float64).unbind():
+        try:
+            with _OnlyExactArithmetic():
+                param, state = (updater or rule).update(param, grad, dict(state), lr, step)
+        except Exception:  # A plugin may raise anything. It shows when the trial steps alone.
+            return False
+    return _is_shaped_like(grad, state)
+
+
+def _is_shaped_like(param: Tensor, state: Tensors) -> bool:
+    return all((v.shape, v.dtype) == (param.shape, param.dtype) for v in state.values())
+
+
+class _OnlyExactArithmetic(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.__name__.strip("_")
+        given = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, Tensor)]
+        is_scalar = isinstance(result, Tensor) and not any(t.ndim for t in (result, *given))
+        is_square = name == "pow" and isinstance(args[-1], int) and args[-1] == 2
+        is_exact = name in _EXACT and "alpha" not in (kwargs or {})
+        if not ((is_scalar and given) or is_square or is_exact):
+            raise NotImplementedError(name)
+        return result
+
+
+class RowOptimizer(Optimizer):
+    """Holds one trial's rates and state for its scheduler and checkpoints. It never steps."""
+
+    def __init__(
+        self, rule: UpdateRuleSpec, groups: list[dict[str, Any]], params: Mapping[str, Tensor]
+    ) -> None:
+        # Optimizer.__init__ is skipped, since it imports torch's compiler, which is slow.
+        self.rule, self.param_groups, self.defaults = rule, groups, {}
+        layout = Layout(params)
+        group_of = {param: index for index, g in enumerate(groups) for param in g["params"]}
+        self.spans: list[tuple[int, int, int]] = []
+        """Each run of columns in one group, as (group, start, stop)."""
+        for index, names in itertools.groupby(params, lambda name: group_of[params[name]]):
+            run = [layout.spans[name] for name in names]
+            self.spans.append((index, run[0].start, run[-1].stop))
+        first = {name: initial_state(rule, param) for name, param in params.items()}
+        flat = {
+            slot: layout.flatten({name: state[slot] for name, state in first.items()})
+            for slot in next(iter(first.values()))
+        }
+        self.device = next(iter(params.values())).device
+        self.stacked_state = [{s: v[None, a:b] for s, v in flat.items()} for _, a, b in self.spans]
+        """The state of each span, for all trials that step together. `row` picks this one's."""
+        self.row = 0
+        may_differ = set() if _reads_per_trial_settings(rule) else _PER_TRIAL
+        self._settings = rule.model_dump_json(exclude=may_differ), repr(rule.__pydantic_private__)
+
+    def batch_key(self) -> Hashable:
+        """Trials with the same key differ only in rates and in the strength of their decay."""
+        decays = tuple(bool(group["weight_decay"]) for group in self.param_groups)
+        return type(self.rule), self._settings, decays, tuple(self.spans)
+
+    def own_state(self) -> list[Tensors]:
+        return [{s: v[self.row].clone() for s, v in state.items()} for state in self.stacked_state]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rates": [group["lr"] for group in self.param_groups], "state": self.own_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group, rate in zip(self.param_groups, state_dict["rates"], strict=True):
+            group["lr"] = rate
+        self.stacked_state = [
+            {slot: value[None].to(self.device) for slot, value in state.items()}
+            for state in state_dict["state"]
+        ]
+        self.row = 0
+
+
+class BatchedRule:
+    """Steps adjacent rows of a stack whose optimizers have one `batch_key`."""
+
+    def __init__(self, optimizers: Sequence[RowOptimizer], weights: Tensor, grads: Tensor) -> None:
+        self.optimizers, self.rule = optimizers, optimizers[0].rule
+        self.spans = [(i, weights[:, a:b], grads[:, a:b]) for i, a, b in optimizers[0].spans]
+        self.state = [
+            {slot: torch.stack([state[slot] for state in states]) for slot in states[0]}
+            for states in zip(*(optimizer.own_state() for optimizer in optimizers), strict=True)
+        ]
+        for row, optimizer in enumerate(optimizers):
+            optimizer.stacked_state, optimizer.row = self.state, row
+        # On a CPU, one fused pass over each row beats a dozen passes over all rows.
+        self._is_fused = (
+            type(self.rule).update is Adam.update
+            and (self.rule.decoupled_decay or self.rule.regularization == "l2")
+            and weights.is_cpu
+        )
+        self._rows = [
+            (
+                optimizer.param_groups[index],
+                [t[row] for t in (params, grad, state["exp_avg"], state["exp_avg_sq"])],
+            )
+            for (index, params, grad), state in zip(self.spans, self.state, strict=True)
+            for row, optimizer in enumerate(optimizers if self._is_fused else ())
+        ]
+
+    def step(self, count: int) -> None:
+        """`count` is the number of this update, from 1."""
+        if self._is_fused:
+            self._step_fused(torch.tensor(float(count)))
+            return
+        step = torch.tensor(count, dtype=torch.float64)
+        for span, (index, params, grads) in enumerate(self.spans):
+            groups = [optimizer.param_groups[index] for optimizer in self.optimizers]
+            lr = params.new_tensor([[group["lr"]] for group in groups])
+            decays = [[group["weight_decay"]] for group in groups]
+            decay = params.new_tensor(decays) if groups[0]["weight_decay"] else 0.0
+            moved, state = apply_rule(self.rule, params, grads, self.state[span], lr, step, decay)
+            # A rule may keep the parameter or its gradient as state, and both are about to change.
+            self.state[span] = {
+                slot: value.clone() if value is params or value is grads else value
+                for slot, value in state.items()
+            }
+            params.copy_(moved)
+
+    def _step_fused(self, step: Tensor) -> None:
+        rule = self.rule
+        assert isinstance(rule, Adam)
+        for group, tensors in self._rows:
+            lr, decay = group["lr"], group["weight_decay"]
+            fused_adam(tensors, step, lr, rule.betas, rule.eps, decay, rule.decoupled_decay)
