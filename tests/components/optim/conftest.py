@@ -44,7 +44,7 @@ class Lab:
                 "data.test=0",
                 "data.batch_size=16",
                 "model=custom",
-                "model._target_=optim.plain.Net",
+                "model._target_=components.optim.plain.Net",
             ),
             *("trainer.max_steps=8", "objective=train/loss", "monitor=crash", "exporter=[]"),
             *("eval=validation", "tracking.log_every_n_steps=1", f"hydra.run.dir={self.path}"),

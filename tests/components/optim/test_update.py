@@ -40,7 +40,7 @@ def test_adahessian_trains_alike_offline_and_online_and_passes_the_check(lab, mo
     loop(net, optimizer, update, steps=2)
     assert_same(lab.train(*ADAHESSIAN, "trainer.max_steps=2"), net)
 
-    model = ["model=custom", "model._target_=optim.plain.Net", "exporter=[]"]
+    model = ["model=custom", "model._target_=components.optim.plain.Net", "exporter=[]"]
     with pipeline.OnlineTrainer([*ADAHESSIAN, *model], classes=3, minibatch_size=16) as online:
         for x, y in zip(X[:32], Y[:32], strict=True):
             online.train_on_example(x, y)

@@ -29,7 +29,11 @@ GROUPS = "optimizer.groups=[{pattern: head, lr: 0.01}, {pattern: *.bias, weight_
 
 
 def own(name, *overrides):
-    return ["model=custom", f"model._target_=stacked.stacking.{name}", *overrides]
+    return [
+        "model=custom",
+        f"model._target_=components.trainers.stacked.stacking.{name}",
+        *overrides,
+    ]
 
 
 def custom(target):
@@ -60,7 +64,7 @@ def stacks(monkeypatch):
         [NARROW, "optimizer=adamw", "optimizer.lr=0.01", "optimizer.weight_decay=0.5", GROUPS],
         [NARROW, "model.batch_norm=true", "data.batch_size=20"],  # The last batch has one row.
         ["model=linear", "optimizer=adam", "optimizer.weight_decay=0.1"],
-        [NARROW, *custom("stacked.stacking.Remembering")],
+        [NARROW, *custom("components.trainers.stacked.stacking.Remembering")],
         own("Gated", "+model.dropout=0.2", "optimizer.groups=[{pattern: head, freeze: true}]"),
         own("Turned", "optimizer=adagrad"),
         own("Constrained", "optimizer=adagrad"),
@@ -107,7 +111,7 @@ def test_a_trial_equals_itself_alone_whatever_its_neighbours_do(stacks):
         ["seed=2", "optimizer=sgd", "scheduler=one_cycle", "trainer.max_steps=4"],
         ["seed=3", "optimizer=sgd", "optimizer.lr=0.1", *CLIPPED, "model.dropout=0.1"],
         ["seed=4", "optimizer=lion", "optimizer.weight_decay=0.1", GROUPS],
-        ["seed=5", *custom("stacked.stacking.Remembering")],
+        ["seed=5", *custom("components.trainers.stacked.stacking.Remembering")],
         ["seed=6", "optimizer.lr=0", "monitor=early_stopping", "monitor.early_stopping.patience=1"],
         ["seed=7", "optimizer=sgd", "optimizer.lr=1e30"],
     ]
