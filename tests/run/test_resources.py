@@ -15,7 +15,7 @@ from pipeline.store.tensors import read_weights, write_weights
 @pytest.mark.parametrize(
     ("hidden", "limit", "size"),
     [
-        ("[1000000,1000000]", None, "4,000.0 GB"),  # One tensor that cannot be allocated.
+        ("[1000000,1000000]", None, "4.0 TB"),  # One tensor that cannot be allocated.
         (str([2000] * 41).replace(" ", ""), 200e6, "640.4 MB"),  # Many that can.
         ("[4000,4000]", 150e6, "64.2 MB"),  # It fits, but not with its gradients.
     ],

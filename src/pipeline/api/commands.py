@@ -1,9 +1,4 @@
-"""Turns what Python callers give into the overrides that the commands take.
-
-Starts one run as a Hydra job, for the command and for Python alike.
-
-The commands, from Python. Each leaves its caller's process as it found it.
-"""
+"""The commands as Python functions. Each leaves its caller's process as it found it."""
 
 from __future__ import annotations
 
@@ -48,7 +43,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 def as_overrides(
     overrides: Overrides, data: pd.DataFrame | None = None, *, sweeps: bool = False
 ) -> list[str]:
-    """With `sweeps`, a tuple or a range in a mapping gives the values to sweep over."""
+    """Returns command-line overrides. With `sweeps`, a tuple or a range in a mapping is swept."""
     if isinstance(overrides, str):
         raise UserError('Give the overrides as a list: ["optimizer=sgd", "seed=1"], or as a dict.')
     if isinstance(overrides, Mapping):
@@ -75,7 +70,7 @@ def _override(key: str, value: Any, sweeps: bool) -> str:
 
 
 def _typed(key: str, value: Any) -> str:
-    """The value in Hydra's grammar."""
+    """Returns the value as Hydra's override grammar spells it."""
     if inspect.isclass(value) or inspect.isfunction(value):
         return quote(f"{value.__module__}.{value.__qualname__}")
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays.
@@ -111,7 +106,7 @@ def _store_frame(frame: pd.DataFrame) -> str:
 
 
 def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
-    """The last checks that need no heavy import, and a head start for MLflow."""
+    """Returns the checked config and the run's folder, and has MLflow start in the background."""
     config = resolve(composed)
     if composed.hydra.job.chdir:
         raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
@@ -126,6 +121,7 @@ def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
 
 
 def run_composed(composer: Composer, composed: DictConfig) -> Path:
+    """Trains one run as a Hydra job, for the command and for Python, and returns its folder."""
     config, path = prepare(composer, composed)
     import_modules(["pipeline.run"])
     from pipeline import run
@@ -153,7 +149,8 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
                 path.rmdir()
     with RunFolder(path).inventory.recording():
         callbacks.on_run_end(config=composed, config_name=name, job_return=job)
-    if error := job_error(job):
+    error = job_error(job)
+    if error:
         raise error
     return path
 
@@ -176,7 +173,11 @@ def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> 
     """
     from pipeline.sweep import detached
 
-    sweep = Sweep(detached.multirun(as_overrides(overrides, data, sweeps=True)))
+    return _sweep_with_winner(Path(detached.multirun(as_overrides(overrides, data, sweeps=True))))
+
+
+def _sweep_with_winner(path: Path) -> Sweep:
+    sweep = Sweep(path)
     if not read_summary(sweep.path).winner:
         raise RunError(f"No trial finished. Their logs are in {shlex.quote(str(sweep.path))}.")
     return sweep
@@ -221,9 +222,7 @@ def _resume_group(
         )
         return ComparisonResults(path)
     call_detached(functools.partial(resume_sweep, changed_code=changed_code), path, overrides)
-    if not read_summary(path).winner:
-        raise RunError(f"No trial finished. Their logs are in {shlex.quote(str(path))}.")
-    return Sweep(path)
+    return _sweep_with_winner(path)
 
 
 def list_runs(
@@ -232,9 +231,8 @@ def list_runs(
     """Does what `pipeline runs` does. `where` holds its filters, such as "test/accuracy>0.9"."""
     import pandas as pd
 
-    from pipeline.store.history import listing as rows
-    from pipeline.store.history import listing as table
+    from pipeline.store.history import listing
 
     filters = [where] if isinstance(where, str) else list(where)
-    found = table.list_runs(where=filters, sort=sort, trials=trials)
-    return pd.DataFrame(found, columns=None if found else list(rows.FACTS))
+    found = listing.list_runs(where=filters, sort=sort, trials=trials)
+    return pd.DataFrame(found, columns=None if found else list(listing.FACTS))

@@ -1,7 +1,4 @@
-"""The public face of a run folder. Torch is imported only when the model is needed.
-
-The public face of a sweep folder.
-"""
+"""Stored runs and sweeps as Python objects. Torch is imported only when a model is needed."""
 
 from __future__ import annotations
 
@@ -44,7 +41,7 @@ class Run:
 
     @property
     def run_id(self) -> str | None:
-        """MLflow's; None until MLflow has been reached."""
+        """The run's ID in MLflow, or None until MLflow has been reached."""
         return self.result.run_id
 
     @property
@@ -57,7 +54,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, dict[str, int | float | None]]:
-        """Those of the kept weights, as metrics["test"]["accuracy"]."""
+        """The scores of the kept weights, as metrics["test"]["accuracy"]."""
         return self.result.metrics
 
     @property
@@ -82,7 +79,7 @@ class Run:
         return rebuild(self._folder, read_config(self._folder))
 
     def predict(self, rows: Any = None) -> pd.DataFrame:
-        """One row for each given row: `prediction`, and `probability_<label>` for classes.
+        """Returns a row for each given row: `prediction`, and `probability_<label>` for classes.
 
         Takes what the run was trained on, or a file of it: a DataFrame, a list of dicts, a dict
         of columns or an Arrow table; an array; image paths or a folder; or a list of texts.

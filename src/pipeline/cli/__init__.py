@@ -1,6 +1,12 @@
-"""The `pipeline` command. Each subcommand is a module here with a `main(argv)`."""
+"""The `pipeline` command.
 
+Each subcommand is a function `NAME_command(argv)`. It parses its arguments before it imports
+anything slow, so that `--help` and mistakes are answered at once.
+"""
+
+import argparse
 import importlib
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -27,6 +33,25 @@ COMMANDS = {
     "sync": "Send MLflow what it missed",
     "completion": "Print the script for tab completion in bash or zsh",
 }
+_MODULES = {
+    "training": ("train", "rerun", "resume", "compare"),
+    "history": ("runs", "diff", "remove"),
+    "saved": ("eval", "predict", "export"),
+    "plugins": ("plugins", "new", "check"),
+    "tracking": ("sync", "ui"),
+    "report": ("report",),
+    "completion": ("completion",),
+}
+RUN_HELP = "a run's folder, its name, its MLflow run ID or `latest`"
+
+
+def command_parser(command: str, examples: str = "") -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"pipeline {command}",
+        description=f"{COMMANDS[command]}.",
+        epilog=f"examples:\n{examples}" if examples else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,10 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt as interrupt:
-        return (
-            128 + (interrupt if isinstance(interrupt, Interrupted) else Interrupted()).signal_number
-        )
+    except Interrupted as interruption:
+        return 128 + interruption.signal_number
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         return 1
     except Exception:
@@ -60,6 +85,8 @@ def _dispatch(argv: list[str]) -> int:
 
         print(f"experiment-pipeline {version('experiment-pipeline')}")
         return 0
-    if argv[0] not in COMMANDS:
-        raise UserError(f"There is no command '{argv[0]}'. {suggest(argv[0], COMMANDS)}")
-    return importlib.import_module(f"pipeline.cli.{argv[0]}").main(argv[1:]) or 0
+    for module, commands in _MODULES.items():
+        if argv[0] in commands:
+            home = importlib.import_module(f"pipeline.cli.{module}")
+            return getattr(home, f"{argv[0]}_command")(argv[1:]) or 0
+    raise UserError(f"There is no command '{argv[0]}'. {suggest(argv[0], COMMANDS)}")

@@ -1,7 +1,6 @@
-"""`pipeline completion`"""
+"""`pipeline completion`: the shell scripts, and the words that they offer."""
 
 import argparse
-import importlib
 import io
 import re
 import shlex
@@ -10,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
-from pipeline.cli import COMMANDS
-from pipeline.cli.arguments import command_parser
+from pipeline.cli import COMMANDS, command_parser, main
 from pipeline.core.console import say
 from pipeline.core.errors import UserError
 
@@ -51,7 +49,7 @@ SEVERAL_RUNS = ("diff", "remove", "report")
 WITH_OVERRIDES = ("train", "compare", "resume", "eval", "export", "rerun")
 
 
-def main(argv: list[str]) -> None:
+def completion_command(argv: list[str]) -> None:
     parser = command_parser("completion", EXAMPLES)
     wanted = parser.add_mutually_exclusive_group(required=True)
     wanted.add_argument("shell", nargs="?", choices=["bash", "zsh"])
@@ -71,7 +69,7 @@ def main(argv: list[str]) -> None:
 
 
 def _split(line: str) -> list[str]:
-    """The last word is the one being typed, and may be empty or have an open quote."""
+    """Splits a line into words. The last one is being typed, and may have an open quote."""
     for closing in ("", "'", '"'):
         with suppress(ValueError):
             *words, word = shlex.split(f"{line}\0{closing}")
@@ -113,7 +111,7 @@ def _candidates(words: list[str], word: str) -> list[str]:
 def _flags(command: str) -> list[str]:
     text = io.StringIO()
     with suppress(SystemExit), redirect_stdout(text), redirect_stderr(text):
-        importlib.import_module(f"pipeline.cli.{command}").main(["--help"])
+        main([command, "--help"])
     return re.findall(r"(?m)^  (?:-\w(?: \S+)?, )?(--[\w-]+)", text.getvalue())
 
 
@@ -139,7 +137,7 @@ def _filters(word: str, as_key: bool) -> list[str]:
 
 
 def _overrides(given: list[str], word: str, stored: bool, bare: bool) -> list[str]:
-    """The keys of the components that the line, or else its run or the defaults, has chosen."""
+    """Returns the keys or values of the components that the line, its run or the defaults chose."""
     from pipeline.core.config.defaults import DEFAULT_CHOICES
     from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions
     from pipeline.core.plugin.registry import KINDS, discover
@@ -178,7 +176,7 @@ def _overrides(given: list[str], word: str, stored: bool, bare: bool) -> list[st
 
 
 def _options(model: Any, prefix: str) -> dict[str, list[str]]:
-    """Each key, with its choices if it has a fixed set of them."""
+    """Returns each key of a spec, with its choices if it has a fixed set of them."""
     keys: dict[str, list[str]] = {}
     for name, field in model.model_fields.items():
         if hasattr(field.annotation, "model_fields"):

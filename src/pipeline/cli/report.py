@@ -1,8 +1,8 @@
-"""`pipeline report`."""
+"""`pipeline report`, which writes one HTML page."""
 
 from pathlib import Path
 
-from pipeline.cli.arguments import RUN_HELP, command_parser
+from pipeline.cli import RUN_HELP, command_parser
 from pipeline.core.console import say, short_path
 from pipeline.core.errors import UserError
 from pipeline.report.page import REPORT_FILE, Page, write_page
@@ -18,7 +18,7 @@ EXAMPLES = """\
   pipeline report wide narrow latest"""
 
 
-def main(argv: list[str]) -> None:
+def report_command(argv: list[str]) -> None:
     parser = command_parser("report", EXAMPLES)
     parser.add_argument(
         "folders",
@@ -45,7 +45,8 @@ def main(argv: list[str]) -> None:
         runs = [RunFolder(member) for path in paths for member in members_of(path)]
         require_not_read(file, [run for run in runs if run.holds_run()])
     if paths[1:]:
-        write_page(_side_by_side(paths), file := file or SIDE_BY_SIDE_FILE)
+        file = file or SIDE_BY_SIDE_FILE
+        write_page(_side_by_side(paths), file)
     elif file:
         write_page(_page(paths[0]), file)
     else:
@@ -54,7 +55,7 @@ def main(argv: list[str]) -> None:
 
 
 def _write_own_report(path: Path) -> None:
-    """This one belongs to the folder, whereas a file named with -o is the user's."""
+    """Writes the report as one of the folder's own files. A file named with -o is the user's."""
     with RunFolder(path).inventory.recording():
         if (path / COMPARISON_FILE).is_file():
             from pipeline.compare.record import read_comparison

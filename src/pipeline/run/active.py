@@ -1,8 +1,6 @@
-"""Makes each call of a monitor within a context, for runs that share a process.
+"""A run while a process works on it: its first files, its training, its end and what it prints.
 
-What a run prints before and after training.
-
-A run while a process works on it. Several can live in one process.
+The runs of a stack share one process, so nothing here is global.
 """
 
 from __future__ import annotations
@@ -19,7 +17,7 @@ from contextlib import (
     suppress,
 )
 from dataclasses import dataclass
-from typing import Any, Self, TextIO
+from typing import Any, TextIO
 
 import torch
 from pluggy import HookCaller
@@ -52,8 +50,12 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.result import Result
 from pipeline.store.tensors import write_sample
 
+PRUNER = "pruner"
 
-class Within(MonitorSpec):
+
+class _WrappedMonitor(MonitorSpec):
+    """Calls each method of the monitor `of` inside the context manager that `enter` returns."""
+
     enter: Callable[[], AbstractContextManager[Any]]
     of: MonitorSpec
 
@@ -73,7 +75,7 @@ class Within(MonitorSpec):
         return call
 
 
-def show_start(folder: RunFolder, parts: RunParts) -> None:
+def _show_start(folder: RunFolder, parts: RunParts) -> None:
     config, data = parts.config, parts.data
     if parts.checkpoint:
         say(f"Resuming {folder} from step {parts.checkpoint['step']:,}")
@@ -95,7 +97,7 @@ def show_start(folder: RunFolder, parts: RunParts) -> None:
         warn(config.hide(warning))
 
 
-def show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:
+def _show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:
     result = folder.read_result()
     reason = result.stopped["reason"].rstrip(".") if result.stopped else "done"
     steps = f"{result.steps:,} step{'s' * (result.steps != 1)}"
@@ -117,7 +119,7 @@ def show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:
 
 
 def _show_scores(result: Result) -> None:
-    """A row for each eval spec, with its baselines' rows under it."""
+    """Prints a row for each eval spec, with its baselines' rows under it."""
     names = list(dict.fromkeys(name for scores in result.metrics.values() for name in scores))
     rows = []
     for spec, scores in result.metrics.items():
@@ -129,12 +131,9 @@ def _show_scores(result: Result) -> None:
     show_table(["", *names], rows)
 
 
-PRUNER = "pruner"
-
-
 @contextmanager
 def new_folder(folder: RunFolder, parts: RunParts) -> Iterator[None]:
-    """Writes a new run's first files, and owns its folder."""
+    """Writes a new run's first files, and holds the folder's lock during the block."""
     folder.require_vacant()
     folder.make()
     with folder.owned():
@@ -163,19 +162,15 @@ class ActiveRun:
     signals: Signals
     pruner: MonitorSpec | None = None
     log: TextIO | None = None
-    """For a run that shares its process: where its monitors print."""
+    """Where the monitors print, if the run shares its process with others."""
     _in_mlflow: Callable[[], AbstractContextManager[Any]] = nullcontext
-
-    @classmethod
-    @contextmanager
-    def create(cls, folder: RunFolder, parts: RunParts, signals: Signals) -> Iterator[Self]:
-        run = cls(folder, parts, signals)
-        with new_folder(folder, parts), run.recorded():
-            yield run
 
     @contextmanager
     def recorded(self) -> Iterator[None]:
-        """Tracks the block, fires the run's hooks, and records how it ended. For the owner."""
+        """Tracks the block in MLflow, calls the run's hooks, and records how the block ended.
+
+        Only the process that holds the folder's lock may call this.
+        """
         folder, config, hooks = self.folder, self.parts.config, discover().manager.hook
         folder.remove_leftovers()
         alone = self.log is None
@@ -185,9 +180,9 @@ class ActiveRun:
                 try:
                     list_inputs(folder, self.parts.data.files_read)
                     self._fire(hooks.pipeline_run_started)
-                    show_start(folder, self.parts)
+                    _show_start(folder, self.parts)
                     if self.parts.checkpoint:
-                        self._name_mended_code()
+                        self._show_changed_code()
                     yield
                     self._record_end(None)
                 except BaseException as error:
@@ -200,7 +195,7 @@ class ActiveRun:
                 self._record_end(error)
             self._say_how_to_go_on()
             raise
-        show_end(folder, config, briefly=not alone)
+        _show_end(folder, config, briefly=not alone)
 
     @contextmanager
     def supervised(self) -> Iterator[RunSupervisor]:
@@ -254,14 +249,14 @@ class ActiveRun:
         self.signals.raise_if_received()
 
     def release_model(self) -> None:
-        """Frees it, its gradients and its optimizer's state, before another is built."""
+        """Frees the model, its gradients and its optimizer's state before another is built."""
         if find_session(self.parts.model):  # A user's module is tested as the object that trained.
             self.parts.checkpoint = None
             return
         is_large = weight_bytes(self.parts.model) > LARGE_BYTES
         self.parts.model, self.parts.checkpoint = torch.nn.Module(), None
         if is_large:
-            gc.collect()  # Trainers hold it in cycles.
+            gc.collect()  # Trainers hold the model in reference cycles.
 
     def score_and_export(self, export: bool = True, plots: bool = True) -> None:
         with watching_run(self.folder, self.parts.config.data):
@@ -269,14 +264,14 @@ class ActiveRun:
 
     @contextmanager
     def _as_own(self) -> Iterator[None]:
-        """A plugin's random draws and its calls of MLflow are this run's, and not a neighbour's."""
+        """Gives a plugin this run's random state and MLflow run, and not another in the stack."""
         with self.parts.random, self._in_mlflow():
             yield
 
     def _kept_apart(self, spec: MonitorSpec) -> MonitorSpec:
-        if not type(spec).__module__.startswith("pipeline."):  # Ours touch nothing global.
-            spec = Within(enter=self._as_own, of=spec)
-        return Within(enter=lambda: redirect_stdout(self.log), of=spec)
+        if not type(spec).__module__.startswith("pipeline."):  # Built-ins use no global state.
+            spec = _WrappedMonitor(enter=self._as_own, of=spec)
+        return _WrappedMonitor(enter=lambda: redirect_stdout(self.log), of=spec)
 
     def _fire(self, hook: HookCaller) -> None:
         if hook.get_hookimpls():
@@ -284,19 +279,19 @@ class ActiveRun:
             with self._as_own():
                 hook(context=context)
 
-    def _name_mended_code(self) -> None:
+    def _show_changed_code(self) -> None:
         changed = changed_files(self.folder, self.folder.read_result().used_code)
         if changed:
             say(f"{', '.join(changed)} changed since the last save. It goes on with the new code.")
 
     def _record_end(self, error: BaseException | None) -> None:
-        self.signals.holding = True  # Only the records are left to write.
+        self.signals.holding = True  # A signal must not interrupt these last writes.
         if error is None:
             with self.folder.editing() as result:
                 keep_code(self.folder, self.parts.config, result)
                 result.end("pruned" if (result.stopped or {}).get("by") == PRUNER else "finished")
             return
-        # The disk may be the very cause, and the first error is the one to show.
+        # If the disk is full these writes fail too, and the user should see the first error.
         with suppress(OSError):
             if self.parts.undo and self.parts.undo():
                 return
@@ -319,4 +314,4 @@ class ActiveRun:
         elif result.is_complete and self.parts.undo:
             say(f"The resume saved nothing, so {self.folder} stays {result.status}, as it was.")
         elif result.metrics and not self.parts.undo:
-            show_end(self.folder, self.parts.config)
+            _show_end(self.folder, self.parts.config)

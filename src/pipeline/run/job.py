@@ -1,7 +1,4 @@
-"""Which settings may change when a run is resumed.
-
-Takes a job to where it can train: a new folder, or an old one and its checkpoint.
-"""
+"""Opens a run for training: in a new folder, or from a stored run's checkpoint."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -36,7 +33,8 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
 from pipeline.store.result import FORMAT, Result
 
-# Each stands for the keys below it too. A path may change only where a fingerprint guards it.
+# A resume may change these keys and those below them. A data path may change because the data's
+# fingerprint is checked.
 CHANGEABLE = (
     *LIMITS,
     *("trainer.threads", "trainer.accelerator", "trainer.compile", "data.path"),
@@ -47,12 +45,13 @@ Change = dict[str, Any]
 
 
 def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
-    """How the config differs from the stored one. Refuses what would make it another run."""
+    """Returns how the config differs from the stored one. Refuses what a resume cannot change."""
     changes = differences(folder.read_stored(), config)
     result = folder.read_result()
     paths = [*_PATHS, *(f"eval.{name}.path" for name in result.eval_fingerprints)]
     spelled_out = {"key": "direction", "old": None, "new": result.direction}
-    if refused := [c for c in changes if not (_is_changeable(c, paths) or c == spelled_out)]:
+    refused = [c for c in changes if not (_is_changeable(c, paths) or c == spelled_out)]
+    if refused:
         named = [change for change in refused if change["key"].endswith(".name")] or refused
         listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
         raise UserError(
@@ -63,7 +62,7 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
 
 
 def applied_changes(folder: RunFolder, result: Result) -> list[Change]:
-    """The recorded changes, without those of a resume that was killed before it stored them."""
+    """Returns the recorded changes, except any that a killed resume never wrote to config.yaml."""
     stored = flatten(folder.read_settings())
     latest = {change["key"]: change for change in result.changes}
     lost = [change for key, change in latest.items() if stored.get(key) == change["old"]]
@@ -79,7 +78,7 @@ def _is_changeable(change: Change, paths: list[str]) -> bool:
 def goes_further(
     result: Result, config: Config, changes: list[Change], checkpoint: Checkpoint | None
 ) -> bool:
-    """Whether the changes lift what ended training. Refuses limits that leave nothing to do."""
+    """Returns whether the changes lift what ended training. Refuses a limit that is reached."""
     keys = [change["key"] for change in changes]
     step, epoch = (checkpoint["step"], checkpoint["epoch"]) if checkpoint else (0, 0)
     limits = [config.trainer.max_steps, config.trainer.epoch_limit]
@@ -108,9 +107,9 @@ class RunJob:
     pruner: MonitorSpec | None = None
     export: bool = True
     overrides: Sequence[str] = ()
-    """For a resume, which goes by the stored config and these."""
+    """A resume applies these to the stored config."""
     is_trial: bool = False
-    """A sweep has tried the exports once for all its trials, and wants no plots of them."""
+    """A trial draws no plots and does not try its exports first, which its sweep has done."""
 
 
 def open_any(job: RunJob, stack: ExitStack) -> RunParts | None:
@@ -118,7 +117,7 @@ def open_any(job: RunJob, stack: ExitStack) -> RunParts | None:
 
 
 def open_new(job: RunJob, stack: ExitStack) -> RunParts:
-    """Mistakes in the config or the data are found before the run exists."""
+    """Builds the parts before it makes the folder, so that a mistake leaves no run behind."""
     config = pin_source(job.config)
     parts = build(config, job.data or load_data(config))
     if job.export and not job.is_trial:
@@ -130,16 +129,18 @@ def open_new(job: RunJob, stack: ExitStack) -> RunParts:
 
 
 def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
-    """At the newest whole checkpoint, or at the start. None if nothing is left to do."""
+    """Opens the run at its newest whole checkpoint. Returns None if nothing is left to do."""
     folder = RunFolder(job.path)
     config = folder.read_config(job.overrides)
-    if is_owner := not is_follower(config):
+    is_owner = not is_follower(config)
+    if is_owner:
         stack.enter_context(folder.owned())
     before = folder.read_result()
     changes = allowed_changes(folder, config)
     checkpoint = read_checkpoint(folder)
-    step, earlier = checkpoint["step"] if checkpoint else 0, applied_changes(folder, before)
-    # Those of a resume that was killed before it trained.
+    step = checkpoint["step"] if checkpoint else 0
+    earlier = applied_changes(folder, before)
+    # An earlier resume may have stored its changes and been killed before it trained with them.
     untried = [change for change in earlier if change["step"] == step and not before.is_complete]
     further = goes_further(before, config, [*untried, *changes], checkpoint)
     if before.is_complete and not further:
@@ -153,27 +154,13 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     # A later release may preprocess the same rows in another way.
     if data is None or data.schema.model_dump_json() != schema.model_dump_json():
         data = load_data(config, schema)
-    changed_file = changed_input(folder, data.files_read)
-    if changed_file:
-        raise UserError(
-            f"The data has changed since {folder} began ({changed_file}). Put it back, or start "
-            f"anew with `pipeline train`.{way_around(changed_file, data.files_read)}"
-        )
-    if data.fingerprint != before.data_fingerprint:
-        raise UserError(
-            f"The data has changed since {folder} began ({data.source}). Put it "
-            "back, name the original with data.path=FILE, or start anew with `pipeline train`."
-        )
-    if changed := changed_eval_file(config, before):
-        raise UserError(
-            f"The data has changed since {folder} began ({changed}). Put it back, name the "
-            "original with eval.NAME.path=FILE, or start anew with `pipeline train`."
-        )
-    # A checkpoint may also be that of an earlier end, before a limit was raised.
+    _require_same_data(folder, config, data, before)
+    # A final checkpoint may be left from an earlier end, before a limit was raised.
     is_last = checkpoint and "closed_journal" in checkpoint and checkpoint["step"] == before.steps
     has_trained = bool(is_last and before.stopped and not further)
     if checkpoint and not has_trained and add_best_weights(folder, checkpoint) and is_owner:
-        write_checkpoint(folder, checkpoint, config.checkpoint.keep)  # Their file will be replaced.
+        # Training will replace the file of the best weights, so the checkpoint must hold them.
+        write_checkpoint(folder, checkpoint, config.checkpoint.keep)
     if checkpoint and has_trained and is_owner:  # Drops the scores of an earlier try.
         Journal(folder.journal_file, checkpoint["closed_journal"]).close()
     parts = build(config, data, checkpoint)
@@ -195,8 +182,23 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     return parts
 
 
+def _require_same_data(folder: RunFolder, config: Config, data: Data, before: Result) -> None:
+    def refusal(source: object, advice: str) -> UserError:
+        return UserError(f"The data has changed since {folder} began ({source}). {advice}")
+
+    anew = "or start anew with `pipeline train`."
+    file = changed_input(folder, data.files_read)
+    if file:
+        raise refusal(file, f"Put it back, {anew}{way_around(file, data.files_read)}")
+    if data.fingerprint != before.data_fingerprint:
+        raise refusal(data.source, f"Put it back, name the original with data.path=FILE, {anew}")
+    file = changed_eval_file(config, before)
+    if file:
+        raise refusal(file, f"Put it back, name the original with eval.NAME.path=FILE, {anew}")
+
+
 def _undo(folder: RunFolder) -> Callable[[], bool]:
-    """Puts a complete run back as it is now, unless a resume has since saved something."""
+    """Returns a function that restores the run's records, unless the resume has saved since."""
     before = folder.read_result()
     files = {file: file.read_bytes() for file in (folder.config_file, folder.journal_file)}
 

@@ -1,19 +1,17 @@
-"""Refuses a model that cannot fit in memory, before the system kills the process for it.
-
-Builds what a run trains with.
-"""
+"""Builds what a run trains with, and checks that it fits together and fits in memory."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import psutil
 import torch
+from rich.filesize import decimal
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -43,103 +41,9 @@ from pipeline.core.plugin.data import Data
 from pipeline.store.checkpoints import Checkpoint
 
 LARGE_BYTES = 50_000_000
-"""Below this, a model's memory is not worth any time."""
-_CONTAINER_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
-
-
-def memory_limit() -> int:
-    """In bytes: the machine's memory and swap, or a lower limit of the container or the shell."""
-    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
-    for name in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # No such file, or "max".
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    if sys.platform == "linux":
-        limits += [n for n in psutil.Process().rlimit(psutil.RLIMIT_AS)[:1] if n > 0]
-    return int(min(limits))
-
-
-def weight_bytes(model: nn.Module) -> int:
-    return sum(map(_size, chain(model.parameters(), model.buffers())))
-
-
-def _size(tensor: torch.Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_sparse else tensor.nbytes
-
-
-def build_within_memory(build: Callable[[], nn.Module]) -> nn.Module:
-    """Stops at the layer that passes the limit, while nothing has touched its memory yet."""
-    sizes: dict[int, int] = {}
-
-    def count(module: nn.Module, name: str, weights: nn.Parameter) -> None:
-        if (size := _size(weights)) > LARGE_BYTES // 100 and weights.is_cpu:
-            sizes[weights.data_ptr()] = size
-            if sum(sizes.values()) > max(LARGE_BYTES, memory_limit() // 2):
-                raise MemoryError
-
-    try:
-        with register_module_parameter_registration_hook(count):
-            return build()
-    except (MemoryError, RuntimeError) as error:
-        # torch refuses a huge tensor with a plain RuntimeError, so only the size can tell.
-        outline = None
-        with suppress(Exception), torch.device("meta"):
-            outline = build()
-        size = weight_bytes(outline) if outline is not None else sum(sizes.values())
-        if 2 * size > memory_limit():
-            raise _too_large(size, 2 * size) from error
-        if is_out_of_memory(error):
-            raise UserError(lack_of_memory(size, error)) from error
-        raise
-
-
-def require_room_to_train(config: Config, model: nn.Module) -> None:
-    """What trains also has gradients, and a copy for the best weights so far."""
-    size = weight_bytes(model)
-    if size < LARGE_BYTES or config.optimizer.groups or config.trainer.device_type() != "cpu":
-        return
-    trained = sum(_size(weights) for weights in model.parameters() if weights.requires_grad)
-    if size + 2 * trained > memory_limit():
-        raise _too_large(size, size + 2 * trained)
-    if size + 4 * trained > memory_limit():
-        warn(
-            f"the weights take {_text(size)}, and with an optimizer such as Adam training needs "
-            f"{_text(size + 4 * trained)}. There are {_text(memory_limit())} of memory."
-        )
-
-
-@contextmanager
-def explaining_lack_of_memory(model: nn.Module | Path) -> Iterator[None]:
-    """Takes the model, or the file of its weights."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, UserError | RunError) or not is_out_of_memory(error):
-            raise
-        size = model.stat().st_size if isinstance(model, Path) else weight_bytes(model)
-        raise UserError(lack_of_memory(size, error)) from error
-
-
-def lack_of_memory(size: int, cause: BaseException | str) -> str:
-    return (
-        f"Out of memory, with a model whose weights take {_text(size)}. "
-        f"Lower data.batch_size, or make the model smaller. {cause}".rstrip()
-    )
-
-
-def _too_large(size: int, needed: int) -> UserError:
-    return UserError(
-        f"model: it is too large for memory. Its weights take {_text(size)}, training needs at "
-        f"least {_text(needed)}, and there are {_text(memory_limit())}. Make the model smaller, "
-        "or use a machine with more memory."
-    )
-
-
-def _text(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
+"""The memory of a smaller model is neither checked nor freed early."""
 SMALL_MULTIPLICATIONS = 8_000_000
-"""In a batch's forward pass."""
+"""A network with at most this many multiplications in a batch's forward pass gets one thread."""
 _DENSE = (nn.Linear, nn.Embedding, nn.BatchNorm1d, nn.LayerNorm)
 
 
@@ -152,9 +56,9 @@ class RunParts:
     checkpoint: Checkpoint | None
     random: RandomState
     has_trained: bool = False
-    """Only scoring and exports are left."""
+    """True if only scoring and exports are left."""
     undo: Callable[[], bool] | None = None
-    """When a complete run goes further: puts it back as it was, if it still can."""
+    """Restores a complete run if resuming it fails before a save. Returns whether it did."""
 
     @property
     def direction(self) -> Literal["min", "max"]:
@@ -162,7 +66,7 @@ class RunParts:
 
 
 def is_small(parts: RunParts) -> bool:
-    """More threads do not speed such a network up, and on a busy machine slow it tenfold."""
+    """Returns whether the network is so small that more threads would only slow it down."""
     layers = [layer for layer in parts.model.modules() if list(layer.parameters(recurse=False))]
     if makes_layers_late(parts.model):  # Its size is not known yet.
         return False
@@ -177,12 +81,13 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> R
     """Builds the model from the seed, and checks that all the parts fit together."""
     config = _fitted_to_data(config, data)
     check_baseline(config, data)
-    with (random := RandomState(config.seed)):
-        model = build_within_memory(lambda: _model(config, data, checkpoint))
+    random = RandomState(config.seed)
+    with random:
+        model = _build_within_memory(lambda: _model(config, data, checkpoint))
         if checkpoint:
-            del checkpoint["model"]  # A second copy of the weights.
+            del checkpoint["model"]  # The model holds these weights now.
         config = choose_optimizer(config, model)
-        require_room_to_train(config, model)
+        _require_room_to_train(config, model)
         with explaining_lack_of_memory(model):
             data = with_frozen_features(config, data, model)
             if not checkpoint:
@@ -190,7 +95,7 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> R
         loss, size = build_loss(config.model, data.schema), weight_bytes(model)
         check_model(model, data, loss, is_resume=checkpoint is not None)
         if weight_bytes(model) > size:  # Lazy layers have only now been made.
-            require_room_to_train(config, model)
+            _require_room_to_train(config, model)
     with isolated_randomness(config.seed), explaining_lack_of_memory(model):
         config.trainer.check_fit(config, data, model)
         config = with_declared_objective(config, data, model)
@@ -203,8 +108,8 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> R
     _check_plateau_mode(config, direction_of(config.objective, config, evaluators))
     for monitor in config.monitor.values():
         monitor.check_fit(lambda key: direction_of(key, config, evaluators))
-    # A follower has the first rank's weights, but dropout of its own. Lightning seeds all ranks
-    # alike, and a user's `setup` relies on that to divide the rows in one way.
+    # The other ranks start from the first rank's weights, but need their own dropout masks. With a
+    # user's loaders all keep one seed, as in Lightning, so that `setup` splits the rows alike.
     if is_follower(config) and not lightning_reads_loaders(config, data, model):
         random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
     return RunParts(config, data, model, evaluators, checkpoint, random)
@@ -228,7 +133,7 @@ def _model(config: Config, data: Data, checkpoint: Checkpoint | None) -> nn.Modu
 
 
 def _fitted_to_data(config: Config, data: Data) -> Config:
-    """Only loading shows that a user's own data has no validation rows."""
+    """Makes the training loss the objective if a user's own data has no validation rows."""
     is_default = config.objective == DEFAULT_OBJECTIVE and config.eval["validation"].path is None
     if is_default and isinstance(config.data, Custom) and "validation" not in data.splits:
         return config.model_copy(update={"objective": TRAINING_LOSS})
@@ -236,19 +141,96 @@ def _fitted_to_data(config: Config, data: Data) -> Config:
 
 
 def is_follower(config: Config) -> bool:
+    """Returns whether this process is a rank other than the first, which keeps the records."""
     return launched_ranks()[0] > 0 and config.trainer.rank_count() > 1
-
-
-def thread_count(config: Config, available: int) -> int:
-    share = allowed_cores() // max(1, config.trainer.process_count())
-    return config.trainer.threads or max(1, min(available, share))
 
 
 @contextmanager
 def threads(config: Config) -> Iterator[None]:
     previous = torch.get_num_threads()
-    torch.set_num_threads(thread_count(config, previous))
+    share = allowed_cores() // max(1, config.trainer.process_count())
+    torch.set_num_threads(config.trainer.threads or max(1, min(previous, share)))
     try:
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+@cache
+def memory_limit() -> int:
+    """Returns the bytes of memory and swap, or a lower limit of the container or the shell."""
+    limits = [psutil.virtual_memory().total + psutil.swap_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # The file is missing, or says "max".
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    if sys.platform == "linux":
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return int(min(limit for limit in limits if limit > 0))
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(map(_size, chain(model.parameters(), model.buffers())))
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_sparse else tensor.nbytes
+
+
+def _build_within_memory(build: Callable[[], nn.Module]) -> nn.Module:
+    """Stops at the layer that passes the limit, before the system kills the process for it."""
+    sizes: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, weights: nn.Parameter) -> None:
+        if _size(weights) > LARGE_BYTES // 100 and weights.is_cpu:
+            sizes[weights.data_ptr()] = _size(weights)
+            if 2 * sum(sizes.values()) > memory_limit():
+                raise MemoryError
+
+    try:
+        with register_module_parameter_registration_hook(count):
+            return build()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        size = sum(sizes.values())
+        # The meta device gives the whole size without memory, if the user's code can run on it.
+        with suppress(Exception), torch.device("meta"):
+            size = weight_bytes(build())
+        raise _too_large(size) from error
+
+
+def _require_room_to_train(config: Config, model: nn.Module) -> None:
+    """Counts each trained weight three times: itself, its gradient, and its best value so far."""
+    size = weight_bytes(model)
+    if size < LARGE_BYTES or config.optimizer.groups or config.trainer.device_type() != "cpu":
+        return
+    trained = sum(_size(weights) for weights in model.parameters() if weights.requires_grad)
+    if size + 2 * trained > memory_limit():
+        raise _too_large(size)
+
+
+def _too_large(size: int) -> UserError:
+    return UserError(
+        f"model: it is too large for memory. Its weights take {decimal(size)}, training needs "
+        f"several times that, and there are {decimal(memory_limit())}. Make the "
+        "model smaller, or use a machine with more memory."
+    )
+
+
+@contextmanager
+def explaining_lack_of_memory(model: nn.Module | Path) -> Iterator[None]:
+    """Turns a refused allocation into a UserError with the size of the model, or of its file."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        if isinstance(error, UserError | RunError) or not is_out_of_memory(error):
+            raise
+        size = model.stat().st_size if isinstance(model, Path) else weight_bytes(model)
+        raise UserError(lack_of_memory(size, error)) from error
+
+
+def lack_of_memory(size: int, cause: BaseException | str) -> str:
+    return (
+        f"Out of memory, with a model whose weights take {decimal(size)}. "
+        f"Lower data.batch_size, or make the model smaller. {cause}".rstrip()
+    )

@@ -28,7 +28,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def fit_on_ranks(run: ActiveRun) -> None:
-    """This process only watches, so it can record the run's end whichever rank dies."""
+    """Trains in one child for each rank. This process only watches, so it can record any death."""
     count = run.parts.config.trainer.process_count()
     run.release_model()
     listener = socket.create_server((LOOPBACK, 0))
@@ -46,9 +46,10 @@ def fit_on_ranks(run: ActiveRun) -> None:
         "GROUP_RANK": "0",
         "OMP_NUM_THREADS": str(torch.get_num_threads()),
     }
-    if interface := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+    interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    if interface:
         shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
-    # With the passwords that config.yaml leaves out.
+    # The ranks also need the passwords, which config.yaml leaves out.
     stored = to_stored(run.parts.config) | run.parts.config.as_dict()
     work = with_pins(functools.partial(_fit_rank, run.folder, stored, run.pruner))
     with ExitStack() as stack, run.signals.held():
@@ -66,19 +67,22 @@ def _watch(ranks: list[Child], signals: Signals) -> None:
             for rank in ranks:
                 rank.stop()
         alive = [rank for rank in ranks if rank.is_alive()]
-        if failures := [found for n, r in enumerate(ranks) if (found := _failure(n, r))]:
-            raise min(failures, key=lambda found: found[0])[1]  # The others only lost a peer.
+        failures = list(filter(None, (_failure(number, rank) for number, rank in enumerate(ranks))))
+        if failures:
+            # The earliest failure is the cause. The other ranks only lost a peer.
+            raise min(failures, key=lambda failure: failure[0])[1]
         # A rank that a signal ended before it could save would keep the others waiting.
         codes = [rank.exit_code() or 0 for rank in ranks]
         if not alive or min(codes) < 0:
-            if code := next(filter(None, codes), 0):
+            code = next(filter(None, codes), 0)
+            if code:
                 raise Interrupted(signals.received or abs(code) % 128)
             return
         wait(alive)
 
 
 def _failure(number: int, rank: Child) -> tuple[float, BaseException] | None:
-    """When and how a rank failed."""
+    """Returns when and how a rank failed, or None if it has not."""
     with suppress(EOFError, OSError):
         if rank.connection.poll():
             when, error, trace = rank.connection.recv()
@@ -110,5 +114,5 @@ def _fit_rank(
         sent = kind(str(error)) if kind else RunError(f"A rank failed.\n{trace}")
         owner.send((time.time(), sent, trace))
     sys.stdout.flush()
-    # Without the teardown, which can wait for ever on a peer that is gone.
+    # This skips the teardown, which can wait for ever on a peer that is gone.
     os._exit(code)

@@ -1,4 +1,4 @@
-"""Several runs in one process, which their trainer fits together. Each fails alone."""
+"""Trains a stack: several runs in one process. When one of them fails, the others go on."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -67,7 +67,8 @@ class _Member:
     def open(self) -> None:
         self._is_open = True
         with self._contained(), ExitStack() as stack, self._sharing_memory():
-            if parts := open_any(self.job, stack):
+            parts = open_any(self.job, stack)
+            if parts:
                 log = stack.enter_context(self._open_log())
                 run = ActiveRun(self._folder, parts, self._signals, self.job.pruner, log)
                 stack.enter_context(run.recorded())
@@ -95,10 +96,10 @@ class _Member:
 
     @contextmanager
     def _sharing_memory(self) -> Iterator[None]:
-        """The run is not at fault, so it does not fail: a sweep goes on with it alone."""
+        """Interrupts the run if memory runs out, so that its sweep can resume it by itself."""
         try:
             yield
-        except Exception as error:
+        except Exception as error:  # It may also be our own error that explains the refusal.
             if not is_out_of_memory(error):
                 raise
             self.ran_out_of_memory = True
@@ -107,7 +108,7 @@ class _Member:
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
-        """What the block prints or raises goes into this run's folder."""
+        """Records what the block prints or raises in this run's folder, so the stack goes on."""
         with self._open_log() as log, redirect_stdout(log), redirect_stderr(log):
             try:
                 yield
@@ -117,7 +118,8 @@ class _Member:
             except (Exception, SystemExit) as error:
                 is_explained = isinstance(error, UserError | RunError)
                 text = f"error: {error}" if is_explained else traceback.format_exc()
-                print((config := self.job.config).hide(text))
+                config = self.job.config
+                print(config.hide(text))
                 if self._folder.record_failure(config, error):
                     tracking.update(self._folder, config.tracking, hide=config.hide)
 

@@ -12,7 +12,7 @@ from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import LIST_KINDS
 from pipeline.core.plugin.registry import KINDS, project_on_path
-from pipeline.testing.suite import Outcome, Report, Subject
+from pipeline.testing.suite import Options, Outcome, Report, Subject
 
 __all__ = ["Outcome", "Report", "assert_passes", "check"]
 
@@ -33,7 +33,6 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
         subject = Subject(Composer(), kind, name, [choice, *overrides], Path(scratch))
 
         from pipeline.sweep.preload import one_thread
-        from pipeline.testing.suite import Options
 
         report = Report(f"{kind}={name}")
         # What the plugin prints, over dozens of trials, would bury the report.
@@ -46,5 +45,6 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
 def assert_passes(plugin: str, overrides: Sequence[str] = ()) -> None:
     """Raises AssertionError, with the whole report, if a check fails."""
     __tracebackhide__ = True
-    if (report := check(plugin, overrides)).failures:
+    report = check(plugin, overrides)
+    if report.failures:
         raise AssertionError(f"\n{report}")

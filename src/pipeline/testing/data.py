@@ -25,7 +25,7 @@ def _first(split: Split, plan: Plan, count: int = BATCHES) -> list[Batch]:
 
 
 def _rows(batches: list[Batch]) -> list[bytes]:
-    """Without the zeros that pad a row to its batch's length."""
+    """Returns each row's bytes, without the zeros that pad a row to its batch's length."""
     return [
         b"".join(values.cpu().numpy().tobytes().rstrip(b"\0") for values in row)
         for batch in batches
@@ -57,7 +57,8 @@ class Checks(RunSuite):
         vital=True,
     )
     def schema(self) -> None:
-        if (schema := self.data.schema).task is None:
+        schema = self.data.schema
+        if schema.task is None:
             raise Skip("its batches are for a LightningModule of your own")
         for name, split in self.data.splits.items():
             batches = _first(split, PLAIN)
@@ -92,7 +93,8 @@ class Checks(RunSuite):
     )
     def apart(self) -> None:
         trained = _rows(_first(self.data.splits["train"], PLAIN))
-        if len(known := set(trained)) < 0.9 * len(trained):
+        known = set(trained)
+        if len(known) < 0.9 * len(trained):
             raise Skip("equal rows are common within the training split")
         for name in self.data.splits.keys() - {"train"}:
             scored = _rows(_first(self.data.splits[name], PLAIN))

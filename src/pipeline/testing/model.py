@@ -18,7 +18,7 @@ class Checks(RunSuite):
         super().__init__(subject)
         if self.config.picked("data") or not self._refuses_data():
             return
-        # A model of tokens cannot read the default data, and text is as near to hand.
+        # A model that takes tokens cannot read the default data, so the built-in text is tried.
         default = self.config, self.data
         self.config = self.shortened(subject.composer.config(["data=text", *subject.overrides]))
         del self.data
@@ -80,7 +80,8 @@ class Checks(RunSuite):
         "Do not branch on a tensor's values in `forward`, or train it with exporter=[].",
     )
     def exports(self) -> str:
-        if not (exporters := self.subject.config.exporter):
+        exporters = self.subject.config.exporter
+        if not exporters:
             raise Skip("there is no exporter")
         config = self.config.model_copy(update={"exporter": exporters})
         return self.require_exports(config, copy.deepcopy(self.whole.parts.model))
@@ -88,7 +89,7 @@ class Checks(RunSuite):
     def _refuses_data(self) -> bool:
         try:
             build(self.config, self.data)
-        except Exception as error:  # Any other is for the first check to report.
+        except Exception as error:  # The first check reports any other error of the plugin's.
             return isinstance(error, UserError)
         return False
 

@@ -1,7 +1,4 @@
-"""What an optimizer supports and costs, beside AdamW.
-
-The contract of an optimizer.
-"""
+"""The contract of an optimizer, and what it supports and costs beside AdamW."""
 
 import functools
 import statistics
@@ -59,7 +56,7 @@ def _support(spec: OptimizerSpec, **setting: Any) -> str:
 
 
 class _Cost:
-    """Of one update, without the forward and backward passes that it asks for."""
+    """The time and memory of one update, without its forward and backward passes."""
 
     def __init__(self, spec: OptimizerSpec) -> None:
         problem, passes, steps = Problem(spec, width=WIDTH).train(2), [], []
@@ -67,7 +64,8 @@ class _Cost:
         def closure() -> Any:
             began = time.perf_counter()
             problem.optimizer.zero_grad()
-            problem.update.backward(loss := problem.loss())
+            loss = problem.loss()
+            problem.update.backward(loss)
             passes.append(time.perf_counter() - began)
             return loss
 
@@ -98,7 +96,8 @@ RATE_FACTORS = (1, 10, 0.1, 100, 0.01)
 RATE_STEPS = 20
 # A warm-up of the optimizer's own may override the rate for hundreds of steps.
 PAST_WARM_UP = 600
-# Under a constant gradient. Momentum and warm-ups make a step grow less.
+# If steps grow by this factor under a constant gradient, the optimizer sets its own rate.
+# Momentum and warm-ups make them grow less.
 OWN_RATE_GROWTH = 1000
 SKIP_NO_GRADIENT = (
     "Begin each parameter's update, decay included, with `if p.grad is None: continue`."
@@ -120,7 +119,7 @@ class Checks(Suite):
         # The user's groups name the layers of another model.
         self.spec = cast(OptimizerSpec, subject.spec).model_copy(update={"groups": []})
         self.stable = self.spec
-        """At a rate that has lowered the loss."""
+        """The spec at a rate that has lowered the loss."""
         if self.spec.from_model:
             raise UserError(
                 "optimizer=from_model is no optimizer of its own. Check the module's class with "
@@ -162,11 +161,12 @@ class Checks(Suite):
         "Correct `needs`, or leave it out, and it is found out before each run.",
     )
     def declared_needs(self) -> None:
-        if (declared := self.spec.needs) is None:
+        declared = self.spec.needs
+        if declared is None:
             raise Skip("it declares none")
         specs = [self.spec.model_copy(update={"weight_decay": decay}) for decay in (0.0, 0.5)]
         found = observe(specs[0], parameter_groups(specs[0], network()))
-        # On the network: the probe's gradients are too large for a decay to change their sign.
+        # Decay is tested on the network, since it cannot flip the probe's large gradients.
         if _same(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
             found = replace(found, applies_decay=False)
         # Declaring more than is needed only costs time.
@@ -206,7 +206,7 @@ class Checks(Suite):
     @checks("follows each group's rate", READ_THE_RATE)
     def group_rates(self) -> None:
         def moves(factor: float, steps: int = RATE_STEPS) -> tuple[torch.Tensor, float]:
-            """The head's weights, and how far the other group has moved."""
+            """Returns the head's weights, and how far the other group has moved."""
             groups = [{"pattern": "head", "lr": (self.rate or 1.0) * factor}]
             try:
                 problem = Problem(self._changed(groups=groups, weight_decay=0))
@@ -254,7 +254,7 @@ class Checks(Suite):
             problem.model.get_submodule("hidden").forward = lambda inputs: inputs
         self._stays(never, "A layer that the loss does not use")
         before = once.weights("hidden")
-        # No fault in a line search, or in an optimizer that averages the weights.
+        # This is only reported, since a line search or weight averaging rightly goes on moving.
         stops = _same(before, once.train(STEPS).weights("hidden"))
         return "" if stops else "but one that had a gradient earlier goes on moving"
 
@@ -297,7 +297,8 @@ class Checks(Suite):
         for key, sweep in space.items():
             is_known = key in options or isinstance(self.spec, Custom)
             require(is_known, f"'{key}' is not one of its options. {suggest(key, options)}")
-            if (override := parse_override(f"{key}={sweep}")).is_sweep_override():
+            override = parse_override(f"{key}={sweep}")
+            if override.is_sweep_override():
                 for end in (0.001, 0.999):
                     value = parse_override(dimension(override).at(end)).value()
                     type(self.spec).model_validate(self.spec.model_dump() | {key: value})
@@ -312,12 +313,13 @@ class Checks(Suite):
         return float(rate) if rate else None
 
     def _learn(self, shape: str) -> tuple[Problem, str]:
-        """At the default rate, or else at the nearest one that works."""
+        """Trains at the default rate, or else at the nearest one that works."""
         first: Exception | None = None
         for factor in RATE_FACTORS if self.rate else [1]:
             spec = self.spec if factor == 1 else self._at_rate(factor)
             try:
-                before, after = (problem := Problem(spec, shape)).losses_around(LEARNING_STEPS)
+                problem = Problem(spec, shape)
+                before, after = problem.losses_around(LEARNING_STEPS)
                 change = f"{before:.3g} to {after:.3g} in {LEARNING_STEPS} steps"
                 require(after < (1 - LEAST_GAIN) * before, f"The loss went from {change}.")
             except Exception as error:  # Divergence may raise, as in an SVD.

@@ -69,13 +69,13 @@ class Problem:
 
     @torch.no_grad()
     def losses_around(self, steps: int) -> tuple[float, float]:
-        """Before and after this many steps."""
+        """Returns the loss before and after this many steps."""
         before = float(self.loss())
         with evaluating(self.train(steps).optimizer):
             return before, float(self.loss())
 
     def steps_on_a_slope(self, steps: int) -> list[float]:
-        """The length of each step while the gradient stays the same."""
+        """Returns the length of each step while the gradient stays the same."""
         sizes, slope = [], torch.randn_like(self.weights())
         for _ in range(steps):
             before = self.weights()

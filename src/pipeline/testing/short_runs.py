@@ -16,7 +16,7 @@ from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.core.signals import Signals
 from pipeline.run.active import ActiveRun, new_folder
-from pipeline.run.parts import RunParts, build
+from pipeline.run.parts import build
 from pipeline.store.checkpoints import read_checkpoint
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import read_history
@@ -77,7 +77,7 @@ class ShortRun:
         return dict((read_checkpoint(self.folder) or {})["model"])
 
     def records(self) -> dict[str, Any]:
-        """Everything that was logged or reported, by a name for messages."""
+        """Returns everything that was logged or reported, by a name for messages."""
         result = self.folder.read_result()
         found: dict[str, Any] = {"the step count": result.steps, "the scores": result.metrics}
         history = read_history(self.folder.journal_file)
@@ -95,16 +95,16 @@ def require_same_weights(first: ShortRun, second: ShortRun, fault: str) -> None:
 
 
 class RunSuite(Suite):
-    """For the kinds that show what they do only within a run."""
+    """The base for the kinds of plugin that can be checked only within a run."""
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self.config = self.shortened(subject.config)
         if subject.kind != "data":
-            _ = self.data  # A mistake in this is the user's, and no fault of the plugin.
+            _ = self.data  # Loaded now, so that bad data is not blamed on the plugin.
 
     def shortened(self, config: Config) -> Config:
-        """On one rank, and without the monitors and exporters that are not under test."""
+        """Returns the config for a few steps on one rank, without other monitors and exporters."""
         subject, trainer = self.subject, config.trainer
         changes: dict[str, Any] = {"monitor": {}, "exporter": {}}
         if subject.kind in LIST_KINDS:
@@ -131,12 +131,14 @@ class RunSuite(Suite):
         return ShortRun(self.config.model_copy(update=changes), self.data, scratch)
 
     def require_learning(self) -> str:
-        untrained: RunParts = build(self.config, self.data)
-        if (spec := self.config.objective.partition("/")[0]) not in untrained.evaluators:
+        untrained = build(self.config, self.data)
+        spec = self.config.objective.partition("/")[0]
+        if spec not in untrained.evaluators:
             return "no validation rows show whether it learns" if self.whole else ""
         before = untrained.evaluators[spec].score(untrained.model).get("loss")
         result = self.whole.folder.read_result()
-        if before is None or (after := result.metrics[spec].get("loss")) is None:
+        after = result.metrics.get(spec, {}).get("loss")
+        if before is None or after is None:
             return "it reports no loss that shows whether it learns"
         change = f"{before:.3g} to {after:.3g} in {result.steps} steps"
         require(after < before, f"The {spec} loss went from {change}.")
@@ -146,7 +148,8 @@ class RunSuite(Suite):
         require_same_weights(self.whole, self.again, "Two runs from one seed differ")
 
     def require_exact_resume(self) -> None:
-        if (steps := self.whole.folder.read_result().steps) < 2:
+        steps = self.whole.folder.read_result().steps
+        if steps < 2:
             raise Skip("the run ends after one step")
         cut = steps // 2
         resumed = self.start().fit_with_break(cut)

@@ -1,11 +1,4 @@
-"""What the checks found.
-
-The plugin under test, with the config around it.
-
-How a check is declared, and how it passes or fails.
-
-What every kind of plugin must do.
-"""
+"""How checks are declared, run and reported, and the check that every kind of plugin gets."""
 
 import re
 import sys
@@ -47,7 +40,7 @@ class Report:
     plugin: str
     outcomes: list[Outcome] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
-    """What is worth knowing, and neither passes nor fails."""
+    """Measurements and remarks that neither pass nor fail."""
 
     @property
     def failures(self) -> list[Outcome]:
@@ -64,6 +57,8 @@ class Report:
 
 
 class Subject:
+    """The plugin under test, with the config around it."""
+
     def __init__(
         self, composer: Composer, kind: str, name: str, overrides: Sequence[str], scratch: Path
     ) -> None:
@@ -97,7 +92,7 @@ class Check:
 
 
 def checks(name: str, fix: str, *, vital: bool = False) -> Callable[[Method], Check]:
-    """The method may return what it measured. After a vital check fails, the rest are skipped."""
+    """Declares a check, which may return what it measured. If a vital one fails, no more run."""
     return lambda method: Check(name, fix, vital, method)
 
 
@@ -123,7 +118,8 @@ class Suite:
             if is_blocked:
                 report.outcomes.append(Outcome(check.name, "skipped"))
                 continue
-            report.outcomes.append(outcome := self._attempt(check))
+            outcome = self._attempt(check)
+            report.outcomes.append(outcome)
             is_blocked = check.is_vital and outcome.status != "passed"
         if not is_blocked:
             report.facts |= self.facts()
@@ -133,12 +129,12 @@ class Suite:
             return Outcome(check.name, "passed", check.method(self) or "")
         except Skip as reason:
             return Outcome(check.name, "skipped", str(reason))
-        except Exception as error:
+        except Exception as error:  # The plugin's code may fail in any way.
             return Outcome(check.name, "failed", explain(error), check.fix)
 
 
 def explain(error: Exception) -> str:
-    """With the last line that ran in the author's own code."""
+    """Returns the error's text, with the last line that ran in the plugin author's own code."""
     if isinstance(error, Fault | UserError | RunError):
         return str(error)
     lines = [f"{type(error).__name__}: {error}".strip()]
@@ -171,6 +167,7 @@ class Options(Suite):
         if not summary(spec):
             facts["description"] = "none; `pipeline plugins` shows the class's docstring"
         file = getattr(sys.modules.get(spec.__module__), "__file__", None)
-        if file and (found := HEAVY_IMPORT.search(Path(file).read_text(encoding="utf-8"))):
+        found = HEAVY_IMPORT.search(Path(file).read_text(encoding="utf-8")) if file else None
+        if found:
             facts["start-up"] = f"importing {found[1]} at the top of the file slows every command"
         return facts

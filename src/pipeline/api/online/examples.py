@@ -34,7 +34,8 @@ class Examples:
         self._waiting: list[tuple[NDArray[np.float32], Any, float]] = []
         self._fields: dict[str, Any] = {}
         """The schema, as far as it is known."""
-        if known := context.schema:
+        known = context.schema
+        if known:
             if not isinstance(form_of(known), ArrayForm) or known.input_dtype != "float32":
                 raise UserError(
                     f"model.init_from: that run read {known.form} data, and online examples are "
@@ -63,15 +64,16 @@ class Examples:
 
     @property
     def schema(self) -> Schema:
-        """Known once there has been an example."""
+        """The data's schema, which is complete after the first example."""
         return Schema(**self._fields)
 
     def add(self, x: Any, y: Any, weight: Any) -> None:
-        """An example that is refused or skipped changes nothing."""
+        """Checks and keeps an example. One that is refused or skipped changes nothing."""
         inputs, weight = _numbers(x, "x").astype(np.float32), _plain(weight)
         if not np.isfinite(inputs).all():
             raise UserError("x has NaN or infinity. Fill the gaps first.")
-        if inputs.shape != (shape := self._fields.get("input_shape", inputs.shape)):
+        shape = self._fields.get("input_shape", inputs.shape)
+        if inputs.shape != shape:
             raise UserError(f"x has shape {list(inputs.shape)}, but the model takes {list(shape)}.")
         if not isinstance(weight, Real):
             raise UserError(f"weight must be a number, not {weight!r}.")
@@ -87,7 +89,7 @@ class Examples:
         self.count += 1
 
     def peek(self) -> tuple[ArrayRows, TensorSplit]:
-        """The waiting examples as they came, and as the model takes them."""
+        """Returns the waiting examples as they came, and as the model takes them."""
         x, y, weights = map(np.array, zip(*self._waiting, strict=True))
         # Without weights, a loss that only gives its batch's mean works too.
         rows = ArrayRows(x, y, None if (weights == 1).all() else weights.astype(np.float32))
@@ -118,7 +120,8 @@ class Examples:
                 "or add data.task=regression to predict an amount."
             )
         values = _numbers(y, "y").astype(np.float64).ravel()
-        if len(values) != (outputs := self._fields.get("outputs", len(values))):
+        outputs = self._fields.get("outputs", len(values))
+        if len(values) != outputs:
             raise UserError(f"y has {len(values)} value(s), but the model gives {outputs}.")
         return values if np.isfinite(values).all() else None
 
@@ -141,7 +144,7 @@ def _labels(classes: Classes) -> tuple[Any, ...]:
 
 
 def _plain(value: Any) -> Any:
-    """A single value of NumPy's or torch's as Python's own."""
+    """Turns a NumPy or torch scalar into a Python value, and returns anything else as it is."""
     is_array = isinstance(value, np.generic | np.ndarray | torch.Tensor)
     return value.item() if is_array and math.prod(value.shape) == 1 else value
 

@@ -1,6 +1,6 @@
-"""One optimizer update for each minibatch. Lightning's loop pulls its data, so it cannot serve.
+"""OnlineTrainer, a run whose examples the caller gives one at a time.
 
-The context manager: a run whose examples the caller pushes in.
+It has a training loop of its own, because Lightning's loop must fetch the data itself.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
-from pipeline.api import Run
 from pipeline.api.commands import prepare
 from pipeline.api.online.examples import Classes, Examples
 from pipeline.api.online.specs import Online
+from pipeline.api.results import Run
 from pipeline.components.data.arrays.load import SAMPLE_ROWS
 from pipeline.components.data.randomness import RandomState, isolated_randomness
 from pipeline.components.data.splits import TensorSplit
@@ -41,13 +41,15 @@ from pipeline.core.plugin.optimizer import SchedulerContext
 from pipeline.core.plugin.registry import project_on_path
 from pipeline.core.plugin.trainer import Supervisor
 from pipeline.core.signals import Signals
-from pipeline.run.active import ActiveRun
+from pipeline.run.active import ActiveRun, new_folder
 from pipeline.run.parts import RunParts, threads
 from pipeline.store.folder import RunFolder
 from pipeline.store.tensors import write_sample
 
 
-class Updates:
+class _Updates:
+    """Makes one optimizer update for each minibatch, and reports it to the supervisor."""
+
     def __init__(
         self, config: Config, model: nn.Module, loss: Loss, direction: Literal["min", "max"]
     ) -> None:
@@ -160,7 +162,8 @@ class OnlineTrainer:
         traceback: TracebackType | None,
     ) -> None:
         was_open, self._is_open = self._is_open, False
-        if skipped := self._examples.skipped:
+        skipped = self._examples.skipped
+        if skipped:
             warn(f"skipped {skipped:,} example(s) with no target, or no positive finite weight.")
         if not was_open:
             return
@@ -168,7 +171,7 @@ class OnlineTrainer:
             if error is None:
                 warn("there was no example to train on, so there is no run.")
             return
-        # The caller's fault or Ctrl-C ends the run too, but what was learned is kept first.
+        # An error or Ctrl-C in the caller's code ends the run too, but the weights are saved first.
         with suppress(*([RunError] if error else [])), self._own_work():
             self._finish(f"{kind.__name__} in the block" if kind else "the examples ended")
             if error is None:
@@ -177,7 +180,7 @@ class OnlineTrainer:
 
     @contextmanager
     def _own_work(self) -> Iterator[None]:
-        """Keeps the caller's random state and ours apart. A fault in here ends the run."""
+        """Keeps the caller's random state and ours apart. An error in the block ends the run."""
         self._callers_turn.close()
         try:
             with project_on_path(), self._random, torch.inference_mode(False):
@@ -203,10 +206,12 @@ class OnlineTrainer:
             check_optimizer(config, model)
             evaluators = build_evaluators(config, data, loss)
         parts = RunParts(config, replace(data, splits={}), model, evaluators, None, self._random)
-        self._updates = Updates(config, model, loss, parts.direction)
+        self._updates = _Updates(config, model, loss, parts.direction)
 
         self._signals = self._stack.enter_context(Signals().handled())
-        self._run = self._stack.enter_context(ActiveRun.create(self._folder, parts, self._signals))
+        self._run = ActiveRun(self._folder, parts, self._signals)
+        self._stack.enter_context(new_folder(self._folder, parts))
+        self._stack.enter_context(self._run.recorded())
         self._has_begun = True
         self._training = self._stack.enter_context(ExitStack())
         self._supervisor = self._training.enter_context(self._run.supervised())
@@ -221,7 +226,7 @@ class OnlineTrainer:
             parts = self._run.parts
             parts.data = replace(parts.data, sample=rows.x[:SAMPLE_ROWS])
             write_sample(self._folder, parts.data.sample)
-        # An earlier signal was the caller's to handle, and so is one that comes now.
+        # The caller has handled any earlier signal. A new one is raised to it after this update.
         self._signals.received = 0
         with suppress(Interrupted):
             self._stopped = self._updates.train_on(minibatch)

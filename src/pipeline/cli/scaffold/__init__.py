@@ -15,7 +15,7 @@ _UNUSABLE = re.compile(r"(true|false|null|inf|nan|train|conftest.*|test[-_].*)",
 
 
 def write_plugin(kind: str, name: str, *, package: bool) -> list[Path]:
-    """Returns the new files. Overwrites nothing."""
+    """Writes a new plugin and returns its files. It overwrites nothing."""
     _check_name(kind, name)
     module = module_name(name)
     words = {
@@ -36,7 +36,8 @@ def write_plugin(kind: str, name: str, *, package: bool) -> list[Path]:
     for place in (home, home.with_suffix(".py")):
         if place.exists() or place.is_symlink():
             raise UserError(f"{place} exists already, and is left as it is. Choose another name.")
-    if taken := discover().components[kind].get(name):
+    taken = discover().components[kind].get(name)
+    if taken:
         raise UserError(f"There is a {kind}={name} already ({taken.origin}). Choose another name.")
     for path, template in files.items():
         text = Template((TEMPLATES / f"{template}.txt").read_text(encoding="utf-8"))

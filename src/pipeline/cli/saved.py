@@ -1,4 +1,4 @@
-"""`pipeline predict`"""
+"""The commands that use a trained model: `eval`, `predict` and `export`."""
 
 from __future__ import annotations
 
@@ -7,20 +7,43 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.cli.arguments import RUN_HELP, command_parser
-from pipeline.core.console import say, terminal
+from pipeline.cli import RUN_HELP, command_parser
+from pipeline.core.console import say, short_path, show_metrics, show_table, terminal
 from pipeline.core.errors import UserError
+from pipeline.store.locate import find_run
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-EXAMPLES = """\
+EVAL_EXAMPLES = """\
+  pipeline eval latest
+  pipeline eval latest +eval.march.path=march.csv
+  pipeline eval latest eval=[test] eval.test.metrics=[f1,auroc]"""
+
+
+def eval_command(argv: list[str]) -> None:
+    parser = command_parser("eval", EVAL_EXAMPLES)
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", help="changes to eval or data")
+    arguments = parser.parse_args(argv)
+
+    from pipeline.run.saved.evaluate import evaluate_run, keep_scores
+
+    folder = find_run(arguments.run)
+    scores = evaluate_run(folder, arguments.overrides)
+    show_metrics(scores)
+    path = keep_scores(folder, scores, arguments.overrides)
+    if path:
+        say(f"Added to {short_path(path)}")
+
+
+PREDICT_EXAMPLES = """\
   pipeline predict latest new.csv -o predictions.csv --keep customer_id
   pipeline predict latest photos/ -o predictions.parquet"""
 
 
-def main(argv: list[str]) -> None:
-    parser = command_parser("predict", EXAMPLES)
+def predict_command(argv: list[str]) -> None:
+    parser = command_parser("predict", PREDICT_EXAMPLES)
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_argument(
         "input",
@@ -45,7 +68,6 @@ def main(argv: list[str]) -> None:
 
     from pipeline.run.saved.output import check_output, is_present, write_predictions
     from pipeline.store.inputs import require_not_read
-    from pipeline.store.locate import find_run
 
     folder = find_run(arguments.run)
     check_output(output)
@@ -89,3 +111,31 @@ def main(argv: list[str]) -> None:
 def _is_part_of(output: Path, table: Path) -> bool:
     is_inside = table.is_dir() and output.resolve().is_relative_to(table.resolve())
     return is_inside or output.absolute().match(str(table.absolute()))
+
+
+EXPORT_EXAMPLES = """\
+  pipeline export latest exporter=[onnx]
+  pipeline export latest exporter=[mlflow] exporter.mlflow.register_as=churn
+  pipeline export latest export_name=v2"""
+
+
+def export_command(argv: list[str]) -> None:
+    parser = command_parser("export", EXPORT_EXAMPLES)
+    parser.add_argument("run", metavar="RUN", help=RUN_HELP)
+    parser.add_argument(
+        "overrides", metavar="OVERRIDES", nargs="*", help="changes to exporter or export_name"
+    )
+    arguments = parser.parse_args(argv)
+
+    from pipeline.run.saved.export import export_run
+
+    folder = find_run(arguments.run)
+    written = export_run(folder, arguments.overrides)
+    if not written:
+        raise UserError(f"{folder} has no exporter. Choose some, as in exporter=[onnx,mlflow].")
+    rows = [
+        (name, exporter, short_path(folder.path / path))
+        for name, paths in written.items()
+        for exporter, path in paths.items()
+    ]
+    show_table(("export", "format", "path"), rows)
