@@ -21,7 +21,8 @@ import processes
 from pipeline.cli import main
 from pipeline.store.tracking import shared_sender
 
-WITH_PLOTS = ("api", "data", "evaluation", "plugins", "report", "table", "tests", "tracking")
+TESTS = Path(__file__).parent
+WITH_PLOTS = ("components/evaluation", "report", "test_docs.py", "test_plots.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,17 +34,22 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module", autouse=True)
 def _small_collections():
-    """Or an eighth of the time goes to searching the libraries' objects for cycles."""
+    """Keeps the garbage collector off the libraries' objects, which took an eighth of the time."""
     gc.set_threshold(50_000)
     gc.collect()
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def _undrawn_plots(request, monkeypatch):
-    """Drawing takes much of a tiny run's time, and the other folders' tests look at no picture."""
-    if request.path.parent.name not in WITH_PLOTS:
-        monkeypatch.setattr("pipeline.components.evaluation.evaluator._save", lambda *_: None)
+@pytest.fixture(scope="module", autouse=True)
+def _undrawn_plots(request):
+    """Skips drawing, which takes much of a tiny run's time, except under the paths WITH_PLOTS."""
+    places = [TESTS / name for name in WITH_PLOTS]
+    assert all(place.exists() for place in places)
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(request.path.is_relative_to(place) for place in places):
+            patch.setattr("pipeline.components.evaluation.evaluator._save", lambda *_: None)
+            patch.setenv(processes.NO_PLOTS, "1")
+        yield
 
 
 @dataclass

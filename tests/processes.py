@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 
+NO_PLOTS = "TESTS_DRAW_NO_PLOTS"
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
@@ -17,7 +18,7 @@ _forks.set_forkserver_preload(
         "torch._dynamo",
         "safetensors.torch",
         "pipeline.run",
-        "pipeline.api",
+        "pipeline.api.commands",
         "pipeline.core.charts.draw",
         "pipeline.components.evaluation.evaluator",
         "pipeline.compare.start",
@@ -41,7 +42,7 @@ def _run(argv, output, folder, environment):
     with output.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    if "PYTEST_CURRENT_TEST" in environment:  # No test looks at them, and drawing is slow.
+    if NO_PLOTS in environment:
         plots._save = lambda chart, path: None
     sys.exit(main(argv))
 
