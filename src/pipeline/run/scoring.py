@@ -1,7 +1,4 @@
-"""Signs that a user's own code makes a run's final scores or its predictions wrong.
-
-After training: scores the kept weights on every eval spec, and exports them.
-"""
+"""After training: scores the kept weights on every eval spec, and exports them."""
 
 import dataclasses
 import math
@@ -41,16 +38,19 @@ from pipeline.store.journal import Journal
 from pipeline.store.result import describe
 from pipeline.store.trust import trusting
 
-# Wide enough for another precision, and for most random draws in an evaluation.
+# Two scores of the same weights may differ by this much, through precision or random draws.
 RELATIVE_GAP = 0.05
 ABSOLUTE_GAP = 1e-3
 PROBED_ROWS = 64
 
 
-def doubts(
+def _score_warnings(
     parts: RunParts, model: nn.Module, in_training: float | None, at_end: float | None
 ) -> Iterator[str]:
-    """`in_training` and `at_end` are the objective's values for the kept weights."""
+    """Yields signs that a user's own code makes the final scores or the predictions wrong.
+
+    `in_training` and `at_end` are the objective's values for the kept weights.
+    """
     if isinstance(parts.config.data, Custom):
         yield from parts.data.splits["train"].warnings
     if not isinstance(parts.config.model, Custom):
@@ -62,7 +62,9 @@ def doubts(
             "the final scores and the exports are wrong. Keep all that `forward` needs in "
             "parameters and buffers, and swap in averaged weights by a callback."
         )
-    if parts.data.schema.task in ("classification", "multilabel") and _is_squashed(parts, model):
+    if parts.data.schema.task in ("classification", "multilabel") and _gives_probabilities(
+        parts, model
+    ):
         yield (
             "the model's outputs all lie between 0 and 1, but the usual metrics, `predict` and the "
             "exports read them as logits. If `forward` ends in a sigmoid or a softmax, remove it."
@@ -73,8 +75,8 @@ def _differ(first: float, second: float) -> bool:
     return not math.isclose(first, second, rel_tol=RELATIVE_GAP, abs_tol=ABSOLUTE_GAP)
 
 
-def _is_squashed(parts: RunParts, model: nn.Module) -> bool:
-    # A LightningModule's forward may have another purpose.
+def _gives_probabilities(parts: RunParts, model: nn.Module) -> bool:
+    # A LightningModule's `forward` may take other arguments, and then fail in any way.
     with suppress(Exception):
         batch = next(parts.data.splits["train"].batches(Plan(PROBED_ROWS)))
         return ends_in_probabilities(model, batch.inputs.to(next(model.parameters()).device))
@@ -94,19 +96,21 @@ def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bo
         parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         judged = _against_baselines(parts, scores["metrics"])
         with isolated_randomness(0):
-            judged["warnings"] += doubts(parts, model, before.objective, scores.get("objective"))
+            at_end = scores.get("objective")
+            judged["warnings"] += _score_warnings(parts, model, before.objective, at_end)
         folder.update(exports={}, **scores, **judged)
         with _older_exports_set_aside(folder, parts, before.steps):
-            served = record_route(folder, parts, model)
+            served = _record_route(folder, parts, model)
             keep_outputs(folder, parts.config, parts.data, served)
             if export and parts.config.exporter:
                 _export(folder, parts, model, served)
 
 
 def _kept_model(folder: RunFolder, parts: RunParts) -> torch.nn.Module:
-    """A user's module is the one that trained, as under Lightning, if that was in this process.
+    """Returns a model with the kept weights.
 
-    Any other model is a fresh one, free of whatever the trainer wrapped, sharded or compiled.
+    A user's LightningModule that trained in this process is reused, as Lightning would reuse it.
+    Any other model is built afresh, free of whatever the trainer wrapped, sharded or compiled.
     """
     session, model = find_session(parts.model), parts.model
     if session is None or session.trainer is None:
@@ -119,7 +123,7 @@ def _kept_model(folder: RunFolder, parts: RunParts) -> torch.nn.Module:
 
 
 def rescore_best(folder: RunFolder, parts: RunParts) -> None:
-    """After an edit of the code, the best weights so far compete with what they score now."""
+    """Scores the best weights so far again if the code has changed, to compare like with like."""
     config, checkpoint = parts.config, parts.checkpoint
     # Ranks read the checkpoint for themselves, and a user's module keeps its own scores.
     if not checkpoint or config.trainer.rank_count() > 1 or is_lightning_module(parts.model):
@@ -141,7 +145,7 @@ def rescore_best(folder: RunFolder, parts: RunParts) -> None:
         best["value"] = math.inf if math.isnan(value) else value
 
 
-def record_route(folder: RunFolder, parts: RunParts, model: torch.nn.Module) -> torch.nn.Module:
+def _record_route(folder: RunFolder, parts: RunParts, model: torch.nn.Module) -> torch.nn.Module:
     """Returns the network that is served. For a user's module, the run records how."""
     if not (is_lightning_module(model) or serves_through_hooks(parts.config, parts.data)):
         return model
@@ -230,7 +234,8 @@ def _export(
         load_kept(model, folder, spec)
         exports[name], errors = write_exports(folder, config, parts.data.schema, served, name)
         for key, why in errors.items():
-            if is_out_of_memory(cause := why.partition("\nTraceback")[0]):
+            cause = why.partition("\nTraceback")[0]
+            if is_out_of_memory(cause):
                 why = lack_of_memory(weight_bytes(model), cause)
             failures.append(f"The {key} export of '{name}' failed: {why}")
         folder.update(exports=exports)
