@@ -8,7 +8,7 @@ from pipeline import OptimizerSpec
 from pipeline.components.optim.build import build_update
 from pipeline.components.optim.specs import CustomOptimizer
 from pipeline.testing import assert_passes, check
-from pipeline.testing.optimizer import Checks, optimizer_facts
+from pipeline.testing.optimizer import OptimizerChecks, optimizer_facts
 from pipeline.testing.suite import Check
 
 FLAWS = {
@@ -39,7 +39,7 @@ def _plugins(project):
 @pytest.fixture
 def _no_facts(monkeypatch):
     """They are slow to measure, and decide no outcome."""
-    monkeypatch.setattr(Checks, "facts", lambda _: {})
+    monkeypatch.setattr(OptimizerChecks, "facts", lambda _: {})
 
 
 def failed(report):
@@ -47,7 +47,7 @@ def failed(report):
 
 
 def test_every_check_has_a_flaw_here():
-    names = {found.name for found in vars(Checks).values() if isinstance(found, Check)}
+    names = {found.name for found in vars(OptimizerChecks).values() if isinstance(found, Check)}
     assert names == {*FLAWS.values(), PURE, NEEDS}
 
 

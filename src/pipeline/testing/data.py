@@ -37,7 +37,7 @@ def _tensors(inputs: Inputs) -> list[Any]:
     return list(inputs.values()) if isinstance(inputs, dict) else [inputs]
 
 
-class Checks(RunSuite):
+class DataChecks(RunSuite):
     @checks(
         "loads",
         "Return x and y from `arrays`, or from `load` a pipeline.Data with a train split.",

@@ -9,7 +9,7 @@ from pipeline.testing.suite import checks, require
 ADD_STATE = "Declare each total with add_state, add to it in `update`, and divide in `compute`."
 
 
-class Checks(RunSuite):
+class EvalChecks(RunSuite):
     @checks(
         "scores a run",
         "Name a split that has rows, and return torchmetrics metrics that give a number each.",

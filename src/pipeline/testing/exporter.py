@@ -12,7 +12,7 @@ from pipeline.testing.short_runs import RunSuite
 from pipeline.testing.suite import Skip, checks, require
 
 
-class Checks(RunSuite):
+class ExporterChecks(RunSuite):
     @checks(
         "writes the trained model",
         "Write under context.path and return that file or folder. `reload` must give back a "

@@ -13,7 +13,7 @@ from pipeline.testing.short_runs import RunSuite
 from pipeline.testing.suite import Skip, Subject, checks, require
 
 
-class Checks(RunSuite):
+class ModelChecks(RunSuite):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         if self.config.picked("data") or not self._refuses_data():

@@ -6,7 +6,7 @@ from pipeline.testing.short_runs import RunSuite, require_same_weights
 from pipeline.testing.suite import checks
 
 
-class Checks(RunSuite):
+class MonitorChecks(RunSuite):
     @checks(
         "watches a whole run",
         "Return a pipeline.Monitor from `build`, log only numbers, and return plain values from "

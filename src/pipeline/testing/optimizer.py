@@ -113,7 +113,7 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
 
-class Checks(Suite):
+class OptimizerChecks(Suite):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         # The user's groups name the layers of another model.

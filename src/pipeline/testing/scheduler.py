@@ -36,7 +36,7 @@ class _Schedule:
         return rates
 
 
-class Checks(Suite):
+class SchedulerChecks(Suite):
     @checks(
         "gives usable rates to the last step",
         "Return a torch LRScheduler, or None, whose rates are finite and not negative.",

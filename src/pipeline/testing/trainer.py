@@ -8,7 +8,7 @@ from pipeline.testing.suite import Skip, checks, require
 OBEY = "Return from `fit` as soon as supervisor.step(report) returns True."
 
 
-class Checks(RunSuite):
+class TrainerChecks(RunSuite):
     @checks(
         "trains, and stops at its limit",
         f"Call supervisor.start() once, and train context.model in place. {OBEY}",
