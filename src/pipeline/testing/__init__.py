@@ -1,7 +1,6 @@
 """The checks of `pipeline check`, for plugin authors' own test suites."""
 
 import contextlib
-import importlib
 import io
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import LIST_KINDS
 from pipeline.core.plugin.registry import KINDS, project_on_path
-from pipeline.testing.suite import Options, Outcome, Report, Subject
+from pipeline.testing.suite import Options, Outcome, Report, Subject, Suite
 
 __all__ = ["Outcome", "Report", "assert_passes", "check"]
 
@@ -38,8 +37,29 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
         # What the plugin prints, over dozens of trials, would bury the report.
         with one_thread(), contextlib.redirect_stdout(io.StringIO()):
             Options(subject).run(report)
-            importlib.import_module(f"pipeline.testing.{kind}").Checks(subject).run(report)
+            _suite_for(kind)(subject).run(report)
     return report
+
+
+def _suite_for(kind: str) -> type[Suite]:
+    """Imports the checks, and so torch, only after the config has been found valid."""
+    from pipeline.testing.data import DataChecks
+    from pipeline.testing.optimizer import OptimizerChecks
+    from pipeline.testing.results import EvalChecks, ExporterChecks
+    from pipeline.testing.scheduler import SchedulerChecks
+    from pipeline.testing.training import ModelChecks, MonitorChecks, TrainerChecks
+
+    suites: dict[str, type[Suite]] = {
+        "data": DataChecks,
+        "model": ModelChecks,
+        "optimizer": OptimizerChecks,
+        "scheduler": SchedulerChecks,
+        "trainer": TrainerChecks,
+        "monitor": MonitorChecks,
+        "eval": EvalChecks,
+        "exporter": ExporterChecks,
+    }
+    return suites[kind]
 
 
 def assert_passes(plugin: str, overrides: Sequence[str] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The contract of a model."""
+"""The contracts of the plugins that take part in training: models, trainers and monitors."""
 
 import copy
 
@@ -8,8 +8,10 @@ from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.models.build import build_model, is_lightning_module
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Plan
+from pipeline.core.plugin.monitor import MonitorContext, StepReport
+from pipeline.core.signals import Signals
 from pipeline.run.parts import build
-from pipeline.testing.short_runs import RunSuite
+from pipeline.testing.short_runs import RunSuite, require_same_weights
 from pipeline.testing.suite import Skip, Subject, checks, require
 
 
@@ -100,3 +102,82 @@ class ModelChecks(RunSuite):
         with torch.no_grad(), isolated_randomness(rows):
             outputs: torch.Tensor = model.cpu().eval()(inputs.cpu())
         return outputs
+
+
+OBEY = "Return from `fit` as soon as supervisor.step(report) returns True."
+
+
+class TrainerChecks(RunSuite):
+    @checks(
+        "trains, and stops at its limit",
+        f"Call supervisor.start() once, and train context.model in place. {OBEY}",
+        vital=True,
+    )
+    def trains(self) -> None:
+        count, limit = len(self.whole.reports), self.config.trainer.max_steps or 0
+        require(count, "It reported no step to the supervisor.")
+        require(count <= limit, f"It took {count} steps with max_steps={limit}.")
+
+    @checks("lowers the loss", "Train context.model in place: evaluations read its weights.")
+    def learns(self) -> str:
+        return self.require_learning()
+
+    @checks("counts its steps from 1", "Report step=supervisor.steps + 1 after each update.")
+    def counts(self) -> None:
+        for expected, report in enumerate(self.whole.reports, 1):
+            require(report.step == expected, f"Update {expected} was reported as {report.step}.")
+
+    @checks("stops when a monitor asks", OBEY)
+    def obeys(self) -> None:
+        def stop(report: StepReport, context: MonitorContext, _: Signals) -> None:
+            context.stop("the check asks")
+
+        if len(self.whole.reports) < 2:
+            raise Skip("the run ends after one step")
+        count = len(self.start().fit(stop).reports)
+        require(count == 1, f"Asked to stop after one step, it took {count}.")
+
+    @checks("is deterministic", "Draw randomness from config.seed, or from the global generators.")
+    def deterministic(self) -> None:
+        self.require_repetition()
+
+    @checks(
+        "resumes exactly",
+        "Give supervisor.start a `state` function, restore from supervisor.resumed, and begin at "
+        "supervisor.epoch and supervisor.position.",
+    )
+    def resumes(self) -> None:
+        self.require_exact_resume()
+
+
+class MonitorChecks(RunSuite):
+    @checks(
+        "watches a whole run",
+        "Return a pipeline.Monitor from `build`, log only numbers, and return plain values from "
+        "`on_end`.",
+        vital=True,
+    )
+    def watches(self) -> str:
+        result = self.whole.folder.read_result()
+        stopped = (result.stopped or {}).get("by") == self.subject.name
+        return f"it stopped the run at step {result.steps}" if stopped else ""
+
+    @checks(
+        "leaves training as it is",
+        "Only read the model. To run it, use eval mode under torch.no_grad() and restore the mode. "
+        "Draw from a generator of your own.",
+    )
+    def only_watches(self) -> None:
+        def stop_alike(report: StepReport, context: MonitorContext, _: Signals) -> None:
+            if report.step == len(self.whole.reports):
+                context.stop("as the watched run did")
+
+        alone = self.start(monitor={}).fit(stop_alike)
+        require_same_weights(alone, self.whole, "The weights differ from a run without it")
+
+    @checks(
+        "resumes exactly",
+        "Return all that it remembers from `state_dict`, and restore it in `load_state_dict`.",
+    )
+    def resumes(self) -> None:
+        self.require_exact_resume()
