@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pipeline import DataContext, UserError
-from pipeline.components.data.text.specs import Text
+from pipeline.components.data.text.specs import TextData
 from pipeline.core.plugin.data import Plan
 
 
@@ -15,7 +15,7 @@ def counting(tmp_path):
 
 
 def load(path, **options):
-    return Text(path=path, **{"context_length": 8} | options).load(DataContext())
+    return TextData(path=path, **{"context_length": 8} | options).load(DataContext())
 
 
 def everything(split, **plan):
@@ -45,7 +45,7 @@ def test_a_split_can_be_a_file_of_its_own(counting, tmp_path):
     other.write_text("nine byte")
     data = load(counting, validation=0, test=str(other))
     assert {name: split.rows for name, split in data.splits.items()} == {"train": 31, "test": 1}
-    for split in (data.splits["test"], Text().load_split(str(other), data.schema)):
+    for split in (data.splits["test"], TextData().load_split(str(other), data.schema)):
         assert bytes(everything(split).targets[0].tolist()) == b"ine byte"
     other.write_text("nine bits")
     assert load(counting, validation=0, test=str(other)).fingerprint != data.fingerprint

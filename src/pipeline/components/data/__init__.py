@@ -1,1 +1,1 @@
-"""Data plugins. Each specs.py imports nothing heavy; the rest loads when a run needs it."""
+"""The data plugins. Each specs.py is free of torch, and imports its loader when a run needs it."""

@@ -1,11 +1,10 @@
-"""Knows a row by a hash of its content, and tells copies from rows that repeat by chance.
+"""Keeps the rows that a model has trained on out of its validation and test splits.
+
+A row is known by a hash of its content. Copies of a row share a split, unless they repeat by
+chance. After a warm start, rows keep the split that they had in the parent run.
 
 Runs store these hashes and their splits depend on them, so a change here needs a new
 `split_version`.
-
-Corrects a plain split, so that no held-out row is one that the model has trained on.
-
-Copies of a row share a split. After a warm start, rows keep the split that they had before.
 """
 
 import hashlib
@@ -33,6 +32,14 @@ BY_CHANCE = 0.02
 FEW_COLUMNS = 32
 SMALL_NUMBER = 64
 
+Codes = NDArray[np.int8]
+"""Each row's split, as its place in SPLITS."""
+SPLITS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST, NO_SPLIT = range(4)
+FEW_COPIES = 0.02
+"""Up to this share of the rows, copies are moved, and all other rows keep their plain split."""
+SHARED_BY_CHANCE = 0.01
+
 
 class RowKeys(NamedTuple):
     keys: Keys
@@ -50,18 +57,18 @@ def target_part(keys: Keys) -> Keys:
 
 
 def text_numbers(texts: Iterable[str]) -> Cells:
-    """A number to stand for each text in a cell."""
+    """Returns a hash of each text, as a number that can stand in a cell."""
     return content_numbers(text.encode(errors="surrogatepass") for text in texts)
 
 
 def content_numbers(contents: Iterable[bytes]) -> Cells:
-    """Each has six bytes, which a float holds exactly."""
+    """Returns a six-byte hash of each content, which a float64 holds exactly."""
     digests = (hashlib.sha256(content).digest()[:6] for content in contents)
     return np.array([int.from_bytes(digest) for digest in digests], np.float64)
 
 
 def keys_of_images(contents: Cells, labels: NDArray[Any]) -> RowKeys:
-    """Images never repeat by chance. `contents` has a number for each image's pixels."""
+    """Returns the keys of images, given a hash of each. Images never repeat by chance."""
     keys = _keys(contents[:, None], _target_cells(labels))
     return RowKeys(keys, np.zeros(len(keys), bool))
 
@@ -79,10 +86,10 @@ def keys_of_arrays(x: NDArray[Any], y: NDArray[Any]) -> RowKeys:
 
 
 def keys_of_rows(chunks: Chunks, is_category: Sequence[bool]) -> RowKeys:
-    """Takes one pass, and a second if any row repeats."""
+    """Hashes the rows in one pass. If any repeat, a second pass tells copies from chance."""
     keys, sample_hashes, sample = _keys_and_sample(chunks, len(is_category))
     found = RowKeys(keys, np.zeros(len(keys), bool))
-    rows = repeating_rows(keys)
+    rows = _repeating_rows(keys)
     if not len(rows):
         return found
     hashes, firsts, set_of_row, sizes = np.unique(
@@ -91,9 +98,11 @@ def keys_of_rows(chunks: Chunks, is_category: Sequence[bool]) -> RowKeys:
     different = len(keys) - len(rows) + len(sizes)
     if different * MANY_REPEATS <= len(keys) and _are_categories(sample, is_category):
         return RowKeys(keys, np.ones(len(keys), bool))
-    # A copy has the target of its original.
+    # A copy has the target of its original, so equal inputs with other targets suggest chance.
     targets_vary = np.bincount(set_of_row, keys[rows] != keys[rows[firsts]][set_of_row]) > 0
-    if targets_vary.mean() > BY_CHANCE and _spare_rare_rows(sample, np.isin(sample_hashes, hashes)):
+    if targets_vary.mean() > BY_CHANCE and _rare_rows_seldom_repeat(
+        sample, np.isin(sample_hashes, hashes)
+    ):
         found.is_common[rows] = True
         return found
     is_common = (targets_vary & (sizes >= MANY_REPEATS)) | (sizes > len(keys) / 10)
@@ -105,8 +114,8 @@ def keys_of_rows(chunks: Chunks, is_category: Sequence[bool]) -> RowKeys:
     return found
 
 
-def repeating_rows(keys: Keys) -> NDArray[np.int64]:
-    """The rows whose inputs another row has too, found with little memory for a long table."""
+def _repeating_rows(keys: Keys) -> NDArray[np.int64]:
+    """Returns the rows whose inputs another row has too. It works in chunks, to save memory."""
     hashes = input_part(keys)
     hashes.sort()
     repeated = np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
@@ -115,7 +124,10 @@ def repeating_rows(keys: Keys) -> NDArray[np.int64]:
 
 
 def _keys_and_sample(chunks: Chunks, columns: int) -> tuple[Keys, Keys, Cells]:
-    """The sample holds different rows, picked by their hashes, so their order does not matter."""
+    """Returns all rows' keys, and the input hashes and the inputs of a sample of distinct rows.
+
+    The sample has the smallest hashes, so it does not depend on the order of the rows.
+    """
     size = min(SAMPLE_ROWS, max(100, CHUNK_CELLS // columns))
     keys, sample_keys, sample = [], np.empty(0, np.uint64), np.empty((0, columns))
     for inputs, targets in chunks():
@@ -129,7 +141,7 @@ def _keys_and_sample(chunks: Chunks, columns: int) -> tuple[Keys, Keys, Cells]:
 
 
 def _pick(chunks: Chunks, rows: NDArray[np.int64]) -> Iterator[Cells]:
-    """The inputs of the rows that have these numbers, which are sorted."""
+    """Yields the inputs of the rows that have these numbers, which must be sorted."""
     first = 0
     for inputs, _ in chunks():
         start, end = np.searchsorted(rows, [first, first + len(inputs)])
@@ -139,7 +151,7 @@ def _pick(chunks: Chunks, rows: NDArray[np.int64]) -> Iterator[Cells]:
 
 
 def _log_chances(pieces: Iterable[Cells], sample: Cells) -> Cells:
-    """For each row, the sum of the logs of its values' shares in the sample."""
+    """Returns each row's log probability, if the sample's columns were independent."""
     known, chances = np.sort(_bits(sample).T), []
     for inputs in pieces:
         total = np.zeros(len(inputs))
@@ -150,8 +162,8 @@ def _log_chances(pieces: Iterable[Cells], sample: Cells) -> Cells:
     return np.concatenate(chances)
 
 
-def _spare_rare_rows(sample: Cells, repeats: NDArray[np.bool_]) -> bool:
-    """Whether the rarest quarter hardly repeats. Copying would repeat it like the other rows."""
+def _rare_rows_seldom_repeat(sample: Cells, repeats: NDArray[np.bool_]) -> bool:
+    """Returns whether the rarest quarter of the rows hardly repeats, which rules out copying."""
     by_rarity = np.argsort(_log_chances([sample], sample), kind="stable")
     rarest = repeats[by_rarity[: len(sample) // 4]]
     if_copied = repeats.mean() * len(rarest)
@@ -160,7 +172,7 @@ def _spare_rare_rows(sample: Cells, repeats: NDArray[np.bool_]) -> bool:
 
 
 def _are_categories(sample: Cells, is_category: Sequence[bool]) -> bool:
-    """Whether the columns are few, and each holds categories or small whole numbers."""
+    """Returns whether the columns are few, and each holds categories or small whole numbers."""
     numbers = np.nan_to_num(sample[:, ~np.array(is_category)])
     are_codes = (numbers == np.rint(numbers)) & (np.abs(numbers) < SMALL_NUMBER)
     return len(is_category) <= FEW_COLUMNS and bool(are_codes.all())
@@ -184,24 +196,15 @@ def _hash_rows(cells: Cells) -> Keys:
 
 
 def _bits(cells: Cells) -> Keys:
-    """Equal values get equal bits, which 0.0 and -0.0, or two gaps, need not have."""
+    """Returns the cells' bits, with one pattern for 0.0 and -0.0, and one for every NaN."""
     return np.where(np.isnan(cells), np.nan, cells + 0.0).view(np.uint64)
 
 
 def _mix(values: Keys) -> Keys:
-    """SplitMix64's last step, after which each bit depends on all the others."""
+    """Applies SplitMix64's last step, after which each bit depends on all the others."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
-
-
-Codes = NDArray[np.int8]
-"""Each row's split, as its place in SPLITS."""
-SPLITS = ("train", "validation", "test")
-TRAIN, VALIDATION, TEST, NO_SPLIT = range(4)
-FEW_COPIES = 0.02
-"""Up to this share of the rows, copies are moved, and all other rows keep their plain split."""
-SHARED_BY_CHANCE = 0.01
 
 
 def as_codes(splits: Mapping[str, RowNumbers], rows: int) -> Codes:
@@ -218,7 +221,7 @@ def as_splits(codes: Codes) -> dict[str, RowNumbers]:
 
 @dataclass
 class Placement:
-    """The arguments are those of `partition`, and each row's key."""
+    """Moves copies and a parent run's rows among the splits that `partition` makes."""
 
     spec: DataSpec
     context: DataContext
@@ -230,7 +233,7 @@ class Placement:
     warnings: list[str] = field(default_factory=list)
 
     def place(self, plain: Codes | None = None) -> RowSplits:
-        """`plain` is the split that takes no notice of copies or of a parent."""
+        """Returns each row's final split. `plain` is the split that ignores copies and a parent."""
         count = len(self.rows.keys)
         if plain is None:
             plain = as_codes(partition(count, self.spec, self.classes), count)
@@ -249,7 +252,7 @@ class Placement:
         return RowSplits(self.rows.keys, codes, has_moved=not np.array_equal(plain, codes))
 
     def check_given_split(self, name: str, given: RowKeys, own: RowSplits | None = None) -> None:
-        """A split that the user gave whole is scored as it is, so a leak can only be named."""
+        """Warns if a split that the user gave has training rows. Its rows are never moved."""
         records = [record for record in (own, self.context.inherited) if record is not None]
         if not records:
             return
@@ -277,7 +280,7 @@ class Placement:
         # Training comes first, so that it loses no class. With folds, each set is validated once.
         codes, rows = plain.copy(), np.union1d(later, copies[later])
         ranks = plain[rows] == TEST if self._has_folds else plain[rows]
-        codes[rows] = _follow_leaders(plain[rows], copies[rows], ranks)
+        codes[rows] = _unify_splits(plain[rows], copies[rows], ranks)
         return codes
 
     def _with_earlier_splits(
@@ -294,7 +297,7 @@ class Placement:
             earlier[is_fixed] = TRAIN
         placed = np.where(is_fixed, earlier, codes)
         if units is not None:
-            placed = _follow_leaders(placed, units, np.where(is_fixed, earlier, NO_SPLIT))
+            placed = _unify_splits(placed, units, np.where(is_fixed, earlier, NO_SPLIT))
         if (placed != codes).any():
             self.notes.append(
                 f"{(earlier == TRAIN).sum():,} rows stay in training, because the weights of "
@@ -303,7 +306,7 @@ class Placement:
         return placed
 
     def _stays_held_out(self, codes: Codes, earlier: Codes) -> NDArray[np.bool_]:
-        """Rows that were held out keep their split, or the held-out splits would shrink."""
+        """Marks the rows that the parent held out, and that stay so to keep those splits' size."""
         names = fractions(self.spec).keys() - ({"validation"} if self._has_folds else set())
         stays = np.isin(earlier, [SPLITS.index(name) for name in names])
         left_to_train = (earlier == TRAIN) | ((codes == TRAIN) & ~stays)
@@ -312,8 +315,8 @@ class Placement:
         return stays if leaves_enough else np.zeros_like(stays)
 
     def _without_held_out_copies(self, codes: Codes, copies: RowNumbers) -> Codes:
-        """Copies cannot follow each other without dividing their groups."""
-        is_stray = codes != _follow_leaders(codes, copies, codes)
+        """Drops held-out copies, since moving them to another split would divide their groups."""
+        is_stray = codes != _unify_splits(codes, copies, codes)
         if is_stray.any():
             self.notes.append(
                 f"Left out {is_stray.sum():,} held-out row(s) that repeat a row of another group "
@@ -338,7 +341,7 @@ class Placement:
 
 
 def with_ancestors(own: RowSplits, inherited: RowSplits | None) -> RowSplits:
-    """A run's rows, and those of its ancestors that say more than its own do."""
+    """Returns a run's rows, plus its ancestors' rows that it lacks or that only they trained on."""
     if inherited is None:
         return own
     inputs, theirs = input_part(own.keys), input_part(inherited.keys)
@@ -353,8 +356,8 @@ def with_ancestors(own: RowSplits, inherited: RowSplits | None) -> RowSplits:
 
 
 def _copy_sets(rows: RowKeys) -> RowNumbers | None:
-    """For each row, the number of its first copy, or its own. None if there are no copies."""
-    copied = repeating_rows(rows.keys)
+    """Returns the number of each row's first occurrence, or None if there are no copies."""
+    copied = _repeating_rows(rows.keys)
     copied = copied[~rows.is_common[copied]]
     if not len(copied):
         return None
@@ -366,25 +369,25 @@ def _copy_sets(rows: RowKeys) -> RowNumbers | None:
     return originals
 
 
-def _follow_leaders(codes: Codes, units: NDArray[Any], ranks: NDArray[Any]) -> Codes:
-    """Gives the rows of each unit the split of its first row of the lowest rank."""
+def _unify_splits(codes: Codes, units: NDArray[Any], ranks: NDArray[Any]) -> Codes:
+    """Gives all rows of a unit the split of its lowest-ranked row, or of the first in a tie."""
     order = np.argsort(ranks, kind="stable")
     different, first = np.unique(units[order], return_index=True)
     return codes[order[first]][np.searchsorted(different, units)]
 
 
 def _earlier_splits(rows: RowKeys, inherited: RowSplits) -> Codes:
-    """Training prevails where a row was in several splits, and a new row has NO_SPLIT."""
+    """Returns each row's split in the parent: TRAIN if it was ever there, and NO_SPLIT if new."""
     earlier = np.full(len(rows.keys), NO_SPLIT, np.int8)
     inputs, theirs = input_part(rows.keys), input_part(inherited.keys)
     for code in (TEST, VALIDATION, TRAIN):
         earlier[np.isin(inputs, theirs[inherited.splits == code])] = code
-    earlier[rows.is_common] = _matched_in_turn(rows.keys[rows.is_common], inherited)
+    earlier[rows.is_common] = _matched_in_order(rows.keys[rows.is_common], inherited)
     return earlier
 
 
-def _matched_in_turn(keys: Keys, inherited: RowSplits) -> Codes:
-    """Equal rows that are no copies count one by one: the third takes the third's earlier split."""
+def _matched_in_order(keys: Keys, inherited: RowSplits) -> Codes:
+    """Matches rows that repeat by chance in order: the third takes the parent's third's split."""
     order, their_order = np.argsort(keys, kind="stable"), np.argsort(inherited.keys, kind="stable")
     ours, theirs = keys[order], inherited.keys[their_order]
     turns = np.arange(len(ours)) - np.searchsorted(ours, ours)

@@ -1,4 +1,4 @@
-"""Sees which files a user's own data code reads, lists them with the run, and finds changes.
+"""Records the files that a user's own data code reads, and finds later changes to them.
 
 Python's audit hook shows the files that Python opens, also in forked loader workers. Compiled
 libraries open theirs unseen, so the files that the code's arguments name count as well.
@@ -46,7 +46,7 @@ _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 @contextmanager
 def watching_load(spec: DataSpec) -> Iterator[FilesRead | None]:
-    """What it yields is filled in when the block ends. None for data that is not the user's own."""
+    """Yields the files that the block reads, filled in when it ends, or None for built-in data."""
     if not isinstance(spec, Custom):
         yield None
         return
@@ -83,8 +83,8 @@ def list_inputs(folder: RunFolder, files: FilesRead | None) -> None:
             inputs[name] = found._replace(is_written=name in files.written)
         else:  # A sweep loads once for all its trials, and the file was touched since.
             inputs[name] = known.get(name) or Input(stamp, "")
-    news = {name: found for name, found in inputs.items() if listed.get(name) != found}
-    append_inputs(folder.path / INPUTS_FILE, news)
+    changed = {name: found for name, found in inputs.items() if listed.get(name) != found}
+    append_inputs(folder.path / INPUTS_FILE, changed)
 
 
 @contextmanager
@@ -98,7 +98,7 @@ def watching_run(folder: RunFolder, spec: DataSpec) -> Iterator[None]:
 
 
 def changed_input(folder: RunFolder, files: FilesRead | None) -> str | None:
-    """A file that no longer holds what the run read. `files` are those of a load just now."""
+    """Returns a file that has changed since the run read it. `files` come from a fresh load."""
     if files is None:
         return None
     listed, project = read_inputs(folder.path / INPUTS_FILE), folder.read_result().project
@@ -113,11 +113,11 @@ def changed_input(folder: RunFolder, files: FilesRead | None) -> str | None:
         elif not _is_same(place, stamp, before):
             return name
     new = sorted(files.stamps.keys() - listed.keys() - files.written)
-    return _changed_by_moving(gone, new, files) or _added(listed, new, files, bool(gone))
+    return _replaced_file(gone, new, files) or _added_file(listed, new, files, bool(gone))
 
 
 def way_around(changed: str | None, files: FilesRead | None) -> str:
-    """A line to add to a refusal, if the changed file may only lie beside the data."""
+    """Returns a hint for the error message, if the changed file may only lie beside the data."""
     if files is None or changed not in files.in_folders:
         return ""
     return (
@@ -132,10 +132,8 @@ def _is_same(path: str, stamp: Stamp, before: Input) -> bool:
     return not before.digest or with_digest(path, stamp, before).digest == before.digest
 
 
-def _changed_by_moving(
-    gone: list[tuple[str, Input]], new: list[str], files: FilesRead
-) -> str | None:
-    """A new file that stands in for a lost one, and holds something else.
+def _replaced_file(gone: list[tuple[str, Input]], new: list[str], files: FilesRead) -> str | None:
+    """Returns a new file that seems to replace a lost one, but has other content.
 
     A lost file alone proves nothing, since the code may read it later from its new place.
     """
@@ -149,26 +147,30 @@ def _changed_by_moving(
         found[name] = stamp.size, "" if is_known_by_size else with_digest(name, stamp, None).digest
     still_lost = lost - set(found.values())
     suffixes = {
-        _kind(name)[1] for name, before in gone if (before.stamp.size, before.digest) in still_lost
+        _folder_and_suffix(name)[1]
+        for name, before in gone
+        if (before.stamp.size, before.digest) in still_lost
     }
-    strangers = (name for name in new if found[name] not in lost)
-    return next((name for name in strangers if _kind(name)[1] in suffixes), None)
+    unknown = (name for name in new if found[name] not in lost)
+    return next((name for name in unknown if _folder_and_suffix(name)[1] in suffixes), None)
 
 
-def _added(listed: Listed, new: list[str], files: FilesRead, has_moved: bool) -> str | None:
-    """A new file among others of its kind, in a folder whose content the code lists."""
+def _added_file(listed: Listed, new: list[str], files: FilesRead, has_moved: bool) -> str | None:
+    """Returns a new file that has the suffix of known ones, in a folder that the code lists."""
     if has_moved or not new:
         return None
-    kinds = set(map(_kind, listed))
-    return next((name for name in new if name in files.listed and _kind(name) in kinds), None)
+    kinds = set(map(_folder_and_suffix, listed))
+    return next(
+        (name for name in new if name in files.listed and _folder_and_suffix(name) in kinds), None
+    )
 
 
-def _kind(name: str) -> tuple[str, str]:
+def _folder_and_suffix(name: str) -> tuple[str, str]:
     return os.path.dirname(name), os.path.splitext(name)[1]
 
 
 def _newest_list(folder: RunFolder) -> Listed:
-    """That of a run beside this one, whose digests spare reading the same files again."""
+    """Returns the newest list of a neighbouring run, whose digests save reading files again."""
     with suppress(OSError):
         others = set(folder.path.parent.glob(f"*/{INPUTS_FILE}")) - {folder.path / INPUTS_FILE}
         if others:
@@ -177,7 +179,7 @@ def _newest_list(folder: RunFolder) -> Listed:
 
 
 def _named_files(spec: Custom) -> tuple[dict[str, Any], set[str]]:
-    """The stamps of the files that the arguments name, and which are named only by a folder."""
+    """Returns the stamps of the files that the arguments name, and those named only by folder."""
     named: set[str] = set()
     in_folders: set[str] = set()
     for text in filter(None, texts(spec.arguments).values()):
@@ -187,15 +189,15 @@ def _named_files(spec: Custom) -> tuple[dict[str, Any], set[str]]:
         is_pattern = not os.path.lexists(path) and bool(os.path.splitext(path)[1])
         for match in glob.glob(path, recursive=True) if is_pattern else [path]:
             if not os.path.isdir(match):
-                named.add(_name(match))
+                named.add(_relative_name(match))
             elif not Path.cwd().is_relative_to(os.path.abspath(match)):
-                in_folders.update(_files_below(_name(match)))
+                in_folders.update(_files_below(_relative_name(match)))
     stamps = {name: stamp_of(name) for name in named | in_folders if _may_be_data(name)}
     return {name: stamp for name, stamp in stamps.items() if stamp}, in_folders - named
 
 
 def _files_below(folder: str) -> Iterator[str]:
-    """Without hidden files, and without what runs and other programs keep changing."""
+    """Yields the files below a folder, without hidden ones, runs, sweeps and the temp folder."""
     visited = {os.path.realpath(tempfile.gettempdir())}
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -207,8 +209,8 @@ def _files_below(folder: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
 
 
-def _name(path: str | bytes | os.PathLike[str]) -> str:
-    """Relative within the current folder, so that a project can be moved."""
+def _relative_name(path: str | bytes | os.PathLike[str]) -> str:
+    """Returns the path relative to the current folder if it lies there, so a project can move."""
     return os.path.abspath(os.fsdecode(path)).removeprefix(os.getcwd() + os.sep)
 
 
@@ -228,13 +230,13 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _imports_a_library(frame: FrameType) -> bool:
-    """A library reads its own settings and caches then. `pipeline` itself may be one."""
+    """Returns whether the frame imports a library, which then reads its own settings and caches."""
     is_import = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
     return is_import and _is_installed(frame.f_code.co_filename)
 
 
 class _LoadWatch:
-    """While the data loads, whatever is opened is opened for it."""
+    """Watches the loading of the data, during which every opened file counts."""
 
     def __init__(self) -> None:
         self.opened: set[str] = set()
@@ -250,14 +252,14 @@ class _LoadWatch:
             names.add(name)
 
     def before_fork(self) -> None:
-        """What a worker reads now, it reads again in training."""
+        """Does nothing, since a worker reads its files again in training."""
 
 
 class _RunWatch:
-    """In training, a file counts if a loader or the data's own module opens it."""
+    """Watches training, during which a file counts if a loader or the data's module opens it."""
 
     def __init__(self, folder: RunFolder, spec: Custom) -> None:
-        self._file, self._own = folder.path / INPUTS_FILE, _name(folder.path) + os.sep
+        self._file, self._own = folder.path / INPUTS_FILE, _relative_name(folder.path) + os.sep
         self._known = functools.cache(lambda: _newest_list(folder))
         target = locate(spec.import_path, "data._target_")
         self._modules = {getattr(target, "__module__", None)} - {"__main__"}
@@ -266,7 +268,7 @@ class _RunWatch:
         self.before_fork()
 
     def note_listing(self, name: str) -> None:
-        """Only loading shows new files early enough to refuse them."""
+        """Does nothing, since only loading shows new files early enough to refuse them."""
 
     def note_file(self, name: str, is_writing: bool) -> None:
         if name in self._listed and not (is_writing and self._listed[name]):
@@ -283,7 +285,7 @@ class _RunWatch:
         append_inputs(self._file, {name: found})
 
     def before_fork(self) -> None:
-        """Takes in what earlier workers listed, or each epoch's workers would list it again."""
+        """Reads what earlier workers listed, so that the next ones do not list it again."""
         start = self._bytes_read
         self._bytes_read = self._file.stat().st_size if self._file.exists() else 0
         self._listed |= read_inputs(self._file, start)
@@ -314,7 +316,7 @@ def _watching(watch: _LoadWatch | _RunWatch) -> Iterator[None]:
 
 @functools.cache
 def _install_hooks() -> None:
-    """Python cannot remove either hook, so they do nothing while there is no watch."""
+    """Installs the hooks once. Python cannot remove them, so they idle while there is no watch."""
     sys.addaudithook(_on_audit_event)
     os.register_at_fork(before=_before_fork)
 
@@ -327,7 +329,7 @@ def _before_fork() -> None:
 
 @contextmanager
 def _unwatched() -> Iterator[None]:
-    """A watch opens files too, and a failure to do so must not stop the user's own call."""
+    """Ignores the files that a watch opens itself, and keeps its errors from the user's code."""
     _this_thread.is_busy = True
     try:
         with suppress(OSError):
@@ -342,7 +344,7 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if getattr(_this_thread, "is_busy", False) or isinstance(arguments[0], int | None):
         return
     with _unwatched():
-        name = _name(arguments[0])
+        name = _relative_name(arguments[0])
         for watch in _watches if _may_be_data(name) else ():
             if event == "open":
                 watch.note_file(name, bool(arguments[2] & _WRITING))

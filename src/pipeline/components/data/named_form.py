@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.form import Chunk, Form
 from pipeline.core.plugin.hooks import hookimpl
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def describe(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Any], Any]:
-    """The input fields of a Schema, and the sample rows, from one batch."""
+    """Returns the input fields of a Schema, and the sample rows, from one batch."""
     arrays = {name: values.detach().cpu().numpy() for name, values in inputs.items()}
     about = {name: {"dtype": v.dtype.name, "shape": v.shape[1:]} for name, v in arrays.items()}
     fields = {"form": "named", "named_inputs": True, "input_shape": (), "preprocessing": about}
@@ -33,8 +35,6 @@ class NamedForm(Form):
     """A row is several arrays by name, whose first axis may vary in length."""
 
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
-        import numpy as np
-
         names = list(self.schema.preprocessing)
         try:
             given = np.load(source) if isinstance(source, Path) else source
@@ -47,14 +47,10 @@ class NamedForm(Form):
         return (Chunk(table[first : first + size]) for first in range(0, len(table), size))
 
     def blank(self) -> Chunk:
-        import numpy as np
-
         stored = self.schema.preprocessing.items()
         return Chunk(_table({n: np.ones((1, *v["shape"]), v["dtype"]) for n, v in stored}))
 
     def encode(self, rows: Any) -> dict[str, NDArray[Any]]:
-        import numpy as np
-
         stored = self.schema.preprocessing.items()
         return {name: np.array(rows[name].to_pylist(), about["dtype"]) for name, about in stored}
 

@@ -1,9 +1,4 @@
-"""The cross-validation keys, for data that `partition` splits.
-
-Divides rows among the training, validation and test splits.
-
-`data.class_weights`, for any data with classes.
-"""
+"""Divides rows among the splits and the folds, and weights the training rows by class."""
 
 from __future__ import annotations
 
@@ -20,6 +15,9 @@ from pipeline.core.plugin.data import DataSpec, Schema
 
 if TYPE_CHECKING:
     from pipeline.core.plugin.config import Config
+
+HELD_BACK = ("validation", "test")
+RowNumbers = NDArray[np.int64]
 
 
 class CrossValidated(DataSpec):
@@ -40,12 +38,8 @@ class CrossValidated(DataSpec):
             )
 
 
-HELD_BACK = ("validation", "test")
-RowNumbers = NDArray[np.int64]
-
-
 def fractions(spec: DataSpec) -> dict[str, float]:
-    """The splits that are cut from the main data, rather than read from a path."""
+    """Returns the share of each split that is cut from the main data, and not read from a path."""
     shares = {name: getattr(spec, name) for name in HELD_BACK}
     return {name: share for name, share in shares.items() if not isinstance(share, str) and share}
 
@@ -57,27 +51,27 @@ def partition(
     groups: NDArray[Any] | None = None,
     times: NDArray[Any] | None = None,
 ) -> dict[str, RowNumbers]:
-    """Each split's row numbers, in file order.
+    """Returns each split's row numbers, in file order.
 
     Each split has the mix of `classes`, whole `groups`, and later `times` than the one before it.
     """
-    cutter: _Random
+    splitter: _ByRow
     if times is not None:
-        cutter = _ByTime(times, groups)
+        splitter = _ByTime(times, groups)
     elif groups is not None:
-        cutter = _ByGroup(groups, classes, spec.split_seed)
+        splitter = _ByGroup(groups, classes, spec.split_seed)
     else:
-        cutter = _Random(rows, classes, spec.split_seed)
+        splitter = _ByRow(rows, classes, spec.split_seed)
     folds = spec.folds if isinstance(spec, CrossValidated) else None
-    splits, rest = {}, cutter.order
+    splits, rest = {}, splitter.order
     # The test rows come first, so that they stay the same when the validation split changes.
     for name, share in reversed(fractions(spec).items()):
         if len(rest) and not (folds and name == "validation"):
-            splits[name], rest = cutter.cut(rest, max(1, round(rows * share)))
+            splits[name], rest = splitter.cut(rest, max(1, round(rows * share)))
     if not len(rest):
         raise UserError(
-            f"None of the {cutter.count:,} {cutter.units} is left for training. "
-            f"Add {cutter.units}, or lower data.validation and data.test."
+            f"None of the {splitter.count:,} {splitter.units} is left for training. "
+            f"Add {splitter.units}, or lower data.validation and data.test."
         )
     if isinstance(spec, CrossValidated) and folds:
         if spec.fold is None:
@@ -85,13 +79,13 @@ def partition(
                 f"data.folds={folds} makes {folds} runs. Add -m to train them all, "
                 f"or pick one with data.fold=0 to {folds - 1}."
             )
-        splits["validation"], rest = cutter.fold(rest, folds, spec.fold)
+        splits["validation"], rest = splitter.fold(rest, folds, spec.fold)
     splits["train"] = rest
-    return {name: cutter.rows_of(units) for name, units in reversed(splits.items())}
+    return {name: splitter.rows_of(units) for name, units in reversed(splits.items())}
 
 
-class _Random:
-    """Deals out units that are never divided: here rows, and in the subclasses sets of rows."""
+class _ByRow:
+    """Splits at random. A unit is what is never divided: here a row, and in subclasses a group."""
 
     units = "rows"
 
@@ -102,11 +96,11 @@ class _Random:
             self.order = _interleave(self.order, classes)
 
     def cut(self, order: RowNumbers, rows: int) -> tuple[RowNumbers, RowNumbers]:
-        """The units that hold about this many rows, and the others."""
+        """Returns the units that hold about this many rows, and the other units."""
         return order[:rows], order[rows:]
 
     def fold(self, order: RowNumbers, folds: int, fold: int) -> tuple[RowNumbers, RowNumbers]:
-        """The units to validate on, and those to train on."""
+        """Returns the units to validate on, and those to train on."""
         self._require(order, folds)
         if self.classes is not None:
             order = order[np.argsort(self.classes[order], kind="stable")]
@@ -124,7 +118,7 @@ class _Random:
             )
 
 
-class _ByGroup(_Random):
+class _ByGroup(_ByRow):
     units = "groups"
 
     def __init__(self, groups: NDArray[Any], classes: NDArray[Any] | None, seed: int) -> None:
@@ -149,7 +143,7 @@ class _ByGroup(_Random):
         return order[taken], order[~taken]
 
     def fold(self, order: RowNumbers, folds: int, fold: int) -> tuple[RowNumbers, RowNumbers]:
-        """Largest first, each group goes to the fold with the fewest rows of its class."""
+        """Gives each group, largest first, to the fold with the fewest rows of its class."""
         self._require(order, folds)
         classes = np.zeros(len(order)) if self.classes is None else self.classes[order]
         ranking = np.lexsort((-self.sizes[order], classes))
@@ -169,7 +163,7 @@ class _ByGroup(_Random):
 
 
 class _ByTime(_ByGroup):
-    """Rows with the same time stay together. So do groups, each at the time of its last row."""
+    """Splits by time. Equal times stay together, and a group has the time of its last row."""
 
     def __init__(self, times: NDArray[Any], groups: NDArray[Any] | None) -> None:
         self.units = "different times" if groups is None else "groups"
@@ -185,7 +179,7 @@ class _ByTime(_ByGroup):
         return order[-taken:], order[:-taken]
 
     def fold(self, order: RowNumbers, folds: int, fold: int) -> tuple[RowNumbers, RowNumbers]:
-        """Of `folds + 1` stretches of time, each but the first validates on all before it."""
+        """Cuts time into `folds + 1` periods. Fold n trains up to period n, and validates next."""
         self._require(order, folds + 1)
         for earlier in range(folds, fold, -1):
             # Each earlier stretch needs one time at least.
@@ -209,7 +203,7 @@ def _interleave(order: RowNumbers, classes: NDArray[Any]) -> RowNumbers:
 def class_weights(
     setting: Literal["balanced"] | list[float], schema: Schema, counts: NDArray[np.int64]
 ) -> NDArray[np.float32]:
-    """A weight for each class, given how many training rows each has."""
+    """Returns a weight for each class, given how many training rows each has."""
     if not task_of(schema).has_classes:
         raise UserError(f"data.class_weights needs classes, but the task is {schema.task}.")
     if setting == "balanced":
@@ -219,3 +213,13 @@ def class_weights(
         labels = [str(label) for label in schema.labels]
         raise UserError(f"data.class_weights needs a weight for each of {labels}, in order.")
     return np.array(setting, np.float32)
+
+
+def class_weights_by_row(
+    setting: Literal["balanced"] | list[float], schema: Schema, targets: NDArray[Any]
+) -> NDArray[np.float32]:
+    """Returns the weight of each row's class."""
+    # Without classes there is nothing to count, and `class_weights` refuses the task.
+    classes = targets if task_of(schema).has_classes else np.empty(0, int)
+    counts = np.bincount(classes, minlength=schema.outputs)
+    return class_weights(setting, schema, counts)[targets]

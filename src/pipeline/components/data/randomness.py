@@ -1,4 +1,4 @@
-"""The global generators of Python, NumPy, torch and the GPU, as one thing."""
+"""Seeds, saves and restores the global generators of Python, NumPy, torch and the GPU together."""
 
 import functools
 import random
@@ -28,7 +28,7 @@ def _has_cuda() -> bool:
 
 
 def _gpus_in_use() -> dict[str, Any]:
-    """torch's module for each kind. Asking starts no GPU, least of all in a loader's worker."""
+    """Returns torch's module for each kind of GPU in use, without starting any GPU."""
     if torch.cuda.is_initialized():
         return {"cuda": torch.cuda}
     return {"mps": torch.mps} if _has_mps() and not get_worker_info() else {}
@@ -48,8 +48,8 @@ def _restore(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if "every cuda" in state:
         return torch.cuda.set_rng_state_all(state["every cuda"])
-    # A GPU that had not started at the capture has drawn nothing, so it stands at the CPU's seed.
-    # Until CUDA starts, torch keeps the latest seed that it was given, whichever run's that was.
+    # A GPU that had not started at the capture had drawn nothing, so it gets the CPU's seed.
+    # Otherwise CUDA would start with torch's latest seed, which may be another run's.
     if state.get("cuda") is None and _has_cuda():
         torch.cuda.manual_seed_all(torch.initial_seed())
     for kind, gpu in _gpus_in_use().items():
@@ -60,7 +60,7 @@ def _restore(state: dict[str, Any]) -> None:
 
 
 def get_random_state() -> dict[str, Any]:
-    """In types that a checkpoint can hold."""
+    """Returns the state of all generators, in types that a checkpoint can hold."""
     state = _capture()
     (version, words, gauss), (name, keys, *rest) = state["python"], state["numpy"]
     return state | {
@@ -79,13 +79,13 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 @contextmanager
 def isolated_randomness(seed: int) -> Iterator[None]:
-    """The block draws from its own seed, and the state outside goes on as if it had not run."""
+    """Seeds the generators for the block, and restores their earlier state afterwards."""
     outside = _capture()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # Not torch.manual_seed, which is slow and reseeds every GPU.
     torch.default_generator.manual_seed(seed)
-    if _has_cuda():  # The block may be what starts it.
+    if _has_cuda():  # The block may be the first to use CUDA.
         torch.cuda.manual_seed(seed)
     if "mps" in outside:
         torch.mps.manual_seed(seed)

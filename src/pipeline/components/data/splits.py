@@ -1,9 +1,4 @@
-"""Splits whose rows can be reached by index, and the way a batch is shared among ranks.
-
-Rows of free text, tokenized once and padded batch by batch.
-
-Finds the input form that a schema names, and encodes raw rows with it.
-"""
+"""Turns rows into batches: the splits that are read by index, and the encoding of raw rows."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +31,7 @@ FEATURE_BATCH_ROWS = 32
 
 
 def batch_seed(plan: Plan, position: int) -> int:
-    """Seeds one batch's augmentation, so that a resume needs no replay."""
+    """Returns the seed of one batch's augmentation, so that a resume needs no replay."""
     return int(np.random.SeedSequence([plan.seed, plan.epoch, position, 1]).generate_state(1)[0])
 
 
@@ -48,7 +43,7 @@ def row_order(rows: int, plan: Plan) -> Indices:
 
 
 def rank_part(rows: int, weights: Weights | None, plan: Plan) -> tuple[slice, float, float]:
-    """This rank's rows of a batch, the whole batch's weight, and this rank's share of it."""
+    """Returns this rank's rows of a batch, the whole batch's weight, and this rank's share."""
     weight = float(rows if weights is None else weights.sum(dtype=np.float64))
     if plan.world_size == 1:
         return slice(None), weight, 1.0
@@ -62,14 +57,14 @@ def rank_part(rows: int, weights: Weights | None, plan: Plan) -> tuple[slice, fl
 def share_batch(
     inputs: torch.Tensor, targets: torch.Tensor, weights: Weights | None, plan: Plan
 ) -> Batch:
-    """For splits that read each batch whole, such as streams."""
+    """Returns this rank's part of a batch that was read whole, as from a stream."""
     part, weight, share = rank_part(len(inputs), weights, plan)
     own_weights = None if weights is None else torch.from_numpy(weights[part].copy())
     return Batch(inputs[part], targets[part], own_weights, len(inputs), weight, share)
 
 
 class IndexedSplit(Split):
-    """Each rank loads only its own rows of a batch."""
+    """A split whose rows are read by index, so that each rank loads only its part of a batch."""
 
     rows: int
     augments = False
@@ -78,7 +73,7 @@ class IndexedSplit(Split):
     def __init__(
         self, rows: int, weights: Weights | None = None, class_weights: Weights | None = None
     ) -> None:
-        """Both hold a value per row. `class_weights` count in training, and not in metrics."""
+        """Both arrays have a value per row. `class_weights` count in training, not in metrics."""
         self.rows = rows
         self.weights = self.training_weights = weights
         if class_weights is not None:
@@ -86,10 +81,10 @@ class IndexedSplit(Split):
 
     @abstractmethod
     def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
-        """The inputs and targets of these rows. Randomness comes from `batch_seed`."""
+        """Returns the inputs and targets of these rows. Randomness comes from `batch_seed`."""
 
     def by_size(self) -> torch.Tensor:
-        """Every row's index, in the order that needs the least padding."""
+        """Returns every row's index, in the order that needs the least padding."""
         return torch.arange(self.rows)
 
     def index_device(self, plan: Plan) -> torch.device:
@@ -161,12 +156,14 @@ def tokenizer_of(schema: Schema) -> Tokenizer:
     return load_tokenizer(schema.file(TOKENIZER_FILE))
 
 
-def named_inputs(tokens: dict[str, NDArray[np.int64]], features: NDArray[Any]) -> NamedTensors:
+def _named_inputs(tokens: dict[str, NDArray[np.int64]], features: NDArray[Any]) -> NamedTensors:
     arrays = ({FEATURES: features} if features.shape[1] else {}) | tokens
     return NamedTensors({name: torch.from_numpy(values) for name, values in arrays.items()})
 
 
 class TokenSplit(IndexedSplit):
+    """Rows with free text, which is tokenized once and padded batch by batch."""
+
     def __init__(
         self,
         schema: Schema,
@@ -191,7 +188,7 @@ class TokenSplit(IndexedSplit):
     ) -> tuple[NamedTensors, torch.Tensor]:
         rows = [self._tokens[index] for index in indices.tolist()]
         tokens = tokenizer_of(self._schema).pad(rows, self._pairs)
-        return named_inputs(tokens, self._features[indices.numpy()]), self.targets[indices]
+        return _named_inputs(tokens, self._features[indices.numpy()]), self.targets[indices]
 
 
 def form_of(schema: Schema) -> Form:
@@ -199,7 +196,7 @@ def form_of(schema: Schema) -> Form:
 
 
 def encode_rows(form: Form, rows: Any) -> Inputs:
-    """The model's inputs, before the schema's mean and scale apply."""
+    """Returns the model's inputs for raw rows, before the schema's mean and scale apply."""
     encoded = form.encode(rows)
     if isinstance(encoded, dict):
         return NamedTensors({name: torch.tensor(values) for name, values in encoded.items()})
@@ -207,5 +204,5 @@ def encode_rows(form: Form, rows: Any) -> Inputs:
         tokenizer, feeds = tokenizer_of(form.schema), form.feeds(rows)
         tokens = tokenizer.encode([feeds[name].tolist() for name in names])
         form.cut_rows += sum(row.is_cut for row in tokens)
-        return named_inputs(tokenizer.pad(tokens, len(names) > 1), encoded)
+        return _named_inputs(tokenizer.pad(tokens, len(names) > 1), encoded)
     return torch.from_numpy(np.require(encoded, form.schema.input_dtype, ("C", "W")))

@@ -1,12 +1,14 @@
-"""Finds the task that a schema names, or that some targets call for."""
+"""Finds the task that a schema names or that targets call for, and checks that a loss fits it."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.registry import discover
-from pipeline.core.plugin.task import Task
+from pipeline.core.plugin.task import Criterion, Task
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -16,6 +18,12 @@ if TYPE_CHECKING:
 
 MOST_CLASSES = 10_000
 TARGET_FIELDS = ("task", "outputs", "target_names", "labels", "target_mean", "target_scale")
+# These are the names of torch's losses, in lower case and without `_` and `loss`.
+CLASS_LOSSES = ("crossentropy", "nll", "multimargin", "kldiv")
+LOGIT_LOSSES = ("bcewithlogits", "binarycrossentropywithlogits", "multilabelsoftmargin")
+PROBABILITY_LOSSES = ("bce", "binarycrossentropy")
+COUNT_LOSSES = ("poissonnll",)
+AMOUNT_LOSSES = ("mse", "l1", "huber", "smoothl1")
 
 
 def task_type(name: str) -> type[Task]:
@@ -34,8 +42,21 @@ def infer_task(values: NDArray[Any], asked: str | None) -> str:
 
 
 def fit_targets(values: NDArray[Any], task: str) -> dict[str, Any]:
-    """The target fields of a Schema, from the training rows' targets."""
+    """Returns the target fields of a Schema, fitted on the training rows' targets."""
     return {"task": task, **task_type(task).fit(values)}
+
+
+def refuse_loss(criterion: Criterion, unfit: tuple[str, ...], task: str, example: str) -> None:
+    """Refuses a torch loss that is among the `unfit`. Some would run, but teach nothing."""
+    function = criterion.func if isinstance(criterion, functools.partial) else criterion
+    source = function if inspect.isfunction(function) else type(function)
+    name = source.__name__
+    plain_name = name.lower().replace("_", "").removesuffix("loss")
+    if source.__module__.startswith("torch.") and plain_name in unfit:
+        raise UserError(
+            f"model.loss: {name} does not fit {task}. "
+            f"Leave model.loss out, or choose one such as torch.nn.{example}."
+        )
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -43,7 +64,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 
 class NoTask(Task):
-    """Stands in where only a user's LightningModule knows what the batches mean."""
+    """The task of batches whose meaning only a user's LightningModule knows."""
 
     fit = encode = example_targets = metric_inputs = answer = _refuse
 

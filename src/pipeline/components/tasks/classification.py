@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.components.tasks import MOST_CLASSES, losses
+import numpy as np
+
+from pipeline.components.tasks import (
+    AMOUNT_LOSSES,
+    COUNT_LOSSES,
+    LOGIT_LOSSES,
+    MOST_CLASSES,
+    PROBABILITY_LOSSES,
+    refuse_loss,
+)
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.task import Criterion, Direction, Task
@@ -27,8 +36,6 @@ class Classification(Task):
 
     @classmethod
     def claim(cls, values: NDArray[Any]) -> int:
-        import numpy as np
-
         if values.dtype.kind not in "iuf":
             return 2
         is_whole = values.ndim == 1 and np.all(values == np.round(values))
@@ -36,8 +43,6 @@ class Classification(Task):
 
     @classmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
-        import numpy as np
-
         if values.ndim > 1:
             raise UserError("data.task=classification needs one label per row, not several.")
         labels = np.unique(values)
@@ -56,8 +61,6 @@ class Classification(Task):
         return {"outputs": len(labels), "labels": tuple(labels.tolist())}
 
     def encode(self, values: NDArray[Any], source: str) -> NDArray[Any]:
-        import numpy as np
-
         present, codes = np.unique(values, return_inverse=True)
         index_of = {label: index for index, label in enumerate(self.schema.labels)}
         if unknown := [label for label in present.tolist() if label not in index_of]:
@@ -88,8 +91,8 @@ class Classification(Task):
         )
         if takes_one_logit and self.schema.outputs == 2:
             return outputs[:, 1] - outputs[:, 0], targets.to(outputs.dtype)
-        unfit = losses.LOGITS + losses.PROBABILITIES + losses.COUNTS + losses.AMOUNTS
-        losses.refuse_loss(criterion, unfit, "one class for each row", "CrossEntropyLoss")
+        unfit = LOGIT_LOSSES + PROBABILITY_LOSSES + COUNT_LOSSES + AMOUNT_LOSSES
+        refuse_loss(criterion, unfit, "one class for each row", "CrossEntropyLoss")
         return outputs, targets
 
     def widen(self, column: Tensor) -> Tensor:
@@ -134,7 +137,6 @@ class Classification(Task):
         )
 
     def answer(self, outputs: Tensor) -> dict[str, Tensor]:
-        import numpy as np
         import torch
 
         logits = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
@@ -162,7 +164,6 @@ def boosted_logits(
     classes: int,
     options: dict[str, Any],
 ) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    import numpy as np
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     present, counts = np.unique(targets, return_counts=True)

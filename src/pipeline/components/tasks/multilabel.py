@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.components.tasks import losses
+import numpy as np
+
+from pipeline.components.tasks import (
+    AMOUNT_LOSSES,
+    CLASS_LOSSES,
+    COUNT_LOSSES,
+    PROBABILITY_LOSSES,
+    refuse_loss,
+)
 from pipeline.components.tasks.classification import boosted_logits
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
@@ -48,9 +56,8 @@ class Multilabel(Task):
     def example_targets(self, rows: int) -> Tensor:
         import torch
 
-        return (
-            (torch.arange(rows)[:, None] + torch.arange(self.schema.outputs)).remainder(2).float()
-        )
+        sums = torch.arange(rows)[:, None] + torch.arange(self.schema.outputs)
+        return sums.remainder(2).float()
 
     def default_loss(self) -> Criterion:
         from torch.nn import functional
@@ -60,8 +67,8 @@ class Multilabel(Task):
     def loss_inputs(
         self, criterion: Criterion, outputs: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        unfit = losses.ONE_CLASS + losses.PROBABILITIES + losses.COUNTS + losses.AMOUNTS
-        losses.refuse_loss(criterion, unfit, "a multilabel task", "BCEWithLogitsLoss")
+        unfit = CLASS_LOSSES + PROBABILITY_LOSSES + COUNT_LOSSES + AMOUNT_LOSSES
+        refuse_loss(criterion, unfit, "a multilabel task", "BCEWithLogitsLoss")
         return outputs, targets
 
     @property
@@ -93,8 +100,6 @@ class Multilabel(Task):
     def fit_boosting(
         self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
     ) -> Callable[[NDArray[Any]], NDArray[Any]]:
-        import numpy as np
-
         models = [boosted_logits(inputs, on.astype(int), weights, 2, options) for on in targets.T]
         return lambda rows: np.hstack([np.diff(model(rows)) for model in models])
 

@@ -92,7 +92,7 @@ class NextToken(Classification):
         return {}
 
     def row_answers(self, answers: dict[str, Tensor], lengths: Tensor | None) -> dict[str, Tensor]:
-        """The likeliest token after the end of each row."""
+        """Returns the likeliest token after the end of each row."""
         import torch
 
         last = answers["logits"]

@@ -6,7 +6,15 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.components.tasks import losses
+import numpy as np
+
+from pipeline.components.tasks import (
+    CLASS_LOSSES,
+    COUNT_LOSSES,
+    LOGIT_LOSSES,
+    PROBABILITY_LOSSES,
+    refuse_loss,
+)
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.task import Criterion, Direction, Task, precise
@@ -16,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 LARGEST_TARGET = 1e15
-"""In deviations. A held-out target beyond this would make the float32 loss infinite."""
+"""A held-out target beyond this many standard deviations would make the float32 loss infinite."""
 
 
 class Regression(Task):
@@ -32,8 +40,6 @@ class Regression(Task):
 
     @classmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
-        import numpy as np
-
         if values.dtype.kind not in "iufb":
             example = str(values.flat[0])
             raise UserError(f"data.task=regression needs numbers, but a target is {example!r}.")
@@ -79,8 +85,8 @@ class Regression(Task):
     ) -> tuple[Tensor, Tensor]:
         # A user's own data is not scaled, so its targets may be probabilities or counts.
         if {*self.schema.target_mean} != {0} or {*self.schema.target_scale} != {1}:
-            unfit = losses.ONE_CLASS + losses.LOGITS + losses.PROBABILITIES + losses.COUNTS
-            losses.refuse_loss(criterion, unfit, "regression on standardised targets", "L1Loss")
+            unfit = CLASS_LOSSES + LOGIT_LOSSES + PROBABILITY_LOSSES + COUNT_LOSSES
+            refuse_loss(criterion, unfit, "regression on standardised targets", "L1Loss")
         return outputs, targets
 
     @property
@@ -123,7 +129,6 @@ class Regression(Task):
     def fit_boosting(
         self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
     ) -> Callable[[NDArray[Any]], NDArray[Any]]:
-        import numpy as np
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         models = [

@@ -10,8 +10,7 @@ import pytest
 import torch
 from tables import assert_same, load, people, whole, write
 
-from pipeline.components.data.table import formats, splits, stream
-from pipeline.components.data.table import targets as labelled
+from pipeline.components.data.table import division, formats, splits, targets
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import DataContext, Plan, Schema
 
@@ -19,7 +18,7 @@ from pipeline.core.plugin.data import DataContext, Plan, Schema
 def numbered(pieces, pool_rows):
     """A split whose input, target and weight all tell the row's number."""
     schema = Schema(task="regression", input_shape=(1,), outputs=1)
-    split = stream.StreamedSplit(schema, pool_rows, weighted=True)
+    split = splits.StreamedSplit(schema, pool_rows, weighted=True)
     for size in pieces:
         rows = np.arange(split.rows, split.rows + size, dtype=np.float32)
         split.append(rows[:, None], rows[:, None], rows + 1)
@@ -37,7 +36,7 @@ def numbers(split, plan, **changes):
 @pytest.mark.parametrize("seed", range(20))
 def test_an_epoch_is_a_permutation_that_can_start_anywhere(seed, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(stream, "BLOCKS_IN_A_POOL", draw.choice([1, 4, 256]))
+    monkeypatch.setattr(splits, "BLOCKS_IN_A_POOL", draw.choice([1, 4, 256]))
     pieces = [draw.randint(1, 60) for _ in range(draw.randint(1, 4))]
     split = numbered(pieces, draw.choice([1, 5, 32, 100, 1000]))
     plan = Plan(
@@ -73,13 +72,13 @@ def test_streaming_gives_the_same_rows_as_memory(tmp_path, monkeypatch):
     assert_same(load(path, validation=0, test=0, stream=True), in_memory)
     monkeypatch.setattr(splits, "MEMORY_INPUT_BYTES", 1000)
     too_wide = load(path, validation=0, test=0)
-    assert isinstance(too_wide.splits["train"], stream.StreamedSplit)
+    assert isinstance(too_wide.splits["train"], splits.StreamedSplit)
     assert_same(too_wide, in_memory)
 
 
 def test_streamed_splits_are_stratified_and_fitted_on_a_sample_of_training(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "CHUNK_CELLS", 1)
-    monkeypatch.setattr(stream, "FIT_ROWS", 1000)
+    monkeypatch.setattr(division, "FIT_ROWS", 1000)
     rows = [{"x": row + 0.5, "label": "late" if row >= 4500 else "early"} for row in range(5000)]
     data = load(write(tmp_path / "t.csv", rows), stream=True)
     (column,) = data.schema.preprocessing["columns"]
@@ -95,10 +94,10 @@ def test_streamed_splits_are_stratified_and_fitted_on_a_sample_of_training(tmp_p
 
 
 def test_a_resume_streams_too_although_it_reads_fewer_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr(labelled, "MEMORY_CELLS", 250)
+    monkeypatch.setattr(targets, "MEMORY_CELLS", 250)
     path = write(tmp_path / "t.csv", [{"x": n % 9, "same": 1, "label": n % 2} for n in range(100)])
     data = load(path)
-    assert isinstance(data.splits["train"], stream.StreamedSplit)
+    assert isinstance(data.splits["train"], splits.StreamedSplit)
     assert_same(load(path, DataContext(data.schema)), data)
 
 

@@ -1,9 +1,4 @@
-"""Arrays to predict on, from memory or from a file, checked and in chunks.
-
-The `array` form: a row is an array of one shape.
-"""
-
-from __future__ import annotations
+"""The `array` form, which reads arrays to predict on from memory or a file, and checks them."""
 
 import math
 import os
@@ -11,27 +6,48 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.components.data.arrays.files import ROLES
-from pipeline.components.data.arrays.specs import Arrays
+from pipeline.components.data.arrays.specs import ROLES, Arrays
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.data import Schema
+from pipeline.core.plugin.data import DataSpec, Schema
 from pipeline.core.plugin.form import Chunk, Form
 from pipeline.core.plugin.hooks import hookimpl
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
-    from pipeline.core.plugin.data import DataSpec
+def is_array(source: Any) -> bool:
+    """Returns whether the source is an array or an array file, and not other files or texts."""
+    if isinstance(source, Path):
+        return source.suffix.lower() in (".npy", ".npz")
+    is_list = isinstance(source, list | tuple) or getattr(source, "ndim", None) == 1
+    return not (is_list and all(isinstance(item, str | bytes | os.PathLike) for item in source))
 
 
-def read_arrays(source: Any, schema: Schema, size: int) -> Iterator[NDArray[Any]]:
-    is_path = isinstance(source, Path)
-    return _checked(_array_file(source, size) if is_path else _array(source, schema, size), schema)
+class ArrayForm(Form):
+    """A row is an array of one shape."""
+
+    def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
+
+        if isinstance(source, Path) and not is_array(source):
+            raise UserError(f"This run takes arrays, so save '{source}' as an .npy or .npz file.")
+        is_file = isinstance(source, Path)
+        parts = _array_file(source, size) if is_file else _array(source, self.schema, size)
+        return map(Chunk, _checked(parts, self.schema))
+
+    def blank(self) -> Chunk:
+        return Chunk(np.zeros((1, *self.schema.input_shape), self.schema.input_dtype))
+
+    def count_rows(self, path: Path) -> int | None:
+        return len(np.load(path, mmap_mode="r")) if path.suffix.lower() == ".npy" else None
+
+    def fallback_data(self) -> DataSpec | None:
+        return Arrays(path="")
+
+    def encode(self, rows: Any) -> NDArray[Any]:
+        return np.asarray(rows, self.schema.input_dtype)
 
 
 def _array(source: Any, schema: Schema, size: int) -> Iterator[NDArray[Any]]:
@@ -64,7 +80,7 @@ def _member(archive: zipfile.ZipFile, path: Path) -> str:
 
 
 def _npy_rows(file: IO[bytes], size: int) -> Iterator[NDArray[Any]]:
-    """numpy reads an archive's array only whole, and a mapped file grows in memory."""
+    """Reads an .npy stream in chunks, since NumPy's loading and mapping both grow in memory."""
     npy = np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -79,7 +95,7 @@ def _npy_rows(file: IO[bytes], size: int) -> Iterator[NDArray[Any]]:
 
 
 def _fits(shape: tuple[int, ...], schema: Schema) -> bool:
-    """A row may be flat, or lack axes of size one."""
+    """Returns whether a row's shape is the model's, allowing for flat rows and axes of size one."""
     given, wanted = ([size for size in sizes if size != 1] for sizes in (shape, schema.input_shape))
     return given in (wanted, [math.prod(wanted)])
 
@@ -99,42 +115,6 @@ def _checked(parts: Iterable[NDArray[Any]], schema: Schema) -> Iterator[NDArray[
             raise UserError(f"Row {row} has NaN or infinity. Fill the gaps first.")
         passed += len(values)
         yield values.reshape(len(values), *schema.input_shape)
-
-
-def is_array(source: Any) -> bool:
-    """As opposed to another kind of file, or a list of paths or texts."""
-    if isinstance(source, Path):
-        return source.suffix.lower() in (".npy", ".npz")
-    is_list = isinstance(source, list | tuple) or getattr(source, "ndim", None) == 1
-    return not (is_list and all(isinstance(item, str | bytes | os.PathLike) for item in source))
-
-
-class ArrayForm(Form):
-    """A row is an array of one shape."""
-
-    def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
-
-        if isinstance(source, Path) and not is_array(source):
-            raise UserError(f"This run takes arrays, so save '{source}' as an .npy or .npz file.")
-        return map(Chunk, read_arrays(source, self.schema, size))
-
-    def blank(self) -> Chunk:
-        import numpy as np
-
-        return Chunk(np.zeros((1, *self.schema.input_shape), self.schema.input_dtype))
-
-    def count_rows(self, path: Path) -> int | None:
-        import numpy as np
-
-        return len(np.load(path, mmap_mode="r")) if path.suffix.lower() == ".npy" else None
-
-    def fallback_data(self) -> DataSpec | None:
-        return Arrays(path="")
-
-    def encode(self, rows: Any) -> NDArray[Any]:
-        import numpy as np
-
-        return np.asarray(rows, self.schema.input_dtype)
 
 
 @hookimpl

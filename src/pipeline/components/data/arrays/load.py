@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.components.data.copies import Placement, RowKeys, as_splits, keys_of_arrays
-from pipeline.components.data.partition import HELD_BACK, class_weights
+from pipeline.components.data.partition import HELD_BACK, class_weights_by_row
 from pipeline.components.data.splits import TensorSplit
 from pipeline.components.tasks import TARGET_FIELDS, fit_targets, infer_task, task_of, task_type
 from pipeline.core.errors import UserError
@@ -54,7 +54,7 @@ def divide(
     row_splits = placement.place()
     parts = {name: main.pick(rows) for name, rows in as_splits(row_splits.splits).items()}
     for name, rows in fixed.items():
-        if name not in parts:  # A fold prevails.
+        if name not in parts:  # With folds, the fold is the validation split.
             parts[name] = rows
             placement.check_given_split(name, keys_of(rows.x, rows.y), row_splits)
     return Divided(parts, row_splits, placement.notes, placement.warnings)
@@ -66,9 +66,10 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     main = take_rows(arrays, source)
     fixed = {}
     for name in HELD_BACK:
-        if isinstance(path := getattr(spec, name), str):
-            fixed[name] = take_rows(spec.read_file(path), path)
-        elif f"x_{name}" in arrays and getattr(spec, name):
+        setting = getattr(spec, name)
+        if isinstance(setting, str):
+            fixed[name] = take_rows(spec.read_file(setting), setting)
+        elif f"x_{name}" in arrays and setting:
             fixed[name] = take_rows(arrays, source, f"_{name}")
 
     reused = None if context.new_targets else context.schema
@@ -76,7 +77,8 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     classes = main.y if task_type(task).has_classes and main.y.ndim == 1 else None
     parts, row_splits, notes, warnings = divide(spec, context, main, fixed, classes)
     train = parts["train"]
-    if (schema := reused) is None:
+    schema = reused
+    if schema is None:
         known = context.schema
         inputs = known.model_dump(exclude=set(TARGET_FIELDS)) if known else _fit(train.x, spec)
         schema = Schema(**inputs, **fit_targets(train.y, task))
@@ -86,9 +88,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     splits = {name: encode_split(rows, schema, source) for name, rows in parts.items()}
     if spec.class_weights:
         labels = splits["train"].targets.numpy()
-        has_classes = task_of(schema).has_classes
-        counts = np.bincount(labels, minlength=schema.outputs) if has_classes else labels
-        by_row = class_weights(spec.class_weights, schema, counts)[labels]
+        by_row = class_weights_by_row(spec.class_weights, schema, labels)
         splits["train"] = TensorSplit(splits["train"].inputs.numpy(), labels, train.weight, by_row)
     return Data(
         schema,
@@ -103,7 +103,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
 
 
 def take_rows(arrays: Mapping[str, Any], source: str, suffix: str = "") -> ArrayRows:
-    """One split's arrays, checked, without the rows that cannot be trained on."""
+    """Returns one split's arrays, checked, and without the rows that cannot be trained on."""
     if missing := [name + suffix for name in "xy" if name + suffix not in arrays]:
         raise UserError(f"{source} has no array '{missing[0]}'.")
     x, y = (np.atleast_1d(arrays[name + suffix]) for name in "xy")

@@ -1,8 +1,6 @@
-"""Batches of images: gathered or decoded, augmented, then scaled.
+"""Loads images: splits them, decodes each once to find faults early, and scales their batches."""
 
-Splits images, decodes each once to find faults early, and fits their scaling.
-"""
-
+import hashlib
 import math
 from dataclasses import asdict, replace
 from typing import Any
@@ -25,66 +23,16 @@ from pipeline.components.data.images.read import (
     Pixels,
     asked_size,
     choose_shape,
-    content_digests,
     list_classes,
     pixel_digests,
     read_images,
 )
 from pipeline.components.data.images.specs import ImageDataSpec, ImageOptions, Images
-from pipeline.components.data.partition import HELD_BACK, class_weights
+from pipeline.components.data.partition import HELD_BACK, class_weights_by_row
 from pipeline.components.data.splits import IndexedSplit, batch_seed
 from pipeline.components.tasks import fit_targets, task_of
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Data, DataContext, ImagePreprocessing, Plan, Schema, Split
-
-
-def pixels_of(images: NDArray[Any], schema: Schema) -> Pixels:
-    """`images` holds either pixels or paths."""
-    return read_images(images.tolist(), schema) if images.dtype == object else images
-
-
-class ImageSplit(IndexedSplit):
-    """Images stay bytes until they are in a batch, which takes a quarter of the memory."""
-
-    def __init__(
-        self, images: NDArray[Any], targets: NDArray[np.int64], schema: Schema, spec: ImageOptions
-    ) -> None:
-        by_row = None
-        if spec.class_weights:
-            counts = np.bincount(targets, minlength=schema.outputs)
-            by_row = class_weights(spec.class_weights, schema, counts)[targets]
-        super().__init__(len(images), class_weights=by_row)
-        self.images, self.targets = images, torch.from_numpy(targets)
-        self.schema, self.crop, self.flip = schema, spec.crop, spec.flip
-        self.augments = bool(spec.crop or spec.flip)
-        self.mean = torch.tensor(schema.input_mean).view(-1, 1, 1)
-        self.scale = torch.tensor(schema.input_scale).view(-1, 1, 1)
-
-    def gather(
-        self, indices: torch.Tensor, plan: Plan, position: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        pixels = torch.from_numpy(pixels_of(self.images[indices.numpy()], self.schema))
-        if plan.training and self.augments:
-            pixels = self._augment(pixels, plan, position)
-        return pixels.float().sub_(self.mean).div_(self.scale), self.targets[indices]
-
-    def _augment(self, pixels: torch.Tensor, plan: Plan, position: int) -> torch.Tensor:
-        count, _, height, width = pixels.shape
-        # Every rank draws for the whole batch, so a row's fate does not depend on the rank count.
-        draws = np.random.default_rng(batch_seed(plan, position)).integers(
-            [-self.crop, -self.crop, 0],
-            [self.crop, self.crop, self.flip],
-            size=(count * plan.world_size, 3),
-            endpoint=True,
-        )
-        down, across, mirrored = torch.from_numpy(draws[plan.rank :: plan.world_size]).T[..., None]
-        # Clamping repeats the edge, with no padded copy.
-        rows = (torch.arange(height) + down).clamp(0, height - 1)
-        columns = (torch.arange(width) + across).clamp(0, width - 1)
-        columns = torch.where(mirrored.bool(), columns.flip(1), columns)
-        pixels = pixels.gather(2, rows[:, None, :, None].expand_as(pixels))
-        return pixels.gather(3, columns[:, None, None, :].expand_as(pixels))
-
 
 # Decoded images are kept if they take less than this fraction of the free memory.
 RESIDENT_FRACTION = 0.25
@@ -99,7 +47,8 @@ def load_folder(spec: Images, context: DataContext) -> Data:
     main = list_classes(spec.path, "data.path", notes)
     fixed = _fixed_folders(spec, notes)
     divided = divide(spec, context, main, fixed, main.y, _keys)
-    if (known := context.schema) is None and (asked := context.preprocessing.image):
+    known, asked = context.schema, context.preprocessing.image
+    if known is None and asked:
         known = _as_the_model_asks(spec, asked)
     elif known is None:
         shape = choose_shape(spec, divided.parts["train"].x.tolist())
@@ -111,7 +60,7 @@ def load_folder(spec: Images, context: DataContext) -> Data:
                 f"model.init_from: that run has data.size=[{height},{width}] and "
                 f"data.channels={channels}. Set the same, or leave both out."
             )
-    data = _assemble(spec, context, known, divided, spec.in_memory, notes)
+    data = _assemble(spec, context, known, divided, notes)
     return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.path)
 
 
@@ -139,32 +88,26 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
                 f"but the model takes {list(known.input_shape)}."
             )
     divided = divide(spec, context, main, fixed, main.y, _keys)
-    data = _assemble(spec, context, known, divided, None, notes)
+    data = _assemble(spec, context, known, divided, notes)
     return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.name)
 
 
 def load_extra_split(spec: ImageOptions, path: str, schema: Schema) -> Split:
     rows = list_classes(path, "path", [])
     targets = _targets(rows, schema, f"'{path}'")
-    keep = getattr(spec, "in_memory", None)
-    keep = _fits_in_memory(len(rows.x), schema) if keep is None else keep
+    keep = _keeps_pixels(spec, len(rows.x), schema)
     return ImageSplit(_decode(rows.x, schema, keep)[0], targets, schema, spec)
 
 
 def _assemble(
-    spec: ImageOptions,
-    context: DataContext,
-    schema: Schema,
-    divided: Divided,
-    keep: bool | None,
-    notes: list[str],
+    spec: ImageOptions, context: DataContext, schema: Schema, divided: Divided, notes: list[str]
 ) -> Data:
     parts = divided.parts
     if context.schema is None or context.new_targets:
         schema = schema.model_copy(update=fit_targets(parts["train"].y, "classification"))
     targets = {name: _targets(rows, schema, f"The {name} split") for name, rows in parts.items()}
     count = sum(len(rows.x) for rows in parts.values())
-    keep = _fits_in_memory(count, schema) if keep is None else keep
+    keep = _keeps_pixels(spec, count, schema)
     decoded = {name: _decode(rows.x, schema, keep) for name, rows in parts.items()}
     train, histogram = decoded["train"]
     if context.schema is None and context.preprocessing.image is None:
@@ -174,7 +117,7 @@ def _assemble(
         for name, (images, _) in decoded.items()
     }
     rows = min(SAMPLE_ROWS, max(3, SAMPLE_VALUES // math.prod(schema.input_shape)))
-    sample = pixels_of(train[:: max(1, len(train) // rows)][:rows], schema)
+    sample = _pixels_of(train[:: max(1, len(train) // rows)][:rows], schema)
     channels, height, width = schema.input_shape
     summary = (
         f"{count:,} images in {schema.outputs} classes, as {height}x{width} "
@@ -202,7 +145,7 @@ def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, ArrayRows]
 
 
 def _keys(images: NDArray[Any], labels: NDArray[Any]) -> RowKeys:
-    """`images` holds either pixels or paths."""
+    """Hashes the pixels of `images`, which holds either pixels or paths."""
     are_paths = images.dtype == object
     contents = pixel_digests(images.tolist()) if are_paths else (row.tobytes() for row in images)
     return keys_of_images(content_numbers(contents), labels)
@@ -221,7 +164,7 @@ def _as_the_model_asks(spec: Images, asked: ImagePreprocessing) -> Schema:
 
 
 def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, Any]) -> Schema:
-    """Enough to decode with; the labels and the scaling follow."""
+    """Returns a schema that is enough for decoding. The labels and the scaling are added later."""
     return Schema(
         task="classification",
         form="image",
@@ -237,7 +180,9 @@ def _targets(rows: ArrayRows, schema: Schema, source: str) -> NDArray[np.int64]:
     return task_of(as_text if rows.y.dtype.kind == "U" else schema).encode(rows.y, source)
 
 
-def _fits_in_memory(count: int, schema: Schema) -> bool:
+def _keeps_pixels(spec: ImageOptions, count: int, schema: Schema) -> bool:
+    if isinstance(spec, Images) and spec.in_memory is not None:
+        return spec.in_memory
     needed = count * math.prod(schema.input_shape)
     return needed < RESIDENT_FRACTION * psutil.virtual_memory().available
 
@@ -245,13 +190,13 @@ def _fits_in_memory(count: int, schema: Schema) -> bool:
 def _decode(
     images: NDArray[Any], schema: Schema, keep: bool
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """The images to read batches from, and how often each channel has each value."""
+    """Returns the images to read batches from, and a histogram of each channel's values."""
     stores = keep and images.dtype == object
     kept = np.empty((len(images), *schema.input_shape), np.uint8) if stores else images
     histogram = np.zeros((schema.input_shape[0], 256), np.int64)
     step = max(1, CHUNK_BYTES // math.prod(schema.input_shape))
     for first in range(0, len(images), step):
-        pixels = pixels_of(images[first : first + step], schema)
+        pixels = _pixels_of(images[first : first + step], schema)
         histogram += [np.bincount(plane.ravel(), minlength=256) for plane in pixels.swapaxes(0, 1)]
         if stores:
             kept[first : first + step] = pixels
@@ -267,10 +212,58 @@ def _scaling(histogram: NDArray[np.int64]) -> dict[str, tuple[float, ...]]:
 
 
 def _fingerprint(*sets: ArrayRows) -> str:
-    """Of the files' content and classes, wherever they lie and however they are split."""
-    return fingerprint(
-        *(
-            rows._replace(x=np.array(content_digests(rows.x))) if rows.x.dtype == object else rows
-            for rows in sets
+    """Hashes the files' content and classes, wherever they lie and however they are split."""
+    hashed = []
+    for rows in sets:
+        if rows.x.dtype == object:
+            digests = [hashlib.sha256(path.read_bytes()).digest() for path in rows.x]
+            rows = rows._replace(x=np.array(digests))
+        hashed.append(rows)
+    return fingerprint(*hashed)
+
+
+def _pixels_of(images: NDArray[Any], schema: Schema) -> Pixels:
+    """Returns the pixels of `images`, which holds either pixels or paths."""
+    return read_images(images.tolist(), schema) if images.dtype == object else images
+
+
+class ImageSplit(IndexedSplit):
+    """Images that stay uint8 until they are in a batch, which takes a quarter of the memory."""
+
+    def __init__(
+        self, images: NDArray[Any], targets: NDArray[np.int64], schema: Schema, spec: ImageOptions
+    ) -> None:
+        by_row = None
+        if spec.class_weights:
+            by_row = class_weights_by_row(spec.class_weights, schema, targets)
+        super().__init__(len(images), class_weights=by_row)
+        self.images, self.targets = images, torch.from_numpy(targets)
+        self.schema, self.crop, self.flip = schema, spec.crop, spec.flip
+        self.augments = bool(spec.crop or spec.flip)
+        self.mean = torch.tensor(schema.input_mean).view(-1, 1, 1)
+        self.scale = torch.tensor(schema.input_scale).view(-1, 1, 1)
+
+    def gather(
+        self, indices: torch.Tensor, plan: Plan, position: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels = torch.from_numpy(_pixels_of(self.images[indices.numpy()], self.schema))
+        if plan.training and self.augments:
+            pixels = self._augment(pixels, plan, position)
+        return pixels.float().sub_(self.mean).div_(self.scale), self.targets[indices]
+
+    def _augment(self, pixels: torch.Tensor, plan: Plan, position: int) -> torch.Tensor:
+        count, _, height, width = pixels.shape
+        # Every rank draws for the whole batch, so the number of ranks does not change a row.
+        draws = np.random.default_rng(batch_seed(plan, position)).integers(
+            [-self.crop, -self.crop, 0],
+            [self.crop, self.crop, self.flip],
+            size=(count * plan.world_size, 3),
+            endpoint=True,
         )
-    )
+        down, across, mirrored = torch.from_numpy(draws[plan.rank :: plan.world_size]).T[..., None]
+        # Clamping repeats the edge, with no padded copy.
+        rows = (torch.arange(height) + down).clamp(0, height - 1)
+        columns = (torch.arange(width) + across).clamp(0, width - 1)
+        columns = torch.where(mirrored.bool(), columns.flip(1), columns)
+        pixels = pixels.gather(2, rows[:, None, :, None].expand_as(pixels))
+        return pixels.gather(3, columns[:, None, None, :].expand_as(pixels))

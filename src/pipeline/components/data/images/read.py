@@ -1,16 +1,14 @@
-"""Turns image files into raw rows: uint8 [rows, channels, height, width] at the model's size.
-
-Lists a folder per class, and picks the size that its images are brought to.
-"""
+"""Lists a folder per class, and decodes images to uint8 [rows, channels, height, width]."""
 
 import hashlib
 import os
 import statistics
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,9 +26,11 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 _QUARTER_TURNS = (5, 6, 7, 8)
 _COMPARED_SIZE = (128, 128)
+DEFAULT_LONGEST_SIDE = 64
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
-def is_hidden(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
@@ -39,14 +39,14 @@ def is_image(path: Path) -> bool:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below the folder that is not hidden, in the same order on any system."""
+    """Lists every file below the folder that is not hidden, in the same order on any system."""
     files = []
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
         here = Path(parent)
         if here.is_symlink() and here.parent.resolve().is_relative_to(here.resolve()):
             raise UserError(f"The link '{parent}' leads to a folder that holds it. Remove it.")
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        files += [Path(parent, name) for name in sorted(names) if not is_hidden(name)]
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        files += [Path(parent, name) for name in sorted(names) if not _is_hidden(name)]
     return files
 
 
@@ -57,19 +57,15 @@ def _refuse_folder(error: OSError) -> None:
 def read_images(paths: Sequence[Path | str], schema: Schema) -> Pixels:
     rows = np.empty((len(paths), *schema.input_shape), np.uint8)
 
-    def fill(indices: range) -> None:
-        for index in indices:
-            rows[index] = _read(Path(paths[index]), schema)
+    def fill(index: int) -> None:
+        rows[index] = _read(Path(paths[index]), schema)
 
-    # Pillow decodes outside the interpreter lock.
-    threads = max(1, min(torch.get_num_threads(), len(paths)))
-    with _quiet(), ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, [range(first, len(paths), threads) for first in range(threads)]))
+    _map_in_threads(fill, range(len(paths)))
     return rows
 
 
 def pixel_digests(paths: Sequence[Path]) -> list[bytes]:
-    """Equal for files that show the same pixels, whatever their names, formats and metadata."""
+    """Hashes each file's pixels, so that names, formats and metadata make no difference."""
 
     def digest(path: Path) -> bytes:
         with _opened(path) as stored:
@@ -77,15 +73,20 @@ def pixel_digests(paths: Sequence[Path]) -> list[bytes]:
             image = _opaque(ImageOps.exif_transpose(stored)).convert("RGB")
         return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
-    threads = max(1, min(torch.get_num_threads(), len(paths)))
-    bounds = np.linspace(0, len(paths), threads + 1).astype(int)
+    return _map_in_threads(digest, paths)
+
+
+def _map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Gives each thread one slice of the items. Pillow decodes outside the interpreter lock."""
+    threads = max(1, min(torch.get_num_threads(), len(items)))
+    bounds = np.linspace(0, len(items), threads + 1).astype(int)
     with _quiet(), ThreadPoolExecutor(threads) as pool:
-        shares = pool.map(lambda a, b: list(map(digest, paths[a:b])), bounds, bounds[1:])
+        shares = pool.map(lambda a, b: list(map(function, items[a:b])), bounds, bounds[1:])
         return [each for share in shares for each in share]
 
 
 def read_header(path: Path) -> tuple[int, int, int]:
-    """The channels, height and width of the upright image."""
+    """Returns the channels, height and width of the upright image."""
     with _quiet(), _opened(path) as image:
         width, height = image.size[::-1] if _lies_sideways(image) else image.size
         return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
@@ -115,7 +116,7 @@ def _read(path: Path, schema: Schema) -> Pixels:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """Eight bits a channel and no transparency. Pillow's own conversion would clip and ignore."""
+    """Converts to 8 bits a channel on white. Pillow's `convert` would clip, and ignore alpha."""
     if image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range")
     if image.mode.startswith("I"):
@@ -135,7 +136,7 @@ def _lies_sideways(image: Image.Image) -> bool:
 
 
 def _quiet() -> warnings.catch_warnings:
-    """Pillow warns of damaged metadata and of large images, and reads them all the same."""
+    """Hides Pillow's warnings of damaged metadata and large images, which it reads all the same."""
     return warnings.catch_warnings(action="ignore")
 
 
@@ -152,12 +153,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         ) from error
 
 
-DEFAULT_LONGEST_SIDE = 64
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
-
-
 def list_classes(folder: str, key: str, notes: list[str]) -> ArrayRows:
-    """The paths as `x` and their classes as `y`. Adds what it skipped to `notes`."""
+    """Returns the paths as `x` and their classes as `y`. Adds what it skipped to `notes`."""
     root = Path(folder)
     if not root.is_dir():
         raise UserError(f"{key}: '{folder}' is not a folder. Name one with a folder per class.")
@@ -189,7 +186,7 @@ def list_classes(folder: str, key: str, notes: list[str]) -> ArrayRows:
 
 
 def choose_shape(spec: Images, paths: Sequence[Path]) -> tuple[int, int, int]:
-    """Channels, height and width: as the spec says, and otherwise as the images are."""
+    """Returns the channels, height and width that the spec sets, or else those of the images."""
     size = asked_size(spec)
     if size and spec.channels:
         return spec.channels, *size
@@ -203,7 +200,3 @@ def choose_shape(spec: Images, paths: Sequence[Path]) -> tuple[int, int, int]:
 
 def asked_size(spec: Images) -> tuple[int, int] | None:
     return (spec.size, spec.size) if isinstance(spec.size, int) else spec.size
-
-
-def content_digests(paths: Iterable[Path]) -> list[bytes]:
-    return [hashlib.sha256(path.read_bytes()).digest() for path in paths]

@@ -1,20 +1,15 @@
 """The `images` data plugin, and the base of plugins that supply images as arrays."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
 from pipeline.components.data.partition import CrossValidated
-from pipeline.core.plugin.data import Data, DataContext, Split
+from pipeline.core.plugin.data import Data, DataContext, Schema, Split
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import InputPath, Spec
-
-if TYPE_CHECKING:
-    from pipeline.core.plugin.data import Schema
 
 Side = Annotated[int, Field(ge=1, le=4096)]
 

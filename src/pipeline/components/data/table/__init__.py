@@ -1,1 +1,1 @@
-"""Tables: from the files that people save to one float32 matrix."""
+"""Reads tables as people save them, and encodes their rows as one float32 matrix."""

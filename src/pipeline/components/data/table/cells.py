@@ -19,9 +19,9 @@ Floats = NDArray[np.float64]
 SECONDS = "seconds"
 SECONDS_IN_A_DAY = 86_400
 ISO_DATE = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?"
-# What strptime has no code for: the end of 1st, and of Sept.
+# strptime cannot read the ending of "1st" or the t of "Sept".
 NOT_IN_STRPTIME = r"(?i)(\d)(?:st|nd|rd|th)\b|\b(sep)t\b"
-# A gap among numbers or dates, though a real value among categories.
+# These cells are missing values among numbers or dates, but real values among categories.
 NO_NUMBER = r"(?i)^([-.\x{2013}\x{2014}]+|n\.?a\.?|n/a|[+-]?(nan|inf|infinity)|#[a-z/0]+[!?])$"
 POINT_NUMBER = r"^[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 COMMA_NUMBER = r"^[+-]?(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?$"
@@ -45,15 +45,15 @@ class BadCell(UserError):
 
 
 @dataclass(frozen=True)
-class Distinct:
-    """A column as its distinct cells, so that the slow work is done once for each."""
+class DistinctCells:
+    """A column as its distinct cells and each row's index, so that a cell is parsed only once."""
 
     text: pa.Array
-    """Trimmed, and "" for a missing value."""
+    """The cells are trimmed, and a missing value is an empty string."""
     indices: NDArray[np.int32]
 
     @classmethod
-    def of(cls, cells: pa.ChunkedArray, missing: Iterable[str]) -> "Distinct":
+    def of(cls, cells: pa.ChunkedArray, missing: Iterable[str]) -> "DistinctCells":
         if pa.types.is_dictionary(cells.type):
             cells = cells.cast(cells.type.value_type)
         if pa.types.is_null(cells.type):
@@ -69,14 +69,14 @@ class Distinct:
 
     @property
     def filled(self) -> NDArray[np.bool_]:
-        """Which cells should hold something, if the column is one of numbers or dates."""
+        """Marks the cells that do not count as missing in a column of numbers or dates."""
         return ~matches(self.text, f"{NO_NUMBER}|^$")
 
-    def composed(self) -> "Distinct":
-        return Distinct(_normalize(self.text, "NFC"), self.indices)
+    def composed(self) -> "DistinctCells":
+        return DistinctCells(_normalize(self.text, "NFC"), self.indices)
 
     def categories(self) -> pa.Array:
-        """One spelling for each category: 12.0 is 12, TRUE is true, and accents are composed."""
+        """Returns one spelling for each category: 12.0 is 12, TRUE is true, and text is NFC."""
         text = pc.replace_substring_regex(self.text, r"^(-?\d+)\.0+$", r"\1")
         is_flag = pc.match_substring_regex(text, "(?i)^(true|false)$")
         return _normalize(pc.if_else(is_flag, pc.ascii_lower(text), text), "NFC")
@@ -91,14 +91,15 @@ def is_date(kind: pa.DataType) -> bool:
 
 
 def read_values(cells: pa.ChunkedArray, column: Column, notation: Notation) -> Floats:
-    """Numbers, or dates as days since 1970 in UTC. NaN stands for a missing value."""
+    """Returns numbers, or dates as days since 1970 in UTC. NaN stands for a missing value."""
     if column.kind == "date" and is_date(cells.type):
         return _days(cells)
     if column.unit == SECONDS and pa.types.is_duration(cells.type):
         return np.asarray(np.asarray(cells) / np.timedelta64(1, "s"))
-    if column.kind == "number" and (numbers := plain_numbers(cells, notation)) is not None:
+    numbers = plain_numbers(cells, notation) if column.kind == "number" else None
+    if numbers is not None:
         return numbers
-    distinct = Distinct.of(cells, notation.missing)
+    distinct = DistinctCells.of(cells, notation.missing)
     if column.kind == "date":
         values = parse_dates(distinct.text, notation.dates, column.date_format)
     else:
@@ -106,7 +107,7 @@ def read_values(cells: pa.ChunkedArray, column: Column, notation: Notation) -> F
     odd = np.isnan(values) & distinct.filled
     if odd.any() and not column.lenient:
         raise odd_cell(column, distinct.text[odd.argmax()].as_py())
-    return (values if column.kind == "date" else _without_marks(values, notation))[distinct.indices]
+    return (values if column.kind == "date" else _mask_missing(values, notation))[distinct.indices]
 
 
 def odd_cell(column: Column, cell: str) -> BadCell:
@@ -125,9 +126,9 @@ def odd_cell(column: Column, cell: str) -> BadCell:
 
 
 def plain_numbers(cells: pa.ChunkedArray, notation: Notation) -> Floats | None:
-    """The quick way, for a column that Arrow reads right without help."""
+    """Returns the numbers if Arrow's fast cast reads them correctly, and otherwise None."""
     if cells.type == pa.float64():
-        return _without_marks(cells.to_numpy(), notation)
+        return _mask_missing(cells.to_numpy(), notation)
     is_text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
     kind = pa.int64() if is_text and notation.decimal in ("comma", "unclear") else pa.float64()
     try:
@@ -135,16 +136,16 @@ def plain_numbers(cells: pa.ChunkedArray, notation: Notation) -> Floats | None:
         numbers = np.asarray(cells.cast(kind, safe=False), dtype=np.float64)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
-    return _without_marks(numbers, notation)
+    return _mask_missing(numbers, notation)
 
 
 @functools.cache
 def numeric_marks(missing: tuple[str, ...]) -> list[float]:
-    """Numbers that stand for a missing value, such as -999."""
+    """Returns the missing marks that are numbers, such as -999."""
     return [float(mark) for mark in missing if re.fullmatch(r"-?\d+(\.\d+)?", mark)]
 
 
-def _without_marks(numbers: Floats, notation: Notation) -> Floats:
+def _mask_missing(numbers: Floats, notation: Notation) -> Floats:
     gaps = np.isinf(numbers)
     for mark in numeric_marks(notation.missing):
         gaps |= numbers == mark
@@ -152,7 +153,7 @@ def _without_marks(numbers: Floats, notation: Notation) -> Floats:
 
 
 def bare_numbers(text: pa.Array, unit: str = "") -> pa.Array:
-    """Without currency signs, percent signs, units and spaces between the thousands."""
+    """Strips currency signs, percent signs, units and spaces between the thousands."""
     if unit:
         text = pc.replace_substring_regex(text, rf"\s*\Q{unit}\E$", "")
     text = _normalize(text, "NFKC")
@@ -166,7 +167,8 @@ def parse_numbers(text: pa.Array, column: Column, notation: Notation) -> Floats:
     with_point, with_comma = matches(bare, POINT_NUMBER), matches(bare, COMMA_NUMBER)
     if notation.decimal in (None, "unclear"):
         marked = matches(bare, "," if notation.decimal is None else "[.,]")
-        if (ambiguous := with_point & with_comma & marked).any():
+        ambiguous = with_point & with_comma & marked
+        if ambiguous.any():
             raise BadCell(
                 column.name,
                 text[ambiguous.argmax()].as_py(),

@@ -1,7 +1,4 @@
-"""What was decided for each column, as `Schema.preprocessing` stores it.
-
-Tells the user what was decided for each column.
-"""
+"""What was decided for each column, as the schema stores it and as the user sees it."""
 
 import math
 import re
@@ -25,10 +22,17 @@ MISSING_MARKS = (
     *("NaN", "nan", "NULL", "null", "None"),
 )
 ONE_HOT_LIMIT = 64
-WILD_RANGES = 10
-"""A value is wild if it lies this many times the training range outside that range."""
+OUTLIER_RANGES = 10
+"""A value is an outlier if it lies this many times the training range outside that range."""
 # The names that Hydra takes as a key on the command line.
 PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
+MOST_NAMES = 40
+MOST_HINTS = 10
+UNSEEN = "with a category that training did not have"
+UNSEEN_OR_RARE = "with a category that was unseen or rare in training"
+NEW_GAP = "with a gap, where training had none"
+FAR = "with a value far outside the training range"
+OUTLIER = "with a value so far outside the training range that it is read as the range's end"
 
 
 class Stored(BaseModel):
@@ -40,9 +44,9 @@ class Notation(Stored):
 
     missing: tuple[str, ...]
     decimal: Literal["point", "comma", "unclear"] | None = None
-    """None: no number shows it, so 1.234 is read with a point and 1,234 is refused."""
+    """With None, no number showed it, so 1.234 is read with a point and 1,234 is refused."""
     thousands: bool | None = None
-    """Whether its numbers showed thousands separators. None: nothing was found out."""
+    """Whether its numbers showed thousands separators. It is None if that is unknown."""
     dates: str | None = None
     """The date format that the user gave. It is tried before a column's own."""
     delimiter: str | None = None
@@ -70,9 +74,9 @@ class Column(Stored):
     scale: float = 1.0
     low: float | None = None
     high: float | None = None
-    """The training range, without wild values. A wild value is read as the nearer end."""
+    """The training range, without outliers. An outlier is read as the nearer end."""
     float64: bool = False
-    """Other numbers are rounded to float32, in training as in an export."""
+    """Unless this is set, numbers are rounded to float32, in training as in an export."""
     knots: tuple[float, ...] = ()
     scores: tuple[float, ...] = ()
     """With quantile scaling, the input is interpolated between the scores of the knots."""
@@ -86,17 +90,21 @@ class Column(Stored):
         return self.kind in ("number", "date")
 
     def limits(self, ranges: float) -> tuple[float, float]:
-        """The training range, widened at each end by this many times its length."""
+        """Returns the training range, widened at each end by this many times its length."""
         if self.low is None or self.high is None:  # Format 1 stored no range.
             return -math.inf, math.inf
         margin = ranges * (self.high - self.low)
         return self.low - margin, self.high + margin
 
-    def tame(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        """With each wild value replaced by the nearer end of the training range."""
-        least, most = self.limits(WILD_RANGES)
-        is_wild = (values < least) | (values > most)
-        return np.where(is_wild, values.clip(*self.limits(0)), values) if is_wild.any() else values
+    def clip_outliers(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Replaces each outlier by the nearer end of the training range."""
+        least, most = self.limits(OUTLIER_RANGES)
+        is_outlier = (values < least) | (values > most)
+        return (
+            np.where(is_outlier, values.clip(*self.limits(0)), values)
+            if is_outlier.any()
+            else values
+        )
 
     @property
     def embedded(self) -> bool:
@@ -111,7 +119,7 @@ class Column(Stored):
         return 1 + self.has_gaps + 2 * len(self.periods)
 
     def codes(self, missing: Iterable[str]) -> dict[str, int]:
-        """The code of each spelling of each category. Python and ONNX both look it up here."""
+        """Returns the code of each spelling of each category, for Python and ONNX alike."""
         exact = {value: code for code, value in enumerate(self.values, start=1)}
         aliases = {alias: code for value, code in exact.items() for alias in _aliases(value)}
         return aliases | exact | dict.fromkeys(missing, exact.get("", 0))
@@ -119,11 +127,11 @@ class Column(Stored):
 
 class Preprocessing(Stored):
     columns: tuple[Column, ...]
-    """In the file's order."""
+    """They stand in the file's order."""
     notation: Notation
     target_unit: str = ""
     wild_targets: tuple[Column, ...] = ()
-    """The targets that had wild values in training, with the range of their other values."""
+    """The targets that had outliers in training, with the range of their other values."""
 
     @classmethod
     def of(cls, schema: Schema) -> "Preprocessing":
@@ -135,7 +143,7 @@ class Preprocessing(Stored):
 
     @property
     def texts(self) -> list[Column]:
-        """These go to the model's tokenizer."""
+        """The columns that go to the model's tokenizer."""
         return [column for column in self.columns if column.kind == "text"]
 
     @property
@@ -144,7 +152,7 @@ class Preprocessing(Stored):
 
 
 def _aliases(value: str) -> list[str]:
-    """What pandas, a spreadsheet or macOS may have turned a category into."""
+    """Returns the spellings that pandas, a spreadsheet or macOS may give to a category."""
     if value in ("true", "false"):
         return [value.title(), value.upper(), str(int(value == "true"))]
     if whole := re.fullmatch(r"(-?)0*([0-9]+)", value):
@@ -162,7 +170,7 @@ def _aliases(value: str) -> list[str]:
 
 
 def kind_override(name: str, kind: str) -> str:
-    """The override that sets a column's kind, as it is typed in a shell."""
+    """Returns the override that sets a column's kind, as it is typed in a shell."""
     if PLAIN_KEY.fullmatch(name):
         return f"+data.columns.{name}={kind}"
     return list_override(f"+data.columns.{kind}", name)
@@ -177,21 +185,12 @@ def list_override(key: str, item: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """So that Hydra takes it as text."""
+    """Quotes the text so that Hydra does not interpret it."""
     return QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()
 
 
-MOST_NAMES = 40
-MOST_DOUBTS = 10
-UNSEEN = "with a category that training did not have"
-UNSEEN_OR_RARE = "with a category that was unseen or rare in training"
-NEW_GAP = "with a gap, where training had none"
-FAR = "with a value far outside the training range"
-WILD = "with a value so far outside the training range that it is read as the range's end"
-
-
-class Unusual(Counter[tuple[str, str]]):
-    """How many rows are unlike those of training, by column and by what is unusual."""
+class UnusualCounts(Counter[tuple[str, str]]):
+    """Counts the rows that are unlike the training rows, by column and by reason."""
 
     def lines(self) -> list[str]:
         return [
@@ -202,11 +201,11 @@ class Unusual(Counter[tuple[str, str]]):
 
 
 @dataclass
-class Notes:
+class ColumnNotes:
     ignored: dict[str, str] = field(default_factory=dict)
     """Why each column was left out."""
     mostly_numbers: dict[str, str] = field(default_factory=dict)
-    """Columns that were not read as numbers, each with a cell that stood in the way."""
+    """Columns that were not read as numbers, each with a cell that is not a number."""
 
     def lines(self, schema: Schema, targets: Sequence[str]) -> list[str]:
         columns = Preprocessing.of(schema).columns
@@ -223,18 +222,18 @@ class Notes:
         lines = [f"Columns by kind (change one with {override}):"]
         for kind in ("target", "number", "category", "date", "text", "ignore"):
             lines += _wrap(kind, groups.get(kind, []))
-        doubts = _lookalikes(targets[0], map(str, schema.labels))
-        doubts += [
+        hints = _lookalikes(targets[0], map(str, schema.labels))
+        hints += [
             f"{name!r} is mostly numbers, but also holds {cell[:60]!r}. To count such cells as "
             f"missing, set {kind_override(name, 'number')}"
             for name, cell in self.mostly_numbers.items()
         ]
-        doubts += [line for column in columns for line in _lookalikes(column.name, column.values)]
-        return lines + doubts[:MOST_DOUBTS]
+        hints += [line for column in columns for line in _lookalikes(column.name, column.values)]
+        return lines + hints[:MOST_HINTS]
 
 
 def _lookalikes(name: str, values: Iterable[str]) -> list[str]:
-    """Values that differ in case or punctuation alone are often, but not always, one value."""
+    """Returns a hint if two values differ only in case or punctuation, and so may be one value."""
     seen: dict[str, str] = {}
     for value in values:
         plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())

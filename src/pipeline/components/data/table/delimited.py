@@ -1,4 +1,4 @@
-"""Text files whose cells are divided by a delimiter."""
+"""Reads CSV and other text files whose cells are divided by a delimiter."""
 
 import itertools
 import re
@@ -22,17 +22,17 @@ from pipeline.components.data.table.layout import (
 from pipeline.core.errors import UserError
 
 HEAD_CHARACTERS = 2**20
-# Real text may have a line or two that look like rows, but hardly this much.
+# A quoted cell whose row-like lines hold this many delimiters comes from an unclosed quote.
 SWALLOWED_DELIMITERS = 12
 
 
 class DelimitedFile(TableFile):
-    def read_header(self, request: ReadOptions) -> None:
+    def read_header(self, options: ReadOptions) -> None:
         with self._text() as text:
             lines = text.readlines(HEAD_CHARACTERS)
         given = self.notation.delimiter or ""
-        delimiters = given + DELIMITERS if request.like_training or not given else given
-        self.layout = find_layout(lines, delimiters, request, self.notation)
+        delimiters = given + DELIMITERS if options.like_training or not given else given
+        self.layout = find_layout(lines, delimiters, options, self.notation)
         self._set_header(self.layout.header)
         delimiter, decimal = self.layout.delimiter, self.notation.decimal
         # Arrow would miss the quotes in `1, "a, b"`, and see an empty cell between two spaces.
@@ -41,12 +41,15 @@ class DelimitedFile(TableFile):
             delimiter != SPACES or given == SPACES or self.layout.width == len(self.raw_names)
         )
         found: dict[str, object] = {"delimiter": delimiter}
-        if request.like_training or not decimal:
+        if options.like_training or not decimal:
             found |= self._find_marks(decimal if delimiter == given else None)
         self.notation = self.notation.model_copy(update=found)
 
     def _find_marks(self, inherited: str | None) -> dict[str, object]:
-        """`inherited` is the training file's decimal mark, if this file has its delimiter."""
+        """Returns the decimal and thousands fields of the notation, as the first rows show them.
+
+        `inherited` is the training file's decimal mark, if this file has the same delimiter.
+        """
         first = next(self.pieces(list(range(len(self.raw_names)))), None)
         shown = find_decimal(first) if first else None
         if first and shown:
@@ -61,7 +64,7 @@ class DelimitedFile(TableFile):
         return {"decimal": inherited}
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
-        """Arrow reads regular rows. The csv module is slower, but takes or explains the rest."""
+        """Reads with Arrow while the rows are regular, and then with the slower csv module."""
         done = 0
         if self.notation.encoding == "utf-8" and self._suits_arrow:
             with suppress(pa.ArrowInvalid):
@@ -76,7 +79,7 @@ class DelimitedFile(TableFile):
             yield piece
 
     def _check_quotes(self, rows: pa.RecordBatch) -> None:
-        """Both readers let a stray quote take the rows below it into one cell."""
+        """Refuses a stray quote, which makes both readers take the rows below into one cell."""
         gaps = len(self.raw_names) - 1
         for cells in rows.columns:
             if gaps and b"\n" in cells.buffers()[2].to_pybytes():
@@ -102,7 +105,7 @@ class DelimitedFile(TableFile):
         converting = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
             include_columns=[names[position] for position in positions],
-            # As nulls, the marks leave a number column quick to read. "None" may be a label.
+            # Nulls keep a number column fast to cast. "None" is kept, since it may be a label.
             null_values=[mark for mark in self.notation.missing if mark != "None"],
             strings_can_be_null=True,
         )

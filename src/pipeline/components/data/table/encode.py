@@ -4,25 +4,25 @@ import functools
 import json
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.components.data.table.cells import Distinct, Floats, read_values, timestamps
+from pipeline.components.data.table.cells import DistinctCells, Floats, read_values, timestamps
 from pipeline.components.data.table.columns import (
     FAR,
     NEW_GAP,
+    OUTLIER,
+    OUTLIER_RANGES,
     UNSEEN,
     UNSEEN_OR_RARE,
-    WILD,
-    WILD_RANGES,
     Column,
     Notation,
     Preprocessing,
-    Unusual,
+    UnusualCounts,
 )
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.data import Schema
@@ -33,24 +33,17 @@ FAR_RANGES = 0.5
 """A value is far if it lies this share of the training range outside that range."""
 
 
-def input_columns(schema: Schema) -> dict[str, Literal["number", "text"]]:
-    """The raw columns that the model reads, as ONNX takes them. Dates are ISO 8601 text."""
-    columns = Preprocessing.of(schema).columns
-    return {column.name: "number" if column.kind == "number" else "text" for column in columns}
+def encode(schema: Schema, rows: pa.Table, unusual: UnusualCounts | None = None) -> Inputs:
+    """Returns the dense inputs, followed by a code for each embedded category column.
 
-
-def encode(schema: Schema, rows: pa.Table, unusual: Unusual | None = None) -> Inputs:
-    """Dense inputs first, then a code for each large category column. Ignores extra columns.
-
-    `unusual` counts the cells that are unlike those of training.
+    Extra columns are ignored. `unusual` counts the cells that are unlike those of training.
     """
-    return _encoder(json.dumps(schema.preprocessing))(
-        rows, Unusual() if unusual is None else unusual
-    )
+    encoder = _encoder(json.dumps(schema.preprocessing))
+    return encoder(rows, UnusualCounts() if unusual is None else unusual)
 
 
 def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
-    """The inputs of the ONNX file: numbers with NaN for a gap, or strings with "". Text is last."""
+    """Returns the ONNX file's inputs, text columns last. A gap is NaN or an empty string."""
     preprocessing = Preprocessing.of(schema)
     columns = [*preprocessing.encoded, *preprocessing.texts]
     typed = typed_columns(rows, columns, preprocessing.notation)
@@ -60,14 +53,14 @@ def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
             values = model_precision(column, cells.to_numpy())
             feeds[column.name] = values if column.float64 else values.astype(np.float32)
         else:
-            distinct = Distinct.of(cells, preprocessing.notation.missing)
+            distinct = DistinctCells.of(cells, preprocessing.notation.missing)
             text = distinct.text if column.kind == "text" else distinct.categories()
             feeds[column.name] = np.asarray(text)[distinct.indices]
     return feeds
 
 
 def typed_columns(rows: pa.Table, columns: Sequence[Column], notation: Notation) -> pa.Table:
-    """Just these columns, with their numbers and dates read, so that no notation is left."""
+    """Selects these columns, and parses their numbers and dates with the file's notation."""
     typed = {}
     for column, cells in zip(columns, _select(rows, columns), strict=True):
         if column.is_scaled:
@@ -78,7 +71,7 @@ def typed_columns(rows: pa.Table, columns: Sequence[Column], notation: Notation)
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str], place: str) -> list[int]:
-    """Where each wanted column is. Case and stray spaces count only if they tell two apart."""
+    """Returns each wanted column's position. Case and spaces count only to tell two apart."""
     taken = set(wanted)
     exact: dict[str, list[int]] = {}
     loose: dict[str, list[int]] = {}
@@ -91,7 +84,8 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], place: str) -> lis
         found = exact.get(name) or loose.get(name_key(name))
         if not found:
             others = [other for other in names if other and other not in taken]
-            if not (hint := suggest(name, others)).endswith("?"):
+            hint = suggest(name, others)
+            if not hint.endswith("?"):
                 hint = "Add it, empty if its values are unknown."
             raise UserError(f"The column '{name}' is missing from {place}. {hint}")
         if len(found) > 1:
@@ -116,7 +110,7 @@ class _Encoder:
                 codes = column.codes(self.notation.missing)
                 self.spellings[column.name] = pa.array(list(codes)), np.array([*codes.values(), 0])
 
-    def __call__(self, rows: pa.Table, unusual: Unusual) -> Inputs:
+    def __call__(self, rows: pa.Table, unusual: UnusualCounts) -> Inputs:
         width = sum(column.width for column in self.columns)
         inputs = np.zeros((len(rows), width), np.float32)
         first = 0
@@ -135,9 +129,11 @@ class _Encoder:
             first += column.width
         return inputs
 
-    def _codes(self, column: Column, cells: pa.ChunkedArray, unusual: Unusual) -> NDArray[np.int64]:
+    def _codes(
+        self, column: Column, cells: pa.ChunkedArray, unusual: UnusualCounts
+    ) -> NDArray[np.int64]:
         spellings, codes = self.spellings[column.name]
-        distinct = Distinct.of(cells, self.notation.missing)
+        distinct = DistinctCells.of(cells, self.notation.missing)
         found = pc.index_in(distinct.categories(), spellings).fill_null(len(spellings))
         codes = codes[found.to_numpy()]
         if not codes.all():
@@ -157,10 +153,10 @@ def _select(rows: pa.Table, columns: Sequence[Column]) -> list[pa.ChunkedArray]:
 
 
 def model_precision(column: Column, values: Floats) -> Floats:
-    """Rounded as an export takes them."""
+    """Rounds the values to the precision in which an export takes them."""
     if column.kind != "number" or column.float64:
         return values
-    if column.low is not None:  # Too large a number is then wild. In format 1 it is a gap.
+    if column.low is not None:  # A huge number is an outlier, but in format 1 a gap.
         values = values.clip(-FLOAT32_MAX, FLOAT32_MAX)
     with np.errstate(over="ignore"):
         return values.astype(np.float32).astype(np.float64)
@@ -170,7 +166,7 @@ def _features(column: Column, values: Floats) -> list[NDArray[Any]]:
     if column.knots:
         features = [np.interp(values, column.knots, column.scores)]
     else:
-        features = [(column.tame(values) - column.mean) / column.scale]
+        features = [(column.clip_outliers(values) - column.mean) / column.scale]
     for period in column.periods:
         turns = values / period
         angle = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
@@ -181,12 +177,13 @@ def _features(column: Column, values: Floats) -> list[NDArray[Any]]:
     return [*features, gaps] if column.has_gaps else features
 
 
-def _count_unusual(column: Column, values: Floats, unusual: Unusual) -> None:
+def _count_unusual(column: Column, values: Floats, unusual: UnusualCounts) -> None:
     least, most = column.limits(FAR_RANGES)
-    if len(far := values[(values < least) | (values > most)]):
-        least, most = column.limits(WILD_RANGES)
-        wild = int(((far < least) | (far > most)).sum())
-        unusual[column.name, FAR] += len(far) - wild
-        unusual[column.name, WILD] += wild
+    far = values[(values < least) | (values > most)]
+    if len(far):
+        least, most = column.limits(OUTLIER_RANGES)
+        outliers = int(((far < least) | (far > most)).sum())
+        unusual[column.name, FAR] += len(far) - outliers
+        unusual[column.name, OUTLIER] += outliers
     if not column.has_gaps:
         unusual[column.name, NEW_GAP] += int((~np.isfinite(values)).sum())

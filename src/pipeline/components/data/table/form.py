@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core.errors import UserError
 from pipeline.core.plugin.form import Chunk, Form, Serving, count_lines
 from pipeline.core.plugin.hooks import hookimpl
 
 if TYPE_CHECKING:
     import onnx
-    import pyarrow as pa
     from numpy.typing import NDArray
 
     from pipeline.core.plugin.data import Schema
@@ -22,16 +20,18 @@ class TableForm(Form):
     """A row has named columns."""
 
     def __init__(self, schema: Schema) -> None:
-        from pipeline.components.data.table.columns import Unusual
+        from pipeline.components.data.table.columns import UnusualCounts
 
         super().__init__(schema)
-        self._unusual = Unusual()
+        self._unusual = UnusualCounts()
 
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
-        from pipeline.components.data.table.reader import read_as_written
+        from pipeline.components.data.table.frames import read_in_memory
+        from pipeline.components.data.table.reader import read_as_written, read_for_prediction
 
         kept = read_as_written(source, self.schema, keep) if keep else None
-        for table in _tables(source, self.schema):
+        read = read_for_prediction if isinstance(source, Path) else read_in_memory
+        for table in read(source, self.schema):
             columns = dict(zip(keep, next(kept).columns, strict=True)) if kept else {}
             for first in range(0, len(table), size):
                 span = slice(first, first + size)
@@ -43,9 +43,8 @@ class TableForm(Form):
     def blank(self) -> Chunk:
         import pyarrow as pa
 
-        from pipeline.components.data.table.encode import input_columns
-
-        return Chunk(pa.table({name: [""] for name in input_columns(self.schema)}))
+        columns = self.schema.preprocessing["columns"]
+        return Chunk(pa.table({column["name"]: [""] for column in columns}))
 
     def count_rows(self, path: Path) -> int | None:
         import pyarrow.parquet
@@ -85,51 +84,6 @@ class TableForm(Form):
         settings = stored.model_dump(include={"columns": column_keys, "notation": True})
         kinds: dict[str, str] = {column.name: column.kind for column in stored.columns}
         return Serving(Path(__file__).with_name("serving.py"), settings, kinds)
-
-
-def _tables(source: Any, schema: Schema) -> Iterable[pa.Table]:
-    import pyarrow as pa
-
-    from pipeline.components.data.table.encode import find_columns, input_columns
-    from pipeline.components.data.table.reader import read_for_prediction
-
-    if isinstance(source, Path):
-        return read_for_prediction(source, schema)
-    if isinstance(source, pa.Table):
-        return [source]
-    frame, wanted = _frame(source), list(input_columns(schema))
-    if frame.shape == (0, 0):
-        return []
-    places = find_columns(wanted, [str(name) for name in frame.columns], "the rows")
-    return [pa.table([_column(frame.iloc[:, place]) for place in places], names=wanted)]
-
-
-def _frame(source: Any) -> Any:
-    import pandas as pd
-    import pyarrow as pa
-
-    if hasattr(source, "__arrow_c_stream__") and not isinstance(source, pd.DataFrame | pd.Series):
-        return pa.table(source).to_pandas()
-    is_one_row = isinstance(source, pd.Series) or (
-        isinstance(source, Mapping) and not any(map(pd.api.types.is_list_like, source.values()))
-    )
-    try:
-        frame = pd.DataFrame([source] if is_one_row else source)
-    except (ValueError, TypeError) as error:
-        raise UserError(f"Cannot read the rows as a table: {error}") from error
-    is_unnamed = isinstance(frame.columns, pd.RangeIndex) and not isinstance(source, pd.DataFrame)
-    if len(frame) and is_unnamed:
-        raise UserError("This run takes named columns: give a DataFrame or a list of dicts.")
-    return frame
-
-
-def _column(cells: Any) -> pa.Array:
-    import pyarrow as pa
-
-    from pipeline.components.data.table.formats import plain_cells
-    from pipeline.components.data.table.frames import plain_column
-
-    return plain_cells(pa.array(plain_column(cells), from_pandas=True))
 
 
 @hookimpl

@@ -1,7 +1,4 @@
-"""What all table files share, and the JSON and Parquet formats. Text cells stay text.
-
-Excel and OpenDocument workbooks.
-"""
+"""The base class of table files, and the readers of JSON, Parquet and workbooks."""
 
 import csv
 import io
@@ -45,7 +42,7 @@ _JSON_FORMS = (
 
 
 class TableFile(ABC):
-    """Holds no open handle, so it can cross a fork."""
+    """A table in a file. It holds no open handle, so a forked process can use it."""
 
     def __init__(self, path: Path, notation: Notation, member: str | None) -> None:
         """`member` is the table's name inside a zip file."""
@@ -67,12 +64,13 @@ class TableFile(ABC):
         return [self.path]
 
     def accept_spellings(self, typed: Iterable[str | None]) -> None:
-        """Lets `income` mean the column `Income`, where no other column comes as near."""
+        """Lets `income` mean the column `Income`, unless another column matches it too."""
         by_key: dict[str, list[str]] = {}
         for name in self.names:
             by_key.setdefault(name_key(name), []).append(name)
         for name in filter(None, typed):
-            if len(alike := by_key.get(name_key(name), [])) == 1:
+            alike = by_key.get(name_key(name), [])
+            if len(alike) == 1:
                 self._spellings[alike[0]] = name
 
     @property
@@ -80,15 +78,15 @@ class TableFile(ABC):
         return max(1024, CHUNK_CELLS // len(self.raw_names))
 
     @abstractmethod
-    def read_header(self, request: ReadOptions) -> None:
+    def read_header(self, options: ReadOptions) -> None:
         """Sets `raw_names`, and what the file shows of its notation."""
 
     @abstractmethod
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
-        """These columns, in any number of rows at a time."""
+        """Yields the columns at these positions, in any number of rows at a time."""
 
     def chunks(self, names: Sequence[str]) -> Iterator[pa.Table]:
-        """Chunks of a fixed size, so that no result depends on how the file was written."""
+        """Yields chunks of a fixed size, so that no result depends on how the file was written."""
         positions = find_columns(names, self.names, f"'{self.path}'")
         held, size = None, self.chunk_rows
         for piece in self.pieces(positions):
@@ -130,10 +128,11 @@ class TableFile(ABC):
         return found[0] if found else f"'{self.path}'"
 
     def find_cell(self, name: str, test: CellTest) -> tuple[str, str] | None:
-        """The place and the text of the column's first cell that passes."""
+        """Returns the place and the text of the column's first cell that passes the test."""
         passed = 0
         for rows in self.chunks([name]):
-            if len(found := np.flatnonzero(test(rows.column(0)))):
+            found = np.flatnonzero(test(rows.column(0)))
+            if len(found):
                 place = f"'{self.path}', data row {passed + found[0] + 1}"
                 return place, str(rows.column(0)[int(found[0])].as_py()).strip()
             passed += len(rows)
@@ -179,20 +178,20 @@ class JsonFile(TableFile):
     Arrow's own reader refuses arrays, and a key whose values change type, as 1.5 and "n/a" do.
     """
 
-    def read_header(self, request: ReadOptions) -> None:
+    def read_header(self, options: ReadOptions) -> None:
         first = list(itertools.islice(self._records(), 2))
-        if len(first) == 1 and _holds_a_table(first[0], request):
+        if len(first) == 1 and _holds_a_table(first[0], options):
             raise UserError(f"'{self.path}' holds one JSON object. {_JSON_FORMS}")
         # A key may first appear on any line. A later file is read only until it has shown the
         # columns that training used.
         names: dict[str, Any] = {}
         for number, record in enumerate(self._records(), start=1):
             names.update(record)
-            may_stop = request.like_training and number >= JSON_KEY_ROWS
-            if len(names) > MAX_COLUMNS or (may_stop and names.keys() >= set(request.expected)):
+            may_stop = options.like_training and number >= JSON_KEY_ROWS
+            if len(names) > MAX_COLUMNS or (may_stop and names.keys() >= set(options.expected)):
                 break
         self._set_names(names)
-        if request.like_training:
+        if options.like_training:
             self.notation = self.notation.model_copy(update={"decimal": None})
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
@@ -233,14 +232,14 @@ class JsonFile(TableFile):
         return records
 
 
-def _holds_a_table(record: dict[str, Any], request: ReadOptions) -> bool:
-    """As in {"data": [...]}, and in what pandas writes by default."""
-    values = [record[name] for name in request.expected if name in record] or record.values()
+def _holds_a_table(record: dict[str, Any], options: ReadOptions) -> bool:
+    """Returns whether the object is a whole table, like {"data": [...]} or pandas' default JSON."""
+    values = [record[name] for name in options.expected if name in record] or record.values()
     return any(isinstance(value, dict | list) for value in values)
 
 
 class ParquetFile(TableFile):
-    def read_header(self, request: ReadOptions) -> None:
+    def read_header(self, options: ReadOptions) -> None:
         self._set_names(pyarrow.parquet.read_schema(self.path).names)
 
     @property
@@ -260,7 +259,7 @@ def plain_cells(cells: pa.Array) -> pa.Array:
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:
-    """Arrow's compute functions do not take its newer types."""
+    """Maps Arrow's newer types, which its compute functions refuse, to older ones."""
     kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
     newer = {
         pa.string_view(): pa.string(),
@@ -271,32 +270,32 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 class Workbook(TableFile):
-    """One sheet, held in memory. Its cells become text, since a column may mix types."""
+    """One sheet of a workbook, in memory. Its cells become text, since a column may mix types."""
 
-    def read_header(self, request: ReadOptions) -> None:
+    def read_header(self, options: ReadOptions) -> None:
         import python_calamine as calamine
 
-        if request.like_training:
+        if options.like_training:
             self.notation = self.notation.model_copy(update={"decimal": None})
         try:
             with self._bytes() as file, calamine.CalamineWorkbook.from_filelike(file) as book:
                 sheets = {
                     name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                    for name in self._candidates(book.sheets_metadata, request)
+                    for name in self._candidates(book.sheets_metadata, options)
                 }
         except calamine.CalamineError as error:
             raise UserError(
                 f"Cannot read '{self.path}' as a workbook: {error}. Save it as CSV, or as .xlsx "
                 "with no password."
             ) from error
-        found = {name: self._table(rows, request) for name, rows in sheets.items()}
+        found = {name: self._table(rows, options) for name, rows in sheets.items()}
         most = max((header.hits for header, _ in found.values()), default=0)
         best = [name for name, (header, _) in found.items() if header.names and header.hits == most]
         if len(best) > 1:
             fix = "Save the one to read in a file of its own."
             raise UserError(
                 f"'{self.path}' has several sheets that could be the table: {', '.join(best)}. "
-                + (fix if request.like_training else "Name one with data.sheet.")
+                + (fix if options.like_training else "Name one with data.sheet.")
             )
         header, self._rows = found[best[0]] if best else (Header([], 0, 0), [])
         self._set_header(header)
@@ -309,7 +308,7 @@ class Workbook(TableFile):
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         return self._from_cells([self._spell(row[p]) for p in positions] for row in self._rows)
 
-    def _candidates(self, sheets: list[Any], request: ReadOptions) -> list[str]:
+    def _candidates(self, sheets: list[Any], options: ReadOptions) -> list[str]:
         from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
         sheets = [sheet for sheet in sheets if sheet.typ == SheetTypeEnum.WorkSheet]
@@ -317,20 +316,20 @@ class Workbook(TableFile):
         if wanted := self.notation.sheet:
             if named := [name for name in names if name.strip().lower() == wanted.strip().lower()]:
                 return named
-            if not request.like_training:
+            if not options.like_training:
                 hint = suggest(wanted, names)
                 raise UserError(f"data.sheet: '{self.path}' has no sheet '{wanted}'. {hint}")
         return [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
 
-    def _table(self, rows: list[list[Any]], request: ReadOptions) -> tuple[Header, list[list[Any]]]:
-        """A sheet's header and the rows below it, without empty rows and leading columns."""
-        rows = [row for row in rows[request.skip_rows :] if row.count("") < len(row)]
+    def _table(self, rows: list[list[Any]], options: ReadOptions) -> tuple[Header, list[list[Any]]]:
+        """Returns a sheet's header and the rows below it, without empty rows and margins."""
+        rows = [row for row in rows[options.skip_rows :] if row.count("") < len(row)]
         if not rows:
             return Header([], 0, 0), []
         if margin := next(i for i in range(len(rows[0])) if any(row[i] != "" for row in rows)):
             rows = [row[margin:] for row in rows]
         first: TextRows = [list(map(self._spell, row)) for row in rows[:HEADER_SEARCH_ROWS]]
-        header = find_header(first, request, self.notation)
+        header = find_header(first, options, self.notation)
         return header, rows[header.rows_before_data :]
 
     def _spell(self, cell: Any) -> str:

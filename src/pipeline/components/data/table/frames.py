@@ -1,13 +1,50 @@
-"""Gives each column of a DataFrame a type that Arrow holds, for training and prediction alike."""
+"""Converts DataFrames and other rows in memory to types that Arrow can hold."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
+from pipeline.components.data.table.columns import Preprocessing
+from pipeline.components.data.table.encode import find_columns
+from pipeline.components.data.table.formats import plain_cells
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import Schema
 
-def plain_column(cells: Any) -> Any:
-    """Intervals and lists become their text, as do numbers mixed with text such as "?"."""
+
+def read_in_memory(source: Any, schema: Schema) -> Iterator[pa.Table]:
+    """Yields the rows of a DataFrame, a list of dicts or the like as one Arrow table."""
+    if isinstance(source, pa.Table):
+        yield source
+        return
+    frame = _frame(source)
+    if frame.shape == (0, 0):
+        return
+    wanted = [column.name for column in Preprocessing.of(schema).columns]
+    places = find_columns(wanted, [str(name) for name in frame.columns], "the rows")
+    arrays = [pa.array(_plain_column(frame.iloc[:, place]), from_pandas=True) for place in places]
+    yield pa.table([plain_cells(array) for array in arrays], names=wanted)
+
+
+def _frame(source: Any) -> Any:
+    if hasattr(source, "__arrow_c_stream__") and not isinstance(source, pd.DataFrame | pd.Series):
+        return pa.table(source).to_pandas()
+    is_one_row = isinstance(source, pd.Series) or (
+        isinstance(source, Mapping) and not any(map(pd.api.types.is_list_like, source.values()))
+    )
+    try:
+        frame = pd.DataFrame([source] if is_one_row else source)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"Cannot read the rows as a table: {error}") from error
+    is_unnamed = isinstance(frame.columns, pd.RangeIndex) and not isinstance(source, pd.DataFrame)
+    if len(frame) and is_unnamed:
+        raise UserError("This run takes named columns: give a DataFrame or a list of dicts.")
+    return frame
+
+
+def _plain_column(cells: Any) -> Any:
+    """Turns intervals, lists, and numbers mixed with text such as "?" into text."""
     if isinstance(cells.dtype, pd.SparseDtype):
         cells = cells.sparse.to_dense()
     is_categorical = isinstance(cells.dtype, pd.CategoricalDtype)
@@ -22,9 +59,10 @@ def plain_column(cells: Any) -> Any:
 
 
 def storable(frame: Any) -> Any:
+    """Returns a copy of the frame that can be saved as Parquet."""
     plain = frame.copy(deep=False)
     for name in frame:
-        cells = plain[name] = plain_column(frame[name])
+        cells = plain[name] = _plain_column(frame[name])
         if pd.api.types.infer_dtype(cells).startswith("mixed"):
             plain[name] = cells.astype("string")
     return plain

@@ -28,10 +28,10 @@ class ReadOptions:
     """What the caller knows of a file before it is opened."""
 
     expected: Sequence[str]
-    """Names that the header should hold, which tells it from a title."""
+    """The header should hold these names, which tell it from a title line."""
     skip_rows: int | None = None
     like_training: bool = False
-    """The notation is the training file's, and gives way to what this file shows."""
+    """Whether the notation is the training file's. What this file shows then overrides it."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     delimiter: str
     header: Header
     lines_before_data: int = 0
@@ -54,71 +54,71 @@ class Layout:
     rows: int = 0
 
 
-def find_header(rows: TextRows, request: ReadOptions, notation: Notation) -> Header:
-    """`rows` are the first that are not blank."""
-    expected = {name_key(name) for name in request.expected}
+def find_header(rows: TextRows, options: ReadOptions, notation: Notation) -> Header:
+    """Picks the header among a file's first rows that are not blank."""
+    expected = {name_key(name) for name in options.expected}
     known = expected | {name_key(name) for name in notation.names}
     keys = [{name_key(cell) for cell in row} for row in rows]
     filled = [sum(map(bool, row)) for row in rows]
     at = 0
-    if request.skip_rows is None:
+    if options.skip_rows is None:
         most = max(filled)
         at = max(range(len(rows)), key=lambda i: (2 * filled[i] >= most, len(known & keys[i])))
     names, below, hits = rows[at], rows[at + 1 :], len(expected & keys[at])
     if notation.names:
         is_header = 2 * len(known & keys[at]) > filled[at] or hits == len(expected) > 1
         if not is_header:
-            return _given_names(rows, request, notation)
+            return _given_names(rows, options, notation)
     if below and all(len(row) == len(names) + 1 and not row[-1] for row in below):
         names = [*names, ""]
     elif below and len(names) == _usual_width(rows)[0] + 1 and not names[-1]:
         names = names[:-1]
-    if request.skip_rows is None or not hits:
-        return Header(names, at + 1, hits, _missing_header(rows, at, request))
+    if options.skip_rows is None or not hits:
+        return Header(names, at + 1, hits, _missing_header(rows, at, options))
     return Header(names, at + 1, hits)
 
 
-def _given_names(rows: TextRows, request: ReadOptions, notation: Notation) -> Header:
+def _given_names(rows: TextRows, options: ReadOptions, notation: Notation) -> Header:
     width, _ = _usual_width(rows)
     titles = next(index for index, row in enumerate(rows) if len(row) >= width or any(row[1:]))
     choices = [list(notation.names)]
-    if request.like_training:
+    if options.like_training:
         choices.append([name for name in notation.names if name not in notation.targets])
     for names in choices:
         if width >= len(names) and not any("".join(row[len(names) :]).strip() for row in rows[:5]):
-            return Header(names + [""] * (width - len(names)), titles, len(request.expected))
+            return Header(names + [""] * (width - len(names)), titles, len(options.expected))
     problem = f"has {width} columns, but data.names has {len(notation.names)}."
     return Header(choices[0], titles, 0, problem)
 
 
-def _missing_header(rows: TextRows, at: int, request: ReadOptions) -> str | None:
-    """Says so if the row is data: its cells are numbers, or come again in their columns."""
+def _missing_header(rows: TextRows, at: int, options: ReadOptions) -> str | None:
+    """Returns a message if the supposed header is data: its cells are numbers, or recur below."""
     row = [cell.strip() for cell in rows[at]]
     others = [other for other in rows if other != rows[at] and len(other) == len(row)]
-    if not others or not request.expected:
+    if not others or not options.expected:
         return None
     columns = [set(map(str.strip, cells)) for cells in zip(*others, strict=True)]
     is_number = [bool(_NUMBER_OR_DATE.fullmatch(cell)) for cell in row]
     recurs = [cell in column for cell, column in zip(row, columns, strict=True)]
     is_data = [number or again for number, again in zip(is_number, recurs, strict=True)]
-    expected = {name_key(name) for name in request.expected}
+    expected = {name_key(name) for name in options.expected}
     if named := [index for index, cell in enumerate(row) if name_key(cell) in expected]:
         # A label was given as the target's name. pandas, though, names columns 0, 1, 2.
         is_missing = all(is_data) and len(row) > 1 and not any(is_number[i] for i in named)
     else:
-        is_typo = suggest(request.expected[0], row).endswith("?")
+        is_typo = suggest(options.expected[0], row).endswith("?")
         is_missing = 2 * sum(is_data) >= len(row) and (all(is_data) or not is_typo)
     if not is_missing:
         return None
     fix = "Add a header row."
-    if not request.like_training:
+    if not options.like_training:
         fix = f"Name its {len(row)} columns, in order, with 'data.names=[NAME,NAME,...]'."
     shown = ", ".join(cell.strip() for cell in rows[0 if named else at])[:80]
     return f"has no header: its first row ({shown}) is data. {fix}"
 
 
 def _usual_width(rows: TextRows) -> tuple[int, int]:
-    """And how many rows have it. Ties go to the later rows, since titles stand first."""
+    """Returns the commonest row width and its count. Later rows win ties, as titles come first."""
     return Counter(len(row) for row in reversed(rows)).most_common(1)[0]
 
 
@@ -129,9 +129,9 @@ def split_lines(lines: Iterable[str], delimiter: str) -> Any:
 
 
 def find_layout(
-    lines: Sequence[str], delimiters: str, request: ReadOptions, notation: Notation
-) -> Layout:
-    found = {mark: _with_delimiter(lines, mark, request, notation) for mark in delimiters}
+    lines: Sequence[str], delimiters: str, options: ReadOptions, notation: Notation
+) -> TextLayout:
+    found = {mark: _with_delimiter(lines, mark, options, notation) for mark in delimiters}
     spaced = found.pop(SPACES) if SPACES in found and len(found) > 1 else None
     best = max(
         found.values(),
@@ -148,14 +148,14 @@ def find_layout(
     return best
 
 
-def _is_table(layout: Layout) -> bool:
+def _is_table(layout: TextLayout) -> bool:
     return len(layout.header.names) == layout.width > 1 and 2 * layout.regular_rows >= layout.rows
 
 
 def _with_delimiter(
-    lines: Sequence[str], delimiter: str, request: ReadOptions, notation: Notation
-) -> Layout:
-    skipped = request.skip_rows or 0
+    lines: Sequence[str], delimiter: str, options: ReadOptions, notation: Notation
+) -> TextLayout:
+    skipped = options.skip_rows or 0
     reader = split_lines(lines[skipped:], delimiter)
     rows: TextRows = []
     ends = [skipped]
@@ -170,16 +170,16 @@ def _with_delimiter(
     except csv.Error:  # A very long cell; the rows above it are enough.
         pass
     if not any(rows):
-        return Layout(delimiter, Header([], 0, 0))
+        return TextLayout(delimiter, Header([], 0, 0))
     width, regular = _usual_width(rows)
     if delimiter == SPACES and len(rows[0]) == width - 1 and rows[1][:1] == ["1"]:
         rows[0].insert(0, "")  # R gives its row numbers no name.
-    header = find_header(rows, request, notation)
-    return Layout(delimiter, header, ends[header.rows_before_data], width, regular, len(rows))
+    header = find_header(rows, options, notation)
+    return TextLayout(delimiter, header, ends[header.rows_before_data], width, regular, len(rows))
 
 
 def find_decimal(rows: pa.Table) -> Literal["point", "comma"] | None:
-    """The decimal mark of most of the cells that are a number with one mark only."""
+    """Returns the decimal mark under which more cells are numbers, or None for a tie."""
     bare = _marked_numbers(rows)
     point, comma = matches(bare, POINT_NUMBER).sum(), matches(bare, COMMA_NUMBER).sum()
     return None if point == comma else "point" if point > comma else "comma"

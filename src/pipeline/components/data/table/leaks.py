@@ -1,4 +1,4 @@
-"""Looks for what would make held-out scores better than the model is."""
+"""Looks for leaks, which make held-out scores better than the model deserves."""
 
 import re
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.components.data.table.cells import Distinct, matches, read_values
+from pipeline.components.data.table.cells import DistinctCells, matches, read_values
 from pipeline.components.data.table.columns import Column, Notation, key_override, list_override
 from pipeline.components.data.table.fit import ID_NAME
-from pipeline.components.data.table.specs import TableData
+from pipeline.components.data.table.options import TableOptions
 
 SAMPLE_ROWS = 4000
 SAMPLE_CELLS = 1_000_000
@@ -36,32 +36,34 @@ Codes = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class SplitRows:
-    """A split, or a part of one."""
+    """The raw cells of a split, or of a part of one."""
 
     cells: pa.Table
     notation: Notation
     targets: NDArray[Any]
-    """As a batch holds them."""
+    """They are encoded, as in a batch."""
 
 
 def find_leaks(
-    spec: TableData, columns: Sequence[Column], train: SplitRows, held: list[SplitRows]
+    spec: TableOptions, columns: Sequence[Column], train: SplitRows, held: list[SplitRows]
 ) -> list[str]:
-    """`held` are the validation and test rows."""
+    """Returns a warning for each likely leak. `held` has the validation and test rows."""
     if not held:
         return []
-    pool = _Pool(train, held)
+    pool = _AllRows(train, held)
     warnings = []
-    if spec.group and (share := pool.share_seen(spec.group)):
+    share = pool.share_seen(spec.group) if spec.group else 0
+    if share:
         warnings.append(
             f"{share:.0%} of the held-out rows have a '{spec.group}' that training has too. "
             "data.group cannot divide rows that come in separate files: give them as one"
         )
-    # With a group or a time, the user has said what may repeat. So does choosing a kind.
+    # A user who sets a group, a time or a column's kind has decided what may repeat.
     names = [] if spec.group or spec.time else train.cells.column_names
     settled = {*spec.targets, spec.weight, *spec.chosen_kinds()}
     ids = [name for name in names if name not in settled and _is_like_an_id(name, train)]
-    repeated = {name: share for name in ids if (share := pool.share_seen(name)) >= IDS_SHARED}
+    shares = {name: pool.share_seen(name) for name in ids}
+    repeated = {name: share for name, share in shares.items() if share >= IDS_SHARED}
     for name, share in repeated.items():
         warnings.append(
             f"'{name}' looks like an ID, and {share:.0%} of the held-out rows have one that "
@@ -71,9 +73,8 @@ def find_leaks(
     values = {column.name: pool.values(column) for column in columns}
     suspects = [column for column in columns if column.kind != "text" and len(columns) > 1]
     for column in suspects:
-        if column.name not in repeated and (
-            score := pool.gives_target(column, values, spec.targets)
-        ):
+        score = None if column.name in repeated else pool.lookup_score(column, values, spec.targets)
+        if score:
             exclude = list_override("data.exclude", column.name)
             fix = f"If it is not known at prediction time, set {exclude}"
             if len(column.values) >= 2 * MIN_IDS and not spec.group:
@@ -99,11 +100,11 @@ def _is_like_an_id(name: str, train: SplitRows) -> bool:
         return len(pc.unique(cells)) >= MIN_IDS
     if not is_text or not matches(cells[:20].drop_null(), r"\pL").any():
         return False
-    text = Distinct.of(cells, train.notation.missing).text
+    text = DistinctCells.of(cells, train.notation.missing).text
     return len(text) >= 2 * MIN_IDS and matches(text, _CODE).mean() > 0.9
 
 
-class _Pool:
+class _AllRows:
     """The training rows, followed by the held-out ones."""
 
     def __init__(self, train: SplitRows, held: list[SplitRows]) -> None:
@@ -120,15 +121,15 @@ class _Pool:
         return np.nan_to_num(np.concatenate(values), nan=-1e300)
 
     def share_seen(self, name: str) -> float:
-        """Of the held-out rows, those whose value in this column is in training too."""
+        """Returns the share of held-out rows whose value in this column is in training too."""
         codes = _codes([part for part in self.parts if name in part.cells.column_names], name)
         train, held = np.split(codes, [self.first_held])
         return float((np.isin(held, train) & (held >= 0)).mean()) if len(held) else 0.0
 
-    def gives_target(
+    def lookup_score(
         self, column: Column, values: dict[str, NDArray[Any]], names: list[str]
     ) -> str | None:
-        """The score of a look-up table on this one column, if it is nearly perfect."""
+        """Returns the score of a look-up table on this one column, if it is nearly perfect."""
         size = min(SAMPLE_ROWS, max(200, SAMPLE_CELLS // len(values)))
         train, held = (
             np.linspace(first, end - 1, min(size, end - first)).astype(int)
@@ -156,7 +157,7 @@ class _Pool:
         return score if left.min() <= ERROR_LEFT else None
 
     def copied_rows(self, columns: list[NDArray[Any]]) -> int:
-        """The held-out rows that are in training too, or 0 if chance explains them.
+        """Counts the held-out rows that are in training too, or returns 0 if chance explains them.
 
         Where columns have few values, common rows repeat by chance. Only copying repeats the
         unusual ones, so those decide.
@@ -181,13 +182,13 @@ class _Pool:
 
 
 def _numbered(values: NDArray[Any]) -> Codes:
-    """From 0, in the order in which the values first come."""
+    """Numbers the distinct values from 0, in the order in which they first appear."""
     return np.asarray(pc.dictionary_encode(pa.array(values)).indices)
 
 
 def _codes(parts: list[SplitRows], name: str) -> Codes:
-    """One for each different cell in all parts, and -1 for a gap."""
-    columns = [Distinct.of(part.cells[name], part.notation.missing) for part in parts]
+    """Returns a code for each row's cell, the same in all parts, and -1 for a gap."""
+    columns = [DistinctCells.of(part.cells[name], part.notation.missing) for part in parts]
     text = pa.concat_arrays([column.categories() for column in columns])
     codes = np.where(pc.equal(text, ""), -1, pc.dictionary_encode(text).indices)
     starts = np.cumsum([0, *(len(column.text) for column in columns)])
@@ -195,7 +196,7 @@ def _codes(parts: list[SplitRows], name: str) -> Codes:
 
 
 def _best_answers(which: Codes, targets: NDArray[Any]) -> NDArray[Any]:
-    """For each value of `which`, the most frequent class or the mean."""
+    """Returns the most frequent class, or the mean target, for each value of `which`."""
     if targets.dtype.kind != "i":
         sums = np.stack([np.bincount(which, column) for column in targets.T], axis=1)
         return np.asarray(sums / np.bincount(which)[:, None])

@@ -1,7 +1,4 @@
-"""Holds the spec against the file, and builds the two sides of the schema.
-
-Checks, splits, fits and encodes a table.
-"""
+"""Loads a table: checks its columns, divides its rows, fits the schema and encodes the splits."""
 
 import copy
 import dataclasses
@@ -15,24 +12,25 @@ import pyarrow as pa
 from pipeline.components.data.partition import HELD_BACK
 from pipeline.components.data.table.columns import (
     MISSING_MARKS,
+    ColumnNotes,
     Notation,
-    Notes,
     Preprocessing,
     kind_override,
 )
+from pipeline.components.data.table.division import Division, row_keys
 from pipeline.components.data.table.encode import typed_columns
 from pipeline.components.data.table.fit import fit_columns
 from pipeline.components.data.table.formats import TableFile
 from pipeline.components.data.table.layout import ReadOptions
 from pipeline.components.data.table.leaks import SplitRows, find_leaks
+from pipeline.components.data.table.options import TableOptions
 from pipeline.components.data.table.reader import open_table
-from pipeline.components.data.table.specs import TableData
-from pipeline.components.data.table.splits import Division, SplitBuilder, row_keys, wild_cells
+from pipeline.components.data.table.splits import SplitBuilder, outlier_warnings
 from pipeline.components.data.table.targets import (
     LabelledRows,
+    clip_targets,
     distinct_targets,
-    find_wild_targets,
-    tame_targets,
+    find_target_outliers,
 )
 from pipeline.components.tasks import TARGET_FIELDS, fit_targets, task_type
 from pipeline.components.tasks.classification import MOST_INFERRED_CLASSES
@@ -40,14 +38,89 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.data import Data, DataContext, Schema, Split
 
 MAX_INPUTS = 50_000
+SAMPLE_ROWS = 64
 
 
-def feature_names(
-    spec: TableData, file: TableFile, known: Schema | None, notes: Notes
+def load(spec: TableOptions, context: DataContext) -> Data:
+    data = _load(spec, context)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
+    return data
+
+
+def load_split(spec: TableOptions, path: str, schema: Schema) -> Split:
+    return _read_split(spec, path, schema, "extra")[0].splits["extra"]
+
+
+def _load(spec: TableOptions, context: DataContext) -> Data:
+    context.require_form("table")
+    known = context.schema
+    if context.preprocessing.tokenizer or (known and known.named_inputs):
+        spec = _in_memory(spec)
+    schema = None if context.new_targets else known
+    file = open_table(spec.path, ReadOptions(spec.targets, spec.skip_rows), _notation(spec, known))
+    file.accept_spellings([*spec.exclude, spec.weight, spec.group, spec.time, *spec.targets])
+    found = ColumnNotes()
+    features = _feature_names(spec, file, known, found)
+    with file.explaining():
+        source = LabelledRows(spec, file, features, schema)
+        division = Division(source, schema.task if schema else None)
+        if schema:
+            division.move_rows(Preprocessing.of(schema).columns, context)
+        else:
+            schema, found = _fit(source, division, features, context, found)
+        built = SplitBuilder(source, schema, division)
+        columns = built.stored.columns
+        train = SplitRows(division.train, file.notation, built.targets("train", division.train))
+        sample = _sample(typed_columns(division.train, columns, file.notation))
+        warnings = division.warnings + outlier_warnings(built, division.train)
+    notes = found.lines(schema, spec.targets) + source.notes() + division.notes
+    notes += division.placement.notes
+    splits, held, paths = built.splits, built.held_rows, file.paths
+    for name in HELD_BACK:
+        path = getattr(spec, name)
+        if isinstance(path, str):
+            other, remarks = _read_split(spec, path, schema, name)
+            splits |= other.splits
+            notes += remarks + [f"{Path(path).name}, {line}" for line in splits[name].warnings]
+            held += other.held_rows
+            paths += other.source.file.paths
+            if context.inherited is not None:
+                division.placement.check_given_split(name, row_keys(other.source, columns))
+    warnings += division.placement.warnings + find_leaks(spec, columns, train, held)
+    splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
+    data = Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
+    return dataclasses.replace(data, row_splits=division.row_splits)
+
+
+def _fit(
+    source: LabelledRows,
+    division: Division,
+    features: list[str],
+    context: DataContext,
+    notes: ColumnNotes,
+) -> tuple[Schema, ColumnNotes]:
+    """Fits the schema, and fits it again if rows then move to another split.
+
+    Copies are found by the columns that the model reads, which only the first fit shows.
+    """
+    second_notes = copy.deepcopy(notes)
+    first = _fit_schema(source, division, features, context, notes)
+    if not division.move_rows(Preprocessing.of(first).columns, context):
+        return first, notes
+    second = _fit_schema(source, division, features, context, second_notes)
+    if _readings(second) == _readings(first):
+        return second, second_notes
+    # A resume finds the copies by the stored columns, so they must be those that were used here.
+    kept = dataclasses.replace(context, schema=first)
+    return _fit_schema(source, division, features, kept, notes), notes
+
+
+def _feature_names(
+    spec: TableOptions, file: TableFile, known: Schema | None, notes: ColumnNotes
 ) -> list[str]:
-    """The columns that may become inputs. `notes` gets the reason for each of the others."""
+    """Checks the columns that the options name, and returns those that may become inputs."""
     kinds, names = spec.chosen_kinds(), list(filter(None, file.names))
-    roles = {key: [name] for key in ("weight", "group", "time") if (name := getattr(spec, key))}
+    roles = {key: [getattr(spec, key)] for key in ("weight", "group", "time") if getattr(spec, key)}
     # A later file need not have the columns that the first one left out.
     optional = {} if known else {"exclude": spec.exclude, "columns": list(kinds)}
     for key, used in ({"target": spec.targets} | roles | optional).items():
@@ -73,32 +146,32 @@ def feature_names(
     return [name for name in names if name not in reserved]
 
 
-def fit_schema(
+def _fit_schema(
     source: LabelledRows,
     division: Division,
     features: list[str],
     context: DataContext,
-    notes: Notes,
+    notes: ColumnNotes,
 ) -> Schema:
-    wild = []
+    outliers = []
     if task_type(division.task).predicts_amounts:
-        wild = find_wild_targets(division.train, source.targets)
-    outputs = _fit_targets(source, division, tame_targets(division.train, wild))
+        outliers = find_target_outliers(division.train, source.targets)
+    outputs = _fit_targets(source, division, clip_targets(division.train, outliers))
     if context.schema:
         inputs = context.schema.model_dump(exclude=set(TARGET_FIELDS))
     else:
         train, reads_text = division.train.select(features), bool(context.preprocessing.tokenizer)
         inputs = _fit_inputs(source.spec, source.file, train, notes, reads_text)
-    about_targets = {"target_unit": source.targets[0].column.unit, "wild_targets": wild}
+    about_targets = {"target_unit": source.targets[0].column.unit, "wild_targets": outliers}
     stored = Preprocessing.model_validate(inputs["preprocessing"] | about_targets)
     inputs["preprocessing"] = stored.model_dump(mode="json", exclude_defaults=True)
     return context.with_files(Schema(**inputs, **outputs))
 
 
 def _fit_inputs(
-    spec: TableData, file: TableFile, train: pa.Table, notes: Notes, reads_text: bool
+    spec: TableOptions, file: TableFile, train: pa.Table, notes: ColumnNotes, reads_text: bool
 ) -> dict[str, Any]:
-    """The input fields of a Schema."""
+    """Returns the input fields of a Schema."""
     columns = fit_columns(train, spec, file.notation, notes, reads_text)
     if not columns:
         reasons = ", ".join(f"'{name}' ({reason})" for name, reason in notes.ignored.items())
@@ -129,7 +202,7 @@ def _fit_inputs(
 
 
 def _fit_targets(source: LabelledRows, division: Division, train: pa.Table) -> dict[str, Any]:
-    """The target fields of a Schema. Classes come from all rows, and scales from training."""
+    """Returns a Schema's target fields. Classes come from all rows, and scales from training."""
     names, values = source.spec.targets, division.targets
     if not task_type(division.task).has_classes:
         values, which = distinct_targets(train, names)
@@ -144,87 +217,14 @@ def _fit_targets(source: LabelledRows, division: Division, train: pa.Table) -> d
     return fit_targets(values, division.task) | {"target_names": names if len(names) > 1 else ()}
 
 
-SAMPLE_ROWS = 64
-
-
-def load(spec: TableData, context: DataContext) -> Data:
-    data = _load(spec, context)
-    pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
-    return data
-
-
-def _load(spec: TableData, context: DataContext) -> Data:
-    context.require_form("table")
-    known = context.schema
-    if context.preprocessing.tokenizer or (known and known.named_inputs):
-        spec = _in_memory(spec)
-    schema = None if context.new_targets else known
-    file = open_table(spec.path, ReadOptions(spec.targets, spec.skip_rows), _notation(spec, known))
-    file.accept_spellings([*spec.exclude, spec.weight, spec.group, spec.time, *spec.targets])
-    found = Notes()
-    features = feature_names(spec, file, known, found)
-    with file.explaining():
-        source = LabelledRows(spec, file, features, schema)
-        division = Division(source, schema.task if schema else None)
-        if schema:
-            division.correct(Preprocessing.of(schema).columns, context)
-        else:
-            schema, found = _fit(source, division, features, context, found)
-        built = SplitBuilder(source, schema, division)
-        columns = built.stored.columns
-        train = SplitRows(division.train, file.notation, built.targets("train", division.train))
-        sample = _sample(typed_columns(division.train, columns, file.notation))
-        warnings = division.warnings + wild_cells(built, division.train)
-    notes = found.lines(schema, spec.targets) + source.notes() + division.notes
-    notes += division.placement.notes
-    splits, held, paths = built.splits, built.held_rows, file.paths
-    for name in HELD_BACK:
-        if isinstance(path := getattr(spec, name), str):
-            other, remarks = _read_split(spec, path, schema, name)
-            splits |= other.splits
-            notes += remarks + [f"{Path(path).name}, {line}" for line in splits[name].warnings]
-            held += other.held_rows
-            paths += other.source.file.paths
-            if context.inherited is not None:
-                division.placement.check_given_split(name, row_keys(other.source, columns))
-    warnings += division.placement.warnings + find_leaks(spec, columns, train, held)
-    splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
-    data = Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
-    return dataclasses.replace(data, row_splits=division.row_splits)
-
-
-def _fit(
-    source: LabelledRows,
-    division: Division,
-    features: list[str],
-    context: DataContext,
-    notes: Notes,
-) -> tuple[Schema, Notes]:
-    """Fits twice if rows have to move, since only a fit shows which columns make a row a copy."""
-    second_notes = copy.deepcopy(notes)
-    first = fit_schema(source, division, features, context, notes)
-    if not division.correct(Preprocessing.of(first).columns, context):
-        return first, notes
-    second = fit_schema(source, division, features, context, second_notes)
-    if _readings(second) == _readings(first):
-        return second, second_notes
-    # A resume finds the copies by the stored columns, so they must be those that were used here.
-    kept = dataclasses.replace(context, schema=first)
-    return fit_schema(source, division, features, kept, notes), notes
-
-
 def _readings(schema: Schema) -> list[dict[str, object]]:
-    """What decides the values that are read from each column's cells."""
+    """Returns the settings that decide how each column's cells are parsed."""
     fields = {"name", "kind", "unit", "lenient", "date_format", "float64"}
     return [column.model_dump(include=fields) for column in Preprocessing.of(schema).columns]
 
 
-def load_split(spec: TableData, path: str, schema: Schema) -> Split:
-    return _read_split(spec, path, schema, "extra")[0].splits["extra"]
-
-
 def _read_split(
-    spec: TableData, path: str, schema: Schema, name: str
+    spec: TableOptions, path: str, schema: Schema, name: str
 ) -> tuple[SplitBuilder, list[str]]:
     stored = Preprocessing.of(schema)
     spec = _in_memory(spec) if stored.texts else spec
@@ -244,13 +244,13 @@ def _read_split(
     return built, notes + source.notes()
 
 
-def _in_memory(spec: TableData) -> TableData:
+def _in_memory(spec: TableOptions) -> TableOptions:
     if spec.stream:
         raise UserError("data.stream: a table with text is kept in memory. Leave data.stream out.")
     return spec.model_copy(update={"stream": False})
 
 
-def _notation(spec: TableData, known: Schema | None) -> Notation:
+def _notation(spec: TableOptions, known: Schema | None) -> Notation:
     usual = Preprocessing.of(known).notation.missing if known else MISSING_MARKS
     marks = dict.fromkeys(["", *(mark for mark in usual if mark not in spec.not_missing)])
     return Notation(
@@ -267,7 +267,7 @@ def _notation(spec: TableData, known: Schema | None) -> Notation:
 
 
 def _sample(rows: pa.Table) -> pa.Table:
-    """Rows from all over the table, after the first gap of each column."""
+    """Picks rows that show each column's first gap, and then rows from all over the table."""
     gaps = (np.flatnonzero(cells.is_null(nan_is_null=True))[:1] for cells in rows.columns)
     spread = np.linspace(0, len(rows) - 1, SAMPLE_ROWS).astype(int)
     picked = dict.fromkeys([*np.concatenate(list(gaps))[: SAMPLE_ROWS // 4], *spread])

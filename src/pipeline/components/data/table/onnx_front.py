@@ -1,4 +1,4 @@
-"""The steps of `encode` as an ONNX graph, in standard operators only."""
+"""Builds the steps of `encode` as an ONNX graph, in standard operators only."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from pipeline.components.data.table.cells import (
     SECONDS_IN_A_DAY,
     numeric_marks,
 )
-from pipeline.components.data.table.columns import WILD_RANGES, Column, Preprocessing
+from pipeline.components.data.table.columns import OUTLIER_RANGES, Column, Preprocessing
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Schema
 
@@ -27,10 +27,10 @@ VALID_DATE = rf"(\d{{4}}-{_DAY}|{_LEAP_YEAR}-02-29)([T ]{_TIME})?"
 
 
 def build(schema: Schema, opset: int) -> onnx.ModelProto:
-    """One input of shape [batch] for each raw column, and one float32 output [batch, inputs].
+    """Returns a model from a [batch] input for each raw column to float32 [batch, inputs].
 
-    The output is named `inputs`, with underscores added while a raw column has that name, so
-    read its name from `graph.output[0].name`. Inner names start with `table/` and never equal a
+    The output is named `inputs`, with underscores added while a raw column has that name, so read
+    its name from `graph.output[0].name`. Inner names start with `table/` and never equal a
     column's. The model imports the `ai.onnx.ml` domain too. Text columns need opset 20.
     """
     preprocessing = Preprocessing.of(schema)
@@ -99,7 +99,7 @@ class _Graph:
         return self("LabelEncoder", text, domain=ML_DOMAIN, default_int64=0, **attributes)
 
     def split(self, text: str, delimiter: str, count: int) -> list[str]:
-        """The fields of each string, with "" where it has fewer than `count`."""
+        """Splits each string into `count` fields, of which the missing ones are empty."""
         # An extra row with all the fields fixes the result's width.
         padded = self("Concat", text, [delimiter.join("x" * count)], axis=0)
         fields = self("StringSplit", padded, delimiter=delimiter, maxsplit=count - 1)
@@ -166,7 +166,7 @@ def _days(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[str,
 
 
 def _offset_minutes(graph: _Graph, offset: str) -> str:
-    """From 05, 0530, 05:30 or nothing."""
+    """Returns the minutes of a UTC offset that is written as 05, 0530, 05:30 or nothing."""
     digits = graph("StringConcat", *graph.split(offset, ":", 2))
     is_short = graph("RegexFullMatch", digits, pattern=r"\d\d")
     hhmm = graph.number(graph("Where", is_short, graph("StringConcat", digits, ["00"]), digits))
@@ -174,7 +174,7 @@ def _offset_minutes(graph: _Graph, offset: str) -> str:
 
 
 def _civil_days(graph: _Graph, year: str, month: str, day: str) -> str:
-    """Days since 1970. Years are counted from March, which puts the leap day last."""
+    """Returns the days since 1970. Years are counted from March, which puts the leap day last."""
     months = graph("Sub", graph.weighted_sum((year, 12), (month, 1)), 3.0)
     year = graph.floor_divide(months, 12)
     month = graph.weighted_sum((months, 1), (year, -12))
@@ -197,12 +197,12 @@ def _features(graph: _Graph, column: Column, values: str, gaps: str) -> list[str
         rise = graph("ReduceSum", graph("Mul", passed, np.diff(column.scores)), [1], keepdims=0)
         scaled = graph("Add", rise, column.scores[0])
     else:
-        tame = values
+        clipped = values
         if column.low is not None:
-            least, most = column.limits(WILD_RANGES)
-            tame = graph("Where", graph("Less", values, least), column.low, tame)
-            tame = graph("Where", graph("Greater", values, most), column.high, tame)
-        scaled = graph("Div", graph("Sub", tame, column.mean), column.scale)
+            least, most = column.limits(OUTLIER_RANGES)
+            clipped = graph("Where", graph("Less", values, least), column.low, clipped)
+            clipped = graph("Where", graph("Greater", values, most), column.high, clipped)
+        scaled = graph("Div", graph("Sub", clipped, column.mean), column.scale)
     features = [graph("Cast", scaled, to=TensorProto.FLOAT)]
     for period in column.periods:
         turns = graph("Div", values, period)

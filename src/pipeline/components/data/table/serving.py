@@ -1,4 +1,4 @@
-"""Reads a DataFrame for an MLflow model. Each holds a copy, so this imports nothing of ours."""
+"""Reads a DataFrame for an MLflow model. Exports copy this file, so it imports nothing of ours."""
 
 import re
 from datetime import date, timedelta
@@ -16,7 +16,7 @@ def read(frame: Any, settings: dict[str, Any]) -> dict[str, NDArray[Any]]:
 
 
 def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
-    """A pandas column of any type, as numbers with NaN for a gap or as text with ""."""
+    """Converts a column of any type to numbers with NaN for a gap, or to text with "" for one."""
     if column["kind"] != "number":
         codes, distinct = cells.factorize()  # A gap has the code -1.
         texts = np.array([*(_text(cell, column) for cell in distinct), ""], object)
@@ -28,7 +28,7 @@ def _feed(cells: Any, column: dict[str, Any]) -> NDArray[Any]:
         values = np.array([*(_number(cell, column) for cell in distinct), np.nan])[codes]
     if column["float64"]:
         return np.asarray(values)
-    if column["low"] is not None:  # Too large a number is wild, and not a gap.
+    if column["low"] is not None:  # A huge number is an outlier, and not a gap.
         largest = np.finfo(np.float32).max
         values = np.where(np.isinf(values), values, values.clip(-largest, largest))
     return np.asarray(values, np.float32)

@@ -1,6 +1,6 @@
-"""Reads a table's target columns, so that labels come back as they were written.
+"""Reads a table's targets and weights, and drops the rows that cannot be trained on.
 
-The rows of a file that have a target, a usable weight and, where one is needed, a time.
+A label keeps its spelling, so that predictions come back as the labels were written.
 """
 
 import math
@@ -13,16 +13,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.components.data.table.cells import BadCell, Distinct, Floats, matches, read_values
+from pipeline.components.data.table.cells import (
+    BadCell,
+    DistinctCells,
+    Floats,
+    matches,
+    read_values,
+)
 from pipeline.components.data.table.columns import Column, Notation, Preprocessing
-from pipeline.components.data.table.formats import TableFile
-from pipeline.components.data.table.infer import (
+from pipeline.components.data.table.fit import (
     ANY_NUMBER,
     infer_column,
     infer_number,
-    without_wild,
+    without_outliers,
 )
-from pipeline.components.data.table.specs import TableData
+from pipeline.components.data.table.formats import TableFile
+from pipeline.components.data.table.options import TableOptions
 from pipeline.components.tasks import task_type
 from pipeline.components.tasks.classification import MOST_INFERRED_CLASSES
 from pipeline.core.errors import UserError
@@ -30,6 +36,12 @@ from pipeline.core.plugin.data import Schema
 
 _YES, _NO = "true|t|yes|y|1", "false|f|no|n|0"
 _INT64_DIGITS = r"^-?([1-8]\d{18}|9[01]\d{17}|[1-9]\d{0,17}|0)$"
+# Past either limit a table streams, which changes its split. So that a resumed run decides the
+# same, neither depends on the machine or on which columns are read.
+MEMORY_CELLS = 10_000_000
+MEMORY_FILE_BYTES = 2**28
+MOST_SOUGHT_LABELS = 1000
+LABEL_SAMPLE_ROWS = 1_000_000
 
 
 class Target:
@@ -39,7 +51,7 @@ class Target:
         self,
         name: str,
         cells: pa.ChunkedArray,
-        spec: TableData,
+        spec: TableOptions,
         notation: Notation,
         known: Schema | None,
     ) -> None:
@@ -63,10 +75,10 @@ class Target:
             self._inspect(cells, spec.task)
 
     def read(self, cells: pa.ChunkedArray) -> pa.Array:
-        """Null where a row has no target."""
+        """Parses the cells. The result is null where a row has no target."""
         if self.kind == pa.float64():
             return pa.array(read_values(cells, self.column, self._notation), from_pandas=True)
-        distinct = Distinct.of(cells, self._missing)
+        distinct = DistinctCells.of(cells, self._missing)
         labels = distinct.categories()
         if self.kind == pa.string():
             place = pc.index_in(labels, self._spellings.categories())
@@ -74,7 +86,8 @@ class Target:
             return pc.if_else(pc.equal(labels, ""), None, labels).take(distinct.indices)
         is_flag = self.kind == pa.bool_()
         pattern = f"(?i)^({_YES}|{_NO})$" if is_flag else _INT64_DIGITS
-        if (odd := distinct.filled & ~matches(labels, pattern)).any():
+        odd = distinct.filled & ~matches(labels, pattern)
+        if odd.any():
             problem = "neither true nor false" if is_flag else "not a whole number like the others"
             raise BadCell(
                 self.column.name, distinct.text[odd.argmax()].as_py(), f"which is {problem}."
@@ -88,7 +101,7 @@ class Target:
         labels: Sequence[Any] = schema.labels or [0.0]
         if isinstance(labels[0], str):
             self.kind = pa.string()
-            self._spellings = Distinct.of(pa.chunked_array([labels]), ())
+            self._spellings = DistinctCells.of(pa.chunked_array([labels]), ())
         elif isinstance(labels[0], bool):
             self.kind = pa.bool_()
         elif any(float(label) != label for label in labels):
@@ -103,7 +116,7 @@ class Target:
         if number and (self._chosen or wants_amounts or pa.types.is_floating(cells.type)):
             self.column = number
             return
-        distinct = Distinct.of(cells, self._missing)
+        distinct = DistinctCells.of(cells, self._missing)
         labels = distinct.categories().filter(distinct.filled)
         if wants_amounts and len(labels):
             cell = labels[matches(labels, ANY_NUMBER).argmin()].as_py()
@@ -112,7 +125,7 @@ class Target:
         is_long = are_classes and matches(labels, r"^[+-]?\d{16,}$").any()
         if is_long and matches(labels, _INT64_DIGITS).all():
             self.kind = pa.int64()
-        elif number and not is_long and _survive_as_numbers(labels, are_classes, bool(task)):
+        elif number and not is_long and _round_trip_as_numbers(labels, are_classes, bool(task)):
             self.column = number
         elif matches(labels, "^(true|false)$").all():
             self.kind = pa.bool_()
@@ -121,7 +134,7 @@ class Target:
             self.kind, self._spellings = pa.string(), distinct.composed()
 
     def _inspect_one_of_several(self, cells: pa.ChunkedArray) -> None:
-        distinct = Distinct.of(cells, self._missing)
+        distinct = DistinctCells.of(cells, self._missing)
         labels = distinct.categories().filter(distinct.filled)
         is_flag = matches(labels, f"(?i)^({_YES}|{_NO})$")
         if is_flag.all() and not matches(labels, "^[01]$").all():
@@ -138,40 +151,44 @@ class Target:
             )
 
 
-def _survive_as_numbers(labels: pa.Array, are_classes: bool, was_asked: bool) -> bool:
-    """False if a number would come back in another spelling, as 007 and 3.10 would."""
+def _round_trip_as_numbers(labels: pa.Array, are_classes: bool, was_asked: bool) -> bool:
+    """Returns whether the labels keep their spelling as numbers, which 007 and 3.10 do not."""
     if are_classes and matches(labels, r"^[+-]?0\d+$").any():
         return False
     if not was_asked or matches(labels, r"^[+-]?\d+$").all():
         return True
-    # `categories` has made 3 of 3.0, which beside 3.5 comes back as 3.0.
+    # `categories` has turned 3.0 into 3, so the comparison drops a trailing .0 too.
     text = [label.replace(",", ".") for label in labels.to_pylist()]
     is_plain = matches(labels, r"^-?\d+([.,]\d+)?(e[-+]\d+)?$").all()
     return bool(is_plain) and all(repr(float(t)).removesuffix(".0") == t for t in text)
 
 
-def find_wild_targets(rows: pa.Table, targets: Sequence[Target]) -> list[Column]:
-    """Each column of amounts that has wild values, with the range of its other values."""
+def find_target_outliers(rows: pa.Table, targets: Sequence[Target]) -> list[Column]:
+    """Returns each target column that has outliers, with the range of its other values."""
     found = []
     for target in targets:
-        ordinary = without_wild(np.asarray(rows[target.column.name], np.float64))
+        ordinary = without_outliers(np.asarray(rows[target.column.name], np.float64))
         if len(ordinary) < len(rows):
             limits = {"low": float(ordinary.min()), "high": float(ordinary.max())}
             found.append(target.column.model_copy(update=limits))
     return found
 
 
-def tame_targets(rows: pa.Table, columns: Sequence[Column]) -> pa.Table:
-    """For training rows only: a held-out row is scored against its target as it is."""
+def clip_targets(rows: pa.Table, columns: Sequence[Column]) -> pa.Table:
+    """Clips the outliers in training rows. A held-out row is scored against its true target."""
     for column in columns:
-        if (place := rows.schema.get_field_index(column.name)) >= 0:
-            tame = column.tame(np.asarray(rows[place], np.float64))
-            rows = rows.set_column(place, column.name, pa.array(tame))
+        place = rows.schema.get_field_index(column.name)
+        if place >= 0:
+            clipped = column.clip_outliers(np.asarray(rows[place], np.float64))
+            rows = rows.set_column(place, column.name, pa.array(clipped))
     return rows
 
 
 def distinct_targets(rows: pa.Table, names: Sequence[str]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The different targets, and which of them each row has. Several are [rows, columns]."""
+    """Returns the distinct targets, and each row's index into them.
+
+    Several target columns are returned whole, as [rows, columns].
+    """
     if len(names) > 1:
         values = np.stack([np.asarray(rows[name], np.float64) for name in names], axis=1)
         are_flags = ((values == 0) | (values == 1)).all()
@@ -181,19 +198,11 @@ def distinct_targets(rows: pa.Table, names: Sequence[str]) -> tuple[NDArray[Any]
     return values.astype(str) if values.dtype == object else values, encoded.indices.to_numpy()
 
 
-# Past either limit a table streams, which changes its split. So that a resumed run decides the
-# same, neither depends on the machine or on which columns are read.
-MEMORY_CELLS = 10_000_000
-MEMORY_FILE_BYTES = 2**28
-MOST_SOUGHT_LABELS = 1000
-LABEL_SAMPLE_ROWS = 1_000_000
-
-
 class LabelledRows:
-    """Raw feature columns, with the targets and the weight read."""
+    """The usable rows of a file: raw feature columns, with the targets and the weight parsed."""
 
     def __init__(
-        self, spec: TableData, file: TableFile, features: Sequence[str], known: Schema | None
+        self, spec: TableOptions, file: TableFile, features: Sequence[str], known: Schema | None
     ) -> None:
         """With `known`, the target is read as that schema's labels are."""
         self.spec, self.file = spec, file
@@ -202,16 +211,10 @@ class LabelledRows:
         self.skipped: Counter[str] = Counter()
         self.count = 0
         head, is_whole = self._head()
-        self.targets = [
-            Target(
-                n,
-                head[n] if is_whole or known else self._labels(head[n], n),
-                spec,
-                file.notation,
-                known,
-            )
-            for n in spec.targets
-        ]
+        self.targets = []
+        for name in spec.targets:
+            cells = head[name] if is_whole or known else self._labels(head[name], name)
+            self.targets.append(Target(name, cells, spec, file.notation, known))
         self.time = self._time_column(spec.time, head[spec.time]) if spec.time else None
         self.whole = next(self._usable([head])) if is_whole else None
         """All the rows, or None if they have to stream."""
@@ -219,7 +222,7 @@ class LabelledRows:
             self._check_count()
 
     def chunks(self) -> Iterator[pa.Table]:
-        """A pass over the rows."""
+        """Makes one pass over the rows."""
         if self.whole is not None:
             yield self.whole
             return
@@ -232,6 +235,7 @@ class LabelledRows:
         return read_values(rows[self.time.name], self.time, self.file.notation)
 
     def _head(self) -> tuple[pa.Table, bool]:
+        """Returns the first rows, and whether they are the whole table."""
         large = sum(path.stat().st_size for path in self.file.paths) > MEMORY_FILE_BYTES
         held, cells = [], 0
         for chunk in self.file.chunks(self.names):
@@ -244,7 +248,7 @@ class LabelledRows:
         return pa.concat_tables(held), True
 
     def _labels(self, head: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-        """Each of a streamed file's labels, since a sorted one's first rows show only a few."""
+        """Collects the labels of a whole streamed file, whose first rows may show only a few."""
         is_text = head.type in (pa.string(), pa.large_string())
         if not is_text or len(head.unique()) > MOST_SOUGHT_LABELS:
             return head
@@ -253,7 +257,7 @@ class LabelledRows:
             counts.update({v["values"]: v["counts"] for v in rows[name].value_counts().to_pylist()})
             if len(counts) > MOST_SOUGHT_LABELS:
                 break
-        # In their true shares, which tell a few stray cells among numbers from labels of text.
+        # The labels keep their shares, which tell stray cells among numbers from text labels.
         scale = min(1, LABEL_SAMPLE_ROWS / counts.total())
         repeats = [math.ceil(count * scale) for count in counts.values()]
         labels = pa.array(list(counts), head.type)
@@ -262,7 +266,8 @@ class LabelledRows:
     def _time_column(self, name: str, cells: pa.ChunkedArray) -> Column:
         chosen = self.spec.chosen_kinds().get(name)
         chosen = chosen if chosen in ("number", "date") else None
-        if (column := infer_column(name, cells, self.file.notation, chosen)).is_scaled:
+        column = infer_column(name, cells, self.file.notation, chosen)
+        if column.is_scaled:
             return column
         raise UserError(
             f"data.time: '{name}' holds neither dates nor numbers, but cells such as "
@@ -281,7 +286,8 @@ class LabelledRows:
                 rows = _replace(rows, target.column.name, cells)
             lacks = "with no target" if len(self.targets) == 1 else "with a target missing"
             needs = {lacks: has_targets}
-            if (times := self.times(rows)) is not None:
+            times = self.times(rows)
+            if times is not None:
                 needs["with no time"] = ~np.isnan(times)
             if name := self.spec.weight:
                 column = Column(name=name, kind="number", lenient=name in self.spec.chosen_kinds())
@@ -307,7 +313,8 @@ class LabelledRows:
             for why, count in self.skipped.items()
             if count
         ]
-        if len(paths := self.file.paths) > 1:
+        paths = self.file.paths
+        if len(paths) > 1:
             names = f"{paths[0].name} to {paths[-1].name}"
             notes.insert(0, f"Read {len(paths):,} files as one table: {names}.")
         return notes

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pipeline.components.data.arrays.form import ArrayForm, is_array
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.form import Chunk, Form, Serving, count_lines
@@ -34,9 +36,7 @@ class TextForm(ArrayForm):
         return None
 
     def _last_bytes(self, texts: Iterable[str | bytes], size: int) -> Iterator[Chunk]:
-        """The padding lies after them, where a causal model does not look."""
-        import numpy as np
-
+        """Yields each text's last bytes, padded at the end, where a causal model does not look."""
         (length,) = self.schema.input_shape
         ends = ((t.encode() if isinstance(t, str) else t)[-length:] or b"\n" for t in texts)
         while part := list(itertools.islice(ends, size)):
@@ -59,7 +59,7 @@ class PromptForm(Form):
             try:
                 yield Chunk(pa.table({"text": pa.array(part, pa.string())}))
             except pa.ArrowInvalid as error:
-                raise UserError("The text is not UTF-8. Save it so.") from error
+                raise UserError("The text is not UTF-8. Save it as UTF-8.") from error
 
     def blank(self) -> Chunk:
         return next(self.read([""], 1))
@@ -68,8 +68,6 @@ class PromptForm(Form):
         return count_lines(path)
 
     def encode(self, rows: Any) -> Any:
-        import numpy as np
-
         return np.zeros((len(rows), 0), np.float32)
 
     @property

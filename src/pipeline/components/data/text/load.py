@@ -1,4 +1,4 @@
-"""Cuts a file into windows of bytes or tokens. Symbols are mapped, so any size will do."""
+"""Cuts a file into windows of bytes or tokens. Bytes are memory-mapped, so any size will do."""
 
 import hashlib
 from pathlib import Path
@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.components.data.splits import IndexedSplit, batch_seed, tokenizer_of
-from pipeline.components.data.text.specs import Text
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import (
     TOKENIZER_FILE,
     Data,
     DataContext,
+    DataSpec,
     NamedTensors,
     Plan,
     Schema,
@@ -45,15 +45,12 @@ class WindowSplit(IndexedSplit):
             shift = batch_seed(plan, 0) % self.length
             starts = np.minimum(starts + shift, len(self.text) - 1 - self.length)
         places = starts[:, None] + np.arange(self.length)
-        inputs, targets = (self.text[places + ahead].astype(np.int64) for ahead in (0, 1))
-        ids = torch.from_numpy(inputs)
-        return ids if _are_bytes(self.text) else NamedTensors(input_ids=ids), torch.from_numpy(
-            targets
-        )
+        inputs = torch.from_numpy(self.text[places].astype(np.int64))
+        targets = torch.from_numpy(self.text[places + 1].astype(np.int64))
+        return inputs if _are_bytes(self.text) else NamedTensors(input_ids=inputs), targets
 
 
-def load_text(spec: Text, context: DataContext) -> Data:
-    length = spec.context_length
+def load_text(spec: DataSpec, path: str | None, length: int, context: DataContext) -> Data:
     schema = context.with_files(
         Schema(
             task="next_token",
@@ -67,7 +64,7 @@ def load_text(spec: Text, context: DataContext) -> Data:
         size = tokenizer_of(schema).size
         schema = schema.model_copy(update={"form": "prompt", "named_inputs": True, "outputs": size})
     context.require_form(schema.form)
-    text = _read(spec.path, "data.path", schema)
+    text = _read(path, "data.path", schema)
     parts, end = {}, len(text)
     for name, setting in (("test", spec.test), ("validation", spec.validation)):
         if isinstance(setting, str):
@@ -77,20 +74,20 @@ def load_text(spec: Text, context: DataContext) -> Data:
             parts[name], end = text[start:end], start
     parts = dict(reversed([*parts.items(), ("train", text[:end])]))
     splits: dict[str, Split] = {
-        name: windows(part, length, f"The {name} split") for name, part in parts.items()
+        name: _windows(part, length, f"The {name} split") for name, part in parts.items()
     }
     digest = hashlib.sha256()
     for name, part in parts.items():
         digest.update(f"{name} {len(part)}".encode())
         digest.update(part.data)
     sample = _sample(splits["train"], schema)
-    source = spec.path or DEFAULT_SOURCE
+    source = path or DEFAULT_SOURCE
     note = f"{len(text):,} {_unit(text)} of {source}, in rows of {length}."
     return Data(schema, splits, digest.hexdigest(), sample, source, [note])
 
 
 def load_extra_split(path: str, schema: Schema) -> Split:
-    return windows(_read(path, "path", schema), schema.input_shape[0], f"'{path}'")
+    return _windows(_read(path, "path", schema), schema.input_shape[0], f"'{path}'")
 
 
 def _are_bytes(text: Symbols) -> bool:
@@ -112,7 +109,7 @@ def _sample(split: Split, schema: Schema) -> Any:
     return pa.table({"text": texts})
 
 
-def windows(text: Symbols, length: int, what: str) -> WindowSplit:
+def _windows(text: Symbols, length: int, what: str) -> WindowSplit:
     if len(text) <= length:
         raise UserError(
             f"{what} has {len(text)} {_unit(text)}, and one row needs {length + 1}. "
@@ -128,7 +125,8 @@ def _read(path: str | None, key: str, schema: Schema) -> Symbols:
     try:
         text = content.tobytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UserError(f"{key}: '{path}' is not UTF-8 text ({error}). Save it so.") from error
+        problem = f"'{path}' is not UTF-8 text ({error})"
+        raise UserError(f"{key}: {problem}. Save it as UTF-8.") from error
     return tokenizer_of(schema).encode_document(text.replace("\r\n", "\n"))
 
 

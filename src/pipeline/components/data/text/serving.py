@@ -1,4 +1,4 @@
-"""Reads a DataFrame for an MLflow model. Each holds a copy, so this imports nothing of ours."""
+"""Reads a DataFrame for an MLflow model. Exports copy this file, so it imports nothing of ours."""
 
 from typing import Any
 

@@ -1,20 +1,15 @@
 """The `text` data plugin."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.core.plugin.data import Data, DataContext, DataSpec, Split
+from pipeline.core.plugin.data import Data, DataContext, DataSpec, Schema, Split
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import InputPath, Spec
 
-if TYPE_CHECKING:
-    from pipeline.core.plugin.data import Schema
 
-
-class Text(DataSpec):
+class TextData(DataSpec):
     """Predicts the next byte of any file, or the next token if the model has a tokenizer."""
 
     form: ClassVar[str] = "text"
@@ -36,7 +31,7 @@ class Text(DataSpec):
     def load(self, context: DataContext) -> Data:
         from pipeline.components.data.text.load import load_text
 
-        return load_text(self, context)
+        return load_text(self, self.path, self.context_length, context)
 
     def load_split(self, path: str, schema: Schema) -> Split:
         from pipeline.components.data.text.load import load_extra_split
@@ -46,4 +41,4 @@ class Text(DataSpec):
 
 @hookimpl
 def pipeline_components() -> dict[str, type[Spec]]:
-    return {"text": Text}
+    return {"text": TextData}

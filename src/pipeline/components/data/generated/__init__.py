@@ -1,1 +1,0 @@
-"""Problems that need no download, and have as many test rows as a benchmark wants."""
