@@ -213,7 +213,11 @@ def test_a_multilabel_run_through_to_predict_and_the_exports(mixed, cli, project
     )
     pd.testing.assert_frame_equal(served, answers, atol=1e-4)
     assert cli("predict", run.path, "n*.csv", "-o", "out.jsonl").code == 0
-    for source in (".", "n*.csv"):
-        assert "would be a part" in cli("predict", run.path, source, "-o", "new.csv").err
+    for source, output, refusal in [
+        (".", "new.csv", "would be a part"),
+        ("n*.csv", "next.csv", "would be a part"),
+        ("n*.csv", "new.csv", "is the input"),
+    ]:
+        assert refusal in cli("predict", run.path, source, "-o", output).err
     refused = cli("predict", run.path, "new.csv", "-o", "out.csv", "--keep", "IDs")
     assert (refused.code, "Did you mean 'ID'" in refused.err) == (2, True)
