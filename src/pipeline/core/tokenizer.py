@@ -1,4 +1,7 @@
-"""Turns text into a model's named inputs. MLflow models hold a copy, so it imports nothing ours."""
+"""Turns text into a model's named inputs.
+
+MLflow models hold a copy of this file, so it imports nothing from this package.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +34,9 @@ class Tokenizer:
         self.size: int = max(self._backend.get_vocab().values()) + 1
 
     def encode(self, columns: Sequence[Sequence[str]]) -> list[Tokens]:
-        """Two columns make a pair of texts, and further ones join the second."""
+        """Returns each row's tokens. Two columns make a pair, and further ones join the second."""
         rows = []
-        # Not `encode_batch`, whose threads do not survive the fork of a sweep's worker.
+        # The threads of `encode_batch` would not survive the fork of a sweep's worker.
         for first, *others in zip(*columns, strict=True):
             found = self._backend.encode(first, "\n".join(others) if others else None)
             ids = np.array(found.ids or [self._pad_id], np.int32)
@@ -42,7 +45,7 @@ class Tokenizer:
         return rows
 
     def pad(self, rows: Sequence[Tokens], pairs: bool) -> dict[str, NDArray[np.int64]]:
-        """On the right, to the longest of these rows."""
+        """Pads the rows on the right, to the length of the longest."""
         lengths = np.array([len(row.ids) for row in rows], np.int64)
         is_text = np.arange(lengths.max(initial=1)) < lengths[:, None]
         inputs = {
@@ -58,12 +61,12 @@ class Tokenizer:
         return inputs
 
     def replace_text(self, feeds: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-        """The other feeds, then the tokens of those that are named."""
+        """Returns the feeds with the named text columns replaced by their tokens."""
         tokens = self.pad(self.encode([feeds[name] for name in names]), len(names) > 1)
         return {name: values for name, values in feeds.items() if name not in names} | tokens
 
     def encode_document(self, text: str) -> NDArray[np.int32]:
-        """All of it, with no special tokens."""
+        """Returns the tokens of a whole text, uncut and without special tokens."""
         backend = type(self._backend).from_buffer(self._stored)
         backend.no_padding()
         backend.no_truncation()
@@ -79,7 +82,7 @@ class Tokenizer:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut before a space, since encoding takes over a hundred bytes for each token."""
+    """Cuts the text before spaces, since encoding takes over a hundred bytes for each token."""
     start = 0
     while start < len(text):
         end = text.find(" ", start + PIECE_CHARACTERS)

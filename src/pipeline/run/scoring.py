@@ -13,8 +13,9 @@ from torch import nn
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.evaluation.baseline import lost_to, score_baselines
 from pipeline.components.export.write import write_exports
+from pipeline.components.models.adapt import serves_through_hooks
 from pipeline.components.models.build import build_model, is_lightning_module
-from pipeline.components.models.check import ends_in_probabilities, serves_through_hooks
+from pipeline.components.models.check import ends_in_probabilities
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import Served
 from pipeline.components.trainers.lightning.kept import (

@@ -39,14 +39,15 @@ def write(context: ExportContext) -> Path:
         data.mkdir()
         packages = ["mlflow", "numpy", "pandas", *_write_network(context, data)]
         about, kinds = _about(context, form), {}
-        if serving := form.serving():
+        serving = form.serving()
+        if serving:
             shutil.copyfile(serving.code, data / standalone.READER_FILE)
             about["reader"], kinds = serving.settings, serving.columns
         if form.text_columns:
             shutil.copyfile(tokenizer.__file__, data / standalone.TOKENIZER_CODE)
             packages.append("tokenizers")
         (data / standalone.ABOUT_FILE).write_text(json.dumps(about), encoding="utf-8")
-        # Named by its content, so that models from two releases can share a process.
+        # The file is named by its content, so that models from two releases can share a process.
         source = Path(standalone.__file__).read_bytes()
         loader = Path(scratch, f"pipeline_model_{hashlib.sha256(source).hexdigest()[:8]}.py")
         loader.write_bytes(source)
@@ -54,7 +55,7 @@ def write(context: ExportContext) -> Path:
         with _contained():
             signature = infer_signature(example, standalone.ServedModel(data).predict(example))
             if kinds:
-                # `double` refuses integers, `long` gaps, and `string` a column that is all gaps.
+                # MLflow's other types refuse integers for floats, or refuse missing values.
                 columns = Columns([ColSpec(AnyType(), name) for name in kinds])
                 signature = ModelSignature(columns, signature.outputs)
             elif isinstance(example, dict):
@@ -66,7 +67,7 @@ def write(context: ExportContext) -> Path:
                 data_path=str(data),
                 signature=signature,
                 input_example=_made_up(example, kinds),
-                # Without a local tag such as +cpu, which an index would not have.
+                # A local tag such as +cpu is dropped, since a package index does not have it.
                 pip_requirements=[f"{p}=={version(p).partition('+')[0]}" for p in packages],
                 metadata={"columns": kinds} if kinds else None,
             )
@@ -76,7 +77,7 @@ def write(context: ExportContext) -> Path:
 def reload(path: Path, schema: Schema) -> Reloaded:
     path = path.absolute()
     with _contained(), tempfile.TemporaryDirectory() as scratch:
-        # MLflow reads the model's own path as a URI again, so one with these loads from a copy.
+        # MLflow parses the path as a URI again, so a path with these signs loads from a copy.
         copy = scratch if set("%#?") & set(str(path)) else None
         model = mlflow.pyfunc.load_model(path.as_uri(), suppress_warnings=True, dst_path=copy)
 
@@ -93,7 +94,7 @@ def reload(path: Path, schema: Schema) -> Reloaded:
 
 
 def _write_network(context: ExportContext, folder: Path) -> list[str]:
-    """Returns the packages that run it."""
+    """Writes the ONNX file, or else the torch program, and returns the packages it needs."""
     try:
         verify(onnx_graph.reload(onnx_graph.write(context, folder), context.schema), context)
     except RunError:

@@ -28,7 +28,7 @@ from pipeline.core.errors import RunError
 from pipeline.core.plugin.data import Schema
 from pipeline.core.plugin.exporter import ExportContext, Reloaded
 
-# Keeps the network's names apart from those of a table's columns.
+# The prefix keeps the network's names apart from those of a table's columns.
 PREFIX = "network/"
 AXES = ("batch", "length")
 INPUTS_KEY = "network_inputs"
@@ -52,12 +52,12 @@ def reload(path: Path, schema: Schema) -> Reloaded:
 
 
 def try_conversion(context: ExportContext) -> None:
-    """Untrained answers may be degenerate, so they are not compared."""
+    """Converts and runs the model. An untrained model's answers are not worth comparing."""
     reload(write(context, context.path), context.schema)(context.sample[:1], None)
 
 
 def without_front(path: Path) -> bytes:
-    """The graph from the point where a table's columns have been encoded."""
+    """Returns the part of the graph that follows the encoding of a table's columns."""
     model = onnx.load(path, load_external_data=False)
     outputs = [output.name for output in model.graph.output]
     stored = {entry.key: entry.value for entry in model.metadata_props}
@@ -67,7 +67,7 @@ def without_front(path: Path) -> bytes:
 
 @once
 def _convert(context: ExportContext) -> IO[bytes]:
-    """A file, so that the weights are not in memory once more while the exports are checked."""
+    """Returns the ONNX model in a temporary file, to keep a copy of the weights out of memory."""
     program = trace(context)
     if sum(v.nbytes for v in program.state_dict.values()) > onnx.checker.MAXIMUM_PROTOBUF:
         raise RunError(f"the weights pass the 2 GB that one ONNX file can hold. {_FIX}")
@@ -114,7 +114,7 @@ def _name_dimensions(graph: onnx.GraphProto) -> None:
 
 
 def _prepend(front: onnx.ModelProto | None, model: onnx.ModelProto) -> None:
-    """The front feeds the network's only input, or its features. The others pass straight in."""
+    """Puts the encoder in front of the network's features. Other inputs pass straight in."""
     graph = model.graph
     inputs: list[onnx.ValueInfoProto] = []
     nodes: list[onnx.NodeProto] = []
@@ -135,7 +135,8 @@ def _prepend(front: onnx.ModelProto | None, model: onnx.ModelProto) -> None:
     outputs = {output.name for output in graph.output}
     taken, renamed = outputs | {value.name for value in inputs}, {}
     for value in inputs:
-        if (name := value.name) in outputs:
+        name = value.name
+        if name in outputs:
             while value.name in taken:
                 value.name += "_"
             renamed[name] = value.name

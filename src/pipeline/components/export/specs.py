@@ -1,13 +1,20 @@
 """The built-in exporters."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
+from pipeline.components.optim.rule_spec import UpdateRuleSpec
+from pipeline.core.errors import UserError
 from pipeline.core.plugin.exporter import ExportContext, ExporterSpec, Reloaded
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import Spec
+
+if TYPE_CHECKING:
+    from pipeline.core.plugin.config import Config
 
 
 class Torch(ExporterSpec):
@@ -74,6 +81,27 @@ class Mlflow(ExporterSpec):
         return mlflow_model.reload(path, context.schema)
 
 
+class TrainStep(ExporterSpec):
+    """One whole training step as a graph, with its first state, to train on without this tool."""
+
+    onnx: bool | None = None
+    """Write it as ONNX too. Null: if the model's backward pass converts."""
+    row_weights: bool = False
+    """Give the graph an input for the weight of each row."""
+
+    def check(self, config: Config) -> None:
+        if not isinstance(config.optimizer, UpdateRuleSpec):
+            raise UserError(
+                f"exporter=train_step needs an update rule, and optimizer={config.optimizer.name} "
+                "has none. Choose sgd, adam, adamw, or a plugin that subclasses UpdateRuleSpec."
+            )
+
+    def export(self, context: ExportContext) -> Path:
+        from pipeline.components.export.train_step import write
+
+        return write(context, self.onnx, self.row_weights)
+
+
 @hookimpl
 def pipeline_components() -> dict[str, type[Spec]]:
-    return {"torch": Torch, "onnx": Onnx, "mlflow": Mlflow}
+    return {"torch": Torch, "onnx": Onnx, "mlflow": Mlflow, "train_step": TrainStep}

@@ -1,5 +1,8 @@
-"""Runs an exported model. Each MLflow model holds a copy of this file, so it imports no more than
-that model's requirements, and nothing from this package."""
+"""Runs an exported model.
+
+Each MLflow model holds a copy of this file, so it imports only that model's requirements, and
+nothing from this package.
+"""
 
 import importlib.util
 import json
@@ -18,7 +21,7 @@ ABOUT_FILE = "about.json"
 READER_FILE = "reader.py"
 TOKENIZER_CODE = "tokenizer.py"
 TOKENIZER_FILE = "tokenizer.json"
-# The name of what a form encodes, among a model's named inputs.
+# Among a model's named inputs, this one holds a table's encoded columns.
 FEATURES = "features"
 
 Arrays = dict[str, NDArray[Any]]
@@ -38,7 +41,7 @@ class OnnxModel:
         self._outputs = [value.name for value in self._session.get_outputs()]
 
     def __call__(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
-        # By position, since the input for a column that is named like an output is renamed.
+        # Feeds are matched by position, since an input that is named like an output is renamed.
         parts = zip(self.inputs, feeds.values(), self._types, strict=True)
         with np.errstate(over="ignore"):
             given = {name: np.asarray(values, dtype) for name, values, dtype in parts}
@@ -46,7 +49,7 @@ class OnnxModel:
 
 
 class TorchModel:
-    """Takes and gives what the ONNX file would."""
+    """Runs a torch program on the inputs of the ONNX file, and returns the same outputs."""
 
     def __init__(self, path: Path) -> None:
         import torch
@@ -70,14 +73,14 @@ class TorchModel:
 
 
 def with_text_labels(answers: Arrays, labels: Sequence[str]) -> Arrays:
-    """No torch tensor holds text, so such a prediction comes as the label's index."""
+    """Replaces predicted indices with their text labels, which a tensor cannot hold."""
     if labels and "logits" in answers:
         return answers | {"prediction": np.array(labels, object)[answers["prediction"]]}
     return answers
 
 
 def answer_columns(answers: Arrays, names: Mapping[str, Sequence[str]]) -> Arrays:
-    """One value per row in each column. `names` are those of an answer that fills several."""
+    """Splits answers into columns of one value per row. `names` gives their titles."""
     columns = {}
     for name, values in answers.items():
         if values.ndim == 1:
@@ -91,7 +94,7 @@ def answer_columns(answers: Arrays, names: Mapping[str, Sequence[str]]) -> Array
 
 
 class ServedModel:
-    """What MLflow calls."""
+    """The model that MLflow loads and calls."""
 
     def __init__(self, folder: Path) -> None:
         self.about = json.loads((folder / ABOUT_FILE).read_bytes())
@@ -114,8 +117,8 @@ class ServedModel:
             feeds = {name: np.asarray(model_input[name]) for name in self.about["feeds"]}
         else:
             feeds = {"input": np.asarray(model_input)}
-        if names := self.about["text_columns"]:
-            feeds = self.tokenizer.replace_text(feeds, names)
+        if self.about["text_columns"]:
+            feeds = self.tokenizer.replace_text(feeds, self.about["text_columns"])
         if len(next(iter(feeds.values()))):
             answers = self.model(feeds)
         else:  # An empty batch makes some of ONNX Runtime's operators abort the process.
@@ -132,11 +135,12 @@ def _blank_row(like: NDArray[Any]) -> NDArray[Any]:
 
 
 def _import(path: Path) -> Any:
-    """Under no name in sys.modules, so that models from two releases can share a process."""
+    """Imports a file outside sys.modules, so that models of two releases can share a process."""
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None
     assert spec.loader is not None
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 

@@ -1,7 +1,4 @@
-"""Runs the libraries' converters once each, quietly, and words their failures.
-
-The `torch` format: one traced program, from which the other formats are made too.
-"""
+"""The `torch` format: one traced program, from which the other formats are converted too."""
 
 from __future__ import annotations
 
@@ -16,7 +13,6 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -37,6 +33,11 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
+OPSET = 20
+_FIX = (
+    "An export needs a `forward` that takes one batch of any size and does not branch on its "
+    "values. Change the model, or set exporter=[]; `pipeline predict` works without exports."
+)
 Value = TypeVar("Value")
 _CONVERTERS = {"pipeline", "torch", "sympy", "onnx", "onnx_ir", "onnxscript", "onnxruntime"}
 
@@ -61,9 +62,8 @@ def once(convert: Callable[[ExportContext], Value]) -> Callable[[ExportContext],
 
 
 def to_onnx(program: ExportedProgram, opset: int, **names: Any) -> ModelProto:
-    """Without the converter's rewrites, which take `x + 1e-8` for `x + 0` and drop it."""
+    """Converts a program without the usual rewrites, which take `x + 1e-8` for `x + 0`."""
     import onnxscript.optimizer
-    import torch
 
     converted = torch.onnx.export(
         program, opset_version=opset, dynamo=True, optimize=False, verbose=False, **names
@@ -74,13 +74,13 @@ def to_onnx(program: ExportedProgram, opset: int, **names: Any) -> ModelProto:
     onnxscript.optimizer.remove_unused_nodes(converted.model)
     model: ModelProto = converted.model_proto
     for holder in (model.graph, *model.graph.node):
-        del holder.metadata_props[:]  # Paths and source lines of this machine.
+        del holder.metadata_props[:]  # It holds this machine's paths.
     return model
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The converters warn, log and print whole graphs, none of which the user can act on."""
+    """Hides the converters' warnings, logs and printed graphs, which the user cannot act on."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -92,11 +92,11 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
-    """Keeps the root cause and the user's own frames, out of pages of the converter's advice."""
+    """Turns a converter's failure into a RunError with the root cause and the model's lines."""
     try:
         with quiet():
             yield
-    except Exception as error:
+    except Exception as error:  # The converters run the model, and raise many kinds of error.
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -115,13 +115,6 @@ def _is_model_code(frame: FrameType) -> bool:
     return not (is_generated or package in _CONVERTERS or package in sys.stdlib_module_names)
 
 
-OPSET = 20
-_FIX = (
-    "An export needs a `forward` that takes one batch of any size and does not branch on its "
-    "values. Change the model, or set exporter=[]; `pipeline predict` works without exports."
-)
-
-
 @once
 def trace(context: ExportContext) -> torch.export.ExportedProgram:
     require_sample(context)
@@ -135,7 +128,7 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
     with explained("torch.export cannot trace the model", _FIX):
         model = Answering(context.model, context.schema).eval()
         model(example)  # Lazy layers settle on their first call.
-        export = partial(torch.export.export, model, (example,), dynamic_shapes=(shapes,))
+        export = functools.partial(torch.export.export, model, (example,), dynamic_shapes=(shapes,))
         try:
             program = export(strict=False)
         except Exception as error:
@@ -145,7 +138,7 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
             except Exception:
                 raise error from error.__cause__
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     return program
 
 
@@ -167,7 +160,7 @@ def write(context: ExportContext, folder: Path) -> Path:
 
 @once
 def try_round_trip(context: ExportContext) -> None:
-    """Some programs that can be traced cannot be saved and loaded."""
+    """Saves and loads the program, which can fail even though it could be traced."""
     trace(context)
     problem = explained("torch.export cannot store the traced model", _FIX)
     with tempfile.TemporaryDirectory() as scratch, problem:
@@ -175,8 +168,9 @@ def try_round_trip(context: ExportContext) -> None:
 
 
 def write_encoder(schema: Schema, folder: Path) -> bool:
-    """Writes the form's own step from raw values to inputs, and says whether it has one."""
-    if encoder := form_of(schema).onnx_front(OPSET):
+    """Writes the step from raw values to inputs, and returns whether the data has one."""
+    encoder = form_of(schema).onnx_front(OPSET)
+    if encoder:
         (folder / ENCODER_FILE).write_bytes(encoder.SerializeToString())
     return encoder is not None
 

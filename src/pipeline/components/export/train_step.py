@@ -1,16 +1,11 @@
-"""One training step as a pure function of tensors, and its trace.
-
-Writes the training step's files, and checks each against the step run eagerly.
-"""
-
-from __future__ import annotations
+"""The `train_step` format: forward, backward and update as one graph, checked against PyTorch."""
 
 import copy
 import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,11 +27,10 @@ from pipeline.core.console import warn
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.exporter import ExportContext
 
-if TYPE_CHECKING:
-    from pipeline.components.export.train_step_spec import TrainStep
-
-
 Tensors = dict[str, Tensor]
+Runner = Callable[[Tensors], Tensors]
+CHECKED_BATCH_SIZES = (11, 37, 4)
+_FIX = "Leave this format out with '~exporter.train_step'."
 
 
 class Step:
@@ -65,7 +59,7 @@ class Step:
         self.state["step"] = torch.tensor(0)
 
     def example(self, rows: int) -> Tensors:
-        """A batch of real inputs with made-up targets, and the configured rates."""
+        """Returns a batch of real inputs with made-up targets, and the configured rates."""
         values = to_tensor(self.context.schema, self.context.sample)
         batch = {"inputs": values[torch.arange(rows) % len(values)]}
         batch["targets"] = self.task.unscale(self.task.example_targets(rows))
@@ -74,7 +68,7 @@ class Step:
         return batch | {"lr": torch.tensor([group["lr"] for group in self.groups])}
 
     def __call__(self, given: Tensors) -> Tensors:
-        # Copies, since batch norm updates its buffers in place.
+        # The state is copied, since batch norm updates its buffers in place.
         new = {name: given[name].detach().clone() for name in self.state}
         new["step"] = given["step"] + 1
         optimizer = _Rule(self, new, given["lr"].double())
@@ -99,7 +93,7 @@ class _Rule:
             self.param_groups.append(group | {"params": params, "lr": rates[index]})
 
     def zero_grad(self) -> None:
-        """The parameters are new copies, without gradients."""
+        """Does nothing, since the parameters are new copies without gradients."""
 
     def step(self, closure: Callable[[], Tensor]) -> None:
         closure()
@@ -116,8 +110,8 @@ class _Rule:
                     self.state |= {key: own[slot] for slot, key in keys.items()}
 
 
-def trace(step: Step) -> torch.export.ExportedProgram:
-    """torch.export cannot follow a backward pass, so `make_fx` first unrolls it into plain ops."""
+def _trace(step: Step) -> torch.export.ExportedProgram:
+    """Traces the step. `make_fx` first unrolls the backward pass, which torch.export cannot."""
     # `make_fx` takes equal sizes for the same size, so the batch gets one that nothing else has.
     taken = {size for value in (step.state | step.example(2)).values() for size in value.shape}
     given = step.state | step.example(next(n for n in itertools.count(5) if n not in taken))
@@ -132,16 +126,11 @@ def trace(step: Step) -> torch.export.ExportedProgram:
     )
     plain: torch.export.ExportedProgram = program.run_decompositions(table)
     for node in plain.graph.nodes:
-        node.meta.pop("stack_trace", None)  # Paths and source lines of this machine.
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     return plain
 
 
-Runner = Callable[[Tensors], Tensors]
-CHECKED_BATCH_SIZES = (11, 37, 4)
-_FIX = "Leave this format out with '~exporter.train_step'."
-
-
-def write(spec: TrainStep, context: ExportContext) -> Path:
+def write(context: ExportContext, onnx: bool | None, row_weights: bool) -> Path:
     require_sample(context)
     if is_lightning_module(context.model) or isinstance(context.model, Served):
         raise RunError(
@@ -152,14 +141,14 @@ def write(spec: TrainStep, context: ExportContext) -> Path:
         raise RunError(f"the training step takes one input tensor, and not named ones. {_FIX}")
     folder = context.path / "train_step"
     folder.mkdir()
-    step = Step(context, spec.row_weights)
-    with explained("the training step cannot be traced", f"{_FIX}"):
-        program = trace(step)
-    if spec.onnx is not False:
+    step = Step(context, row_weights)
+    with explained("the training step cannot be traced", _FIX):
+        program = _trace(step)
+    if onnx is not False:
         try:
             converted = _write_onnx(program, step, folder / "step.onnx")
         except RunError as error:
-            if spec.onnx:
+            if onnx:
                 raise
             (folder / "step.onnx").unlink(missing_ok=True)
             warn(f"exporter=train_step writes step.pt2 alone: {str(error).splitlines()[0]}")
@@ -201,9 +190,10 @@ def _arrays(tensors: Tensors) -> dict[str, np.ndarray]:
 
 
 def _verify(exported: Runner, step: Step) -> None:
-    """Compares all but the trained weights, in which Adam magnifies a zero gradient's rounding.
+    """Raises RunError unless the exported step agrees with PyTorch.
 
-    Those show in the next step's loss, for which each side goes on from its own state.
+    The trained weights are not compared, since Adam magnifies the rounding of a zero gradient. An
+    error in them shows in the next step's loss, as each side goes on from its own state.
     """
     with explained("the exported step does not run", _FIX):
         given = _loop(exported, step, seed=0)
@@ -219,7 +209,7 @@ def _verify(exported: Runner, step: Step) -> None:
 
 
 def _loop(run: Runner, step: Step, seed: int) -> dict[str, np.ndarray]:
-    """The state after the first step, and each step's loss."""
+    """Runs a few steps, and returns the state after the first and the loss of each."""
     state, seen = step.state, {}
     with isolated_randomness(seed):
         for count, rows in enumerate(CHECKED_BATCH_SIZES, 1):

@@ -1,7 +1,4 @@
-"""The steps around the network: its inputs are normalised, and its outputs become answers.
-
-Compares a reloaded export with the trained model.
-"""
+"""Computes the answers that an export must give, and checks a reloaded export against them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,14 +19,19 @@ from pipeline.core.plugin.data import NamedTensors, Schema
 from pipeline.core.plugin.exporter import ExportContext, Reloaded
 from pipeline.core.plugin.task import Task
 
+BATCH_SIZES = (1, 2, 37)
+TOLERANCE = 1e-4
+
+Array = NDArray[Any]
+
 
 def to_tensor(schema: Schema, rows: Any) -> Any:
-    """What `Answering` takes: a table's encoded matrix, raw values, or named inputs."""
+    """Returns rows as `Answering` takes them: an encoded table, raw values or named inputs."""
     return encode_rows(form_of(schema), rows)
 
 
 def to_feeds(schema: Schema, rows: Any) -> Arrays:
-    """Raw rows as the ONNX file takes them."""
+    """Returns raw rows as the ONNX file takes them."""
     form = form_of(schema)
     feeds, names = form.feeds(rows), form.text_columns
     return tokenizer_of(schema).replace_text(feeds, names) if names else feeds
@@ -82,12 +84,6 @@ def _tensors(outputs: Any) -> list[torch.Tensor]:
     return [t for part in parts for t in _tensors(part)] if isinstance(parts, list | tuple) else []
 
 
-BATCH_SIZES = (1, 2, 37)
-TOLERANCE = 1e-4
-
-Array = NDArray[Any]
-
-
 def require_sample(context: ExportContext) -> None:
     if context.problem:
         raise RunError(context.problem)
@@ -99,7 +95,7 @@ def require_sample(context: ExportContext) -> None:
 
 
 def verify(reloaded: Reloaded, context: ExportContext) -> None:
-    """Raises RunError unless the two agree on real rows at each batch size."""
+    """Raises RunError unless the export agrees with the model on real rows, at each batch size."""
     require_sample(context)
     answering = Answering(context.model, context.schema)
     batches = [np.arange(size) % len(context.sample) for size in BATCH_SIZES]

@@ -21,7 +21,8 @@ from pipeline.components.export.verify import (
     to_tensor,
     verify,
 )
-from pipeline.components.models.check import is_lightning_module, serves_through_hooks
+from pipeline.components.models.adapt import serves_through_hooks
+from pipeline.components.models.check import is_lightning_module
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import Served
 from pipeline.core.config.defaults import DEFAULT_CHOICES
@@ -42,11 +43,10 @@ CHECKPOINT_EXPORTER = "lightning"
 def write_exports(
     folder: RunFolder, config: Config, schema: Schema, model: nn.Module, name: str
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns paths within the run folder, and the text of each failure, both by exporter.
+    """Returns the written paths, relative to the run folder, and the errors, by exporter.
 
-    A format that the user did not ask for, and that cannot be right, is skipped with a line.
-    The caller owns the folder. The model is moved to the CPU and put in eval mode. A user's
-    LightningModule comes as `Served`.
+    A default format that cannot be right is skipped with a warning. The caller must own the folder.
+    The model is moved to the CPU and put in eval mode. A user's LightningModule comes as `Served`.
     """
     paths: dict[str, str] = {}
     errors: dict[str, str] = {}
@@ -78,11 +78,8 @@ def write_exports(
             else:
                 errors[key] = f"{why}\n{traceback.format_exc().rstrip()}"
     for why, keys in skipped.items():
-        warn(
-            config.hide(
-                f"skipped the default export{'s' * (len(keys) > 1)} {', '.join(keys)}: {why}"
-            )
-        )
+        noun = "exports" if len(keys) > 1 else "export"
+        warn(config.hide(f"skipped the default {noun} {', '.join(keys)}: {why}"))
     return paths, errors
 
 
@@ -96,7 +93,7 @@ def try_exports(config: Config, data: Data, model: nn.Module) -> None:
         try:
             trial = copy.deepcopy(model)
         except (TypeError, RuntimeError, pickle.PicklingError):
-            return  # A trial must not touch the model that trains, so the export itself will tell.
+            return  # The model that trains must not be touched, so the trial is skipped.
         is_lightning = is_lightning_module(trial)
         if (is_lightning or has_hooks) and any(spec.runs_model for spec in asked.values()):
             if is_lightning:
@@ -118,7 +115,7 @@ def _is_asked_for(config: Config, key: str) -> bool:
 
 
 def _may_skip(config: Config, key: str, error: Exception) -> bool:
-    """A full disk is no fault of the format."""
+    """Returns whether a default format failed because of the model, and not of a full disk."""
     is_about_model = not isinstance(error, OSError | MemoryError | UserError)
     return is_about_model and not _is_asked_for(config, key)
 
@@ -126,7 +123,7 @@ def _may_skip(config: Config, key: str, error: Exception) -> bool:
 def _with_contexts(
     specs: dict[str, ExporterSpec], context: ExportContext
 ) -> Iterator[tuple[str, ExporterSpec, ExportContext]]:
-    """Gives each format the model that it takes: a user's module alone, or on its route."""
+    """Yields each exporter with the model that it takes: the bare module, or `Served`."""
     storing = running = context
     if isinstance(context.model, Served):
         served, problem = context.model, context.model.route.problem
@@ -161,11 +158,13 @@ def _export(
                 f"its `export` must return a file or folder that it wrote under context.path, "
                 f"and returned {written!r}."
             )
-        if reloaded := spec.reload(Path(written), context):
+        reloaded = spec.reload(Path(written), context)
+        if reloaded:
             verify(reloaded, context)
         entries = sorted(new.iterdir())
         for entry in entries:
-            if other := taken.get(home / entry.name):
+            other = taken.get(home / entry.name)
+            if other:
                 raise RunError(f"exporter={other} has already written {entry.name}.")
         home.mkdir(exist_ok=True)
         for entry in entries:
@@ -176,7 +175,7 @@ def _export(
 
 @contextmanager
 def _staging(home: Path) -> Iterator[tuple[Path, Path]]:
-    """Folders for the new files and for those they displace. Mends what a kill left behind."""
+    """Yields folders for the new files and the displaced ones, and cleans up after a kill."""
     root = home.with_name(f".{home.name}{PARTIAL_SUFFIX}")
     new, old = root / "new", root / "old"
 

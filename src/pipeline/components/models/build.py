@@ -1,7 +1,4 @@
-"""Builds a run's model from its config and its data's schema.
-
-Loads a run's data, preprocessed as its model asks.
-"""
+"""Builds a run's model, and loads its data with the preprocessing that the model asks for."""
 
 import dataclasses
 import json
@@ -16,9 +13,10 @@ from pipeline.components.data.custom.splits import StreamSplit
 from pipeline.components.data.input_files import watching_load
 from pipeline.components.data.randomness import RandomState
 from pipeline.components.data.splits import FeatureSplit, IndexedSplit, TokenSplit, tokenizer_of
-from pipeline.components.models.check import adapt, trial_mode, with_loaded_inputs, with_one_input
+from pipeline.components.models.adapt import adapt, names_class, with_loaded_inputs, with_one_input
 from pipeline.components.models.check import check_model as check_model
 from pipeline.components.models.check import is_lightning_module as is_lightning_module
+from pipeline.components.models.check import trial_mode
 from pipeline.components.models.networks import Embedded, embedding_width
 from pipeline.components.models.warm_start import (
     data_context,
@@ -36,6 +34,9 @@ from pipeline.core.plugin.data import Data, DataContext, Plan, Schema, Split
 from pipeline.core.plugin.model import ModelContext, ModelSpec
 from pipeline.store.result import describe
 
+CALIBRATION_BATCH_ROWS = 64
+# Trials that share their data also share its frozen features.
+_FEATURES: WeakKeyDictionary[Split, Split] = WeakKeyDictionary()
 _FROZEN_WHEN_BUILT: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _WAITING_WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
@@ -48,18 +49,17 @@ def build_model(
     datamodule: Any = None,
     set_up: bool = True,
 ) -> nn.Module:
-    """Draws on torch's global random state, which the caller seeds.
+    """Returns a new model, drawn from torch's global random state, which the caller seeds.
 
-    Without `warm_start`, the caller loads stored weights in place of all of the model's. Without
-    `set_up`, the caller calls a LightningModule's `setup`, and gives first weights to one that
-    makes layers there.
+    With `warm_start=False`, the caller loads stored weights afterwards. With `set_up=False`, the
+    caller runs a LightningModule's `setup`, and loads the first weights if that makes layers.
     """
     spec = with_data_arguments(config)
     context = ModelContext(schema.input_shape, schema.outputs, schema, not warm_start)
     model = _embedded(spec, context)
     if model is None:
         model = _network(spec, context)
-    # For any other model, the run's trainer need not be installed.
+    # Only a LightningModule needs the trainer here, whose plugin may not be installed.
     if set_up and is_lightning_module(model):
         config.trainer.prepare_model(model, datamodule)
     if warm_start and spec.init_from is not None and (set_up or not makes_layers_late(model)):
@@ -70,17 +70,12 @@ def build_model(
 
 
 def gives_its_own_data(config: Config) -> bool:
-    """Whether model and data name the same LightningModule, which is then one object."""
-    model, data = config.model, getattr(config, "data", None)
-    if not (isinstance(model, Custom) and isinstance(data, Custom)):
-        return False
-    if model.import_path != data.import_path:
-        return False
-    return is_subclass(locate(model.import_path, "model._target_"), "LightningModule")
+    """Returns whether `model` and `data` name one LightningModule, which is built once."""
+    return _shares_target(config) and names_class(config.model, "LightningModule")
 
 
 def with_data_arguments(config: Config) -> ModelSpec:
-    """A module that gives its own data also takes the arguments that were given under `data`."""
+    """Returns the model's spec, with the data's arguments too if both name one module."""
     if not gives_its_own_data(config):
         return config.model
     assert isinstance(config.model, Custom)
@@ -90,7 +85,7 @@ def with_data_arguments(config: Config) -> ModelSpec:
 
 
 def checkpoint_weights(config: Config, model: nn.Module) -> dict[str, Any]:
-    """The model's state, less what its spec can build again."""
+    """Returns the model's state without the frozen weights that its spec can build again."""
     state = model.state_dict()
     for name in _rebuilt_names(model):
         del state[name]
@@ -100,7 +95,7 @@ def checkpoint_weights(config: Config, model: nn.Module) -> dict[str, Any]:
 def restore_model(
     config: Config, schema: Schema, weights: dict[str, Any], datamodule: Any = None
 ) -> nn.Module:
-    """The model that `checkpoint_weights` gave these weights of."""
+    """Builds the model again, and loads the weights that `checkpoint_weights` returned."""
     set_up = not config.trainer.sets_up_modules
     model = build_model(
         config, schema, warm_start=_rebuilds(config), datamodule=datamodule, set_up=set_up
@@ -108,14 +103,15 @@ def restore_model(
     if not set_up and makes_layers_late(model):
         _WAITING_WEIGHTS[model] = weights
         return model
-    if rebuilt := _rebuilt_names(model):
+    rebuilt = _rebuilt_names(model)
+    if rebuilt:
         weights = {name: model.get_parameter(name) for name in rebuilt} | weights
     model.load_state_dict(weights)
     return model
 
 
 def take_waiting_weights(model: nn.Module) -> dict[str, Any] | None:
-    """A checkpoint's weights that `restore_model` could not load, since layers may be missing."""
+    """Returns the weights that `restore_model` kept back until `setup` has made the layers."""
     return _WAITING_WEIGHTS.pop(model, None)
 
 
@@ -125,7 +121,7 @@ def _rebuilds(config: Config) -> bool:
 
 
 def _rebuilt_names(model: nn.Module) -> set[str]:
-    """A parameter that was frozen or released later may have trained."""
+    """Returns the parameters that were frozen when the model was built, and still are."""
     names = _FROZEN_WHEN_BUILT.get(model)
     return names & _frozen_names(model) if names else set()
 
@@ -136,7 +132,7 @@ def _frozen_names(model: nn.Module) -> set[str]:
 
 
 def _embedded(spec: ModelSpec, context: ModelContext) -> nn.Module | None:
-    """None if there is nothing to embed, or if the model must get the codes themselves."""
+    """Returns the network behind category embeddings, or None if it needs none."""
     categories = context.schema.categories
     if spec.reads_category_codes or not categories or context.schema.named_inputs:
         return None
@@ -154,13 +150,8 @@ def _network(spec: ModelSpec, context: ModelContext) -> nn.Module:
     return network
 
 
-CALIBRATION_BATCH_ROWS = 64
-# Trials that share their data share these too.
-_FEATURES: WeakKeyDictionary[Split, Split] = WeakKeyDictionary()
-
-
 def data_key(config: Config) -> str:
-    """Runs with the same key can share one loaded Data."""
+    """Returns a key that is equal for runs that can share one loaded Data."""
     is_custom = isinstance(config.data, Custom)
     # A user's DataModule is given the batch size when it is built.
     unused = set() if is_custom else {"batch_size", "shuffle"}
@@ -180,13 +171,13 @@ def data_key(config: Config) -> str:
 
 def _shares_target(config: Config) -> bool:
     path = getattr(config.model, "import_path", None)
-    return path is not None and path == getattr(config.data, "import_path", None)
+    return path is not None and path == getattr(getattr(config, "data", None), "import_path", None)
 
 
 def load_data(config: Config, schema: Schema | None = None) -> Data:
-    """With a stored run's schema, its preprocessing and labels are reused."""
+    """Loads the data. Given a stored run's schema, it reuses that preprocessing and labels."""
     context = DataContext(schema) if schema else data_context(config)
-    inherited, doubts = inherited_rows(config)
+    inherited, warnings = inherited_rows(config)
     context = dataclasses.replace(
         context, split_version=config.lineage.split_version, inherited=inherited
     )
@@ -207,12 +198,12 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     if not schema and inherited is not None:
         require_recognised_rows(config, data)
     if not schema and (inherited is None or data.row_splits is None):
-        doubts = leaks_from_source(config, data) or doubts
+        warnings = leaks_from_source(config, data) or warnings
     return dataclasses.replace(
         data,
         schema=context.with_files(data.schema),
         notes=[*data.notes, *cut],
-        warnings=data.warnings + doubts,
+        warnings=data.warnings + warnings,
         inherited=inherited,
         files_read=files_read,
     )
@@ -232,33 +223,29 @@ def _load(config: Config, context: DataContext) -> Data:
     try:
         return spec.load(context)
     except (AttributeError, TypeError) as error:
-        # This is what reading a module that is not there yet raises. Any other fault of the kind
-        # comes again in training, with its traceback.
-        if not _names_class(spec, "LightningModule", "LightningDataModule"):
+        # Loaders that read the training module raise these, as it does not exist yet. Any other
+        # fault of this kind is raised again in training, with its traceback.
+        if not names_class(spec, "LightningModule", "LightningDataModule"):
             raise
         return undescribed(spec, describe(error))
 
 
 def _may_give_lightning_module(spec: object) -> bool:
-    """What a function gives is not known until the model is built, which follows the data."""
+    """Returns True for any function too, since it is called only after the data is loaded."""
     if not isinstance(spec, Custom):
         return False
     target = locate(spec.import_path, "model._target_")
     return not isinstance(target, type) or is_subclass(target, "LightningModule")
 
 
-def _names_class(spec: object, *bases: str) -> bool:
-    if not isinstance(spec, Custom):
-        return False
-    return is_subclass(locate(spec.import_path, f"{getattr(spec, 'kind', '')}._target_"), *bases)
-
-
 def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:
     """Runs the frozen part of the model once on each row, unless the rows are augmented."""
-    if (features := config.model.frozen_features(model)) is None:
+    features = config.model.frozen_features(model)
+    if features is None:
         return data
     fixed = [s for s in data.splits.values() if isinstance(s, IndexedSplit) and not s.augments]
-    if missing := [split for split in fixed if split not in _FEATURES]:
+    missing = [split for split in fixed if split not in _FEATURES]
+    if missing:
         say(f"Computing the frozen features of {sum(split.rows for split in missing):,} rows.")
         device = config.trainer.whole_model_device()
         with trial_mode(model.to(device)):
@@ -270,8 +257,10 @@ def with_frozen_features(config: Config, data: Data, model: nn.Module) -> Data:
 
 
 def calibrate(config: Config, data: Data, model: nn.Module) -> None:
+    """Lets a model that asks for it set its first state from the training rows."""
     spec = config.model
-    if (spec.init_from and not spec.new_head) or (read := spec.calibration(model)) is None:
+    read = None if spec.init_from and not spec.new_head else spec.calibration(model)
+    if read is None:
         return
     device = config.trainer.whole_model_device()
     plan = Plan(CALIBRATION_BATCH_ROWS, training=True, shuffle=True)

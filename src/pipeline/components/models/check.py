@@ -1,12 +1,5 @@
-"""Tries a model on real rows, so that a wrong shape is explained before a run exists.
+"""Tries a model and its loss on real rows, so that a mistake is explained before a run exists."""
 
-Lets a user's network be called as ours are: one batch of inputs in, one tensor out.
-"""
-
-import dataclasses
-import functools
-import inspect
-import itertools
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -17,22 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.components.data.custom.batches import SAMPLE_ROWS, describe_inputs
-from pipeline.components.data.splits import form_of
 from pipeline.components.models.loss import Loss
 from pipeline.components.models.networks import Embedded
 from pipeline.components.tasks import task_of
-from pipeline.core.compat.lightning import is_instance, overrides
+from pipeline.core.compat.lightning import is_instance
 from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
 from pipeline.core.machine import is_out_of_memory
-from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.custom import Custom, locate
-from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
-from pipeline.core.plugin.model import ModelSpec
-from pipeline.core.plugin.task import Task
+from pipeline.core.plugin.data import Data, NamedTensors, Plan
 
-# Unlike most layer sizes, so that a swapped axis does not pass by luck.
+# Few layers have this size, so a swapped axis does not pass by luck.
 TRIAL_ROWS = 3
 # PyTorch only warns, in these words, when it broadcasts targets of the wrong shape.
 BROADCAST = "Using a target size"
@@ -46,9 +33,10 @@ def is_lightning_module(model: nn.Module) -> bool:
 def check_model(
     model: nn.Module, data: Data, loss: Loss | None = None, is_resume: bool = False
 ) -> None:
-    """Also gives lazy layers their weights. A LightningModule keeps its own conventions.
+    """Raises UserError if the model or the loss does not fit the data.
 
-    A resumed run is spared the checks that it began without, so that it goes on as it began.
+    The trial also gives lazy layers their weights. A LightningModule is not tried, because it has
+    its own conventions. A resumed run is spared the checks that it began without.
     """
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, torch.Tensor):
@@ -115,7 +103,7 @@ def ends_in_probabilities(model: nn.Module, inputs: Any) -> bool:
     """Returns whether autograd's graph shows a sigmoid or a softmax as the network's last step."""
     network = model.network if isinstance(model, Embedded) else model
     results: list[Any] = []
-    # Before our own hooks, one of which turns a single logit into two.
+    # This hook runs before ours, one of which turns a single logit into two.
     hook = network.register_forward_hook(lambda *call: results.append(call[-1]), prepend=True)
     with hook, trial_mode(model), torch.enable_grad():
         model(inputs)
@@ -143,7 +131,7 @@ def _check_loss(
 
 @contextmanager
 def trial_mode(model: nn.Module) -> Iterator[None]:
-    """Leaves batch statistics, each layer's mode and the random state as they were."""
+    """Runs the model without changing its batch statistics, its modes or the random state."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -155,7 +143,7 @@ def trial_mode(model: nn.Module) -> Iterator[None]:
 
 
 def _is_misfit(error: Exception) -> bool:
-    """Whether torch refused a shape or a type, as opposed to an error that the user raised."""
+    """Returns whether torch refused a shape or a type, and the user did not raise the error."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     # Torch's compiled operators raise RuntimeError, from the line that called them.
     from_operator = type(error) is RuntimeError and not (last.line or "").startswith("raise")
@@ -189,125 +177,3 @@ def _describe(value: object) -> str:
     sizes = list(value.shape)
     shape = _shape(sizes) if sizes[:1] == [TRIAL_ROWS] else sizes
     return f"{str(value.dtype).removeprefix('torch.')} of shape {shape}"
-
-
-CHOSEN_INPUT = "chosen_input"
-SAMPLE_BATCHES = 4
-BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-def adapt(network: nn.Module, schema: Schema) -> None:
-    """By hooks, since a wrapper would change the names of its weights."""
-    if is_lightning_module(network):  # Its own steps call it in its own way.
-        if schema.named_inputs or CHOSEN_INPUT in schema.preprocessing:
-            network.register_forward_pre_hook(_for_lightning, with_kwargs=True)
-        return
-    if schema.named_inputs:
-        network.register_forward_pre_hook(_as_keywords, with_kwargs=True)
-    network.register_forward_hook(_take_logits, with_kwargs=True)
-    if schema.outputs <= 2:
-        network.register_forward_hook(functools.partial(_widen_single_output, task_of(schema)))
-
-
-def with_loaded_inputs(data: Data, config: Config, keeps_schema: bool) -> Data:
-    """Returns the data with sample rows from before the batch hooks, as a model is served them."""
-    if not _names_lightning_module(config.model):
-        fields, sample = loaded_inputs(data) if serves_through_hooks(config, data) else ({}, None)
-        # A plain network is built from the schema, which must stay as the hooks give the rows.
-        return (
-            dataclasses.replace(data, sample=sample) if fits_schema(fields, data.schema) else data
-        )
-    fields, sample = loaded_inputs(data)
-    one_array = {"form": "array", "named_inputs": False, "preprocessing": {}}
-    schema = data.schema.model_copy(update=one_array | fields)
-    if not fields or (keeps_schema and schema.input_shape != data.schema.input_shape):
-        return data
-    return dataclasses.replace(data, schema=data.schema if keeps_schema else schema, sample=sample)
-
-
-def serves_through_hooks(config: Config, data: Data) -> bool:
-    """Returns whether a plain network is served through the batch hooks of its DataModule.
-
-    A run of format 2 goes on taking rows as the hooks return them.
-    """
-    has_hooks = any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS)
-    return has_hooks and not config.origin.has_first_defaults
-
-
-def fits_schema(fields: dict[str, Any], schema: Schema) -> bool:
-    """Returns whether the input fields that `loaded_inputs` gave are those of the schema."""
-    return bool(fields) and schema.model_copy(update=fields) == schema
-
-
-def loaded_inputs(data: Data) -> tuple[dict[str, Any], Any]:
-    """Returns a schema's input fields and sample rows, from before a DataModule's batch hooks."""
-    split: Any = data.splits["train"]
-    has_hooks = any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS)
-    if not has_hooks or split.loader == []:  # It has no rows if it could not be read.
-        return {}, None
-    batches = itertools.islice(split.loader_batches(Plan(SAMPLE_ROWS)), SAMPLE_BATCHES)
-    return describe_inputs([batch.original for batch in batches])
-
-
-def _names_lightning_module(spec: ModelSpec) -> bool:
-    if not isinstance(spec, Custom):
-        return False
-    target = locate(spec.import_path, "model._target_")
-    return any(base.__name__ == "LightningModule" for base in getattr(target, "__mro__", ()))
-
-
-def with_one_input(data: Data, spec: ModelSpec) -> Data:
-    """For a LightningModule whose `forward` takes one tensor of a batch that holds several, such
-    as an image beside its index: predictions and exports then take that one alone."""
-    if not (
-        data.schema.named_inputs and isinstance(spec, Custom) and _names_lightning_module(spec)
-    ):
-        return data
-    target: Any = locate(spec.import_path, "model._target_")
-    inputs = form_of(data.schema).encode(data.sample)
-    assert isinstance(inputs, dict)
-    names = [name for name in inspect.signature(target.forward).parameters if name in inputs]
-    if len(names) > 1:
-        return data
-    sample = inputs[name := (names or list(inputs))[0]]
-    dtype = "int64" if sample.dtype.name in ("int64", "int32") else "float32"
-    fields = {"form": "array", "named_inputs": False, "preprocessing": {CHOSEN_INPUT: name}}
-    shape = {"input_shape": sample.shape[1:], "input_dtype": dtype}
-    schema = data.schema.model_copy(update=fields | shape)
-    return dataclasses.replace(data, schema=schema, sample=sample.astype(dtype))
-
-
-def _for_lightning(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if len(args) != 1 or not isinstance(inputs := args[0], NamedTensors):
-        return None
-    parameters = inspect.signature(module.forward).parameters
-    keywords = {name: value for name, value in inputs.items() if name in parameters}
-    return ((), keywords) if keywords else ((next(iter(inputs.values())),), {})
-
-
-def _as_keywords(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Passes the inputs that `forward` names. One that names none of them gets the dict."""
-    if kwargs or len(args) != 1 or not isinstance(inputs := args[0], dict):
-        return None
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = {parameter.name for parameter in parameters}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    keywords = {name: value for name, value in inputs.items() if takes_any or name in names}
-    return ((), keywords) if keywords else None
-
-
-def _take_logits(_module: nn.Module, _args: Any, kwargs: Any, outputs: Any) -> Any:
-    # Hugging Face's `generate` asks for the whole output by this keyword.
-    if kwargs.get("return_dict"):
-        return outputs
-    logits = (
-        outputs.get("logits") if isinstance(outputs, dict) else getattr(outputs, "logits", None)
-    )
-    return outputs if logits is None else logits
-
-
-def _widen_single_output(task: Task, _module: nn.Module, _inputs: Any, outputs: Any) -> Any:
-    """Accepts one number a row, as many networks give for one target or for two classes."""
-    if not isinstance(outputs, torch.Tensor) or outputs.shape[1:] not in ((), (1,)):
-        return outputs
-    return task.widen(outputs.reshape(-1, 1))

@@ -46,9 +46,9 @@ class MeanLoss:
         return (values.reshape(weights.shape[0], -1).mean(1) * weights).sum() / weights.sum()
 
     def counted(self, batch: Batch) -> tuple[Batch, float]:
-        """The rows that the loss does not ignore, and what it divides their sum by.
+        """Returns the rows that the loss does not ignore, and the number that it divides by.
 
-        Scores that are pooled by these do not depend on the size of the batches.
+        A mean over batches that is weighted by this number does not depend on the batch size.
         """
         if self.ignored is None or batch.targets.is_floating_point():
             return batch, batch.weight
@@ -67,7 +67,7 @@ class MeanLoss:
 
 
 def _class_options(criterion: Criterion) -> tuple[Tensor | None, int | None]:
-    """The `weight` and the `ignore_index` of torch's cross-entropy, in any of its forms."""
+    """Returns the `weight` and the `ignore_index` of torch's cross-entropy, in any form."""
     if isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
         return criterion.weight, criterion.ignore_index
     options = getattr(criterion, "keywords", {})
@@ -77,7 +77,7 @@ def _class_options(criterion: Criterion) -> tuple[Tensor | None, int | None]:
 
 
 def build_loss(spec: ModelSpec, schema: Schema) -> Loss:
-    """Called with outputs, targets, and row weights or None."""
+    """Returns a function of the outputs, the targets, and the row weights or None."""
     task = task_of(schema)
     return MeanLoss(task.default_loss() if spec.loss is None else _chosen(spec.loss), task)
 
@@ -115,7 +115,7 @@ def _chosen(setting: str | dict[str, Any]) -> Criterion:
 
 
 def _bound(function: Criterion, arguments: dict[str, Any]) -> Criterion:
-    """A function with its further arguments, after the outputs and the targets."""
+    """Returns the function with the arguments that follow the outputs and the targets filled in."""
     arguments = {name: value for name, value in arguments.items() if name != "_partial_"}
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -126,7 +126,7 @@ def _bound(function: Criterion, arguments: dict[str, Any]) -> Criterion:
 
 
 def _unreduced(criterion: Criterion) -> Criterion:
-    """The criterion with its averaging turned off, where it follows torch's convention."""
+    """Returns the criterion with its averaging turned off, if it has torch's `reduction`."""
     if hasattr(criterion, "reduction"):
         unreduced: Any = copy.copy(criterion)
         unreduced.reduction = "none"

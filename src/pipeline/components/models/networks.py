@@ -1,9 +1,4 @@
-"""Networks on flat rows, and the embedding of a table's large category columns.
-
-A convolutional network for images and signals.
-
-A causal transformer with pre-normalised blocks and learned positions.
-"""
+"""The built-in networks: dense, linear, convolutional and transformer, and category embeddings."""
 
 from __future__ import annotations
 
@@ -23,7 +18,7 @@ if TYPE_CHECKING:
     from pipeline.core.plugin.model import ModelContext
 
 
-# Layers go by name, not by position, so that weights still fit after dropout is turned on.
+# Layers are named and not numbered, so that weights still fit after dropout is turned on.
 Layers = OrderedDict[str, nn.Module]
 MAX_EMBEDDING_WIDTH = 16
 # Small first vectors keep a rare or unseen category from swamping the other inputs.
@@ -56,7 +51,7 @@ def mlp(spec: MLP, context: ModelContext) -> nn.Module:
 
 
 class LinearModel(nn.Linear):
-    """Linear in the plain inputs and in the one-hot form of the trailing category codes.
+    """A linear layer on the plain inputs and on the one-hot form of the trailing category codes.
 
     Its state is `weight` [outputs, plain inputs], `bias` [outputs] and, for each large category
     column, `tables.N.weight` [categories, outputs].
@@ -187,7 +182,7 @@ class Block(nn.Module):
         self.contract = nn.Linear(EXPANSION * spec.width, spec.width, bias=False)
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
-        """[rows, length, width] in and out."""
+        """Takes and returns states of shape [rows, length, width]."""
         packed = self.query_key_value(self.attention_norm(states))
         # Each is [rows, heads, length, width / heads].
         query, key, value = packed.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()

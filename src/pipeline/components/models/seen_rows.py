@@ -1,4 +1,4 @@
-"""Which rows a stored run has trained on: by its record, or else as far as can be worked out."""
+"""Finds the rows that a stored run trained on, from its record or by splitting its data again."""
 
 import hashlib
 import math
@@ -31,7 +31,7 @@ _LINE_FORMATS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".data")
 
 
 def write_row_splits(folder: RunFolder, data: Data) -> None:
-    """With the ancestors' rows too, so that the run keeps its split when they are gone."""
+    """Stores each row's split, and the parent runs' too, since those may be deleted."""
     if data.row_splits is None:
         return
     arrays = data.row_splits._asdict()
@@ -42,7 +42,7 @@ def write_row_splits(folder: RunFolder, data: Data) -> None:
 
 
 def read_row_splits(folder: RunFolder, prefix: str = "") -> RowSplits | None:
-    """The run's own rows or, with the prefix `inherited_`, those that it was split by."""
+    """Returns the splits of the run's own rows, or its parents' with the prefix `inherited_`."""
     try:
         with np.load(folder.path / ROWS_FILE) as arrays:
             if f"{prefix}keys" not in arrays:
@@ -53,9 +53,9 @@ def read_row_splits(folder: RunFolder, prefix: str = "") -> RowSplits | None:
 
 
 def rows_behind(run: RunFolder, spec: DataSpec) -> tuple[RowSplits | None, list[str]]:
-    """The rows of a run and its ancestors, and a warning for each whose rows cannot be known.
+    """Returns the row splits of a run and its parents, and a warning for each that is unknown.
 
-    `spec` is the new data, in which an earlier run's data may still be found.
+    `spec` is the new data, which may still hold an earlier run's data.
     """
     result, warnings = run.read_result(), []
     if (run.path / ROWS_FILE).is_file():
@@ -76,12 +76,12 @@ def rows_behind(run: RunFolder, spec: DataSpec) -> tuple[RowSplits | None, list[
 
 
 def seen_rows(run: RunFolder, config: Config) -> str | None:
-    """A warning, for a config that reads the same data as the run did and divides it anew."""
+    """Returns a warning if the config splits the run's data in another way than the run did."""
     theirs, ours = run.read_settings().get("data", {}), config.data.model_dump(mode="json")
     if not ours.get("folds") and all(isinstance(ours[k], str) or not ours[k] for k in HELD_BACK):
         return None
     for key in _DIVIDING_KEYS:
-        # A file of held-out rows takes none from training, wherever it lies.
+        # Held-out rows from a file of their own were never training rows.
         is_file = key in HELD_BACK and isinstance(ours[key], str)
         if key in theirs and key in ours and theirs[key] != ours[key] and not is_file:
             had = "null" if theirs[key] is None else theirs[key]
@@ -93,7 +93,7 @@ def seen_rows(run: RunFolder, config: Config) -> str | None:
 
 
 def _earlier_parent(run: RunFolder) -> RunFolder | None:
-    """None if the parent is gone, or if a later run has taken its folder."""
+    """Returns the parent run, or None if it is gone or a later run has taken its folder."""
     path = parent_path(run)
     with suppress(UserError):
         parent = trained_by(str(path)) if path and path.exists() else None
@@ -125,19 +125,19 @@ def _split_again(run: RunFolder, spec: DataSpec) -> RowSplits | None:
 
 
 def _has_sample_of(run: RunFolder, data: Data) -> bool:
-    """A sample takes rows from all over the training split, so another split gives another."""
+    """Returns whether the data has the run's sample rows, which another split would not."""
     stored = read_sample(run)
     if type(stored) is not type(data.sample) or len(stored) < FEWEST_SAMPLE_ROWS:
         return False
     if isinstance(stored, np.ndarray):
         return np.array_equal(stored, data.sample)
-    return repr(stored.to_pydict()) == repr(data.sample.to_pydict())  # As text, gaps are equal.
+    return repr(stored.to_pydict()) == repr(data.sample.to_pydict())  # NaNs are equal as text.
 
 
 def _candidates(
     run: RunFolder, theirs: DataSpec, ours: DataSpec, scratch: Path
 ) -> Iterator[DataSpec]:
-    """The run's data where it was or where the new data is, each also as it was before it grew."""
+    """Yields specs that may load the run's data: at its old or new place, whole or cut back."""
     if not getattr(theirs, "path", None):
         yield theirs
         return
@@ -159,7 +159,7 @@ def _candidates(
 
 
 def _possible_sizes(run: RunFolder, spec: DataSpec) -> list[int]:
-    """The numbers of rows that would give held-out splits of the sizes that the run scored."""
+    """Returns the row counts that give held-out splits of the sizes that the run scored."""
     scores = run.read_result().metrics
     held = [(scores.get(name, {}).get("rows"), share) for name, share in fractions(spec).items()]
     ranges = [
@@ -189,7 +189,7 @@ def _copy_first_rows(file: Path, target: Path, rows: int) -> bool:
 
 
 def _link_older_files(folder: Path, target: Path, moment: float) -> None:
-    """The dates only suggest which files the run had. Its fingerprint then decides."""
+    """Links the files that are older than the run. The caller checks their fingerprint."""
     for parent, _, names in os.walk(folder, followlinks=True):
         for file in (Path(parent, name) for name in names):
             if file.is_file() and file.stat().st_mtime <= moment:

@@ -1,10 +1,4 @@
-"""Reads the weights out of a Lightning checkpoint, and runs no code from it.
-
-Torch's `weights_only` refuses the whole file if it holds hyperparameters such as a Hydra config.
-Here every class and function that tensors do not need is replaced by one that does nothing.
-
-`model.init_from`: the first weights, and with a run its preprocessing and labels too.
-"""
+"""`model.init_from`: a model's first weights and, if they come from a run, its preprocessing."""
 
 import json
 import pickle
@@ -30,74 +24,16 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.lineage import find_parent, source_run, trained_by, with_parent
 from pipeline.store.tensors import read_sample, read_weights
 
-_NEEDED = {
+SHOWN_MISMATCHES = 10
+NEARLY_EQUAL = 0.01
+"""Rows are nearly equal if no feature differs by this many standard deviations."""
+FEWEST_ALTERED_ROWS = 6
+SEARCHED_BATCH_ROWS, SEARCHED_BATCHES = 1024, 100
+_TENSOR_BUILDERS = {
     "collections.OrderedDict",
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_tensor_v2",
 }
-
-
-class _Inert:
-    """Accepts whatever a pickle does to an object."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def _ignore(self, *_: Any, **__: Any) -> "_Inert":
-        return self
-
-    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" in _NEEDED:
-            return super().find_class(module, name)
-        return type("Inert", (_Inert,), {})  # A new class each time, since a pickle may alter it.
-
-
-def read_lightning_weights(path: Path, wanted: Collection[str]) -> dict[str, torch.Tensor]:
-    """`wanted` are the model's names. The module may have held it as one of its attributes."""
-    problem = f"model.init_from: {short_path(path)}"
-    reader = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler)
-    try:
-        # Torch would hand a TorchScript archive, or a file that is no zip, to other readers.
-        with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-            is_script = any(name.endswith("constants.pkl") for name in archive.namelist())
-            if is_script or file.read(4) != b"PK\x03\x04":
-                raise ValueError("torch.save did not write it")
-        checkpoint = torch.load(path, "cpu", reader, weights_only=False)
-    except Exception as error:
-        raise UserError(f"{problem} cannot be read as a checkpoint: {error}.") from error
-    state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
-    if not isinstance(state, dict):
-        raise UserError(f"{problem} has no state_dict. For a run of ours, name the run's folder.")
-    weights = {
-        name.replace("_orig_mod.", ""): value  # torch.compile adds this.
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
-    return _without_prefix(weights, wanted)
-
-
-def _without_prefix(
-    weights: dict[str, torch.Tensor], wanted: Collection[str]
-) -> dict[str, torch.Tensor]:
-    if not wanted or not weights.keys().isdisjoint(wanted):
-        return weights
-    first = next(iter(wanted))
-    prefixes = [name.removesuffix(first) for name in weights if name.endswith(f".{first}")]
-    prefixes = [prefix for prefix in prefixes if all(prefix + name in weights for name in wanted)]
-    if len(prefixes) != 1:  # Such as a network and its average: the mismatch names both.
-        return weights
-    return {n.removeprefix(prefixes[0]): v for n, v in weights.items() if n.startswith(prefixes[0])}
-
-
-SHOWN_MISMATCHES = 10
-NEARLY_EQUAL = 0.01
-"""The largest gap in any feature, which for a number is in standard deviations."""
-FEWEST_ALTERED_ROWS = 6
-SEARCHED_BATCH_ROWS, SEARCHED_BATCHES = 1024, 100
 
 
 def data_context(config: Config) -> DataContext:
@@ -119,7 +55,7 @@ def data_context(config: Config) -> DataContext:
 
 
 def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
-    """The rows behind the first weights, which the split must respect, and any warnings."""
+    """Returns the splits of the parent runs' rows, which this run keeps, and any warnings."""
     lineage, source = config.lineage, config.model.init_from
     if source is None or lineage.split_version < 2 or not isinstance(config.data, CrossValidated):
         return None, []
@@ -130,7 +66,7 @@ def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
 
 
 def leaks_from_source(config: Config, data: Data) -> list[str]:
-    """For data whose split takes no notice of the parent's."""
+    """Returns a warning if data that ignores the parent's split may hold out its rows."""
     run = source_run(config.model.init_from) if config.model.init_from else None
     if run is None or run.read_result().data_fingerprint != data.fingerprint:
         return []
@@ -141,8 +77,8 @@ def leaks_from_source(config: Config, data: Data) -> list[str]:
 def require_recognised_rows(config: Config, data: Data) -> None:
     """Refuses a table that holds out the parent's training rows with slightly other numbers.
 
-    Rows are known by their exact values, so rounding makes them look new. The table's own training
-    rows show whether nearly equal rows are merely usual in it.
+    Rows are known by their exact values, so rounding makes them look new. A table whose own
+    training rows are as close to its held-out rows is not refused.
     """
     run = source_run(config.model.init_from) if config.model.init_from else None
     schema = data.schema
@@ -185,17 +121,14 @@ def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> Non
     run = source_run(spec.init_from)
     file = run.weights_file() if run else Path(spec.init_from)
     own = model.state_dict(keep_vars=True)
-    saved = read_lightning_weights(file, own) if file.suffix == ".ckpt" else read_weights(file)
+    saved = _read_lightning_weights(file, own) if file.suffix == ".ckpt" else read_weights(file)
     # safetensors' save_model stores a tied weight under only one of its names.
     stored = {id(own[name]): saved[name] for name in own if name in saved}
     saved = {name: stored[id(value)] for name, value in own.items() if id(value) in stored} | saved
     head = _head_names(model, schema.outputs)
     fresh = head if spec.new_head else set()
-    problems = {
-        name: problem
-        for name in [*own, *(name for name in saved if name not in own)]
-        if name not in fresh and (problem := _mismatch(own.get(name), saved.get(name)))
-    }
+    found = {name: _mismatch(own.get(name), saved.get(name)) for name in own | saved}
+    problems = {name: problem for name, problem in found.items() if problem and name not in fresh}
     if problems:
         lines = [f"  {name}: {problem}" for name, problem in problems.items()]
         if len(lines) > SHOWN_MISMATCHES:
@@ -220,21 +153,19 @@ def require_pinned_weights(config: Config) -> None:
 
 
 def _head_names(model: nn.Module, outputs: int) -> set[str]:
-    """The state of the last layer that has one row of weights per output, else of the last."""
-    layers = [
-        (prefix, module, weights[0])
-        for prefix, module in model.named_modules()
-        if (weights := [*module.parameters(recurse=False)])
-    ]
-    fitting = [
-        layer
-        for layer in layers
-        if not isinstance(layer[1], nn.Embedding)
-        and (nn.parameter.is_lazy(layer[2]) or layer[2].shape[:1] == (outputs,))
-    ]
+    """Returns the state names of the last layer with a row per output, or of the last layer."""
+    layers, fitting = [], []
+    for prefix, module in model.named_modules():
+        weight = next(module.parameters(recurse=False), None)
+        if weight is None:
+            continue
+        layers.append((prefix, module))
+        has_row_per_output = nn.parameter.is_lazy(weight) or weight.shape[:1] == (outputs,)
+        if has_row_per_output and not isinstance(module, nn.Embedding):
+            fitting.append((prefix, module))
     if not layers:
         return set()
-    prefix, head, _ = (fitting or layers)[-1]
+    prefix, head = (fitting or layers)[-1]
     return set(head.state_dict(prefix=f"{prefix}." if prefix else ""))
 
 
@@ -264,3 +195,64 @@ def _settings_to_match(spec: ModelSpec, run: RunFolder | None) -> str:
     if changes:
         return f"That run had {' '.join(changes)}. Set the same here."
     return "Use the network and the inputs that those weights were trained with."
+
+
+class _Inert:
+    """Accepts whatever a pickle does to an object."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _ignore(self, *_: Any, **__: Any) -> "_Inert":
+        return self
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in _TENSOR_BUILDERS:
+            return super().find_class(module, name)
+        return type("Inert", (_Inert,), {})  # A new class each time, since a pickle may alter it.
+
+
+def _read_lightning_weights(path: Path, wanted: Collection[str]) -> dict[str, torch.Tensor]:
+    """Returns the weights in a Lightning checkpoint, and runs no code from the file.
+
+    Torch's `weights_only` refuses a whole file that holds an object such as a Hydra config. Here
+    every class that tensors do not need is replaced by one that does nothing.
+    """
+    problem = f"model.init_from: {short_path(path)}"
+    reader = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler)
+    try:
+        # Torch would hand a TorchScript archive, or a file that is no zip, to other readers.
+        with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+            is_script = any(name.endswith("constants.pkl") for name in archive.namelist())
+            if is_script or file.read(4) != b"PK\x03\x04":
+                raise ValueError("torch.save did not write it")
+        checkpoint = torch.load(path, "cpu", reader, weights_only=False)
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise UserError(f"{problem} cannot be read as a checkpoint: {error}.") from error
+    state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
+    if not isinstance(state, dict):
+        raise UserError(f"{problem} has no state_dict. For a run of ours, name the run's folder.")
+    weights = {
+        name.replace("_orig_mod.", ""): value  # torch.compile adds this.
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    return _without_prefix(weights, wanted)
+
+
+def _without_prefix(
+    weights: dict[str, torch.Tensor], wanted: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """Finds the wanted weights where the module held the network as one of its attributes."""
+    if not wanted or not weights.keys().isdisjoint(wanted):
+        return weights
+    first = next(iter(wanted))
+    prefixes = [name.removesuffix(first) for name in weights if name.endswith(f".{first}")]
+    prefixes = [prefix for prefix in prefixes if all(prefix + name in weights for name in wanted)]
+    if len(prefixes) != 1:  # A module may hold a network and its average. The error names both.
+        return weights
+    return {n.removeprefix(prefixes[0]): v for n, v in weights.items() if n.startswith(prefixes[0])}

@@ -1,1 +1,1 @@
-"""Serves a user's LightningModule along the path on which it was scored."""
+"""Serves a user's model along the path on which it was scored."""

@@ -12,12 +12,8 @@ from typing import Any
 import torch
 
 from pipeline.components.data.randomness import isolated_randomness
-from pipeline.components.models.check import (
-    BATCH_HOOKS,
-    fits_schema,
-    is_lightning_module,
-    loaded_inputs,
-)
+from pipeline.components.models.adapt import fits_schema, has_batch_hooks, loaded_inputs
+from pipeline.components.models.check import is_lightning_module
 from pipeline.components.serving.route import (
     Layout,
     Route,
@@ -35,7 +31,7 @@ from pipeline.core.compat.lightning import overrides
 from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
 
 ROWS = 5
-"""Of built-in data. A user's loader keeps its own batch size."""
+"""The batch size for built-in data. A user's loader keeps its own batch size."""
 _STEPS = {"validation_step": "validation", "test_step": "test", "training_step": "train"}
 _WRITE_STEP = (
     "Write `predict_step(self, batch, batch_idx)`, which prepares the batch as {step} does and "
@@ -43,24 +39,24 @@ _WRITE_STEP = (
 )
 
 
-class _Unfit(Exception):
+class _BadRoute(Exception):
     """Says why a route does not hold."""
 
 
 @dataclass
-class _Scored:
+class _WatchedStep:
     """What one of the module's own steps did with a batch."""
 
     step: str
     batch: Any
-    """As the loader gave it."""
+    """The batch as the loader gave it."""
     hooked: Any
-    """As the step got it."""
+    """The batch as the step got it, after the batch hooks."""
     watch: Watch
 
 
 def find_route(module: Any, data: Data) -> Route:
-    """Moves the module to the CPU, in eval mode and out of half precision."""
+    """Returns the model's route. The model is left on the CPU, in eval mode and in float32."""
     module.cpu().eval()
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in module.parameters()):
         module.float()
@@ -92,7 +88,7 @@ def _route_through_hooks(network: Any, data: Data) -> Route:
     """Returns the route of a plain network that was trained on a DataModule with batch hooks."""
     try:
         if not fits_schema(loaded_inputs(data)[0], data.schema):
-            raise _Unfit("they change the shape or the type of the rows.")
+            raise _BadRoute("they change the shape or the type of the rows.")
         name = next(name for name in _STEPS.values() if name in data.splits)
         split: Any = data.splits[name]
         batch = _first_batch(data, name)
@@ -106,7 +102,7 @@ def _route_through_hooks(network: Any, data: Data) -> Route:
             if not Call(summarise(forward_inputs(data.schema, hooked))).was_given(
                 summarise(scored)
             ):
-                raise _Unfit("what they do depends on the targets, or on the stage of the run.")
+                raise _BadRoute("what they do depends on the targets, or on the stage of the run.")
     except Exception as error:  # The user's hooks have run, and training has ended.
         return Route(
             problem=f"the DataModule's batch hooks cannot be served: {_cause(error)} Move their "
@@ -125,29 +121,29 @@ def _find_route(module: Any, data: Data) -> Route:
     for route in _candidates(module, data, scored):
         try:
             is_confirmed = _try_route(module, data, scored, route)
-        except _Unfit as reason:
+        except _BadRoute as reason:
             reasons.append(str(reason))
             continue
         if is_confirmed:
             return route
         unconfirmed.append(route)
-    # A predict_step says what to serve, also where that is not what a step scores.
+    # A predict_step declares what to serve, even if no other step feeds the network so.
     if unconfirmed:
         return unconfirmed[0]
     route = next(_candidates(module, data, scored))
     route.problem, route.answers = f"{name}'s {reasons[0]}", "own"
-    route.serves_own_loader = has_step and not reasons[0].startswith(_forgets(scored))
+    route.serves_own_loader = has_step and not reasons[0].startswith(_unprepared_message(scored))
     return route
 
 
-def _watch_own_step(module: Any, data: Data) -> _Scored:
+def _watch_own_step(module: Any, data: Data) -> _WatchedStep:
     """Watches the first of the module's steps that uses its network."""
     scored = None
     for step, split in _STEPS.items():
         if overrides(module, step) and split in data.splits:
             batch = _first_batch(data, split)
             watch, hooked = watch_step(module, data.datamodule, copy.deepcopy(batch), step)
-            scored = _Scored(step, batch, hooked, watch)
+            scored = _WatchedStep(step, batch, hooked, watch)
             if watch.saw_network:
                 break
     assert scored is not None, "A module that has trained has a training_step."
@@ -159,16 +155,16 @@ def _first_batch(data: Data, name: str) -> Any:
     if hasattr(split, "loader_batches"):
         for first in split.loader_batches(Plan(ROWS)):
             return first.original
-        raise _Unfit(f"the {name} loader gives no batch outside training.")
+        raise _BadRoute(f"the {name} loader gives no batch outside training.")
     batch = next(split.batches(Plan(ROWS)))
     return [batch.inputs, batch.targets] if batch.original is None else batch.original
 
 
-def _candidates(module: Any, data: Data, scored: _Scored) -> Iterator[Route]:
-    """The routes that the module may be written for, with Lightning's own first."""
+def _candidates(module: Any, data: Data, scored: _WatchedStep) -> Iterator[Route]:
+    """Yields the routes that the module may be written for, with Lightning's own first."""
     datamodule = data.datamodule
-    datamodule_has_hooks = any(overrides(datamodule, hook) for hook in BATCH_HOOKS)
-    has_hooks = datamodule_has_hooks or any(overrides(module, hook) for hook in BATCH_HOOKS)
+    datamodule_has_hooks = has_batch_hooks(datamodule)
+    has_hooks = datamodule_has_hooks or has_batch_hooks(module)
     # Prediction needs no data, unless the DataModule has hooks or the module reads it.
     uses = [True] if datamodule_has_hooks else [False] if datamodule is None else [False, True]
     layouts = _layouts(data, scored.batch)
@@ -192,7 +188,7 @@ def _layouts(data: Data, batch: Any) -> list[Layout | None]:
     return [layout_of(form, named) for form in (batch, inputs, [inputs])]
 
 
-def _try_route(module: Any, data: Data, scored: _Scored, route: Route) -> bool:
+def _try_route(module: Any, data: Data, scored: _WatchedStep, route: Route) -> bool:
     """Completes the route. Returns whether it feeds the network as the module's own step does."""
     schema, served = data.schema, Served(module, data.schema, route, data.datamodule)
     inputs = forward_inputs(schema, scored.batch)
@@ -203,14 +199,18 @@ def _try_route(module: Any, data: Data, scored: _Scored, route: Route) -> bool:
             (outputs,) = step_outputs(served, [copy.deepcopy(batch)])
     except Exception as error:  # It may be written for another kind of batch.
         advice = advice if route.step == "forward" else "Let it take such a batch."
-        raise _Unfit(
+        raise _BadRoute(
             f"`{route.step}` fails on a batch like {scored.step}'s: {_cause(error)} {advice}"
         ) from error
     is_confirmed = watch.fed_as_in(scored.watch)
     if route.step == "forward" and not is_confirmed:
-        raise _Unfit(f"`forward` is not seen to give its network what {scored.step} does. {advice}")
+        raise _BadRoute(
+            f"`forward` is not seen to give its network what {scored.step} does. {advice}"
+        )
     if not is_confirmed and _skips_preparation(schema, scored, watch):
-        raise _Unfit(f"{_forgets(scored)} Prepare them in `predict_step` in the same way.")
+        raise _BadRoute(
+            f"{_unprepared_message(scored)} Prepare them in `predict_step` in the same way."
+        )
     if route.step == "predict_step":
         route.answers = _kind_of_answers(schema, outputs, watch)
     if route.layout is None:
@@ -222,12 +222,12 @@ def _try_route(module: Any, data: Data, scored: _Scored, route: Route) -> bool:
     return is_confirmed
 
 
-def _forgets(scored: _Scored) -> str:
+def _unprepared_message(scored: _WatchedStep) -> str:
     return f"`predict_step` gives its network the inputs as they are, and {scored.step} does not."
 
 
-def _skips_preparation(schema: Schema, scored: _Scored, served: Watch) -> bool:
-    """Whether the step answers the task from changed inputs, and the route leaves them be."""
+def _skips_preparation(schema: Schema, scored: _WatchedStep, served: Watch) -> bool:
+    """Returns whether the step prepares its inputs for the network, and the route does not."""
     outputs = [call.output for call in scored.watch.forward_calls] or [scored.watch.last_output]
     is_supervised = any(
         output is not None
@@ -241,7 +241,7 @@ def _skips_preparation(schema: Schema, scored: _Scored, served: Watch) -> bool:
         return False  # The step prepares nothing. Dropout that stays on makes later layers differ.
     first_calls = served.forward_calls or next(iter(served.layer_calls.values()), [])
     is_unchanged = bool(inputs) and all(call.was_given(inputs) for call in first_calls)
-    is_evaluation = scored.step != "training_step"  # Which may augment.
+    is_evaluation = scored.step != "training_step"  # A training step may augment.
     return is_evaluation and is_supervised and bool(first_calls) and is_unchanged
 
 
@@ -268,7 +268,7 @@ def _kind_of_answers(schema: Schema, outputs: Any, watch: Watch) -> Any:
 
 def _own_answers(schema: Schema) -> str:
     if {*schema.target_mean} != {0} or {*schema.target_scale} != {1}:
-        raise _Unfit(
+        raise _BadRoute(
             "`predict_step` must return one tensor of shape [rows, targets]. Built-in data "
             "scales the targets, and only such answers can be scaled back."
         )
@@ -276,7 +276,7 @@ def _own_answers(schema: Schema) -> str:
 
 
 def _omit_unusable(served: Served, inputs: Any, outputs: Any) -> None:
-    """Finds the outputs that change with the targets, or that do not have a value for each row."""
+    """Leaves out the outputs that depend on the targets, or lack a value for each row."""
     route = served.route
     rows = len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
     with isolated_randomness(0):
@@ -285,16 +285,16 @@ def _omit_unusable(served: Served, inputs: Any, outputs: Any) -> None:
     route.omitted = [
         name
         for name, values in columns.items()
-        if not (has_rows(values, rows) and _are_same(values, with_other_targets.get(name)))
+        if not (_has_rows(values, rows) and _are_same(values, with_other_targets.get(name)))
     ]
     if len(route.omitted) == len(columns):
-        raise _Unfit(
+        raise _BadRoute(
             "`predict_step` returns nothing that has a value for each row and follows from the "
             "inputs alone. Return the answers, and do not read the targets."
         )
 
 
-def has_rows(values: Any, rows: int) -> bool:
+def _has_rows(values: Any, rows: int) -> bool:
     is_array = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
     return is_array and len(values) == rows
 
@@ -306,7 +306,7 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, _Unfit):
+    if isinstance(error, _BadRoute):
         return str(error)
     first_line = str(error).strip().partition("\n")[0][:200]
     return f"{type(error).__name__}: {first_line.rstrip('.:')}."

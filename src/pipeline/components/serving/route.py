@@ -1,6 +1,7 @@
-"""The path from given rows to a user's module's answers: a batch, the batch hooks, and a step.
+"""The route from given rows to a model's answers: a batch, the batch hooks, and a step.
 
-Runs a trained LightningModule in Lightning's own predict and validation loops, on the CPU.
+`Served` makes those calls itself, so that an export can trace them. The functions after it have
+Lightning's own loops make them, on the CPU.
 """
 
 import inspect
@@ -15,8 +16,10 @@ from pydantic import BaseModel
 from torch import nn
 
 from pipeline.components.data.custom.batches import inputs_and_targets, target_key
+from pipeline.components.data.custom.load import BATCH_HOOKS
 from pipeline.components.data.randomness import isolated_randomness
-from pipeline.components.models.check import BATCH_HOOKS, CHOSEN_INPUT, is_lightning_module
+from pipeline.components.models.adapt import CHOSEN_INPUT
+from pipeline.components.models.check import is_lightning_module
 from pipeline.components.serving.watch import Watch, replaced
 from pipeline.core.compat import lightning as compat
 from pipeline.core.compat.lightning import overrides
@@ -36,15 +39,15 @@ class Route(BaseModel):
     datamodule: bool = False
     """Whether the hooks or the step need the DataModule, which must then be built again."""
     layout: Layout | None = None
-    """None: the batch is the inputs alone."""
+    """If it is None, the batch is the inputs alone."""
     answers: Literal["scores", "probabilities", "classes", "own"] = "scores"
     """What the step returns. Scores are logits or amounts. `own` is passed on as it is."""
     omitted: list[str] = []
-    """The outputs that depend on the targets, which rows to predict on do not have."""
+    """The outputs that are left out because they depend on the targets."""
     problem: str | None = None
     """Why given rows cannot be served, and what to write."""
     serves_own_loader: bool = True
-    """Whether the project's predict_dataloader can be served even so."""
+    """Whether the project's predict_dataloader can be served in spite of a problem."""
 
     @property
     def is_plain(self) -> bool:
@@ -53,11 +56,11 @@ class Route(BaseModel):
 
 
 class OwnAnswers(dict[str, Any]):
-    """What a step returned, by column name. It is not read as logits."""
+    """What a step returned, by column name, where that is not to be read as logits."""
 
 
 def layout_of(batch: Any, inputs: Mapping[str, torch.Tensor]) -> Layout:
-    """`inputs` are the batch's own tensors that given rows will replace, by name."""
+    """Returns the structure of a batch. `inputs` are the tensors that given rows will replace."""
     if isinstance(batch, torch.Tensor):
         dtype = str(batch.dtype).removeprefix("torch.")
         for name, tensor in inputs.items():
@@ -82,7 +85,7 @@ def as_batch(layout: Layout | None, inputs: Any, fill: int = 0) -> Any:
     named = inputs if isinstance(inputs, dict) else {"": inputs}
     rows = next(iter(named.values())).shape[0]
     if "input" in layout:
-        # A copy, because a hook may work in place.
+        # The inputs are copied, because a hook may change them in place.
         return named[layout["input"]].to(getattr(torch, layout["dtype"]), copy=True)
     if "filled" in layout:
         return torch.full((rows, *layout["filled"]), fill, dtype=getattr(torch, layout["dtype"]))
@@ -112,7 +115,7 @@ def forward_inputs(schema: Schema, batch: Any) -> Any:
 
 
 def by_column(outputs: Any) -> OwnAnswers:
-    """A dict keeps its keys. Otherwise the first is `prediction`, and the next `output_1`."""
+    """Names a step's outputs: by a dict's keys, or as `prediction`, `output_1` and so on."""
     if isinstance(outputs, Mapping):
         # Every format takes an answer named `logits` for the task's own.
         named = {"output_logits" if key == "logits" else str(key): v for key, v in outputs.items()}
@@ -128,7 +131,7 @@ def by_column(outputs: Any) -> OwnAnswers:
 
 
 class Served(nn.Module):
-    """A user's module as a network from inputs to outputs, which can be traced for an export.
+    """A model on its route, as one network from inputs to outputs that an export can trace.
 
     It makes the calls that Lightning's predict loop makes for one batch, and is checked against
     that loop.
@@ -162,7 +165,7 @@ class Served(nn.Module):
         return self.read(self.module.predict_step(batch, *([0] if takes_index else [])))
 
     def forward_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        """Stands in for Lightning's own `predict_step`, which would pass on the targets too."""
+        """Calls `forward` on the inputs. Lightning's default step would pass the targets too."""
         inputs = forward_inputs(self.schema, batch)
         # A loader may give doubles or bytes, which the module's steps convert.
         if isinstance(inputs, torch.Tensor) and not (self.route.hooks and self.is_lightning):
@@ -187,19 +190,19 @@ class Served(nn.Module):
         return OwnAnswers({name: v for name, v in columns if name not in self.route.omitted})
 
     def _hook(self, name: str) -> Any:
-        """As in Lightning, a DataModule's hook takes the place of the module's."""
+        """Returns a batch hook. As in Lightning, the DataModule's replaces the module's."""
         for owner in (self.datamodule, self.module) if self.is_lightning else (self.datamodule,):
             if overrides(owner, name):
                 return getattr(owner, name)
         return lambda batch, *_: batch
 
 
-class _Enough(Exception):
-    """Leaves a loop before its last hooks, which may write the user's files."""
+class _StopLoop(Exception):
+    """Ends a Lightning loop before its last hooks, which may write the user's files."""
 
 
 def predict(served: Served, inputs: list[Any]) -> list[Any]:
-    """Returns the outputs for each batch of inputs, as calling `served` on it should."""
+    """Returns the outputs for each batch of inputs, through Lightning's loop where it applies."""
     if not served.is_lightning:
         return [served(part) for part in inputs]
     batches = [as_batch(served.route.layout, part) for part in inputs]
@@ -214,14 +217,14 @@ def step_outputs(served: Served, batches: list[Any]) -> list[Any]:
     found: list[Any] = []
 
     def stop(*_: Any) -> None:
-        raise _Enough
+        raise _StopLoop
 
     hooks = {"on_predict_batch_end": _collector(found), "on_predict_epoch_end": stop}
     with (
         _trainer(served.module, **hooks) as trainer,
-        _given(served.module, served.datamodule, "predict_dataloader", batches),
+        _with_batches(served.module, served.datamodule, "predict_dataloader", batches),
         _on_route(served),
-        suppress(_Enough),
+        suppress(_StopLoop),
     ):
         trainer.predict(served.module, datamodule=served.datamodule, return_predictions=False)
     return [outputs for _, outputs in found]
@@ -251,23 +254,24 @@ def watch_step(module: Any, datamodule: Any, batch: Any, name: str) -> tuple[Wat
 
     def validation_step(batch: Any, batch_idx: int) -> None:
         given.append(batch)
-        # Only what it feeds the network matters. It may go on to need a logger or an optimizer.
+        # The step may fail for want of a logger or an optimizer, once it has fed the network.
         with isolated_randomness(0), watch, suppress(Exception):
             step(batch, *indices)
-        raise _Enough
-
-    def skip(*_: Any) -> None:
-        pass
+        raise _StopLoop
 
     with (
         _trainer(module) as trainer,
-        _given(module, datamodule, "val_dataloader", [batch]),
+        _with_batches(module, datamodule, "val_dataloader", [batch]),
         # A hook that is written for several loaders would be refused with one.
-        replaced(module, validation_step=validation_step, on_validation_batch_end=skip),
-        suppress(_Enough),
+        replaced(module, validation_step=validation_step, on_validation_batch_end=_skip),
+        suppress(_StopLoop),
     ):
         trainer.validate(module, datamodule=datamodule, verbose=False)
     return watch, given[0]
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _collector(found: list[Any]) -> Callable[..., None]:
@@ -281,7 +285,7 @@ def _collector(found: list[Any]) -> Callable[..., None]:
 
 @contextmanager
 def _trainer(module: Any, **hooks: Callable[..., None]) -> Iterator[Any]:
-    """The module keeps this Trainer, marked as predicting, for `Served` to call it under."""
+    """Yields a Trainer that calls the hooks. The module keeps it afterwards, as predicting."""
     pl = compat.package_of(module)
     trainer = compat.idle_trainer(pl)
     # Tensors that a module caches in inference mode could not be exported.
@@ -305,8 +309,8 @@ def _trainer(module: Any, **hooks: Callable[..., None]) -> Iterator[Any]:
         trainer.predicting = True
 
 
-class _Batches:
-    """Lightning would take a list for several loaders."""
+class _BatchLoader:
+    """A loader of ready batches. Lightning would take a plain list for several loaders."""
 
     def __init__(self, batches: list[Any]) -> None:
         self.batches = batches
@@ -319,23 +323,22 @@ class _Batches:
 
 
 @contextmanager
-def _given(module: Any, datamodule: Any, loader: str, batches: list[Any]) -> Iterator[None]:
-    """Puts the batches in the loader's place. No data is prepared, and no layer is made anew."""
+def _with_batches(module: Any, datamodule: Any, loader: str, batches: list[Any]) -> Iterator[None]:
+    """Has a loader method return these batches, and turns off data and layer set-up."""
 
-    def skip(stage: str | None = None) -> None:
-        pass
-
-    methods = dict.fromkeys(("prepare_data", "setup", "teardown"), skip)
+    methods = dict.fromkeys(("prepare_data", "setup", "teardown"), _skip)
     with ExitStack() as stack:
-        stack.enter_context(replaced(module, configure_model=skip, configure_callbacks=skip))
+        stack.enter_context(replaced(module, configure_model=_skip, configure_callbacks=_skip))
         for owner in [module] if datamodule is None else [module, datamodule]:
-            stack.enter_context(replaced(owner, **methods, **{loader: lambda: _Batches(batches)}))
+            stack.enter_context(
+                replaced(owner, **methods, **{loader: lambda: _BatchLoader(batches)})
+            )
         yield
 
 
 @contextmanager
 def _on_route(served: Served, datamodule: Any = None) -> Iterator[None]:
-    """Has Lightning call `forward` on the inputs, and skip the hooks, where the route does."""
+    """Has Lightning follow a route that calls `forward` or that skips the batch hooks."""
 
     def unchanged(batch: Any, *_: Any) -> Any:
         return batch

@@ -1,6 +1,6 @@
-"""Records what a module's `forward` and its layers are given while some of its code runs.
+"""Records what a module's `forward` and its layers are given while one of its steps runs.
 
-The usual metrics of a user's LightningModule, from what its own steps make the network give.
+`Observer` uses this to collect the network's outputs, from which the usual metrics are computed.
 """
 
 import functools
@@ -21,12 +21,12 @@ from pipeline.core.compat.torch import tree_leaves
 from pipeline.core.plugin.data import Batch, Schema
 
 KEPT_VALUES = 1024
-# A large prime, so that the kept values do not all come from one column or one corner.
+# With a large prime as the stride, the kept values come from all over a tensor.
 _STRIDE = 2_654_435_761
 
 
 def are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether they are equal but for rounding, measured against the largest value."""
+    """Returns whether two tensors are equal but for rounding, relative to the largest value."""
     if first.shape != second.shape:
         return False
     first, second = first.cpu().double(), second.cpu().double()
@@ -35,7 +35,7 @@ def are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class Summary:
-    """Enough of a tensor to recognise it. Keeping every layer's input would fill the memory."""
+    """A few of a tensor's values, to recognise it by. Whole inputs would fill the memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.shape = tensor.shape
@@ -66,25 +66,25 @@ class Call:
     output: Any = None
 
     def was_given(self, inputs: list[Summary]) -> bool:
-        """The call may have had more, such as the labels for a loss."""
+        """Returns whether the call got these inputs. It may have got more, such as labels."""
         return all(any(wanted.matches(given) for given in self.inputs) for wanted in inputs)
 
 
 class Watch:
-    """Watches a module within `with`, and leaves no trace on it."""
+    """Records a module's calls inside a `with` block, and removes its hooks afterwards."""
 
     def __init__(self, module: nn.Module, keep_outputs_of: nn.Module | None = None) -> None:
         self.module = module
         self.forward_calls: list[Call] = []
         self.layer_calls: dict[nn.Module, list[Call]] = defaultdict(list)
-        """For each layer that has weights of its own."""
+        """The calls of each layer that has weights of its own."""
         self.last_layer: nn.Module | None = None
         self.last_output: torch.Tensor | None = None
         self._keep_outputs_of = keep_outputs_of
         self._undo = ExitStack()
 
     def __reduce__(self) -> Any:
-        """Lightning deletes a network from `hparams` if it cannot be pickled, hooks and all."""
+        """Keeps a watched network picklable, or Lightning would delete it from `hparams`."""
         return Watch, (nn.Module(),)
 
     def __enter__(self) -> "Watch":
@@ -95,15 +95,17 @@ class Watch:
                 before = layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
                 self._undo.enter_context(before)
                 self._undo.enter_context(layer.register_forward_hook(self._after_layer))
-        # A hook would miss the common `self.forward(x)`.
-        self._undo.enter_context(replaced(self.module, forward=self._noted(self.module.forward)))
+        # `forward` is wrapped, because a hook would miss a direct call of `self.forward(x)`.
+        self._undo.enter_context(
+            replaced(self.module, forward=self._recording(self.module.forward))
+        )
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
     def fed_as_in(self, step: "Watch") -> bool:
-        """Whether the network got here what it got in the step, which may have done more."""
+        """Returns whether the network got the inputs here that it got in the step."""
         for call in self.forward_calls:
             if call.inputs and any(other.was_given(call.inputs) for other in step.forward_calls):
                 return True
@@ -120,15 +122,15 @@ class Watch:
     def saw_network(self) -> bool:
         return bool(self.forward_calls or self.layer_calls)
 
-    def _noted(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _recording(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
-        def noted(*args: Any, **kwargs: Any) -> Any:
+        def record(*args: Any, **kwargs: Any) -> Any:
             inputs = summarise([args, kwargs])
             output = forward(*args, **kwargs)
             self.forward_calls.append(Call(inputs, _copied(output)))
             return output
 
-        return noted
+        return record
 
     def _before_layer(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
         self.layer_calls[layer].append(Call(summarise([args, kwargs])))
@@ -140,7 +142,7 @@ class Watch:
 
 
 def _copied(output: Any) -> torch.Tensor | None:
-    """The step may go on to change its outputs in place."""
+    """Returns a copy of a tensor output, since the step may go on to change it in place."""
     return output.detach().clone() if isinstance(output, torch.Tensor) else None
 
 
@@ -178,7 +180,7 @@ class Observer:
         self._watching.close()
 
     def finish(self, module: nn.Module, batch: Any, weights: torch.Tensor | None = None) -> None:
-        """`batch` is the one that the step got, after the batch hooks."""
+        """Keeps the step's outputs. `batch` is what the step got, after the batch hooks."""
         self.close()
         step, self._watch = self._watch, None
         if step is None:
@@ -197,14 +199,14 @@ class Observer:
 
     @property
     def batches(self) -> list[Batch] | None:
-        """With the network's outputs in place of the inputs. None unless they answer the task."""
+        """The batches with outputs in place of inputs, or None if they do not fit the task."""
         return self._batches or None
 
     def _outputs(self, module: nn.Module, batch: Any, step: Watch) -> torch.Tensor | None:
-        inputs = inputs_of(batch)
+        inputs = inputs_and_targets(batch)[0]
         if step.forward_calls:
             given = summarise(inputs)
-            # Of several calls, as for a flipped copy, the one on the batch itself is the answer.
+            # A step may also call it on a flipped copy. The call on the batch itself counts.
             plain = [call for call in step.forward_calls if given and call.was_given(given)]
             return _only_output(plain[:1] or step.forward_calls)
         if self._head is not None:
@@ -214,7 +216,7 @@ class Observer:
     def _outputs_of_forward(
         self, module: nn.Module, inputs: Any, step: Watch
     ) -> torch.Tensor | None:
-        """For a step that calls the layers itself. `forward` counts if it feeds them the same."""
+        """Finds the outputs of a step that calls the layers itself, and not `forward`."""
         try:
             with torch.no_grad(), isolated_randomness(0), Watch(module) as watch:
                 outputs = module(inputs)
@@ -230,10 +232,6 @@ class Observer:
         if self._head is not None and step.last_layer is self._head:
             return step.last_output if _have_same_inputs(step.layer_calls[self._head]) else None
         return None
-
-
-def inputs_of(batch: Any) -> Any:
-    return inputs_and_targets(batch)[0]
 
 
 def targets_for(schema: Schema, outputs: torch.Tensor, batch: Any) -> torch.Tensor | None:

@@ -30,7 +30,6 @@ NOTEBOOK = "__main__"
 BUILT_IN_FILES = (
     "components/**/*specs.py",
     "api/online/specs.py",
-    "components/export/*_spec.py",
     "components/data/**/*form.py",
     "components/tasks/[!_]*.py",
 )

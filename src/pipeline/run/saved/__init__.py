@@ -1,1 +1,1 @@
-"""A run that was stored: predicts, scores and exports from its folder alone."""
+"""Predicts, scores and exports with a stored run, from its folder alone."""

@@ -83,12 +83,13 @@ def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> 
 def _what_can_be_scored(
     folder: RunFolder, config: Config, schema: Schema, typed: list[str]
 ) -> tuple[Config, Data]:
-    """Leaves out, with a warning, the specs whose rows are gone and that the user did not name."""
+    """Loads the data. A spec whose rows are gone is skipped, unless the user named it."""
     from pipeline.components.data.splits import form_of
 
     data = Data(schema, {}, "", None)
     problems = {}
-    if on_splits := [name for name, spec in config.eval.items() if spec.path is None]:
+    on_splits = [name for name, spec in config.eval.items() if spec.path is None]
+    if on_splits:
         try:
             data = _training_data(folder, config, schema, any(k.startswith("data") for k in typed))
         except UserError as error:
@@ -106,7 +107,8 @@ def _what_can_be_scored(
         names = [name for name in problems if problems[name] == problem]
         warn(f"skipped {' and '.join(names)}. {problem.splitlines()[0]}")
     source = config.data
-    if isinstance(source, Absent) and (fallback := form_of(schema).fallback_data()):
+    fallback = form_of(schema).fallback_data() if isinstance(source, Absent) else None
+    if fallback:
         source = fallback.model_copy(update={"batch_size": source.batch_size})
     return config.model_copy(update={"eval": kept, "data": source}), data
 
@@ -135,6 +137,8 @@ def _training_data(folder: RunFolder, config: Config, schema: Schema, was_change
             advice = way_around(changed_file, data.files_read)
             raise UserError(f"{problem}\nRestore it, or {other_rows}.{advice}")
         warn(f"t{problem[1:]}")
-    elif leak := seen_rows(folder, config):
+        return data
+    leak = seen_rows(folder, config)
+    if leak:
         warn(leak)
     return data

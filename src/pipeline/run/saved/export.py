@@ -1,7 +1,4 @@
-"""Reads a stored config where some of the run's plugins may be absent.
-
-Writes further exports of a stored run.
-"""
+"""Writes further exports of a stored run, whose plugins need not all be installed."""
 
 from collections.abc import Collection, Sequence
 
@@ -15,7 +12,7 @@ from pipeline.store.folder import RunFolder
 def read_config(
     folder: RunFolder, overrides: Sequence[str] = (), changeable: Collection[str] = ()
 ) -> Config:
-    """Only the components that `overrides` touch have to be valid."""
+    """Returns the run's config. Only the components that `overrides` touch have to be valid."""
     stored, result = folder.read_stored(), folder.read_result()
     return from_stored(stored, folder.path, result, overrides, lenient=True, changeable=changeable)
 
@@ -31,8 +28,7 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
     if not config.exporter:
         return {}
     from pipeline.components.export.write import write_exports
-    from pipeline.run.saved.network import rebuild
-    from pipeline.run.saved.sample_outputs import on_route
+    from pipeline.run.saved.network import on_route, rebuild
 
     names: dict[str, str | None] = {config.export_name: None}
     names |= {

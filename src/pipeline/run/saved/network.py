@@ -1,5 +1,9 @@
-"""Gets a stored run's network back: from its class and weights, or else from its ONNX export."""
+"""Rebuilds a stored run's network, and puts it on the route by which it is served.
 
+Where the code is gone or has changed, the run's ONNX export stands in for the network.
+"""
+
+import dataclasses
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,16 +13,20 @@ from torch import nn
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.export.standalone import OnnxModel
 from pipeline.components.export.verify import Answering
-from pipeline.components.models.build import build_model, is_lightning_module
-from pipeline.components.serving.route import OwnAnswers, Route
+from pipeline.components.models.adapt import loaded_inputs, serves_through_hooks
+from pipeline.components.models.build import build_model, is_lightning_module, load_data
+from pipeline.components.serving.check import find_route
+from pipeline.components.serving.route import OwnAnswers, Route, Served
 from pipeline.components.trainers.lightning.kept import load_kept, set_up_stored
-from pipeline.core.console import warn
+from pipeline.core.compat.lightning import overrides
+from pipeline.core.console import warn, warn_once
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.data import Schema
+from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.data import Data, Schema
 from pipeline.core.plugin.exporter import ExporterSpec
 from pipeline.core.plugin.registry import discover
-from pipeline.run.saved.sample_outputs import CodeChanged, require_same_outputs
+from pipeline.run.saved.sample_outputs import CodeChanged, require_same_outputs, stored_datamodule
 from pipeline.store.code import changed_files
 from pipeline.store.folder import RunFolder
 
@@ -32,9 +40,9 @@ def kept_weights(folder: RunFolder) -> Path:
 
 
 def rebuild(folder: RunFolder, config: Config, spec: str | None = None) -> nn.Module:
-    """With the kept weights, or those that were best on an eval spec.
+    """Returns the model with the kept weights, or with those that were best on an eval spec.
 
-    Raises CodeChanged if today's code would make another function of the weights.
+    Raises CodeChanged if today's code gives other outputs than the run's did.
     """
     model = _build(folder, config, None)
     state = {name: buffer.clone() for name, buffer in model.named_buffers()}
@@ -68,9 +76,10 @@ def _build(folder: RunFolder, config: Config, spec: str | None) -> nn.Module:
 
 
 def rebuild_or_stand_in(folder: RunFolder, config: Config, to_score: bool = False) -> nn.Module:
-    """The torch export never stands in, because loading one can unpickle."""
+    """Returns the model, or else its ONNX export. Loading the torch export could unpickle."""
     kept_weights(folder)
-    if (status := folder.read_result().status) in ("running", "interrupted"):
+    status = folder.read_result().status
+    if status in ("running", "interrupted"):
         warn(f"{folder} is {status}, so these are its best weights so far.")
     try:
         return rebuild(folder, config)
@@ -90,26 +99,88 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config, to_score: bool = Fals
 
 
 def _onnx_file(folder: RunFolder, config: Config) -> Path | None:
-    """One that result.json lists for the kept weights. Any other may hold older weights."""
+    """Returns an ONNX file that result.json lists for the kept weights. Others may be older."""
     others = tuple(f"_{spec}" for spec in config.eval if folder.weights_file(spec).is_file())
     for name, paths in folder.read_result().exports.items():
         if name == config.export_name or not name.endswith(others):
             for key, path in paths.items():
                 inside = _onnx_place(config, key)
-                if inside and (file := folder.path / path / inside).is_file():
-                    return file
+                if inside and (folder.path / path / inside).is_file():
+                    return folder.path / path / inside
     return None
 
 
 def _onnx_place(config: Config, key: str) -> str | None:
-    """An export that was added later is not in the config, and is keyed by its exporter's name."""
+    """Returns where an export holds its ONNX file. A later export's key is its exporter's name."""
     name = config.exporter[key].name if key in config.exporter else key
     component = discover().components[ExporterSpec.kind].get(name or key)
     return cast(type[ExporterSpec], component.spec).onnx_file if component else None
 
 
+def on_route(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
+    """Returns the model as `Served` if it has a route, and otherwise as it is."""
+    if isinstance(model, StandIn):  # An export already holds the batch hooks and the step.
+        return model
+    if not is_lightning_module(model):
+        return _through_hooks(folder, config, model)
+    stored, schema = folder.read_result().serving, folder.read_schema()
+    route = Route.model_validate(stored or {})
+    # The user may since have written the predict_step that a refusal asked for.
+    has_same_step = overrides(model, "predict_step") == (route.step == "predict_step")
+    if stored and has_same_step and not route.problem:
+        datamodule = stored_datamodule(folder, config, model) if route.datamodule else None
+        return Served(model, schema, route, datamodule)
+    try:
+        datamodule = stored_datamodule(folder, config, model)
+        data = dataclasses.replace(load_data(config, schema), datamodule=datamodule)
+    except (UserError, OSError) as error:
+        if route.problem:
+            return Served(model, schema, route)
+        if stored:
+            raise
+        warn_once(
+            f"{folder} does not record how it is served, and its data cannot be loaded to find "
+            f"out. So only `forward` is called, without batch hooks or predict_step. {error}"
+        )
+        return Served(model, schema, Route())
+    return Served(model, schema, _find_route_again(folder, model, data), data.datamodule)
+
+
+def _through_hooks(folder: RunFolder, config: Config, network: nn.Module) -> nn.Module:
+    """Returns a plain network behind its DataModule's batch hooks, if it was trained so."""
+    result, schema = folder.read_result(), folder.read_schema()
+    if result.serving:
+        route = Route.model_validate(result.serving)
+        datamodule = stored_datamodule(folder, config, network) if route.datamodule else None
+        return Served(network, schema, route, datamodule)
+    if result.is_complete or not isinstance(config.data, Custom):
+        return network
+    data = load_data(config, schema)  # A run records its route only when it ends.
+    if not serves_through_hooks(config, data):
+        return network
+    return Served(network, schema, find_route(network, data), data.datamodule)
+
+
+def _find_route_again(folder: RunFolder, module: nn.Module, data: Data) -> Route:
+    result = folder.read_result()
+    if result.serving or not result.is_complete:
+        return find_route(module, data)
+    # An earlier release described the inputs as they were after a DataModule's hooks.
+    fields, _ = loaded_inputs(data)
+    if fields.get("input_shape", data.schema.input_shape) != data.schema.input_shape:
+        return Route()
+    route = find_route(module, data)
+    if not (route.is_plain or route.problem):
+        warn_once(
+            f"{folder} now predicts through its batch hooks and predict_step, so give it rows as "
+            "its loader does. Exports by an earlier release call only `forward`: replace them "
+            "with `pipeline export`."
+        )
+    return route
+
+
 class StandIn(nn.Module):
-    """The bare network, out of an ONNX export: undoes the steps that the export put around it."""
+    """Runs an ONNX export as the bare network, by undoing the steps that were put around it."""
 
     def __init__(self, path: Path, schema: Schema, gives_scores: bool = True) -> None:
         from pipeline.components.export.onnx_graph import without_front

@@ -19,7 +19,7 @@ Tables = Iterator[pa.Table]
 
 
 def is_present(source: Path) -> bool:
-    """A table may be a pattern that matches its parts."""
+    """Returns whether the path exists, or is a pattern that matches the parts of a table."""
     return source.exists() or bool(glob.glob(str(source), recursive=True))  # noqa: PTH207
 
 
@@ -53,7 +53,8 @@ def _write_delimited(delimiter: str, file: IO[bytes], tables: Tables) -> None:
             if is_label or "string" in str(cells.type):
                 coded = cells.combine_chunks().dictionary_encode()
                 texts = list(map(str, coded.dictionary.to_pylist()))
-                if (safe := list(map(as_spreadsheet_text, texts))) != texts:
+                safe = list(map(as_spreadsheet_text, texts))
+                if safe != texts:
                     escaped.add(name)
                 cells = pa.array(safe, pa.string()).take(coded.indices)
             columns[as_spreadsheet_text(name)] = cells

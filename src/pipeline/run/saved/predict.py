@@ -19,13 +19,16 @@ from pipeline.components.data.splits import encode_rows, form_of
 from pipeline.components.export.standalone import Arrays, answer_columns
 from pipeline.components.export.verify import Answering
 from pipeline.components.serving.route import OwnAnswers, Served, predict, predict_own_loader
+from pipeline.core.compat.lightning import overrides
 from pipeline.core.console import warn
 from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.form import Chunk
 from pipeline.run.saved.export import read_config
-from pipeline.run.saved.network import StandIn, rebuild_or_stand_in
+from pipeline.run.saved.network import on_route, rebuild_or_stand_in
 from pipeline.run.saved.output import is_present
-from pipeline.run.saved.sample_outputs import datamodule_to_predict, on_route
+from pipeline.run.saved.sample_outputs import stored_datamodule
 from pipeline.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -45,11 +48,7 @@ class Predictor:
     def __init__(self, folder: RunFolder) -> None:
         config = read_config(folder)
         self.folder, self.config = folder, config
-        network = rebuild_or_stand_in(folder, config)
-        # An export already holds the batch hooks and the step.
-        self.network = (
-            network if isinstance(network, StandIn) else on_route(folder, config, network)
-        )
+        self.network = on_route(folder, config, rebuild_or_stand_in(folder, config))
         self.schema = schema = folder.read_schema()
         self.form, self.model = form_of(schema), Answering(self.network, schema)
         # A few columns may widen to thousands of inputs or classes.
@@ -60,7 +59,7 @@ class Predictor:
             self.batch_size = max(self.batch_size, FLAT_BATCH_VALUES // widest)
 
     def tables(self, source: Any, keep: Sequence[str] = ()) -> Iterator[pa.Table]:
-        """The answers in order. There is always one table at least, to give the columns.
+        """Yields the answers in order, in at least one table, so that the columns are known.
 
         Without a source, the rows are those of the project's own predict_dataloader.
         """
@@ -68,13 +67,15 @@ class Predictor:
             yield from self._own_loader_tables(keep)
             return
         self._require_form()
-        is_path = isinstance(source, str | os.PathLike)
-        if is_path and not is_present(source := Path(source).expanduser()):
-            raise UserError(f"There is no file '{source}'. {self.form.source_hint}".strip())
+        if isinstance(source, str | os.PathLike):
+            source = Path(source).expanduser()
+            if not is_present(source):
+                raise UserError(f"There is no file '{source}'. {self.form.source_hint}".strip())
         source = list(source) if isinstance(source, Iterator) else source
         chunk, self.form = None, form_of(self.schema)  # A form counts what is odd in its rows.
         for chunk in self.form.read(source, self.chunk_size, keep):
-            if absent := [name for name in keep if name not in chunk.columns]:
+            absent = [name for name in keep if name not in chunk.columns]
+            if absent:
                 raise UserError(f"--keep: this run reads no table, so there is no '{absent[0]}'.")
             yield self._answer(chunk)
         for line in self.form.notes():
@@ -117,7 +118,7 @@ class Predictor:
             raise UserError("--keep needs an INPUT. Have predict_step return the column in a dict.")
         if not served.route.serves_own_loader:
             raise UserError(f"{self.folder} cannot predict: {served.route.problem}")
-        datamodule = datamodule_to_predict(self.folder, self.config, served)
+        datamodule = _datamodule_to_predict(self.folder, self.config, served)
         with isolated_randomness(self.config.seed):
             batches = predict_own_loader(served, datamodule)
         if not batches:
@@ -148,7 +149,8 @@ class Predictor:
         columns = self._columns(outputs, inputs, lengths)
         if any(len(values) != len(chunk.rows) for values in columns.values()):
             raise UserError(_NOT_BY_ROW)
-        if taken := [name for name in chunk.columns if name in columns]:
+        taken = [name for name in chunk.columns if name in columns]
+        if taken:
             raise UserError(f"--keep: the answers have a column '{taken[0]}' too. Rename yours.")
         return pa.table({**chunk.columns, **columns})
 
@@ -179,3 +181,19 @@ def _own_arrays(answers: OwnAnswers) -> Arrays:
         if arrays[name].dtype == object and not all(isinstance(v, str) for v in arrays[name].flat):
             raise UserError(_NOT_A_COLUMN.format(name=name))
     return arrays
+
+
+def _datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> Any:
+    """Returns the DataModule for a prediction on the project's own loader, if there is one."""
+    if not isinstance(config.data, Custom):
+        raise UserError(
+            f"Give the rows to predict on: {folder} trained on data={config.data.name}."
+        )
+    datamodule = stored_datamodule(folder, config, served.module)
+    if overrides(datamodule, "predict_dataloader"):
+        return datamodule
+    if datamodule is None and overrides(served.module, "predict_dataloader"):
+        return None
+    raise UserError(
+        f"Give the rows to predict on: the project of {folder} has no predict_dataloader."
+    )

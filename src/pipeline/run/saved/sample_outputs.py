@@ -1,9 +1,5 @@
-"""Puts a stored LightningModule on the route by which it is served.
+"""Keeps a model's outputs on a few of its rows, to tell later whether the code still gives them."""
 
-Keeps a model's outputs on a few of its rows, to tell later whether the code still gives them.
-"""
-
-import dataclasses
 import json
 import math
 import re
@@ -18,15 +14,11 @@ from torch import nn
 
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.export.verify import Answering, to_tensor
-from pipeline.components.models.build import is_lightning_module, load_data
-from pipeline.components.models.check import loaded_inputs, serves_through_hooks
-from pipeline.components.serving.check import find_route
-from pipeline.components.serving.route import Route, Served
+from pipeline.components.models.build import load_data
+from pipeline.components.serving.route import Route, Served, predict
 from pipeline.components.trainers.lightning.kept import session_of
 from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
-from pipeline.core.compat.lightning import overrides
 from pipeline.core.config.validate import Absent
-from pipeline.core.console import warn_once
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
@@ -36,101 +28,12 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.result import Result, describe
 from pipeline.store.tensors import read_sample
 
-
-def on_route(folder: RunFolder, config: Config, model: nn.Module) -> nn.Module:
-    """Returns a user's LightningModule as `Served`, and any other network as it is."""
-    if not is_lightning_module(model):
-        return _through_hooks(folder, config, model)
-    stored, schema = folder.read_result().serving, folder.read_schema()
-    route = Route.model_validate(stored or {})
-    # The user may since have written the predict_step that a refusal asked for.
-    has_same_step = overrides(model, "predict_step") == (route.step == "predict_step")
-    if stored and has_same_step and not route.problem:
-        datamodule = stored_datamodule(folder, config, model) if route.datamodule else None
-        return Served(model, schema, route, datamodule)
-    try:
-        datamodule = stored_datamodule(folder, config, model)
-        data = dataclasses.replace(load_data(config, schema), datamodule=datamodule)
-    except (UserError, OSError) as error:
-        if route.problem:
-            return Served(model, schema, route)
-        if stored:
-            raise
-        warn_once(
-            f"{folder} does not record how it is served, and its data cannot be loaded to find "
-            f"out. So only `forward` is called, without batch hooks or predict_step. {error}"
-        )
-        return Served(model, schema, Route())
-    return Served(model, schema, _route_now(folder, model, data), data.datamodule)
-
-
-def _through_hooks(folder: RunFolder, config: Config, network: nn.Module) -> nn.Module:
-    """Returns a plain network behind its DataModule's batch hooks, if it was trained so."""
-    result, schema = folder.read_result(), folder.read_schema()
-    if result.serving:
-        route = Route.model_validate(result.serving)
-        datamodule = stored_datamodule(folder, config, network) if route.datamodule else None
-        return Served(network, schema, route, datamodule)
-    if result.is_complete or not isinstance(config.data, Custom):
-        return network
-    data = load_data(config, schema)  # A run records its route only when it ends.
-    if not serves_through_hooks(config, data):
-        return network
-    return Served(network, schema, find_route(network, data), data.datamodule)
-
-
-def _route_now(folder: RunFolder, module: nn.Module, data: Data) -> Route:
-    result = folder.read_result()
-    if result.serving or not result.is_complete:
-        return find_route(module, data)
-    # An earlier release described the inputs as they were after a DataModule's hooks.
-    fields, _ = loaded_inputs(data)
-    if fields.get("input_shape", data.schema.input_shape) != data.schema.input_shape:
-        return Route()
-    route = find_route(module, data)
-    if not (route.is_plain or route.problem):
-        warn_once(
-            f"{folder} now predicts through its batch hooks and predict_step, so give it rows as "
-            "its loader does. Exports by an earlier release call only `forward`: replace them "
-            "with `pipeline export`."
-        )
-    return route
-
-
-def stored_datamodule(folder: RunFolder, config: Config, model: nn.Module) -> Any:
-    """Returns the DataModule as training set it up, since its hooks may depend on its split."""
-    if isinstance(config.data, Absent):
-        raise UserError(config.data.why_absent)
-    schema = folder.read_schema()
-    if not isinstance(config.data, Custom):
-        return None
-    if lightning_reads_loaders(config, Data(schema, {}, "", None), model):
-        return session_of(model).open_data(config).datamodule
-    return load_data(config, schema).datamodule
-
-
-def datamodule_to_predict(folder: RunFolder, config: Config, served: Served) -> Any:
-    """Returns the DataModule for a prediction on the project's own loader, if there is one."""
-    if not isinstance(config.data, Custom):
-        raise UserError(
-            f"Give the rows to predict on: {folder} trained on data={config.data.name}."
-        )
-    datamodule = stored_datamodule(folder, config, served.module)
-    if overrides(datamodule, "predict_dataloader"):
-        return datamodule
-    if datamodule is None and overrides(served.module, "predict_dataloader"):
-        return None
-    raise UserError(
-        f"Give the rows to predict on: the project of {folder} has no predict_dataloader."
-    )
-
-
 OUTPUTS_FILE = "sample_outputs.safetensors"
 FORWARD, SERVED = "forward", "served"
 ROWS = 16
 MAX_VALUES = 4096
-"""Of each output. A language model gives millions, of which evenly spaced ones are kept."""
-# Shares of an output's range. Threads and processors round differently, by about a millionth.
+"""The most values kept of each output. A language model gives millions."""
+# A tolerance is a share of an output's range. Processors round differently, by about a millionth.
 TOLERANCE = 1e-3
 # When no file of the project has changed, only a gross difference is blamed on other code,
 # such as a library's. A model may compute in half precision, or magnify its rounding.
@@ -141,11 +44,11 @@ Outputs = dict[str, NDArray[np.float64]]
 
 
 class CodeChanged(UserError):
-    """Today's code makes another function of the run's weights, or may do so."""
+    """The model's code has changed, so the run's weights may no longer give the same outputs."""
 
 
 def keep_outputs(folder: RunFolder, config: Config, data: Data, model: nn.Module) -> None:
-    """`model` is the one that is served, with the kept weights. It is moved to the CPU."""
+    """Stores the outputs of the served model with the kept weights, and moves it to the CPU."""
     if data.sample is None:
         return
     is_ours = type(config.model).__module__.startswith("pipeline.")
@@ -172,7 +75,7 @@ def keep_outputs(folder: RunFolder, config: Config, data: Data, model: nn.Module
 
 
 def _paths(model: nn.Module) -> dict[str, nn.Module]:
-    """The ways in which the model is called: `eval` and `load` use one, and `predict` another."""
+    """Returns the ways to call the model. `eval` and `load` use one, and `predict` the other."""
     if not isinstance(model, Served):
         return {FORWARD: model}
     paths = {} if model.route.datamodule else {FORWARD: model.module}
@@ -183,7 +86,7 @@ _last_encoded: list[tuple[Any, Schema, Any]] = []
 
 
 def _encoded(data: Data) -> Any:
-    """The trials of a stack share their data, and encoding a table takes milliseconds."""
+    """Returns the encoded sample rows. They are cached, as the trials of a stack share them."""
     if not any(rows is data.sample and schema is data.schema for rows, schema, _ in _last_encoded):
         _last_encoded[:] = [(data.sample, data.schema, to_tensor(data.schema, data.sample[:ROWS]))]
     return _last_encoded[0][2]
@@ -223,7 +126,7 @@ def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) ->
 
 
 def _require_same_code(folder: RunFolder, config: Config, changed: list[str]) -> None:
-    """For a run without outputs, such as an interrupted one: the model's own files must match."""
+    """Raises CodeChanged if the model's own files changed. It is for runs without outputs."""
     result, settings = folder.read_result(), config.as_dict()["model"]
     of_model, contents = code.used_files(settings), code.snapshot()
     sources = [contents[file] or b"" for file in of_model]
@@ -238,7 +141,7 @@ def _require_same_code(folder: RunFolder, config: Config, changed: list[str]) ->
 
 
 def _module_name(file: str) -> bytes:
-    """The last part of the name of a module, or of a notebook's class."""
+    """Returns the last part of the name of a module, or of a notebook's class."""
     return re.split(r"[./]", file.removesuffix(".py").removesuffix("/__init__"))[-1].encode()
 
 
@@ -257,7 +160,7 @@ def _refusal(folder: RunFolder, changed: list[str], problem: str) -> CodeChanged
 
 
 def _read_outputs(folder: RunFolder, result: Result) -> tuple[Outputs, dict[str, Any]]:
-    """Empty if there are none, or if a resume has since trained on."""
+    """Returns the kept outputs, or none if a resume has trained on since, and their facts."""
     try:
         with safetensors.safe_open(folder.path / OUTPUTS_FILE, "numpy") as file:
             facts = json.loads(file.metadata()["facts"])
@@ -268,15 +171,13 @@ def _read_outputs(folder: RunFolder, result: Result) -> tuple[Outputs, dict[str,
 
 
 def _outputs(path: str, model: nn.Module, schema: Schema, inputs: Any, seed: int = 0) -> Outputs:
-    """The answers that `predict` starts from. The model may change its inputs in place."""
+    """Returns the model's answers on a copy of the inputs, which it may change in place."""
     is_named = isinstance(inputs, dict)
     inputs = {name: value.clone() for name, value in inputs.items()} if is_named else inputs.clone()
     answering = Answering(model, schema)
     with isolated_randomness(seed), torch.no_grad():
         if isinstance(model, Served):
-            # In Lightning's own loop, since a module may prepare itself in `on_predict_start`.
-            from pipeline.components.serving.route import predict
-
+            # Lightning's own loop runs, since a module may prepare itself in `on_predict_start`.
             (given,) = predict(model, [answering.normalise(inputs)])
             answers = answering.decode(given, inputs)
         else:
@@ -291,14 +192,14 @@ def _thinned(answer: torch.Tensor) -> NDArray[np.float64]:
     values = answer.detach().flatten()
     if len(values) > MAX_VALUES:
         stride = len(values) // MAX_VALUES + 1
-        while math.gcd(stride, answer.shape[-1]) > 1:  # Or it would meet only some of the classes.
+        while math.gcd(stride, answer.shape[-1]) > 1:  # The stride must visit every class.
             stride += 1
         values = values[::stride]
     return values.double().contiguous().numpy()
 
 
 def _gaps(given: NDArray[np.float64], expected: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Zero where both are NaN or the same infinity, and infinite where only one is."""
+    """Returns the absolute differences. Two NaNs count as equal, and one as infinitely far off."""
     is_same = (given == expected) | (np.isnan(given) & np.isnan(expected))
     with np.errstate(invalid="ignore"):
         gaps = np.abs(given - expected)
@@ -317,3 +218,15 @@ def _agree(
     if strictly:
         return bool(gaps.max() <= TOLERANCE * spread + slack)
     return bool(gaps.mean() <= GROSS_TOLERANCE * spread + slack)
+
+
+def stored_datamodule(folder: RunFolder, config: Config, model: nn.Module) -> Any:
+    """Returns the DataModule as training set it up, since its hooks may depend on its split."""
+    if isinstance(config.data, Absent):
+        raise UserError(config.data.why_absent)
+    schema = folder.read_schema()
+    if not isinstance(config.data, Custom):
+        return None
+    if lightning_reads_loaders(config, Data(schema, {}, "", None), model):
+        return session_of(model).open_data(config).datamodule
+    return load_data(config, schema).datamodule
