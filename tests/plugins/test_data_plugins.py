@@ -30,7 +30,9 @@ def fashion(tmp_path, monkeypatch):
     (tmp_path / "files").mkdir()
     for key, name in module.FILES.items():
         values = np.arange(20 if "test" in key else 50, dtype=np.uint8) % 10
-        values = np.tile(values[:, None, None], (1, 28, 28)) if key.startswith("x") else values
+        if key.startswith("x"):
+            values = np.tile(values[:, None, None], (1, 28, 28))
+            values[:, -1, -1] = np.arange(len(values))  # Identical images would share a split.
         content = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)
         content += values.tobytes()
         (tmp_path / "files" / name).write_bytes(gzip.compress(content))

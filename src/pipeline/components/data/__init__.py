@@ -1,1 +1,1 @@
-"""The data plugins. Each specs.py is free of torch, and imports its loader when a run needs it."""
+"""The data plugins. Specs and forms import NumPy and torch late, so that commands start fast."""

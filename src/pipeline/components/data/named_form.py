@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.form import Chunk, Form
 from pipeline.core.plugin.hooks import hookimpl
@@ -35,6 +33,8 @@ class NamedForm(Form):
     """A row is several arrays by name, whose first axis may vary in length."""
 
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
+        import numpy as np
+
         names = list(self.schema.preprocessing)
         try:
             given = np.load(source) if isinstance(source, Path) else source
@@ -47,10 +47,14 @@ class NamedForm(Form):
         return (Chunk(table[first : first + size]) for first in range(0, len(table), size))
 
     def blank(self) -> Chunk:
+        import numpy as np
+
         stored = self.schema.preprocessing.items()
         return Chunk(_table({n: np.ones((1, *v["shape"]), v["dtype"]) for n, v in stored}))
 
     def encode(self, rows: Any) -> dict[str, NDArray[Any]]:
+        import numpy as np
+
         stored = self.schema.preprocessing.items()
         return {name: np.array(rows[name].to_pylist(), about["dtype"]) for name, about in stored}
 

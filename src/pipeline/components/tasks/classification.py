@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pipeline.components.tasks import (
     AMOUNT_LOSSES,
     COUNT_LOSSES,
@@ -36,6 +34,8 @@ class Classification(Task):
 
     @classmethod
     def claim(cls, values: NDArray[Any]) -> int:
+        import numpy as np
+
         if values.dtype.kind not in "iuf":
             return 2
         is_whole = values.ndim == 1 and np.all(values == np.round(values))
@@ -43,6 +43,8 @@ class Classification(Task):
 
     @classmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
+        import numpy as np
+
         if values.ndim > 1:
             raise UserError("data.task=classification needs one label per row, not several.")
         labels = np.unique(values)
@@ -61,6 +63,8 @@ class Classification(Task):
         return {"outputs": len(labels), "labels": tuple(labels.tolist())}
 
     def encode(self, values: NDArray[Any], source: str) -> NDArray[Any]:
+        import numpy as np
+
         present, codes = np.unique(values, return_inverse=True)
         index_of = {label: index for index, label in enumerate(self.schema.labels)}
         if unknown := [label for label in present.tolist() if label not in index_of]:
@@ -137,6 +141,7 @@ class Classification(Task):
         )
 
     def answer(self, outputs: Tensor) -> dict[str, Tensor]:
+        import numpy as np
         import torch
 
         logits = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
@@ -164,6 +169,7 @@ def boosted_logits(
     classes: int,
     options: dict[str, Any],
 ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    import numpy as np
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     present, counts = np.unique(targets, return_counts=True)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pipeline.components.tasks import (
     AMOUNT_LOSSES,
     CLASS_LOSSES,
@@ -100,6 +98,8 @@ class Multilabel(Task):
     def fit_boosting(
         self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
     ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        import numpy as np
+
         models = [boosted_logits(inputs, on.astype(int), weights, 2, options) for on in targets.T]
         return lambda rows: np.hstack([np.diff(model(rows)) for model in models])
 

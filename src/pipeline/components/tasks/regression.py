@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pipeline.components.tasks import (
     CLASS_LOSSES,
     COUNT_LOSSES,
@@ -40,6 +38,8 @@ class Regression(Task):
 
     @classmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
+        import numpy as np
+
         if values.dtype.kind not in "iufb":
             example = str(values.flat[0])
             raise UserError(f"data.task=regression needs numbers, but a target is {example!r}.")
@@ -129,6 +129,7 @@ class Regression(Task):
     def fit_boosting(
         self, inputs: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any], **options: Any
     ) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        import numpy as np
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         models = [

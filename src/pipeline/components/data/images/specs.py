@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from pipeline.components.data.partition import CrossValidated
+from pipeline.components.data.folds import CrossValidated
 from pipeline.core.plugin.data import Data, DataContext, Schema, Split
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import InputPath, Spec

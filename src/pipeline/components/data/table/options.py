@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
-from pipeline.components.data.partition import CrossValidated
+from pipeline.components.data.folds import CrossValidated
 from pipeline.core.errors import suggest
 from pipeline.core.plugin.spec import InputPath
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pipeline.components.data.arrays.form import ArrayForm, is_array
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.form import Chunk, Form, Serving, count_lines
@@ -37,6 +35,8 @@ class TextForm(ArrayForm):
 
     def _last_bytes(self, texts: Iterable[str | bytes], size: int) -> Iterator[Chunk]:
         """Yields each text's last bytes, padded at the end, where a causal model does not look."""
+        import numpy as np
+
         (length,) = self.schema.input_shape
         ends = ((t.encode() if isinstance(t, str) else t)[-length:] or b"\n" for t in texts)
         while part := list(itertools.islice(ends, size)):
@@ -68,6 +68,8 @@ class PromptForm(Form):
         return count_lines(path)
 
     def encode(self, rows: Any) -> Any:
+        import numpy as np
+
         return np.zeros((len(rows), 0), np.float32)
 
     @property
