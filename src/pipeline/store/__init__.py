@@ -1,1 +1,1 @@
-"""The run folder and its formats: the truth that MLflow mirrors."""
+"""What a run keeps on disk, the commands that manage stored runs, and their copy in MLflow."""

@@ -1,4 +1,4 @@
-"""checkpoints/step-N.ckpt: everything that an exact resume needs.
+"""Reads and writes checkpoints/step-N.ckpt, which holds everything that an exact resume needs.
 
 Loading one runs no code, unless the user has said that its folder can be trusted.
 """
@@ -32,11 +32,12 @@ Checkpoint = dict[str, Any]
 _OBJECT_ARRAY = "numpy.empty"
 # Earlier releases wrote one of these in place of a NumPy array of objects or of records.
 _LOST_ARRAYS = {"numpy.dtypes.ObjectDType", "numpy.dtypes.VoidDType"}
+_ZIP_ERRORS = (zipfile.BadZipFile, OSError, EOFError, ValueError, RuntimeError, OverflowError)
 
 
 @functools.cache
 def _plain_types() -> list[Any]:
-    """What may be loaded beside tensors. Each only builds a value."""
+    """Returns the types that are safe to load beside tensors, since each only builds a value."""
     types: list[Any] = [frozenset, range, slice, deque, defaultdict, list, dict, int, float, bytes]
     types += [datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone]
     types += [Decimal, Fraction, type(Path()), PurePosixPath, Namespace, SimpleNamespace]
@@ -50,7 +51,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Cloudpickle can also save a lambda, and a class that was defined in a function."""
 
     def reducer_override(self, value: Any) -> Any:
-        """torch's loader fills only lists and dicts item by item, so these come whole."""
+        """Saves some containers whole, since torch's safe loader can fill only lists and dicts."""
         if type(value) is deque:
             return deque, (list(value), value.maxlen)
         if type(value) is defaultdict:
@@ -64,13 +65,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def write_state(path: Path, state: Any) -> list[str]:
-    """Returns the names of the objects in it, which load only from a trusted folder."""
+    """Saves the state, and returns the names of the objects in it that need --trust to load."""
     with replacing(path) as partial, partial.open("wb") as file:
         module = SimpleNamespace(__name__="pickle", Pickler=_Pickler)
         try:
             torch.save(state, file, pickle_module=module)
         except (RuntimeError, pickle.PicklingError, TypeError, AttributeError) as error:
-            if isinstance(error.__context__, OSError):  # torch hides a full disk behind its own.
+            if isinstance(error.__context__, OSError):  # torch wraps the error of a full disk.
                 raise error.__context__ from None
             raise RunError(
                 f"{path.name} cannot be saved: {error}. Leave that object out of the state."
@@ -78,9 +79,9 @@ def write_state(path: Path, state: Any) -> list[str]:
     return _objects_in(path)
 
 
-def read_state(path: Path, way_on: str) -> Any:
-    """Loads what `write_state` wrote. `way_on` is the command to name if that needs trust."""
-    _require_loadable(path, way_on)
+def read_state(path: Path, command: str) -> Any:
+    """Loads what `write_state` wrote. If that needs --trust, the error suggests `command`."""
+    _require_loadable(path, command)
     if is_trusted(path):
         try:
             with project_on_path():
@@ -94,16 +95,16 @@ def read_state(path: Path, way_on: str) -> Any:
         with torch.serialization.safe_globals(_not_yet_allowed()):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise _needs_trust(path, ["objects"], way_on) from error
+        raise _needs_trust(path, ["objects"], command) from error
 
 
 def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> list[str]:
-    """Returns the names of the objects in it, which a resume loads only with --trust."""
+    """Saves it and keeps the newest `keep`. Returns the objects in it that need --trust."""
     folder.checkpoints.mkdir(exist_ok=True)
     path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
     with folder.inventory.recording():
         objects = write_state(path, {**checkpoint, "format": FORMAT})
-    # A later step than this one is left over from before a fallback.
+    # A checkpoint of a later step is a damaged one, which this run's resume passed over.
     files = _newest_first(folder)
     for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
         folder.inventory.discard(stale)
@@ -111,7 +112,7 @@ def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> li
 
 
 def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None:
-    """The newest checkpoint that is whole."""
+    """Returns the newest checkpoint that is not damaged."""
     for path in _newest_first(folder):
         if not _is_whole(path):
             if not quiet:
@@ -131,7 +132,7 @@ def require_resumable(folder: RunFolder) -> None:
 
 
 def add_best_weights(folder: RunFolder, checkpoint: Checkpoint) -> bool:
-    """Reads those that a run's last checkpoint left out. Returns whether there were any."""
+    """Adds the best weights that a run's last checkpoint left out. Returns whether it had to."""
     slim = [entry for entry in checkpoint["best"].values() if entry["weights"] is None]
     for entry in slim:
         stored = read_weights(folder.weights_file(entry.pop("spec")))
@@ -140,7 +141,7 @@ def add_best_weights(folder: RunFolder, checkpoint: Checkpoint) -> bool:
 
 
 def _not_yet_allowed() -> list[Any]:
-    """Leaving `safe_globals` would also withdraw what the caller had allowed."""
+    """Skips the types that the caller allowed, since leaving `safe_globals` would forbid them."""
     allowed = torch.serialization.get_safe_globals()
     return [entry for entry in _plain_types() if entry not in allowed]
 
@@ -154,7 +155,7 @@ def _objects_in(path: Path) -> list[str]:
     return sorted("a NumPy array of objects" if name == _OBJECT_ARRAY else name for name in names)
 
 
-def _require_loadable(path: Path, way_on: str) -> None:
+def _require_loadable(path: Path, command: str) -> None:
     objects = _objects_in(path)
     if _LOST_ARRAYS.intersection(objects):
         raise UserError(
@@ -162,22 +163,24 @@ def _require_loadable(path: Path, way_on: str) -> None:
             "could not save. Delete the checkpoints to train this run from its start."
         )
     if objects and not is_trusted(path):
-        raise _needs_trust(path, objects, way_on)
+        raise _needs_trust(path, objects, command)
 
 
-def _needs_trust(path: Path, objects: list[str], way_on: str) -> UserError:
+def _needs_trust(path: Path, objects: list[str], command: str) -> UserError:
     return UserError(
         f"{short_path(path)} holds {', '.join(objects)}, which would run code on loading. "
-        f"If you trust whoever made this folder, go on with: {way_on}"
+        f"If you trust whoever made this folder, go on with: {command}"
     )
 
 
 def _is_whole(path: Path) -> bool:
-    """torch.load does not look at the archive's checksums."""
+    """Verifies the archive's checksums, which torch.load ignores."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except Exception:  # Damage can trip the zip reader in many ways.
+            # torch compresses nothing, so an entry that claims to be compressed is damaged.
+            is_plain = all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.filelist)
+            return is_plain and archive.testzip() is None
+    except _ZIP_ERRORS:
         return False
 
 

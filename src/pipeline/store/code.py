@@ -1,7 +1,7 @@
-"""The record of a run's code: copies of the project's files that it imported, and their digests.
+"""Records a run's code: copies of the project's files that it imported, and their digests.
 
-`snapshot` says what this process has imported, `keep_code` adds that to a run, and
-`changed_files` says which of a run's files would now be imported as other code.
+`snapshot` says what this process has imported, `keep_code` adds that to a run, and `changed_files`
+says which of a run's files would now be imported as other code.
 """
 
 import ast
@@ -26,9 +26,9 @@ from pipeline.store.result import Result
 
 FOLDER = "code"
 REPLACED = ".replaced"
-"""Within code/: each earlier version that a resume replaced, in a folder named by its digest."""
+"""This folder in code/ keeps each version that a resume replaced, under its digest."""
 UNKNOWN = "unknown"
-"""In place of the digest of a file whose imported bytes were never seen."""
+"""This stands for the digest of a file whose imported bytes were never seen."""
 SHORT = 8
 _FIELDS = {"keeps_code", "code", "unused_code", "code_changes"}
 
@@ -37,7 +37,7 @@ Digests = dict[str, str]
 
 
 def snapshot() -> dict[str, bytes | None]:
-    """The bytes of each file of the project that this process has imported."""
+    """Returns the bytes of each file of the project that this process has imported."""
     project = Path.cwd()
     sources = imports.imported(project).values()
     return {source.path.relative_to(project).as_posix(): source.content for source in sources}
@@ -56,10 +56,10 @@ def update_code(folder: RunFolder, config: Config) -> None:
 
 
 def keep_code(folder: RunFolder, config: Config, result: Result) -> bool:
-    """Copies what is new to code/, and notes it in `result`. Returns whether anything was.
+    """Copies new files to code/ and notes them in `result`. Returns whether there were any.
 
-    A file that differs from its record was mended for a resume, from `result.steps` on. The
-    caller owns the folder, so that the copies are listed as the run's.
+    A file that differs from its record was edited before a resume, and is noted as a change at
+    `result.steps`. The caller must own the folder, so that the copies are listed as the run's.
     """
     result.keeps_code = True
     contents = snapshot()
@@ -72,9 +72,8 @@ def keep_code(folder: RunFolder, config: Config, result: Result) -> bool:
         copy, content = folder.path / FOLDER / file, contents.get(file)
         if file in result.code:
             old = result.code[file]
-            result.code_changes.append(
-                {"file": file, "old": old, "new": found, "step": result.steps}
-            )
+            change = {"file": file, "old": old, "new": found, "step": result.steps}
+            result.code_changes.append(change)
             earlier = _read_copy(folder, file, old)
             if earlier is not None:
                 _write_copy(_replaced_copy(folder, file, old), earlier)
@@ -89,8 +88,8 @@ def keep_code(folder: RunFolder, config: Config, result: Result) -> bool:
 
 
 def _write_copy(copy: Path, content: bytes) -> None:
-    """A plain write is enough, and keeps a trial cheap, since a copy is checked when it is read."""
-    if not copy.parent.is_dir():
+    """Writes without the cost of an atomic rename, since a copy is verified when it is read."""
+    if not copy.parent.is_dir():  # Even a needless mkdir would cost a call of the audit hook.
         copy.parent.mkdir(parents=True, exist_ok=True)
     copy.write_bytes(content)
 
@@ -100,7 +99,7 @@ def _replaced_copy(folder: RunFolder, file: str, recorded: str) -> Path:
 
 
 def _read_copy(folder: RunFolder, file: str, recorded: str) -> bytes | None:
-    """None if the copy is gone, or has been edited."""
+    """Returns the run's copy of a file, or None if the copy is gone or has been edited."""
     for copy in (folder.path / FOLDER / file, _replaced_copy(folder, file, recorded)):
         content = copy.read_bytes() if copy.is_file() else None
         if content is not None and digest(content) == recorded:
@@ -109,10 +108,11 @@ def _read_copy(folder: RunFolder, file: str, recorded: str) -> bytes | None:
 
 
 def used_files(settings: object) -> set[str]:
-    """The imported files that can take part in a run with these settings.
+    """Returns the imported files that can take part in a run with these settings.
 
-    A process imports every plugin, and a sweep's process every trial's `_target_`. Such a file is
-    left out only if neither the settings nor a file in use spells its name or a component's.
+    A process imports every plugin, and a sweep's process imports every trial's `_target_`. Such a
+    file counts as unused only if the settings name none of its components, and neither they nor any
+    file in use mentions the module.
     """
     project = Path.cwd()
     unused = imports.imported(project)
@@ -134,7 +134,11 @@ def used_files(settings: object) -> set[str]:
         # A plugin without components of its own acts on every run.
         return not components[module] or any(name in text for name in components[module])
 
-    while found := [module for module, source in unused.items() if is_used(module, source)]:
+    # A file that turns out to be in use may mention others, so this repeats until none is found.
+    while unused:
+        found = [module for module, source in unused.items() if is_used(module, source)]
+        if not found:
+            break
         used |= {module: unused.pop(module) for module in found}
         if unused:
             words.update(*(_words(used[module].content or b"") for module in found))
@@ -147,7 +151,7 @@ def _words(content: bytes) -> frozenset[bytes]:
 
 
 def _components_by_plugin() -> dict[str, list[str]]:
-    """By module, the names that a config must hold for a plugin to act. Empty if it needs none."""
+    """Returns the names of each plugin module's components, or [] if it acts on every run."""
     manager, found = discover().manager, {}
     for plugin in manager.get_plugins():
         if isinstance(plugin, ModuleType) and not plugin.__name__.startswith("pipeline."):
@@ -168,7 +172,7 @@ def _leaves(settings: object) -> Iterator[object]:
 
 
 def _notebook_digests(config: Config) -> Digests:
-    """A notebook has no file, so its classes go by their bytecode, as in `__main__.Net`."""
+    """Returns digests of the bytecode of classes such as `__main__.Net`, which have no file."""
     names = {f"{type(spec).__module__}.{type(spec).__name__}" for _, spec in config.specs()}
     for _, spec in config.specs():
         values = {**vars(spec), **(spec.model_extra or {})}
@@ -189,7 +193,7 @@ def _definition_digest(name: str) -> str | None:
 
 
 def changed_files(folder: RunFolder, recorded: Mapping[str, str]) -> list[str]:
-    """Those of the run's files that are now gone or hold other code. Comments do not count."""
+    """Returns the run's files that are now gone or hold other code. Comments do not count."""
     changed = []
     for file, old in recorded.items():
         if _is_definition(file):
@@ -205,7 +209,7 @@ def changed_files(folder: RunFolder, recorded: Mapping[str, str]) -> list[str]:
 
 
 def only_adds(folder: RunFolder, file: str, recorded: str) -> bool:
-    """Whether the file is the run's copy but for new imports, functions, classes and methods."""
+    """Returns whether the file has only gained imports, functions, classes and methods."""
     old, new = _read_copy(folder, file, recorded), imports.read_source(Path.cwd() / file)
     return old is not None and new is not None and _extends(ast.parse(new), ast.parse(old))
 
@@ -230,7 +234,7 @@ def _extends(new: ast.Module | ast.ClassDef, old: ast.Module | ast.ClassDef) -> 
 
 
 def version_of(folder: RunFolder, file: str, recorded: str) -> str:
-    """Equal for two copies of a file that differ only in comments, docstrings or layout."""
+    """Returns a digest of the run's copy that ignores comments, docstrings and layout."""
     content = _read_copy(folder, file, recorded)
     return recorded if content is None else _logic_digest(content)
 
@@ -250,7 +254,7 @@ def _logic_digest(content: bytes) -> str:
 
 @contextmanager
 def pinned_code() -> Iterator[Pins]:
-    """The block and its child processes keep the code that this process has imported so far."""
+    """Makes the block and its child processes keep the code that has been imported so far."""
     pins = imports.current_pins()
     if pins is None:
         project = Path.cwd()
@@ -269,15 +273,14 @@ def pin_code_of(configs: Iterable[Config]) -> None:
 
 @contextmanager
 def stored_code(folder: RunFolder) -> Iterator[None]:
-    """The block imports the run's copies. A file that the run never imported is today's."""
+    """Makes the block import the run's copies. Any other file is imported as it is today."""
     project, files = Path.cwd(), _stored_files(folder)
     pinned = {project / file: content for file, content in files.items()}
     plugins = tuple(item for item in sorted(pinned.items()) if is_plugin_file(project, item[0]))
     with TemporaryDirectory() as scratch, imports.pinned(Pins(pinned, plugins)):
         # A DataLoader's workers may be fresh interpreters, which get only sys.path from this one.
         for file, content in files.items():
-            Path(scratch, file).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, file).write_bytes(content)
+            _write_copy(Path(scratch, file), content)
         sys.path[:0] = [scratch, str(project)]
         modules = pinned.keys() - dict(plugins).keys()  # `discover` reloads the plugins itself.
         imports.forget(project, modules)

@@ -1,4 +1,4 @@
-"""The folder of a run or a group of runs: what is where, and who may write."""
+"""The folder of a run, a sweep or a comparison: where its files are, and who may write them."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.data import Schema
 from pipeline.core.processes import Killed
 from pipeline.store.frames import note_reader
-from pipeline.store.inventory import Inventory
+from pipeline.store.inventory import RECORD_FILES, Inventory
 from pipeline.store.result import Result, State, read_record
 
 RESULT_FILE = "result.json"
@@ -30,11 +30,8 @@ COMPARISON_FILE = "comparison.json"
 LOG_FILE = "output.log"
 KILLED = "The process was killed: by a signal, for lack of memory, or with its machine."
 NOTES_FILE = "tracking.json"
-# What must not be there before a start: names that would be written, or read as the run's own.
-_NAMES_OF_ALL = (
-    *(RESULT_FILE, SWEEP_FILE, COMPARISON_FILE, NOTES_FILE),
-    *("metrics.jsonl", "system.jsonl", "provenance", "code"),
-)
+# A new run refuses a folder that has one of these names, since it would write or read that file.
+_NAMES_OF_ALL = (*RECORD_FILES, NOTES_FILE, "metrics.jsonl", "system.jsonl", "provenance", "code")
 NAMES_OF_A_RUN = (
     *("config.yaml", "schema.json", "model.safetensors", "model.state", "rows.npz", "inputs.jsonl"),
     *("sample.npy", "sample.parquet", "sample_outputs.safetensors"),
@@ -58,20 +55,20 @@ class RunFolder:
         self.inventory = Inventory(self.path)
 
     def __str__(self) -> str:
-        """As the user would type it in a command."""
+        """Returns the path as the user would type it in a command."""
         return shlex.quote(short_path(self.path))
 
     def weights_file(self, spec: str | None = None) -> Path:
-        """The kept weights, or those that were best on another eval spec."""
+        """Returns the file of the kept weights, or of those that were best on `spec`."""
         return self.path / (f"model_{spec}.safetensors" if spec else "model.safetensors")
 
     def state_file(self, spec: str | None = None) -> Path:
-        """What Lightning's checkpoint of a user's module holds beside those weights."""
+        """Returns the file with the rest of a user's Lightning checkpoint for those weights."""
         return self.weights_file(spec).with_suffix(".state")
 
     @property
     def record_file(self) -> Path | None:
-        files = (self.path / name for name in (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE))
+        files = (self.path / name for name in RECORD_FILES)
         return next((file for file in files if file.is_file()), None)
 
     def holds_run(self) -> bool:
@@ -87,7 +84,7 @@ class RunFolder:
         self.require_free(NAMES_OF_A_RUN, "hydra.run.dir")
 
     def require_free(self, names: Sequence[str], option: str) -> None:
-        """What a start that was killed has left is listed, and so is not in the way."""
+        """Refuses a folder in which a user's file has one of these names."""
         if self.path.is_file():
             raise UserError(f"{self} is in the way. Choose another {option}.")
         for path in (self.path / name for name in (*names, *_NAMES_OF_ALL)):
@@ -103,7 +100,7 @@ class RunFolder:
             ) from error
 
     def remove_leftovers(self) -> None:
-        """Those of an earlier try that failed or was killed."""
+        """Deletes the traceback and the unfinished files of an earlier attempt."""
         if self.traceback_file.exists():
             self.inventory.discard(self.traceback_file)
         for place in (self.path, self.checkpoints):
@@ -123,13 +120,11 @@ class RunFolder:
             raise
 
     def begin(self, config: Config, result: Result) -> None:
-        """The two files appear in the same instant, since a resume needs both."""
+        """Writes config.yaml and result.json in quick succession, since a resume needs both."""
         result.started_at, result.project = time.time(), result.project or str(Path.cwd())
         result.overrides = [config.hide(text) for text in config.overrides]
-        result.objective_name, result.data_source = (
-            config.objective,
-            config.hide(result.data_source),
-        )
+        result.objective_name = config.objective
+        result.data_source = config.hide(result.data_source)
         if result.data_fingerprint:
             note_reader(str(getattr(config.data, "path", "")), self.path, result.started_at)
         staged = self.path / f".result{PARTIAL_SUFFIX}"
@@ -146,7 +141,7 @@ class RunFolder:
         lock = FileLock(self.path / ".owner.lock")
         with self._explaining_disk_faults():
             try:
-                lock.acquire(timeout=1)  # Waits out another process's glance through `is_live`.
+                lock.acquire(timeout=1)  # Another process's `is_live` holds the lock briefly.
             except Timeout:
                 raise UserError(f"{self} is in use by another process. Wait, or stop it.") from None
             try:
@@ -175,7 +170,8 @@ class RunFolder:
             return False
         # A resume may just have taken the folder.
         with suppress(UserError), self.owned(), self._record_lock():
-            if (state := self.read_state()).status == "running":
+            state = self.read_state()
+            if state.status == "running":
                 state.fail(Killed(KILLED))
                 written = [path for path in (file, self.journal_file) if path.exists()]
                 state.ended_at = max(path.stat().st_mtime for path in written)
@@ -184,11 +180,13 @@ class RunFolder:
         return False
 
     def record_failure(self, config: Config, error: BaseException) -> bool:
-        """Ends a run that could not end itself, or could not begin. Returns whether it did."""
+        """Records an error that the run could not record itself. Returns whether it did."""
         before = self.read_result() if self.holds_run() else None
         is_running = before and before.status == "running"
-        is_news = not isinstance(error, KeyboardInterrupt) and not (before and before.is_done)
-        if not (is_running or is_news):
+        is_new_failure = not isinstance(error, KeyboardInterrupt) and not (
+            before and before.is_done
+        )
+        if not (is_running or is_new_failure):
             return False
         self.make()
         with suppress(UserError), self.owned():  # Another process may have taken it over.
@@ -217,7 +215,7 @@ class RunFolder:
             self.write_result(result)
 
     def _record_lock(self) -> BaseFileLock:
-        """The tracker writes `run_id` while the owner writes the rest."""
+        """Guards result.json, where the sender writes `run_id` and the owner all the rest."""
         return FileLock(self.path / ".result.lock")
 
     def write_config(self, config: Config) -> None:
@@ -227,7 +225,7 @@ class RunFolder:
         write_text(self.config_file, text)
 
     def read_settings(self) -> dict[str, Any]:
-        """The config as plain values, which needs none of the run's plugins."""
+        """Returns the config as plain values, which needs none of the run's plugins."""
         self.read_result()  # Refuses a newer format.
         return settings_of(self.read_stored())
 
@@ -252,7 +250,7 @@ class RunFolder:
         if not self.schema_file.is_file():
             raise UserError(f"{self} has no schema.json: it ended before training began.")
         found = self.inventory.files(within=self.files)
-        if self.inventory.is_incomplete():  # A plugin chose these names.
+        if self.inventory.is_incomplete():  # An earlier release did not list these files.
             found = [file for file in self.files.glob("[!.]*") if file.is_file()]
         files = {file.name: file.read_bytes() for file in found}
         schema = Schema.model_validate_json(self.schema_file.read_bytes())

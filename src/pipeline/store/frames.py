@@ -1,4 +1,4 @@
-"""DataFrames given from Python, which are stored once in runs/data/ for all runs on them."""
+"""Stores a DataFrame given from Python once, in runs/data/, for all the runs that read it."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ FRAME_NAME = re.compile(r"[0-9a-f]{16}\.parquet")
 
 
 def store_frame(content: bytes) -> Path:
-    """Named by its content, so that every run on the same rows shares one file."""
+    """Saves the bytes under their digest, so that runs on the same rows share one file."""
     path = FRAMES / f"{hashlib.sha256(content).hexdigest()[:16]}.parquet"
     if not path.exists():
         FRAMES.mkdir(parents=True, exist_ok=True)
@@ -21,7 +21,7 @@ def store_frame(content: bytes) -> Path:
 
 
 def is_stored_frame(path: Path) -> bool:
-    """The digest in its name tells it from a user's file in the same folder."""
+    """Returns whether the file is named by its own digest, which a user's file is not."""
     if not (FRAME_NAME.fullmatch(path.name) and path.is_file()):
         return False
     with path.open("rb") as file:
@@ -29,9 +29,9 @@ def is_stored_frame(path: Path) -> bool:
 
 
 def note_reader(data_path: str, run: Path, started_at: float) -> None:
-    """Leaves a note beside a stored frame, since the run may lie where no search would find it.
+    """Notes beside a stored frame that a run reads it, since the run may lie anywhere.
 
-    The note is named by the run's start, which stays the same when the run is moved.
+    The note is named by the run's start time, which stays the same when the run is moved.
     """
     frame = Path(data_path)
     if FRAME_NAME.fullmatch(frame.name) and frame.parent.match(str(FRAMES)):

@@ -1,9 +1,7 @@
-"""inputs.jsonl: the files that a user's own data code read, with digests of their content.
+"""Records the files that a run read, and keeps a command's output from replacing one of them.
 
-A file is read again only when its size or dates differ from those listed, so a check of many
-files costs one `stat` each. This module also tells whether runs were scored on the same rows.
-
-Keeps a command's output from replacing a file that the command or its run reads.
+inputs.jsonl lists the files that a user's own data code read, with their digests. A file is read
+again only if its size or dates have changed, so checking one costs a single `stat`.
 """
 
 import glob
@@ -23,11 +21,12 @@ from pipeline.store.frames import is_stored_frame
 
 INPUTS_FILE = "inputs.jsonl"
 ROWS_FILE = "rows.npz"
+_REPORT_FILE = "report.html"
 DIGEST_LENGTH = 32
 
 
 class Stamp(NamedTuple):
-    """While this stays the same, so does the content. No program can set `changed_ns` back."""
+    """A file's size and dates. Any write changes `changed_ns`, and no program can set it back."""
 
     size: int
     modified_ns: int
@@ -43,11 +42,11 @@ class Input(NamedTuple):
 
 
 Listed = dict[str, Input | None]
-"""By path, which is relative within the project. None: training wrote it, or it has moved."""
+"""Entries by path, relative within the project. None marks a file that moved or training wrote."""
 
 
 def stamp_of(path: str) -> Stamp | None:
-    """None unless it is a plain file: reading a pipe would take its rows from the data code."""
+    """Returns None for anything but a regular file, since reading a pipe would use up its rows."""
     try:
         status = os.stat(path)  # noqa: PTH116 (A Path for each of a million files is slow.)
     except (OSError, ValueError):
@@ -57,6 +56,7 @@ def stamp_of(path: str) -> Stamp | None:
 
 
 def with_digest(path: str, stamp: Stamp, known: Input | None) -> Input:
+    """Returns the file's entry. It reads the file unless `known` has the same stamp."""
     if known and known.digest and known.stamp == stamp:
         return Input(stamp, known.digest)
     try:
@@ -71,7 +71,7 @@ def with_digest(path: str, stamp: Stamp, known: Input | None) -> Input:
 
 
 def append_inputs(file: Path, inputs: Mapping[str, Input | None]) -> None:
-    """In one write, since a run's ranks and its loaders' workers all add to the file."""
+    """Adds the entries in one write, since ranks and loader workers all append to the file."""
     rows = (
         [name, *found.stamp, found.digest, found.is_written] if found else [name]
         for name, found in inputs.items()
@@ -83,7 +83,7 @@ def append_inputs(file: Path, inputs: Mapping[str, Input | None]) -> None:
 
 
 def read_inputs(file: Path, start: int = 0) -> Listed:
-    """A later line for a path replaces an earlier one. `start` is a number of bytes to skip."""
+    """Returns the last entry for each path, after skipping the first `start` bytes."""
     listed: Listed = {}
     with suppress(FileNotFoundError), file.open("rb") as lines:
         lines.seek(start)
@@ -97,18 +97,19 @@ def read_inputs(file: Path, start: int = 0) -> Listed:
 
 
 def differing_input(runs: Iterable[RunFolder]) -> str | None:
-    """A file that these runs did not all read with the same content."""
+    """Returns a file that these runs read with different content, if there is one."""
     digests: dict[str, str] = {}
     for run in runs:
         for name, found in read_inputs(run.path / INPUTS_FILE).items():
-            is_compared = found and found.digest and not found.is_written
-            if found and is_compared and digests.setdefault(name, found.digest) != found.digest:
+            if found is None or found.is_written:
+                continue
+            if found.digest and digests.setdefault(name, found.digest) != found.digest:
                 return name
     return None
 
 
 def split_digest(run: RunFolder) -> str:
-    """Empty if the data and the settings alone decided the split, as in every earlier release."""
+    """Returns a digest of the split, or "" if the data and the settings alone decided it."""
     import numpy as np
 
     with suppress(FileNotFoundError), np.load(run.path / ROWS_FILE) as arrays:
@@ -118,27 +119,27 @@ def split_digest(run: RunFolder) -> str:
 
 
 def splits_differ(runs: Iterable[RunFolder]) -> bool:
-    """Whether copies or a parent's rows led these runs to hold out different rows."""
+    """Returns whether repeated rows or a warm start made these runs hold out different rows."""
     return len(set(map(split_digest, runs))) > 1
 
 
 def place_of(name: str, project: str) -> str:
-    """Where a listed file is now: in the current folder, or else in the run's project."""
+    """Returns where a listed file is now: in the current folder, or else in the run's project."""
     return name if os.path.exists(name) else os.path.join(project, name)  # noqa: PTH110, PTH118
 
 
 def input_files(run: RunFolder) -> list[Path]:
-    """The files that the run's own data code read. Its config names all its other inputs."""
+    """Returns the files that the run's own data code read. Its config names all other inputs."""
     listed = read_inputs(run.path / INPUTS_FILE)
     project = run.read_result().project if listed else ""
     return [Path(place_of(name, project)).absolute() for name, found in listed.items() if found]
 
 
-REPORT_FILE = "report.html"
-
-
 def require_not_read(output: Path, runs: Sequence[RunFolder], sources: Sequence[Path] = ()) -> None:
-    """`sources` are the command's own inputs: files, or patterns that match files."""
+    """Refuses an output that would replace a file of a run, or a file that is being read.
+
+    `sources` are the command's own inputs, as files or as glob patterns.
+    """
     if not output.is_file():
         return
     if any(_reads(source, output) for source in sources):
@@ -150,12 +151,12 @@ def require_not_read(output: Path, runs: Sequence[RunFolder], sources: Sequence[
     if is_stored_frame(real):
         raise UserError(f"-o: '{output}' is a stored DataFrame. Name another file.")
     for folder in map(RunFolder, real.parents):
-        if folder.record_file and folder.inventory.owns(real) and real.name != REPORT_FILE:
+        if folder.record_file and folder.inventory.owns(real) and real.name != _REPORT_FILE:
             raise UserError(f"-o: '{output}' is a part of {folder}. Name another file.")
 
 
 def _inputs(run: RunFolder) -> Iterator[Path]:
-    """Whatever a setting names, since a plugin's option can be a path under any key."""
+    """Yields each path that any setting names, since a plugin may take a path under any key."""
     yield from input_files(run)
     project = run.read_result().project
     for key, text in texts(run.read_settings()).items():

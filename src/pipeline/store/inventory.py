@@ -1,6 +1,4 @@
-"""The exact names that formats 1 and 2 wrote. Their folders have no inventory.
-
-The list of the files that a run, a sweep or a comparison wrote in its folder.
+"""Keeps the list of the files that a run, a sweep or a comparison wrote in its folder.
 
 Only listed files are ever replaced, uploaded or removed. Everything else in the folder is the
 user's. A name is listed before its file appears, so a kill cannot leave a file unlisted.
@@ -23,98 +21,13 @@ from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
 
 RECORD_FILES = ("result.json", "sweep.json", "comparison.json")
-
-_OF_ALL = [
-    r"tracking\.json|report\.html|system\.jsonl",
-    r"provenance/(resume-\d+/)?(environment\.json|git\.diff)",
-]
-_OF_A_RUN = [
-    r"result\.json|schema\.json|config\.yaml|metrics\.jsonl|evaluations\.jsonl|traceback\.txt",
-    r"model\.safetensors|sample\.npy|sample\.parquet|output\.log|train\.log",
-    r"checkpoints/step-\d{9,}\.ckpt",
-    r"\.hydra/(config|hydra|overrides)\.yaml",
-    r"tensorboard/events\.out\.tfevents\.\d+\..+\.\d+\.\d+",
-    r"files/(tokenizer|tokenizer_config|special_tokens_map|config|preprocessor_config)\.json",
-]
-_OF_A_SWEEP = [r"sweep\.json|ranking\.csv|multirun\.yaml|optimization_results\.yaml"]
-_OF_A_COMPARISON = [r"comparison\.json|tables/(scores\.csv|runs\.csv|verdicts\.tex|protocol\.tex)"]
-# What the built-in exporters write in a folder of their own.
-_OF_AN_EXPORT = (
-    r"MLmodel|conda\.yaml|python_env\.yaml|requirements\.txt|(serving_)?input_example\.json"
-    r"|code/pipeline_model_[0-9a-f]{8}\.py|step\.(onnx|pt2|json)|state\.npz|model\.safetensors"
-    r"|(data/model/)?(model\.(onnx|pt2)|encoder\.onnx|about\.json|reader\.py|tokenizer\.(json|py))"
-    r"|(tokenizer_|generation_|preprocessor_)?config\.json"
-)
-_BESIDE_AN_EXPORT = r"encoder\.onnx|tokenizer\.json"
-
-
-def older_files(folder: Path) -> list[str]:
-    """The names of the files in the folder that an earlier release wrote."""
-    if (folder / "comparison.json").is_file():
-        patterns = _comparison_patterns(folder)
-    elif (folder / "sweep.json").is_file():
-        patterns = _OF_A_SWEEP
-    else:
-        patterns = _run_patterns(folder)
-    ours = re.compile("|".join([*_OF_ALL, *patterns]))
-    return sorted(name for name in _names_in(folder) if ours.fullmatch(name))
-
-
-def _run_patterns(folder: Path) -> list[str]:
-    patterns = list(_OF_A_RUN)
-    result = _read(folder / "result.json")
-    for spec in {*_read(folder / "config.yaml").get("eval", ()), *result.get("metrics", ())}:
-        patterns.append(rf"model_{re.escape(spec)}\.safetensors|plots/{re.escape(spec)}\.png")
-    for paths in result.get("exports", {}).values():
-        for path in paths.values():
-            home = re.escape(path.rpartition("/")[0])
-            patterns.append(rf"{re.escape(path)}(/({_OF_AN_EXPORT}))?|{home}/({_BESIDE_AN_EXPORT})")
-    return patterns
-
-
-def _comparison_patterns(folder: Path) -> list[str]:
-    patterns = list(_OF_A_COMPARISON)
-    experiments = _read(folder / "comparison.json").get("experiments", ())
-    for number, experiment in enumerate(experiments, 1):
-        stem = f"{number}-{_file_name(experiment['name'])}"
-        # Each tuned setting has a figure.
-        tuned = re.findall(r'"(?:optimizer\.)?([\w.]+)": [-\d]', json.dumps(experiment))
-        figures = "|".join({"validation", "training", "range", *map(_file_name, tuned)})
-        patterns.append(rf"tables/{stem}-(scores|tuning|speed)\.tex")
-        patterns.append(rf"figures/{stem}-({figures})\.pdf")
-    return patterns
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"\W+", "-", text).strip("-")[:80]
-
-
-def _read(file: Path) -> dict[str, Any]:
-    """Empty for a file that is missing or damaged, whose folder can still be removed."""
-    try:
-        text = file.read_bytes()
-        content = json.loads(text) if file.suffix == ".json" else yaml.load(text, yaml.CSafeLoader)
-    except (OSError, ValueError, yaml.YAMLError):
-        return {}
-    return content if isinstance(content, dict) else {}
-
-
-def _names_in(folder: Path) -> Iterator[str]:
-    """Looks only where we wrote, since a sweep's trials and a user's data may be many files."""
-    inner = "provenance checkpoints .hydra tensorboard files plots export tables figures"
-    found = [*folder.iterdir()]
-    for name in inner.split():
-        found += (folder / name).rglob("*")
-    return (path.relative_to(folder).as_posix() for path in found if path.is_file())
-
-
 INVENTORY_FILE = ".inventory"
 # Each line of the file is one of these marks, then a name as a JSON string.
 _ADDED, _REMOVED = b"+", b"-"
 # The first line of a list that was begun for a folder from an earlier release.
 _INCOMPLETE = b'? "An earlier release wrote here, and kept no list."\n'
-# Locks, unfinished writes and a launcher's files. They come and go, some of them written by
-# other programs, so they are known by their exact names and are never listed.
+# Locks, unfinished writes and a launcher's files come and go, and other programs write some of
+# them. So they are known by their exact names, and are never listed.
 _WORKING_FILES = re.compile(
     r"""(.*/)?\.inventory | \.(owner|result|notes|sender|evaluations)\.lock | \.lease-[0-9a-f]{8}
     | (.*/)? \.( .+\.[0-9a-f]{8} | [a-z0-9_]{8} | result | inventory )\.partial (/.*)?
@@ -136,12 +49,12 @@ class Inventory:
         self.file = self.folder / INVENTORY_FILE
 
     def paths(self) -> list[Path]:
-        """What is listed and still there. Listing a folder says nothing about its content."""
+        """Returns the listed paths that exist. A listed folder may still hold a user's files."""
         listed = (self.folder / name for name in sorted(self._names()))
         return [path for path in listed if os.path.lexists(path)]
 
     def files(self, within: Path | None = None) -> list[Path]:
-        """The listed files, or those at or below `within`, which is a path in the folder."""
+        """Returns the listed files, or only those at or below the path `within`."""
         top = f"{self._name(within)}/" if within else ""
         names = sorted(name for name in self._names() if f"{name}/".startswith(top))
         return [path for path in map(self.folder.joinpath, names) if path.is_file()]
@@ -207,12 +120,10 @@ class Inventory:
 
     def forget_missing(self) -> None:
         """Frees the names of deleted files, so that a user's file can take one."""
-        if self.file.is_file():
-            missing = [
-                name for name in self._names() if not os.path.lexists(f"{self.folder}/{name}")
-            ]
-            if missing:
-                self._append(_REMOVED, missing)
+        names = self._names() if self.file.is_file() else set()
+        missing = [name for name in names if not os.path.lexists(f"{self.folder}/{name}")]
+        if missing:
+            self._append(_REMOVED, missing)
 
     def begin_with(self, names: Iterable[str]) -> None:
         """Starts the list of a folder that an earlier release wrote."""
@@ -251,8 +162,6 @@ class Inventory:
             _recorded_folders.extend(suspended)
 
     def _note_write(self, path: Path, overwrites: bool, source: Path | None) -> None:
-        if self.is_working_file(path) or "__pycache__" in self._name(path):
-            return
         if os.path.lexists(path):
             # A plugin must be able to go on with the files that it wrote before there was a list.
             is_our_write = source is not None and source.suffix == ".partial"
@@ -281,7 +190,7 @@ class Inventory:
         return name.replace(os.sep, "/")
 
     def is_incomplete(self) -> bool:
-        """Whether an earlier release wrote here, so that its plugins' files are not listed."""
+        """Returns whether an earlier release wrote here, whose plugins' files are not listed."""
         return self._content().startswith(_INCOMPLETE)
 
     def _content(self) -> bytes:
@@ -317,7 +226,7 @@ class Inventory:
 
 
 def source_of(path: Path) -> Path:
-    """Python caches a module's bytecode beside it, and the cache belongs to whoever owns that."""
+    """Returns the .py file for a cached .pyc, which has the same owner, or else the path itself."""
     if path.parent.name == "__pycache__" and path.suffix == ".pyc":
         return path.parent.with_name(f"{path.name.partition('.')[0]}.py")
     return path
@@ -332,7 +241,7 @@ def _older_content(names: Iterable[str]) -> bytes:
 
 
 def _stays_inside(name: str) -> bool:
-    """A folder may come from someone else, and its list must not reach other files."""
+    """Returns whether the name lies within the folder, which may come from a stranger."""
     return not name.startswith("/") and "/../" not in f"/{name}/"
 
 
@@ -345,7 +254,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _tree(path: Path) -> list[Path]:
-    """The path and everything below it, each folder before its content."""
+    """Returns the path and everything below it, each folder before its content."""
     if _is_folder(path):
         return [path, *sorted(path.rglob("*"))]
     return [path] if os.path.lexists(path) else []
@@ -361,7 +270,7 @@ def _install_audit_hook() -> None:
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    """Python calls this just before each such operation, and an exception cancels it."""
+    """Lists a file just before Python creates it. An exception here cancels the write."""
     if event not in _WRITE_EVENTS or not _recorded_folders:
         return
     target, source, overwrites = arguments[0], None, False
@@ -380,16 +289,104 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     recorded = max(around, key=len)
     # Most writes are locks and unfinished files, which need no further look.
-    if not _WORKING_FILES.fullmatch(path[len(recorded) + 1 :]):
-        owner = _nearest_owner(Path(path), Path(recorded))
-        Inventory(owner)._note_write(Path(path), overwrites, source)
+    name = path[len(recorded) + 1 :]
+    if _WORKING_FILES.fullmatch(name) or "__pycache__" in name:
+        return
+    owner, file = _nearest_owner(path, recorded), Path(path)
+    if not owner.is_working_file(file):
+        owner._note_write(file, overwrites, source)
 
 
-def _nearest_owner(path: Path, recorded: Path) -> Path:
-    """A trial's files are the trial's, also when its sweep's process writes them."""
-    for folder in path.parents:
-        if folder == recorded or (folder / INVENTORY_FILE).is_file():
-            return folder
-        if _has_record(folder) and (folder / ".owner.lock").is_file():
-            return folder
-    return recorded
+def _nearest_owner(path: str, recorded: str) -> Inventory:
+    """Returns the list of the innermost run around the path, so that a trial owns its files."""
+    folder = Path(path).parent
+    while len(str(folder)) > len(recorded) and not (folder / INVENTORY_FILE).is_file():
+        if (folder / ".owner.lock").is_file() and _has_record(folder):
+            break
+        folder = folder.parent
+    return Inventory(folder)
+
+
+# Folders of formats 1 and 2 have no list, so their files are known by these exact names.
+_OF_ALL = [
+    r"tracking\.json|report\.html|system\.jsonl",
+    r"provenance/(resume-\d+/)?(environment\.json|git\.diff)",
+]
+_OF_A_RUN = [
+    r"result\.json|schema\.json|config\.yaml|metrics\.jsonl|evaluations\.jsonl|traceback\.txt",
+    r"model\.safetensors|sample\.npy|sample\.parquet|output\.log|train\.log",
+    r"checkpoints/step-\d{9,}\.ckpt",
+    r"\.hydra/(config|hydra|overrides)\.yaml",
+    r"tensorboard/events\.out\.tfevents\.\d+\..+\.\d+\.\d+",
+    r"files/(tokenizer|tokenizer_config|special_tokens_map|config|preprocessor_config)\.json",
+]
+_OF_A_SWEEP = [r"sweep\.json|ranking\.csv|multirun\.yaml|optimization_results\.yaml"]
+_OF_A_COMPARISON = [r"comparison\.json|tables/(scores\.csv|runs\.csv|verdicts\.tex|protocol\.tex)"]
+# What the built-in exporters write in a folder of their own.
+_OF_AN_EXPORT = (
+    r"MLmodel|conda\.yaml|python_env\.yaml|requirements\.txt|(serving_)?input_example\.json"
+    r"|code/pipeline_model_[0-9a-f]{8}\.py|step\.(onnx|pt2|json)|state\.npz|model\.safetensors"
+    r"|(data/model/)?(model\.(onnx|pt2)|encoder\.onnx|about\.json|reader\.py|tokenizer\.(json|py))"
+    r"|(tokenizer_|generation_|preprocessor_)?config\.json"
+)
+_BESIDE_AN_EXPORT = r"encoder\.onnx|tokenizer\.json"
+
+
+def older_files(folder: Path) -> list[str]:
+    """Returns the names of the files in the folder that an earlier release wrote."""
+    if (folder / "comparison.json").is_file():
+        patterns = _comparison_patterns(folder)
+    elif (folder / "sweep.json").is_file():
+        patterns = _OF_A_SWEEP
+    else:
+        patterns = _run_patterns(folder)
+    ours = re.compile("|".join([*_OF_ALL, *patterns]))
+    return sorted(name for name in _names_in(folder) if ours.fullmatch(name))
+
+
+def _run_patterns(folder: Path) -> list[str]:
+    patterns = list(_OF_A_RUN)
+    result = _read(folder / "result.json")
+    for spec in {*_read(folder / "config.yaml").get("eval", ()), *result.get("metrics", ())}:
+        patterns.append(rf"model_{re.escape(spec)}\.safetensors|plots/{re.escape(spec)}\.png")
+    for paths in result.get("exports", {}).values():
+        for path in paths.values():
+            home = re.escape(path.rpartition("/")[0])
+            patterns.append(rf"{re.escape(path)}(/({_OF_AN_EXPORT}))?|{home}/({_BESIDE_AN_EXPORT})")
+    return patterns
+
+
+def _comparison_patterns(folder: Path) -> list[str]:
+    patterns = list(_OF_A_COMPARISON)
+    experiments = _read(folder / "comparison.json").get("experiments", ())
+    for number, experiment in enumerate(experiments, 1):
+        stem = f"{number}-{_file_name(experiment['name'])}"
+        # Each tuned setting has a figure.
+        tuned = re.findall(r'"(?:optimizer\.)?([\w.]+)": [-\d]', json.dumps(experiment))
+        figures = "|".join({"validation", "training", "range", *map(_file_name, tuned)})
+        patterns.append(rf"tables/{stem}-(scores|tuning|speed)\.tex")
+        patterns.append(rf"figures/{stem}-({figures})\.pdf")
+    return patterns
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"\W+", "-", text).strip("-")[:80]
+
+
+def _read(file: Path) -> dict[str, Any]:
+    """Returns {} for a missing or damaged file, so that its folder can still be removed."""
+    try:
+        text = file.read_bytes()
+        content = json.loads(text) if file.suffix == ".json" else yaml.load(text, yaml.CSafeLoader)
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _names_in(folder: Path) -> Iterator[str]:
+    """Yields file names only where a release wrote, since trials and a user's data may be many."""
+    inner = "provenance checkpoints .hydra tensorboard files plots export tables figures"
+    found = [*folder.iterdir()]
+    for name in inner.split():
+        found += (folder / name).rglob("*")
+    return (path.relative_to(folder).as_posix() for path in found if path.is_file())

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line for each group of metrics logged at a step."""
+"""Reads and writes metrics.jsonl, which has a line for each group of metrics logged at a step."""
 
 import json
 import math
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 class Journal:
     def __init__(self, path: Path, keep_bytes: int = 0) -> None:
-        """Drops what lies past `keep_bytes`: a resume logs those steps again."""
+        """Drops what lies past `keep_bytes`, because a resume logs those steps again."""
         self._file = path.open("ab")
         self._file.truncate(min(keep_bytes, self._file.tell()))
         self._file.seek(0, os.SEEK_END)
@@ -53,7 +53,7 @@ class Journal:
 
 
 def read_journal(path: Path, offset: int = 0) -> Iterator[Entry]:
-    """The whole lines from `offset` on. Safe while a run is writing."""
+    """Yields the complete lines from `offset` on. This is safe while a run is writing."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -68,7 +68,7 @@ def read_journal(path: Path, offset: int = 0) -> Iterator[Entry]:
 
 
 def read_history(path: Path) -> dict[str, list[tuple[int, float]]]:
-    """Each metric's (step, value) pairs, in order."""
+    """Returns each metric's (step, value) pairs, in order."""
     history: dict[str, list[tuple[int, float]]] = {}
     for entry in read_journal(path):
         for key, value in entry.metrics.items():

@@ -1,4 +1,4 @@
-"""The run or the file that a warm start comes from, fixed once and checked afterwards."""
+"""Finds the run or file that a warm start comes from, and checks later that it has not changed."""
 
 import functools
 import hashlib
@@ -18,7 +18,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def source_run(source: str) -> RunFolder | None:
-    """The run that a value of `model.init_from` means now, or None for a file of weights."""
+    """Returns the run that a value of `model.init_from` means now, or None for a weights file."""
     if Path(source).is_file():
         if Path(source).suffix not in WEIGHT_SUFFIXES:
             raise UserError(
@@ -39,20 +39,20 @@ def source_run(source: str) -> RunFolder | None:
 
 
 def trained_by(source: str) -> RunFolder | None:
-    """Like `source_run`, but a run's own file of weights stands for that run."""
+    """Returns the run that trained these weights, also if `source` names its weights file."""
     run = source_run(source) or RunFolder(Path(source).parent)
     is_own = not Path(source).is_file() or Path(source).match("model*.safetensors")
     return run if is_own and run.holds_run() else None
 
 
 def find_parent(source: str, *, announce: bool = False) -> Parent:
-    """With `announce`, says which folder a name such as `latest` stands for."""
+    """Describes the source as it is now. `announce` prints the folder that a name stands for."""
     run, path = source_run(source), source
     if run and run.path != Path(source).absolute():
         path = short_path(run.path)
         if announce:
             say(f"model.init_from={source} is {run}")
-    digest = weights_digest(run.weights_file() if run else Path(source))
+    digest = _weights_digest(run.weights_file() if run else Path(source))
     maker = trained_by(path)
     if maker is None:
         return Parent(path=path, weights_sha256=digest)
@@ -73,10 +73,10 @@ class Pins(BaseModel):
 
     split_version: int = SPLIT_VERSION
     parents: dict[str, Parent] = {}
-    """By the value that `model.init_from` was given."""
+    """The parents, by the value that `model.init_from` was given."""
 
     def apply(self, config: Config) -> Config:
-        """A source that is met for the first time is pinned to what it means now."""
+        """Returns the config with these decisions. A new source is pinned to what it means now."""
         lineage = config.lineage._replace(split_version=self.split_version)
         config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
         if source is None or lineage.parent:
@@ -92,7 +92,7 @@ class Pins(BaseModel):
 
 
 def parent_path(run: RunFolder) -> Path | None:
-    """The run folder or the file that this run was started from, whether or not it is there."""
+    """Returns the run folder or the file that this run was started from, even if it is gone."""
     result = run.read_result()
     # Runs from before result.json had `parent` name it in their config alone.
     source = result.parent.path if result.parent else run.read_settings()["model"].get("init_from")
@@ -117,14 +117,14 @@ def require_same_parent(run: RunFolder) -> None:
             f"{run} was started from {name}, which is gone. If it has moved, add "
             "model.init_from=PLACE. To start from new weights, add model.init_from=null."
         )
+    maker = None if result.parent else trained_by(str(path))
+    has_changed = False
     if result.parent:
-        has_changed = weights_digest(weights) != result.parent.weights_sha256
-    elif maker := trained_by(str(path)):
+        has_changed = _weights_digest(weights) != result.parent.weights_sha256
+    elif maker:
         # No digest was kept, but the records show whether the parent trained after this run began.
         theirs = maker.read_result()
         has_changed = theirs.ended_at is None or theirs.ended_at > result.started_at
-    else:
-        has_changed = False
     if has_changed:
         raise UserError(
             f"The weights of {name} have changed since {run} was started from them, so this would "
@@ -132,13 +132,13 @@ def require_same_parent(run: RunFolder) -> None:
         )
 
 
-def weights_digest(file: Path) -> str:
+def _weights_digest(file: Path) -> str:
     status = file.stat()
     return _digest(file.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=64)
 def _digest(file: Path, *_version: int) -> str:
-    """Cached for each version of the file, so that a sweep's trials do not each read it."""
+    """Caches each version of the file, so that a sweep's trials do not all read it."""
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()

@@ -10,41 +10,40 @@ from pathlib import Path
 
 from pipeline.core.errors import UserError
 from pipeline.store.folder import COMPARISON_FILE as COMPARISON_FILE
-from pipeline.store.folder import NOTES_FILE as NOTES_FILE
-from pipeline.store.folder import RESULT_FILE, RunFolder
+from pipeline.store.folder import NOTES_FILE, RESULT_FILE, RunFolder
 from pipeline.store.folder import SWEEP_FILE as SWEEP_FILE
+from pipeline.store.inventory import RECORD_FILES
 from pipeline.store.result import State
 
 RUNS = Path("runs")
-_RECORDS = (RESULT_FILE, SWEEP_FILE, COMPARISON_FILE)
 _STAGES = ("tuning", "seeds")
-_RUN_ID = re.compile(r"[0-9a-f]{32}")
+RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 
 def all_folders(root: Path, members: bool = True) -> Iterator[Path]:
-    """Every run and group at or below `root`, each group before its members."""
+    """Yields every run, sweep and comparison at or below `root`, each before its members."""
     try:
         names = sorted(child.name for child in root.iterdir())
     except OSError:
         return
-    if any(record in names for record in _RECORDS):
+    if any(record in names for record in RECORD_FILES):
         yield root
         if RESULT_FILE in names or not members:
             return
     for name in names:
         # MLflow keeps its copies of the records in artifacts/RUN_ID/artifacts.
-        is_copy = name == "artifacts" and (root.name == RUNS.name or _RUN_ID.fullmatch(root.name))
+        is_copy = name == "artifacts" and (root.name == RUNS.name or RUN_ID.fullmatch(root.name))
         if not (name.startswith(".") or is_copy):
             yield from all_folders(root / name, members)
 
 
 def run_folders(root: Path) -> Iterator[RunFolder]:
-    """Every run at or below `root`, trials included."""
+    """Yields every run at or below `root`, trials included."""
     return (RunFolder(path) for path in all_folders(root) if (path / RESULT_FILE).is_file())
 
 
 def members_of(path: Path) -> list[Path]:
-    """The folder, then the sweeps and trials that it started. A run put there by hand is none."""
+    """Returns the folder, then the sweeps and trials that it started, but no run added by hand."""
     if (path / COMPARISON_FILE).is_file():
         stages = [file.parent for file in sorted(path.glob(f"*/{SWEEP_FILE}"))]
         inner = [stage for stage in stages if stage.name in _STAGES]
@@ -59,7 +58,7 @@ def members_of(path: Path) -> list[Path]:
 
 
 def find_folder(name: str | Path, *, ended: bool = False) -> Path:
-    """A run, a sweep or a comparison. With `ended`, `latest` passes over those still running."""
+    """Finds a run, a sweep or a comparison. With `ended`, `latest` skips those still running."""
     path = Path(name).expanduser()
     for candidate in (path, RUNS / path):
         if RunFolder(candidate).record_file:
@@ -70,7 +69,7 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
         if not found:
             raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
         return max(found, key=lambda child: states[child].started_at)
-    if _RUN_ID.fullmatch(str(name)):
+    if RUN_ID.fullmatch(str(name)):
         for child in all_folders(RUNS):
             if _state(child).run_id == str(name):
                 return child
@@ -79,7 +78,7 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
 
 
 def name_of(path: Path) -> str | None:
-    """The name in MLflow, unless it is only that of the folder."""
+    """Returns the run's name in MLflow, or None if that is only the name of its folder."""
     name = None
     with suppress(UserError, OSError, ValueError, LookupError, TypeError):
         try:
@@ -110,10 +109,11 @@ def _find_by_name(name: str) -> Path:
 
 
 def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
-    """A single run. A sweep stands for its winner."""
+    """Finds a single run. A sweep stands for its winner."""
     path = find_folder(name, ended=ended)
     if (path / SWEEP_FILE).is_file():
-        if not (winner := getattr(RunFolder(path).read_state(), "winner", None)):
+        winner = getattr(RunFolder(path).read_state(), "winner", None)
+        if not winner:
             raise UserError(f"The sweep {path} has no winner yet. Name one of its trials.")
         path = path / winner
     folder = RunFolder(path)
@@ -122,7 +122,7 @@ def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
 
 
 def _state(path: Path) -> State:
-    """A damaged record counts as one that began when it was last written."""
+    """Reads the record. A damaged one counts as a failure that began when it was last written."""
     folder = RunFolder(path)
     try:
         return folder.read_state()

@@ -1,11 +1,7 @@
-"""Reads the JSON records, each of which says which format it has.
+"""The content of result.json, and the status that runs, sweeps and comparisons share.
 
-The one state machine, for runs, sweeps and comparisons.
-
-running -> finished | pruned | interrupted | failed (diverged, error or killed); a resume leads
-from any of them back to running.
-
-The content of result.json.
+Each begins as `running`, and ends as `finished`, `pruned`, `interrupted` or `failed`. A resume
+leads from any of these back to `running`.
 """
 
 import json
@@ -25,29 +21,8 @@ from pipeline.core.plugin.config import Parent
 from pipeline.core.plugin.config import Status as Status
 from pipeline.core.processes import Killed
 
+FORMAT = 3
 Record = TypeVar("Record", bound=BaseModel)
-
-
-def require_known_format(file: Path, found: int, newest: int) -> None:
-    if found > newest:
-        raise UserError(
-            f"{short_path(file)} has format {found}, and this release reads up to format "
-            f"{newest}. Upgrade experiment-pipeline."
-        )
-
-
-def read_record(file: Path, model: type[Record], kind: str) -> Record:
-    try:
-        fields = json.loads(file.read_bytes())
-        require_known_format(file, fields["format"], model.model_fields["format"].default)
-        return model.model_validate(fields)
-    except FileNotFoundError:
-        folder = short_path(file.parent)
-        raise UserError(f"{folder} is not a {kind}: it has no {file.name}.") from None
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{short_path(file)} is damaged: {error}") from error
-
-
 # Format 1 had no failure_kind, so its migration has only the message to go by.
 _FORMAT_1_KILLS = ("Its process died without a word", "Killed by SIGKILL")
 
@@ -57,7 +32,7 @@ class Diverged(RunError):
 
 
 def is_done(status: str, failure_kind: FailureKind | None) -> bool:
-    """Whether it has an outcome of its own. All else goes on from its checkpoint on a resume."""
+    """Returns whether it ended by itself. A resume continues any other from its checkpoint."""
     return status in ("finished", "pruned") or (status == "failed" and failure_kind != "killed")
 
 
@@ -67,16 +42,16 @@ def describe(error: BaseException) -> str:
 
 
 class State(BaseModel):
-    """What result.json, sweep.json and comparison.json share."""
+    """The fields that result.json, sweep.json and comparison.json share."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
-    format: int = 3
+    format: int = FORMAT
     status: Status = "running"
     failure_kind: FailureKind | None = None
     error: str | None = None
     run_id: str | None = None
-    """MLflow's; null until MLflow has been reached."""
+    """The ID in MLflow, or null until MLflow has been reached."""
     started_at: float = 0.0
     ended_at: float | None = None
     """Seconds since 1970."""
@@ -117,25 +92,23 @@ class State(BaseModel):
         return fields | {"failure_kind": fields.get("failure_kind") or kind}
 
 
-FORMAT = 3
-
-
 class Result(State):
-    """JSON has no NaN, so a number that is not finite is stored as null."""
+    """A run's outcome. JSON has no NaN, so a number that is not finite is stored as null.
 
-    format: int = FORMAT
-    """Also covers config.yaml, so it is raised only by a resume, which rewrites that file."""
+    Its `format` also covers config.yaml, so only a resume, which rewrites that file, raises it.
+    """
+
     steps: int = 0
     best_step: int | None = None
     best_epoch: int | None = None
-    """From 0."""
+    """Epochs are counted from 0."""
     objective: float | None = None
     objective_name: str = ""
     direction: Literal["min", "max"] = "min"
     metrics: dict[str, dict[str, int | float | None]] = Field(default_factory=dict)
-    """Those of the kept weights, by eval spec."""
+    """The scores of the kept weights, by eval spec."""
     baselines: dict[str, dict[str, dict[str, int | float | None]]] = Field(default_factory=dict)
-    """The same for simple predictors, by their name."""
+    """The scores of simple predictors, by the predictor's name and then by eval spec."""
     warnings: list[str] = Field(default_factory=list)
     """What may make the scores misleading: first the data's, then the baselines'."""
     exports: dict[str, dict[str, str]] = Field(default_factory=dict)
@@ -153,17 +126,17 @@ class Result(State):
     data_fingerprint: str = ""
     data_source: str = ""
     eval_fingerprints: dict[str, str] = Field(default_factory=dict)
-    """For the eval specs that have a path of their own."""
+    """The fingerprints of the eval specs that have a path of their own."""
     parent: Parent | None = None
     """Where a warm start took its first weights."""
     split_version: int = 1
-    """From 2, copies share a split and a parent's rows keep theirs."""
+    """From version 2, identical rows share a split, and a parent run's rows keep theirs."""
     keeps_code: bool = False
     """False for a run of an earlier release, whose code is unknown."""
     code: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 digest of each file of the project that it imported. code/ holds the copies."""
     unused_code: list[str] = Field(default_factory=list)
-    """Those of the files that took no part in it, such as another optimizer's plugin."""
+    """The imported files that took no part in the run, such as another optimizer's plugin."""
     code_changes: list[dict[str, Any]] = Field(default_factory=list)
     """Files that differed on a resume, each as {"file", "old", "new", "step"}."""
 
@@ -173,12 +146,32 @@ class Result(State):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Of all that the run has read, by the config key that names it."""
+        """The fingerprint of each dataset that the run read, by the config key that names it."""
         own = {f"eval.{name}": value for name, value in self.eval_fingerprints.items()}
         return {"data": self.data_fingerprint, **own} if self.data_fingerprint else {}
 
 
 def differing_data(results: Iterable[Result]) -> set[str]:
-    """The config keys, such as `data`, under which these runs did not all read the same."""
+    """Returns the config keys, such as `data`, under which these runs read different data."""
     pairs = {pair for result in results for pair in result.fingerprints.items()}
     return {key for key, count in Counter(key for key, _ in pairs).items() if count > 1}
+
+
+def require_known_format(file: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(
+            f"{short_path(file)} has format {found}, and this release reads up to format "
+            f"{newest}. Upgrade experiment-pipeline."
+        )
+
+
+def read_record(file: Path, model: type[Record], kind: str) -> Record:
+    try:
+        fields = json.loads(file.read_bytes())
+        require_known_format(file, fields["format"], model.model_fields["format"].default)
+        return model.model_validate(fields)
+    except FileNotFoundError:
+        folder = short_path(file.parent)
+        raise UserError(f"{folder} is not a {kind}: it has no {file.name}.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{short_path(file)} is damaged: {error}") from error

@@ -14,12 +14,12 @@ from pipeline.store.result import FailureKind, State, Status, is_done, read_reco
 
 SEED, FOLD = "seed", "data.fold"
 REPEATS = (SEED, FOLD)
-"""The keys that repeat a point, rather than make another."""
+"""Trials that differ only in these keys are repeats of one point."""
 NAMED_TRIALS = 20
 
 
 def as_stored(override: str) -> str:
-    """MLflow's address works without its credentials, which it can take from the environment."""
+    """Hides an override's credentials. MLflow's URI just loses them, so that it still works."""
     is_address = override.lstrip("+").startswith("tracking.uri=")
     return without_credentials(override) if is_address else hide_credentials(override)
 
@@ -52,7 +52,7 @@ class TrialRecord(BaseModel):
 
     @property
     def has_ended(self) -> bool:
-        """A killed trial has ended too, though a resume goes on with it."""
+        """Whether it has ended. A killed trial has, although a resume continues it."""
         return self.status in ("finished", "pruned", "failed")
 
 
@@ -91,12 +91,12 @@ class Summary(State):
     """The digests of earlier code, which --changed-code has allowed beside the later code."""
 
     def code_of(self, row: Rank) -> str:
-        """The versions that a point's repeats ran. Empty if all trials ran the same code."""
+        """Returns the code versions that a point ran, or "" if all trials ran the same code."""
         labels = (trial.code for trial in self.trials if trial.code and trial.folder in row.trials)
         return ", ".join(dict.fromkeys(labels))
 
     def early_stops(self, rows: list[Rank]) -> list[str]:
-        """For each point, when its repeats stopped early. Empty if none of them did."""
+        """Describes each point's early stops. Returns an empty list if no point had any."""
         early = {trial.folder: trial for trial in self.trials if trial.stopped_early}
         cells = []
         for row in rows:
@@ -116,7 +116,7 @@ class Summary(State):
         return f"The ranking mixes versions of the code: {listed}." if folders else None
 
     def caveat(self) -> str | None:
-        """Why the ranking may mean nothing."""
+        """Returns a warning if the points' objectives cannot be compared."""
         losses = {
             repr({k: v for k, v in row.settings.items() if f"{k}.".startswith("model.loss.")})
             for row in self.ranking
@@ -137,7 +137,7 @@ class Summary(State):
 
 
 def stopped_early(status: str, stopped: dict[str, str] | None) -> str | None:
-    """What ended a finished run, unless that was its limit."""
+    """Returns what ended a finished run, or None if it ran to its limit."""
     by = (stopped or {}).get("by")
     return by if status == "finished" and by not in ("max_steps", "max_epochs") else None
 
@@ -153,13 +153,14 @@ def read_summary(folder: Path) -> Summary:
 
 
 def baseline_scores(folder: Path, summary: Summary) -> dict[str, list[float]]:
-    """Each baseline's objective on each repeat of the best point. Folds have rows of their own."""
+    """Returns each baseline's objective on each repeat of the best point, as folds differ."""
     spec, _, metric = summary.objective_name.partition("/")
     runs = [RunFolder(folder / name) for row in summary.ranking[:1] for name in row.trials]
     scores: dict[str, list[float]] = {}
     for run in filter(RunFolder.holds_run, runs):
         for name, by_spec in run.read_result().baselines.items():
-            if (score := by_spec.get(spec, {}).get(metric)) is not None:
+            score = by_spec.get(spec, {}).get(metric)
+            if score is not None:
                 scores.setdefault(name, []).append(score)
     return scores
 

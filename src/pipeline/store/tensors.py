@@ -1,4 +1,4 @@
-"""Weights and sample rows on disk, in formats that run no code when they load."""
+"""Reads and writes weights and sample rows, in formats that run no code when they load."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
-    """Straight from the tensors' own memory."""
+    """Saves the weights, and copies only those tensors that share their memory."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -32,10 +32,11 @@ def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
         is_shared = storage.data_ptr() in storages or storage.nbytes() != value.nbytes
         tensors[name] = value.clone() if is_shared else value
         storages.add(storage.data_ptr())
-    # A folder, since safetensors stages the file under a name and a mode of its own.
+    # safetensors writes a temporary file with a name and a mode of its own, so it gets a folder.
     with replacing(path) as partial, TemporaryDirectory(PARTIAL_SUFFIX, ".", path.parent) as stage:
+        staged = Path(stage, path.name)
         try:
-            save_file(tensors, staged := Path(stage, path.name))
+            save_file(tensors, staged)
         except SafetensorError as error:
             raise RunError(
                 f"Cannot write to {short_path(path.parent)}: {error}. What was saved is safe."
@@ -67,7 +68,7 @@ def write_sample(folder: RunFolder, sample: Any) -> None:
 
 
 def read_sample(folder: RunFolder) -> Any:
-    """The raw rows that exports are checked with, or None."""
+    """Returns the raw rows that exports are checked with, or None if the run kept none."""
     if (folder.path / "sample.npy").is_file():
         return np.load(folder.path / "sample.npy", allow_pickle=False)
     if (folder.path / "sample.parquet").is_file():

@@ -39,7 +39,7 @@ def trusting(folder: Path | None) -> Iterator[None]:
 
 
 def trusting_command(run: RunFolder) -> str:
-    """The command that goes on with a run, or with the group that still waits for that run."""
+    """Returns the command that resumes the run, or the group that still waits for it."""
     records = (SWEEP_FILE, COMPARISON_FILE)
     groups = [path for path in run.path.parents if any((path / r).is_file() for r in records)]
     is_awaited = groups and not (run.holds_run() and run.read_result().is_complete)

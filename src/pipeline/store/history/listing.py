@@ -1,8 +1,6 @@
-"""A run, a sweep or a comparison as one flat row.
+"""Reads each run, sweep or comparison as one flat row, then filters, sorts and prints the rows.
 
-Filters and sorts the rows of a project's runs.
-
-Lays rows out for the terminal. Rich would take a second over a thousand of them.
+The table is laid out by hand, because Rich takes a second for a thousand rows.
 """
 
 import functools
@@ -39,10 +37,48 @@ FACTS = (
 """The keys that every row has. Metrics have a slash in theirs, and the rest are settings."""
 _KINDS = {"result": "run", "sweep": "sweep", "comparison": "comparison"}
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
+_CONDITION = re.compile(r"\s*([^=<>!]+?)\s*(!=|<=|>=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_ORDERS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+MAX_VALUE_WIDTH = 40
+MIN_SETTINGS_WIDTH = 36
+SELDOM_OF_INTEREST = ("tracking.", "trainer.threads")
 
 
-def read_row(path: Path, now: float) -> Row:
-    """A folder that cannot be read has the status `damaged`."""
+def list_runs(
+    root: Path | str = RUNS,
+    where: Sequence[str] = (),
+    sort: str | None = None,
+    trials: bool = False,
+    reverse: bool = False,
+) -> list[Row]:
+    """Returns the rows, newest first. With `trials`, or in a group's folder, each is one run."""
+    root = Path(root).expanduser()
+    conditions = [Condition.parse(text) for text in ([where] if isinstance(where, str) else where)]
+    trials = trials or RunFolder(root).record_file is not None
+    paths = all_folders(root, members=trials)
+    now = time.time()
+    rows = [_read_row(path, now) for path in paths if not trials or (path / RESULT_FILE).is_file()]
+    if not rows:
+        return rows
+    for condition in conditions:
+        require_column(condition.key, rows)
+    key = require_column(sort or "age", rows)
+    rows = [row for row in rows if all(condition.holds(row) for condition in conditions)]
+    rows.sort(key=lambda row: _sort_key(row, "age"))
+    present = [row for row in rows if row.get(key) is not None]
+    present.sort(key=lambda row: _sort_key(row, key), reverse=reverse)
+    return present + [row for row in rows if row.get(key) is None]
+
+
+def _read_row(path: Path, now: float) -> Row:
+    """Returns the folder's row, with the status `damaged` if the folder cannot be read."""
     folder = RunFolder(path)
     row: Row = dict.fromkeys(FACTS) | {
         "name": name_of(path) or path.name,
@@ -55,7 +91,7 @@ def read_row(path: Path, now: float) -> Row:
         return row | {"status": "damaged", "error": " ".join(str(error).split())}
 
 
-def is_setting(key: str) -> bool:
+def _is_setting(key: str) -> bool:
     return key not in FACTS and "/" not in key
 
 
@@ -77,11 +113,12 @@ def _read(folder: RunFolder, kind: str, now: float) -> Row:
 
 
 def _sweep(folder: RunFolder, record: Row) -> Row:
-    """The winner's metrics and settings, with a tuple of values for each key that is swept."""
+    """Returns the winner's metrics and the settings, with a tuple of values for each swept key."""
     swept: dict[str, list[Any]] = {}
     for trial in record.get("trials", []):
         for key, value in trial.get("settings", {}).items():
-            if value not in (values := swept.setdefault(key, [])):
+            values = swept.setdefault(key, [])
+            if value not in values:
                 values.append(value)
     winner = RunFolder(folder.path / record["winner"]) if record.get("winner") else None
     scores = metrics(dict(winner.read_state())) if winner and winner.holds_run() else {}
@@ -109,7 +146,7 @@ def metrics(record: Row) -> Row:
 
 
 def settings(folder: RunFolder) -> Row:
-    """Under the keys that overrides use: `optimizer`, `optimizer.lr`. A tag is `tags.KEY`."""
+    """Returns the settings under the keys that overrides use. A tag has the key `tags.KEY`."""
     values: Row = {}
     try:
         # Parsing is most of a listing's time, and most runs share most of their sections.
@@ -141,45 +178,8 @@ def _flat(nested: Row) -> Row:
     return values
 
 
-_CONDITION = re.compile(r"\s*([^=<>!]+?)\s*(!=|<=|>=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
-_ORDERS: dict[str, Callable[[Any, Any], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-
-
-def list_runs(
-    root: Path | str = RUNS,
-    where: Sequence[str] = (),
-    sort: str | None = None,
-    trials: bool = False,
-    reverse: bool = False,
-) -> list[Row]:
-    """The newest comes first. With `trials`, or when `root` is a group, rows are single runs."""
-    root = Path(root).expanduser()
-    conditions = [Condition.parse(text) for text in ([where] if isinstance(where, str) else where)]
-    trials = trials or RunFolder(root).record_file is not None
-    paths = all_folders(root, members=trials)
-    now = time.time()
-    rows = [read_row(path, now) for path in paths if not trials or (path / RESULT_FILE).is_file()]
-    if not rows:
-        return rows
-    for condition in conditions:
-        require_column(condition.key, rows)
-    key = require_column(sort or "age", rows)
-    rows = [row for row in rows if all(condition.holds(row) for condition in conditions)]
-    rows.sort(key=lambda row: _sort_key(row, "age"))
-    present = [row for row in rows if row.get(key) is not None]
-    present.sort(key=lambda row: _sort_key(row, key), reverse=reverse)
-    return present + [row for row in rows if row.get(key) is None]
-
-
 def column_name(key: str) -> str:
-    """The row's key for what a user may also type as in config.yaml."""
+    """Returns the row's key for a name that a user may have typed as config.yaml spells it."""
     key = {"tracking.run_name": "name"}.get(key, key.lstrip("+"))
     kind, _, rest = key.partition(".")
     if kind == "tracking" and rest.startswith("tags."):
@@ -196,7 +196,7 @@ def require_column(key: str, rows: Sequence[Row]) -> str:
 
 
 def as_text(value: object) -> str:
-    """As an override would give it. A tuple holds the values of a sweep."""
+    """Returns the value as an override would spell it. A tuple holds the values of a sweep."""
     if isinstance(value, list | tuple):
         items = ",".join(map(as_text, value))
         return items if isinstance(value, tuple) else f"[{items}]"
@@ -210,18 +210,20 @@ class Condition(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
-        if not (match := _CONDITION.fullmatch(text)):
+        match = _CONDITION.fullmatch(text)
+        if not match:
             raise UserError(
                 f"'{text}' is not a filter. Write KEY=VALUE, or use !=, <, <=, > or >= in "
                 "quotes, as in 'optimizer.lr<0.01'."
             )
         key, sign, value = column_name(match[1]), match[2], match[3]
-        if key == "age" and (unit := SECONDS.get(value[-1:])) and (count := _number(value[:-1])):
+        count, unit = _number(value[:-1]), SECONDS.get(value[-1:])
+        if key == "age" and count and unit:
             value = str(count * unit)
         return cls(key, sign, value)
 
     def holds(self, row: Row) -> bool:
-        """A list, or the values of a sweep, match if any item does."""
+        """Returns whether the row passes. A list or a swept key passes if any item does."""
         cell = row.get(self.key)
         items = [cell, *cell] if isinstance(cell, list | tuple) else [cell]
         if self.sign in _ORDERS:
@@ -232,10 +234,10 @@ class Condition(NamedTuple):
         return any(_equals(item, text) for item in items for text in choices) != (self.sign == "!=")
 
     def _is_in_order(self, item: object) -> bool:
-        limit = _number(self.value)
+        number, limit = _number(item), _number(self.value)
         if isinstance(item, int | float) and limit is None:
             raise UserError(f"{self.key} is a number, and '{self.value}' is not.")
-        if limit is not None and (number := _number(item)) is not None:
+        if limit is not None and number is not None:
             return _ORDERS[self.sign](number, limit)
         return isinstance(item, str) and _ORDERS[self.sign](item, self.value)
 
@@ -257,21 +259,16 @@ def _number(value: Any) -> float | None:
 
 
 def _sort_key(row: Row, key: str) -> tuple[int, str, float]:
-    """Numbers come before text. Each objective's runs stay together, with the best first."""
+    """Sorts numbers before text, and keeps each objective's runs together with the best first."""
     value = row.get(key)
     if key == "objective":
         return 0, row["objective_name"], row[key] * (-1 if row["direction"] == "max" else 1)
     return (0, "", value) if isinstance(value, int | float) else (1, as_text(value).lower(), 0)
 
 
-MAX_VALUE_WIDTH = 40
-MIN_SETTINGS_WIDTH = 36
-SELDOM_OF_INTEREST = ("tracking.", "trainer.threads")
-
-
 def format_runs(rows: Sequence[Row], columns: Sequence[str], width: int | None) -> list[str]:
-    """Each row shows the settings in which it differs from most, and the last line the rest."""
-    differences, usual = differing_settings(rows, without=columns)
+    """Returns the table's lines. A row shows its unusual settings, and the last line the usual."""
+    differences, usual = _differing_settings(rows, without=columns)
     objectives = {row["objective_name"] for row in rows if row["objective"] is not None}
     table = {
         "run": [row["folder"].removeprefix(f"{RUNS}/") for row in rows],
@@ -300,13 +297,13 @@ def _wrapped(lines: Sequence[str], width: int, indent: int) -> list[str]:
     return [wrapper.fill(line) for line in lines]
 
 
-def differing_settings(
+def _differing_settings(
     rows: Sequence[Row], without: Sequence[str] = ()
 ) -> tuple[list[list[str]], list[str]]:
-    """For each row, KEY=VALUE where it departs from the majority; and the majority's values."""
+    """Returns each row's KEY=VALUE texts that differ from the majority, and the majority's."""
     varying: dict[str, dict[int, str]] = {}
     for key in sorted({key for row in rows for key in row}.difference(without)):
-        if is_setting(key) and not key.startswith(SELDOM_OF_INTEREST):
+        if _is_setting(key) and not key.startswith(SELDOM_OF_INTEREST):
             values = {index: row[key] for index, row in enumerate(rows) if key in row}
             first = next(iter(values.values()))
             in_some_only = key.startswith("tags.") and len(values) < len(rows)
@@ -318,7 +315,8 @@ def differing_settings(
     for key in sorted(varying, key=lambda key: (key not in KINDS, -len({*varying[key].values()}))):
         texts = varying[key]
         ((common, count),) = Counter(texts.values()).most_common(1)
-        if is_usual := count > max(1, len(rows) / 2) and not key.startswith("tags."):
+        is_usual = count > max(1, len(rows) / 2) and not key.startswith("tags.")
+        if is_usual:
             usual.append(f"{key}={common}")
         for index, text in texts.items():
             if not (is_usual and text == common):
@@ -333,7 +331,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """A line break or an escape code in a user's text must not act on the terminal."""
+    """Escapes line breaks and control codes, so that a user's text cannot act on the terminal."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 
@@ -345,11 +343,11 @@ def _short(value: object) -> str:
 
 
 def _cell(key: str, value: object) -> str:
-    return _short(value) if is_setting(key) and value is not None else format_value(value)
+    return _short(value) if _is_setting(key) and value is not None else format_value(value)
 
 
 def _own_name(row: Row) -> str:
-    """A trial is named after its settings, which are shown already."""
+    """Returns the run's name, unless it only repeats the folder or a trial's settings."""
     is_default = row["name"] == Path(row["folder"]).name or "=" in row["name"]
     return "" if is_default else str(row["name"])
 

@@ -1,4 +1,4 @@
-"""Mirrors run folders into MLflow. A separate process does so; the caller never imports MLflow."""
+"""Mirrors run folders into MLflow from a separate process, so the caller never imports MLflow."""
 
 from pipeline.store.tracking.mirroring import mirror as mirror
 from pipeline.store.tracking.mirroring import mirror_group as mirror_group

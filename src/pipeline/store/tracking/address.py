@@ -1,6 +1,6 @@
-"""What a tracking URI points at, worked out without importing MLflow.
+"""Works out how to reach an MLflow store, without importing MLflow.
 
-The sender's environment variables, through which MLflow takes its credentials and timeouts.
+That takes a tracking URI, and the environment variables that hold credentials and timeouts.
 """
 
 import os
@@ -15,12 +15,20 @@ from pipeline.core.credentials import without_credentials
 from pipeline.store.locate import RUNS
 
 SQLITE = "sqlite:///"
+TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+UPLOAD_SECONDS = 120
+UPLOAD_BYTES_PER_SECOND = 1_000_000
+
+_lock = threading.Lock()
+_wanted: dict[str, str] = {}
+_upload_timeouts: list[int] = []
 
 
 def resolve(uri: str | None, project: Path) -> str:
-    """The URI in force, with an absolute path if it has one."""
+    """Returns the URI that applies, with an absolute path if it names a SQLite file."""
     uri = (uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{RUNS}/mlflow.db").strip()
-    if database := sqlite_file(uri):
+    database = sqlite_file(uri)
+    if database:
         return sqlite_uri(project / database.expanduser()) + "".join(uri.partition("?")[1:])
     return uri.rstrip("/")
 
@@ -38,7 +46,7 @@ def sqlite_uri(database: Path) -> str:
 
 
 def artifact_root(uri: str) -> str | None:
-    """Beside a SQLite file; other stores decide for themselves. MLflow decodes %20 in a path."""
+    """Returns the URI of artifacts/ beside a SQLite file. Other stores choose their own."""
     database = sqlite_file(uri)
     return (database.parent / "artifacts").as_uri() if database else None
 
@@ -48,30 +56,34 @@ def is_http(uri: str) -> bool:
 
 
 def is_on_another_host(uri: str, home: str | None = None) -> bool:
-    """SQLite's locks do not hold across hosts, so only `home` writes, or the job's submitter."""
+    """Returns whether a SQLite store belongs to another host: `home`, or the job's submitter.
+
+    SQLite's locks do not hold across hosts, so only that one host may write to it.
+    """
     homes = (home, os.environ.get("SLURM_SUBMIT_HOST"))
     here = socket.gethostname().partition(".")[0]
     return bool(sqlite_file(uri)) and any(h and h.partition(".")[0] != here for h in homes)
 
 
 def with_credentials(stored: str, given: str | None) -> str:
-    """Run folders hold no credentials, so borrow them from a URI of the same place."""
+    """Adds the credentials of a URI for the same store, since run folders hold none."""
     known = [resolve(uri, Path.cwd()) for uri in (given, None)]
     return max([stored, *(uri for uri in known if without_credentials(uri) == stored)], key=len)
 
 
 def place_in_project(uri: str, folder: Path, project: Path) -> str | None:
-    """The path of a SQLite file within the project, if the run's folder is in there too."""
+    """Returns a SQLite file's path within the project, if the run's folder is there too."""
     database, project = sqlite_file(uri), project.resolve()
     if database and all(path.resolve().is_relative_to(project) for path in (database, folder)):
         return database.resolve().relative_to(project).as_posix()
-    if database and (runs := project / RUNS).resolve() == database.parent:  # A link to elsewhere.
+    runs = project / RUNS
+    if database and runs.resolve() == database.parent:  # runs/ is a link to another place.
         return f"{RUNS}/{database.name}" if folder.is_relative_to(runs) else None
     return None
 
 
 def after_move(stored: str, folder: Path, place: str | None) -> str:
-    """Follows a SQLite file that was moved or copied with its runs.
+    """Returns the URI of a SQLite file that may have been moved or copied with its runs.
 
     `place` is its path within the project, if it belongs to the project.
     """
@@ -87,15 +99,6 @@ def after_move(stored: str, folder: Path, place: str | None) -> str:
         if found and (found.is_file() or (is_default and parent.name == RUNS.name)):
             return sqlite_uri(found) + "".join(stored.partition("?")[1:])
     return stored if database.parent.exists() else without_credentials(resolve(None, Path.cwd()))
-
-
-TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-UPLOAD_SECONDS = 120
-UPLOAD_BYTES_PER_SECOND = 1_000_000
-
-_lock = threading.Lock()
-_wanted: dict[str, str] = {}
-_upload_timeouts: list[int] = []
 
 
 def adopt(environment: dict[str, str], long_timeout: bool = False) -> None:
@@ -116,7 +119,7 @@ def adopt(environment: dict[str, str], long_timeout: bool = False) -> None:
 
 @contextmanager
 def upload_timeout(size: int) -> Iterator[None]:
-    """A server answers an upload only when its own store has the file.
+    """Lengthens the timeout, because a server answers an upload only once it has stored it.
 
     MLflow has one timeout for a process, so other threads' requests share it meanwhile.
     """

@@ -18,16 +18,16 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from pipeline.core.compat.mlflow import local_path
 from pipeline.core.errors import RunError
 from pipeline.core.files import copy_file
-from pipeline.store.locate import NOTES_FILE
-from pipeline.store.tracking import describe as provenance
+from pipeline.store.folder import NOTES_FILE
+from pipeline.store.tracking import describe
 from pipeline.store.tracking.address import upload_timeout
 from pipeline.store.tracking.tracked import TrackedFolder, digest
 
 MODEL_FILE = "MLmodel"
 MAIN_MODEL = "model"
 TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
-RUN_FOLDERS = (provenance.FOLDER, "plots", "export")
-GROUP_FOLDERS = (provenance.FOLDER, "tables", "figures")
+RUN_FOLDERS = (describe.FOLDER, "plots", "export")
+GROUP_FOLDERS = (describe.FOLDER, "tables", "figures")
 CONTENT_TAG = "pipeline.content"
 """The digest of a logged model's files, as they were when it was first logged."""
 
@@ -38,12 +38,12 @@ class _Export:
 
     path: Path
     files: dict[str, Path]
-    """Those that the exporter wrote, by their names within it."""
+    """The files that the exporter wrote, by their names within it."""
     may_lack_files: bool
     """An earlier release did not record what a plugin's exporter wrote."""
 
     def digest(self) -> str:
-        """MLmodel has a new UUID each time it is written, so it stands for the whole export."""
+        """Identifies the export by MLmodel, which gets a new UUID each time it is written."""
         return digest(self.path / MODEL_FILE)
 
     def content_digest(self) -> str:
@@ -56,8 +56,9 @@ def upload_files(
 ) -> None:
     """Sends each file that is new or has changed, and adds its digest to `delivered`."""
     home = local_path(run.info.artifact_uri)
-    for name, file in files(folder):
-        if delivered.get(name) != (current := digest(file)):
+    for name, file in _uploads(folder):
+        current = digest(file)
+        if delivered.get(name) != current:
             if home:
                 copy_file(file, home / name)
             else:
@@ -70,7 +71,7 @@ def upload_files(
 def _delete_exports_set_aside(
     client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
 ) -> None:
-    """A resume moves the exports of older weights away, and MLflow's copies must follow."""
+    """Deletes MLflow's copies of the exports that a resume has moved to another name."""
     for name in list(delivered):
         earlier = re.sub(r"^(export/[^/]+)\.before-step-\d+/", r"\1/", name)
         if earlier != name and earlier in delivered and not (folder.path / earlier).exists():
@@ -80,8 +81,8 @@ def _delete_exports_set_aside(
 
 
 def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[str]:
-    """The folder's files that the artifact store does not have, or has at another size."""
-    wanted = {name: file.stat().st_size for name, file in files(folder)}
+    """Returns the folder's files that the artifact store lacks, or has at another size."""
+    wanted = {name: file.stat().st_size for name, file in _uploads(folder)}
     listing = partial(client.list_artifacts, run.info.run_id)
     stored = _stored_sizes(run.info.artifact_uri, listing, wanted)
     return {name for name, size in wanted.items() if stored.get(name) != size}
@@ -90,7 +91,8 @@ def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[
 def _stored_sizes(
     location: str, listing: Callable[[str | None], list[FileInfo]], names: Collection[str]
 ) -> dict[str, int]:
-    if home := local_path(location):
+    home = local_path(location)
+    if home:
         return {name: (home / name).stat().st_size for name in names if (home / name).is_file()}
     parents = {name.rpartition("/")[0] or None for name in names}
     return {item.path: item.file_size or 0 for parent in parents for item in listing(parent)}
@@ -106,7 +108,7 @@ def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
 
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
-    """Returns the kept weights' model. Each step first asks whether it was done."""
+    """Logs and registers what MLflow lacks of the models, and returns that of the kept weights."""
     models: dict[str, LoggedModel] = {}
     for export_name, exporter, export in _models(folder):
         settings = folder.read_settings()
@@ -118,14 +120,15 @@ def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedM
             step = folder.record().get("best_step") or 0
             client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
         configured = settings.get("exporter", {}).get(exporter, {}).get("register_as")
+        wanted = folder.notes().register_as.get(exporter, configured)
         # Another eval spec's weights would become the registry's latest version.
-        if name == MAIN_MODEL and (wanted := folder.notes().register_as.get(exporter, configured)):
+        if name == MAIN_MODEL and wanted:
             _register(client, model, wanted)
     return models.get(MAIN_MODEL)
 
 
 def delete_copies(client: MlflowClient, run: Run) -> None:
-    """Deletes the run's logged models, but for registered ones, and its files in a local store."""
+    """Deletes the run's logged models, except registered ones, and its files in a local store."""
     models = _logged_models(client, run)
     versions = client.search_model_versions(f"run_id = '{run.info.run_id}'")
     sources = [version.source or "" for version in versions]
@@ -139,12 +142,13 @@ def delete_copies(client: MlflowClient, run: Run) -> None:
 
 
 def _delete_local(location: str, owner_id: str) -> None:
-    if (home := local_path(location)) and home.parent.name == owner_id and home.is_dir():
+    home = local_path(location)
+    if home and home.parent.name == owner_id and home.is_dir():
         shutil.rmtree(home.parent)
 
 
 def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
-    """Keeps later edits of the folder from what an earlier release sent, as hard links."""
+    """Replaces an earlier release's hard links by copies, which no edit of the run can reach."""
     models = _logged_models(client, run)
     exports = {export.digest(): export for _, _, export in _models(folder)}
     for model in models:
@@ -171,20 +175,18 @@ def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
                 yield export, exporter, _Export(root, names, may_lack)
 
 
-def files(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+def _uploads(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+    """Yields the name and the path of each artifact. Logged models are uploaded separately."""
     models = [export.path for _, _, export in _models(folder)]
     inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
-    found = []
-    for file in folder.inventory.files():
-        top, *below = file.relative_to(folder.path).parts
-        is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
-        found += [file] if is_wanted else []
-    if not folder.notes().upload_git_diff:
-        found = [file for file in found if file.name != provenance.DIFF_FILE]
-    for file in sorted(found):
+    sends_diff = folder.notes().upload_git_diff
+    for file in sorted(folder.inventory.files()):
         name = file.relative_to(folder.path).as_posix()
-        in_model = any(file.is_relative_to(model) for model in models)
-        if name != NOTES_FILE and "/." not in f"/{name}" and not in_model:
+        if name == NOTES_FILE or "/." in f"/{name}" or any(map(file.is_relative_to, models)):
+            continue
+        top, *below = name.split("/")
+        is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
+        if is_wanted and (sends_diff or file.name != describe.DIFF_FILE):
             yield name, file
 
 
@@ -206,7 +208,7 @@ def _is_whole(client: MlflowClient, model: LoggedModel, export: _Export) -> bool
 
 
 def _was_edited(model: LoggedModel, export: _Export) -> bool:
-    """Returns whether the export has changed since it was logged, and so cannot mend the model."""
+    """Returns whether the export has changed since it was logged, so cannot repair the model."""
     return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != export.content_digest()
 
 
@@ -238,7 +240,8 @@ def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> Lo
 
 
 def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[str, Path]) -> None:
-    if home := local_path(model.artifact_location):
+    home = local_path(model.artifact_location)
+    if home:
         for name, file in files.items():
             copy_file(file, home / name)
         return

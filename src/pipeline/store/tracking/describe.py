@@ -1,6 +1,7 @@
-"""What a run was made with: the commit, the uncommitted diff, packages and plugins.
+"""Describes a run for MLflow: what it was made with, and its params, tags and final scores.
 
-A folder's params, tags and summary, fitted to MLflow's limits without loss or collision.
+The commit, the uncommitted diff, the packages and the plugins are kept in provenance/. Names and
+values are fitted to MLflow's limits, so that none is lost and no two collide.
 """
 
 import functools
@@ -27,6 +28,9 @@ FOLDER = "provenance"
 FACTS_FILE = "environment.json"
 DIFF_FILE = "git.diff"
 MAX_DIFF_CHARACTERS = 5_000_000
+MAX_KEY = 250
+MAX_VALUE = 6000
+TAGGED_PACKAGES = ("experiment-pipeline", "torch", "pytorch-lightning", "hydra-core", "mlflow")
 
 _for_trials: dict[tuple[Path, bool], dict[str, str]] = {}
 
@@ -55,7 +59,7 @@ def write(
 
 
 def edited_plugins(folder: Path) -> list[str]:
-    """Those whose code or version is not what the folder began with."""
+    """Returns the plugins whose code or version has changed since the folder's run began."""
     before, now = read(folder).get("plugins", {}), _plugins()
     return [name for name, origin in before.items() if now.get(name, origin) != origin]
 
@@ -70,7 +74,8 @@ def _capture(project: Path, git_diff: bool) -> dict[str, str]:
     with suppress(KeyError, OSError):  # A container's user may have no name.
         facts["user"] = getpass.getuser()
     files = {}
-    if head := _git(project, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").split():
+    head = _git(project, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").split()
+    if head:
         diff = _git(project, "diff", "--no-ext-diff", "--no-color", "HEAD", "--")
         facts["git"] = {"commit": head[0], "branch": head[-1], "dirty": bool(diff)}
         if diff and git_diff:
@@ -81,7 +86,7 @@ def _capture(project: Path, git_diff: bool) -> dict[str, str]:
 
 
 def _git(project: Path, *arguments: str) -> str:
-    """Empty without git, a repository or a commit."""
+    """Returns git's output, or "" if there is no git, no repository or no commit."""
     command = ["git", "--no-optional-locks", "-C", str(project), *arguments]
     try:
         done = subprocess.run(command, capture_output=True, check=True, timeout=10)
@@ -91,7 +96,7 @@ def _git(project: Path, *arguments: str) -> str:
 
 
 def _plugins() -> dict[str, str]:
-    """A package is known by its version, and a file by its digest."""
+    """Returns each plugin's origin, with a package's version or a file's digest."""
     registry, plugins = discover(), {}
     for kind, components in registry.components.items():
         for name, component in components.items():
@@ -113,14 +118,9 @@ def _short_digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
-MAX_KEY = 250
-MAX_VALUE = 6000
-TAGGED_PACKAGES = ("experiment-pipeline", "torch", "pytorch-lightning", "hydra-core", "mlflow")
-
-
 @functools.lru_cache(maxsize=4096)
 def legal_key(name: str) -> str:
-    """`MAP@k` becomes `MAP_k-` and a digest of the name, which keeps it apart from `MAP#k`."""
+    """Returns a name that MLflow accepts. A digest keeps `MAP@k` apart from `MAP#k`."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     legal = re.sub(r"^\.\.", "_", "/".join(p if p.strip(".") else "_" for p in parts))
     if legal == name and len(name) <= MAX_KEY:
@@ -129,7 +129,7 @@ def legal_key(name: str) -> str:
 
 
 def fitted(values: Mapping[str, object]) -> dict[str, str]:
-    """A long value goes on in KEY.part2, KEY.part3 and so on."""
+    """Returns the values as legal texts. A long one continues in KEY.part2, KEY.part3 and so on."""
     pieces = {}
     for key, value in values.items():
         # PostgreSQL refuses NUL, and every store refuses text that is not Unicode.
@@ -141,7 +141,7 @@ def fitted(values: Mapping[str, object]) -> dict[str, str]:
 
 
 def params(folder: TrackedFolder) -> dict[str, str]:
-    """The settings that the run began with, even if it is first sent after a resume."""
+    """Returns the settings that the run began with, even if it is first sent after a resume."""
     record = folder.record()
     if folder.is_group:
         typed = (text.partition("=") for text in record.get("overrides", []))
@@ -184,7 +184,7 @@ def tags(folder: TrackedFolder) -> dict[str, str]:
 
 
 def ranking(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A sweep's points, best first."""
+    """Returns a row for each of a sweep's points, best first."""
     return [
         {
             "rank": place,
@@ -200,7 +200,7 @@ def ranking(record: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def summary(record: Mapping[str, Any]) -> dict[str, float]:
-    """The kept weights' figures. MLflow shows a history's last value, which is not theirs."""
+    """Returns the kept weights' scores, since MLflow's tables show only a history's last value."""
     if record.get("status") not in ("finished", "pruned") and not record.get("winner"):
         return {}
     values = {"objective": record.get("objective"), "best/step": record.get("best_step")}

@@ -1,8 +1,6 @@
-"""Starts the sender's process, or finds the one that a sweep shares, and passes it requests.
+"""Has the sender's process mirror a folder into MLflow, during a run or afterwards with `sync`.
 
-Sends MLflow what it missed, from the folders alone.
-
-Mirrors a folder while its owner works. Whatever goes wrong here is one warning.
+A failure during a run costs only one warning, because the folder keeps everything.
 """
 
 import json
@@ -34,99 +32,173 @@ from pipeline.core.plugin.config import TrackingOptions
 from pipeline.core.processes import Child
 from pipeline.store.folder import RunFolder
 from pipeline.store.locate import run_folders
-from pipeline.store.tracking import address
-from pipeline.store.tracking import describe as provenance
-from pipeline.store.tracking.service import Action as Action
-from pipeline.store.tracking.service import SenderRequest, serve
+from pipeline.store.tracking import address, describe
+from pipeline.store.tracking.service import Action, SenderRequest, serve
 from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
 
 SHARED = "PIPELINE_SENDER"
 _UNREACHABLE = (OSError, EOFError, ValueError, AuthenticationError)
-
-
-class _SenderProcess:
-    def __init__(self) -> None:
-        self._key, self._owner = secrets.token_hex(), os.getpid()
-        self._child = Child(partial(serve, self._key), Path(os.devnull), fork=False)
-        # Unlike atexit, this also fires in a worker of multiprocessing.
-        Finalize(None, self.stop, exitpriority=0)
-
-    def warm_up(self, uri: str) -> None:
-        if self._owner == os.getpid():
-            self._child.connection.send(uri)
-
-    @cached_property
-    def endpoint(self) -> str:
-        """The address and the key, as JSON. Waits for the process to have started."""
-        try:
-            return json.dumps([self._child.connection.recv(), self._key])
-        except EOFError:
-            raise ConnectionError("the process that talks to MLflow did not start") from None
-
-    def stop(self) -> None:
-        if self._owner == os.getpid():
-            self._child.close()
-
-
-@cache
-def sender_process() -> _SenderProcess:
-    """Kept for later runs of this process, since MLflow takes seconds to import."""
-    return _SenderProcess()
+BEGIN_SECONDS = 60
+Hide = Callable[[str], str]
+"""This is `Config.hide`, which keeps secrets out of the tags, the run's name and the git diff."""
 
 
 @contextmanager
-def shared_sender() -> Iterator[None]:
-    """Processes started in the block use this one's sender, and so import no MLflow."""
-    if SHARED in os.environ:
-        yield
-        return
-    os.environ[SHARED] = sender_process().endpoint
-    try:
-        yield
-    finally:
-        os.environ.pop(SHARED, None)
+def mirror(
+    folder: RunFolder, options: TrackingOptions, active: bool = True, hide: Hide = hide_credentials
+) -> Iterator["Mirror"]:
+    """Sends the metrics during the block, and the files and the final status after it.
+
+    With `active`, the user's `mlflow.log_*` calls reach the run. Without it, entering does not wait
+    for MLflow and sets nothing global, so many mirrors can be open at once.
+    """
+    mirrored = Mirror(folder.path, options, hide)
+    with mirrored.following(active):
+        yield mirrored
 
 
-def _connect(endpoint: str) -> "Connection[SenderRequest, str | None]":
-    address, key = json.loads(endpoint)
-    return Client(address, authkey=key.encode())
+def mirror_group(
+    path: Path, options: TrackingOptions, hide: Hide = hide_credentials
+) -> AbstractContextManager["Mirror"]:
+    """Makes one parent run for the runs and groups inside `path`, and delivers them on leaving.
+
+    Own the folder and write its record before entering, and its last status before leaving.
+    """
+    return mirror(RunFolder(path), options, active=False, hide=hide)
 
 
-class Link:
-    """A connection to the sender, for the requests about one folder."""
+def update(
+    folder: RunFolder,
+    options: TrackingOptions,
+    register_as: Mapping[str, str] | None = None,
+    hide: Hide = hide_credentials,
+) -> None:
+    """Sends what was added to a run that has ended.
 
-    def __init__(self, path: Path, uri: str, long_timeout: bool = False) -> None:
-        self.uri = uri
-        self._request = partial(SenderRequest, uri=uri, path=path, long_timeout=long_timeout)
-        self._answer_is_late = self.is_shared = False
-        # A shared sender may be on another host, and any sender may have been killed.
-        with suppress(KeyError, *_UNREACHABLE):
-            self._connection, self.is_shared = _connect(os.environ[SHARED]), True
-            return
+    `register_as` has registry names, by exporter, that config.yaml does not.
+    """
+    Mirror(folder.path, options, hide).update(register_as or {})
+
+
+def send_if_behind(
+    folder: RunFolder, options: TrackingOptions, hide: Hide = hide_credentials
+) -> None:
+    """Sends a run or a group that has ended, unless MLflow has all of it."""
+    if not TrackedFolder(folder.path).is_delivered():
+        update(folder, options, hide=hide)
+
+
+def where(run: RunFolder, options: TrackingOptions) -> str:
+    """Returns a link or a command that opens the run, or the group, in MLflow."""
+    folder = TrackedFolder(run.path)
+    if not folder.is_delivered():
+        if folder.in_live_group():
+            return f"pipeline ui {run}"
+        return f"not all there yet; run `pipeline sync {run}`"
+    notes = folder.notes()
+    return notes.page(notes.uri) if address.is_http(notes.uri) else f"pipeline ui {run}"
+
+
+class Mirror:
+    def __init__(self, path: Path, options: TrackingOptions, hide: Hide) -> None:
+        self._folder = TrackedFolder(path)
+        tags = {key: hide(str(value)) for key, value in options.tags.items()}
+        name = options.run_name and hide(options.run_name)
+        self._options = options.model_copy(update={"tags": tags, "run_name": name})
+        self._hide = hide
+        self._link: _SenderLink | None = None
+        self._active: tuple[str, str | None] | None = None
+        self._warned = False
+        self._earlier_run_id = self.run_id
+
+    @property
+    def run_id(self) -> str | None:
+        """The ID of the MLflow run, or None until MLflow has been reached."""
+        return self._folder.notes().run_id if self._folder.has_notes() else None
+
+    def active(self) -> AbstractContextManager[None]:
+        """Returns a context in which the user's `mlflow.log_*` calls reach this run."""
+        self._create_run()
+        return active_run(*self._active) if self._active else nullcontext()
+
+    def _create_run(self) -> None:
+        if self._link and not self._active:
+            with self._warning():
+                self._warn(self._link.ask("begin", BEGIN_SECONDS))
+            self._active = (self._link.uri, self.run_id)
+
+    @contextmanager
+    def following(self, active: bool) -> Iterator[None]:
+        folder = self._folder
+        with ExitStack() as stack:
+            with self._warning():
+                project = Path(folder.record().get("project") or Path.cwd())
+                is_trial = folder.in_live_group()
+                edited = [] if is_trial else describe.edited_plugins(folder.path)
+                # Only the runs of an earlier release lack the record that would tell for sure.
+                runs = (run.read_result() for run in run_folders(folder.path))
+                if edited and not all(result.keeps_code for result in runs):
+                    warn(
+                        f"{', '.join(edited)} changed since {folder} began. If it is in use "
+                        "here, the results will mix the old code with the new."
+                    )
+                describe.write(folder.path, project, self._options.git_diff, is_trial, self._hide)
+                stored = folder.note_destination(self._options).uri
+                if not folder.must_wait_for_sync():
+                    uri = address.with_credentials(stored, self._options.uri)
+                    self._link = stack.enter_context(closing(_SenderLink(folder.path, uri)))
+                    self._link.tell("follow")
+                    if folder.is_group:
+                        self._create_run()
+                        stack.enter_context(shared_sender())
+            if active:
+                stack.enter_context(self.active())
+            stack.callback(self._finish)
+            yield
+
+    def _finish(self) -> None:
+        folder = self._folder
+        with self._warning():
+            if folder.must_wait_for_sync():
+                return
+            if folder.is_group:
+                # If MLflow lost the group's own run, it has probably lost the members too.
+                was_lost = self._earlier_run_id not in (None, self.run_id)
+                report = sync(folder.path, self._options.uri, check=was_lost)
+                self._warn(next(iter(report.errors.values()), None))
+            if self._link:
+                with suppress(OSError, EOFError):  # If the sender was killed, another takes over.
+                    if self._link.is_shared and not folder.is_group and folder.in_live_group():
+                        # The next trial need not wait: the group checks every delivery at its end.
+                        return self._link.tell("finish")
+                    return self._warn(self._link.ask("finish"))
+            self._warn(request(folder, "finish", self._options.uri))
+
+    def update(self, register_as: Mapping[str, str]) -> None:
+        with self._warning():
+            notes = self._folder.note_destination(self._options)
+            if register_as:
+                self._folder.note(register_as=notes.register_as | dict(register_as))
+        self._finish()
+
+    @contextmanager
+    def _warning(self) -> Iterator[None]:
         try:
-            self._connection = _connect(sender_process().endpoint)
-        except _UNREACHABLE:
-            sender_process().stop()
-            sender_process.cache_clear()
-            self._connection = _connect(sender_process().endpoint)
+            yield
+        except Exception as error:  # No fault in tracking may end a run.
+            self._warn(f"{type(error).__name__}: {error}")
 
-    def tell(self, action: Action) -> None:
-        self._connection.send(self._request(action, wants_answer=False))
-
-    def ask(self, action: Action, timeout: float | None = None) -> str | None:
-        """Returns what went wrong, if anything."""
-        error: str | None = "timed out"
-        if self._answer_is_late and self._connection.poll():
-            self._connection.recv()
-            self._answer_is_late = False
-        if not self._answer_is_late:
-            self._connection.send(self._request(action, wants_answer=True))
-            self._answer_is_late = not self._connection.poll(timeout)
-            error = error if self._answer_is_late else self._connection.recv()
-        return error and f"MLflow at {without_credentials(self.uri)}: {error}"
-
-    def close(self) -> None:
-        self._connection.close()
+    def _warn(self, error: str | None) -> None:
+        if not error or self._warned:
+            return
+        self._warned = True
+        with suppress(OSError):
+            if self._folder.in_live_group():
+                return  # The group warns once for all its members.
+        warn(
+            f"tracking is behind ({without_credentials(error)}). The folder keeps everything; "
+            f"send it later with `pipeline sync {self._folder}`."
+        )
 
 
 @dataclass
@@ -167,14 +239,17 @@ def sync(
                 target = folder.destination_at(address.resolve(uri, Path.cwd()), Path.cwd())
                 if target["uri"] != folder.destination()["uri"]:
                     folder.note(**target, delivered_record=None)
-            # Once a store has failed, do not wait for it again folder by folder.
             given = uri or _configured_uri(folder)
-            send = partial(request, folder, given, long_timeout and not report.errors)
-            if check and folder.notes().run_id and (error := send("check")):
-                report.errors[folder.path] = error
-            elif folder.is_delivered():
+            # Once a store has failed, do not wait for it again folder by folder.
+            is_patient = long_timeout and not report.errors
+            error = None
+            if check and folder.notes().run_id:
+                error = request(folder, "check", given, is_patient)
+            if not error and folder.is_delivered():
                 report.up_to_date.append(folder.path)
-            elif error := send("finish"):
+                continue
+            error = error or request(folder, "finish", given, is_patient)
+            if error:
                 report.errors[folder.path] = error
             else:
                 report.sent.append(folder.path)
@@ -184,20 +259,21 @@ def sync(
 
 
 def request(
-    folder: TrackedFolder, given_uri: str | None, long_timeout: bool, action: Action
+    folder: TrackedFolder, action: Action, given_uri: str | None = None, long_timeout: bool = False
 ) -> str | None:
     """Has the sender do one thing, and returns what went wrong, if anything."""
     if action == "finish" and folder.is_copy():
         folder.leave_original()
     destination = folder.destination()
-    if (uri := destination["uri"]) != folder.notes().uri:
+    if destination["uri"] != folder.notes().uri:
         folder.note(**destination)
-    with closing(Link(folder.path, address.with_credentials(uri, given_uri), long_timeout)) as link:
+    uri = address.with_credentials(destination["uri"], given_uri)
+    with closing(_SenderLink(folder.path, uri, long_timeout)) as link:
         return link.ask(action)
 
 
 def _configured_uri(folder: TrackedFolder) -> str | None:
-    """It has the credentials, if they were given as references to the environment."""
+    """Returns the config's URI, which has credentials if it refers to environment variables."""
     with suppress(UserError):
         return None if address.sqlite_file(folder.notes().uri) else _saved_options(folder).uri
     return None
@@ -215,22 +291,17 @@ def _saved_options(folder: TrackedFolder) -> TrackingOptions:
     return TrackingOptions(**saved)
 
 
-BEGIN_SECONDS = 60
-Hide = Callable[[str], str]
-"""`Config.hide`, which keeps secrets out of the tags, the run's name and the git diff."""
-
-
 def warm_up(options: TrackingOptions) -> None:
-    """Has MLflow imported and the store opened on another core. Writes nothing."""
+    """Has the sender import MLflow and open the store on another core. It writes nothing."""
     if _needs_own_sender(options):
         with suppress(OSError):
             sender_process().warm_up(address.resolve(options.uri, Path.cwd()))
 
 
 def preload(options: TrackingOptions) -> None:
-    """Call before forking: the forks then share one sender and one capture of provenance."""
+    """Starts the sender and captures the provenance now, so that later forks share both."""
     with suppress(OSError):
-        provenance.capture_for_trials(Path.cwd(), options.git_diff)
+        describe.capture_for_trials(Path.cwd(), options.git_diff)
         if _needs_own_sender(options):
             _ = sender_process().endpoint
 
@@ -240,158 +311,86 @@ def _needs_own_sender(options: TrackingOptions) -> bool:
     return SHARED not in os.environ and not address.is_on_another_host(uri)
 
 
-class Mirror:
-    def __init__(self, path: Path, options: TrackingOptions, hide: Hide) -> None:
-        self._folder = TrackedFolder(path)
-        tags = {key: hide(str(value)) for key, value in options.tags.items()}
-        name = options.run_name and hide(options.run_name)
-        self._options = options.model_copy(update={"tags": tags, "run_name": name})
-        self._hide = hide
-        self._link: Link | None = None
-        self._active: tuple[str, str | None] | None = None
-        self._warned = False
-        self._earlier_run_id = self.run_id
+class _SenderProcess:
+    def __init__(self) -> None:
+        self._key, self._owner = secrets.token_hex(), os.getpid()
+        self._child = Child(partial(serve, self._key), Path(os.devnull), fork=False)
+        # Unlike atexit, this also fires in a worker of multiprocessing.
+        Finalize(None, self.stop, exitpriority=0)
 
-    @property
-    def run_id(self) -> str | None:
-        """None until MLflow has been reached."""
-        return self._folder.notes().run_id if self._folder.has_notes() else None
+    def warm_up(self, uri: str) -> None:
+        if self._owner == os.getpid():
+            self._child.connection.send(uri)
 
-    def active(self) -> AbstractContextManager[None]:
-        """A block in which the user's `mlflow.log_*` calls reach this run."""
-        self._create_run()
-        return active_run(*self._active) if self._active else nullcontext()
-
-    def _create_run(self) -> None:
-        if self._link and not self._active:
-            with self._warning():
-                self._warn(self._link.ask("begin", BEGIN_SECONDS))
-            self._active = (self._link.uri, self.run_id)
-
-    @contextmanager
-    def following(self, active: bool) -> Iterator[None]:
-        folder = self._folder
-        with ExitStack() as stack:
-            with self._warning():
-                project = Path(folder.record().get("project") or Path.cwd())
-                is_trial = folder.in_live_group()
-                edited = [] if is_trial else provenance.edited_plugins(folder.path)
-                # Only the runs of an earlier release lack the record that would tell for sure.
-                runs = (run.read_result() for run in run_folders(folder.path))
-                if edited and not all(result.keeps_code for result in runs):
-                    warn(
-                        f"{', '.join(edited)} changed since {folder} began. If it is in use "
-                        "here, the results will mix the old code with the new."
-                    )
-                provenance.write(folder.path, project, self._options.git_diff, is_trial, self._hide)
-                stored = folder.note_destination(self._options).uri
-                if not folder.must_wait_for_sync():
-                    uri = address.with_credentials(stored, self._options.uri)
-                    self._link = stack.enter_context(closing(Link(folder.path, uri)))
-                    self._link.tell("follow")
-                    if folder.is_group:
-                        self._create_run()
-                        stack.enter_context(shared_sender())
-            if active:
-                stack.enter_context(self.active())
-            stack.callback(self._finish)
-            yield
-
-    def _finish(self) -> None:
-        folder = self._folder
-        with self._warning():
-            if folder.must_wait_for_sync():
-                return
-            if folder.is_group:
-                # If MLflow lost the group's own run, it has probably lost the members too.
-                was_lost = self._earlier_run_id not in (None, self.run_id)
-                report = sync(folder.path, self._options.uri, check=was_lost)
-                self._warn(next(iter(report.errors.values()), None))
-            if self._link:
-                with suppress(OSError, EOFError):  # If the sender was killed, another takes over.
-                    if self._link.is_shared and not folder.is_group and folder.in_live_group():
-                        # The next trial need not wait: the group checks every delivery at its end.
-                        return self._link.tell("finish")
-                    return self._warn(self._link.ask("finish"))
-            self._warn(request(folder, self._options.uri, False, "finish"))
-
-    def update(self, register_as: Mapping[str, str]) -> None:
-        with self._warning():
-            notes = self._folder.note_destination(self._options)
-            if register_as:
-                self._folder.note(register_as=notes.register_as | dict(register_as))
-        self._finish()
-
-    @contextmanager
-    def _warning(self) -> Iterator[None]:
+    @cached_property
+    def endpoint(self) -> str:
+        """The address and the key, as JSON. Reading this waits until the process has started."""
         try:
-            yield
-        except Exception as error:
-            self._warn(f"{type(error).__name__}: {error}")
+            return json.dumps([self._child.connection.recv(), self._key])
+        except EOFError:
+            raise ConnectionError("the process that talks to MLflow did not start") from None
 
-    def _warn(self, error: str | None) -> None:
-        if not error or self._warned:
-            return
-        self._warned = True
-        with suppress(OSError):
-            if self._folder.in_live_group():
-                return  # The group warns once for all its members.
-        warn(
-            f"tracking is behind ({without_credentials(error)}). The folder keeps everything; "
-            f"send it later with `pipeline sync {self._folder}`."
-        )
+    def stop(self) -> None:
+        if self._owner == os.getpid():
+            self._child.close()
+
+
+@cache
+def sender_process() -> _SenderProcess:
+    """Returns this process's sender, which later runs reuse since MLflow is slow to import."""
+    return _SenderProcess()
 
 
 @contextmanager
-def mirror(
-    folder: RunFolder, options: TrackingOptions, active: bool = True, hide: Hide = hide_credentials
-) -> Iterator[Mirror]:
-    """Follows the journal; leaving sends the rest, and the status that result.json has then.
-
-    Without `active` it leaves the process alone and does not wait, so many can be open at once.
-    """
-    mirrored = Mirror(folder.path, options, hide)
-    with mirrored.following(active):
-        yield mirrored
-
-
-def mirror_group(
-    path: Path, options: TrackingOptions, hide: Hide = hide_credentials
-) -> AbstractContextManager[Mirror]:
-    """One parent run for the runs and groups inside `path`; leaving delivers them all.
-
-    Own the folder and write its record before entering, and its last status before leaving.
-    """
-    return mirror(RunFolder(path), options, active=False, hide=hide)
+def shared_sender() -> Iterator[None]:
+    """Makes the processes started in the block use this one's sender."""
+    if SHARED in os.environ:
+        yield
+        return
+    os.environ[SHARED] = sender_process().endpoint
+    try:
+        yield
+    finally:
+        os.environ.pop(SHARED, None)
 
 
-def update(
-    folder: RunFolder,
-    options: TrackingOptions,
-    register_as: Mapping[str, str] | None = None,
-    hide: Hide = hide_credentials,
-) -> None:
-    """Sends what was added to a run that has ended.
-
-    `register_as` has registry names, by exporter, that config.yaml does not.
-    """
-    Mirror(folder.path, options, hide).update(register_as or {})
+def _connect(endpoint: str) -> "Connection[SenderRequest, str | None]":
+    address, key = json.loads(endpoint)
+    return Client(address, authkey=key.encode())
 
 
-def send_if_behind(
-    folder: RunFolder, options: TrackingOptions, hide: Hide = hide_credentials
-) -> None:
-    """Sends a run or a group that has ended, unless MLflow has all of it."""
-    if not TrackedFolder(folder.path).is_delivered():
-        update(folder, options, hide=hide)
+class _SenderLink:
+    """A connection to the sender, for the requests about one folder."""
 
+    def __init__(self, path: Path, uri: str, long_timeout: bool = False) -> None:
+        self.uri = uri
+        self._request = partial(SenderRequest, uri=uri, path=path, long_timeout=long_timeout)
+        self._answer_is_late = self.is_shared = False
+        # A shared sender may be on another host, and any sender may have been killed.
+        with suppress(KeyError, *_UNREACHABLE):
+            self._connection, self.is_shared = _connect(os.environ[SHARED]), True
+            return
+        try:
+            self._connection = _connect(sender_process().endpoint)
+        except _UNREACHABLE:
+            sender_process().stop()
+            sender_process.cache_clear()
+            self._connection = _connect(sender_process().endpoint)
 
-def where(run: RunFolder, options: TrackingOptions) -> str:
-    """A link or a command that opens the run, or the group, in MLflow."""
-    folder = TrackedFolder(run.path)
-    if not folder.is_delivered():
-        if folder.in_live_group():
-            return f"pipeline ui {run}"
-        return f"not all there yet; run `pipeline sync {run}`"
-    notes = folder.notes()
-    return notes.page(notes.uri) if address.is_http(notes.uri) else f"pipeline ui {run}"
+    def tell(self, action: Action) -> None:
+        self._connection.send(self._request(action, wants_answer=False))
+
+    def ask(self, action: Action, timeout: float | None = None) -> str | None:
+        """Returns what went wrong, if anything."""
+        error: str | None = "timed out"
+        if self._answer_is_late and self._connection.poll():
+            self._connection.recv()
+            self._answer_is_late = False
+        if not self._answer_is_late:
+            self._connection.send(self._request(action, wants_answer=True))
+            self._answer_is_late = not self._connection.poll(timeout)
+            error = error if self._answer_is_late else self._connection.recv()
+        return error and f"MLflow at {without_credentials(self.uri)}: {error}"
+
+    def close(self) -> None:
+        self._connection.close()

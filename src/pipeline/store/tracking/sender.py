@@ -1,6 +1,6 @@
-"""Opens an MLflow store. Only the sender's process imports this.
+"""Uploads what MLflow still lacks of one folder. Any call may be cut short and repeated.
 
-Uploads what MLflow does not have yet of one folder. Any call may be cut short and repeated.
+This module imports MLflow, so only the sender's process imports it.
 """
 
 import json
@@ -26,90 +26,12 @@ from pipeline.store.journal import Entry, read_journal
 from pipeline.store.tracking import address, artifacts, describe
 from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
 
-_opening = threading.RLock()
-_inodes: dict[Path, int] = {}
-
-
-def warm_up(uri: str) -> None:
-    """Does the slow part of `connect` and leaves nothing on disk, since no run may follow."""
-    database = address.sqlite_file(uri)
-    if database and not _holds_data(database):
-        with _opening:
-            compat.blank_database()
-    else:
-        connect(uri).get_experiment_by_name("Default")
-
-
-def connect(uri: str) -> MlflowClient:
-    with _opening:
-        if not address.is_http(uri):
-            compat.disable_database_retries()
-        if database := address.sqlite_file(uri):
-            artifacts = str(address.artifact_root(uri))
-            if not _holds_data(database):
-                _create(database, artifacts)
-            # A notebook may delete runs/ between runs, and open connections keep the old file.
-            if _inodes.setdefault(database, inode := database.stat().st_ino) != inode:
-                compat.close_connections(uri, artifacts)
-                _inodes[database] = inode
-        client = MlflowClient(uri)
-        if database:
-            compat.move_artifact_root(database, artifacts)
-        return client
-
-
-def experiment_id(client: MlflowClient, name: str) -> str:
-    if (experiment := client.get_experiment_by_name(name)) is None:
-        # The tag opens the UI on runs rather than on traces.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
-        if root := address.artifact_root(client.tracking_uri):
-            tags[compat.OWN_EXPERIMENT_TAG] = "true"
-        try:
-            return client.create_experiment(name, root, tags)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-            return experiment_id(client, name)
-    require_active(client, experiment)
-    return str(experiment.experiment_id)
-
-
-def require_active(client: MlflowClient, experiment: Experiment) -> None:
-    if experiment.lifecycle_stage != "deleted":
-        return
-    uri = client.tracking_uri
-    restore = ["-m", "mlflow", "experiments", "restore", "-x", experiment.experiment_id]
-    command = shlex.join([sys.executable, *restore])
-    if uri == without_credentials(uri):
-        advice = f"`MLFLOW_TRACKING_URI={shlex.quote(uri)} {command}`"
-    else:
-        advice = f"`{command}`, with the store's URI and credentials in MLFLOW_TRACKING_URI"
-    raise RunError(f"the experiment '{experiment.name}' was deleted; restore it with {advice}")
-
-
-def cause(error: BaseException) -> BaseException:
-    """The network's own error, from under the layers that MLflow and requests wrap it in."""
-    root = error
-    while root.__context__:
-        root = root.__context__
-    return root if isinstance(root, OSError) and isinstance(error, MlflowException) else error
-
-
-def _holds_data(database: Path) -> bool:
-    return database.exists() and database.stat().st_size > 0
-
-
-def _create(database: Path, artifacts: str) -> None:
-    database.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(database.with_name(f".{database.name}.lock")):
-        if not _holds_data(database):
-            with replacing(database) as partial:
-                compat.write_database(partial, artifacts)
-
-
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
 ENTRIES_PER_BATCH = 1000
 RANKING_FILE = "ranking.csv"
+
+_opening = threading.RLock()
+_inodes: dict[Path, int] = {}
 
 
 class Sender:
@@ -132,18 +54,20 @@ class Sender:
         """Restores a deleted run, and notes it if the store has lost anything that it was sent."""
         folder = self.folder
         with FileLock(folder.path / ".sender.lock"):
-            client = self._client = connect(self.uri)
-            if (run := self._find()) is None:
+            client = self._client = _connect(self.uri)
+            run = self._find()
+            if run is None:
                 folder.note(delivered_record=None)
                 return
             if self._is_copy(run):
-                # It needs a run of its own once the original's is gone, or its group has one.
+                # A copy needs its own run if the original's is deleted or has another parent.
                 is_shown = run.info.lifecycle_stage != "deleted"
                 if not (is_shown and self._parent_tag().items() <= run.data.tags.items()):
                     folder.leave_original()
                 return
-            if is_deleted := run.info.lifecycle_stage == "deleted":
-                require_active(client, client.get_experiment(run.info.experiment_id))
+            is_deleted = run.info.lifecycle_stage == "deleted"
+            if is_deleted:
+                _require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
                 client.restore_run(run.info.run_id)
             artifacts.separate_from_folder(client, run, folder)
@@ -155,8 +79,9 @@ class Sender:
 
     def delete(self) -> None:
         self.folder.note(delivered_record=None, delivered={})
-        client = self._client = connect(self.uri)
-        if (run := self._find()) and not self._is_copy(run) and self._is_known_owner(run):
+        client = self._client = _connect(self.uri)
+        run = self._find()
+        if run and not self._is_copy(run) and self._is_known_owner(run):
             artifacts.delete_copies(client, run)
             if run.info.lifecycle_stage != "deleted":
                 client.delete_run(run.info.run_id)
@@ -175,7 +100,7 @@ class Sender:
 
     def _with_run(self, *steps: Callable[[], None], running: bool = True) -> None:
         with FileLock(self.folder.path / ".sender.lock"):
-            if self.folder.is_delivered():  # By its group, while this waited for the lock.
+            if self.folder.is_delivered():  # Its group sent it while this waited for the lock.
                 return
             # After a failure, what arrived is unknown, so the next call asks MLflow.
             was_open, self._is_open = self._is_open, False
@@ -186,8 +111,9 @@ class Sender:
             self._is_open = True
 
     def _open(self, running: bool) -> None:
-        folder, self._client = self.folder, connect(self.uri)
-        if (run := self._find()) and self._is_copy(run):
+        folder, self._client = self.folder, _connect(self.uri)
+        run = self._find()
+        if run and self._is_copy(run):
             folder.leave_original()
             run = None
         notes = folder.notes()
@@ -220,12 +146,12 @@ class Sender:
                     raise
         if not notes.experiment_id:
             return None
-        experiment = experiment_id(self._client, notes.experiment)
+        experiment = _experiment_id(self._client, notes.experiment)
         found = self._client.search_runs([experiment], f"tags.`pipeline.key` = '{notes.key}'")
         return found[0] if found else None
 
     def _is_copy(self, run: Run) -> bool:
-        """Whether the run belongs to another folder, of which this one is a copy."""
+        """Returns whether the run belongs to another folder, of which this one is a copy."""
         owner = TrackedFolder(Path(run.data.tags.get("pipeline.folder") or self.folder.path))
         return self.folder.is_copy() or (
             owner.has_notes()
@@ -235,7 +161,7 @@ class Sender:
         )
 
     def _is_known_owner(self, run: Run) -> bool:
-        """Formats 1 and 2 noted no home, so such a folder must lie where the run says it does."""
+        """Returns whether the run is this folder's. For formats 1 and 2, its tag must say so."""
         if self.folder.notes().home:
             return True
         tagged, path = Path(run.data.tags.get("pipeline.folder", "")), self.folder.path
@@ -252,7 +178,7 @@ class Sender:
         if parent and parent.notes().experiment == name and parent.is_live():
             experiment = str(parent.notes().experiment_id)
         else:
-            experiment = experiment_id(self._client, name)
+            experiment = _experiment_id(self._client, name)
         # From here on the run may exist, whether or not an answer comes.
         self.folder.note(experiment_id=experiment)
         started_at = self.folder.record().get("started_at")
@@ -263,7 +189,8 @@ class Sender:
         return parent if parent and parent.notes().uri == self.folder.notes().uri else None
 
     def _parent_tag(self) -> dict[str, str]:
-        if (parent := self._parent()) is None:
+        parent = self._parent()
+        if parent is None:
             return {}
         if not parent.notes().run_id:
             Sender(parent, self.uri).begin()
@@ -276,7 +203,8 @@ class Sender:
         self._add_tags(describe.tags(self.folder) | self._parent_tag())
         record = self.folder.record()
         has_data = self._run.inputs and self._run.inputs.dataset_inputs
-        if (fingerprint := record.get("data_fingerprint")) and not has_data:
+        fingerprint = record.get("data_fingerprint")
+        if fingerprint and not has_data:
             source = record.get("data_source") or "data"
             name = source.rpartition("/")[2][: describe.MAX_KEY] or "data"
             data = Dataset(name, fingerprint[:32], "local", json.dumps({"uri": source}))
@@ -311,7 +239,7 @@ class Sender:
         return [journal for journal in journals if self.folder.inventory.owns(journal)]
 
     def _resume_offset(self, journal: Path) -> int:
-        """Past the last line sent, unless a resume has since cut the journal back."""
+        """Returns the offset past the last line sent, or 0 if a resume has cut the journal."""
         if journal not in self._last:
             return 0
         start, last = self._last[journal]
@@ -325,9 +253,11 @@ class Sender:
         """Queues the (key, step) pairs that MLflow lacks."""
         for entry in entries:
             for name, value in entry.metrics.items():
-                if (key := describe.legal_key(name)) != name:
+                key = describe.legal_key(name)
+                if key != name:
                     self._add_tags(describe.fitted({f"name.{key}": name}))
-                if entry.step not in (steps := self._steps_sent(key)):
+                steps = self._steps_sent(key)
+                if entry.step not in steps:
                     steps.add(entry.step)
                     when = _milliseconds(entry.time)
                     self._metrics.append(Metric(key, value, when, entry.step, model_id=model_id))
@@ -360,18 +290,17 @@ class Sender:
         try:
             artifacts.upload_files(self._client, self._run, folder, delivered)
             model = artifacts.log_models(self._client, self._run, folder)
-        except Exception as error:
+        except Exception as error:  # Each artifact store has its own errors. It is raised below.
             if isinstance(cause(error), TimeoutError):
                 raise
             # An artifact store or a registry that refuses must not leave the run RUNNING.
             refusal = error
         ended_at = record.get("ended_at") or time.time()
-        step = (
-            sum(1 for _ in tracked_folders(folder.path)) - 1 if folder.is_group else record["steps"]
-        )
+        # A group logs its scores at the number of its members, which grows when it is extended.
+        step = len(list(tracked_folders(folder.path))) - 1 if folder.is_group else record["steps"]
         summary = describe.summary(record)
         if model and not model.metrics:
-            # An export that came later needs them too. The run keeps one of two equal points.
+            # A model that was exported later needs the scores too. MLflow drops the duplicates.
             for name in summary:
                 self._steps_sent(describe.legal_key(name)).discard(step)
         self._add_metrics([Entry(step, ended_at, summary, 0)], model.model_id if model else None)
@@ -388,3 +317,84 @@ class Sender:
 
 def _milliseconds(seconds: float | None) -> int:
     return round((seconds or time.time()) * 1000)
+
+
+def warm_up(uri: str) -> None:
+    """Does the slow part of `_connect` and leaves nothing on disk, since no run may follow."""
+    database = address.sqlite_file(uri)
+    if database and not _holds_data(database):
+        with _opening:
+            compat.blank_database()
+    else:
+        _connect(uri).get_experiment_by_name("Default")
+
+
+def _connect(uri: str) -> MlflowClient:
+    with _opening:
+        if not address.is_http(uri):
+            compat.disable_database_retries()
+        database = address.sqlite_file(uri)
+        if database:
+            artifacts = str(address.artifact_root(uri))
+            if not _holds_data(database):
+                _create_database(database, artifacts)
+            # A notebook may delete runs/ between runs, and open connections keep the old file.
+            inode = database.stat().st_ino
+            if _inodes.setdefault(database, inode) != inode:
+                compat.close_connections(uri, artifacts)
+                _inodes[database] = inode
+        client = MlflowClient(uri)
+        if database:
+            compat.move_artifact_root(database, artifacts)
+        return client
+
+
+def _experiment_id(client: MlflowClient, name: str) -> str:
+    experiment = client.get_experiment_by_name(name)
+    if experiment is None:
+        # The tag opens the UI on runs rather than on traces.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        root = address.artifact_root(client.tracking_uri)
+        if root:
+            tags[compat.OWN_EXPERIMENT_TAG] = "true"
+        try:
+            return client.create_experiment(name, root, tags)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            return _experiment_id(client, name)
+    _require_active(client, experiment)
+    return str(experiment.experiment_id)
+
+
+def _require_active(client: MlflowClient, experiment: Experiment) -> None:
+    if experiment.lifecycle_stage != "deleted":
+        return
+    uri = client.tracking_uri
+    restore = ["-m", "mlflow", "experiments", "restore", "-x", experiment.experiment_id]
+    command = shlex.join([sys.executable, *restore])
+    if uri == without_credentials(uri):
+        advice = f"`MLFLOW_TRACKING_URI={shlex.quote(uri)} {command}`"
+    else:
+        advice = f"`{command}`, with the store's URI and credentials in MLFLOW_TRACKING_URI"
+    raise RunError(f"the experiment '{experiment.name}' was deleted; restore it with {advice}")
+
+
+def cause(error: BaseException) -> BaseException:
+    """Returns the network's own error, which MLflow and requests wrap in theirs."""
+    root = error
+    while root.__context__:
+        root = root.__context__
+    return root if isinstance(root, OSError) and isinstance(error, MlflowException) else error
+
+
+def _holds_data(database: Path) -> bool:
+    return database.exists() and database.stat().st_size > 0
+
+
+def _create_database(database: Path, artifacts: str) -> None:
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(database.with_name(f".{database.name}.lock")):
+        if not _holds_data(database):
+            with replacing(database) as partial:
+                compat.write_database(partial, artifacts)

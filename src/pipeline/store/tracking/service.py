@@ -1,8 +1,6 @@
-"""Samples the machine's CPU, memory and GPU use into a journal of its own, in the run's folder.
+"""Runs the sender's process, the only one that talks to MLflow for a command and its trials.
 
-The sender's process: the only one that talks to MLflow, for a command and all its trials.
-
-It shares no GIL, imports or settings with training, and cannot hang it.
+It shares no GIL, imports or settings with training, so MLflow cannot slow or hang a run.
 """
 
 import gc
@@ -26,32 +24,8 @@ from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError
 from pipeline.store.inventory import Inventory
 from pipeline.store.journal import Journal, read_journal
-from pipeline.store.tracking import address as environment
-from pipeline.store.tracking.address import is_http, sqlite_file
+from pipeline.store.tracking.address import adopt, is_http, sqlite_file
 from pipeline.store.tracking.tracked import TrackedFolder
-
-
-class SystemSampler:
-    def __init__(self, journal_file: Path, inventory: Inventory) -> None:
-        self._file, self._inventory = journal_file, inventory
-        entries = list(read_journal(journal_file))
-        self._step, self._size = len(entries), entries[-1].end if entries else 0
-        self._monitors = system_monitors()
-        self._read()  # CPU use is measured since the reading before.
-
-    def sample(self) -> None:
-        with closing(Journal(self._inventory.add(self._file), self._size)) as journal:
-            journal.log(self._step, self._read())
-            self._step, self._size = self._step + 1, journal.sync()
-
-    def _read(self) -> dict[str, float]:
-        values: dict[str, float] = {}
-        for monitor in self._monitors:
-            monitor.collect_metrics()
-            values |= {f"system/{key}": value for key, value in monitor.aggregate_metrics().items()}
-            monitor.clear_metrics()
-        return values
-
 
 FIRST_SECONDS = 0.2
 JOURNAL_SECONDS = 2.0
@@ -92,7 +66,7 @@ def serve(key: str, parent: "Connection[str, str]") -> NoReturn:
     address = f"\0pipeline-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     listener = Listener(address, backlog=128, authkey=key.encode())
     parent.send(os.fsdecode(str(address or listener.address)))
-    environment.adopt(dict(os.environ))
+    adopt(dict(os.environ))
     _warm_ups.submit(_import_mlflow)
     threading.Thread(target=_accept, args=(listener,)).start()
     with suppress(OSError, EOFError):
@@ -131,10 +105,10 @@ def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
     with connection, suppress(OSError, EOFError):
         request = connection.recv()
         # Waits for MLflow's import, and for a warm-up to find out whether the store answers.
-        _warm_ups.submit(environment.adopt, request.environment, request.long_timeout).result()
+        _warm_ups.submit(adopt, request.environment, request.long_timeout).result()
         try:
             from pipeline.store.tracking.sender import Sender
-        except Exception as fault:
+        except Exception as fault:  # A broken installation can raise anything on import.
             return connection.send(f"cannot import MLflow: {fault}")
         if request.long_timeout:
             _failures.pop(request.uri, None)
@@ -154,7 +128,7 @@ def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
                     error = _attempt(request.uri, getattr(sender, request.action))
             if request.wants_answer:
                 connection.send(error)
-            # Unless `begin` comes next, the run is made now: a stack's trials all end together.
+            # The first wait is short, so that a stack's runs are not all created at its end.
             wait = FIRST_SECONDS if request.action == "follow" else pause
             while not connection.poll(OUTAGE_SECONDS if error else wait):
                 wait = pause
@@ -166,9 +140,9 @@ def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
 
 
 def _turn(uri: str, is_urgent: bool) -> AbstractContextManager[object]:
-    """Limits the threads in a database, where a run that waits to begin has a queue of its own.
+    """Limits the threads that use a database. Runs that wait to begin have their own queue.
 
-    One call of MLflow's holds several of its 15 connections, so many at once would deadlock.
+    One MLflow call holds several of its 15 connections, so many calls at once would deadlock.
     """
     if is_http(uri):
         return nullcontext()
@@ -178,7 +152,7 @@ def _turn(uri: str, is_urgent: bool) -> AbstractContextManager[object]:
 def _attempt(
     uri: str, work: Callable[[], None], pauses: Sequence[float] = (0, 0.2, 0.8)
 ) -> str | None:
-    """Tries again after a quick failure. A store that timed out is left alone for a while."""
+    """Retries, and returns the error if any. A store that timed out is left alone for a time."""
     from pipeline.store.tracking.sender import cause
 
     until, message = _failures.get(uri, (0.0, ""))
@@ -191,7 +165,7 @@ def _attempt(
             work()
         except RunError as error:
             return str(error)
-        except Exception as error:
+        except Exception as error:  # Each kind of store has its own errors.
             found = cause(error)
             text = without_credentials(str(found) or type(found).__name__)
             message = " ".join(text.split())[:300]
@@ -203,3 +177,27 @@ def _attempt(
             _failures.pop(uri, None)
             return None
     return message
+
+
+class SystemSampler:
+    """Logs the machine's CPU, memory and GPU use to a journal of its own in the run's folder."""
+
+    def __init__(self, journal_file: Path, inventory: Inventory) -> None:
+        self._file, self._inventory = journal_file, inventory
+        entries = list(read_journal(journal_file))
+        self._step, self._size = len(entries), entries[-1].end if entries else 0
+        self._monitors = system_monitors()
+        self._read()  # CPU use is measured since the reading before.
+
+    def sample(self) -> None:
+        with closing(Journal(self._inventory.add(self._file), self._size)) as journal:
+            journal.log(self._step, self._read())
+            self._step, self._size = self._step + 1, journal.sync()
+
+    def _read(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for monitor in self._monitors:
+            monitor.collect_metrics()
+            values |= {f"system/{key}": value for key, value in monitor.aggregate_metrics().items()}
+            monitor.clear_metrics()
+        return values

@@ -17,22 +17,22 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from pipeline.core.credentials import without_credentials
 from pipeline.core.files import write_text
 from pipeline.core.plugin.config import TrackingOptions
-from pipeline.store.folder import RunFolder
-from pipeline.store.locate import NOTES_FILE, all_folders
+from pipeline.store.folder import NOTES_FILE, RunFolder
+from pipeline.store.locate import all_folders
 from pipeline.store.tracking import address
 
-_RECORD_KEYS = ("delivered_record", "settled")  # The second is that of format 1.
+_RECORD_KEYS = ("delivered_record", "settled")  # Format 1 used the second name.
 
 
 class Home(BaseModel):
-    """Where the folder lay when it last wrote to MLflow. It tells the original from a copy."""
+    """Where the folder was when it last wrote to MLflow. This tells the original from a copy."""
 
     model_config = ConfigDict(defer_build=True)
 
     host: str
     path: str
     inode: int
-    """The folder's. A move within a disk keeps it, and a copy gets another."""
+    """A folder keeps its inode in a move within a disk, and a copy gets another."""
     from_store: str | None
     """The path from a SQLite store, which stays the same when both are copied together."""
     in_group: str | None
@@ -47,10 +47,10 @@ class Notes(BaseModel):
     home: Home | None = None
     host: str
     uri: str
-    """Without credentials, as is `configured_uri`."""
+    """This and `configured_uri` are stored without credentials."""
     configured_uri: str
     place_in_project: str | None = None
-    """Of a SQLite file that belongs to the project, and so goes wherever the project goes."""
+    """The path of a SQLite file that belongs to the project, and so moves with it."""
     experiment: str
     run_name: str
     tags: dict[str, str]
@@ -86,25 +86,29 @@ class TrackedFolder(RunFolder):
         return not self.holds_run()
 
     def record(self) -> dict[str, Any]:
-        return dict(json.loads(file.read_bytes())) if (file := self.record_file) else {}
+        file = self.record_file
+        return dict(json.loads(file.read_bytes())) if file else {}
 
     def record_digest(self) -> str:
-        return digest(file) if (file := self.record_file) else ""
+        file = self.record_file
+        return digest(file) if file else ""
 
     def record_run_id(self, run_id: str) -> None:
-        """The one field of the record that tracking writes."""
-        if (record := self.record()).get("run_id") == run_id:
+        """Stores the ID in the record. Tracking writes no other field there."""
+        record, file = self.record(), self.record_file
+        if record.get("run_id") == run_id:
             return
         if not self.is_group:
             self.update(run_id=run_id)
-        elif file := self.record_file:
+        elif file:
             text = json.dumps(record | {"run_id": run_id}, indent=2, ensure_ascii=False)
             write_text(file, text + "\n")
 
     def parent(self) -> TrackedFolder | None:
         for path in self.path.parents:
-            if (path / NOTES_FILE).is_file() and (found := TrackedFolder(path)).is_group:
-                return found if found.has_notes() else None
+            if (path / NOTES_FILE).is_file() and TrackedFolder(path).is_group:
+                group = TrackedFolder(path)
+                return group if group.has_notes() else None
         return None
 
     def has_notes(self) -> bool:
@@ -157,7 +161,7 @@ class TrackedFolder(RunFolder):
         return self.note(**fields, home=self._home(fields["uri"], parent))
 
     def is_copy(self) -> bool:
-        """Whether the MLflow run in the notes may be another folder's.
+        """Returns whether the MLflow run in the notes may belong to another folder.
 
         A move to another disk or machine looks the same as a copy, and so counts as one.
         """
@@ -194,10 +198,10 @@ class TrackedFolder(RunFolder):
         )
 
     def destination(self) -> dict[str, Any]:
-        """The notes' fields that name the store, as it lies today."""
+        """Returns the notes' fields that name the store, corrected if the store has moved."""
         notes, project = self.notes(), Path(self.record().get("project") or ".")
         place = notes.place_in_project
-        if "place_in_project" not in notes.model_fields_set:  # Format 1.
+        if "place_in_project" not in notes.model_fields_set:  # Format 1 did not note it.
             place = address.place_in_project(notes.uri, project, project)
             if place and not any((parent / place).is_file() for parent in self.path.parents):
                 place = address.place_in_project(notes.uri, self.path, project)
@@ -208,7 +212,10 @@ class TrackedFolder(RunFolder):
         return {"uri": without_credentials(uri), "place_in_project": place}
 
     def must_wait_for_sync(self) -> bool:
-        """A cluster's trials outlive an interrupted sweep, so its host stays the only writer."""
+        """Returns whether another host must deliver this folder to its SQLite store.
+
+        A cluster's trials outlive an interrupted sweep, so the sweep's host stays the only writer.
+        """
         parent = self.parent()
         is_open = parent and not parent.read_state().is_done
         home = parent.notes().host if parent and is_open else None
