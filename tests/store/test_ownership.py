@@ -170,11 +170,11 @@ def test_a_users_file_is_never_changed_deleted_or_uploaded(seed, project, cli, m
     Path("plugins").mkdir()
     Path("plugins/writers.py").write_text(PLUGINS)
     world = World(cli, seed)
-    steps = ["add"] * 5 + ["resume", "export", "copy"] * 2
-    steps += ["train", "sweep", "move", "report", "sync", "remove"]
-    steps *= 2 if seed else 1
+    steps = ["add"] * 5 + ["resume", "export", "copy", "sweep", "move", "report", "remove"]
+    if seed:  # The first seed takes each command once, and the slow ones repeat them.
+        steps = [*steps, "resume", "export", "copy", "train", "sync"] * 2
     world.random.shuffle(steps)
-    for name in [*steps, "sync"]:
+    for name in ["train", *steps, "sync"]:
         while not world.folders:
             world.step(world.random.choice(["train", "sweep"]))
         world.step(name)

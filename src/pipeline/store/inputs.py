@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import ZipFile
 
 from pipeline.core.config.references import fill, texts
 from pipeline.core.errors import UserError
@@ -110,11 +111,10 @@ def differing_input(runs: Iterable[RunFolder]) -> str | None:
 
 def split_digest(run: RunFolder) -> str:
     """Returns a digest of the split, or "" if the data and the settings alone decided it."""
-    import numpy as np
-
-    with suppress(FileNotFoundError), np.load(run.path / ROWS_FILE) as arrays:
-        if arrays.get("has_moved"):
-            return hashlib.sha256(arrays["splits"].tobytes()).hexdigest()
+    # `pipeline diff` starts faster without NumPy. A stored boolean is the last byte of its entry.
+    with suppress(FileNotFoundError, KeyError), ZipFile(run.path / ROWS_FILE) as arrays:
+        if arrays.read("has_moved.npy")[-1]:
+            return hashlib.sha256(arrays.read("splits.npy")).hexdigest()
     return ""
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 FLUSH_SECONDS = 0.5
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     step: int
     time: float
     """Seconds since 1970."""
@@ -52,7 +52,7 @@ class Journal:
         self._file.close()
 
 
-def read_journal(path: Path, offset: int = 0) -> Iterator[Entry]:
+def read_journal(path: Path, offset: int = 0) -> Iterator[JournalEntry]:
     """Yields the complete lines from `offset` on. This is safe while a run is writing."""
     if not path.exists():
         return
@@ -64,7 +64,7 @@ def read_journal(path: Path, offset: int = 0) -> Iterator[Entry]:
             offset += len(line)
             fields = json.loads(line)
             metrics = {key: float(value) for key, value in fields["metrics"].items()}
-            yield Entry(fields["step"], fields["time"], metrics, offset)
+            yield JournalEntry(fields["step"], fields["time"], metrics, offset)
 
 
 def read_history(path: Path) -> dict[str, list[tuple[int, float]]]:

@@ -11,8 +11,8 @@ import yaml
 from repository import ROOT
 
 from pipeline.core.errors import UserError
-from pipeline.store.history import listing as rows
-from pipeline.store.history.listing import list_runs
+from pipeline.core.plugin.config import flatten
+from pipeline.store.history.listing import list_runs, settings
 from pipeline.store.locate import find_folder, find_run
 
 SGD = {"optimizer": {"name": "sgd", "lr": 0.05}}
@@ -126,11 +126,11 @@ def test_reading_by_sections_equals_reading_the_whole_file(stored_run):
         nested = {"first": texts[0], "second": {"x": texts[1:]}, "third": shared}
         nested |= {"alias": shared} if draw.random() < 0.3 else {}
         run.config_file.write_text(yaml.dump(nested, Dumper=yaml.CSafeDumper, sort_keys=False))
-        assert rows.settings(run) == rows.flatten(nested)
+        assert settings(run) == flatten(nested)
 
 
 def test_stored_runs_of_format_1_are_listed():
-    listed = list_runs(ROOT / "tests/record/format-1")
+    listed = list_runs(ROOT / "tests/store/format-1")
     assert {row["kind"] for row in listed} == {"run", "sweep", "comparison"}
     assert [row["error"] for row in listed if row["status"] == "damaged"] == []
 

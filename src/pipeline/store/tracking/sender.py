@@ -22,7 +22,7 @@ from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError
 from pipeline.core.files import replacing, write_text
 from pipeline.core.spreadsheet import as_csv
-from pipeline.store.journal import Entry, read_journal
+from pipeline.store.journal import JournalEntry, read_journal
 from pipeline.store.tracking import address, artifacts, describe
 from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
 
@@ -121,7 +121,7 @@ class Sender:
         self._run_id: str = run.info.run_id
         self._tags: dict[str, str] = dict(run.data.tags)
         self._steps: dict[str, set[int]] = {}
-        self._last: dict[Path, tuple[int, Entry]] = {}
+        self._last: dict[Path, tuple[int, JournalEntry]] = {}
         """By journal: the last line that was sent, and where it starts."""
         self._has_settings = False
         # Each call to the store has a fixed cost, so these go together in `_flush`.
@@ -249,7 +249,7 @@ class Sender:
             return 0
         return last.end if found and (found.time, found.end) == (last.time, last.end) else 0
 
-    def _add_metrics(self, entries: Iterable[Entry], model_id: str | None = None) -> None:
+    def _add_metrics(self, entries: Iterable[JournalEntry], model_id: str | None = None) -> None:
         """Queues the (key, step) pairs that MLflow lacks."""
         for entry in entries:
             for name, value in entry.metrics.items():
@@ -303,7 +303,9 @@ class Sender:
             # A model that was exported later needs the scores too. MLflow drops the duplicates.
             for name in summary:
                 self._steps_sent(describe.legal_key(name)).discard(step)
-        self._add_metrics([Entry(step, ended_at, summary, 0)], model.model_id if model else None)
+        self._add_metrics(
+            [JournalEntry(step, ended_at, summary, 0)], model.model_id if model else None
+        )
         self._add_tags(describe.tags(folder))
         self._flush()
         for key in ("error", "failure_kind"):

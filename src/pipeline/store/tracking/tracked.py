@@ -39,7 +39,7 @@ class Home(BaseModel):
     """The key of its sweep or comparison, and its path within that."""
 
 
-class Notes(BaseModel):
+class DeliveryNotes(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     key: str
@@ -117,18 +117,18 @@ class TrackedFolder(RunFolder):
         except (OSError, ValueError):
             return False
 
-    def notes(self) -> Notes:
-        return Notes.model_validate_json((self.path / NOTES_FILE).read_bytes())
+    def notes(self) -> DeliveryNotes:
+        return DeliveryNotes.model_validate_json((self.path / NOTES_FILE).read_bytes())
 
-    def note(self, **fields: Any) -> Notes:
+    def note(self, **fields: Any) -> DeliveryNotes:
         with FileLock(self.path / ".notes.lock"):
             known = self.notes().model_dump(exclude_unset=True) if self.has_notes() else {}
-            notes = Notes.model_validate(known | fields)
+            notes = DeliveryNotes.model_validate(known | fields)
             file = self.inventory.add(self.path / NOTES_FILE)
             write_text(file, notes.model_dump_json(indent=2, exclude_unset=True))
             return notes
 
-    def note_destination(self, options: TrackingOptions) -> Notes:
+    def note_destination(self, options: TrackingOptions) -> DeliveryNotes:
         """Notes where this folder goes. It keeps its first store until `tracking.uri` changes."""
         if self.is_copy():
             self.leave_original()
