@@ -117,7 +117,7 @@ def test_a_stack_of_trials_that_end_together_arrives_whole(
 def test_a_launchers_own_worker_uses_the_sweeps_sender(project, store, new_run):
     script = (
         "import psutil\n"
-        "from pipeline import tracking\n"
+        "from pipeline.store import tracking\n"
         "from pipeline.core.plugin.config import TrackingOptions\n"
         "from pipeline.store.folder import RunFolder\n"
         "tracking.warm_up(TrackingOptions())\n"

@@ -261,7 +261,7 @@ def test_the_commit_the_diff_and_the_plugins_are_recorded(project, store, new_ru
 def test_the_caller_never_imports_mlflow_and_leaves_no_process(project, store, new_run):
     script = (
         "import sys, psutil\n"
-        "from pipeline import tracking\n"
+        "from pipeline.store import tracking\n"
         "from pipeline.core.plugin.config import TrackingOptions\n"
         "from pipeline.store.folder import RunFolder\n"
         "with tracking.mirror(RunFolder('runs/one'), TrackingOptions()): pass\n"
