@@ -19,14 +19,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
     from pytorch_lightning import LightningModule as LightningModule
-    from pytorch_lightning import Trainer as Trainer
-    from pytorch_lightning.loggers import Logger as Logger
     from pytorch_lightning.plugins import Precision as Precision
     from pytorch_lightning.plugins import TorchCheckpointIO as TorchCheckpointIO
     from pytorch_lightning.profilers import PassThroughProfiler as PassThroughProfiler
     from pytorch_lightning.strategies import DDPStrategy as DDPStrategy
 else:
-    Callback = LightningModule = Trainer = Logger = Precision = object
+    Callback = LightningModule = Precision = object
     TorchCheckpointIO = PassThroughProfiler = DDPStrategy = object
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
@@ -34,7 +32,7 @@ Ours = TypeVar("Ours")
 
 
 def package_name(value: object) -> str | None:
-    """The package that a value's class derives from."""
+    """Returns the name of the Lightning package that a value's class derives from, if any."""
     homes = [base.__module__ for base in type(value).__mro__]
     return next((p for p in PACKAGES for home in homes if home.startswith(f"{p}.")), None)
 
@@ -50,6 +48,7 @@ def is_subclass(target: object, *class_names: str) -> bool:
 
 
 def overrides(value: object, method: str) -> bool:
+    """Whether the value has this method from outside torch's and Lightning's base classes."""
     home = getattr(getattr(value, method, None), "__module__", "torch.")
     return not home.startswith(("torch.", *(f"{package}.core." for package in PACKAGES)))
 
@@ -90,7 +89,7 @@ def quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"pytorch_lightning|lightning[._]")
-            # Said when the loss scaler skips the first update, as it is meant to.
+            # torch warns of this when the loss scaler skips the first update, which is normal.
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)`")
             yield
     finally:
@@ -99,7 +98,7 @@ def quiet() -> Iterator[None]:
 
 
 def idle_trainer(pl: Any, datamodule: Any = None) -> Any:
-    """A Trainer that never runs, for users' code that reads `self.trainer` outside a loop."""
+    """Returns a Trainer that never runs, for code that reads `self.trainer` outside a loop."""
     with quiet():
         trainer = pl.Trainer(
             accelerator="cpu",
@@ -161,13 +160,13 @@ def training_loaders(trainer: Any) -> list[Any]:
 
 
 def validation_loaders(trainer: Any) -> list[Any]:
-    """Empty until Lightning has asked for them."""
+    """Returns the validation loaders, or none if Lightning has not asked for them yet."""
     combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
 
 
 def make_validation_loaders(trainer: Any) -> None:
-    """Has Lightning ask for them now, unless it has done so."""
+    """Makes Lightning ask for the validation loaders now, unless it has done so."""
     if trainer.enable_validation:
         stage, trainer.validating = trainer.state.stage, True
         trainer.fit_loop.epoch_loop.val_loop.setup_data()
@@ -179,7 +178,7 @@ def restart_training_loaders(trainer: Any) -> None:
 
 
 def batches_fetched(trainer: Any) -> int:
-    """In this epoch. From a loader with no length, Lightning fetches one batch ahead."""
+    """Counts this epoch's fetches. From a loader with no length, Lightning fetches one ahead."""
     return int(trainer.fit_loop._data_fetcher.fetched)
 
 
@@ -216,18 +215,18 @@ def batches_done(trainer: Any) -> int:
 
 
 def stop_now(trainer: Any) -> None:
-    """Unlike `should_stop`, this neither waits for `min_epochs` nor starts a validation."""
+    """Stops training. Unlike `should_stop`, it neither waits for `min_epochs` nor validates."""
     trainer.fit_loop.epoch_loop.max_steps = trainer.global_step
 
 
 def start_from(trainer: Any, checkpoint: object | None) -> None:
-    """With None, Lightning does not go looking for one, as it does for OnExceptionCheckpoint."""
+    """Sets the checkpoint of the next stage. With None, Lightning does not look for one itself."""
     trainer.ckpt_path = checkpoint and str(checkpoint)
     trainer._checkpoint_connector._user_managed = True
 
 
 def dump_checkpoint(trainer: Any, epoch: int | None = None) -> dict[str, Any]:
-    """What `save_checkpoint` would write, or would have written just before `epoch` ended."""
+    """Returns what `save_checkpoint` would write now, or just before `epoch` ended."""
     counter, current = trainer.fit_loop.epoch_progress.current, trainer.current_epoch
     counter.completed = current if epoch is None else epoch
     try:
@@ -237,7 +236,7 @@ def dump_checkpoint(trainer: Any, epoch: int | None = None) -> dict[str, Any]:
 
 
 def epoch_sums(trainer: Any) -> dict[str, list[Any]]:
-    """What `self.log(..., on_epoch=True)` has added up so far in this training epoch."""
+    """Returns what `self.log(..., on_epoch=True)` has added up so far in this training epoch."""
     return {
         key: [result.value, getattr(result, "cumulated_batch_size", 0)]
         for key, result in trainer.fit_loop.epoch_loop._results.items()
@@ -246,7 +245,7 @@ def epoch_sums(trainer: Any) -> dict[str, list[Any]]:
 
 
 def add_epoch_sums(trainer: Any, sums: dict[str, list[Any]]) -> None:
-    """Takes out of `sums` those that have been logged again, and adds them in."""
+    """Adds saved sums to the values that have been logged again, and removes them from `sums`."""
     results = trainer.fit_loop.epoch_loop._results
     for key in sums.keys() & results.keys():
         result, (value, rows) = results[key], sums.pop(key)
@@ -260,7 +259,7 @@ def add_epoch_sums(trainer: Any, sums: dict[str, list[Any]]) -> None:
 
 
 def metric_states(module: Any) -> dict[str, dict[str, Any]]:
-    """Of its torchmetrics objects, which leave theirs out of a `state_dict`.
+    """Returns the state of the module's torchmetrics objects, which `state_dict` leaves out.
 
     A MetricCollection has no state of its own, and its members are listed one by one.
     """

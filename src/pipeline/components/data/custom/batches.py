@@ -19,7 +19,7 @@ TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 def describe(
     batches: list[Any], spec: CustomOptions, source: Any, dataset: Any
 ) -> tuple[Schema, Any]:
-    """The schema and the sample rows. `dataset` is the one behind the training rows."""
+    """Returns the schema and the sample rows. `dataset` holds the training rows."""
     fields, sample = describe_inputs(batches)
     if not fields:
         return Schema(task=None, input_shape=(), outputs=0), None
@@ -33,7 +33,7 @@ def describe(
 
 
 def describe_inputs(batches: list[Any]) -> tuple[dict[str, Any], Any]:
-    """The schema's input fields and the sample rows. There are none unless inputs are tensors."""
+    """Returns the schema's input fields and the sample rows, if the inputs are tensors."""
     inputs, _ = inputs_and_targets(batches[0])
     if isinstance(inputs, NamedTensors):
         return named_form.describe(inputs[:SAMPLE_ROWS])
@@ -51,7 +51,8 @@ def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
         inputs = inputs.to(getattr(torch, schema.input_dtype))
     if not schema.labels or targets[0].numel() > 1:
         return inputs, targets.float().reshape(len(targets), -1)
-    if (highest := int(targets.max())) >= schema.outputs:
+    highest = int(targets.max())
+    if highest >= schema.outputs:
         raise UserError(
             f"The data has the label {highest}, but its first rows showed only "
             f"{schema.outputs} classes. Set data.classes to their number."
@@ -64,7 +65,7 @@ def target_key(batch: Mapping[str, Any]) -> str | None:
 
 
 def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
-    """The inputs, and the targets or None."""
+    """Returns a batch's inputs, and its targets or None."""
     if isinstance(batch, Mapping):
         key = target_key(batch)
         inputs = {k: v for k, v in batch.items() if k != key and isinstance(v, torch.Tensor)}
@@ -81,7 +82,7 @@ def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
 def _describe_targets(
     batches: list[torch.Tensor], spec: CustomOptions, source: Any, dataset: Any
 ) -> dict[str, Any] | None:
-    """None for what only a LightningModule can read, such as a sequence of tokens."""
+    """Returns the schema's target fields, or None for targets that no task of ours reads."""
     first = batches[0]
     is_label = not first.is_floating_point() and first.shape[1:] in ((), (1,))
     if not (spec.task or is_label or first.is_floating_point()):
@@ -104,11 +105,12 @@ def _describe_targets(
 
 
 def _class_names(source: Any) -> list[Any]:
-    """As torchvision's data sets and Hugging Face's give them, in the order of their indices."""
+    """Returns the class names of a torchvision or Hugging Face data set, in index order."""
     features = getattr(source, "features", None)
     if isinstance(features, Mapping):
         for key in TARGET_KEYS:
-            if names := getattr(features.get(key), "names", None):
+            names = getattr(features.get(key), "names", None)
+            if names:
                 return list(names)
     classes = getattr(source, "classes", ())
     return list(classes) if hasattr(classes, "__len__") else []

@@ -1,6 +1,6 @@
-"""Reads a DataModule outside Lightning's loops: to describe it, and to feed a built-in model.
+"""Builds a user's Dataset or DataModule, divides it into splits, and describes its batches.
 
-Builds a user's Dataset or DataModule, and works out what its batches hold.
+This happens outside Lightning's loops. A user's LightningModule trains on an instance of its own.
 """
 
 import functools
@@ -37,9 +37,77 @@ LOADER_METHODS = {
     "test": "test_dataloader",
 }
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+SPLITS = ("train", *HELD_BACK)
+_SURVEYED_ROWS = 2048
+_STREAM_BLOCK = 100
 
 
-def module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
+def build_source(spec: CustomOptions) -> Any:
+    return call(locate(spec.import_path, "data._target_"), "data", spec.source_arguments())
+
+
+def load_custom(spec: CustomOptions, context: DataContext) -> Data:
+    for name in HELD_BACK:
+        if isinstance(getattr(spec, name), str):
+            raise UserError(f"data.{name}: data=custom takes a fraction here, not a path.")
+    source = build_source(spec)
+    splits = splits_of(source, spec)
+    if "train" not in splits:
+        raise UserError(f"{spec.import_path} gives no training data.")
+
+    plan = Plan(SAMPLE_ROWS, shuffle=splits["train"].rows is not None)
+    surveyed = _first_rows(splits["train"], plan, _SURVEYED_ROWS)
+    if not surveyed:
+        raise UserError(f"{spec.import_path} gives no training rows.")
+    schema, sample = describe(surveyed, spec, source, _dataset(splits["train"]))
+    if context.schema and not context.new_targets:
+        schema = context.schema
+    for split in splits.values():
+        split.convert = functools.partial(convert, schema) if schema.task else split.convert
+    sizes = [split.rows for split in splits.values()]
+    fingerprint = _fingerprint(sizes, surveyed)
+    datamodule = source if is_instance(source, "LightningDataModule") else None
+    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, datamodule=datamodule)
+
+
+def undescribed(spec: CustomOptions, why: str) -> Data:
+    """Returns data without a schema, for loaders that work only within training."""
+    source = build_source(spec)
+    names = [name for name, method in LOADER_METHODS.items() if overrides(source, method)]
+    splits: dict[str, Split] = {
+        name: LoaderSplit([]) for name in names if name == "train" or getattr(spec, name)
+    }
+    note = f"It cannot be read before training ({why}), so only the module's own metrics are known."
+    datamodule = source if is_instance(source, "LightningDataModule") else None
+    schema = Schema(task=None, input_shape=(), outputs=0)
+    return Data(schema, splits, _fingerprint([], []), None, spec.import_path, [note], datamodule)
+
+
+def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
+    if hasattr(source, "train_dataloader"):
+        return _module_splits(source, spec)
+    if isinstance(source, Mapping):
+        unknown = set(source) - set(SPLITS)
+        if unknown:
+            raise UserError(f"A dict of data takes train, validation and test, not {min(unknown)}.")
+        whole = spec.model_copy(update=dict.fromkeys(HELD_BACK, 0.0))
+        rest = spec.model_copy(update=dict.fromkeys(set(HELD_BACK) & set(source), 0.0))
+        given = {n: splits_of(source[n], whole)["train"] for n in HELD_BACK if n in source}
+        return (splits_of(source["train"], rest) if "train" in source else {}) | given
+    if isinstance(source, DataLoader):
+        return {"train": LoaderSplit(source)}
+    if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
+        cuts = partition(len(source), spec)
+        return {name: DatasetSplit(source, rows, spec.workers) for name, rows in cuts.items()}
+    if hasattr(source, "__iter__") and not hasattr(source, "__next__"):
+        return _stream_splits(source, spec)
+    raise UserError(
+        f"data._target_: {spec.import_path} gave a {type(source).__name__}. It must give a "
+        "Dataset, an IterableDataset, a LightningDataModule, or a dict of them by split."
+    )
+
+
+def _module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
     pl = package_of(module)
     module.trainer = trainer = idle_trainer(pl, module)
     # A LightningModule's own hooks are called by Lightning.
@@ -64,7 +132,7 @@ def module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
 
 
 def as_list(pl: Any, given: Any, split: str) -> list[Any]:
-    """Lightning combines several training loaders into one, and reads any others in turn."""
+    """Returns a split's loaders. Several training loaders become one, as in Lightning."""
     combined = pl.utilities.CombinedLoader
     if isinstance(given, combined):
         in_turn = split != "train" and is_sequential(given)
@@ -80,9 +148,8 @@ def as_list(pl: Any, given: Any, split: str) -> list[Any]:
 def _through_hooks(module: Any, idle: Any, split: str, index: int, batch: Any, plan: Plan) -> Any:
     before, transfer, after = (overrides(module, hook) for hook in BATCH_HOOKS)
     set_progress(idle, plan.epoch)
-    setattr(
-        idle, "training" if plan.training else "testing" if split == "test" else "validating", True
-    )
+    stage = "testing" if split == "test" else "validating"
+    setattr(idle, "training" if plan.training else stage, True)
     device, attached, module.trainer = torch.device(plan.device), module.trainer, idle
     try:
         batch = module.on_before_batch_transfer(batch, index) if before else batch
@@ -93,78 +160,10 @@ def _through_hooks(module: Any, idle: Any, split: str, index: int, batch: Any, p
         module.trainer = attached
 
 
-SPLITS = ("train", *HELD_BACK)
-SURVEYED_ROWS = 2048
-STREAM_BLOCK = 100
-
-
-def build_source(spec: CustomOptions) -> Any:
-    return call(locate(spec.import_path, "data._target_"), "data", spec.source_arguments())
-
-
-def load_custom(spec: CustomOptions, context: DataContext) -> Data:
-    if paths := [name for name in HELD_BACK if isinstance(getattr(spec, name), str)]:
-        raise UserError(f"data.{paths[0]}: data=custom takes a fraction here, not a path.")
-    source = build_source(spec)
-    splits = splits_of(source, spec)
-    if "train" not in splits:
-        raise UserError(f"{spec.import_path} gives no training data.")
-
-    plan = Plan(SAMPLE_ROWS, shuffle=splits["train"].rows is not None)
-    surveyed = _first_rows(splits["train"], plan, SURVEYED_ROWS)
-    if not surveyed:
-        raise UserError(f"{spec.import_path} gives no training rows.")
-    schema, sample = describe(surveyed, spec, source, _dataset(splits["train"]))
-    if context.schema and not context.new_targets:
-        schema = context.schema
-    for split in splits.values():
-        split.convert = functools.partial(convert, schema) if schema.task else split.convert
-    sizes = [split.rows for split in splits.values()]
-    fingerprint = _fingerprint(sizes, surveyed)
-    datamodule = source if is_instance(source, "LightningDataModule") else None
-    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, datamodule=datamodule)
-
-
-def undescribed(spec: CustomOptions, why: str) -> Data:
-    """For loaders that work only within training, such as those that read the module's state."""
-    source = build_source(spec)
-    names = [name for name, method in LOADER_METHODS.items() if overrides(source, method)]
-    splits: dict[str, Split] = {
-        name: LoaderSplit([]) for name in names if name == "train" or getattr(spec, name)
-    }
-    note = f"It cannot be read before training ({why}), so only the module's own metrics are known."
-    datamodule = source if is_instance(source, "LightningDataModule") else None
-    schema = Schema(task=None, input_shape=(), outputs=0)
-    return Data(schema, splits, _fingerprint([], []), None, spec.import_path, [note], datamodule)
-
-
-def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
-    if hasattr(source, "train_dataloader"):
-        return module_splits(source, spec)
-    if isinstance(source, Mapping):
-        if unknown := set(source) - set(SPLITS):
-            raise UserError(f"A dict of data takes train, validation and test, not {min(unknown)}.")
-        whole = spec.model_copy(update=dict.fromkeys(HELD_BACK, 0.0))
-        rest = spec.model_copy(update=dict.fromkeys(set(HELD_BACK) & set(source), 0.0))
-        given = {n: splits_of(source[n], whole)["train"] for n in HELD_BACK if n in source}
-        return (splits_of(source["train"], rest) if "train" in source else {}) | given
-    if isinstance(source, DataLoader):
-        return {"train": LoaderSplit(source)}
-    if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
-        cuts = partition(len(source), spec)
-        return {name: DatasetSplit(source, rows, spec.workers) for name, rows in cuts.items()}
-    if hasattr(source, "__iter__") and not hasattr(source, "__next__"):
-        return _stream_splits(source, spec)
-    raise UserError(
-        f"data._target_: {spec.import_path} gave a {type(source).__name__}. It must give a "
-        "Dataset, an IterableDataset, a LightningDataModule, or a dict of them by split."
-    )
-
-
 def _stream_splits(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
-    """Each block of rows is divided in the same seeded way, so the length need not be known."""
-    names = [n for n, s in fractions(spec).items() for _ in range(max(1, round(s * STREAM_BLOCK)))]
-    names += ["train"] * (STREAM_BLOCK - len(names))
+    """Divides each block of rows in the same seeded way, so the length need not be known."""
+    names = [n for n, s in fractions(spec).items() for _ in range(max(1, round(s * _STREAM_BLOCK)))]
+    names += ["train"] * (_STREAM_BLOCK - len(names))
     random.Random(spec.split_seed).shuffle(names)
 
     def keeps(name: str) -> Callable[[int], bool]:
@@ -178,7 +177,8 @@ def _first_rows(split: UserSplit, plan: Plan, rows: int) -> list[Any]:
     batches, seen = [], 0
     for raw, count, _ in split.raw_batches(plan):
         batches.append(raw)
-        if (seen := seen + count) >= rows:
+        seen += count
+        if seen >= rows:
             break
     return batches
 
@@ -191,7 +191,7 @@ def _dataset(split: Any) -> Any:
 
 
 def _fingerprint(sizes: list[int | None], batches: list[Any]) -> str:
-    """Of the sizes and the surveyed rows; reading a user's whole data could take hours."""
+    """Returns a digest of the sizes and the first rows, since reading all could take hours."""
     digest = hashlib.sha256(repr(sizes).encode())
     for leaf in itertools.chain.from_iterable(map(tree_leaves, batches)):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:

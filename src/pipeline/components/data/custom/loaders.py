@@ -26,8 +26,8 @@ Order = list[list[Any]]
 """The rows of each batch in one pass."""
 
 
-def _deal(group: Sequence[Any], sizes: Sequence[int], plan: Plan) -> Raw:
-    """Of one loader batch for each rank, this rank's; a stand-in if the loader ran out."""
+def _batch_of_rank(group: Sequence[Any], sizes: Sequence[int], plan: Plan) -> Raw:
+    """Returns this rank's batch of the group, or one that counts for nothing if none is left."""
     if plan.rank >= len(group):
         return group[0], sum(sizes), 0.0
     return group[plan.rank], sum(sizes), sizes[plan.rank] / sum(sizes)
@@ -47,11 +47,11 @@ class LoaderSplit(UserSplit):
             and loader.batch_sampler is not None
             and not isinstance(loader.dataset, IterableDataset)
         )
-        self._count = len(loader) if self.is_indexed else _other_length(loader)
+        self._count = len(loader) if self.is_indexed else _known_length(loader)
 
     @functools.cached_property
     def rows(self) -> int | None:  # type: ignore[override]
-        """Counted only when asked for, since that reads the sampler."""
+        """The number of rows. It is counted only when asked for, since that reads the sampler."""
         return sum(map(len, self._order_of(Plan(1)))) if self.is_indexed else None
 
     def batch_count(self, plan: Plan) -> int | None:
@@ -64,20 +64,17 @@ class LoaderSplit(UserSplit):
     def raw_batches(self, plan: Plan) -> Iterator[Raw]:
         for position, (raw, rows, share) in enumerate(self._read(plan), plan.start):
             if self.hooks:
-                # Another seed than the one that the batch was loaded under.
+                # The hooks must not repeat the draws that loaded the batch.
                 seed = batch_seed(plan, position * plan.world_size + plan.rank) ^ 1
                 with isolated_randomness(seed):
                     raw = self.hooks(raw, plan)
             yield raw, rows, share
 
     def loader_batches(self, plan: Plan) -> Iterator[Batch]:
-        """Only as the loader makes them, for a caller that runs the hooks itself."""
+        """Yields the batches as the loader makes them, for a caller that runs the hooks itself."""
         nothing: Any = None
         for raw, rows, share in self._read(plan):
             yield Batch(nothing, nothing, None, rows, float(rows), share, raw)
-
-    def generator_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self._generators()]
 
     def set_generator_states(self, states: Sequence[torch.Tensor]) -> None:
         for generator, state in zip(self._generators(), states, strict=True):
@@ -96,18 +93,18 @@ class LoaderSplit(UserSplit):
     def _read(self, plan: Plan) -> Iterator[Raw]:
         if self.is_indexed:
             turns = groups(self._order_of(plan), plan.world_size)
-            parts = [_deal(turn, [len(part) for part in turn], plan) for turn in turns]
+            parts = [_batch_of_rank(turn, [len(part) for part in turn], plan) for turn in turns]
             return load_indexed(self.loader, parts, plan)
         batches = replayed(lambda: self._seeded_loader(plan), plan)
         if hasattr(self.loader, "flattened"):
             batches = (batch for batch, *_ in batches)  # A CombinedLoader adds two indices.
         turns = groups(itertools.islice(batches, 0, None, plan.every_nth), plan.world_size)
-        dealt = (_deal(turn, [row_count(batch) for batch in turn], plan) for turn in turns)
+        dealt = (_batch_of_rank(turn, [row_count(batch) for batch in turn], plan) for turn in turns)
         return itertools.islice(dealt, plan.start, None)
 
     def _order_of(self, plan: Plan) -> Order:
-        """The order that follows from the plan alone."""
-        states = self.generator_states()
+        """Returns the rows of each batch, in an order that follows from the plan alone."""
+        states = [generator.get_state() for generator in self._generators()]
         with isolated_randomness(batch_seed(plan, 0)):
             batches = [list(indices) for indices in self._seeded_loader(plan).batch_sampler]
         self.set_generator_states(states)
@@ -119,13 +116,10 @@ class LoaderSplit(UserSplit):
     def _seeded_loader(self, plan: Plan) -> Any:
         for generator in self._generators():
             generator.manual_seed(batch_seed(plan, 0))
-        self._set_epoch(plan.epoch)
-        return self.loader
-
-    def _set_epoch(self, epoch: int) -> None:
         for holder in self._holders():
-            if set_epoch := getattr(holder, "set_epoch", None):
-                set_epoch(epoch)
+            if getattr(holder, "set_epoch", None):
+                holder.set_epoch(plan.epoch)
+        return self.loader
 
     def _generators(self) -> list[torch.Generator]:
         found = [getattr(holder, "generator", None) for holder in self._holders()]
@@ -138,14 +132,14 @@ class LoaderSplit(UserSplit):
             yield getattr(batch_sampler, "sampler", None)
 
 
-def _other_length(loader: Any) -> int | None:
-    """Of a DataLoader subclass or a CombinedLoader. A stream's length is only an estimate."""
+def _known_length(loader: Any) -> int | None:
+    """Returns the length of a DataLoader subclass or a CombinedLoader, unless it streams."""
     parts = getattr(loader, "flattened", [loader])
     if not parts or any(isinstance(getattr(p, "dataset", None), IterableDataset) for p in parts):
         return None
     if not hasattr(loader, "flattened"):
         return len(loader) if isinstance(loader, DataLoader) and has_length(loader) else None
-    iter(loader)  # It knows its length only now.
+    iter(loader)  # A CombinedLoader knows its length only once it has an iterator.
     length = len(loader)
     loader.reset()
     return length

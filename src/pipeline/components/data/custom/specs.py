@@ -1,4 +1,4 @@
-""" """
+"""The options of data=custom, which names a user's Dataset or DataModule."""
 
 import inspect
 from typing import Any
@@ -18,7 +18,7 @@ class CustomOptions(Custom, DataSpec):
     """How many classes there are. Null: as many as the first 2,048 training rows show."""
 
     def source_arguments(self) -> dict[str, Any]:
-        """What the class is called with. One that takes `batch_size` is given ours."""
+        """Returns the class's arguments, with `data.batch_size` if it takes a `batch_size`."""
         target, arguments = locate(self.import_path, "data._target_"), self.arguments
         takes_size = "batch_size" in inspect.signature(target).parameters
         if takes_size and not self.keeps_class_default("batch_size"):

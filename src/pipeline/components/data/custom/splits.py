@@ -1,7 +1,4 @@
-"""Watches a stream that is divided by position, which must come in one order on every pass.
-
-Reads users' Datasets and loaders so that each batch depends on the plan alone.
-"""
+"""Reads users' Datasets and streams so that each batch depends on the plan alone."""
 
 import functools
 import itertools
@@ -26,53 +23,18 @@ from pipeline.core.plugin.data import Batch, Plan, Split
 from pipeline.core.processes import is_running
 
 WATCHED_ROWS = 2048
-_UNSTEADY = (
+_ORDER_CHANGED = (
     "the stream gives other rows on each pass, and is divided by position. If it shuffles, "
     "held-out rows are trained on. Leave the shuffling out, return a dict with a stream for each "
     "of train, validation and test, or set data.validation=0 data.test=0."
 )
-
-
-class OrderWatch:
-    """It makes no pass of its own, since that would advance the stream's state."""
-
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
-        self.only_warns = False
-        """Set for a run that began in an earlier release, which must be able to go on."""
-        self._first_targets: dict[int, int] = {}
-
-    def watched(self, stream: Iterable[Any]) -> Iterator[Any]:
-        rows = iter(stream)
-        for number, row in enumerate(itertools.islice(rows, WATCHED_ROWS)):
-            target = _digest(_target(row))
-            if self._first_targets.setdefault(number, target) != target:
-                if not self.only_warns:
-                    raise UserError(f"data: {_UNSTEADY}")
-                self.warnings[:] = [f"possible leak: {_UNSTEADY}"]
-            yield row
-        yield from rows
-
-
-def _digest(target: Any) -> int:
-    """A list prints many times faster than a tensor."""
-    return zlib.crc32(repr(target.tolist() if hasattr(target, "tolist") else target).encode())
-
-
-def _target(row: Any) -> Any:
-    """A row is not collated yet, so its inputs may be no tensors."""
-    if isinstance(row, Mapping) and (key := target_key(row)):
-        return row[key]
-    return inputs_and_targets(row)[1]
-
-
 SHUFFLE_POOL = 2048
 # One rank's raw batch, the rows in the whole batch, and this rank's share of them.
 Raw = tuple[Any, int, float]
 
 
 def row_count(batch: Any) -> int:
-    """The length of the first tensor in a batch."""
+    """Returns the length of the first tensor in a batch."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return len(batch) if batch.ndim else 1
     items = list(batch.values()) if hasattr(batch, "values") else batch
@@ -95,7 +57,7 @@ class UserSplit(Split):
 
 
 class _SeededBatches(Dataset[Any]):
-    """Its items are whole batches, each made under its own seed, in whichever process."""
+    """A Dataset of whole batches, each made under its own seed in whichever process loads it."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self.dataset, self.collate = dataset, collate
@@ -103,8 +65,8 @@ class _SeededBatches(Dataset[Any]):
     def __getitem__(self, job: tuple[int, Sequence[Any]]) -> Any:
         seed, indices = job
         with isolated_randomness(seed):
-            if fetch_many := getattr(self.dataset, "__getitems__", None):
-                return self.collate(fetch_many(indices))
+            if getattr(self.dataset, "__getitems__", None):
+                return self.collate(self.dataset.__getitems__(indices))
             return self.collate([self.dataset[index] for index in indices])
 
 
@@ -126,7 +88,7 @@ def load_indexed(
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor,
-        generator=torch.Generator(),  # Or it would draw on the global state.
+        generator=torch.Generator(),  # Without one, it would draw from the global generator.
     )
     for batch, (_, rows, share) in zip(batches, parts[plan.start :], strict=True):
         yield batch, rows, share
@@ -137,6 +99,7 @@ def _is_for_cuda(plan: Plan) -> bool:
 
 
 def shield_workers(loader: Any) -> None:
+    """Makes a loader's workers ignore Ctrl-C, and end when the run ends."""
     for part in getattr(loader, "flattened", [loader]):  # A CombinedLoader has several.
         if isinstance(part, DataLoader):
             part.worker_init_fn = functools.partial(_start_worker, part.worker_init_fn)
@@ -148,7 +111,8 @@ def _start_worker(users_start: Callable[[int], None] | None, number: int) -> Non
         os.setpgid(0, 0)
     die_with_parent()
     # Neither that nor torch's own watch notices a run that was killed before this point.
-    if (run := multiprocessing.parent_process()) and not is_running(run.pid):
+    run = multiprocessing.parent_process()
+    if run and not is_running(run.pid):
         os._exit(1)
     if users_start:
         users_start(number)
@@ -159,7 +123,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def replayed(make: Callable[[], Iterable[Any]], plan: Plan) -> Iterator[Any]:
-    """An iterable's items, each drawn under its own seed, so that a second pass repeats them."""
+    """Yields an iterable's items, each under its own seed, so that a second pass repeats them."""
     with isolated_randomness(batch_seed(plan, 0)):
         items = iter(make())
     for position in itertools.count(1):
@@ -197,9 +161,44 @@ class DatasetSplit(UserSplit):
 
     @functools.cached_property
     def _is_on_cpu(self) -> bool:
-        """By its first row. Only such tensors can be pinned."""
+        """Whether the first row is on the CPU, since only such tensors can be pinned."""
         ((row, _, _),) = load_indexed(self.loader, [(self.indices[:1].tolist(), 1, 1.0)], Plan(1))
         return all(leaf.is_cpu for leaf in tree_leaves(row) if isinstance(leaf, torch.Tensor))
+
+
+class OrderWatch:
+    """Checks that a stream which is divided by position comes in the same order on every pass.
+
+    It makes no pass of its own, since that would advance the stream's state.
+    """
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.only_warns = False
+        """Set for a run that began in an earlier release, which must be able to go on."""
+        self._first_targets: dict[int, int] = {}
+
+    def watched(self, stream: Iterable[Any]) -> Iterator[Any]:
+        rows = iter(stream)
+        for number, row in enumerate(itertools.islice(rows, WATCHED_ROWS)):
+            target = _digest(_target(row))
+            if self._first_targets.setdefault(number, target) != target:
+                if not self.only_warns:
+                    raise UserError(f"data: {_ORDER_CHANGED}")
+                self.warnings[:] = [f"possible leak: {_ORDER_CHANGED}"]
+            yield row
+        yield from rows
+
+
+def _digest(target: Any) -> int:
+    """Returns a checksum of a target, by way of a list, which prints faster than a tensor."""
+    return zlib.crc32(repr(target.tolist() if hasattr(target, "tolist") else target).encode())
+
+
+def _target(row: Any) -> Any:
+    """Returns the target of a single row, whose inputs need not be tensors yet."""
+    key = target_key(row) if isinstance(row, Mapping) else None
+    return row[key] if key else inputs_and_targets(row)[1]
 
 
 class StreamSplit(UserSplit):

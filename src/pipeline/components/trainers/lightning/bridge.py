@@ -1,6 +1,10 @@
-"""The callback that reports Lightning's updates to the supervisor. It is the first of all."""
+"""Connects Lightning's training loop to the run's supervisor, through one callback.
 
-from collections.abc import Callable, Mapping
+The callback comes first in the Trainer's list. It reports each update, saves checkpoints between
+batches, and restores a resumed run once the hooks that a resume repeats have run.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,17 +22,14 @@ from pipeline.components.optim.build import evaluating
 from pipeline.components.optim.fused import unfuse_16_bit_sgd
 from pipeline.components.optim.schedules import after_evaluation, after_update
 from pipeline.components.trainers.lightning import kept, state
+from pipeline.components.trainers.lightning.checks import check_none_left_out
 from pipeline.components.trainers.lightning.module import Supervised, TrainingFeed
 from pipeline.components.trainers.lightning.options import (
     TrainerOptions,
     choose_package,
     refuse_callbacks,
 )
-from pipeline.components.trainers.lightning.own_schedule import (
-    Schedules,
-    allow_new_groups,
-    check_none_left_out,
-)
+from pipeline.components.trainers.lightning.own_schedule import Schedules
 from pipeline.components.trainers.lightning.replay import Replay
 from pipeline.components.trainers.lightning.trainer import JournalTap
 from pipeline.components.trainers.lightning.validation import Validation
@@ -62,18 +63,18 @@ class Bridge(compat.Callback):
         self.ours: list[Any] = [self, validation]
         """The callbacks that must leave the Trainer when training has ended."""
         self.loggers: list[Any] = []
-        """Those that are to get our metrics, since the model logs none of its own."""
+        """The loggers that get the run's metrics, for a model that logs none itself."""
         self.scheduler: Any = None
-        self._is_stopping = self._has_ended = self._ran_on = False
+        self._is_stopping = self._has_ended = self._had_extra_epoch = False
         self._has_stepped = False
         """Whether an update has just ended, so that a checkpoint may follow."""
         self._loss: Any = None
         self._backward_losses: list[torch.Tensor] = []
         self._rows, self._weight = 0, 0.0
         self._epoch = max(0, self.supervisor.epoch - (self.supervisor.position == 0))
-        """That of the latest update."""
+        """The epoch of the latest update."""
         self._last_weights: dict[str, torch.Tensor] | None = None
-        self._skipped: tuple[int, int, int] | None = None
+        self._batches_to_skip: tuple[int, int, int] | None = None
         self._epoch_sums: dict[str, list[Any]] = {}
         if validation:
             validation.evaluating, validation.on_scores = self._evaluating, self._on_scores
@@ -81,13 +82,12 @@ class Bridge(compat.Callback):
             validation.log_to_journal = self._log_to_journal
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        """By now the module has added its own callbacks."""
+        """Adds a last callback, so that a step ends only once the user's callbacks have acted."""
         self._others = [c for c in trainer.callbacks if c not in (self, self.validation)]
         pl = choose_package(module, *self._others)
         refuse_callbacks(self.spec, self._others)
         if not (self._others or self.validation):
             return
-        # A step ends only once the other callbacks have acted.
         last = pl.callbacks.LambdaCallback(on_train_batch_end=self.on_train_batch_end)
         self.on_train_batch_end = lambda *_: None  # type: ignore[method-assign]
         self.ours.append(last)
@@ -114,7 +114,7 @@ class Bridge(compat.Callback):
             )
         for optimizer in trainer.optimizers:
             unfuse_16_bit_sgd(optimizer)
-        allow_new_groups(trainer.optimizers, self._others)
+        _allow_new_groups(trainer.optimizers, self._others)
         if trainer.optimizers:
             optimizer, direction = trainer.optimizers[0], self.supervisor.direction
             # Counting makes Lightning ask for the training loader, earlier than it would alone.
@@ -127,7 +127,7 @@ class Bridge(compat.Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._leave_validation()
-        # Lightning's would refuse an epoch that ends before their metric is first computed.
+        # When strict, these fail if an epoch ends before their metric is first computed.
         watchers = [*trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs]
         self._waiting = [watcher for watcher in watchers if watcher.strict]
         self._unscored = {n for n, e in self.context.evaluators.items() if not e.spec.held_out}
@@ -155,7 +155,7 @@ class Bridge(compat.Callback):
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._is_stopping:  # SWA adds an epoch, to compute batch statistics for its average.
             self._end_training()
-            self._ran_on = True
+            self._had_extra_epoch = True
             if self.feed is not None:
                 self.feed.accumulates = False
         elif self.resume and self.supervisor.position == 0:
@@ -167,18 +167,18 @@ class Bridge(compat.Callback):
         self._groups = [len(optimizer.param_groups) for optimizer in trainer.optimizers]
 
     def begin_pass(self, start: Callable[[], None]) -> None:
-        """The hooks of the epoch's start have run. `start` makes the iterator of its batches."""
+        """Starts an epoch's batches by calling `start`, and moves a resumed run to its place."""
         if self.replay:
             self.replay.begin_pass(start)
         else:
             start()
         if self.resume:
             self._restore()
-        if self._skipped:
-            compat.skip_batches(self.trainer, *self._skipped)
+        if self._batches_to_skip:
+            compat.skip_batches(self.trainer, *self._batches_to_skip)
             if not self.replay:  # A feed has left those batches out.
-                compat.count_as_fetched(self.trainer, self._skipped[0])
-            self._skipped = None
+                compat.count_as_fetched(self.trainer, self._batches_to_skip[0])
+            self._batches_to_skip = None
 
     def between_batches(self) -> None:
         self._leave_validation()
@@ -217,7 +217,8 @@ class Bridge(compat.Callback):
             return
         self._loss = loss if self._loss is None else self._loss + loss
         self._rows, self._weight = self._rows + rows, self._weight + weight
-        if stepped := ends_epoch or (index + 1) % window == 0:
+        stepped = ends_epoch or (index + 1) % window == 0
+        if stepped:
             self._report_step(trainer, index + 1, ends_epoch)
         if self.validation:
             self.validation.after_batch(trainer, stepped, ends_epoch)
@@ -234,7 +235,7 @@ class Bridge(compat.Callback):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._end_training()
-        if self.spec.is_sharded():  # While the shards are still on their devices.
+        if self.spec.is_sharded():  # The shards must be gathered before they leave their devices.
             self.supervisor.finish()
         elif self.is_own or self._others:
             self._last_weights = self._copy_weights()
@@ -243,7 +244,7 @@ class Bridge(compat.Callback):
         self._leave_validation()
 
     def finish(self) -> None:
-        """Weights that the last hooks put in place, such as an average, are the ones to keep."""
+        """Ends the run. Weights that the last hooks put in place, such as an average, are kept."""
         is_new = False
         if self._last_weights is not None:
             final = self._copy_weights()
@@ -251,11 +252,11 @@ class Bridge(compat.Callback):
             is_new = not any(
                 are_same_weights(final, old) for old in (self._last_weights, scored) if old
             )
-        self.supervisor.finish(keep_last=is_new or self._ran_on)
+        self.supervisor.finish(keep_last=is_new or self._had_extra_epoch)
 
     @property
     def counts_optimizer_steps(self) -> bool:
-        """Under manual optimization, Lightning's `max_steps` counts each optimizer's step."""
+        """Whether `max_steps` counts each optimizer's step, as under manual optimization."""
         is_manual = not getattr(self.context.model, "automatic_optimization", True)
         return is_manual and not self.is_legacy
 
@@ -264,13 +265,13 @@ class Bridge(compat.Callback):
         return min((n for n in limits if 0 < n < float("inf")), default=None)
 
     def _save_if_due(self) -> None:
-        if self._has_stepped:  # Not if the module has skipped the rest of an epoch.
+        if self._has_stepped:  # It is false if the module has skipped the rest of an epoch.
             self._complete_best()
             self.supervisor.save_if_due()
         self._has_stepped = False
 
     def _complete_best(self) -> None:
-        """Call it when the hooks that follow a validation have run, as ModelCheckpoint waits."""
+        """Stores a new best model, once the hooks that follow its validation have run."""
         if self.is_own:
             self.supervisor.complete_best(self._best_model)
 
@@ -305,7 +306,7 @@ class Bridge(compat.Callback):
         return sum((loss.float().mean() for loss in losses), torch.zeros((), device=module.device))
 
     def _report_step(self, trainer: Any, position: int, ends_epoch: bool) -> None:
-        if self.scheduler and not trainer.lr_scheduler_configs:  # SWA brings its own.
+        if self.scheduler and not trainer.lr_scheduler_configs:  # SWA adds its own scheduler.
             after_update(self.scheduler)
         report = StepReport(
             step=self.supervisor.steps + 1,
@@ -327,7 +328,7 @@ class Bridge(compat.Callback):
             self._stop()
 
     def _on_scores(self, spec: str, scores: dict[str, float], weights: Any) -> None:
-        if not self._ran_on and self.supervisor.evaluate(spec, scores, weights):
+        if not self._had_extra_epoch and self.supervisor.evaluate(spec, scores, weights):
             self._stop()
 
     def _on_evaluation(self, report: EvalReport) -> None:
@@ -337,14 +338,12 @@ class Bridge(compat.Callback):
         for watcher in () if self._unscored else self._waiting:
             watcher.strict = True
         named = {f"{report.spec}/{metric}": value for metric, value in report.metrics.items()}
-        # For users' callbacks to monitor. A module's own train/loss stays its own.
-        if not (self.is_own and report.spec == "train" and self._logs_training_loss()):
+        # Users' callbacks can monitor these, but a train/loss that the module logs is left alone.
+        logs_loss = self.is_own and TRAINING_LOSS in self.trainer.logged_metrics
+        if not (logs_loss and report.spec == "train"):
             self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in named.items()})
         if report.spec != "train":
             self._log(named, report.step)
-
-    def _logs_training_loss(self) -> bool:
-        return TRAINING_LOSS in self.trainer.logged_metrics
 
     def _log_to_journal(self, logged: dict[str, float]) -> None:
         if self.journal:
@@ -352,12 +351,12 @@ class Bridge(compat.Callback):
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self.loggers:
-            # Through the class, since the journal has these already and its tap is on the instance.
+            # Calling the class skips JournalTap, since the journal has these values already.
             type(logger).log_metrics(logger, metrics, step - 1)  # Lightning counts from 0.
 
     def _stop(self) -> None:
         self._is_stopping = True
-        if self.supervisor.epoch != self.spec.epoch_limit:  # That limit is Lightning's to apply.
+        if self.supervisor.epoch != self.spec.epoch_limit:  # Lightning applies that limit itself.
             compat.stop_now(self.trainer)
 
     def _end_training(self) -> None:
@@ -404,9 +403,17 @@ class Bridge(compat.Callback):
         assert self.resume
         saved, position = self.resume.saved, self.supervisor.position
         self.resume.restore(self.trainer, self.scheduler, mid_epoch=position > 0)
-        self._skipped = position, saved.get("batches", position), self.supervisor.steps
+        self._batches_to_skip = position, saved.get("batches", position), self.supervisor.steps
         self._epoch_sums = saved.get("epoch_sums", {})
         set_random_state(self._random_state)
         self.resume = None
         if self.journal:
             self.journal.is_muted = False
+
+
+def _allow_new_groups(optimizers: Sequence[Any], callbacks: Sequence[Any]) -> None:
+    """Drops parameter names, since torch refuses BaseFinetuning's unnamed groups beside them."""
+    if any(compat.is_instance(callback, "BaseFinetuning") for callback in callbacks):
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group.pop("param_names", None)

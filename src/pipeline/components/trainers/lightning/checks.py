@@ -1,19 +1,13 @@
-"""A user's LightningModule outside Lightning's loops: when it is built, and when it is exported.
-
-What the Lightning trainer refuses before a run exists.
-"""
+"""Refuses settings, data and modules that the Lightning trainer cannot train correctly."""
 
 import tempfile
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pipeline.components.data.custom.load import BATCH_HOOKS
-from pipeline.components.data.randomness import get_random_state, set_random_state
 from pipeline.components.optim.refusals import check_optimizer
-from pipeline.components.trainers.lightning.kept import find_session
 from pipeline.components.trainers.lightning.module import limited_count, loaders_of
 from pipeline.components.trainers.lightning.options import (
     TrainerOptions,
@@ -23,73 +17,16 @@ from pipeline.components.trainers.lightning.options import (
     refuse_callbacks,
 )
 from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
-from pipeline.core.compat import lightning as compat
 from pipeline.core.compat.lightning import is_instance, makes_layers_late, overrides
-from pipeline.core.console import warn
+from pipeline.core.console import warn, warn_once
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.config import Config, flatten
+from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data, Plan
-from pipeline.core.plugin.exporter import ExportContext
-
-
-def prepare(module: Any, datamodule: Any) -> None:
-    """For a module that `fit` will not set up. Some make their layers in `setup`."""
-    if not compat.is_instance(module, "LightningModule"):
-        return
-    module.trainer = compat.idle_trainer(compat.package_of(module), datamodule)
-    module.trainer.strategy.connect(module)
-    random_state = get_random_state()
-    # What needs the real Trainer is done in `fit`, which also shows any fault.
-    with suppress(Exception):
-        module.setup("fit")
-        module.configure_model()
-    set_random_state(random_state)
-
-
-def write_checkpoint(context: ExportContext) -> Path:
-    module: Any = context.model
-    path = context.path / "model.ckpt"
-    checkpoint = _kept_checkpoint(module)
-    # A module that does not call save_hyperparameters would be built with its defaults.
-    arguments = dict(module.hparams) or _plain_arguments(context)
-    secret = [name for name, v in arguments.items() if context.config.hide(repr(v)) != repr(v)]
-    if secret:
-        warn(f"model.ckpt leaves out secrets: give load_from_checkpoint {', '.join(secret)}.")
-        arguments |= {name: context.config.hide(str(arguments[name])) for name in secret}
-    if secret or (arguments and not module.hparams):
-        checkpoint["hyper_parameters"] = arguments
-    torch.save(checkpoint, path)
-    return path
-
-
-def _kept_checkpoint(module: Any) -> dict[str, Any]:
-    session = find_session(module)
-    if session and session.unread:
-        raise session.unread
-    checkpoint = session.checkpoint() if session else None
-    if checkpoint is None:  # A run of format 2 kept only the weights.
-        trainer = compat.idle_trainer(compat.package_of(module))
-        compat.set_progress(trainer, module.current_epoch, module.global_step)
-        trainer.strategy.connect(module)
-        checkpoint = compat.dump_checkpoint(trainer)
-    # The callbacks' states hold this machine's paths, and loading a module does not read them.
-    checkpoint.pop("callbacks", None)
-    return checkpoint
-
-
-def _plain_arguments(context: ExportContext) -> dict[str, Any]:
-    spec = context.config.model
-    if not isinstance(spec, Custom) or not spec.import_path.endswith(type(context.model).__name__):
-        return {}
-    return {
-        name: value
-        for name, value in spec.arguments.items()
-        if not any(key.endswith(("_target_", "_args_")) for key in flatten({name: value}))
-    }
 
 
 def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.Module) -> None:
+    """Runs every check that can be made before the run's folder exists."""
     _check_devices(spec)
     _check_batch_counts(spec, config, data, model)
     if spec.reload_dataloaders_every_n_epochs and not lightning_reads_loaders(config, data, model):
@@ -100,7 +37,8 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
     with tempfile.TemporaryDirectory() as folder:
         choose_package(model, data.datamodule, *callbacks, *build_loggers(spec, Path(folder)))
     refuse_callbacks(spec, callbacks)
-    if is_own := is_instance(model, "LightningModule"):
+    is_own = is_instance(model, "LightningModule")
+    if is_own:
         _check_own_module(spec, config, model)
     else:
         _check_plain_data(data)
@@ -109,8 +47,6 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
             "trainer.precision=bf16-true would round the codes of this table's large category "
             "columns. Use bf16-mixed."
         )
-    if not is_own and any(overrides(data.datamodule, hook) for hook in BATCH_HOOKS):
-        warn("`predict` and the exports take rows as your DataModule's batch hooks return them.")
     has_layers = not makes_layers_late(model) or any(True for _ in model.parameters())
     if has_layers and not config.optimizer.from_model:
         scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
@@ -141,7 +77,7 @@ def _check_devices(spec: TrainerOptions) -> None:
 def _check_batch_counts(spec: TrainerOptions, config: Config, data: Data, model: Any) -> None:
     plan = Plan(config.data.batch_size, world_size=spec.rank_count())
     split, batches = data.splits["train"], None
-    # Lightning knows the length of some loaders that do not tell it here.
+    # Where only Lightning can find a loader's length, Lightning checks the limit.
     if split.batch_count(plan) is not None or not lightning_reads_loaders(config, data, model):
         batches = limited_count(split, plan, spec.batch_limit("train"), "training")
     interval = spec.val_check_interval
@@ -186,5 +122,24 @@ def _check_own_module(spec: TrainerOptions, config: Config, module: Any) -> None
         "trainer.accumulate_grad_batches": spec.accumulate_grad_batches > 1,
         "trainer.gradient_clip_val": spec.gradient_clip_val,
     }
-    if keys := [key for key, is_set in refused.items() if is_set]:
-        raise UserError(f"{keys[0]} does not apply: {name} optimizes manually.")
+    for key, is_set in refused.items():
+        if is_set:
+            raise UserError(f"{key} does not apply: {name} optimizes manually.")
+
+
+def check_none_left_out(model: Any, optimizers: Sequence[Any], is_legacy: bool) -> None:
+    """Stops the run if a layer was unfrozen that no optimizer holds. An old run gets a warning."""
+    held = {
+        param for each in optimizers for group in each.param_groups for param in group["params"]
+    }
+    for name, param in model.named_parameters():
+        if param.requires_grad and param not in held:
+            problem = (
+                f"{name} was unfrozen during training, but did not train: the optimizer holds "
+                "only what was trainable at the start. Release layers with Lightning's "
+                "BaseFinetuning, or use your module's own configure_optimizers."
+            )
+            if not is_legacy:
+                raise UserError(problem)
+            warn_once(problem)
+            return

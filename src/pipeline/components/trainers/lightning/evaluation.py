@@ -1,9 +1,7 @@
-"""The evaluators of a run whose model, callbacks or loggers take part in Lightning's loops.
+"""Scores a model through Lightning's validation and test loops.
 
-Scores the kept model.
-
-A user's module is tested by the Trainer that trained it, and its validation scores are those that
-chose it. Only where that Trainer is gone, as under `pipeline eval`, does a new one score it.
+A user's module is tested by the Trainer that trained it, and keeps the validation scores that
+chose it. A new Trainer scores it only where that one is gone, as under `pipeline eval`.
 """
 
 import copy
@@ -36,17 +34,17 @@ from pipeline.components.trainers.lightning.options import (
     TrainerOptions,
     build_callbacks,
     choose_package,
-    silent_logger,
 )
 from pipeline.components.trainers.lightning.trainer import (
     attached,
     build_trainer,
     precision_plugin,
     running,
+    silent_logger,
 )
 from pipeline.components.trainers.lightning.user_data import UserData, lightning_reads_loaders
 from pipeline.core.compat import lightning as compat
-from pipeline.core.compat.lightning import Callback, is_instance, overrides
+from pipeline.core.compat.lightning import is_instance, overrides
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.core.plugin.data import Batch, Data, Plan, Split
@@ -62,14 +60,16 @@ def evaluators(
     model: torch.nn.Module,
     build: Callable[[Config, Data], dict[str, Any]],
 ) -> dict[str, Any]:
+    """Returns the evaluators by name, as LoopEvaluators if Lightning's loops must run them."""
     is_own = is_instance(model, "LightningModule")
     splits = dict(data.splits)
     for name in splits.keys() - {"train"}:
-        if (limit := spec.batch_limit(name)) == 0:
+        limit = spec.batch_limit(name)
+        if limit == 0:
             del splits[name]
         elif isinstance(limit, int) or limit < 1:
-            splits[name] = Limited(splits[name], limit, config.data.batch_size, name)
-            if not lightning_reads_loaders(config, data, model):  # Or Lightning checks the limit.
+            splits[name] = _Limited(splits[name], limit, config.data.batch_size, name)
+            if not lightning_reads_loaders(config, data, model):
                 limited_count(data.splits[name], Plan(config.data.batch_size), limit, name)
     limited, asked = dataclasses.replace(data, splits=splits), config
     if config.objective == DEFAULT_OBJECTIVE and spec.batch_limit("validation") == 0:
@@ -96,7 +96,7 @@ def evaluators(
     return found
 
 
-class Limited(Split):
+class _Limited(Split):
     """The first batches of a split."""
 
     rows = None
@@ -125,23 +125,23 @@ class LoopEvaluator:
     def __init__(self, usual: Any, config: Config, data: Data, model: torch.nn.Module) -> None:
         self.usual, self.config, self.data = usual, config, data
         self.is_own = is_instance(model, "LightningModule")
-        is_limited = isinstance(usual.split, Limited)
+        is_limited = isinstance(usual.split, _Limited)
         self.limit: float = usual.split.limit if is_limited else 1.0
         self.reads_users_loaders = lightning_reads_loaders(config, data, model)
         self.splits = loaders_of(usual.split.split if is_limited else usual.split)
         self.stage = self._stage(model)
-        """The loop that scores it. None: the module has no step for these rows."""
+        """The loop that scores these rows, or None if the module has no step for them."""
         self.loggers: list[Any] = []
-        """Those that training used, if that was in this process."""
+        """The loggers that training used, if it ran in this process."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.usual, name)
 
     def _stage(self, model: Any) -> Literal["validate", "test"] | None:
-        if self.usual.spec.held_out and (not self.is_own or overrides(model, "test_step")):
-            return "test"
         if not self.is_own:
-            return "validate"
+            return "test" if self.usual.spec.held_out else "validate"
+        if self.usual.spec.held_out and overrides(model, "test_step"):
+            return "test"
         if not overrides(model, "validation_step"):
             return None
         if self.usual.name == "validation" or len(self.splits) == 1:
@@ -170,17 +170,17 @@ class LoopEvaluator:
     def score(
         self, model: torch.nn.Module, *, forward: Any = None, plot: Path | None = None
     ) -> dict[str, float]:
-        """The usual metrics by calling `forward`, where no step of a user's module runs."""
+        """Returns the usual metrics by calling `forward`, without any step of a user's module."""
         usual = copy.copy(self.usual)
         if self.reads_users_loaders:
             split = session_of(model).open_data(self.config).splits(self.spec.split, model)[0]
             assert isinstance(self.splits[0], LoaderSplit)
             split.convert = self.splits[0].convert
-            usual.split = Limited(split, self.limit, self.config.data.batch_size, self.name)
+            usual.split = _Limited(split, self.limit, self.config.data.batch_size, self.name)
         return dict(usual.score(model, forward=forward, plot=plot))
 
     def score_outputs(self, batches: list[Batch] | None, plot: Path | None) -> dict[str, float]:
-        """The usual metrics, from batches that hold the network's outputs in place of inputs."""
+        """Returns the usual metrics of batches that hold outputs in place of inputs."""
         if not batches:
             return {}
         usual = copy.copy(self.usual)
@@ -209,7 +209,7 @@ class LoopEvaluator:
         return bool(self.spec.split != "train" and self.spec.sample_1_of_n == 1)
 
     def loaders(self, module: Any, device: torch.device, data: UserData | None) -> Any:
-        """What Lightning's loop is given: the user's own loaders where they hold the right rows."""
+        """Returns the user's own loaders if they hold the right rows, or else feeds."""
         if data and self.reads_whole_split:
             return data.loader(self.spec.split)
         splits = data.splits(self.spec.split, module) if data else self.splits
@@ -218,7 +218,7 @@ class LoopEvaluator:
         return feeds[0] if len(feeds) == 1 else feeds
 
 
-class Collector(Callback):
+class Collector(compat.Callback):
     """Gathers what one validation or test loop logs and returns. It must be the first callback."""
 
     trusts_returned_loss = False
@@ -231,7 +231,7 @@ class Collector(Callback):
         self.evaluator = evaluator
         self.logged: dict[str, float] = {}
         self.observer: Observer | None = None
-        """Has the outputs of the pass's steps, for the usual metrics of a user's module."""
+        """Records the network's outputs, for the usual metrics of a user's module."""
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before = dict(trainer.callback_metrics)
@@ -283,9 +283,10 @@ class Collector(Callback):
     on_test_end = on_validation_end
 
     def scores(self, plot: Path | None = None) -> dict[str, float]:
-        """Under our names. Of several loaders, the first also gives the names without a number."""
+        """Returns the scores under our names. The first loader also gives the plain names."""
         scores: dict[str, float] = {"rows": self._rows}
-        if weight := sum(rows for _, rows in self._returned):
+        weight = sum(rows for _, rows in self._returned)
+        if weight:
             returned = sum(float(loss) * rows for loss, rows in self._returned) / weight
             if is_loss(returned, self.logged, trusts_unknown=self.trusts_returned_loss):
                 scores["loss"] = returned
@@ -309,7 +310,7 @@ def score(
     path: Path | None,
     plot: Path | None,
 ) -> dict[str, float]:
-    """`path` is the run's folder. Without it, no callback or logger takes part."""
+    """Returns the final scores. Callbacks and loggers take part only if the run's `path` is set."""
     if not isinstance(evaluator, LoopEvaluator) or evaluator.stage is None:
         return dict(evaluator.score(model, plot=plot))
     is_test = path is not None and evaluator.stage == "test"
@@ -426,13 +427,14 @@ def _collector(pl: Any, evaluator: LoopEvaluator) -> Collector:
 
 
 def _keeping_weights(pl: Any, module: Any) -> Any:
-    """A callback that puts the kept model back, since the module's `setup` may remake layers."""
+    """Returns a callback that restores the kept model, since `setup` may make layers anew."""
 
     def begin(trainer: Any, _: Any) -> None:
         if compat.makes_layers_late(module):
             session_of(module).restore()
         if not trainer.optimizers:
-            with suppress(Exception):  # Its hooks may read them; they may need the training data.
+            # Hooks may read the optimizers, but building them may fail without training data.
+            with suppress(Exception):
                 trainer.strategy.setup_optimizers(trainer)
 
     return pl.callbacks.LambdaCallback(on_validation_start=begin, on_test_start=begin)

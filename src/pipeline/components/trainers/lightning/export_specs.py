@@ -22,7 +22,7 @@ class LightningCheckpoint(ExporterSpec):
     runs_model: ClassVar[bool] = False
 
     def check(self, config: Config) -> None:
-        if config.model.always_exports:  # A built-in model, which is never tried.
+        if config.model.always_exports:  # Built-in models get no trial export.
             raise UserError(_NEEDS_OWN_MODULE)
 
     def try_export(self, context: ExportContext) -> None:
@@ -30,7 +30,7 @@ class LightningCheckpoint(ExporterSpec):
             raise UserError(_NEEDS_OWN_MODULE)
 
     def export(self, context: ExportContext) -> Path:
-        from pipeline.components.trainers.lightning.checks import write_checkpoint
+        from pipeline.components.trainers.lightning.kept import write_checkpoint
 
         self.try_export(context)
         return write_checkpoint(context)

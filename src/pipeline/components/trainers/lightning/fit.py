@@ -110,7 +110,7 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
 
 
 def _user_data(context: FitContext, saved: dict[str, Any] | None) -> UserData | None:
-    """None where the batches come from a feed, as they do for a run that began on one."""
+    """Returns None if the batches come from a feed, as they do for a run that began on one."""
     began_on_feed = saved and not (saved.get("loaders") or saved.get("order"))
     if began_on_feed or not lightning_reads_loaders(context.config, context.data, context.model):
         return None
@@ -141,7 +141,8 @@ def _fit_on_feeds(bridge: Bridge, module: Any) -> None:
     main = bridge.validation.main if bridge.validation else None
     validation_feeds = main.loaders(module, trainer.strategy.root_device, None) if main else None
     if bridge.is_own and not isinstance(context.config.data, Custom):
-        warnings.filterwarnings("error", BROADCAST)  # It cannot know the shape of our targets.
+        # A module that expects targets of another shape would silently train on a wrong loss.
+        warnings.filterwarnings("error", BROADCAST)
     try:
         with attached(trainer, context.data.datamodule, with_batch_hooks=False):
             trainer.fit(module, bridge.feed, validation_feeds)
@@ -163,6 +164,7 @@ def _require_steps_left(trainer: Any, done: int) -> None:
 
 
 def _module(pl: Any, spec: TrainerOptions, context: FitContext) -> Any:
+    """Returns the LightningModule to fit: the user's own, or ours around a plain network."""
     optimizer = context.config.optimizer
     model: Any = context.model
     if not optimizer.from_model and not compat.makes_layers_late(model):
@@ -202,6 +204,7 @@ def _training_feed(
 
 
 def _devices(pl: Any, spec: TrainerOptions, module: Any) -> dict[str, Any]:
+    """Returns the Trainer's arguments for devices, precision and ranks."""
     device, environments = spec.device_type(), pl.plugins.environments
     plugins = [precision_plugin(pl, spec.precision, device)]
     strategy: Any = "auto"
@@ -233,11 +236,11 @@ def _devices(pl: Any, spec: TrainerOptions, module: Any) -> dict[str, Any]:
 def _loops(
     spec: TrainerOptions, context: FitContext, module: Any, bridge: Bridge
 ) -> dict[str, Any]:
+    """Returns the Trainer's arguments for the training and validation loops."""
     main, sanity_steps = bridge.validation and bridge.validation.main, spec.num_sanity_val_steps
     if sanity_steps is None:
-        sanity_steps = (
-            2 if module is context.model and isinstance(context.config.data, Custom) else 0
-        )
+        is_all_own = bridge.is_own and isinstance(context.config.data, Custom)
+        sanity_steps = 2 if is_all_own else 0
     counts_steps = module.automatic_optimization or bridge.counts_optimizer_steps
     options = {
         "max_steps": (counts_steps and spec.max_steps) or -1,
@@ -256,8 +259,8 @@ def _loops(
         "check_val_every_n_epoch": spec.check_val_every_n_epoch,
         "val_check_interval": spec.val_check_interval,
     }
-    if main and (every := main.spec.every_n_steps):
-        options |= {"check_val_every_n_epoch": None, "val_check_interval": every}
+    if main and main.spec.every_n_steps:
+        options |= {"check_val_every_n_epoch": None, "val_check_interval": main.spec.every_n_steps}
     if spec.profiler:
         options["profiler"] = instantiate(spec.profiler, "trainer.profiler")
     return options

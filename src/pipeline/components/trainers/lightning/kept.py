@@ -1,13 +1,14 @@
-"""The kept model of a user's LightningModule, which is Lightning's whole checkpoint.
+"""Stores, restores and exports the kept model of a user's LightningModule.
 
-Its weights lie in model.safetensors. The rest, with what `on_save_checkpoint` added, lies in
-model.state. Runs of format 2 have only the weights.
+The kept model is Lightning's whole checkpoint. Its weights are in model.safetensors. The rest, with
+what `on_save_checkpoint` added, is in model.state. Runs of format 2 have only the weights.
 """
 
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,8 +26,11 @@ from pipeline.components.trainers.lightning.state import (
 from pipeline.components.trainers.lightning.user_data import UserData
 from pipeline.components.trainers.ranks import map_tensors
 from pipeline.core.compat import lightning as compat
+from pipeline.core.console import warn
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.config import Config, flatten
+from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.exporter import ExportContext
 from pipeline.store.checkpoints import read_state
 from pipeline.store.folder import RunFolder
 from pipeline.store.tensors import read_weights
@@ -37,12 +41,12 @@ _ATTRIBUTE = "_pipeline_session"
 
 @dataclass
 class Session:
-    """What belongs to a user's module outside `fit`: its data, its Trainer and its kept state."""
+    """Holds a user's module's data, Trainer and kept state, for use outside `fit`."""
 
     config: Config
     module: Any
     random: dict[str, Any]
-    """The generators after training, or for a rebuilt module just after it was built."""
+    """The random state after training, or just after a stored module was built again."""
     data: UserData | None = None
     trainer: Any = None
     """The Trainer that trained it, if that was in this process and on one rank."""
@@ -61,7 +65,7 @@ class Session:
         return type(None), ()
 
     def open_data(self, config: Config | None = None) -> UserData:
-        """For a stored run, makes the data again with the draws that it was made with."""
+        """Returns the data. For a stored run it is made again, from the same random state."""
         if self.data is None:
             is_legacy = self.state.get("is_legacy", self.unread is None)
             with isolated_randomness(0):
@@ -86,7 +90,7 @@ class Session:
             self.unread = error
 
     def checkpoint(self) -> dict[str, Any] | None:
-        """As Lightning's ModelCheckpoint would have saved it, less the optimizers."""
+        """Returns what Lightning's ModelCheckpoint would have saved, without the optimizers."""
         if not self.state:
             return None
         checkpoint: dict[str, Any] = copy.deepcopy(self.state["checkpoint"])
@@ -123,7 +127,7 @@ def find_session(model: Any) -> Session | None:
 
 
 def dump(trainer: Any, epoch: int, was_swapped: bool) -> dict[str, Any]:
-    """A copy of the checkpoint, without what the weights and the module give back."""
+    """Returns a copy of the checkpoint, without what is stored elsewhere or can be rebuilt."""
     checkpoint = compat.dump_checkpoint(trainer, epoch)
     for key in (*NOT_STATE, "optimizer_states", "lr_schedulers"):
         checkpoint.pop(key, None)
@@ -167,3 +171,61 @@ def set_up_stored(module: Any, config: Config, folder: RunFolder, spec: str | No
     with suppress(Exception):
         module.setup("fit")
         module.configure_model()
+
+
+def set_up_untrained(module: Any, datamodule: Any) -> None:
+    """Calls the hooks in which a module may make layers, for one that `fit` will not set up."""
+    if not compat.is_instance(module, "LightningModule"):
+        return
+    module.trainer = compat.idle_trainer(compat.package_of(module), datamodule)
+    module.trainer.strategy.connect(module)
+    random_state = get_random_state()
+    # The user's hooks may need a running Trainer. `fit` reports any real fault in them.
+    with suppress(Exception):
+        module.setup("fit")
+        module.configure_model()
+    set_random_state(random_state)
+
+
+def write_checkpoint(context: ExportContext) -> Path:
+    """Exports model.ckpt, which `load_from_checkpoint` opens."""
+    module: Any = context.model
+    path = context.path / "model.ckpt"
+    checkpoint = _kept_checkpoint(module)
+    # A module that does not call save_hyperparameters would be built with its defaults.
+    arguments = dict(module.hparams) or _plain_arguments(context)
+    secret = [name for name, v in arguments.items() if context.config.hide(repr(v)) != repr(v)]
+    if secret:
+        warn(f"model.ckpt leaves out secrets: give load_from_checkpoint {', '.join(secret)}.")
+        arguments |= {name: context.config.hide(str(arguments[name])) for name in secret}
+    if secret or (arguments and not module.hparams):
+        checkpoint["hyper_parameters"] = arguments
+    torch.save(checkpoint, path)
+    return path
+
+
+def _kept_checkpoint(module: Any) -> dict[str, Any]:
+    session = find_session(module)
+    if session and session.unread:
+        raise session.unread
+    checkpoint = session.checkpoint() if session else None
+    if checkpoint is None:  # A run of format 2 kept only the weights.
+        trainer = compat.idle_trainer(compat.package_of(module))
+        compat.set_progress(trainer, module.current_epoch, module.global_step)
+        trainer.strategy.connect(module)
+        checkpoint = compat.dump_checkpoint(trainer)
+    # The callbacks' states hold this machine's paths, and loading a module does not read them.
+    checkpoint.pop("callbacks", None)
+    return checkpoint
+
+
+def _plain_arguments(context: ExportContext) -> dict[str, Any]:
+    """Returns the module's arguments from the config, except those that are built objects."""
+    spec = context.config.model
+    if not isinstance(spec, Custom) or not spec.import_path.endswith(type(context.model).__name__):
+        return {}
+    return {
+        name: value
+        for name, value in spec.arguments.items()
+        if not any(key.endswith(("_target_", "_args_")) for key in flatten({name: value}))
+    }

@@ -1,8 +1,7 @@
-"""The one LightningModule, which trains any network on (input, target) batches.
+"""The LightningModule for plain networks, and the feeds that give Lightning a split's batches.
 
-Hands a split's batches to Lightning's loops, in place of a DataLoader.
-
-Built-in models and built-in data go this way, where a batch depends on its plan alone.
+A feed takes the place of a DataLoader for built-in models and built-in data. Each of its batches
+depends on the plan alone, so a resume can start at any batch.
 """
 
 import dataclasses
@@ -24,8 +23,10 @@ from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Batch, Plan, Split
 from pipeline.core.plugin.optimizer import OptimizerSpec
 
-Scaled = tuple[Any, torch.Tensor, torch.Tensor | None, float]
+ScaledBatch = tuple[Any, torch.Tensor, torch.Tensor | None, float]
 _TORCH_OWN = (SGD, Adam, AdamW)
+_LOADER_ATTRIBUTES = ("dataset", "batch_size", "collate_fn", "drop_last", "num_workers")
+_SAMPLERS = ("sampler", "batch_sampler")
 
 
 def configure_update(module: Any, network: nn.Module, spec: OptimizerSpec) -> Optimizer:
@@ -35,6 +36,8 @@ def configure_update(module: Any, network: nn.Module, spec: OptimizerSpec) -> Op
 
 
 class Supervised(LightningModule):
+    """Trains any network on batches of inputs, targets, row weights and a scale for the loss."""
+
     def __init__(
         self,
         network: nn.Module,
@@ -47,7 +50,7 @@ class Supervised(LightningModule):
         self.batch_loss = torch.compile(self._loss) if compiled else self._loss
         self.criterion = loss
         self.losses: list[torch.Tensor] = []
-        """One for each pass over the current batch; an optimizer such as SAM makes several."""
+        """The loss of each pass over the current batch. An optimizer such as SAM makes several."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning sets plain attributes dozens of times a step, and nn.Module's checks add up.
@@ -64,7 +67,7 @@ class Supervised(LightningModule):
     ) -> torch.Tensor:
         return self.criterion(self.network(inputs), targets, weights)
 
-    def training_step(self, batch: Scaled, batch_idx: int) -> torch.Tensor:
+    def training_step(self, batch: ScaledBatch, batch_idx: int) -> torch.Tensor:
         inputs, targets, weights, scale = batch
         if targets.shape[0] > 1:
             loss = self.batch_loss(inputs, targets, weights)
@@ -78,7 +81,7 @@ class Supervised(LightningModule):
     # Lightning inspects this method in every step; a ready signature halves the time of that.
     training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
 
-    def validation_step(self, batch: Scaled, batch_idx: int) -> torch.Tensor:
+    def validation_step(self, batch: ScaledBatch, batch_idx: int) -> torch.Tensor:
         return self._loss(*batch[:3])
 
     test_step = validation_step
@@ -86,7 +89,7 @@ class Supervised(LightningModule):
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         if type(optimizer) not in _TORCH_OWN:
             return optimizer.zero_grad()
-        # The same, without the profiler's and the compiler's wrappers.
+        # This does what `zero_grad` does, without its slow profiler and compiler wrappers.
         for group in optimizer.param_groups:
             for param in group["params"]:
                 param.grad = None
@@ -94,7 +97,9 @@ class Supervised(LightningModule):
     def backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         self.plugin.update.backward(loss)
 
-    def transfer_batch_to_device(self, batch: Scaled, device: Any, dataloader_idx: int) -> Scaled:
+    def transfer_batch_to_device(
+        self, batch: ScaledBatch, device: Any, dataloader_idx: int
+    ) -> ScaledBatch:
         if device.type == "cpu":
             return batch
         inputs, targets, weights, scale = batch
@@ -106,17 +111,13 @@ class Supervised(LightningModule):
         return configure_update(self, self.network, self.optimizer_spec)
 
 
-_LOADER_ATTRIBUTES = ("dataset", "batch_size", "collate_fn", "drop_last", "num_workers")
-_SAMPLERS = ("sampler", "batch_sampler")
-
-
 def loaders_of(split: Split) -> list[Split]:
-    """A DataModule may give several loaders for one split."""
+    """Returns a split for each loader, since a DataModule may give several for one split."""
     return [split, *split.further] if isinstance(split, LoaderSplit) else [split]
 
 
 def limited_count(split: Split, plan: Plan, limit: float, purpose: str) -> int | None:
-    """The batches in a pass, under a count or a fraction as Lightning reads them."""
+    """Returns the number of batches in a pass, under a limit that is a count or a fraction."""
     count = split.batch_count(plan)
     if isinstance(limit, int):
         return limit if count is None else min(count, limit)
@@ -136,7 +137,7 @@ class Feed:
         self.split, self.plan, self.raw = split, plan, raw
 
     def __getattr__(self, name: str) -> Any:
-        """Users' code reads `trainer.train_dataloader.dataset` and the like."""
+        """Passes on the loader's attributes, for code that reads `trainer.train_dataloader`."""
         is_users = name in _SAMPLERS and isinstance(self.split, LoaderSplit)
         if name not in _LOADER_ATTRIBUTES and not is_users:
             raise AttributeError(name)
@@ -161,7 +162,7 @@ class Feed:
 
 
 class TrainingFeed(Feed):
-    """Epoch after epoch, from the epoch and the position in `plan`."""
+    """Gives the training batches of every epoch, starting at the position in `plan`."""
 
     def __init__(self, split: Split, plan: Plan, trainer: Any, *, raw: bool) -> None:
         super().__init__(split, plan, raw=raw)

@@ -1,7 +1,4 @@
-"""Reads the names under which a user's module logs its metrics.
-
-Finds the objective, and which way it improves, in what a Lightning project declares.
-"""
+"""Maps the names that a user's module logs to ours, and finds the objective among them."""
 
 import copy
 import math
@@ -19,9 +16,10 @@ from pipeline.core.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.core.plugin.data import Data, Plan
 from pipeline.core.plugin.task import Direction
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
 _STAGE_PREFIX = re.compile(r"^(val|valid|validation|test|train)[_/-]")
 _LOADER_SUFFIX = re.compile(r"/dataloader_idx_\d+$")
+_COUNTERS = ("step", "epoch", "global_step")
 _FALLING = (
     *("loss", "nll", "cross_entropy", "log_loss", "perplexity", "ppl", "bits_per_byte"),
     *("error", "err", "error_rate", "wer", "cer", "mse", "rmse", "mae", "mape", "smape"),
@@ -34,7 +32,7 @@ _RISING = (
 
 
 def known_direction(name: str) -> Literal["min", "max"] | None:
-    """Which way a metric improves, if its whole name is a common one. Case does not count."""
+    """Returns which way a metric improves, if its whole name, in any case, is a common one."""
     bare = _LOADER_SUFFIX.sub("", name.lower())
     return "min" if bare in _FALLING else "max" if bare in _RISING else None
 
@@ -62,19 +60,23 @@ def is_loss(returned: float, logged: Mapping[str, float], *, trusts_unknown: boo
 
 
 def without_stage(
-    logged: Mapping[str, Value], is_test: bool, taken: Mapping[str, float]
-) -> dict[str, Value]:
-    """Where two would get one name, the running stage's wins, and the other keeps its prefix.
+    logged: Mapping[str, _Value], is_test: bool, taken: Mapping[str, float]
+) -> dict[str, _Value]:
+    """Returns the logged values under names without a prefix such as `val_`.
 
-    A training value also gives way to `taken`.
+    If two would get the same name, the running stage's value gets it, and the other keeps its
+    prefix. A training value also keeps its prefix if the short name is in `taken`.
     """
 
     def rank(name: str) -> int:
-        if not (found := _STAGE_PREFIX.match(name)):
+        stage = stage_and_name(name)[0]
+        if stage is None:
             return 1
-        return 3 if found[1] == "train" else 0 if (found[1] == "test") == is_test else 2
+        if stage == "train":
+            return 3
+        return 0 if (stage == "test") == is_test else 2
 
-    named: dict[str, Value] = {}
+    named: dict[str, _Value] = {}
     for name in sorted(logged, key=rank):
         short = _STAGE_PREFIX.sub("", name)
         is_taken = short in named or (rank(name) == 3 and short in taken)
@@ -82,27 +84,24 @@ def without_stage(
     return named
 
 
-_COUNTERS = ("step", "epoch", "global_step")
-
-
 def with_declared_objective(config: Config, data: Data, model: torch.nn.Module) -> Config:
-    """The config with what the project's ModelCheckpoint and its torchmetrics objects say.
+    """Returns the config with the objective and the direction that the project declares.
 
     A run that has begun has its direction on record, and keeps both that and its objective.
     """
     spec = config.trainer
     if not isinstance(spec, TrainerOptions) or config.objective == TRAINING_LOSS:
         return config
-    is_open = config.objective == DEFAULT_OBJECTIVE and not config.picked("objective")
-    is_open = is_open and not config.origin.has_first_defaults
-    if config.objective in config.origin.directions or (config.direction and not is_open):
+    is_unset = config.objective == DEFAULT_OBJECTIVE and not config.picked("objective")
+    is_unset = is_unset and not config.origin.has_first_defaults
+    if config.objective in config.origin.directions or (config.direction and not is_unset):
         return config
 
     watched: dict[str, Direction] = {}
     for checkpoint in _checkpoints(spec, data, model):
         watched.setdefault(_objective_for(checkpoint.monitor, config), checkpoint.mode)
     objective = config.objective
-    if is_open and watched and spec.batch_limit("validation") != 0:
+    if is_unset and watched and spec.batch_limit("validation") != 0:
         objective = next(iter(watched))
     config = config.model_copy(update={"objective": objective})
     if config.direction or objective == TRAINING_LOSS:
@@ -122,7 +121,7 @@ def with_declared_objective(config: Config, data: Data, model: torch.nn.Module) 
 
 
 def _checkpoints(spec: TrainerOptions, data: Data, model: Any) -> list[Any]:
-    """The ModelCheckpoints that watch a metric, in the order in which the Trainer holds them."""
+    """Returns the ModelCheckpoints that watch a metric, in the Trainer's order."""
     own = _module_callbacks(model, data)
     # A module's callback takes the place of the Trainer's callbacks of its class.
     given = [c for c in build_callbacks(spec) if not any(isinstance(o, type(c)) for o in own)]
@@ -146,7 +145,7 @@ def _module_callbacks(model: Any, data: Data) -> list[Any]:
 
 
 def _objective_for(monitor: str, config: Config) -> str:
-    """Our name for what a ModelCheckpoint watches."""
+    """Returns our name for the metric that a ModelCheckpoint watches."""
     spec = config.eval.get(monitor.partition("/")[0])
     if "/" in monitor and spec and not spec.held_out:
         return monitor
@@ -156,7 +155,7 @@ def _objective_for(monitor: str, config: Config) -> str:
 
 
 def _logged_directions(model: Any, data: Data) -> dict[str, Direction]:
-    """The `higher_is_better` of each torchmetrics object that validation logs, by our name.
+    """Returns the direction of each torchmetrics object that validation logs, by our name.
 
     Only `self.log` says which object has which name, so a copy validates one batch.
     """

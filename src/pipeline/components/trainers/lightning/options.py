@@ -1,14 +1,11 @@
-"""The default trainer's keys. They mean what they mean in Lightning.
+"""The default trainer's keys, and the callbacks and loggers that they name.
 
-Builds the user's callbacks and loggers, and finds which Lightning package a run uses.
+The keys mean what they mean in Lightning. Importing this file imports neither Lightning nor torch.
 """
 
 import inspect
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -20,13 +17,18 @@ from pipeline.core.compat.lightning import (
     import_package,
     is_instance,
     package_name,
-    subclass,
 )
 from pipeline.core.errors import UserError
 from pipeline.core.machine import import_modules
 from pipeline.core.plugin.config import Config, flatten
 from pipeline.core.plugin.custom import instantiate, locate
 
+_REFUSED_CALLBACKS = {
+    "BatchSizeFinder": "it changes the batch size behind the run's config. Sweep data.batch_size",
+    "LearningRateFinder": "it changes the rate behind the run's config. Sweep the rate with -m",
+    "ModelPruning": "its checkpoints lose the masks, so a resume would train the pruned weights "
+    "again. Prune with torch.nn.utils.prune in your module's __init__, or after training",
+}
 _PRECISION_ALIASES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -134,7 +136,7 @@ class TrainerOptions(GradientTrainer):
         return Path(self.default_root_dir or run / "lightning")
 
     def batch_limit(self, split: str) -> float:
-        """A count as an int, or a fraction as a float, by Lightning's order of precedence."""
+        """Returns a count as an int or a fraction as a float, by Lightning's precedence."""
         if self.overfit_batches and split != "test":
             return self.overfit_batches
         limits = {"train": self.limit_train_batches, "validation": self.limit_val_batches}
@@ -186,19 +188,11 @@ class TrainerOptions(GradientTrainer):
         return self.strategy == "fsdp" and self.rank_count() > 1
 
 
-_REFUSED = {
-    "BatchSizeFinder": "it changes the batch size behind the run's config. Sweep data.batch_size",
-    "LearningRateFinder": "it changes the rate behind the run's config. Sweep the rate with -m",
-    "ModelPruning": "its checkpoints lose the masks, so a resume would train the pruned weights "
-    "again. Prune with torch.nn.utils.prune in your module's __init__, or after training",
-}
-
-
 def build_callbacks(spec: TrainerOptions) -> list[Any]:
     callbacks = []
     for key, node in _entries(spec.callbacks, "trainer.callbacks").items():
         if str(node["_target_"]).endswith("GradientAccumulationScheduler"):
-            # A stored config has only text for keys.
+            # A stored config has strings for keys, where Lightning wants epoch numbers.
             epochs = node.get("scheduling", {})
             node = node | {"scheduling": {int(epoch): n for epoch, n in epochs.items()}}
         callbacks.append(_build(node, key, "Callback"))
@@ -215,31 +209,10 @@ def build_loggers(spec: TrainerOptions, folder: Path) -> list[Any]:
     return loggers
 
 
-class _WithFolder:
-    """Gives Lightning's DummyLogger a folder, since users' hooks save pictures and tables there."""
-
-    log_dir = save_dir = ""
-
-
-@contextmanager
-def silent_logger(pl: Any, usual: Any) -> Iterator[Any]:
-    """A logger for a pass that Lightning alone would not run. What the pass writes is dropped.
-
-    Its folder has the subfolders of the usual logger's, which the user's code may count on.
-    """
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = getattr(usual, "log_dir", None)
-        if folder and Path(folder).is_dir():
-            shutil.copytree(folder, scratch, copy_function=lambda *_: None, dirs_exist_ok=True)
-        logger = subclass(_WithFolder, pl.loggers.logger.DummyLogger)()
-        logger.log_dir = logger.save_dir = scratch
-        yield logger
-
-
 def refuse_callbacks(spec: TrainerOptions, callbacks: list[Any]) -> None:
     for callback in callbacks:
         name = type(callback).__name__
-        for kind, reason in _REFUSED.items():
+        for kind, reason in _REFUSED_CALLBACKS.items():
             if is_instance(callback, kind):
                 raise UserError(f"The callback {name} cannot run here: {reason}.")
         averages = is_instance(callback, "WeightAveraging", "StochasticWeightAveraging")
@@ -248,27 +221,29 @@ def refuse_callbacks(spec: TrainerOptions, callbacks: list[Any]) -> None:
 
 
 def choose_package(*users_objects: object) -> Any:
-    """The one that these come from; or else the one that is imported already."""
-    users = {name: type(value).__name__ for value in users_objects if (name := package_name(value))}
+    """Returns the Lightning package that these objects come from, or else one already imported."""
+    users = {package_name(value): type(value).__name__ for value in users_objects}
+    users.pop(None, None)
     if len(users) > 1:
         first, second = (f"{users[name]} comes from `{name}`" for name in PACKAGES)
         raise UserError(
             f"{first}, and {second}. These two packages refuse each other's classes. "
             "Use one of them in all your imports and in each _target_."
         )
-    name = next(iter([*users, *(name for name in PACKAGES if sys.modules.get(name))]), PACKAGES[0])
+    imported = [name for name in PACKAGES if sys.modules.get(name)]
+    name = next(filter(None, [*users, *imported]), PACKAGES[0])
     import_modules([name, "torch._dynamo"])
     return import_package(name)
 
 
-def preload(config: Config) -> None:
-    """The user's classes go first, since they decide the package."""
+def import_users_classes(config: Config) -> None:
+    """Imports the classes that the config names, and then the Lightning package that they use."""
     nodes = {kind: config.as_dict()[kind] for kind in ("model", "data", "trainer")}
     targets = [value for key, value in flatten(nodes).items() if key.endswith("._target_")]
     lists = [node for node in nodes["trainer"].values() if isinstance(node, list)]
     targets += [item.get("_target_") for node in lists for item in node if isinstance(item, dict)]
     for target in targets:
-        with suppress(Exception):  # The trial meets the fault, and records it.
+        with suppress(Exception):  # A user's import may raise anything. The trial reports it.
             locate(target, "")
     choose_package()
 

@@ -2,21 +2,16 @@
 
 `configure_optimizers` builds them anew for the new length, but the saved state then brings the old
 length back. So each new scheduler is stepped up to the saved position instead.
-
-Layers that a user's code releases during training, under an optimizer that we built.
 """
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from pipeline.components.trainers.raised_limit import RateWatch, are_at_zero
-from pipeline.core.compat.lightning import is_instance, overrides
-from pipeline.core.console import warn_once
-from pipeline.core.errors import UserError
+from pipeline.core.compat.lightning import overrides
 from pipeline.core.plugin.trainer import FitContext
 
 State = tuple[dict[str, Any], list[dict[str, Any]]]
@@ -36,7 +31,7 @@ class Schedules:
         self._as_built = [(scheduler, _state_of(scheduler)) for scheduler in schedulers]
 
     def before_batch(self) -> None:
-        """By the first batch, the saved state has been loaded."""
+        """Stretches the schedules at the first batch, by when the saved state has been loaded."""
         if not self._is_pending:
             return
         self._is_pending = False
@@ -54,7 +49,7 @@ class Schedules:
 
 
 def _replayable(trainer: Any) -> list[LRScheduler]:
-    """The schedulers whose rates follow from the number of their steps alone."""
+    """Returns the schedulers whose rates follow from the number of their steps alone."""
     if overrides(trainer.lightning_module, "lr_scheduler_step"):
         return []
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -68,7 +63,7 @@ def _replayable(trainer: Any) -> list[LRScheduler]:
 
 
 def _stretch(scheduler: LRScheduler, as_built: State) -> None:
-    """Leaves the saved state in place unless the schedule depends on the run's length."""
+    """Steps a new schedule up to the saved position, if it depends on the run's length."""
     saved, position = _state_of(scheduler), _position(scheduler)
     if len(saved[1]) != len(as_built[1]):  # Groups were added in training, at unknown steps.
         return
@@ -91,7 +86,7 @@ def _stretch(scheduler: LRScheduler, as_built: State) -> None:
 
 
 def _position(scheduler: Any) -> int:
-    """A ChainedScheduler does not count its steps, but its parts do."""
+    """Returns the steps taken. A ChainedScheduler does not count them, but its parts do."""
     state = scheduler.state_dict()
     while "last_epoch" not in state and state.get("_schedulers"):
         state = state["_schedulers"][0]
@@ -111,7 +106,7 @@ def _load(scheduler: LRScheduler, state: State) -> None:
 
 
 def _copied(value: Any) -> Any:
-    """Other objects are shared, since a scheduler may hold the whole module."""
+    """Copies containers and tensors only, since a scheduler may hold the whole module."""
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
     if type(value) is list:
@@ -120,35 +115,9 @@ def _copied(value: Any) -> Any:
 
 
 def _numbers(value: Any, key: str = "") -> dict[str, Any]:
-    """The numbers and nulls in nested state, by their dotted keys."""
+    """Returns the numbers and nulls in nested state, by their dotted keys."""
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         nested = (_numbers(item, f"{key}.{name}") for name, item in items)
         return {place: number for found in nested for place, number in found.items()}
     return {key: value} if value is None or isinstance(value, int | float) else {}
-
-
-def allow_new_groups(optimizers: Sequence[Any], callbacks: Sequence[Any]) -> None:
-    """BaseFinetuning adds groups without names, which torch refuses beside named ones."""
-    if any(is_instance(callback, "BaseFinetuning") for callback in callbacks):
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group.pop("param_names", None)
-
-
-def check_none_left_out(model: Any, optimizers: Sequence[Any], is_legacy: bool) -> None:
-    """A run that began in an earlier release goes on, and only gets a warning."""
-    held = {
-        param for each in optimizers for group in each.param_groups for param in group["params"]
-    }
-    for name, param in model.named_parameters():
-        if param.requires_grad and param not in held:
-            problem = (
-                f"{name} was unfrozen during training, but did not train: the optimizer holds "
-                "only what was trainable at the start. Release layers with Lightning's "
-                "BaseFinetuning, or use your module's own configure_optimizers."
-            )
-            if not is_legacy:
-                raise UserError(problem)
-            warn_once(problem)
-            return

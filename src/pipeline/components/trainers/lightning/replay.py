@@ -27,8 +27,8 @@ from pipeline.core.compat import lightning as compat
 from pipeline.core.console import warn
 
 MOST_RECORDED_FETCHES = 256
-"""The generators' state takes 15 kB for each."""
-# These draw the whole order at once, when the first batch is fetched or before.
+"""The random state takes 15 kB for each recorded fetch."""
+# These samplers draw an epoch's whole order at once, by the time of its first batch.
 _SETTLED_SAMPLERS = (
     torch_data.SequentialSampler,
     torch_data.RandomSampler,
@@ -61,7 +61,7 @@ class Replay:
         return self._saved_by_rank[self.trainer.global_rank] if self._saved_by_rank else {}
 
     def on_fit_start(self) -> None:
-        """A resume has no sanity check, but `val_dataloader` must make the same draws again."""
+        """Makes the validation loaders from the random state that the sanity check once had."""
         self._ranks = Ranks(self.trainer.world_size > 1)
         self._before_sanity_check = self._saved.get("before_sanity_check")
         if self._before_sanity_check:
@@ -70,7 +70,7 @@ class Replay:
                 compat.make_validation_loaders(self.trainer)
 
     def on_loader_taken(self, loader: Any) -> None:
-        """The first epoch's workers start next, with a copy of what the sanity check has left."""
+        """Saves or restores a loader's state, just before the first epoch's workers copy it."""
         shield_workers(loader)
         if self.trainer.training and self.trainer.current_epoch == 0:
             saved = self._saved.get("as_taken", [])
@@ -88,20 +88,20 @@ class Replay:
             compat.make_validation_loaders(self.trainer)
         warn_if_state_is_hidden(self._all_loaders())
         if self.trainer.reload_dataloaders_every_n_epochs:
-            _say_inexact("the loaders are made anew now, and may be other ones than it had")
+            _warn_inexact("the loaders are made anew now, and may be other ones than it had")
         if not mid_epoch:
             _load_state(self._all_loaders(), self._saved["now"])
             self._saved_by_rank = None
 
     def on_epoch_start(self) -> None:
-        """The hooks that a resume in mid-epoch repeats make the draws that they made before."""
+        """Sets the random state, so that hooks which a resume repeats draw the same numbers."""
         before_hooks = self._saved.get("epoch", {}).get("before_hooks")
         if before_hooks:
             set_random_state(before_hooks)
         self._epoch = {"before_hooks": get_random_state()}
 
     def begin_pass(self, start: Callable[[], None]) -> None:
-        """`start` is Lightning's own call, which makes the loader's iterator for this epoch."""
+        """Records or replays an epoch's start. `start` makes the loader's iterator."""
         loaders = compat.training_loaders(self.trainer)
         self._records_every_fetch = not _order_is_settled_at_once(loaders)
         if self._saved:
@@ -120,7 +120,7 @@ class Replay:
         self._epoch["is_begun"] = True
 
     def after_fetch(self) -> None:
-        """Keeps the state from before a fetch that drew, since the model draws between fetches."""
+        """Keeps the random state from before the fetch, if the fetch drew random numbers."""
         recorded, self._before_fetch = self._before_fetch, None
         if recorded is None or _are_equal(recorded[1], get_random_state()):
             return
@@ -142,7 +142,7 @@ class Replay:
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """For a pass of our own over the user's loaders."""
+        """Restores the loaders' state after an extra pass that Lightning alone would not make."""
         before = _state(self._all_loaders())
         try:
             yield
@@ -157,7 +157,7 @@ class Replay:
         self._saved_by_rank = None
         epoch = self._epoch = saved["epoch"]
         if not epoch["is_whole"]:
-            _say_inexact("the loader draws at random for each batch, and may choose rows that way")
+            _warn_inexact("the loader draws at random for each batch, and may choose rows that way")
         _load_state(compat.training_loaders(trainer), epoch["loaders"])
         if epoch["before_iterator"]:
             set_random_state(epoch["before_iterator"])
@@ -169,15 +169,15 @@ class Replay:
             if before:
                 set_random_state(before)
             if not compat.discard_batch(trainer):
-                _say_inexact("the loader now has fewer batches than were trained on in this epoch")
+                _warn_inexact("the loader now has fewer batches than were trained on in this epoch")
                 break
         _load_state(self._all_loaders(), saved["now"])
 
 
 def from_format_2(order: State, split: LoaderSplit, position: int) -> list[State]:
-    """Format 2 saved the generators that shuffled the latest epoch, in the order of the split's."""
+    """Converts the generator states that format 2 saved into the state of a Replay."""
     if not split.is_indexed:
-        _say_inexact("the release that began the run read this kind of loader in another order")
+        _warn_inexact("the release that began the run read this kind of loader in another order")
     loaders = list(getattr(split.loader, "flattened", [split.loader]))
 
     def with_generators(states: list[torch.Tensor]) -> State:
@@ -194,10 +194,10 @@ def from_format_2(order: State, split: LoaderSplit, position: int) -> list[State
 def warn_if_state_is_hidden(loaders: list[Any]) -> None:
     """Warns on a resume, unless each loader is known to start afresh in every epoch."""
     if any(getattr(loader, "persistent_workers", False) for loader in loaders):
-        _say_inexact("persistent workers keep a state that cannot be saved")
+        _warn_inexact("persistent workers keep a state that cannot be saved")
     parts = [part for part in map(_part_with_own_iterator, loaders) if part is not None]
     if parts:
-        _say_inexact(
+        _warn_inexact(
             f"if {type(parts[0]).__name__} carries its position from one epoch to the next, "
             "that position is lost"
         )
@@ -228,7 +228,7 @@ def _iterator_holder(dataset: Any) -> Any:
     return None
 
 
-def _say_inexact(reason: str) -> None:
+def _warn_inexact(reason: str) -> None:
     warn(f"this resume may differ from an unbroken run: {reason}.")
 
 
@@ -252,9 +252,9 @@ def _are_equal(first: Any, second: Any) -> bool:
 
 
 def _attributes(part: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any, str]]:
-    """Each generator and number in a loader and its parts, and each list of numbers in a sampler.
+    """Yields the path, the holder and the name of each attribute that is a loader's state.
 
-    Yields its path, the object that holds it, and its name there.
+    These are the generators and numbers in all its parts, and lists of numbers in a sampler.
     """
     if id(part) in seen:
         return
@@ -303,7 +303,7 @@ def _state(loaders: list[Any]) -> State:
 
 
 def _load_state(loaders: list[Any], state: State) -> None:
-    """Works in place where it can, since the user's module may hold the same objects."""
+    """Restores the state in place where it can, since the module may hold the same objects."""
     for path, holder, name in _all_attributes(loaders):
         if path not in state:
             continue

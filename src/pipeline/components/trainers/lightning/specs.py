@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pipeline.components.trainers.lightning.options import TrainerOptions
+from pipeline.components.trainers.lightning.options import TrainerOptions, import_users_classes
+from pipeline.core.compat.lightning import is_instance, set_progress
 from pipeline.core.errors import UserError
 from pipeline.core.machine import import_modules, launched_ranks
 from pipeline.core.plugin.hooks import hookimpl
@@ -39,24 +40,15 @@ class Lightning(TrainerOptions):
         check_fit(self, config, data, model)
 
     def preload(self, config: Config) -> None:
-        from pipeline.components.trainers.lightning.options import preload
-
-        preload(config)
-        import_modules(
-            [
-                "pipeline.components.trainers.lightning.fit",
-                "pipeline.components.trainers.lightning.evaluation",
-            ]
-        )
+        import_users_classes(config)
+        import_modules(["pipeline.components.trainers.lightning.fit"])
 
     def prepare_model(self, model: torch.nn.Module, datamodule: Any) -> None:
-        from pipeline.components.trainers.lightning.checks import prepare
+        from pipeline.components.trainers.lightning.kept import set_up_untrained
 
-        prepare(model, datamodule)
+        set_up_untrained(model, datamodule)
 
     def set_progress(self, model: torch.nn.Module, epoch: int, step: int) -> None:
-        from pipeline.core.compat.lightning import is_instance, set_progress
-
         if is_instance(model, "LightningModule"):
             set_progress(model.trainer, epoch, step)
 

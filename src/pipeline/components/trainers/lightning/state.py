@@ -13,7 +13,7 @@ from pipeline.components.models.build import take_waiting_weights
 from pipeline.components.trainers.ranks import map_tensors
 from pipeline.core.compat import lightning as compat
 
-# Fine-tuning sets these in one epoch, for all that follow.
+# Fine-tuning callbacks set these flags once, so a resume must bring them back.
 _LAYER_FLAGS = ("training", "track_running_stats")
 NOT_STATE = (
     *("loops", "hyper_parameters", "hparams_type"),
@@ -22,6 +22,7 @@ NOT_STATE = (
 
 
 def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
+    """Returns all that a resume needs of the Trainer, except the weights."""
     module = trainer.lightning_module
     checkpoint = compat.dump_checkpoint(trainer)
     for key in NOT_STATE:
@@ -29,7 +30,8 @@ def save(trainer: Any, groups_at_epoch_start: list[int]) -> dict[str, Any]:
     # A module's on_save_checkpoint may drop these, to keep its own files small.
     checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
     checkpoint["lr_schedulers"] = [c.scheduler.state_dict() for c in trainer.lr_scheduler_configs]
-    checkpoint["callbacks"] = {c.state_key: s for c in trainer.callbacks if (s := c.state_dict())}
+    callback_states = [(c.state_key, c.state_dict()) for c in trainer.callbacks]
+    checkpoint["callbacks"] = {key: state for key, state in callback_states if state}
     if holds_own_weights(checkpoint, module):
         checkpoint.pop("state_dict", None)  # The run saves the weights itself.
     names = {parameter: name for name, parameter in module.named_parameters()}
@@ -93,7 +95,7 @@ def _can_hold(buffer: torch.Tensor | None, saved: torch.Tensor) -> TypeGuard[tor
 
 
 def loadable_states(callbacks: dict[str, Any]) -> dict[str, Any]:
-    """SpikeDetection fails to load its own state. It starts a new running mean instead."""
+    """Returns the callbacks' states without SpikeDetection's, which Lightning fails to load."""
     return {key: state for key, state in callbacks.items() if "bad_batches_path" not in state}
 
 
@@ -108,7 +110,7 @@ def holds_own_weights(checkpoint: dict[str, Any], module: Any) -> bool:
 
 
 def upgraded(saved: dict[str, Any], version: str) -> dict[str, Any]:
-    """Format 1 kept each part's state under a name of its own."""
+    """Converts the state of format 1, which kept each part under a name of its own."""
     if "parts" not in saved:
         return saved
     parts = dict(saved["parts"])
@@ -145,7 +147,7 @@ class Resume:
         return self._given
 
     def hold_back_optimizers(self) -> None:
-        """Lightning would load them next, before the later parameter groups are there."""
+        """Keeps Lightning from loading the optimizers before all parameter groups are there."""
         self._given |= {"optimizer_states": [], "lr_schedulers": []}
 
     def add_groups(self, trainer: Any, *, as_epoch_began: bool = False) -> None:
@@ -186,21 +188,23 @@ class Resume:
             if data_state:
                 trainer.datamodule.load_state_dict(copy.deepcopy(data_state))
             for callback in trainer.callbacks:
-                if state := checkpoint["callbacks"].get(callback.state_key):
+                state = checkpoint["callbacks"].get(callback.state_key)
+                if state:
                     callback.load_state_dict(copy.deepcopy(state))
         if not hasattr(next(self.module.parameters()), "device_mesh"):
             self.module.load_state_dict(self.weights)
+        trainable = self.saved.get("requires_grad", {})
         for name, parameter in self.module.named_parameters():
-            if (flag := self.saved.get("requires_grad", {}).get(name)) is not None:
-                parameter.requires_grad = flag
+            parameter.requires_grad = trainable.get(name, parameter.requires_grad)
         for name, layer in self.module.named_modules():
             vars(layer).update(self.saved.get("layers", {}).get(name, {}))
-            if state := self.saved.get("metrics", {}).get(name):
+            state = self.saved.get("metrics", {}).get(name)
+            if state:
                 vars(layer).update(state)
                 layer.to(self.module.device)
 
     def _copy(self) -> dict[str, Any]:
-        """Users' hooks may take keys out of what they are given."""
+        """Returns a shallow copy of the checkpoint, since users' hooks may remove keys from it."""
         return self.checkpoint | {"state_dict": copy.copy(self.checkpoint["state_dict"])}
 
 

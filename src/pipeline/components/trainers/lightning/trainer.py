@@ -1,12 +1,9 @@
-"""Lightning's precision, checkpoint and profiler plugins, and its loggers' way into the journal.
-
-FSDP by torch's `fully_shard`, under which clipping and evaluation need no special case.
-
-What every Trainer of a run shares, in training and in the final scores.
-"""
+"""Builds and runs a Lightning Trainer, with our plugins, loggers and FSDP strategy."""
 
 import os
+import shutil
 import signal
+import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -20,18 +17,126 @@ from torch import nn
 from pipeline.components.optim.update import Update
 from pipeline.components.trainers.lightning.options import TrainerOptions
 from pipeline.core.compat import lightning as compat
-from pipeline.core.compat.lightning import (
-    DDPStrategy,
-    is_instance,
-    quiet,
-    subclass,
-    use_batch_hooks,
-)
 from pipeline.core.console import warn
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import TRAINING_LOSS
 
 _NOTHING = nullcontext()
+_DATA_HOOKS = ("prepare_data", "setup", "teardown")
+_CHANGED_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+# These warnings are about how the Trainer was set up or started, which was not the user's doing.
+_NOT_ABOUT_USERS_CODE = (
+    "[GT]PU available but not used",
+    "The `srun` command is available",
+    "The number of training batches .* is smaller than the logging interval",
+    "(Checkpoint|Experiment logs) directory .* exists and is not empty",
+    "Be aware that when using `ckpt_path`",
+    "You passed in a `val_dataloader` but have no `validation_step`",
+    "You defined a `validation_step` but have no `val_dataloader`",
+    "Precision .* is not supported by the model summary",
+)
+
+
+def build_trainer(
+    pl: Any, spec: TrainerOptions, folder: Path, callbacks: list[Any], **options: Any
+) -> Any:
+    shared = {
+        "profiler": compat.subclass(NoProfiler, pl.profilers.PassThroughProfiler)(),
+        "default_root_dir": folder,
+        "max_epochs": spec.epoch_limit or -1,
+        "deterministic": spec.deterministic,
+        "callbacks": callbacks,
+        "enable_checkpointing": any(compat.is_instance(c, "Checkpoint") for c in callbacks),
+        "enable_progress_bar": any(compat.is_instance(c, "ProgressBar") for c in callbacks),
+        "enable_model_summary": False,
+        "inference_mode": False,  # Tensors cached in that mode could not be exported.
+    }
+    return pl.Trainer(**shared | options)
+
+
+@contextmanager
+def running(pl: Any, spec: TrainerOptions, seed: int, *, shows_warnings: bool) -> Iterator[None]:
+    """Restores the process's settings after a Trainer has run, and turns its errors into ours."""
+    deterministic, warn_only = _determinism()
+    benchmark = torch.backends.cudnn.benchmark
+    variables = {name: os.environ[name] for name in _CHANGED_VARIABLES if name in os.environ}
+    # Lightning seeds a DistributedSampler and loader workers from what seed_everything sets here.
+    os.environ["PL_GLOBAL_SEED"] = str(seed % 2**32)
+    if spec.seed_workers:
+        os.environ["PL_SEED_WORKERS"] = "1"
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+    try:
+        with compat.quiet():
+            if shows_warnings:
+                _show_warnings(pl)
+            yield
+    except pl.utilities.exceptions.MisconfigurationException as error:
+        raise UserError(f"Lightning: {error}") from error
+    except RuntimeError as error:
+        if not compat.refuses_optimizers(error):
+            raise
+        raise UserError(f"Lightning: {error}") from error
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        # Lightning answers an interruption with exit(1), and ignores the next one.
+        if signal.getsignal(signal.SIGINT) != on_ctrl_c:
+            signal.signal(signal.SIGINT, on_ctrl_c)
+        raise stop.__context__ from None
+    finally:
+        if _determinism() != (deterministic, warn_only):  # The call imports torch's compiler.
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark
+        for name in _CHANGED_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(variables)
+
+
+def _determinism() -> tuple[bool, bool]:
+    is_on = torch.are_deterministic_algorithms_enabled()
+    return is_on, torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _show_warnings(pl: Any) -> None:
+    """Shows each warning once, and Lightning's as one line. `quiet` undoes this when it ends."""
+    show_others, shown = warnings.showwarning, set()
+    package = Path(pl.__file__).parent
+    homes = (package, package.with_name("fabric"), package.with_name("lightning_fabric"))
+
+    def show(message: Any, category: Any, filename: str, *place: Any) -> None:
+        # Python forgets what it has shown whenever any library changes the filters.
+        if str(message) in shown:
+            return
+        shown.add(str(message))
+        if any(Path(filename).is_relative_to(home) for home in homes):
+            warn(f"Lightning: {message}")
+        else:
+            show_others(message, category, filename, *place)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    for category in (UserWarning, RuntimeWarning):
+        warnings.filterwarnings("always", "", category, r"pytorch_lightning|lightning[._]")
+    for text in _NOT_ABOUT_USERS_CODE:
+        warnings.filterwarnings("ignore", text)
+
+
+@contextmanager
+def attached(trainer: Any, datamodule: Any, *, with_batch_hooks: bool) -> Iterator[None]:
+    """Attaches a DataModule that is set up already, without letting Lightning set it up again."""
+    if datamodule is None:
+        yield
+        return
+    done: dict[str, Any] = dict.fromkeys(_DATA_HOOKS, lambda stage=None: None)
+    if with_batch_hooks:
+        done["setup"] = lambda stage: compat.use_batch_hooks(trainer, datamodule)
+    before, datamodule.trainer, trainer.datamodule = datamodule.trainer, trainer, datamodule
+    vars(datamodule).update(done)
+    try:
+        yield
+    finally:
+        datamodule.trainer = before
+        for name in done:
+            del vars(datamodule)[name]
 
 
 def precision_plugin(pl: Any, precision: str, device: str) -> Any:
@@ -66,7 +171,7 @@ class Stepping(compat.Precision):
         return self.update.apply(gradients, scaler)
 
     def clip_gradients(self, optimizer: Any, clip_val: float = 0.0, *args: Any, **kw: Any) -> None:
-        """Lightning refuses to clip for a fused optimizer, which unscales inside its own step."""
+        """Clips for fused optimizers too, which Lightning refuses under a loss scaler."""
         if clip_val <= 0:
             return
         scaler = getattr(self, "scaler", None)
@@ -84,7 +189,7 @@ class LoadedCheckpoint(compat.TorchCheckpointIO):
         self._waiting: dict[str, dict[str, Any]] = {}
 
     def offer(self, trainer: Any, path: Path, checkpoint: dict[str, Any] | None) -> None:
-        """The trainer's next stage starts from this checkpoint, or with None from none."""
+        """Makes the trainer's next stage start from this checkpoint, or from none."""
         self._waiting = {str(path): checkpoint} if checkpoint else {}
         compat.start_from(trainer, path if checkpoint else None)
 
@@ -93,18 +198,39 @@ class LoadedCheckpoint(compat.TorchCheckpointIO):
 
 
 class NoProfiler(compat.PassThroughProfiler):
-    """Lightning enters this two dozen times in a step, and its own makes a generator each time."""
+    """Does nothing, faster than Lightning's, which makes two dozen generators in each step."""
 
     def profile(self, action_name: str) -> Any:
         return _NOTHING
 
 
 def default_logger(pl: Any, folder: Path) -> Any:
-    """The kind that Lightning makes when it is given none. A resume writes to the same folder."""
+    """Returns Lightning's default kind of logger, in a folder that a resume uses again."""
     try:
         return pl.loggers.TensorBoardLogger(folder, name="", version="")
     except ModuleNotFoundError:
         return pl.loggers.CSVLogger(folder, name="", version="")
+
+
+class _WithFolder:
+    """Gives Lightning's DummyLogger a folder, since users' hooks save pictures and tables there."""
+
+    log_dir = save_dir = ""
+
+
+@contextmanager
+def silent_logger(pl: Any, usual: Any) -> Iterator[Any]:
+    """A logger for a pass that Lightning alone would not run. What the pass writes is dropped.
+
+    Its folder has the subfolders of the usual logger's, which the user's code may count on.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = getattr(usual, "log_dir", None)
+        if folder and Path(folder).is_dir():
+            shutil.copytree(folder, scratch, copy_function=lambda *_: None, dirs_exist_ok=True)
+        logger = compat.subclass(_WithFolder, pl.loggers.logger.DummyLogger)()
+        logger.log_dir = logger.save_dir = scratch
+        yield logger
 
 
 class JournalTap:
@@ -146,9 +272,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) or getattr(value, "shape", None) == ()
 
 
-class ShardedStrategy(DDPStrategy):
+class ShardedStrategy(compat.DDPStrategy):
+    """FSDP by torch's `fully_shard`, under which clipping and evaluation need no special case."""
+
     def model_to_device(self) -> None:
-        """`fully_shard` moves one block at a time, and keeps only this rank's part of it."""
+        """Does nothing, since `fully_shard` moves only this rank's part of each block."""
 
     def configure_ddp(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh
@@ -170,7 +298,7 @@ class ShardedStrategy(DDPStrategy):
         fully_shard(network, mesh=mesh, reshard_after_forward=True)
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        """A checkpoint holds whole state. It is cut tensor by tensor, before any is loaded."""
+        """Shards the checkpoint's whole tensors one by one, and then loads them."""
         from torch.distributed.tensor import distribute_tensor
 
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
@@ -181,122 +309,3 @@ class ShardedStrategy(DDPStrategy):
                     if isinstance(value, torch.Tensor) and value.shape == like.shape:
                         state[key] = distribute_tensor(value, like.device_mesh, like.placements)
             optimizer.load_state_dict(saved)
-
-
-_CHANGED_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "PL_GLOBAL_SEED", "PL_SEED_WORKERS")
-# These warnings are about how the Trainer was set up or started, which was not the user's doing.
-_NOT_ABOUT_USERS_CODE = (
-    "[GT]PU available but not used",
-    "The `srun` command is available",
-    "The number of training batches .* is smaller than the logging interval",
-    "(Checkpoint|Experiment logs) directory .* exists and is not empty",
-    "Be aware that when using `ckpt_path`",
-    "You passed in a `val_dataloader` but have no `validation_step`",
-    "You defined a `validation_step` but have no `val_dataloader`",
-    "Precision .* is not supported by the model summary",
-)
-
-
-def build_trainer(
-    pl: Any, spec: TrainerOptions, folder: Path, callbacks: list[Any], **options: Any
-) -> Any:
-    shared = {
-        "profiler": subclass(NoProfiler, pl.profilers.PassThroughProfiler)(),
-        "default_root_dir": folder,
-        "max_epochs": spec.epoch_limit or -1,
-        "deterministic": spec.deterministic,
-        "callbacks": callbacks,
-        "enable_checkpointing": any(is_instance(c, "Checkpoint") for c in callbacks),
-        "enable_progress_bar": any(is_instance(c, "ProgressBar") for c in callbacks),
-        "enable_model_summary": False,
-        "inference_mode": False,  # Or what a module caches in a test could not be exported.
-    }
-    return pl.Trainer(**shared | options)
-
-
-@contextmanager
-def running(pl: Any, spec: TrainerOptions, seed: int, *, shows_warnings: bool) -> Iterator[None]:
-    """Undoes what a Trainer does to the process, and gives its errors their meaning here."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
-    variables = {name: os.environ[name] for name in _CHANGED_VARIABLES if name in os.environ}
-    # Lightning seeds a DistributedSampler and loader workers from what seed_everything sets here.
-    os.environ["PL_GLOBAL_SEED"] = str(seed % 2**32)
-    if spec.seed_workers:
-        os.environ["PL_SEED_WORKERS"] = "1"
-    on_ctrl_c = signal.getsignal(signal.SIGINT)
-    try:
-        with quiet():
-            if shows_warnings:
-                _show_warnings(pl)
-            yield
-    except pl.utilities.exceptions.MisconfigurationException as error:
-        raise UserError(f"Lightning: {error}") from error
-    except RuntimeError as error:
-        if not compat.refuses_optimizers(error):
-            raise
-        raise UserError(f"Lightning: {error}") from error
-    except SystemExit as stop:
-        if not isinstance(stop.__context__, KeyboardInterrupt):
-            raise
-        # Lightning answers an interruption with exit(1), and ignores the next one.
-        if signal.getsignal(signal.SIGINT) != on_ctrl_c:
-            signal.signal(signal.SIGINT, on_ctrl_c)
-        raise stop.__context__ from None
-    finally:
-        if (deterministic, warn_only) != (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        ):
-            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark
-        for name in _CHANGED_VARIABLES:
-            os.environ.pop(name, None)
-        os.environ.update(variables)
-
-
-def _show_warnings(pl: Any) -> None:
-    """Shows each warning once, and Lightning's as one line. `quiet` undoes this when it ends."""
-    show_others, shown = warnings.showwarning, set()
-    package = Path(pl.__file__).parent
-    homes = (package, package.with_name("fabric"), package.with_name("lightning_fabric"))
-
-    def show(message: Any, category: Any, filename: str, *place: Any) -> None:
-        # Python forgets what it has shown whenever any library changes the filters.
-        if str(message) in shown:
-            return
-        shown.add(str(message))
-        if any(Path(filename).is_relative_to(home) for home in homes):
-            warn(f"Lightning: {message}")
-        else:
-            show_others(message, category, filename, *place)
-
-    warnings.showwarning = show  # type: ignore[assignment]
-    for category in (UserWarning, RuntimeWarning):
-        warnings.filterwarnings("always", "", category, r"pytorch_lightning|lightning[._]")
-    for text in _NOT_ABOUT_USERS_CODE:
-        warnings.filterwarnings("ignore", text)
-
-
-@contextmanager
-def attached(trainer: Any, datamodule: Any, *, with_batch_hooks: bool) -> Iterator[None]:
-    """For a DataModule that is set up already, and whose loaders Lightning is given apart."""
-    if datamodule is None:
-        yield
-        return
-    done: dict[str, Any] = dict.fromkeys(("prepare_data", "setup", "teardown"), _done_already)
-    if with_batch_hooks:
-        done["setup"] = lambda stage: use_batch_hooks(trainer, datamodule)
-    before, datamodule.trainer, trainer.datamodule = datamodule.trainer, trainer, datamodule
-    vars(datamodule).update(done)
-    try:
-        yield
-    finally:
-        datamodule.trainer = before
-        for name in done:
-            del vars(datamodule)[name]
-
-
-def _done_already(stage: str | None = None) -> None:
-    pass

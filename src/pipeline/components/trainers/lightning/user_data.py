@@ -28,14 +28,17 @@ def lightning_reads_loaders(config: Config, data: Data, model: Any) -> bool:
 
 
 class UserData:
-    """With `is_legacy`, the data is set up as format 2 did it: once, under `data.split_seed`."""
+    """The DataModule or loaders of one run.
+
+    With `is_legacy`, the data is set up as format 2 did it: once, under `data.split_seed`.
+    """
 
     def __init__(self, config: Config, module: Any, is_legacy: bool) -> None:
         self.datamodule: Any = None
         self.owner: Any = None
         """The DataModule or module whose loader methods Lightning calls."""
         self.loaders: dict[str, Any] = {}
-        """By split, those that have been made already."""
+        """The loaders that have been made already, by split."""
         self.legacy_split: LoaderSplit | None = None
         spec = config.data
         if not isinstance(spec, CustomOptions):
@@ -72,7 +75,7 @@ class UserData:
                 self.datamodule.setup("fit")
 
     def loader(self, split: str) -> Any:
-        """The loader or loaders of a split, for a pass that is not one of Lightning's stages."""
+        """Returns a split's loader or loaders, for a pass outside Lightning's own stages."""
         if self.loaders.get(split) is None:
             if split == "test" and overrides(self.owner, "setup"):
                 self.owner.setup("test")
@@ -80,6 +83,6 @@ class UserData:
         return self.loaders[split]
 
     def splits(self, split: str, module: Any) -> list[LoaderSplit]:
-        """The same rows, to be read by a plan."""
+        """Returns a split's loaders in a form that can be read by a plan."""
         loaders = as_list(package_of(module), self.loader(split), split)
         return [LoaderSplit(loader) for loader in loaders]

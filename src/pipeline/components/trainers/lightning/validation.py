@@ -9,13 +9,13 @@ import torch
 
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.trainers.lightning.evaluation import Collector, LoopEvaluator
-from pipeline.components.trainers.lightning.options import silent_logger
+from pipeline.components.trainers.lightning.trainer import silent_logger
 from pipeline.components.trainers.lightning.user_data import UserData
 from pipeline.components.trainers.selection import Weights, are_same_weights
 from pipeline.core.compat import lightning as compat
 from pipeline.core.plugin.trainer import FitContext
 
-MAIN_SPEC = "validation"
+_MAIN_SPEC = "validation"
 """Lightning's loop validates on this one. Every other eval spec gets a pass of its own."""
 _NEVER = 2**62
 
@@ -29,6 +29,8 @@ def loop_evaluators(context: FitContext) -> dict[str, LoopEvaluator]:
 
 
 class Validation(Collector):
+    """Reports the scores of Lightning's validation, and runs the passes of other eval specs."""
+
     evaluating: Callable[[], AbstractContextManager[Any]]
     on_scores: Callable[[str, dict[str, float], dict[str, torch.Tensor] | None], None]
     copy_weights: Callable[[], dict[str, torch.Tensor]]
@@ -36,7 +38,7 @@ class Validation(Collector):
 
     def __init__(self, context: FitContext, data: UserData | None) -> None:
         self.evaluators = loop_evaluators(context)
-        self.main = self.evaluators.get(MAIN_SPEC)
+        self.main = self.evaluators.get(_MAIN_SPEC)
         super().__init__(self.main)
         self.model, self.supervisor, self.data = context.model, context.supervisor, data
         self.trusts_returned_loss = context.config.origin.has_first_defaults
@@ -44,9 +46,9 @@ class Validation(Collector):
         self.copies_weights = False
         """Whether a hook may swap in other weights, such as an average, to be scored."""
         self.weights: dict[str, torch.Tensor] | None = None
-        """Those that the latest pass scored."""
+        """The weights that the latest pass scored."""
         self.observers: dict[tuple[str, int], Any] = {}
-        """By eval spec and step, for the passes whose scores may be the kept model's."""
+        """The outputs of the passes that may have scored the kept model, by eval spec and step."""
         self._scored_at = dict.fromkeys(self.evaluators, context.supervisor.steps)
         self._latest: dict[str, tuple[int, dict[str, float], Any]] = {}
         self._usual: dict[str, float] = {}
@@ -89,24 +91,24 @@ class Validation(Collector):
         super().on_validation_end(trainer, module)
         if trainer.sanity_checking and self.main:  # Callbacks may read our names in any validation.
             scores = dict.fromkeys(self.main.directions, math.nan) | self.scores()
-            named = {f"{MAIN_SPEC}/{key}": torch.tensor(value) for key, value in scores.items()}
+            named = {f"{_MAIN_SPEC}/{key}": torch.tensor(value) for key, value in scores.items()}
             trainer.callback_metrics.update(named)
         elif not self._is_extra:
-            self._report(MAIN_SPEC)
+            self._report(_MAIN_SPEC)
 
-    def leave(self, *_: Any) -> None:
-        """Call it when the module's last validation hook has run."""
+    def leave(self) -> None:
+        """Ends a pass. Call it when the module's last validation hook has run."""
         if self._is_running and self.weights and not self._were_scored(self.model.state_dict()):
             self._swapped_at = self.supervisor.steps
         self._is_running = False
         self._contexts.close()
 
     def swapped_weights(self) -> Weights | None:
-        """The weights that were scored at this step, if a hook has since swapped them out."""
+        """Returns the weights that were scored at this step, if a hook has swapped them out."""
         return self.weights if self._swapped_at == self.supervisor.steps else None
 
     def scores_of(self, weights: Weights) -> dict[str, dict[str, float]]:
-        """By eval spec, the scores of this step, if they are of these weights and of all rows."""
+        """Returns this step's scores by eval spec, if they are of these weights and all rows."""
         steps = self.supervisor.steps
         if not self._were_scored(weights) or torch.distributed.is_initialized():
             return {}
@@ -118,9 +120,9 @@ class Validation(Collector):
         for name, evaluator in self.evaluators.items():
             every = evaluator.spec.every_n_steps
             is_due = stepped and (self.supervisor.steps % every == 0 if every else ends_epoch)
-            if name != MAIN_SPEC and is_due:
+            if name != _MAIN_SPEC and is_due:
                 self._extra_pass(trainer, name)
-            elif name == MAIN_SPEC and every and not trainer.fast_dev_run:
+            elif name == _MAIN_SPEC and every and not trainer.fast_dev_run:
                 # Lightning counts batches, and an update may take any number of them.
                 trainer.val_check_batch = 1 if is_due else _NEVER
 
@@ -131,19 +133,19 @@ class Validation(Collector):
             for saver in trainer.checkpoint_callbacks
         )
         for name in self.evaluators:
-            is_settled = name == MAIN_SPEC and has_chosen and self.data is not None
+            is_settled = name == _MAIN_SPEC and has_chosen and self.data is not None
             if self._scored_at[name] != self.supervisor.steps and not is_settled:
                 self._extra_pass(trainer, name)
 
     def _were_scored(self, weights: Weights) -> bool:
-        """Buffers do not count, since a validation hook may set one, such as a threshold."""
+        """Whether the latest pass scored these parameters. Hooks may change buffers after it."""
         if self.weights is None:
             return False
         names = self.weights.keys() & dict(self.model.named_parameters()).keys()
         return are_same_weights(*({n: side[n] for n in names} for side in (self.weights, weights)))
 
     def _extra_pass(self, trainer: Any, name: str) -> None:
-        """Out of sight of the loggers, and of the callbacks that count or show validations."""
+        """Runs a pass that loggers, checkpoints, early stopping and progress bars do not see."""
         evaluator = self.evaluators[name]
         usual = trainer.callbacks, trainer.loggers, trainer.limit_val_batches
         watchers = ("Checkpoint", "EarlyStopping", "ProgressBar")
@@ -167,7 +169,7 @@ class Validation(Collector):
                 self.leave()
                 trainer.callbacks, trainer.loggers, trainer.limit_val_batches = usual
                 self.evaluator, self._is_extra = self.main, False
-        if name == MAIN_SPEC:
+        if name == _MAIN_SPEC:
             self.log_to_journal(self.logged)
         self._report(name, scores)
 
@@ -184,7 +186,7 @@ class Validation(Collector):
             self.on_scores(name, scores, self.weights)
 
     def _unsync_metrics(self, trainer: Any, module: Any) -> None:
-        """Every rank sees every row of a feed, so torchmetrics would count each again."""
+        """Stops torchmetrics from adding up over ranks, since each sees every row of a feed."""
         for part in module.modules() if trainer.world_size > 1 else ():
             syncs = getattr(part, "distributed_available_fn", None)
             if syncs:
