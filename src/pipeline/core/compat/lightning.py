@@ -182,12 +182,12 @@ def batches_fetched(trainer: Any) -> int:
     return int(trainer.fit_loop._data_fetcher.fetched)
 
 
-def discard_batch(trainer: Any) -> bool:
-    """Fetches a training batch. Returns whether there was one."""
+def fetch_batch(trainer: Any) -> Any:
+    """Returns the next training batch as the loader gives it, or None if there is none."""
     fetcher = trainer.fit_loop._data_fetcher
     # A training_step that takes `dataloader_iter` fetches through this wrapper.
     batches = getattr(fetcher, "iterator_wrapper", fetcher)
-    return next(batches, None) is not None
+    return next(batches, [None])[0]
 
 
 def has_length(loader: Any) -> bool:

@@ -571,3 +571,22 @@ class Nagging(Net):
         with warnings.catch_warnings():  # This makes Python forget what it has shown.
             warnings.simplefilter("always")
             warnings.warn("an old way of indexing", stacklevel=1)
+
+
+class CountingReads(torch.utils.data.Dataset):
+    """It keeps its position in a dict, which a checkpoint does not hold."""
+
+    def __init__(self, rows):
+        self.rows, self.reads = rows, {"count": 0}
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        self.reads["count"] += 1
+        return self.rows[self.reads["count"] % len(self.rows)]
+
+
+class Hiding(Rows):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(CountingReads(super().train_dataloader().dataset), 5)

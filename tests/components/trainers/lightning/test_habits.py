@@ -195,3 +195,10 @@ def test_a_librarys_warning_is_shown_once(theirs, monkeypatch):
     monkeypatch.setattr("warnings.showwarning", lambda message, *_: shown.append(str(message)))
     pipeline.train(overrides("Nagging", max_epochs=1))
     assert shown.count("an old way of indexing") == 1
+
+
+@pytest.mark.parametrize(("data", "differs"), [("Hiding", True), ("Rows", False)])
+def test_a_resume_in_mid_epoch_notices_another_first_batch(theirs, cli, data, differs):
+    run = pipeline.train(overrides("Net", data, max_steps=6))
+    outcome = cli("resume", run.path, "trainer.max_steps=8")
+    assert (outcome.code, "with another batch" in outcome.err) == (0, differs)

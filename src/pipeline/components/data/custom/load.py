@@ -65,9 +65,9 @@ def load_custom(spec: CustomOptions, context: DataContext) -> Data:
     for split in splits.values():
         split.convert = functools.partial(convert, schema) if schema.task else split.convert
     sizes = [split.rows for split in splits.values()]
-    fingerprint = _fingerprint(sizes, surveyed)
+    digest = fingerprint(sizes, surveyed)
     datamodule = source if is_instance(source, "LightningDataModule") else None
-    return Data(schema, dict(splits), fingerprint, sample, spec.import_path, datamodule=datamodule)
+    return Data(schema, dict(splits), digest, sample, spec.import_path, datamodule=datamodule)
 
 
 def undescribed(spec: CustomOptions, why: str) -> Data:
@@ -80,7 +80,7 @@ def undescribed(spec: CustomOptions, why: str) -> Data:
     note = f"It cannot be read before training ({why}), so only the module's own metrics are known."
     datamodule = source if is_instance(source, "LightningDataModule") else None
     schema = Schema(task=None, input_shape=(), outputs=0)
-    return Data(schema, splits, _fingerprint([], []), None, spec.import_path, [note], datamodule)
+    return Data(schema, splits, fingerprint([], []), None, spec.import_path, [note], datamodule)
 
 
 def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
@@ -190,7 +190,7 @@ def _dataset(split: Any) -> Any:
     return dataset
 
 
-def _fingerprint(sizes: list[int | None], batches: list[Any]) -> str:
+def fingerprint(sizes: list[int | None], batches: list[Any]) -> str:
     """Returns a digest of the sizes and the first rows, since reading all could take hours."""
     digest = hashlib.sha256(repr(sizes).encode())
     for leaf in itertools.chain.from_iterable(map(tree_leaves, batches)):

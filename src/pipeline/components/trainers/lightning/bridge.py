@@ -186,9 +186,9 @@ class Bridge(compat.Callback):
         if self.replay:
             self.replay.before_fetch()
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         if self.replay:
-            self.replay.after_fetch()
+            self.replay.after_fetch(batch)
         self._schedules.before_batch()
         groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
         self._lr = groups[0].get("lr")

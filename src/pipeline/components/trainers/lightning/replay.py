@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from pipeline.components.data.custom.load import BATCH_HOOKS, fingerprint
 from pipeline.components.data.custom.loaders import LoaderSplit
 from pipeline.components.data.custom.splits import shield_workers
 from pipeline.components.data.randomness import (
@@ -53,7 +54,7 @@ class Replay:
         self._as_taken: list[State] = []
         self._before_sanity_check: State | None = None
         self._before_fetch: tuple[int, State] | None = None
-        self._records_every_fetch = False
+        self._records_every_fetch = self._wants_first_batch = False
         self._ranks: Ranks | None = None
 
     @property
@@ -111,6 +112,7 @@ class Replay:
         before_iterator = get_random_state() if self.trainer.current_epoch else None
         self._epoch |= {"before_iterator": before_iterator, "loaders": _state(loaders)}
         self._epoch |= {"fetches": {}, "is_whole": True, "is_begun": False}
+        self._wants_first_batch = _hooks_see_loaded_batches(self.trainer)
         start()
 
     def before_fetch(self) -> None:
@@ -119,8 +121,11 @@ class Replay:
             self._before_fetch = compat.batches_fetched(self.trainer), get_random_state()
         self._epoch["is_begun"] = True
 
-    def after_fetch(self) -> None:
-        """Keeps the random state from before the fetch, if the fetch drew random numbers."""
+    def after_fetch(self, batch: Any) -> None:
+        """Keeps a digest of the first batch, and the random state before a fetch that drew."""
+        if self._wants_first_batch and not isinstance(batch, Iterator):
+            self._epoch["first_batch"] = fingerprint([], [batch])
+        self._wants_first_batch = False
         recorded, self._before_fetch = self._before_fetch, None
         if recorded is None or _are_equal(recorded[1], get_random_state()):
             return
@@ -164,13 +169,18 @@ class Replay:
             if trainer.current_epoch == 0:  # Only format 2 made the first iterator this late.
                 compat.restart_training_loaders(trainer)
         start()
+        expected = epoch.get("first_batch")
         while compat.batches_fetched(trainer) < saved["fetched"]:
             before = epoch["fetches"].get(compat.batches_fetched(trainer))
             if before:
                 set_random_state(before)
-            if not compat.discard_batch(trainer):
+            batch = compat.fetch_batch(trainer)
+            if batch is None:
                 _warn_inexact("the loader now has fewer batches than were trained on in this epoch")
                 break
+            if expected and fingerprint([], [batch]) != expected:
+                _warn_inexact("the loader now begins this epoch with another batch than it did")
+            expected = None
         _load_state(self._all_loaders(), saved["now"])
 
 
@@ -230,6 +240,13 @@ def _iterator_holder(dataset: Any) -> Any:
 
 def _warn_inexact(reason: str) -> None:
     warn(f"this resume may differ from an unbroken run: {reason}.")
+
+
+def _hooks_see_loaded_batches(trainer: Any) -> bool:
+    """Whether a batch reaches `on_train_batch_start` with the values that the loader gave it."""
+    owners = (trainer.lightning_module, trainer.datamodule)
+    has_hooks = any(compat.overrides(owner, hook) for owner in owners for hook in BATCH_HOOKS)
+    return not has_hooks and trainer.precision != "bf16-true"
 
 
 def _order_is_settled_at_once(loaders: list[Any]) -> bool:
