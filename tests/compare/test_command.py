@@ -167,7 +167,7 @@ def test_an_extension_reuses_the_runs_and_refuses_changed_data(cli, project, mon
 
 
 def test_a_finished_comparison_of_format_1_keeps_its_verdicts(cli, project):
-    stored = ROOT / "tests/record/format-1/expected/comparison-record.json"
+    stored = ROOT / "tests/store/format-1/expected/comparison-record.json"
     (project / "c").mkdir()
     record = Path(shutil.copy(stored, project / "c/comparison.json"))
     before = read(record)

@@ -7,7 +7,7 @@ import torch
 
 from pipeline.core.errors import UserError
 from pipeline.sweep.detached import call_detached, multirun
-from pipeline.sweep.screen import REDIRECTED
+from pipeline.sweep.live_table import REDIRECTED
 
 CELL = """
 import torch

@@ -8,12 +8,12 @@ import pytest
 
 from pipeline.core.config.compose import Composer
 from pipeline.sweep import driver
-from pipeline.sweep import driver as outcome
+from pipeline.sweep.driver import write_report
 from pipeline.sweep.start import run_points
 
 
 def test_a_grid_is_ranked_tracked_and_reproduced(cli, sweep, children, monkeypatch):
-    monkeypatch.setattr(driver, "write_report", outcome.write_report)
+    monkeypatch.setattr(driver, "write_report", write_report)
     axes = ["optimizer=sgd,adamw", "seed=0,1", "model.dropout=0.1", "tracking.run_name=both"]
     done = cli(*sweep.command(*axes, "exporter=[torch]", "hydra.launcher.n_jobs=2"))
     assert (done.code, done.err) == (0, "")

@@ -14,7 +14,7 @@ DEFAULT_SEEDS, MAX_SEEDS = 5, 1000
 def parse_arguments(
     parser: argparse.ArgumentParser, words: Sequence[str]
 ) -> tuple[ComparisonRequest, Path | None]:
-    """What to compare, and the folder if one was named."""
+    """Returns what to compare, and the output folder if one was named."""
     parser.add_argument(
         "words",
         nargs="*",

@@ -21,26 +21,27 @@ from pipeline.core.plugin.monitor import MonitorSpec
 from pipeline.core.plugin.trainer import TrainerSpec
 from pipeline.sweep.space import choices
 
-OWN = "own_defaults"
+_OWN_DEFAULTS = "own_defaults"
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One optimizer on one experiment."""
+class OptimizerPlan:
+    """The settings and the search space of one optimizer on one experiment."""
 
     label: str
     workload: str
     base: list[str]
     space: Space
     config: Config
-    """That of the middle of the space."""
+    """The config at the middle of the space."""
     set_aside: list[str]
     """The optimizer's keys that the recipe sets, and that go back to their defaults."""
 
     def overrides(self, point: Point) -> list[str]:
         texts = [*(t for t in self.base if not t.startswith("seed=")), *point.overrides]
         data = self.config.data
-        if (folds := getattr(data, "folds", None)) and getattr(data, "fold", None) is None:
+        folds = getattr(data, "folds", None)
+        if folds and getattr(data, "fold", None) is None:
             texts.append(f"data.fold={point.seed % folds}")  # Folds are repeats, as seeds are.
         return [*texts, f"seed={point.seed}"]
 
@@ -55,8 +56,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Workload:
+    """One experiment of a comparison, with an entry for each optimizer."""
+
     name: str
-    entries: list[Entry]
+    entries: list[OptimizerPlan]
 
     @property
     def config(self) -> Config:
@@ -86,8 +89,8 @@ class Workload:
         limits = {"steps": self.config.trainer.max_steps, "epochs": self.config.trainer.epoch_limit}
         return " or ".join(f"{count:,} {unit}" for unit, count in limits.items() if count)
 
-    def differences(self, entry: Entry) -> list[str]:
-        """What else than the optimizer is not as in the first entry."""
+    def differences(self, entry: OptimizerPlan) -> list[str]:
+        """Returns the config groups, besides the optimizer, that differ from the first entry's."""
         first, own = (flatten(config.as_dict()) for config in (self.config, entry.config))
         keys = [key for key in first | own if first.get(key) != own.get(key)]
         return sorted({key.partition(".")[0] for key in keys} - {"optimizer"})
@@ -124,7 +127,7 @@ def _is_of_optimizer(text: str) -> bool:
 
 
 def _by_budget(name: str, texts: list[str]) -> list[tuple[str, list[str]]]:
-    """The overrides for each budget, with what it adds to the workload's name."""
+    """Returns each budget's suffix for the workload's name, and its overrides."""
     latest = {override.key_or_group: override for override in map(parse_override, texts)}
     swept = {key: override for key, override in latest.items() if override.is_sweep_override()}
     if others := [key for key in swept if key not in BUDGETS]:
@@ -146,8 +149,8 @@ def _is_replaced(override: Override, latest: Mapping[str, Override]) -> bool:
     return is_budget and (last.is_sweep_override() or override.input_line != last.input_line)
 
 
-def _with_faster_trainer(composer: Composer, entries: list[Entry]) -> list[Entry]:
-    """A trainer that offers to stand in for the default one, if the user has not chosen."""
+def _with_faster_trainer(composer: Composer, entries: list[OptimizerPlan]) -> list[OptimizerPlan]:
+    """Switches to a trainer that can replace the default one, unless the user chose one."""
     if {"trainer", "trainer.name"} & set(entries[0].config.origin.picked):
         return entries
     for name, component in composer.registry.components["trainer"].items():
@@ -162,25 +165,25 @@ def _with_faster_trainer(composer: Composer, entries: list[Entry]) -> list[Entry
     return entries
 
 
-def _entry(composer: Composer, shared: list[str], contender: Contender) -> Entry:
+def _entry(composer: Composer, shared: list[str], contender: Contender) -> OptimizerPlan:
     latest = {parse_override(text).key_or_group: text for text in contender.overrides}
     swept = {key: text for key, text in latest.items() if parse_override(text).is_sweep_override()}
     groups = [text for key, text in latest.items() if "." not in key and key not in swept]
     base = [*shared, f"optimizer={contender.choice}", *groups]
     try:
-        # A second copy of the optimizer's node, where no recipe reaches it.
-        composed = composer.compose([*base, f"+optimizer@{OWN}={contender.choice}"])
+        # A second copy of the optimizer's node, which no recipe reaches, shows its own defaults.
+        composed = composer.compose([*base, f"+optimizer@{_OWN_DEFAULTS}={contender.choice}"])
     except UserError:
-        composer.compose(base)  # Names the user's mistake, and not that copy.
+        composer.compose(base)  # This raises the user's mistake without naming that copy.
         raise
-    nodes: Any = [OmegaConf.to_container(composed[key]) for key in ("optimizer", OWN)]
+    nodes: Any = [OmegaConf.to_container(composed[key]) for key in ("optimizer", _OWN_DEFAULTS)]
     resets = _resets(*nodes)
     monitors = composed.get("monitor") or {}
-    base += [f"~monitor.{key}" for key in monitors if _is_stopper(composer, key, monitors[key])]
+    base += [f"~monitor.{key}" for key in monitors if _stops_training(composer, key, monitors[key])]
     base += [text for key, text in resets.items() if key not in latest]
 
     def settable(text: str) -> str:
-        """With a plus sign where Hydra needs one; the spec still refuses a key that it lacks."""
+        """Adds the plus signs that Hydra needs for a new key. The spec still checks the key."""
         key = parse_override(text).key_or_group
         is_new = key.startswith("optimizer.") and key.partition(".")[2] not in flatten(nodes[0])
         return f"++{text}" if is_new and text[0] not in "+~" else text
@@ -196,18 +199,17 @@ def _entry(composer: Composer, shared: list[str], contender: Contender) -> Entry
         raise UserError(f"{contender.label}: {error}{_scope_hint(str(error))}") from error
     base = [text for text in base if parse_override(text).key_or_group not in space]
     set_aside = [key for key in resets if key not in latest]
-    return Entry(contender.label, "", base, searched, config, set_aside)
+    return OptimizerPlan(contender.label, "", base, searched, config, set_aside)
 
 
-def _is_stopper(composer: Composer, key: str, node: Any) -> bool:
-    monitor = node is not None and composer.registry.components["monitor"].get(
-        node.get("name", key)
-    )
+def _stops_training(composer: Composer, key: str, node: Any) -> bool:
+    monitors = composer.registry.components["monitor"]
+    monitor = None if node is None else monitors.get(node.get("name", key))
     return bool(monitor and issubclass(monitor.spec, MonitorSpec) and monitor.spec.stops_training)
 
 
 def _resets(found: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
-    """Overrides that undo what a recipe wrote under `optimizer`, by key."""
+    """Returns the overrides that undo what a recipe wrote under `optimizer`, by key."""
     return {
         f"optimizer.{key}": f"optimizer.{key}={_spelled(own[key])}"
         if key in own

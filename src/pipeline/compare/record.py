@@ -1,10 +1,8 @@
-"""The statistics: intervals, paired differences and verdicts.
-
-The content of comparison.json.
-"""
+"""The content of comparison.json, and the statistics that turn scores into its verdicts."""
 
 import json
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,10 +14,12 @@ from pipeline.core.files import write_text
 from pipeline.store.folder import COMPARISON_FILE
 from pipeline.store.result import State, read_record
 
+FORMAT = 3
+"""Format 1 tuned once, and trained that one winner on each seed."""
 USUAL_ERROR_RATE = 0.05
 ERROR_RATE = 0.03
 """The test's level. Winners' scores are not quite normal, so 5% would be exceeded at times."""
-WILD_SPREADS = 10
+OUTLIER_SPREADS = 10
 Verdict = Literal["better", "worse", "no detectable difference", "mixed", "no verdict"]
 NO_DIFFERENCE: Verdict = "no detectable difference"
 NO_VERDICT: Verdict = "no verdict"
@@ -34,111 +34,20 @@ class Interval(BaseModel):
 
 
 class Judgement(BaseModel):
-    """One optimizer against the first."""
+    """The outcome of testing one optimizer against the first."""
 
     verdict: Verdict
     difference: Interval | None = None
-    """This one's score less the first's. Null when a seed failed or was wild, and ranks decided."""
+    """Its score minus the first's. Null if a failed seed or an outlier made ranks decide."""
     p_value: float | None = None
     """Two-sided, and multiplied by the number of comparisons."""
     wins: int = 0
     """The seeds on which it did better."""
 
 
-def mean_interval(values: Sequence[float], rows: int) -> Interval:
-    """Student's 95% interval, for two values or more."""
-    return _student(values, _resolution(values, rows), 1, USUAL_ERROR_RATE)[0]
-
-
-def judge(
-    scores: Scores,
-    first: Scores,
-    direction: Literal["min", "max"],
-    rows: int,
-    comparisons: int,
-    error_rate: float = USUAL_ERROR_RATE,
-) -> Judgement:
-    """A paired t-test, with Bonferroni's correction so that the interval shows the verdict.
-
-    `rows` is the size of the test set.
-    """
-    sign = 1 if direction == "max" else -1
-    # Leaving failed seeds out would flatter the optimizer that had them.
-    merits = [-math.inf if score is None else sign * score for score in (*scores, *first)]
-    finished = [score for score in (*scores, *first) if score is not None]
-    count = len(scores)
-    is_whole = len(finished) == len(merits) and not has_wild_seed(scores, first, direction, rows)
-    values = finished if is_whole else [sign * rank for rank in _ranks(merits)]
-    differences = [own - other for own, other in zip(values[:count], values[count:], strict=True)]
-    least_sd = _resolution(finished, rows) if is_whole else 1.0
-    interval, p_value = _student(differences, least_sd, comparisons, error_rate)
-    verdict = NO_DIFFERENCE
-    if interval.low > 0 or interval.high < 0:
-        verdict = "better" if sign * interval.mean > 0 else "worse"
-    return Judgement(
-        verdict=verdict,
-        difference=interval if is_whole else None,
-        p_value=p_value,
-        wins=sum(sign * difference > 0 for difference in differences),
-    )
-
-
-def has_wild_seed(
-    scores: Scores, first: Scores, direction: Literal["min", "max"], rows: int
-) -> bool:
-    """Whether a run all but diverged. It would widen the interval more than it moves the mean,
-    and so hide how much worse its optimizer is."""
-    sign = 1 if direction == "min" else -1
-    sides = [sorted(sign * s for s in side if s is not None) for side in (scores, first)]
-    if min(map(len, sides)) < 3:
-        return False
-    spread = max(_resolution([*sides[0], *sides[1]], rows), *(side[-2] - side[0] for side in sides))
-    return any(side[-1] - side[-2] > WILD_SPREADS * spread for side in sides)
-
-
-def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    """Adds no error of its own, since the correction spans every experiment."""
-    found = set(verdicts) - {NO_DIFFERENCE}
-    if NO_VERDICT in found:  # The experiment that is missing might have pointed the other way.
-        return NO_VERDICT
-    return "mixed" if len(found) > 1 else next(iter(found), NO_DIFFERENCE)
-
-
-def _resolution(scores: Sequence[float], rows: int) -> float:
-    """One test row's share of the score. Seeds that agree more closely do so by luck, as when
-    each is ahead by one row, and must not make a rounding error look certain."""
-    return sorted(map(abs, scores))[len(scores) // 2] / rows
-
-
-def _student(
-    values: Sequence[float], least_sd: float, comparisons: int, error_rate: float
-) -> tuple[Interval, float]:
-    from scipy.special import stdtr, stdtrit
-
-    count = len(values)
-    mean = math.fsum(values) / count
-    error = max(_sd(values, mean), least_sd, 1e-12 * abs(mean), 1e-300) / math.sqrt(count)
-    margin = error * float(stdtrit(count - 1, 1 - error_rate / 2 / comparisons))
-    p_value = min(1.0, 2 * comparisons * float(stdtr(count - 1, -abs(mean) / error)))
-    return Interval(mean=mean, low=mean - margin, high=mean + margin), p_value
-
-
-def _sd(values: Sequence[float], mean: float) -> float:
-    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
-
-
-def _ranks(values: Sequence[float]) -> list[float]:
-    """Ties share the mean of their ranks."""
-    return [sum(other < value for other in values) + values.count(value) / 2 for value in values]
-
-
-FORMAT = 3
-"""Format 1 tuned once, and trained that one winner on each seed."""
-
-
-class Run(BaseModel):
+class ComparedRun(BaseModel):
     folder: str
-    """Within the comparison's."""
+    """The run's folder, relative to the comparison's."""
     seed: int
     settings: dict[str, Any]
     """The values that were searched for."""
@@ -152,7 +61,7 @@ class Run(BaseModel):
 
 
 class Pace(BaseModel):
-    """Medians over the seeds. Times include the evaluations."""
+    """How fast an optimizer trains, as medians over the seeds. Times include the evaluations."""
 
     steps: int
     seconds_per_step: float | None = None
@@ -164,34 +73,34 @@ class Pace(BaseModel):
     trials_on_target: int = 0
 
 
-class Standing(BaseModel):
-    """One optimizer on one experiment."""
+class OptimizerResult(BaseModel):
+    """The results of one optimizer on one experiment."""
 
     space: dict[str, str]
     """What was searched in the end."""
     is_range_found: bool = False
     """Whether the rate's range was searched for, and not given."""
     problem: str | None = None
-    """Why its best rate is not enclosed, which leaves it without a verdict."""
-    trials: list[Run]
-    """Those that could win, on all seeds."""
-    extra_trials: list[Run] = []
-    """Those that served to find the range."""
-    winner: Run | None = None
+    """Why its best rate was not found, which leaves it without a verdict."""
+    trials: list[ComparedRun]
+    """The trials that could win, on all seeds."""
+    extra_trials: list[ComparedRun] = []
+    """The trials that only served to find the rate's range."""
+    winner: ComparedRun | None = None
     """Of the seeds' winners, the one with the median rate. Null when every trial failed."""
     settings: dict[str, Any] = {}
     """All of that winner's keys under `optimizer`."""
     reproduce: str | None = None
-    seeds: list[Run] = []
+    seeds: list[ComparedRun] = []
     """The winner on each seed."""
     test: Interval | None = None
-    """Over the seeds that finished, if two did."""
+    """The test score over the seeds that finished, if at least two did."""
     other_metrics: dict[str, float] = {}
     against_first: Judgement | None = None
     pace: Pace | None = None
 
-    def runs(self) -> list[tuple[str, Run]]:
-        """Each run once, with its role."""
+    def runs(self) -> list[tuple[str, ComparedRun]]:
+        """Returns each run once, with its role."""
         won = {run.folder for run in self.seeds}
         others = [run for run in self.trials if run.folder not in won]
         roles = {"winner": self.seeds, "trial": others, "extra": self.extra_trials}
@@ -224,7 +133,7 @@ class Experiment(BaseModel):
     target: float | None = None
     """The best value of the objective that most of the optimizers reach on every seed."""
     verdicts: dict[str, Verdict] = {}
-    optimizers: dict[str, Standing]
+    optimizers: dict[str, OptimizerResult]
     warnings: list[str] = []
 
     @property
@@ -275,9 +184,97 @@ def write_comparison(folder: Path, comparison: Comparison) -> None:
 
 
 def _without_secrets(value: Any) -> Any:
-    """Typed overrides recur in commands and settings, so every text is looked at."""
+    """Hides credentials in every text, since typed overrides recur in commands and settings."""
     if isinstance(value, dict):
         return {key: _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_secrets, value))
     return hide_credentials(value) if isinstance(value, str) else value
+
+
+def mean_interval(values: Sequence[float], rows: int) -> Interval:
+    """Returns Student's 95% interval for the mean of two values or more."""
+    return _student(values, _resolution(values, rows), 1, USUAL_ERROR_RATE)[0]
+
+
+def judge(
+    scores: Scores,
+    first: Scores,
+    direction: Literal["min", "max"],
+    rows: int,
+    comparisons: int,
+    error_rate: float = USUAL_ERROR_RATE,
+) -> Judgement:
+    """Tests the scores against the first optimizer's with a paired t-test.
+
+    Bonferroni's correction widens the interval too, so that it agrees with the verdict. `rows` is
+    the size of the test set.
+    """
+    sign = 1 if direction == "max" else -1
+    # Leaving failed seeds out would flatter the optimizer that had them.
+    merits = [-math.inf if score is None else sign * score for score in (*scores, *first)]
+    finished = [score for score in (*scores, *first) if score is not None]
+    count = len(scores)
+    is_whole = len(finished) == len(merits) and not _has_outlier(scores, first, direction, rows)
+    values = finished if is_whole else [sign * rank for rank in _ranks(merits)]
+    differences = [own - other for own, other in zip(values[:count], values[count:], strict=True)]
+    least_sd = _resolution(finished, rows) if is_whole else 1.0
+    interval, p_value = _student(differences, least_sd, comparisons, error_rate)
+    verdict = NO_DIFFERENCE
+    if interval.low > 0 or interval.high < 0:
+        verdict = "better" if sign * interval.mean > 0 else "worse"
+    return Judgement(
+        verdict=verdict,
+        difference=interval if is_whole else None,
+        p_value=p_value,
+        wins=sum(sign * difference > 0 for difference in differences),
+    )
+
+
+def _has_outlier(
+    scores: Scores, first: Scores, direction: Literal["min", "max"], rows: int
+) -> bool:
+    """Whether one seed scored far worse than the rest, as when a run almost diverged.
+
+    It would widen the interval more than it moves the mean, and so hide a worse optimizer.
+    """
+    sign = 1 if direction == "min" else -1
+    sides = [sorted(sign * s for s in side if s is not None) for side in (scores, first)]
+    if min(map(len, sides)) < 3:
+        return False
+    spread = max(_resolution([*sides[0], *sides[1]], rows), *(side[-2] - side[0] for side in sides))
+    return any(side[-1] - side[-2] > OUTLIER_SPREADS * spread for side in sides)
+
+
+def overall(verdicts: Iterable[Verdict]) -> Verdict:
+    """Combines the experiments' verdicts. They are already corrected for their number."""
+    found = set(verdicts) - {NO_DIFFERENCE}
+    if NO_VERDICT in found:  # The experiment that is missing might have pointed the other way.
+        return NO_VERDICT
+    return "mixed" if len(found) > 1 else next(iter(found), NO_DIFFERENCE)
+
+
+def _resolution(scores: Sequence[float], rows: int) -> float:
+    """Returns one test row's share of the score, which serves as the least standard deviation.
+
+    Seeds that agree more closely do so by luck, and must not make a tiny difference look certain.
+    """
+    return sorted(map(abs, scores))[len(scores) // 2] / rows
+
+
+def _student(
+    values: Sequence[float], least_sd: float, comparisons: int, error_rate: float
+) -> tuple[Interval, float]:
+    from scipy.special import stdtr, stdtrit
+
+    count = len(values)
+    mean = math.fsum(values) / count
+    error = max(statistics.stdev(values), least_sd, 1e-12 * abs(mean), 1e-300) / math.sqrt(count)
+    margin = error * float(stdtrit(count - 1, 1 - error_rate / 2 / comparisons))
+    p_value = min(1.0, 2 * comparisons * float(stdtr(count - 1, -abs(mean) / error)))
+    return Interval(mean=mean, low=mean - margin, high=mean + margin), p_value
+
+
+def _ranks(values: Sequence[float]) -> list[float]:
+    """Returns each value's rank. Ties share the mean of their ranks."""
+    return [sum(other < value for other in values) + values.count(value) / 2 for value in values]

@@ -1,9 +1,4 @@
-"""The charts of one experiment, for the page and as files.
-
-The page of a comparison.
-
-A comparison's report as files: the page, tables as CSV and LaTeX, and figures as PDF.
-"""
+"""Writes a comparison's report: the page, the tables as CSV and LaTeX, and the charts as PDF."""
 
 import math
 import re
@@ -12,9 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.compare import tables
-from pipeline.compare import tables as protocol
-from pipeline.compare.record import Comparison, Experiment, Run
-from pipeline.compare.tables import tuned
+from pipeline.compare.record import ComparedRun, Comparison, Experiment
 from pipeline.compare.tuning import RATE
 from pipeline.core.charts.kinds import Chart, Dot, Line
 from pipeline.core.console import format_value
@@ -28,9 +21,9 @@ from pipeline.report.page import (
     Cell,
     Charts,
     Page,
+    Paragraph,
     Section,
     Table,
-    Text,
     write_page,
 )
 from pipeline.store.folder import RunFolder
@@ -40,165 +33,6 @@ LEGEND = (
     "Bands span the seeds, and the dashed line is the target. Winners are ringed, and a cross is a "
     "failed trial."
 )
-
-
-def charts_of(path: Path, experiment: Experiment) -> dict[str, Chart]:
-    """By a name that suits a file."""
-    charts = {
-        "validation": _curves(path, experiment, experiment.curve_key, experiment.objective),
-        **{
-            key.removeprefix("optimizer."): _sensitivity(experiment, key)
-            for key in _numeric(experiment)
-        },
-        "training": _curves(path, experiment, TRAINING_LOSS, TRAINING_LOSS),
-    }
-    if any(standing.is_range_found for standing in experiment.optimizers.values()):
-        charts["range"] = _range_finding(experiment)
-    return charts
-
-
-def _curves(path: Path, experiment: Experiment, key: str, name: str) -> Chart:
-    lines = []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        by_step = _by_step(path, [run for run in standing.seeds if not run.failure], key)
-        middle = [(step, statistics.median(values)) for step, values in by_step.items()]
-        band = [(step, min(values), max(values)) for step, values in by_step.items()]
-        lines += [Line(label, middle, colour, band)] if middle else []
-    level = None if key == TRAINING_LOSS else experiment.target
-    title = f"{experiment.name}: the winners, median over the seeds"
-    return Chart(title, "step", lines, y_label=name, level=level, of_many_runs=True)
-
-
-def _by_step(path: Path, runs: Sequence[Run], key: str) -> dict[int, list[float]]:
-    by_step: dict[int, list[float]] = {}
-    for run in runs:
-        for step, value in read_history(RunFolder(path / run.folder).journal_file).get(key, []):
-            if math.isfinite(value):
-                by_step.setdefault(step, []).append(value)
-    return dict(sorted(by_step.items()))
-
-
-def _numeric(experiment: Experiment) -> list[str]:
-    runs = [run for standing in experiment.optimizers.values() for run in standing.trials]
-    settings = [item for run in runs for item in run.settings.items()]
-    others = {key for key, value in settings if type(value) not in (int, float)}
-    return [key for key in dict(settings) if key not in others]
-
-
-def _sensitivity(experiment: Experiment, key: str) -> Chart:
-    lines, dots = [], []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        if key in standing.space:
-            won = {run.folder for run in (*standing.seeds, standing.winner) if run}
-            dots += [_dot(label, run, key, colour, run.folder in won) for run in standing.trials]
-            lines.append(Line(label, [], colour))
-    return _against(key, f"{experiment.name}: the tuning trials", experiment, lines, dots)
-
-
-def _range_finding(experiment: Experiment) -> Chart:
-    lines, dots = [], []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        if standing.is_range_found:
-            runs = standing.extra_trials
-            dots += [_dot(label, run, RATE, colour) for run in runs]
-            scan = [run for run in runs if run.seed == runs[0].seed]
-            points = [(r.settings[RATE], r.validation) for r in scan if r.validation is not None]
-            lines.append(Line(label, sorted(points), colour))
-    title = f"{experiment.name}: the extra trials that found the range"
-    return _against(RATE, title, experiment, lines, dots)
-
-
-def _against(
-    key: str, title: str, experiment: Experiment, lines: list[Line], dots: list[Dot]
-) -> Chart:
-    name = experiment.objective
-    return Chart(title, key, lines, dots, y_label=name, x_is_setting=True, of_many_runs=True)
-
-
-def _dot(label: str, run: Run, key: str, colour: int, is_best: bool = False) -> Dot:
-    about = f"{label} {tuned(run)} seed={run.seed}: {run.failure or format_value(run.validation)}"
-    return Dot(about, run.settings[key], run.validation, colour, is_best)
-
-
-def comparison_page(path: Path, comparison: Comparison) -> Page:
-    if comparison.status != "finished":
-        raise UserError(
-            f"This comparison has no verdicts yet: its status is {comparison.status}. Finish it "
-            f"with `pipeline resume {RunFolder(path)}`, or report on its tuning/ or seeds/ folder."
-        )
-    request, experiments = comparison.request, comparison.experiments
-    overall: list[Block] = [tables.overall_table(comparison)] if experiments[1:] else []
-    overall += [Text(warning, "warning") for warning in protocol.warnings(comparison)]
-    results, details = [], []
-    for experiment in experiments:
-        first, second = _results(path, comparison, experiment)
-        results.append(Section(experiment.name, first))
-        details += [
-            Section(f"{experiment.name}: tuning and speed", second, is_detail=True),
-            Section(f"{experiment.name}: settings", _settings(experiment), is_folded=True),
-            Section(f"{experiment.name}: every run", _runs(experiment), is_folded=True),
-        ]
-    versions = [[name, ", ".join(found)] for name, found in comparison.versions.items()]
-    method: list[Block] = [Text(paragraph) for paragraph in protocol.method(comparison)]
-    method += [Table(["software", "version"], versions)] if versions else []
-    sections = [Section("Over all experiments" if experiments[1:] else "Note", overall), *results]
-    sections += [Section("The protocol", method, is_detail=True), *details]
-    title = f"{', '.join(comparison.verdicts)} against {comparison.baseline}"
-    facts = {"suite": request.suite, "trials in a tuning": request.trials, "seeds": request.seeds}
-    return Page("Optimizer comparison", title, facts, sections)
-
-
-def _results(
-    path: Path, comparison: Comparison, experiment: Experiment
-) -> tuple[list[Block], list[Block]]:
-    """The verdicts, and how they came about."""
-    charts = charts_of(path, experiment)
-    further = [charts.pop(name) for name in ("range", "training") if name in charts]
-    notes = [experiment.budget and f"{experiment.budget} a run", tables.about(experiment)]
-    pace = (
-        f"{tables.about_target(experiment)} Steps and times are medians over the seeds. Times "
-        "include the evaluations, and depend on what else the machine was doing. The more trials "
-        f"on target, and the better the median trial's {experiment.objective}, the less tuning "
-        "matters."
-    )
-    return [
-        tables.score_table(experiment, with_other_metrics=True),
-        Text(
-            f"{'; '.join(filter(None, notes))}. {protocol.about_intervals(comparison)}", "caption"
-        ),
-        *(Text(warning, "warning") for warning in experiment.warnings),
-        Charts(list(charts.values())),
-        Text(LEGEND, "caption"),
-    ], [
-        tables.tuning_table(experiment),
-        tables.pace_table(experiment),
-        Text(pace, "caption"),
-        Charts(further),
-    ]
-
-
-def _settings(experiment: Experiment) -> list[Block]:
-    blocks: list[Block] = []
-    rows = [[key, str(value)] for key, value in experiment.settings.items()]
-    for label, standing in experiment.optimizers.items():
-        rows += [[f"{label}.{key}", str(value)] for key, value in standing.settings.items()]
-        blocks += [Text(standing.reproduce, "code")] if standing.reproduce else []
-    blocks[:0] = [Text("To train the winners again:")] if blocks else []
-    return [*blocks, Table(["key", "value"], rows)] if rows else blocks
-
-
-def _runs(experiment: Experiment) -> list[Block]:
-    colours = {label: colour for colour, label in enumerate(experiment.optimizers)}
-    rows = [
-        [
-            Cell(label, colour=colours[label]),
-            *(role, run.seed, tables.tuned(run), run.validation, run.test, run.folder, run.error),
-        ]
-        for label, standing in experiment.optimizers.items()
-        for role, run in standing.runs()
-    ]
-    scores = [experiment.objective, experiment.metric]
-    return [Table(["optimizer", "role", "seed", "settings", *scores, "folder", "failure"], rows)]
 
 
 TABLES, FIGURES = "tables", "figures"
@@ -224,7 +58,7 @@ def write_report(path: Path, comparison: Comparison) -> None:
     write_text(folder / "scores.csv", as_csv(score_rows(comparison)))
     write_text(folder / "runs.csv", as_csv(run_rows(comparison)))
     write_text(folder / "verdicts.tex", _as_latex(tables.overall_table(comparison)))
-    paragraphs = [*protocol.method(comparison), *protocol.warnings(comparison)]
+    paragraphs = [*tables.method(comparison), *tables.warnings(comparison)]
     write_text(folder / "protocol.tex", "\n\n".join(map(_escaped, paragraphs)) + "\n")
     for number, experiment in enumerate(comparison.experiments, 1):
         stem = f"{number}-{_file_name(experiment.name)}"
@@ -234,12 +68,12 @@ def write_report(path: Path, comparison: Comparison) -> None:
             ("speed", tables.pace_table(experiment)),
         ):
             write_text(folder / f"{stem}-{name}.tex", _as_latex(table))
-        for name, chart in charts_of(path, experiment).items():
+        for name, chart in _charts(path, experiment).items():
             save_chart(chart, path / FIGURES / f"{stem}-{_file_name(name)}.pdf")
 
 
 def score_rows(comparison: Comparison) -> list[Row]:
-    """One for each optimizer on each experiment, with unrounded numbers."""
+    """Returns a row for each optimizer on each experiment, with unrounded numbers."""
     rows = []
     for experiment in comparison.experiments:
         for label, standing in experiment.optimizers.items():
@@ -295,3 +129,159 @@ def _escaped(text: str) -> str:
 
 def _file_name(text: str) -> str:
     return re.sub(r"\W+", "-", text).strip("-")[:80]
+
+
+def comparison_page(path: Path, comparison: Comparison) -> Page:
+    if comparison.status != "finished":
+        raise UserError(
+            f"This comparison has no verdicts yet: its status is {comparison.status}. Finish it "
+            f"with `pipeline resume {RunFolder(path)}`, or report on its tuning/ or seeds/ folder."
+        )
+    request, experiments = comparison.request, comparison.experiments
+    overall: list[Block] = [tables.overall_table(comparison)] if experiments[1:] else []
+    overall += [Paragraph(warning, "warning") for warning in tables.warnings(comparison)]
+    results, details = [], []
+    for experiment in experiments:
+        first, second = _results(path, comparison, experiment)
+        results.append(Section(experiment.name, first))
+        details += [
+            Section(f"{experiment.name}: tuning and speed", second, is_detail=True),
+            Section(f"{experiment.name}: settings", _settings(experiment), is_folded=True),
+            Section(f"{experiment.name}: every run", _runs(experiment), is_folded=True),
+        ]
+    versions = [[name, ", ".join(found)] for name, found in comparison.versions.items()]
+    method: list[Block] = [Paragraph(paragraph) for paragraph in tables.method(comparison)]
+    method += [Table(["software", "version"], versions)] if versions else []
+    sections = [Section("Over all experiments" if experiments[1:] else "Note", overall), *results]
+    sections += [Section("The protocol", method, is_detail=True), *details]
+    title = f"{', '.join(comparison.verdicts)} against {comparison.baseline}"
+    facts = {"suite": request.suite, "trials in a tuning": request.trials, "seeds": request.seeds}
+    return Page("Optimizer comparison", title, facts, sections)
+
+
+def _results(
+    path: Path, comparison: Comparison, experiment: Experiment
+) -> tuple[list[Block], list[Block]]:
+    """Returns the blocks with the verdicts, and those about the tuning and the speed."""
+    charts = _charts(path, experiment)
+    further = [charts.pop(name) for name in ("range", "training") if name in charts]
+    notes = [experiment.budget and f"{experiment.budget} a run", tables.about(experiment)]
+    pace = (
+        f"{tables.about_target(experiment)} Steps and times are medians over the seeds. Times "
+        "include the evaluations, and depend on what else the machine was doing. The more trials "
+        f"on target, and the better the median trial's {experiment.objective}, the less tuning "
+        "matters."
+    )
+    return [
+        tables.score_table(experiment, with_other_metrics=True),
+        Paragraph(
+            f"{'; '.join(filter(None, notes))}. {tables.about_intervals(comparison)}", "caption"
+        ),
+        *(Paragraph(warning, "warning") for warning in experiment.warnings),
+        Charts(list(charts.values())),
+        Paragraph(LEGEND, "caption"),
+    ], [
+        tables.tuning_table(experiment),
+        tables.pace_table(experiment),
+        Paragraph(pace, "caption"),
+        Charts(further),
+    ]
+
+
+def _settings(experiment: Experiment) -> list[Block]:
+    blocks: list[Block] = []
+    rows = [[key, str(value)] for key, value in experiment.settings.items()]
+    for label, standing in experiment.optimizers.items():
+        rows += [[f"{label}.{key}", str(value)] for key, value in standing.settings.items()]
+        blocks += [Paragraph(standing.reproduce, "code")] if standing.reproduce else []
+    blocks[:0] = [Paragraph("To train the winners again:")] if blocks else []
+    return [*blocks, Table(["key", "value"], rows)] if rows else blocks
+
+
+def _runs(experiment: Experiment) -> list[Block]:
+    colours = {label: colour for colour, label in enumerate(experiment.optimizers)}
+    rows = [
+        [
+            Cell(label, colour=colours[label]),
+            *(role, run.seed, tables.tuned(run), run.validation, run.test, run.folder, run.error),
+        ]
+        for label, standing in experiment.optimizers.items()
+        for role, run in standing.runs()
+    ]
+    scores = [experiment.objective, experiment.metric]
+    return [Table(["optimizer", "role", "seed", "settings", *scores, "folder", "failure"], rows)]
+
+
+def _charts(path: Path, experiment: Experiment) -> dict[str, Chart]:
+    """Returns an experiment's charts, by names that suit files."""
+    charts = {"validation": _curves(path, experiment, experiment.curve_key, experiment.objective)}
+    for key in _numeric_keys(experiment):
+        charts[key.removeprefix("optimizer.")] = _sensitivity(experiment, key)
+    charts["training"] = _curves(path, experiment, TRAINING_LOSS, TRAINING_LOSS)
+    if any(standing.is_range_found for standing in experiment.optimizers.values()):
+        charts["range"] = _range_finding(experiment)
+    return charts
+
+
+def _curves(path: Path, experiment: Experiment, key: str, name: str) -> Chart:
+    lines = []
+    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
+        by_step = _by_step(path, [run for run in standing.seeds if not run.failure], key)
+        middle = [(step, statistics.median(values)) for step, values in by_step.items()]
+        band = [(step, min(values), max(values)) for step, values in by_step.items()]
+        lines += [Line(label, middle, colour, band)] if middle else []
+    level = None if key == TRAINING_LOSS else experiment.target
+    title = f"{experiment.name}: the winners, median over the seeds"
+    return Chart(title, "step", lines, y_label=name, level=level, of_many_runs=True)
+
+
+def _by_step(path: Path, runs: Sequence[ComparedRun], key: str) -> dict[int, list[float]]:
+    by_step: dict[int, list[float]] = {}
+    for run in runs:
+        for step, value in read_history(RunFolder(path / run.folder).journal_file).get(key, []):
+            if math.isfinite(value):
+                by_step.setdefault(step, []).append(value)
+    return dict(sorted(by_step.items()))
+
+
+def _numeric_keys(experiment: Experiment) -> list[str]:
+    runs = [run for standing in experiment.optimizers.values() for run in standing.trials]
+    settings = [item for run in runs for item in run.settings.items()]
+    others = {key for key, value in settings if type(value) not in (int, float)}
+    return [key for key in dict(settings) if key not in others]
+
+
+def _sensitivity(experiment: Experiment, key: str) -> Chart:
+    lines, dots = [], []
+    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
+        if key in standing.space:
+            won = {run.folder for run in (*standing.seeds, standing.winner) if run}
+            dots += [_dot(label, run, key, colour, run.folder in won) for run in standing.trials]
+            lines.append(Line(label, [], colour))
+    return _objective_against(key, f"{experiment.name}: the tuning trials", experiment, lines, dots)
+
+
+def _range_finding(experiment: Experiment) -> Chart:
+    lines, dots = [], []
+    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
+        if standing.is_range_found:
+            runs = standing.extra_trials
+            dots += [_dot(label, run, RATE, colour) for run in runs]
+            scan = [run for run in runs if run.seed == runs[0].seed]
+            points = [(r.settings[RATE], r.validation) for r in scan if r.validation is not None]
+            lines.append(Line(label, sorted(points), colour))
+    title = f"{experiment.name}: the extra trials that found the range"
+    return _objective_against(RATE, title, experiment, lines, dots)
+
+
+def _objective_against(
+    key: str, title: str, experiment: Experiment, lines: list[Line], dots: list[Dot]
+) -> Chart:
+    name = experiment.objective
+    return Chart(title, key, lines, dots, y_label=name, x_is_setting=True, of_many_runs=True)
+
+
+def _dot(label: str, run: ComparedRun, key: str, colour: int, is_best: bool = False) -> Dot:
+    outcome = run.failure or format_value(run.validation)
+    about = f"{label} {tables.tuned(run)} seed={run.seed}: {outcome}"
+    return Dot(about, run.settings[key], run.validation, colour, is_best)

@@ -1,7 +1,4 @@
-"""Reads a suite: a named set of workloads, from the project's suites/ or from ours.
-
-Reads the optimizers' names, and sorts the overrides by whom they are for.
-"""
+"""Reads what the user asked to compare: the suite, the optimizers, and their overrides."""
 
 import re
 from collections.abc import Sequence
@@ -21,9 +18,13 @@ from pipeline.sweep.space import choices, read_arguments
 
 FOLDERS = (Path(__file__).with_name("suites"), Path("suites"))
 SHAPE = "A suite is `workloads: {NAME: [KEY=VALUE, ...]}`, with an optional list `shared`."
+TUNABLE = ("optimizer", "scheduler")
+BUDGETS = {"trainer.max_steps": "steps", "trainer.max_epochs": "epochs"}
+NAME_THE_CLASS = "name the class itself, as in `pipeline compare adamw torch.optim.RMSprop`."
+_NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)")
 
 
-class Suite(BaseModel):
+class SuiteFile(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     shared: list[str] = []
@@ -32,13 +33,13 @@ class Suite(BaseModel):
 
 
 def read_suite(name: str) -> dict[str, list[str]]:
-    """Each workload's overrides. `name` may also be a file's path."""
+    """Returns each workload's overrides. `name` is a suite's name or a file's path."""
     files = {file.stem: file for folder in FOLDERS for file in sorted(folder.glob("*.y*ml"))}
     file = files.get(name, Path(name).expanduser())
     if not file.is_file():
         raise UserError(f"--suite: there is no '{name}' in suites/. {suggest(name, files)}")
     try:
-        suite = Suite.model_validate(yaml.safe_load(file.read_bytes()))
+        suite = SuiteFile.model_validate(yaml.safe_load(file.read_bytes()))
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"--suite: cannot read {short_path(file)}: {error}") from error
     except ValidationError as error:
@@ -51,39 +52,36 @@ def read_suite(name: str) -> dict[str, list[str]]:
     }
 
 
-TUNABLE = ("optimizer", "scheduler")
-BUDGETS = {"trainer.max_steps": "steps", "trainer.max_epochs": "epochs"}
-NAME_THE_CLASS = "name the class itself, as in `pipeline compare adamw torch.optim.RMSprop`."
-_NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)")
-
-
 @dataclass
 class Contender:
+    """An optimizer as the user named it."""
+
     label: str
     choice: str
-    """In Hydra's `optimizer` group."""
+    """Its name in Hydra's `optimizer` group."""
     overrides: list[str] = field(default_factory=list)
-    """Of the optimizer and the scheduler: fixed values, and sweeps to search."""
+    """Fixed values and sweeps to search, for the optimizer and the scheduler."""
 
 
 @dataclass
 class Arguments:
     contenders: list[Contender]
     experiments: list[str] = field(default_factory=list)
-    """An override for each."""
+    """The override that chooses each experiment."""
     shared: list[str] = field(default_factory=list)
-    """A budget among them may have several values."""
+    """The overrides for every optimizer. Only a budget may have several values."""
     launcher: list[str] = field(default_factory=list)
 
 
 def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence[str]) -> Arguments:
+    """Sorts the overrides into those for one optimizer, for all, and for the launcher."""
     loader = composer.loader
     known = loader.get_group_options("optimizer")
     arguments = Arguments([_contender(name, known) for name in names])
     _check_labels([contender.label for contender in arguments.contenders])
     by_length = sorted(arguments.contenders, key=lambda contender: -len(contender.label))
     own: list[tuple[Contender, str]] = []
-    # Read apart, since Hydra would keep only the last of `experiment=a experiment=b`.
+    # These are read one by one, since Hydra keeps only the last of `experiment=a experiment=b`.
     recipes = [text for text in overrides if text.lstrip("+").startswith("experiment=")]
     named = (t for text in recipes for t in choices(*read_arguments(None, [text], loader)))
     arguments.experiments = list(dict.fromkeys(text.lstrip("+") for text in named))
@@ -95,7 +93,7 @@ def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence
             own.append((_sole_custom(arguments.contenders), text))
         else:
             _share(arguments, override)
-    for owner, text in own:  # Last, so that they win over those for all.
+    for owner, text in own:  # These come last, so that they win over the shared ones.
         owner.overrides.append(text)
     for contender in arguments.contenders:
         if contender.choice == "custom" and "_target_=" not in " ".join(contender.overrides):
@@ -104,7 +102,8 @@ def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence
 
 
 def _contender(name: str, known: Sequence[str]) -> Contender:
-    if not (match := _NAME.fullmatch(name)):
+    match = _NAME.fullmatch(name)
+    if not match:
         raise UserError(
             f"'{name}' is not an optimizer's name. Give names with spaces between them, each a "
             "plugin, a preset, a class such as torch.optim.RMSprop, or LABEL:NAME."

@@ -1,4 +1,4 @@
-"""A comparison from Python."""
+"""Runs a comparison from Python, and reads a finished one."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def compare_optimizers(arguments: Sequence[str] | str) -> ComparisonResults:
 
 
 def _start(request: ComparisonRequest, path: Path | None, words: list[str]) -> Path:
-    """`words` show `call_detached` which of the caller's own classes to take along."""
+    """Starts the comparison. `words` only tells `call_detached` which notebook classes to send."""
     from pipeline.compare.start import start_comparison
 
     return start_comparison(request, path)

@@ -1,7 +1,4 @@
-"""Trains what each optimizer's tuning asks for, as two sweeps that grow round by round.
-
-The code and the versions that a comparison's runs were made with, from their records.
-"""
+"""Trains what each optimizer's tuning asks for, as two sweeps that grow round by round."""
 
 import math
 from collections import defaultdict
@@ -10,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from pipeline.compare.plan import Entry
-from pipeline.compare.record import Comparison, Run
+from pipeline.compare.plan import OptimizerPlan
+from pipeline.compare.record import ComparedRun, Comparison
 from pipeline.compare.tuning import Point, Score, Tuning
 from pipeline.core.config.compose import Composer
 from pipeline.core.config.overrides import parse_override
@@ -24,27 +21,29 @@ from pipeline.store.locate import run_folders
 from pipeline.store.result import Result
 from pipeline.store.tracking import describe as provenance
 from pipeline.sweep.edits import (
-    accept_or_refuse,
     changed_code_command,
     code_labels,
     counted_runs,
-    unagreed_mix,
+    mixed_code,
+    require_same_code,
 )
 from pipeline.sweep.start import run_points
 
+PACKAGES = ("experiment-pipeline", "torch", "numpy", "pytorch-lightning")
+
 
 @dataclass
-class Contest:
+class TuningRuns:
     """One optimizer's tuning on one experiment, and the runs that it has had."""
 
-    entry: Entry
+    entry: OptimizerPlan
     tuning: Tuning
-    runs: dict[Point, Run] = field(default_factory=dict)
+    runs: dict[Point, ComparedRun] = field(default_factory=dict)
     results: dict[Point, Result] = field(default_factory=dict)
 
     def record(self, point: Point, folder: str, result: Result) -> None:
         settings = {o.key_or_group: o.value() for o in map(parse_override, point.overrides)}
-        run = self.runs[point] = Run(folder=folder, seed=point.seed, settings=settings)
+        run = self.runs[point] = ComparedRun(folder=folder, seed=point.seed, settings=settings)
         self.results[point], self.tuning.scores[point] = result, Score()
         if result.status != "finished" or result.objective is None:
             run.failure = "crashed" if result.failure_kind in ("error", "killed") else "diverged"
@@ -52,13 +51,12 @@ class Contest:
             return
         run.validation = result.objective
         objective = result.objective if result.direction == "min" else -result.objective
-        loss = result.metrics.get(result.objective_name.partition("/")[0], {}).get(
-            "loss", objective
-        )
+        scores = result.metrics.get(result.objective_name.partition("/")[0], {})
+        loss = scores.get("loss", objective)
         self.tuning.scores[point] = Score(objective, math.inf if loss is None else loss)
 
     def needs_run(self, point: Point) -> bool:
-        """A rate beyond the limits that the optimizer declares fails without a run."""
+        """Whether the point must be trained. A rate that the optimizer refuses fails at once."""
         if self.tuning.moves_range and not self.entry.accepts_rate(point.position):
             self.tuning.scores[point] = Score()
         return point not in self.tuning.scores
@@ -70,7 +68,7 @@ class Stages:
     path: Path
     launcher: list[str]
 
-    def run(self, contests: Sequence[Contest]) -> None:
+    def run(self, contests: Sequence[TuningRuns]) -> None:
         scans = [contest.tuning.scan() for contest in contests]
         self._stage("tuning", "Stage 1: the range of each rate", contests, scans)
         tunings = [contest.tuning.tune() for contest in contests]
@@ -80,7 +78,7 @@ class Stages:
         self,
         folder: str,
         title: str,
-        contests: Sequence[Contest],
+        contests: Sequence[TuningRuns],
         askers: Sequence[Iterator[list[Point]]],
     ) -> None:
         for number, asked in enumerate(zip_longest(*askers, fillvalue=[]), 1):
@@ -89,7 +87,8 @@ class Stages:
                 for contest, points in zip(contests, asked, strict=True)
             ]
             # The optimizers take turns, so that a change in the machine's load meets them all.
-            if jobs := [job for turn in zip_longest(*wanted) for job in turn if job]:
+            jobs = [job for turn in zip_longest(*wanted) for job in turn if job]
+            if jobs:
                 say(f"\n{title}, round {number}.")
                 points = [contest.entry.overrides(point) for contest, point in jobs]
                 # The comparison has checked the code of both stages together.
@@ -108,8 +107,10 @@ class Stages:
                 _refuse_only_crashes(self.path, contest.entry, contest.runs)
 
 
-def _refuse_only_crashes(path: Path, entry: Entry, runs: Mapping[Point, Run]) -> None:
-    """A bug says nothing about an optimizer, so it earns no verdict."""
+def _refuse_only_crashes(
+    path: Path, entry: OptimizerPlan, runs: Mapping[Point, ComparedRun]
+) -> None:
+    """Raises if every run crashed, since a bug says nothing about an optimizer."""
     if runs and all(run.failure == "crashed" for run in runs.values()):
         first = next(iter(runs.values()))
         raise RunError(
@@ -118,13 +119,10 @@ def _refuse_only_crashes(path: Path, entry: Entry, runs: Mapping[Point, Run]) ->
         )
 
 
-PACKAGES = ("experiment-pipeline", "torch", "numpy", "pytorch-lightning")
-
-
 def check_code(
     path: Path,
     comparison: Comparison,
-    contests: Sequence[Contest],
+    contests: Sequence[TuningRuns],
     changed_code: bool,
     typed: Sequence[str],
 ) -> None:
@@ -133,13 +131,13 @@ def check_code(
     runs = counted_runs(run_folders(path), with_diverged=True)
     group, accepted = RunFolder(path), comparison.accepted_code
     hint = changed_code_command(group, typed)
-    comparison.accepted_code = accept_or_refuse(group, runs, accepted, changed_code, hint)
+    comparison.accepted_code = require_same_code(group, runs, accepted, changed_code, hint)
 
 
-def label_code(path: Path, comparison: Comparison, contests: Sequence[Contest]) -> None:
+def label_code(path: Path, comparison: Comparison, contests: Sequence[TuningRuns]) -> None:
     """Notes which run had which code. A mix that the user never agreed to gets no verdict."""
     runs = counted_runs(run_folders(path), with_diverged=True)
-    problem = unagreed_mix(RunFolder(path), runs, comparison.accepted_code)
+    problem = mixed_code(RunFolder(path), runs, comparison.accepted_code)
     if problem:
         raise RunError(problem)
     labels = {folder.path: label for folder, label in code_labels(runs).items()}
@@ -148,8 +146,8 @@ def label_code(path: Path, comparison: Comparison, contests: Sequence[Contest]) 
             run.code = labels.get(path / run.folder, "")
 
 
-def versions_used(path: Path, contests: Sequence[Contest]) -> dict[str, list[str]]:
-    """Of Python, the main libraries, the plugins in use, and the packages of named classes."""
+def versions_used(path: Path, contests: Sequence[TuningRuns]) -> dict[str, list[str]]:
+    """Returns the versions of Python, the main libraries and the plugins that the runs used."""
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for contest in contests:
         names = ["python", *PACKAGES]

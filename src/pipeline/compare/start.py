@@ -1,7 +1,4 @@
-"""What a comparison prints before it starts, and when it ends.
-
-Starts or resumes a comparison, and owns its folder.
-"""
+"""Starts or resumes a comparison, keeps its folder, and prints its plan and its outcome."""
 
 import contextlib
 import os
@@ -10,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline.compare import tables
-from pipeline.compare import tables as protocol
 from pipeline.compare.command_line import check_budget
+from pipeline.compare.experiment_results import caveats, judge_experiment
 from pipeline.compare.plan import Workload, plan
 from pipeline.compare.record import (
     ERROR_RATE,
@@ -23,8 +20,7 @@ from pipeline.compare.record import (
 )
 from pipeline.compare.report import FIGURES, TABLES, write_report
 from pipeline.compare.request import sort_arguments
-from pipeline.compare.stages import Contest, Stages, check_code, label_code, versions_used
-from pipeline.compare.standings import caveats, judge_experiment
+from pipeline.compare.stages import Stages, TuningRuns, check_code, label_code, versions_used
 from pipeline.compare.tuning import RATE, SCAN_STEP, Budget, SingleTuning, Space, Tuning
 from pipeline.core.config.choices import new_folder_name
 from pipeline.core.config.compose import Composer
@@ -42,10 +38,204 @@ from pipeline.store.history.removal import delete_own_files
 from pipeline.store.locate import COMPARISON_FILE, RUNS, run_folders
 
 FEW_SEEDS = 4
+CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
 
 
-def show_plan(
-    path: Path, comparison: Comparison, workloads: Sequence[Workload], contests: Sequence[Contest]
+def start_comparison(request: ComparisonRequest, path: Path | None = None) -> Path:
+    path = (path or RUNS / new_folder_name()).expanduser().absolute()
+    # Runs are known by their config, so those of an optimizer since edited would pass for new.
+    if (path / COMPARISON_FILE).is_file():
+        raise UserError(
+            f"{RunFolder(path)} holds a comparison already. Continue it with "
+            f"`pipeline resume {RunFolder(path)}`, or choose another folder with -o."
+        )
+    if path.is_file() or any(path.glob("[!.]*")):
+        raise UserError(f"-o: {RunFolder(path)} is not an empty folder. Choose another.")
+    started = Comparison(
+        baseline="", request=request, error_rate=ERROR_RATE, started_at=time.time()
+    )
+    _compare(path, started)
+    return path
+
+
+def resume_comparison(
+    path: Path,
+    overrides: Sequence[str] = (),
+    *,
+    seeds: int | None = None,
+    trials: int | None = None,
+    changed_code: bool = False,
+) -> None:
+    """Finishes a comparison, or extends it to a larger number of `seeds` or `trials`."""
+    path = path.absolute()
+    comparison = read_comparison(path)
+    _apply_overrides(comparison.request, overrides)
+    is_extended = _extend(comparison, trials, seeds)
+    results = (folder.read_result() for folder in run_folders(path))
+    has_crashes = any(result.failure_kind in ("error", "killed") for result in results)
+    # A finished comparison of format 1 keeps its verdicts, even if runs crashed.
+    if comparison.is_complete and not is_extended and (comparison.format == 1 or not has_crashes):
+        tracking.send_if_behind(RunFolder(path), TrackingOptions())
+        return _show_outcome(path, comparison)
+    _require_credentials(comparison.request)
+    typed = list(overrides)
+    for flag, count in (("--seeds", seeds), ("--trials", trials)):
+        if count is not None:
+            typed += [flag, str(count)]
+    # Recipes and plugins come from its project, unless it has been moved out of there.
+    is_at_home = Path(comparison.project).is_dir() and path.is_relative_to(comparison.project)
+    with contextlib.chdir(comparison.project if is_at_home else Path.cwd()):
+        _compare(path, comparison, changed_code, typed)
+
+
+def _apply_overrides(request: ComparisonRequest, overrides: Sequence[str]) -> None:
+    """Applies a resume's overrides: the launcher, the tracking server, and retyped passwords."""
+    restated = {hide_credentials(text): text for text in overrides}
+    stored = [request.overrides, *request.workloads.values()]
+    overrides = [t for t in overrides if not any(hide_credentials(t) in texts for texts in stored)]
+    for texts in stored:
+        texts[:] = [restated.get(text, text) for text in texts]
+    changed = [parse_override(text).key_or_group for text in overrides]
+    if refused := [key for key in changed if not key.startswith(CHANGEABLE)]:
+        raise UserError(
+            f"{refused[0]}: a resumed comparison keeps its settings, so that its runs stay "
+            "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri, and "
+            "raise --seeds and --trials."
+        )
+    if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
+        request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
+    kept = [text for text in request.overrides if parse_override(text).key_or_group not in changed]
+    request.overrides = [*kept, *overrides]
+
+
+def _require_credentials(request: ComparisonRequest) -> None:
+    for texts in (request.overrides, *request.workloads.values()):
+        for index, text in enumerate(texts):
+            if parse_override(text).key_or_group == "tracking.uri":
+                # MLflow can take them from the environment.
+                texts[index] = without_credentials(text) if has_hidden_credentials(text) else text
+            elif has_hidden_credentials(text):
+                raise UserError(f"Credentials are not stored. Type this again, in full: {text}")
+
+
+def _extend(comparison: Comparison, trials: int | None, seeds: int | None) -> bool:
+    """Raises the budget if asked to, and returns whether it has changed."""
+    request = comparison.request
+    before = (request.trials, request.seeds)
+    after = (before[0] if trials is None else trials, before[1] if seeds is None else seeds)
+    if after == before:
+        return False
+    check_budget(*after)
+    if after[0] < before[0] or after[1] < before[1]:
+        raise UserError(
+            f"This comparison has --trials {before[0]} and --seeds {before[1]}. Give the new "
+            "totals, which cannot be lower."
+        )
+    if comparison.format == 1:
+        raise UserError(
+            "This comparison was tuned only once, so more seeds would only make its luck look "
+            "certain. It keeps its verdicts. Start a new one with `pipeline compare`."
+        )
+    comparison.earlier_budgets.append(before)
+    request.trials, request.seeds = after
+    return True
+
+
+def _compare(
+    path: Path, comparison: Comparison, changed_code: bool = False, typed: Sequence[str] = ()
+) -> None:
+    request, composer = comparison.request, Composer(comparison.request.config_dir)
+    arguments = sort_arguments(composer, request.optimizers, request.overrides)
+    is_old = comparison.format == 1
+    workloads = plan(
+        composer,
+        arguments,
+        request.workloads,
+        may_change_trainer=not is_old,
+        suite_sets_optimizers=request.suite_sets_optimizers,
+    )
+    budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]
+    protocol = SingleTuning if is_old else Tuning
+    contests = [
+        TuningRuns(entry, protocol(entry.space, entry.config.seed, budgets))
+        for workload in workloads
+        for entry in workload.entries
+    ]
+    _show_plan(path, comparison, workloads, contests)
+    comparison.baseline = arguments.contenders[0].label
+    comparison.project = str(composer.registry.project)
+    with pinned_code(), _recorded(path, comparison, workloads[0].config):
+        check_code(path, comparison, contests, changed_code, typed)
+        Stages(composer, path, arguments.launcher).run(contests)
+        label_code(path, comparison, contests)
+        for workload in workloads:
+            own = [contest for contest in contests if contest.entry.workload == workload.name]
+            tests = len(contests) - len(workloads)
+            comparison.experiments.append(judge_experiment(path, comparison, workload, own, tests))
+            comparison.experiments[-1].warnings = caveats(workload, comparison.experiments[-1])
+        comparison.verdicts = {
+            label: overall(experiment.verdicts[label] for experiment in comparison.experiments)
+            for label in comparison.experiments[0].verdicts
+        }
+        comparison.versions = versions_used(path, contests)
+        comparison.end()
+        write_comparison(path, comparison)
+        comparison = read_comparison(path)  # The stored record has no credentials.
+        write_report(path, comparison)
+    _show_outcome(path, comparison)
+
+
+@contextlib.contextmanager
+def _recorded(path: Path, comparison: Comparison, config: Config) -> Iterator[None]:
+    """Keeps comparison.json and MLflow's parent run in step with how the block ends."""
+    folder = RunFolder(path)
+    with _owning(folder), Signals().handled():
+        before = read_comparison(path) if folder.record_file else None
+        comparison.start()
+        comparison.verdicts, comparison.experiments = {}, []
+        write_comparison(path, comparison)
+        with tracking.mirror_group(path, config.tracking, hide=config.hide) as mirror:
+            try:
+                yield
+            except BaseException as error:
+                comparison.fail(error, hide=config.hide)
+                comparison.verdicts, comparison.experiments = {}, []
+                if isinstance(error, UserError) and before and before.is_complete:
+                    comparison = before  # A refused extension leaves the verdicts as they were.
+                if isinstance(error, KeyboardInterrupt):
+                    say(f"The comparison is unfinished. Go on with: pipeline resume {folder}")
+                if isinstance(error, RunError):
+                    advice = f"Finished runs are kept. To go on: pipeline resume {folder}"
+                    raise RunError(f"{error}\n{advice}") from error
+                raise
+            finally:
+                comparison.run_id = mirror.run_id or comparison.run_id
+                write_comparison(path, comparison)
+
+
+@contextlib.contextmanager
+def _owning(folder: RunFolder) -> Iterator[None]:
+    """Locks the folder. A comparison that is refused before any run leaves nothing behind."""
+    path = folder.path
+    existed, is_new = path.exists(), folder.record_file is None
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"-o: cannot create {folder}: {error.strerror}.") from error
+    with folder.owned():
+        try:
+            yield
+        except UserError:
+            if is_new and not any(run_folders(path)):
+                delete_own_files(Path(os.path.normpath(path)), keep_folder=existed)
+            raise
+
+
+def _show_plan(
+    path: Path,
+    comparison: Comparison,
+    workloads: Sequence[Workload],
+    contests: Sequence[TuningRuns],
 ) -> None:
     trials, seeds = comparison.request.trials, comparison.request.seeds
     tunings = [contest.tuning for contest in contests]
@@ -83,7 +273,7 @@ def _searched(space: Space, trials: int) -> str:
     return "  ".join(parts.values()) or "nothing"
 
 
-def show_outcome(path: Path, comparison: Comparison) -> None:
+def _show_outcome(path: Path, comparison: Comparison) -> None:
     for experiment in comparison.experiments:
         say(f"\n{experiment.name}: {tables.about(experiment)}")
         _show(tables.score_table(experiment))
@@ -93,8 +283,8 @@ def show_outcome(path: Path, comparison: Comparison) -> None:
         _show(tables.pace_table(experiment))
         for warning in experiment.warnings:
             warn(f"{experiment.name}: {warning}" if len(comparison.experiments) > 1 else warning)
-    say(f"\n{protocol.about_intervals(comparison)}\n{protocol.coverage(comparison)}\n")
-    for warning in protocol.warnings(comparison):
+    say(f"\n{tables.about_intervals(comparison)}\n{tables.coverage(comparison)}\n")
+    for warning in tables.warnings(comparison):
         warn(warning)
     for label in comparison.verdicts:
         say(tables.sentence(comparison, label))
@@ -107,197 +297,3 @@ def show_outcome(path: Path, comparison: Comparison) -> None:
 
 def _show(table: Table) -> None:
     show_table(list(map(str, table.header)), table.rows)
-
-
-CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
-
-
-def start_comparison(request: ComparisonRequest, path: Path | None = None) -> Path:
-    path = (path or RUNS / new_folder_name()).expanduser().absolute()
-    # Runs are known by their config, so those of an optimizer since edited would pass for new.
-    if (path / COMPARISON_FILE).is_file():
-        raise UserError(
-            f"{RunFolder(path)} holds a comparison already. Continue it with "
-            f"`pipeline resume {RunFolder(path)}`, or choose another folder with -o."
-        )
-    if path.is_file() or any(path.glob("[!.]*")):
-        raise UserError(f"-o: {RunFolder(path)} is not an empty folder. Choose another.")
-    started = Comparison(
-        baseline="", request=request, error_rate=ERROR_RATE, started_at=time.time()
-    )
-    _compare(path, started)
-    return path
-
-
-def resume_comparison(
-    path: Path,
-    overrides: Sequence[str] = (),
-    *,
-    seeds: int | None = None,
-    trials: int | None = None,
-    changed_code: bool = False,
-) -> None:
-    """More `seeds` or `trials` extend it."""
-    path = path.absolute()
-    comparison = read_comparison(path)
-    _change(comparison.request, overrides)
-    is_extended = _extend(comparison, trials, seeds)
-    results = (folder.read_result() for folder in run_folders(path))
-    has_crashes = any(result.failure_kind in ("error", "killed") for result in results)
-    # What format 1 concluded stands.
-    if comparison.is_complete and not is_extended and (comparison.format == 1 or not has_crashes):
-        tracking.send_if_behind(RunFolder(path), TrackingOptions())
-        return show_outcome(path, comparison)
-    _require_credentials(comparison.request)
-    typed = list(overrides)
-    for flag, count in (("--seeds", seeds), ("--trials", trials)):
-        if count is not None:
-            typed += [flag, str(count)]
-    # Its recipes and plugins are its project's, unless the folder has been moved out of it.
-    is_at_home = Path(comparison.project).is_dir() and path.is_relative_to(comparison.project)
-    with contextlib.chdir(comparison.project if is_at_home else Path.cwd()):
-        _compare(path, comparison, changed_code, typed)
-
-
-def _change(request: ComparisonRequest, overrides: Sequence[str]) -> None:
-    """Takes changes of where runs go, and the passwords that the record leaves out."""
-    restated = {hide_credentials(text): text for text in overrides}
-    stored = [request.overrides, *request.workloads.values()]
-    overrides = [t for t in overrides if not any(hide_credentials(t) in texts for texts in stored)]
-    for texts in stored:
-        texts[:] = [restated.get(text, text) for text in texts]
-    changed = [parse_override(text).key_or_group for text in overrides]
-    if refused := [key for key in changed if not key.startswith(CHANGEABLE)]:
-        raise UserError(
-            f"{refused[0]}: a resumed comparison keeps its settings, so that its runs stay "
-            "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri, and "
-            "raise --seeds and --trials."
-        )
-    if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
-        request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
-    kept = [text for text in request.overrides if parse_override(text).key_or_group not in changed]
-    request.overrides = [*kept, *overrides]
-
-
-def _require_credentials(request: ComparisonRequest) -> None:
-    for texts in (request.overrides, *request.workloads.values()):
-        for index, text in enumerate(texts):
-            if parse_override(text).key_or_group == "tracking.uri":
-                # MLflow can take them from the environment.
-                texts[index] = without_credentials(text) if has_hidden_credentials(text) else text
-            elif has_hidden_credentials(text):
-                raise UserError(f"Credentials are not stored. Type this again, in full: {text}")
-
-
-def _extend(comparison: Comparison, trials: int | None, seeds: int | None) -> bool:
-    request = comparison.request
-    before = (request.trials, request.seeds)
-    after = (before[0] if trials is None else trials, before[1] if seeds is None else seeds)
-    if after == before:
-        return False
-    check_budget(*after)
-    if after[0] < before[0] or after[1] < before[1]:
-        raise UserError(
-            f"This comparison has --trials {before[0]} and --seeds {before[1]}. Give the new "
-            "totals, which cannot be lower."
-        )
-    if comparison.format == 1:
-        raise UserError(
-            "This comparison was tuned only once, so more seeds would only make its luck look "
-            "certain. It keeps its verdicts. Start a new one with `pipeline compare`."
-        )
-    comparison.earlier_budgets.append(before)
-    request.trials, request.seeds = after
-    return True
-
-
-def _compare(
-    path: Path, comparison: Comparison, changed_code: bool = False, typed: Sequence[str] = ()
-) -> None:
-    request, composer = comparison.request, Composer(comparison.request.config_dir)
-    arguments, is_old = (
-        sort_arguments(composer, request.optimizers, request.overrides),
-        comparison.format == 1,
-    )
-    workloads = plan(
-        composer,
-        arguments,
-        request.workloads,
-        may_change_trainer=not is_old,
-        suite_sets_optimizers=request.suite_sets_optimizers,
-    )
-    budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]
-    protocol = SingleTuning if is_old else Tuning
-    contests = [
-        Contest(entry, protocol(entry.space, entry.config.seed, budgets))
-        for workload in workloads
-        for entry in workload.entries
-    ]
-    show_plan(path, comparison, workloads, contests)
-    comparison.baseline = arguments.contenders[0].label
-    comparison.project = str(composer.registry.project)
-    with pinned_code(), _recorded(path, comparison, workloads[0].config):
-        check_code(path, comparison, contests, changed_code, typed)
-        Stages(composer, path, arguments.launcher).run(contests)
-        label_code(path, comparison, contests)
-        for workload in workloads:
-            own = [contest for contest in contests if contest.entry.workload == workload.name]
-            tests = len(contests) - len(workloads)
-            comparison.experiments.append(judge_experiment(path, comparison, workload, own, tests))
-            comparison.experiments[-1].warnings = caveats(workload, comparison.experiments[-1])
-        comparison.verdicts = {
-            label: overall(experiment.verdicts[label] for experiment in comparison.experiments)
-            for label in comparison.experiments[0].verdicts
-        }
-        comparison.versions = versions_used(path, contests)
-        comparison.end()
-        write_comparison(path, comparison)
-        # From the record, which has no credentials.
-        write_report(path, comparison := read_comparison(path))
-    show_outcome(path, comparison)
-
-
-@contextlib.contextmanager
-def _recorded(path: Path, comparison: Comparison, config: Config) -> Iterator[None]:
-    """Keeps comparison.json and MLflow's parent run in step with how the block ends."""
-    folder = RunFolder(path)
-    with _owning(folder), Signals().handled():
-        before = read_comparison(path) if folder.record_file else None
-        comparison.start()
-        comparison.verdicts, comparison.experiments = {}, []
-        write_comparison(path, comparison)
-        with tracking.mirror_group(path, config.tracking, hide=config.hide) as mirror:
-            try:
-                yield
-            except BaseException as error:
-                comparison.fail(error, hide=config.hide)
-                comparison.verdicts, comparison.experiments = {}, []
-                if isinstance(error, UserError) and before and before.is_complete:
-                    comparison = before  # A refused extension costs it nothing.
-                if isinstance(error, KeyboardInterrupt):
-                    say(f"The comparison is unfinished. Go on with: pipeline resume {folder}")
-                if isinstance(error, RunError):
-                    advice = f"Finished runs are kept. To go on: pipeline resume {folder}"
-                    raise RunError(f"{error}\n{advice}") from error
-                raise
-            finally:
-                comparison.run_id = mirror.run_id or comparison.run_id
-                write_comparison(path, comparison)
-
-
-@contextlib.contextmanager
-def _owning(folder: RunFolder) -> Iterator[None]:
-    """Keeps other processes out. A comparison that is refused before any run leaves nothing."""
-    path = folder.path
-    existed, is_new = path.exists(), folder.record_file is None
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"-o: cannot create {folder}: {error.strerror}.") from error
-    with folder.owned():
-        try:
-            yield
-        except UserError:
-            if is_new and not any(run_folders(path)):
-                delete_own_files(Path(os.path.normpath(path)), keep_folder=existed)
-            raise

@@ -1,7 +1,4 @@
-"""The tables and sentences that the terminal and the page share.
-
-The protocol in words, for the report and the terminal.
-"""
+"""The tables and sentences of a comparison, which the terminal and the page share."""
 
 import math
 import re
@@ -10,11 +7,11 @@ import statistics
 from pipeline.compare.record import (
     NO_DIFFERENCE,
     NO_VERDICT,
+    ComparedRun,
     Comparison,
     Experiment,
     Interval,
-    Run,
-    Standing,
+    OptimizerResult,
     Verdict,
 )
 from pipeline.compare.tuning import MAX_MOVES, RANGE_DECADES, SCAN_LIMIT, SCAN_MARGIN, SCAN_STEP
@@ -30,7 +27,7 @@ TONES: dict[Verdict, Tone] = {
 }
 
 
-def verdict_cell(verdict: Verdict) -> Cell:
+def _verdict_cell(verdict: Verdict) -> Cell:
     return Cell(verdict, TONES.get(verdict, "plain"))
 
 
@@ -39,7 +36,8 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
     first = next(iter(standings))
     others = dict.fromkeys(name for s in standings.values() for name in s.other_metrics)
     names = list(others) if with_other_metrics else []
-    gaps = [j.difference for s in standings.values() if (j := s.against_first) and j.difference]
+    judgements = [standing.against_first for standing in standings.values()]
+    gaps = [judged.difference for judged in judgements if judged and judged.difference]
     reach = max((max(-gap.low, gap.high) for gap in gaps), default=1.0)
     rows: list[list[object]] = []
     for colour, (label, standing) in enumerate(standings.items()):
@@ -47,7 +45,7 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
         against: list[object] = ["", "", ""]
         if judged := standing.against_first:
             wins = f"{judged.wins} of {len(standing.seeds)}" if standing.seeds else ""
-            against = [_difference(judged.difference, reach), wins, verdict_cell(judged.verdict)]
+            against = [_difference(judged.difference, reach), wins, _verdict_cell(judged.verdict)]
             if judged.verdict == NO_VERDICT:
                 against[:2] = ["", ""]
         rows.append([*row, *map(standing.other_metrics.get, names), *against])
@@ -104,8 +102,8 @@ def overall_table(comparison: Comparison) -> Table:
     rows = [
         [
             Cell(label, colour=colour),
-            *(verdict_cell(experiment.verdicts[label]) for experiment in experiments),
-            verdict_cell(verdict),
+            *(_verdict_cell(experiment.verdicts[label]) for experiment in experiments),
+            _verdict_cell(verdict),
         ]
         for colour, (label, verdict) in enumerate(comparison.verdicts.items(), 1)
     ]
@@ -132,7 +130,7 @@ def about_target(experiment: Experiment) -> str:
 
 
 def sentence(comparison: Comparison, label: str) -> str:
-    """The verdict in words, which leave no doubt about who is compared with whom."""
+    """Returns the verdict as a sentence that names both optimizers."""
     verdict, first = comparison.verdicts[label], comparison.baseline
     if verdict == NO_DIFFERENCE:
         return f"{label}: no detectable difference from {first}."
@@ -148,7 +146,7 @@ def sentence(comparison: Comparison, label: str) -> str:
     return f"{label} {lead} {first} ({parts})."
 
 
-def tuned(run: Run | None) -> str:
+def tuned(run: ComparedRun | None) -> str:
     settings = run.settings.items() if run else ()
     return " ".join(f"{_short(key)}={value}" for key, value in settings)
 
@@ -162,7 +160,7 @@ def _range(sweep: str) -> str:
     return f"{ends[1]} to {ends[2]} (log)" if ends else sweep
 
 
-def _score(standing: Standing) -> str:
+def _score(standing: OptimizerResult) -> str:
     finished = sum(not run.failure for run in standing.seeds)
     if standing.problem and not standing.seeds:
         return "not tuned"
@@ -179,7 +177,7 @@ def _difference(gap: Interval | None, reach: float) -> Cell:
 
 
 def _plus_minus(interval: Interval, sign: str = "") -> str:
-    """Two digits of the margin, and the mean to the same place."""
+    """Formats the margin with two digits, and the mean to the same decimal place."""
     margin = (interval.high - interval.low) / 2
     if not 1e-7 < margin < 1e7:
         return f"{interval.mean:{sign}.3g} ± {margin if margin > 1e-200 else 0:.2g}"
@@ -187,8 +185,8 @@ def _plus_minus(interval: Interval, sign: str = "") -> str:
     return f"{interval.mean:{sign}.{places}f} ± {margin:.{places}f}"
 
 
-def _median_trial(experiment: Experiment, standing: Standing) -> float | str:
-    """What an untuned setting is likely to give, and so how sensitive the optimizer is."""
+def _median_trial(experiment: Experiment, standing: OptimizerResult) -> float | str:
+    """Returns the median trial's score, which shows what an untuned setting would give."""
     sign = 1 if experiment.direction == "min" else -1
     values = [math.inf if r.validation is None else sign * r.validation for r in standing.trials]
     middle = statistics.median(values)
@@ -196,7 +194,7 @@ def _median_trial(experiment: Experiment, standing: Standing) -> float | str:
 
 
 def method(comparison: Comparison) -> list[str]:
-    """Paragraphs that a paper could quote."""
+    """Describes the protocol, in paragraphs that a paper could quote."""
     request = comparison.request
     standings = [s for experiment in comparison.experiments for s in experiment.optimizers.values()]
     seeds = ", ".join(map(str, dict.fromkeys(run.seed for s in standings for run in s.seeds)))

@@ -1,11 +1,7 @@
-"""Spreads a seed's trials over a search space.
+"""Tunes one optimizer on one experiment: finds the rate's range, and then tunes on each seed.
 
-The protocol for one optimizer on one experiment: find the rate's range, then tune on each seed.
-
-Each seed has a tuning and a winner of its own, so the winners' spread holds the tuning's luck.
+Each seed has its own tuning and winner, so the winners' spread includes the luck of the tuning.
 This module only decides what to train, which lets a simulation run it too.
-
-The protocol of format 1, with which a comparison that began in it is finished.
 """
 
 import functools
@@ -14,7 +10,6 @@ import math
 import random
 import statistics
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from pipeline.core.config.overrides import parse_override
@@ -23,6 +18,18 @@ from pipeline.sweep.space import Choice, Span, dimension
 RATE = "optimizer.lr"
 RANGE_DECADES = 1.5
 """The width of the rate's range, in powers of ten."""
+SCAN_STEP = 3
+"""The scan tries this many powers of ten on each side of the default, and as many more a round."""
+SCAN_LIMIT = 12
+SCAN_MARGIN = 2
+"""The best rate is enclosed when this many on each side of it are worse."""
+TIE = 1e-3
+"""Losses that differ by less than this share are equal."""
+MAX_MOVES = 4
+OFF_CENTRE = 0.4
+"""The range moves if the median winner is this share of its width from its middle, divided by
+the root of the number of seeds. More seeds show smaller differences, so they need a truer range."""
+AT_EDGE = 1 / 3
 
 
 class Point(NamedTuple):
@@ -33,7 +40,7 @@ class Point(NamedTuple):
 
 
 class Space:
-    """One optimizer's dimensions. The range of the rate may move, unless the user typed it."""
+    """One optimizer's search space. The range of the rate may move, unless the user typed it."""
 
     def __init__(self, sweeps: Sequence[str], *, is_rate_typed: bool = False) -> None:
         self.sweeps = {parse_override(t).key_or_group: t.partition("=")[2] for t in sweeps}
@@ -50,7 +57,7 @@ class Space:
         return float(f"{self.middle * 10**position:.3g}")
 
     def centre(self, seed: int, position: float = 0.0) -> Point:
-        """The middle of every dimension, but for a rate that has moved."""
+        """Returns the point in the middle of every dimension, with the rate at `position`."""
         return self._point(seed, [0.5] * len(self.axes), position)
 
     def points(self, seed: int, count: int, block: int, centre: float) -> list[Point]:
@@ -94,52 +101,41 @@ def even_shares(dimensions: int, count: int) -> list[list[float]]:
     return list(((rows.argsort(axis=0).argsort(axis=0) + 0.5) / count).tolist())
 
 
-SCAN_STEP = 3
-"""The scan tries this many powers of ten on each side of the default, and as many more a round."""
-SCAN_LIMIT = 12
-SCAN_MARGIN = 2
-"""The best rate is enclosed when this many on each side of it are worse."""
-TIE = 1e-3
-"""Losses that differ by less than this share are equal."""
-MAX_MOVES = 4
-OFF_CENTRE = 0.4
-"""The range moves if the median winner is this share of its width from its middle, divided by
-the root of the number of seeds. More seeds show smaller differences, so they need a truer range."""
-AT_EDGE = 1 / 3
-
-
 class Budget(NamedTuple):
     trials: int
     seeds: int
 
 
 class Score(NamedTuple):
-    """On validation data. Lower is better, and a failed run has infinity."""
+    """A run's scores on validation data. Lower is better, and a failed run has infinity."""
 
     objective: float = math.inf
     loss: float = math.inf
 
 
 class Tuning:
-    """`scan` and `tune` yield rounds of points, and expect their `scores` before they go on."""
+    """Chooses the trials. `scan` and `tune` yield rounds of points.
+
+    The caller must put each round's results in `scores` before it asks for the next round.
+    """
 
     def __init__(self, space: Space, seed: int, budgets: Sequence[Budget]) -> None:
-        """`budgets` has the first one, and one for each extension."""
+        """`budgets` holds the first budget, followed by one for each extension."""
         self.space, self.seed, self.budgets = space, seed, budgets
         self.scores: dict[Point, Score] = {}
         self.centre = 0.0
         """The position of the middle of the rate's range."""
         self.trials: list[list[Point]] = []
-        """For each seed, those within the final range. Only they can win, so that an optimizer
+        """Each seed's trials within the final range. Only they can win, so that an optimizer
         whose range took longer to find has no more chances than another."""
         self.problem: str | None = None
         """Why the best rate is not enclosed."""
         self.moves_range = space.rate is not None and budgets[-1].trials > 1
 
     def scan(self) -> Iterator[list[Point]]:
-        """Tries powers of ten on the base seed, until the best one is enclosed.
+        """Tries powers of ten on the base seed, until worse rates lie on both sides of the best.
 
-        It goes by the loss, which has a slope where an accuracy is only noise around chance.
+        It goes by the loss, which still has a slope where an accuracy is only noise around chance.
         """
         low, high = -SCAN_STEP, SCAN_STEP
         while self.moves_range:
@@ -186,7 +182,7 @@ class Tuning:
         return [point for points in self.trials for point in points]
 
     def searched(self) -> dict[str, str]:
-        """The space as Hydra's sweeps, with the rate's range where it ended."""
+        """Returns the space as Hydra sweeps, with the rate's final range."""
         if not self.moves_range:
             return self.space.sweeps
         ends = [self.centre + side * self.space.width / 2 for side in (-1, 1)]
@@ -194,7 +190,7 @@ class Tuning:
         return self.space.sweeps | {RATE: f"tag(log, interval({low:g}, {high:g}))"}
 
     def winners(self) -> list[Point | None]:
-        """For each seed; null where every trial failed."""
+        """Returns each seed's best point, or None where every trial failed."""
         best = [min(points, key=lambda p: self.scores[p].objective) for points in self.trials]
         return [point if self.scores[point].objective < math.inf else None for point in best]
 
@@ -215,7 +211,9 @@ def _open_ends(losses: Sequence[float]) -> tuple[bool, bool]:
     tied = [_is_no_worse(loss, best) for loss in losses]
     # Under the best rate the loss falls steadily. Far over it, a dead network can give a dip.
     lowest = losses[: SCAN_MARGIN + 1]
-    is_steady = max(lowest) < math.inf and all(_is_no_worse(b, a) for a, b in pairwise(lowest))
+    is_steady = max(lowest) < math.inf and all(
+        _is_no_worse(b, a) for a, b in itertools.pairwise(lowest)
+    )
     return any(tied[:SCAN_MARGIN]) or not is_steady, any(tied[-SCAN_MARGIN:])
 
 
@@ -224,7 +222,7 @@ def _is_no_worse(loss: float, other: float) -> bool:
 
 
 class SingleTuning(Tuning):
-    """Tunes once, within the declared space, and trains the winner on each seed."""
+    """Finishes a comparison of format 1, which tunes once and trains the winner on each seed."""
 
     def scan(self) -> Iterator[list[Point]]:
         count, axes = self.budgets[0].trials, self.space.axes
@@ -245,7 +243,7 @@ class SingleTuning(Tuning):
 
 
 def _value(axis: Choice | Span, share: float, count: int) -> str:
-    """Rates that lie far apart get two digits."""
+    """Returns the override at a share of the axis. Rates that lie far apart get two digits."""
     text = axis.at(share)
     if isinstance(axis, Span) and axis.log and (axis.high / axis.low) ** (1 / count) > 1.25:
         return axis.override(float(f"{float(text.rpartition('=')[2]):.2g}"))

@@ -38,7 +38,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Text:
+class Paragraph:
     text: str
     style: Literal["plain", "caption", "warning", "code"] = "plain"
 
@@ -54,17 +54,17 @@ class Picture:
     png_base64: str
 
 
-Block = Table | Text | Charts | Picture
+Block = Table | Paragraph | Charts | Picture
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
     blocks: Sequence[Block]
-    """A section with none is left out."""
+    """A section without blocks is left out."""
     is_folded: bool = False
     is_detail: bool = False
-    """Left out in a notebook, as a folded one is."""
+    """Details and folded sections are left out in a notebook."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def write_page(page: Page, file: Path) -> None:
 
 
 def as_fragment(page: Page) -> str:
-    """The main sections, with styles that reach nothing else in a notebook."""
+    """Returns the main sections as HTML whose styles affect nothing else in a notebook."""
     sections = [s for s in page.sections if not (s.is_folded or s.is_detail)]
     return _render("fragment.html", replace(page, sections=sections))
 

@@ -1,7 +1,4 @@
-"""The page of one run.
-
-The page of several runs, side by side.
-"""
+"""The page of one run, and the page that shows several runs side by side."""
 
 import base64
 from collections import Counter
@@ -17,10 +14,10 @@ from pipeline.report.page import (
     Cell,
     Charts,
     Page,
+    Paragraph,
     Picture,
     Section,
     Table,
-    Text,
     as_command,
     status_cell,
 )
@@ -30,6 +27,8 @@ from pipeline.store.journal import read_history
 from pipeline.store.result import Result, differing_data
 
 MAX_CHARTS = 24
+MAX_NAME_LENGTH = 40
+UNSET = "(not set)"
 
 
 def run_page(folder: RunFolder) -> Page:
@@ -40,7 +39,7 @@ def run_page(folder: RunFolder) -> Page:
         for file in sorted(folder.plots.glob("*.png"))
     ]
     keys = [[key, str(value)] for key, value in flatten(settings).items()]
-    typed = Text(as_command(["pipeline", "train", *result.overrides]), "code")
+    typed = Paragraph(as_command(["pipeline", "train", *result.overrides]), "code")
     sections = [
         Section("Failure", _failure(folder, result)),
         Section("Scores of the kept weights", _scores(result)),
@@ -53,14 +52,14 @@ def run_page(folder: RunFolder) -> Page:
         ),
         Section("Settings", [typed, Table(["key", "value"], keys)], is_folded=True),
     ]
-    return Page("Run", run_name(folder, settings), run_facts(result, settings), sections)
+    return Page("Run", _run_name(folder, settings), _run_facts(result, settings), sections)
 
 
-def run_name(folder: RunFolder, settings: dict[str, Any]) -> str:
+def _run_name(folder: RunFolder, settings: dict[str, Any]) -> str:
     return str(settings.get("tracking", {}).get("run_name") or folder.path.resolve().name)
 
 
-def run_facts(result: Result, settings: dict[str, Any]) -> dict[str, object]:
+def _run_facts(result: Result, settings: dict[str, Any]) -> dict[str, object]:
     return {
         "status": status_cell(result.status),
         result.objective_name or "objective": result.objective,
@@ -68,12 +67,12 @@ def run_facts(result: Result, settings: dict[str, Any]) -> dict[str, object]:
         "kept step": result.best_step and f"{result.best_step:,}",
         "training": f"{result.training_seconds:,.1f} s",
         **{kind: settings.get(kind, {}).get("name") for kind in ("data", "model", "optimizer")},
-        "started": when(result.started_at),
+        "started": format_time(result.started_at),
     }
 
 
-def score_rows(result: Result) -> list[tuple[str, Mapping[str, float | None]]]:
-    """Each eval spec's scores, followed by those of the baselines on the same rows."""
+def _score_rows(result: Result) -> list[tuple[str, Mapping[str, float | None]]]:
+    """Returns each eval spec's scores, followed by those of the baselines on the same rows."""
     rows: list[tuple[str, Mapping[str, float | None]]] = []
     for spec, scores in result.metrics.items():
         rows.append((spec, scores))
@@ -84,31 +83,31 @@ def score_rows(result: Result) -> list[tuple[str, Mapping[str, float | None]]]:
     return rows
 
 
-def when(seconds: float) -> str | None:
+def format_time(seconds: float) -> str | None:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}" if seconds else None
 
 
 def _failure(folder: RunFolder, result: Result) -> list[Block]:
     if not result.error:
         return []
-    blocks: list[Block] = [Text(result.error, "warning")]
+    blocks: list[Block] = [Paragraph(result.error, "warning")]
     if folder.traceback_file.is_file():
-        blocks.append(Text(folder.traceback_file.read_text(encoding="utf-8"), "code"))
+        blocks.append(Paragraph(folder.traceback_file.read_text(encoding="utf-8"), "code"))
     return blocks
 
 
 def _scores(result: Result) -> list[Block]:
     names = list(dict.fromkeys(name for scores in result.metrics.values() for name in scores))
-    rows = [[spec, *map(scores.get, names)] for spec, scores in score_rows(result)]
+    rows = [[spec, *map(scores.get, names)] for spec, scores in _score_rows(result)]
     blocks: list[Block] = [Table(["", *names], rows)] if rows else []
-    blocks += [Text(warning, "warning") for warning in result.warnings]
+    blocks += [Paragraph(warning, "warning") for warning in result.warnings]
     if result.stopped:
-        blocks.append(Text(f"Training ended: {result.stopped['reason']}.", "caption"))
+        blocks.append(Paragraph(f"Training ended: {result.stopped['reason']}.", "caption"))
     return blocks
 
 
 def _curves(folder: RunFolder, result: Result) -> list[Block]:
-    """A chart for each metric, with a line for each spec that reports it."""
+    """Returns a chart for each metric, with a line for each spec that reports it."""
     lines: dict[str, list[Line]] = {"loss": [], result.objective_name.partition("/")[2]: []}
     colours = {"train": 0}
     for key, points in read_history(folder.journal_file).items():
@@ -118,18 +117,14 @@ def _curves(folder: RunFolder, result: Result) -> list[Block]:
     charts = [Chart(metric, "step", found) for metric, found in lines.items() if found]
     blocks: list[Block] = [Charts(charts[:MAX_CHARTS])] if charts else []
     if more := len(charts[MAX_CHARTS:]):
-        blocks.append(Text(f"{more} more metrics are in metrics.jsonl and MLflow.", "caption"))
+        blocks.append(Paragraph(f"{more} more metrics are in metrics.jsonl and MLflow.", "caption"))
     return blocks
-
-
-UNSET = "(not set)"
-MAX_NAME_LENGTH = 40
 
 
 def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
     results = [folder.read_result() for folder in folders]
     stored = [folder.read_settings() for folder in folders]
-    names = [run_name(folder, settings) for folder, settings in zip(folders, stored, strict=True)]
+    names = [_run_name(folder, settings) for folder, settings in zip(folders, stored, strict=True)]
     counts = Counter(names)
     # Trials are named by their number, or by a list of overrides that can be long.
     names = [
@@ -139,9 +134,9 @@ def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
         for name, folder in zip(names, folders, strict=True)
     ]
     header = [Cell(""), *(Cell(name, colour=colour) for colour, name in enumerate(names))]
-    facts = [run_facts(result, settings) for result, settings in zip(results, stored, strict=True)]
+    facts = [_run_facts(result, settings) for result, settings in zip(results, stored, strict=True)]
     scores = [
-        {f"{spec}/{name}": value for spec, row in score_rows(r) for name, value in row.items()}
+        {f"{spec}/{name}": value for spec, row in _score_rows(r) for name, value in row.items()}
         for r in results
     ]
     settings = _rows(
@@ -151,7 +146,9 @@ def side_by_side_page(folders: Sequence[RunFolder]) -> Page:
     same = [row[:2] for row in settings if len(set(row[1:])) == 1]
     sections = [
         Section("Runs", [Table(header, _rows(facts)), *_warnings(folders, names, results)]),
-        Section("Settings that differ", [Table(header, different) if different else Text("None.")]),
+        Section(
+            "Settings that differ", [Table(header, different) if different else Paragraph("None.")]
+        ),
         Section(
             "Scores of the kept weights", [Table(header, _rows(scores))] if any(scores) else []
         ),
@@ -174,7 +171,7 @@ def _warnings(
         notes.append("These runs read different data, so their scores may not be comparable.")
     elif splits_differ(folders):
         notes.append("These runs held out different rows, so their scores may not be comparable.")
-    return [Text(note, "warning") for note in notes]
+    return [Paragraph(note, "warning") for note in notes]
 
 
 def _overlaid_curves(

@@ -1,41 +1,41 @@
-"""The page of a sweep.
-
-A run or a sweep as Jupyter shows it: a table with its curves.
-"""
+"""The page of a sweep, and the short forms in which Jupyter shows a run or a sweep."""
 
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.core.charts.kinds import Chart, Dot, Line
 from pipeline.core.console import format_value
 from pipeline.report.page import (
-    REPORT_FILE,
     Block,
     Cell,
     Charts,
     Page,
+    Paragraph,
     Section,
     Table,
-    Text,
     as_fragment,
     status_cell,
-    write_page,
 )
-from pipeline.report.run import run_page, when
+from pipeline.report.run import format_time, run_page
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import read_history
-from pipeline.store.sweep import REPEATS, Summary, TrialRecord, baseline_scores, read_summary
+from pipeline.store.sweep import (
+    FOLD,
+    REPEATS,
+    Rank,
+    Summary,
+    TrialRecord,
+    baseline_scores,
+    read_summary,
+)
 
 MAX_ROWS = 200
 MAX_CURVES = 100
 MAX_DOTS = 2000
 COLOURED = 6
 UNSET = "(default)"
-
-
-def write_sweep_report(path: Path) -> None:
-    write_page(sweep_page(path), path / REPORT_FILE)
 
 
 def sweep_page(path: Path) -> Page:
@@ -46,7 +46,7 @@ def sweep_page(path: Path) -> Page:
         "trials": ", ".join(f"{count} {status}" for status, count in counts.most_common()) or None,
         f"best {summary.objective_name}": summary.objective,
         "winner": summary.winner and f"trial {summary.winner}",
-        "started": when(summary.started_at),
+        "started": format_time(summary.started_at),
     }
     sections = [
         Section("Ranking", [*_ranking(summary), *_baselines(path, summary)]),
@@ -57,52 +57,68 @@ def sweep_page(path: Path) -> Page:
     return Page("Sweep", path.resolve().name, facts, sections)
 
 
+def format_score(mean: float, sd: float | None) -> str:
+    if sd is None:
+        return format_value(mean)
+    return (
+        f"{format_value(mean)} ± {sd:.4f}" if sd >= 0.0001 else f"{format_value(mean)} ± {sd:.1g}"
+    )
+
+
+def ranking_table(summary: Summary, limit: int) -> Table:
+    """Returns the best points, as both the page and the terminal show them."""
+    shown = summary.ranking[:limit]
+    keys = dict.fromkeys(key for row in summary.ranking for key in row.settings)
+    places = [Cell(str(n + 1), colour=n if n < COLOURED else None) for n in range(len(shown))]
+    columns: list[tuple[str, Sequence[object]]] = [("rank", places)]
+    for key in keys:  # Settings are shown as typed, since format_value would pad 0.01 to 0.0100.
+        columns.append((key, [str(row.settings.get(key, UNSET)) for row in shown]))
+    if any(trial.code for trial in summary.trials):
+        columns.append(("code", [summary.code_of(row) for row in shown]))
+    columns.append((summary.objective_name, [format_score(row.mean, row.sd) for row in shown]))
+    if early_stops := summary.early_stops(shown):
+        columns.append(("stopped early", early_stops))
+    has_repeats = any(len(row.trials) + row.missing > 1 for row in shown)
+    if has_repeats:
+        repeated = tuple(key for key in REPEATS if any(key in t.settings for t in summary.trials))
+        title = {(FOLD,): "folds", REPEATS: "repeats"}.get(repeated, "seeds")
+        columns.append((title, [_repeats_finished(row) for row in shown]))
+    columns.append(("best trial" if has_repeats else "trial", [row.trials[0] for row in shown]))
+    rows = zip(*(cells for _, cells in columns), strict=True)
+    return Table([title for title, _ in columns], list(rows))
+
+
+def _repeats_finished(row: Rank) -> int | str:
+    count = len(row.trials)
+    return f"{count} of {count + row.missing}" if row.missing else count
+
+
 def _ranking(summary: Summary) -> list[Block]:
     if not summary.ranking:
-        return [Text("No trial has finished.", "warning")]
-    keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
-    has_repeats = any(len(row.trials) + row.missing > 1 for row in summary.ranking)
-    mixes_code = any(trial.code for trial in summary.trials)
-    early = summary.early_stops(summary.ranking[:MAX_ROWS])
-    rows = []
-    for index, row in enumerate(summary.ranking[:MAX_ROWS]):
-        spread = "" if row.sd is None else f" ± {format_value(row.sd)}"
-        rows.append(
-            [
-                Cell(str(index + 1), colour=index if index < COLOURED else None),
-                *(str(row.settings.get(key, UNSET)) for key in keys),
-                *[summary.code_of(row)] * mixes_code,
-                format_value(row.mean) + spread,
-                *early[index : index + 1],
-                *[f"{len(row.trials)} of {len(row.trials) + row.missing}"] * has_repeats,
-                row.trials[0],
-            ]
-        )
-    last = ["repeats finished", "best trial"] if has_repeats else ["trial"]
-    last = ["stopped early", *last] if early else last
-    header = ["rank", *keys, *["code"] * mixes_code, summary.objective_name, *last]
+        return [Paragraph("No trial has finished.", "warning")]
+    has_repeats = any(row.sd is not None for row in summary.ranking)
     better = "Lower" if summary.direction == "min" else "Higher"
     caption = f"{better} is better." + " Seeds and folds give a mean ± sd." * has_repeats
     blocks: list[Block] = [
-        Text(text, "warning")
+        Paragraph(text, "warning")
         for text in (summary.error, summary.caveat(), summary.code_caveat())
         if text
     ]
-    blocks += [Table(header, rows), Text(caption, "caption")]
+    blocks += [ranking_table(summary, MAX_ROWS), Paragraph(caption, "caption")]
     blocks += _left_out(len(summary.ranking), MAX_ROWS, "points")
     if summary.reproduce:
-        blocks += [Text("To train the winner again:"), Text(summary.reproduce, "code")]
+        blocks += [Paragraph("To train the winner again:"), Paragraph(summary.reproduce, "code")]
     return blocks
 
 
 def _baselines(path: Path, summary: Summary) -> list[Block]:
-    """With the winner's warnings."""
+    """Returns the baselines' scores, followed by the winner's warnings."""
     blocks: list[Block] = []
     for kind, scores in baseline_scores(path, summary).items():
         mean = format_value(statistics.fmean(scores))
-        blocks.append(Text(f"The {kind} baseline has a {summary.objective_name} of {mean}."))
+        blocks.append(Paragraph(f"The {kind} baseline has a {summary.objective_name} of {mean}."))
     if summary.winner and (winner := RunFolder(path / summary.winner)).holds_run():
-        blocks += [Text(warning, "warning") for warning in winner.read_result().warnings]
+        blocks += [Paragraph(warning, "warning") for warning in winner.read_result().warnings]
     return blocks
 
 
@@ -118,7 +134,11 @@ def _curves(path: Path, summary: Summary) -> list[Block]:
     if not charts:
         return []
     caption = "The best trial of each leading point is in colour. Point at a line for its settings."
-    return [Charts(charts), Text(caption, "caption"), *_left_out(len(trials), MAX_CURVES, "curves")]
+    return [
+        Charts(charts),
+        Paragraph(caption, "caption"),
+        *_left_out(len(trials), MAX_CURVES, "curves"),
+    ]
 
 
 def _effects(summary: Summary) -> list[Block]:
@@ -128,7 +148,11 @@ def _effects(summary: Summary) -> list[Block]:
         return []
     charts = [_effect(key, trials[:MAX_DOTS], summary) for key in keys]
     caption = "A dot for each trial. The winner is ringed, pruned trials are orange, and × failed."  # noqa: RUF001
-    return [Charts(charts), Text(caption, "caption"), *_left_out(len(trials), MAX_DOTS, "trials")]
+    return [
+        Charts(charts),
+        Paragraph(caption, "caption"),
+        *_left_out(len(trials), MAX_DOTS, "trials"),
+    ]
 
 
 def _effect(key: str, trials: list[TrialRecord], summary: Summary) -> Chart:
@@ -163,7 +187,9 @@ def _label(trial: TrialRecord) -> str:
 
 
 def _left_out(count: int, limit: int, what: str) -> list[Block]:
-    note = Text(f"{limit} of {count:,} {what} are shown. sweep.json lists every trial.", "caption")
+    note = Paragraph(
+        f"{limit} of {count:,} {what} are shown. sweep.json lists every trial.", "caption"
+    )
     return [note] if count > limit else []
 
 

@@ -15,15 +15,15 @@ from typing import IO, Any, TypeVar
 from pipeline.core.errors import Interrupted, RunError, UserError
 from pipeline.core.machine import tune_process
 from pipeline.core.processes import Child, Connection, wait
+from pipeline.sweep.live_table import REDIRECTED, Draw, LiveTable, open_screen
 from pipeline.sweep.preload import Portable
-from pipeline.sweep.screen import REDIRECTED, Draw, LiveTable, open_screen
 
 Value = TypeVar("Value")
 WAIT_SECONDS = 0.1
 
 
 def multirun(overrides: Sequence[str]) -> Path:
-    """Returns the sweep's folder, whether or not trials failed."""
+    """Runs a sweep and returns its folder, whether or not trials failed."""
     return call_detached(_sweep, list(overrides))
 
 
@@ -36,7 +36,7 @@ def _sweep(overrides: list[str]) -> Path:
 
 
 def call_detached(function: Callable[..., Value], *arguments: Any) -> Value:
-    """Returns what the function returns there, or raises what it raises. Its output shows here."""
+    """Calls the function in a fresh process, shows its output, and returns or raises as it does."""
 
     def work(connection: Connection) -> None:
         _serve(connection, lambda: function(*arguments), has_screen)
@@ -72,7 +72,8 @@ def _follow(child: Child, output: IO[str], draw: Draw | None) -> tuple[Any, Any]
         sys.stdout.flush()
         with suppress(EOFError, OSError):
             while child.connection.poll():
-                if not isinstance(message := child.connection.recv(), LiveTable):
+                message = child.connection.recv()
+                if not isinstance(message, LiveTable):
                     outcome = message
                 elif draw:
                     draw(message)
@@ -86,5 +87,5 @@ def _serve(connection: Connection, call: Callable[[], object], has_screen: bool)
         connection.send((call(), None))
     except (UserError, RunError) as error:
         connection.send((None, error))
-    except Exception:  # Its class may not exist in the caller.
+    except Exception:  # The error's class may not exist in the caller, so it goes as text.
         connection.send((None, RunError(traceback.format_exc())))

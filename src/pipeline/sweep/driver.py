@@ -1,7 +1,4 @@
-"""The end of a sweep: the winner's export, the ranking, the failures and what to type next.
-
-Runs a sweep: asks the sweeper for jobs, has the executor train them, and keeps the records.
-"""
+"""Runs a sweep: checks it, has an executor train the sweeper's jobs, and shows the outcome."""
 
 import contextlib
 import dataclasses
@@ -14,13 +11,12 @@ from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.core.signals import Signals
-from pipeline.report.page import REPORT_FILE, as_command
-from pipeline.report.sweep import write_sweep_report
+from pipeline.report.page import REPORT_FILE, as_command, write_page
+from pipeline.report.sweep import format_score, sweep_page
 from pipeline.store import code, tracking
 from pipeline.store.folder import LOG_FILE, RunFolder
 from pipeline.store.result import describe
 from pipeline.store.sweep import TrialRecord, as_stored, baseline_scores
-from pipeline.sweep.board import Board
 from pipeline.sweep.dry_run import find_mistake
 from pipeline.sweep.edits import (
     check_code,
@@ -36,41 +32,183 @@ from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
 from pipeline.sweep.grid import Sweeper
 from pipeline.sweep.launchers.executor import Executor
 from pipeline.sweep.launchers.hydra import recall_jobs
+from pipeline.sweep.live_table import Board, open_screen
 from pipeline.sweep.preload import DataCache, one_thread
-from pipeline.sweep.ranking import format_score, key_of, label, show_ranking, varying_keys
+from pipeline.sweep.ranking import key_of, label, show_ranking, varying_keys
 from pipeline.sweep.schedule import create_executor, execute, hints
-from pipeline.sweep.screen import open_screen
 from pipeline.sweep.task import TrialTask, uri_override
 
 
+@dataclasses.dataclass
+class Driver:
+    """Takes one sweep from its checks to its ranking, and keeps sweep.json up to date."""
+
+    folder: SweepFolder
+    maker: JobMaker
+    task: TrialTask
+    is_resume: bool
+    changed_code_hint: str
+    """What the user should type to go on although the code has changed."""
+    signals: Signals = dataclasses.field(default_factory=Signals)
+
+    def run(self, sweeper: Sweeper, changed_code: bool = False) -> None:
+        folder, config = self.folder, sweeper.examples[0].config
+        data = DataCache()
+        task = dataclasses.replace(
+            self.task,
+            varying=self.maker.varying,
+            export=sweeper.export == "all",
+            pruner=sweeper.pruner,
+        )
+        executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
+        # The user may edit the project from now on, and every trial still gets today's code.
+        code.pin_code_of(job.config for job in sweeper.examples)
+        if sweeper.remaining or changed_code:
+            check_code(folder, changed_code, self.changed_code_hint)
+        self._check(sweeper, executor, data)
+        code.snapshot()  # Otherwise each forked trial would scan all the imported modules.
+        with self.recorded(config.tracking, config.hide):
+            self._announce(sweeper)
+            if sweeper.remaining:
+                with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
+                    board = Board(folder, task.varying, sweeper.remaining, draw)
+                    self._train(sweeper, executor, task, board)
+            folder.rank()
+            is_exported = export_winner(folder, config.tracking, sweeper.export)
+            if all(trial.has_ended for trial in sweeper.trials):
+                folder.summary.close(is_exported and sweeper.has_succeeded())
+                problem = mixed_data(folder, self.maker) or mixed_splits(folder)
+                if problem:
+                    folder.summary.fail(RunError(problem))
+                    warn(problem)
+
+    def _check(self, sweeper: Sweeper, executor: Executor, data: DataCache) -> None:
+        """Raises UserError for anything that would spoil the sweep, before it is recorded."""
+        if sweeper.remaining or not self.is_resume:
+            check_config(self.folder, self.maker, self.is_resume)
+        check_losses(self.folder, [job.config for job in sweeper.examples])
+        # A list may be one stage of a comparison, whose next stage trains on the same data.
+        if sweeper.remaining or self.folder.summary.kind == "list":
+            check_data(self.folder, self.maker, data)
+        if not sweeper.remaining:
+            return
+        self._require_resumable()
+        exports = sweeper.export != "none"
+        mistake = None if executor.is_remote else find_mistake(sweeper.examples, data, exports)
+        if mistake:
+            with self.maker.naming_point(mistake[0].overrides):
+                raise UserError(mistake[1])
+        check_splits(self.folder, self.maker, sweeper.examples, data)
+        executor.prepare([job.config for job in sweeper.examples])
+
+    def _require_resumable(self) -> None:
+        """Asks for --trust now, since a trial that found out by itself would count as failed."""
+        for trial in self.folder.trials.values():
+            run = self.folder.run(trial)
+            is_open = not trial.is_done or (self.is_resume and trial.failure_kind == "error")
+            if is_open and run.checkpoints.is_dir():
+                from pipeline.store.checkpoints import require_resumable
+
+                require_resumable(run)
+
+    def _announce(self, sweeper: Sweeper) -> None:
+        count = sweeper.remaining
+        of_total = f" of {sweeper.total:,}" if sweeper.total > count else ""
+        say(f"Sweep {self.folder}: {count:,}{of_total} trial(s) to run.")
+        if count and self.folder.summary.kind != "list":
+            for hint in hints(self.maker.composer.registry, sweeper.examples, count):
+                say(hint)
+
+    def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board) -> None:
+        folder = self.folder
+
+        def ask(count: int) -> list[TrialJob]:
+            jobs = sweeper.ask(count)
+            for trial in (folder.trials[job.folder] for job in jobs):
+                if trial.status == "failed":
+                    folder.reopen(trial)
+            folder.save()  # A resume must know of every trial that may have a folder.
+            return jobs
+
+        def start(job: TrialJob) -> None:
+            board.started(folder.trials[job.folder])
+
+        like = sweeper.examples[0].config
+        ending = execute(executor, task, ask, like, self.signals, start, board.tick)
+        with contextlib.closing(ending):
+            for job in ending:
+                trial = folder.trials[job.folder]
+                folder.refresh(trial)
+                sweeper.tell(trial)
+                board.ended(trial)
+                folder.save_if_due()
+        board.draw()
+
+    @contextlib.contextmanager
+    def recorded(
+        self, options: TrackingOptions, hide: Callable[[str], str] = hide_credentials
+    ) -> Iterator[None]:
+        """Keeps sweep.json and MLflow's parent run up to date while the block runs.
+
+        The block sets the final status. If it does not get that far, the sweep was interrupted.
+        """
+        folder, summary = self.folder, self.folder.summary
+        summary.start()
+        summary.started_at = summary.started_at or time.time()
+        folder.rank()
+        recall_jobs(folder.path)
+        options = options.model_copy(update={"run_name": self.task.sweep_name})
+        with (
+            self.signals.handled(),
+            tracking.mirror_group(folder.path, options, hide=hide) as mirror,
+        ):
+            try:
+                summary.run_id = mirror.run_id or summary.run_id
+                yield
+            finally:
+                if summary.status == "running":
+                    summary.end("interrupted")
+                summary.run_id = mirror.run_id or summary.run_id
+                problem = label_code(folder)
+                if problem and summary.status != "interrupted":
+                    summary.fail(RunError(problem))
+                    warn(problem)
+                folder.rank()
+                if summary.status == "interrupted" and summary.kind in ("grid", "search"):
+                    say(f"The sweep is unfinished. Go on with: pipeline resume {folder}")
+            # Writing the report here sends it to MLflow too. A comparison writes its own.
+            if summary.status != "interrupted" and summary.kind != "list":
+                write_report(folder)
+
+
 def export_winner(sweep: SweepFolder, options: TrackingOptions, export: str) -> bool:
-    """Returns False if an export failed."""
+    """Exports the trials that `export` names, and returns False if an export failed."""
     summary = sweep.summary
     summary.reproduce = None
     if summary.winner is None:
         return True
     winner = sweep.trials[summary.winner]
-    summary.reproduce = reproduce_command(sweep, winner)
+    summary.reproduce = _reproduce_command(sweep, winner)
     finished = [trial for trial in summary.trials if trial.status == "finished"]
     chosen = {"winner": [winner], "all": finished, "none": []}[export]
-    outcomes = [export_trial(sweep.run(trial), options) for trial in chosen]
+    outcomes = [_export_trial(sweep.run(trial), options) for trial in chosen]
     return all(outcomes)
 
 
-def reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
+def _reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
     summary = sweep.summary
     words = ["pipeline", "train"]
     words += ["--config-dir", summary.config_dir] if summary.config_dir else []
     words += ["--config-name", summary.config_name] if summary.config_name else []
     words += map(as_stored, trial.overrides)
-    # The order of a sum, and so the last digits, depends on the threads.
+    # The number of threads decides the order of a sum, and so a result's last digits.
     threads = sweep.run(trial).read_settings()["trainer"].get("threads")
     if threads and "trainer.threads" not in map(key_of, trial.overrides):
         words.append(f"trainer.threads={threads}")
     return as_command(words)
 
 
-def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
+def _export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
     if folder.read_result().exports or not folder.read_settings().get("exporter"):
         return True
     from pipeline.run.saved.export import export_run
@@ -86,8 +224,8 @@ def export_trial(folder: RunFolder, options: TrackingOptions) -> bool:
 
 def write_report(sweep: SweepFolder) -> None:
     try:
-        write_sweep_report(sweep.path)
-    except Exception as error:  # A plot never fails a sweep.
+        write_page(sweep_page(sweep.path), sweep.path / REPORT_FILE)
+    except Exception as error:  # A fault in a plot must not fail a sweep that has trained.
         warn(f"the report of {sweep} was not written: {describe(error)}")
 
 
@@ -130,137 +268,3 @@ def show_outcome(
         say(f"reproduce  {summary.reproduce}")
         say(f"report     {short_path(sweep.path / REPORT_FILE)}")
     say(f"mlflow     {tracking.where(RunFolder(sweep.path), options)}")
-
-
-@dataclasses.dataclass
-class Driver:
-    folder: SweepFolder
-    maker: JobMaker
-    task: TrialTask
-    is_resume: bool
-    changed_code_hint: str
-    """What the user should type to go on although the code has changed."""
-    signals: Signals = dataclasses.field(default_factory=Signals)
-
-    def run(self, sweeper: Sweeper, changed_code: bool = False) -> None:
-        folder, config, data = self.folder, sweeper.examples[0].config, DataCache()
-        task = dataclasses.replace(
-            self.task,
-            varying=self.maker.varying,
-            export=sweeper.export == "all",
-            pruner=sweeper.pruner,
-        )
-        executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
-        # The user may edit the project from now on, and every trial still gets today's code.
-        code.pin_code_of(job.config for job in sweeper.examples)
-        if sweeper.remaining or changed_code:
-            check_code(folder, changed_code, self.changed_code_hint)
-        self._check(sweeper, executor, data)
-        code.snapshot()  # Or each forked trial would look through all the libraries' modules.
-        with self.recorded(config.tracking, config.hide):
-            self._announce(sweeper)
-            if sweeper.remaining:
-                with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
-                    board = Board(folder, task.varying, sweeper.remaining, draw)
-                    self._train(sweeper, executor, task, board)
-            folder.rank()
-            is_exported = export_winner(folder, config.tracking, sweeper.export)
-            if all(trial.has_ended for trial in sweeper.trials):
-                folder.summary.close(is_exported and sweeper.has_succeeded())
-                problem = mixed_data(folder, self.maker) or mixed_splits(folder)
-                if problem:
-                    folder.summary.fail(RunError(problem))
-                    warn(problem)
-
-    def _check(self, sweeper: Sweeper, executor: Executor, data: DataCache) -> None:
-        """Finds what would spoil the sweep, before anything is recorded."""
-        if sweeper.remaining or not self.is_resume:
-            check_config(self.folder, self.maker, self.is_resume)
-        check_losses(self.folder, [job.config for job in sweeper.examples])
-        # A list may be one stage of a comparison, whose next stage trains on the same data.
-        if sweeper.remaining or self.folder.summary.kind == "list":
-            check_data(self.folder, self.maker, data)
-        if not sweeper.remaining:
-            return
-        self._require_resumable()
-        exports = sweeper.export != "none"
-        if not executor.is_remote and (mistake := find_mistake(sweeper.examples, data, exports)):
-            with self.maker.naming_point(mistake[0].overrides):
-                raise UserError(mistake[1])
-        check_splits(self.folder, self.maker, sweeper.examples, data)
-        executor.prepare([job.config for job in sweeper.examples])
-
-    def _require_resumable(self) -> None:
-        """Asks for --trust now, since a trial that found out by itself would count as failed."""
-        for trial in self.folder.trials.values():
-            run = self.folder.run(trial)
-            is_open = not trial.is_done or (self.is_resume and trial.failure_kind == "error")
-            if is_open and run.checkpoints.is_dir():
-                from pipeline.store.checkpoints import require_resumable
-
-                require_resumable(run)
-
-    def _announce(self, sweeper: Sweeper) -> None:
-        count = sweeper.remaining
-        of_total = f" of {sweeper.total:,}" if sweeper.total > count else ""
-        say(f"Sweep {self.folder}: {count:,}{of_total} trial(s) to run.")
-        if count and self.folder.summary.kind != "list":
-            for hint in hints(self.maker.composer.registry, sweeper.examples, count):
-                say(hint)
-
-    def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board) -> None:
-        folder = self.folder
-
-        def ask(count: int) -> list[TrialJob]:
-            jobs = sweeper.ask(count)
-            for trial in (folder.trials[job.folder] for job in jobs):
-                if trial.status == "failed":
-                    folder.reopen(trial)
-            folder.save()  # Before a trial's folder exists: a resume must know what it holds.
-            return jobs
-
-        def start(job: TrialJob) -> None:
-            board.started(folder.trials[job.folder])
-
-        like = sweeper.examples[0].config
-        ending = execute(executor, task, ask, like, self.signals, start, board.tick)
-        with contextlib.closing(ending):
-            for job in ending:
-                folder.refresh(trial := folder.trials[job.folder])
-                sweeper.tell(trial)
-                board.ended(trial)
-                folder.save_if_due()
-        board.draw()
-
-    @contextlib.contextmanager
-    def recorded(
-        self, options: TrackingOptions, hide: Callable[[str], str] = hide_credentials
-    ) -> Iterator[None]:
-        """The block sets the status; if it does not get that far, the sweep was interrupted."""
-        folder, summary = self.folder, self.folder.summary
-        summary.start()
-        summary.started_at = summary.started_at or time.time()
-        folder.rank()
-        recall_jobs(folder.path)
-        options = options.model_copy(update={"run_name": self.task.sweep_name})
-        with (
-            self.signals.handled(),
-            tracking.mirror_group(folder.path, options, hide=hide) as mirror,
-        ):
-            try:
-                summary.run_id = mirror.run_id or summary.run_id
-                yield
-            finally:
-                if summary.status == "running":
-                    summary.end("interrupted")
-                summary.run_id = mirror.run_id or summary.run_id
-                problem = label_code(folder)
-                if problem and summary.status != "interrupted":
-                    summary.fail(RunError(problem))
-                    warn(problem)
-                folder.rank()
-                if summary.status == "interrupted" and summary.kind in ("grid", "search"):
-                    say(f"The sweep is unfinished. Go on with: pipeline resume {folder}")
-            # Within the mirror, so that MLflow's parent run gets it. A comparison has its own.
-            if summary.status != "interrupted" and summary.kind != "list":
-                write_report(folder)

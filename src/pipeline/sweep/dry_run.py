@@ -22,12 +22,15 @@ WARNING, NOTE = "warning: ", "note: "
 def find_mistake(
     jobs: Sequence[TrialJob], cache: DataCache, exports: bool
 ) -> tuple[TrialJob, str] | None:
-    """A fault in the user's own code is no mistake in the config: its trial will record it."""
+    """Returns the first job whose config cannot be built, with the message.
+
+    An exception in the user's own code does not count, since its trial will record it.
+    """
     import_training(jobs[0].config)
     from pipeline.components.models.build import data_key
 
     by_data: dict[str, list[TrialJob]] = {}
-    for job in distinct(jobs):
+    for job in _distinct_jobs(jobs):
         by_data.setdefault(data_key(job.config), []).append(job)
     remarks: dict[str, None] = {}
     for group in by_data.values():
@@ -36,7 +39,8 @@ def find_mistake(
         except UserError as error:
             return group[0], str(error)
         remarks |= dict.fromkeys(WARNING + text for text in (data.warnings if data else ()))
-        if data and (mistake := _try(group, data, exports, remarks)):
+        mistake = _build_in_child(group, data, exports, remarks) if data else None
+        if mistake:
             return mistake
         exports = False  # Trying them takes seconds, so one trial stands for all.
     for line in remarks:
@@ -44,8 +48,8 @@ def find_mistake(
     return None
 
 
-def distinct(jobs: Sequence[TrialJob]) -> list[TrialJob]:
-    """Every combination of choices and sizes, and each rate's two ends. A repeat is no setting."""
+def _distinct_jobs(jobs: Sequence[TrialJob]) -> list[TrialJob]:
+    """Returns a job for each combination of choices and sizes, and for each float's two ends."""
     by_choices: dict[str, TrialJob] = {}
     by_rate: dict[str, dict[float, TrialJob]] = {}
     for job in jobs:
@@ -58,14 +62,15 @@ def distinct(jobs: Sequence[TrialJob]) -> list[TrialJob]:
     return list(dict.fromkeys([*by_choices.values(), *ends]))
 
 
-def _try(
+def _build_in_child(
     jobs: list[TrialJob], data: Data, exports: bool, remarks: dict[str, None]
 ) -> tuple[TrialJob, str] | None:
-    """In another process, so that what the user's code does there reaches no trial."""
+    """Builds the jobs in another process, so that side effects of users' code reach no trial."""
     inherited = data if processes.fork_is_safe() else None
     work = Portable(lambda connection: connection.send(_build(jobs, inherited, exports)))
     with TemporaryDirectory() as scratch:
-        with processes.Child(work, log := Path(scratch, "log")) as child:
+        log = Path(scratch, "log")
+        with processes.Child(work, log) as child:
             try:
                 mistake, libraries = child.connection.recv()
             except (EOFError, OSError):
@@ -84,7 +89,7 @@ def _try(
 def _build(
     jobs: list[TrialJob], data: Data | None, exports: bool
 ) -> tuple[tuple[int, str] | None, list[str]]:
-    """The first mistake, or else the libraries that each trial would have to import."""
+    """Returns the first mistake, or else the libraries that each trial would have to import."""
     import torch
 
     from pipeline.components.export.write import try_exports
@@ -103,14 +108,14 @@ def _build(
                     known |= set(sys.modules) - before
         except UserError as error:
             return (index, str(error)), []
-        except Exception:
+        except Exception:  # The user's code may raise anything, and its trial will record it.
             continue
-    # One of them may have started CUDA, which a parent of forks must not.
+    # An import may have started CUDA, and then the sweep could not fork after repeating it.
     new = [] if torch.cuda.is_initialized() else [n for n in list(sys.modules) if n not in known]
     return None, list(filter(_is_library, new))
 
 
 def _is_library(name: str) -> bool:
-    """The user's own modules are left to each trial, as they may keep state or draw numbers."""
+    """Whether a module is safe to preload. A user's may keep state or draw random numbers."""
     file = Path(vars(sys.modules[name]).get("__file__") or "")
     return name.startswith("pipeline.") or bool({"site-packages", "dist-packages"} & {*file.parts})

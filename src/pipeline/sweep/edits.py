@@ -1,6 +1,7 @@
-"""Keeps one ranking or verdict to one version of the project's code.
+"""Checks that the trials of one ranking share their config, their data and their code.
 
-Keeps a sweep's new trials comparable with those that its folder holds.
+Each `check_` function refuses before training. Each `mixed_` function looks again at the end, for
+what changed while the trials ran.
 """
 
 from collections import defaultdict
@@ -35,117 +36,11 @@ SPLIT_ADVICE = (
 )
 
 
-def counted_runs(folders: Iterable[RunFolder], with_diverged: bool) -> Runs:
-    """The runs whose training stands. One that crashed is tried again, so its code may be mended.
-
-    A comparison counts a run that diverged against its optimizer.
-    """
-    counted = {}
-    for folder in filter(RunFolder.holds_run, folders):
-        result = folder.read_result()
-        is_under_way = not result.is_done and result.steps > 0
-        has_diverged = with_diverged and result.failure_kind == "diverged"
-        if result.is_complete or is_under_way or has_diverged:
-            counted[folder] = result
-    return counted
-
-
-def changed_code_command(group: RunFolder, arguments: Sequence[str] = ()) -> str:
-    """Returns the command that resumes with these arguments and accepts today's code."""
-    words = [str(group), *map(hide_credentials, arguments), "--changed-code"]
-    return as_command(["pipeline", "resume", *words])
-
-
-def accept_or_refuse(
-    group: RunFolder, runs: Runs, accepted: list[str], changed_code: bool, hint: str
-) -> list[str]:
-    """Refuses to add trials with other code than these runs used, unless the user has agreed.
-
-    Returns the digests of the earlier versions that the user has agreed to mix with today's.
-    """
-    users = {used: run for run, result in runs.items() for used in result.used_code.items()}
-    outdated = [used for used, run in users.items() if code.changed_files(run, dict([used]))]
-    if changed_code:
-        return sorted(digest for _, digest in outdated)
-    refused = [(file, digest) for file, digest in outdated if digest not in accepted]
-    if refused:
-        files = ", ".join(dict.fromkeys(file for file, _ in refused))
-        raise UserError(
-            f"{files} changed since the trials of {group} ran, so old and new trials would not be "
-            f"comparable. Restore the code from {users[refused[0]]}/{code.FOLDER}, or start anew "
-            f"in another folder. To mix them all the same: {hint}"
-        )
-    return accepted
-
-
-def code_labels(runs: Runs, ignored: Collection[str] = ()) -> dict[RunFolder, str]:
-    """Says for each run, as in "net.py@1a2b3c4d", which version it ran of each file that varies.
-
-    A run that was resumed with other code has both versions, joined by a plus sign. Versions
-    whose digests are `ignored` are left out. Empty if all runs ran the same code.
-    """
-    ran = {run: _digests_ran(result) for run, result in runs.items()}
-    users: dict[str, dict[str, RunFolder]] = defaultdict(dict)
-    for run, files in ran.items():
-        for file, digests in files.items():
-            users[file] |= {digest: run for digest in digests if digest not in ignored}
-    names: dict[str, dict[str, str]] = {}
-    for file, by_digest in users.items():
-        if len(by_digest) > 1:
-            # Copies that differ only in comments all go by the digest of the first.
-            first: dict[str, str] = {}
-            short = {
-                digest: first.setdefault(code.version_of(run, file, digest), digest[: code.SHORT])
-                for digest, run in by_digest.items()
-            }
-            if len(first) > 1:
-                names[file] = short
-    labels = {}
-    for run, files in ran.items():
-        parts = []
-        for file in sorted(names.keys() & files.keys()):
-            versions = [names[file][digest] for digest in files[file] if digest in names[file]]
-            parts += [f"{file}@{'+'.join(dict.fromkeys(versions))}"] if versions else []
-        if parts:
-            labels[run] = " ".join(parts)
-    return labels
-
-
-def unagreed_mix(group: RunFolder, runs: Runs, accepted: Collection[str]) -> str | None:
-    """Says so if runs have ended with different code, although the user never agreed to that.
-
-    The pins prevent it, except for a module whose name is computed, or a trial resumed alone.
-    """
-    # Code that was mended after a crash is no such case.
-    final = {run: result.model_copy(update={"code_changes": []}) for run, result in runs.items()}
-    labels = code_labels(final, accepted)
-    if not labels:
-        return None
-    examples = {label: run for run, label in labels.items()}
-    listed = "; ".join(f"{run} ran {label}" for label, run in examples.items())
-    return (
-        f"The trials ran different code, so they are not comparable: {listed}. Start anew, or "
-        f"accept that with: {changed_code_command(group)}"
-    )
-
-
-def _digests_ran(result: Result) -> dict[str, list[str]]:
-    """By file, in their order. Code that was replaced before any step was saved left no trace."""
-    earlier = [change for change in result.code_changes if change["step"] > 0]
-    return {
-        file: [*(change["old"] for change in earlier if change["file"] == file), digest]
-        for file, digest in result.used_code.items()
-    }
-
-
 def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
     """Refuses an edit of a recipe or a preset that has changed what an old point means."""
-    begun = [trial for trial in folder.trials.values() if _has_begun(folder, trial)]
-    sampled = [begun[index] for index in sample([trial.overrides for trial in begun])]
-    for trial, config in _with_configs(sampled, maker):
-        if not is_resume and (
-            changes := changed_variables(folder.run(trial).read_stored(), config)
-        ):
+    for trial, config in _with_configs(_sample_of_begun(folder), maker):
+        changes = [] if is_resume else changed_variables(folder.run(trial).read_stored(), config)
+        if changes:
             raise UserError(
                 f"{changes[0]['key'].removesuffix(CHECKSUM)} is read from the environment, where "
                 f"its value has changed since {folder} began. Set it back, or choose another "
@@ -160,8 +55,13 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
             )
 
 
+def _sample_of_begun(folder: SweepFolder) -> list[TrialRecord]:
+    begun = [trial for trial in folder.trials.values() if _has_begun(folder, trial)]
+    return [begun[index] for index in sample([trial.overrides for trial in begun])]
+
+
 def _has_begun(folder: SweepFolder, trial: TrialRecord) -> bool:
-    """A trial that failed before it had read its data starts anew, with the mended config."""
+    """Whether a trial's config is fixed. One that failed before reading its data starts anew."""
     if trial.status == "failed":
         return bool(folder.run(trial).read_result().data_fingerprint)
     return trial.status != "pending"
@@ -192,7 +92,8 @@ def check_data(folder: SweepFolder, maker: JobMaker, cache: DataCache) -> None:
 
         # With the stored schema, new trials are preprocessed as the old ones were.
         schema, result = folder.run(trial).read_schema(), folder.run(trial).read_result()
-        data = cache.get(config, schema) or load_data(config, schema)  # Which raises the cause.
+        # The cache hides a fault in the user's code, so loading again raises it.
+        data = cache.get(config, schema) or load_data(config, schema)
         is_same = data.fingerprint == result.data_fingerprint or _is_random(config, random)
         changed = changed_input(folder.run(trial), data.files_read)
         advice = way_around(changed, data.files_read)
@@ -224,34 +125,16 @@ def check_frame(folder: SweepFolder, overrides: Sequence[str]) -> None:
         )
 
 
-def check_code(folder: SweepFolder, changed_code: bool, hint: str) -> None:
-    """Refuses code that differs from what the trials ran, unless the user has agreed to it."""
-    summary = folder.summary
-    runs = counted_runs(map(folder.run, folder.trials.values()), summary.kind == "list")
-    group = RunFolder(folder.path)
-    summary.accepted_code = accept_or_refuse(group, runs, summary.accepted_code, changed_code, hint)
-
-
-def label_code(folder: SweepFolder) -> str | None:
-    """Notes which trial ran which code. Returns the problem if the user never agreed to a mix."""
-    runs = counted_runs(map(folder.run, folder.trials.values()), folder.summary.kind == "list")
-    labels = {run.path: text for run, text in code_labels(runs).items()}
-    for trial in folder.trials.values():
-        trial.code = labels.get(folder.path / trial.folder, "") if labels else ""
-    if not labels:
-        return None
-    return unagreed_mix(RunFolder(folder.path), runs, folder.summary.accepted_code)
-
-
 def mixed_data(folder: SweepFolder, maker: JobMaker) -> str | None:
-    """Says so if trials that name the same data have read different content."""
+    """Returns the problem if trials that name the same data have read different content."""
     changed_file = differing_input(map(folder.run, folder.trials.values()))
     if changed_file:
         return (
             f"{changed_file} changed while the trials ran, so the ranking does not hold. Start "
             "anew, on data that stays as it is."
         )
-    if len(examples := _one_for_each_data_set(folder)) < 2:
+    examples = _one_for_each_data_set(folder)
+    if len(examples) < 2:
         return None
     from pipeline.components.models.build import data_key
 
@@ -277,9 +160,7 @@ def check_splits(
     # The workloads in a comparison's list are not ranked against each other.
     if folder.summary.kind == "list" or not maker.pins.parents:
         return
-    begun = [trial for trial in folder.trials.values() if _has_begun(folder, trial)]
-    sampled = [begun[index] for index in sample([trial.overrides for trial in begun])]
-    old = [config for _, config in _with_configs(sampled, maker)]
+    old = [config for _, config in _with_configs(_sample_of_begun(folder), maker)]
     by_data: dict[str, dict[str | None, Config]] = defaultdict(dict)
     for config in [*old, *(job.config for job in jobs)]:
         rows = _rows_named(config.data.model_dump(mode="json"))
@@ -336,7 +217,7 @@ def _is_random(config: Config, found: set[str]) -> bool:
         return True
     try:
         differs = load_data(config).fingerprint != load_data(config).fingerprint
-    except UserError:  # It may lie on the cluster alone.
+    except UserError:  # The data may lie on the cluster alone.
         return False
     if differs:
         found.add(data_key(config))
@@ -351,8 +232,9 @@ def _one_for_each_data_set(folder: SweepFolder) -> list[TrialRecord]:
     found: dict[str, TrialRecord] = {}
     for trial in folder.trials.values():
         # A trial that failed at its start has no fingerprint.
-        if trial.status != "pending" and (result := folder.run(trial).read_result()).fingerprints:
-            found.setdefault(repr(result.fingerprints), trial)
+        fingerprints = trial.status != "pending" and folder.run(trial).read_result().fingerprints
+        if fingerprints:
+            found.setdefault(repr(fingerprints), trial)
     return list(found.values())
 
 
@@ -368,12 +250,16 @@ def _with_configs(
 
 
 def _edited_keys(run: RunFolder, config: Config) -> Iterator[str]:
-    """Leaves out what the sweep, the run's start or a resume of that one trial has set."""
+    """Yields the keys that the user has edited since the run began.
+
+    Keys that the sweep, the run's start or a resume of that one trial has set are left out.
+    """
     decided = {"tracking.run_name", *(change["key"] for change in run.read_result().changes)}
     if config.trainer.threads is None:
         decided.add("trainer.threads")
-    if (source := config.model.init_from) and not RunFolder(source).holds_run():
-        decided.add("model.init_from")  # Such as a sweep, whose winner's folder is stored.
+    source = config.model.init_from
+    if source and not RunFolder(source).holds_run():
+        decided.add("model.init_from")  # A name such as `latest` is stored as the run it meant.
     decided |= {f"model.{k}" for k, v in config.model.pinned() if v != getattr(config.model, k)}
     for change in differences(run.read_stored(), config):
         lacks_validation = (change["old"], change["new"]) == (TRAINING_LOSS, DEFAULT_OBJECTIVE)
@@ -383,3 +269,128 @@ def _edited_keys(run: RunFolder, config: Config) -> Iterator[str]:
     old, new = run.read_stored()["optimizer"], to_stored(config)["optimizer"]
     if old["name"] == new["name"] and len(old.get("groups", ())) != len(new.get("groups", ())):
         yield "optimizer.groups"
+
+
+def check_code(folder: SweepFolder, changed_code: bool, hint: str) -> None:
+    """Refuses code that differs from what the trials ran, unless the user has agreed to it."""
+    summary = folder.summary
+    runs = counted_runs(map(folder.run, folder.trials.values()), summary.kind == "list")
+    group = RunFolder(folder.path)
+    summary.accepted_code = require_same_code(
+        group, runs, summary.accepted_code, changed_code, hint
+    )
+
+
+def label_code(folder: SweepFolder) -> str | None:
+    """Notes which trial ran which code. Returns the problem if the user never agreed to a mix."""
+    runs = counted_runs(map(folder.run, folder.trials.values()), folder.summary.kind == "list")
+    labels = {run.path: text for run, text in code_labels(runs).items()}
+    for trial in folder.trials.values():
+        trial.code = labels.get(folder.path / trial.folder, "") if labels else ""
+    if not labels:
+        return None
+    return mixed_code(RunFolder(folder.path), runs, folder.summary.accepted_code)
+
+
+def counted_runs(folders: Iterable[RunFolder], with_diverged: bool) -> Runs:
+    """Returns the runs whose training will be kept, and whose code therefore matters.
+
+    A run that crashed is tried again, so its code may be mended. A comparison passes
+    `with_diverged`, since it counts a run that diverged against its optimizer.
+    """
+    counted = {}
+    for folder in filter(RunFolder.holds_run, folders):
+        result = folder.read_result()
+        is_under_way = not result.is_done and result.steps > 0
+        has_diverged = with_diverged and result.failure_kind == "diverged"
+        if result.is_complete or is_under_way or has_diverged:
+            counted[folder] = result
+    return counted
+
+
+def changed_code_command(group: RunFolder, arguments: Sequence[str] = ()) -> str:
+    """Returns the command that resumes with these arguments and accepts today's code."""
+    words = [str(group), *map(hide_credentials, arguments), "--changed-code"]
+    return as_command(["pipeline", "resume", *words])
+
+
+def require_same_code(
+    group: RunFolder, runs: Runs, accepted: list[str], changed_code: bool, hint: str
+) -> list[str]:
+    """Refuses to add trials with other code than these runs used, unless the user has agreed.
+
+    Returns the digests of the earlier versions that the user has agreed to mix with today's.
+    """
+    users = {used: run for run, result in runs.items() for used in result.used_code.items()}
+    outdated = [used for used, run in users.items() if code.changed_files(run, dict([used]))]
+    if changed_code:
+        return sorted(digest for _, digest in outdated)
+    refused = [(file, digest) for file, digest in outdated if digest not in accepted]
+    if refused:
+        files = ", ".join(dict.fromkeys(file for file, _ in refused))
+        raise UserError(
+            f"{files} changed since the trials of {group} ran, so old and new trials would not be "
+            f"comparable. Restore the code from {users[refused[0]]}/{code.FOLDER}, or start anew "
+            f"in another folder. To mix them all the same: {hint}"
+        )
+    return accepted
+
+
+def code_labels(runs: Runs, ignored: Collection[str] = ()) -> dict[RunFolder, str]:
+    """Says for each run, as in "net.py@1a2b3c4d", which version it ran of each file that varies.
+
+    A run that was resumed with other code has both versions, joined by a plus sign. Versions
+    whose digests are `ignored` are left out. Empty if all runs ran the same code.
+    """
+    ran = {run: _digests_ran(result) for run, result in runs.items()}
+    users: dict[str, dict[str, RunFolder]] = defaultdict(dict)
+    for run, files in ran.items():
+        for file, digests in files.items():
+            users[file] |= {digest: run for digest in digests if digest not in ignored}
+    names: dict[str, dict[str, str]] = {}
+    for file, by_digest in users.items():
+        if len(by_digest) > 1:
+            # Copies that differ only in comments all go by the digest of the first.
+            first: dict[str, str] = {}
+            short = {
+                digest: first.setdefault(code.version_of(run, file, digest), digest[: code.SHORT])
+                for digest, run in by_digest.items()
+            }
+            if len(first) > 1:
+                names[file] = short
+    labels = {}
+    for run, files in ran.items():
+        parts = []
+        for file in sorted(names.keys() & files.keys()):
+            versions = [names[file][digest] for digest in files[file] if digest in names[file]]
+            parts += [f"{file}@{'+'.join(dict.fromkeys(versions))}"] if versions else []
+        if parts:
+            labels[run] = " ".join(parts)
+    return labels
+
+
+def mixed_code(group: RunFolder, runs: Runs, accepted: Collection[str]) -> str | None:
+    """Returns the problem if runs ended with different code that the user never accepted.
+
+    Pinning prevents that, except for a module whose name is computed or a trial resumed alone.
+    """
+    # Only the final versions count, since code may be mended after a crash.
+    final = {run: result.model_copy(update={"code_changes": []}) for run, result in runs.items()}
+    labels = code_labels(final, accepted)
+    if not labels:
+        return None
+    examples = {label: run for run, label in labels.items()}
+    listed = "; ".join(f"{run} ran {label}" for label, run in examples.items())
+    return (
+        f"The trials ran different code, so they are not comparable: {listed}. Start anew, or "
+        f"accept that with: {changed_code_command(group)}"
+    )
+
+
+def _digests_ran(result: Result) -> dict[str, list[str]]:
+    """Returns each file's versions in order, leaving out any replaced before a step was saved."""
+    earlier = [change for change in result.code_changes if change["step"] > 0]
+    return {
+        file: [*(change["old"] for change in earlier if change["file"] == file), digest]
+        for file, digest in result.used_code.items()
+    }

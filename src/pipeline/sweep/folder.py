@@ -1,7 +1,4 @@
-"""Turns a trial's overrides into its config and its folder.
-
-The sweep folder: its trials, its lock and sweep.json.
-"""
+"""A sweep's trials: each one's config and folder, and their record in sweep.json."""
 
 import contextlib
 import hashlib
@@ -43,6 +40,8 @@ from pipeline.store.sweep import (
 from pipeline.sweep.ranking import key_of, label, rank, varied_settings, varying_keys
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
+SAVE_SECONDS = 2
+_FROM_RESULT = ("status", "failure_kind", "objective", "objective_name", "direction", "steps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +50,10 @@ class TrialJob:
     overrides: list[str]
     config: Config
     folder: str
-    """Within the sweep's."""
+    """The trial's folder, relative to the sweep's."""
 
     def identity(self) -> str:
-        """The same for two spellings of one trial."""
+        """Returns a digest that is equal for two spellings of the same trial."""
         settings = settings_of(to_stored(self.config))
         del settings["tracking"]["uri"]
         # A user's module may have its own optimizer, which gives way to any that was picked.
@@ -65,6 +64,8 @@ class TrialJob:
 
 
 class JobMaker:
+    """Composes each trial's config from the sweep's config and the trial's overrides."""
+
     def __init__(self, composer: Composer, master: DictConfig, pins: Pins | None = None) -> None:
         self.composer, self.master, self.pins = composer, master, pins or Pins()
         self.varying: tuple[str, ...] = ()
@@ -85,7 +86,7 @@ class JobMaker:
         return TrialJob(number, list(overrides), self.pins.apply(config), path.as_posix())
 
     def folds(self, point: Sequence[str]) -> list[list[str]]:
-        """The overrides that repeat a point on each fold; one empty list if it needs none."""
+        """Returns the overrides that repeat a point on each fold, or `[[]]` if it needs none."""
         deciding = tuple(text for text in point if _may_set_folds(key_of(text)))
         if deciding not in self._folds:
             data = self.job(point).config.data
@@ -95,11 +96,12 @@ class JobMaker:
         return self._folds[deciding]
 
     def composed(self, job: TrialJob) -> DictConfig:
-        """The job as Hydra sees it. Good until the next call."""
+        """Returns the job's Hydra config, which the next call overwrites."""
         return self._trials.compose(job.overrides, job.number, job.folder)
 
     @contextmanager
     def naming_point(self, overrides: Sequence[str]) -> Iterator[None]:
+        """Adds the point's settings to the message of a UserError."""
         try:
             yield
         except UserError as error:
@@ -108,7 +110,7 @@ class JobMaker:
 
 
 def _older_directions(sweep: Path) -> dict[str, Literal["min", "max"]] | None:
-    """The directions on record, if the sweep or its comparison began with the first defaults."""
+    """Returns the metrics' stored directions, if the sweep began with the first defaults."""
     comparisons = (path for path in sweep.parents if (path / COMPARISON_FILE).is_file())
     directions = None
     for run in run_folders(next(comparisons, sweep)):
@@ -135,20 +137,8 @@ def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> So
     return parse(options, values, key)
 
 
-SAVE_SECONDS = 2
-_FROM_RESULT = [
-    "status",
-    "failure_kind",
-    "objective",
-    "objective_name",
-    "direction",
-    "steps",
-    "error",
-]
-
-
 class SweepFolder:
-    """The trials' own folders are the truth; sweep.json may lag behind them."""
+    """The trials of a sweep. Their own folders are the truth, and sweep.json may lag behind."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -159,7 +149,7 @@ class SweepFolder:
         self._refresh_all()
         for run in map(self.run, self.summary.trials):
             if run.path.is_dir() and not run.holds_run():
-                if self.summary.format < 3:  # What is there is left of a start that was killed.
+                if self.summary.format < 3:  # These files are left from a start that was killed.
                     run.inventory.begin_with(older_files(run.path))
                 _require_room_for_trial(run)
 
@@ -189,10 +179,9 @@ class SweepFolder:
 
     def refresh(self, trial: TrialRecord) -> None:
         run = self.run(trial)
-        source = (
-            run.read_result() if run.holds_run() else TrialRecord(number=0, folder="", overrides=[])
-        )
-        for name in _FROM_RESULT:
+        pending = TrialRecord(number=0, folder="", overrides=[])
+        source = run.read_result() if run.holds_run() else pending
+        for name in (*_FROM_RESULT, "error"):
             setattr(trial, name, getattr(source, name))
         trial.stopped_early = stopped_early(trial.status, getattr(source, "stopped", None))
 
@@ -203,7 +192,7 @@ class SweepFolder:
                 self.refresh(trial)
 
     def reopen(self, trial: TrialRecord) -> None:
-        """A failed trial goes on from its checkpoint, or starts anew if it never began."""
+        """Lets a failed trial go on from its checkpoint, or start anew if it never began."""
         run = self.run(trial)
         if run.read_result().data_fingerprint:
             with run.editing() as result:
@@ -224,7 +213,11 @@ class SweepFolder:
         self.save()
 
     def _put_last_folds_first(self) -> None:
-        """Of folds by time, the last has trained on the most history. The best is the easiest."""
+        """With folds by time, makes the last fold a point's winner.
+
+        It has trained on the most history, whereas the fold with the best score is only the
+        easiest.
+        """
         for row in self.summary.ranking:
             if not any(FOLD in self.trials[name].settings for name in row.trials):
                 continue
@@ -240,7 +233,7 @@ class SweepFolder:
         self._next_save = time.monotonic() + SAVE_SECONDS * max(1, len(self.trials) / 1000)
 
     def save_if_due(self) -> None:
-        """A save after each trial would make a sweep's cost grow with the square of its size."""
+        """Saves now and then, since saving after each trial would take quadratic time."""
         if time.monotonic() > self._next_save:
             self.save()
 
@@ -265,7 +258,7 @@ def _require_room_for_sweep(folder: RunFolder) -> None:
 
 @contextlib.contextmanager
 def open_folder(path: Path) -> Iterator[SweepFolder]:
-    """Keeps other processes out. A sweep that is refused before it begins leaves no folder."""
+    """Locks the sweep's folder. A sweep that is refused before it begins leaves no folder."""
     folder = RunFolder(path)
     _require_room_for_sweep(folder)
     created = [parent for parent in (path, *path.parents) if not parent.exists()]

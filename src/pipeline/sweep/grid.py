@@ -1,7 +1,4 @@
-"""What decides a sweep's trials: it is asked for jobs, and told how they ended.
-
-Sweeps whose points are all known at the start: a grid, or a list.
-"""
+"""The interface of a sweeper, and the sweeper whose points are all known at the start."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -17,16 +14,21 @@ from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import varied_settings, varying_keys
 from pipeline.sweep.space import sample
 
+CHUNK = 200
+"""This many points are composed at a time, since all of a large grid would take minutes."""
+
 
 class Sweeper(ABC):
+    """Decides a sweep's trials. It is asked for jobs, and told how each one ended."""
+
     examples: list[TrialJob]
-    """Jobs that stand for all the others in the checks before training. At least one."""
+    """One or more jobs that stand for all the others in the checks before training."""
     trials: list[TrialRecord]
-    """Those that count for this command, as far as they are known."""
+    """The trials that this command asked for, as far as they are known yet."""
     remaining: int
     """How many jobs it expects to hand out."""
     total: int
-    """The whole sweep's trials. Threads are shared out by it, so a resume gets the same."""
+    """The number of trials in the whole sweep, which decides the threads that each gets."""
     export = "none"
     batch_size: int | None = None
     """How many processes a launcher that works in batches is given at a time."""
@@ -34,26 +36,25 @@ class Sweeper(ABC):
 
     @abstractmethod
     def ask(self, count: int) -> list[TrialJob]:
-        """The next jobs, each entered in the sweep's folder; none at the end.
+        """Enters the next jobs in the sweep's folder and returns them, or none at the end.
 
-        `count` is how many could start now, and only a hint.
+        `count` says how many could start now, and is only a hint.
         """
 
     @abstractmethod
     def tell(self, trial: TrialRecord) -> None:
-        """A trial that was asked for has ended."""
+        """Takes note of a trial that has ended."""
 
     @abstractmethod
     def has_succeeded(self) -> bool:
         """Decides the exit status, once every trial has ended."""
 
 
-CHUNK = 200
-"""Points composed at a time. All of a large grid would take minutes."""
-
-
 class Grid(Sweeper):
-    """A point is known by its overrides, or by its config when it is spelled another way."""
+    """Trains a grid or a list of points, skipping those that the folder already holds.
+
+    A point is recognised by its overrides, or by its config when it is spelled another way.
+    """
 
     def __init__(
         self,
@@ -103,18 +104,20 @@ class Grid(Sweeper):
             except UserError as error:
                 if not is_late:
                     raise
-                # Values that are valid apart need not be so together, and others are training.
+                # The sample missed this invalid combination, and other trials are training.
                 warn(f"skipping a point. {error}")
                 self._skipped = True
         return jobs
 
     def _jobs_for(self, point: Sequence[str]) -> list[TrialJob]:
-        """None if the folder has its outcome."""
+        """Returns the point's job in a list, which is empty if the point needs no training."""
         job = None
-        if not (trial := self._kept(self._by_spelling.get(_spelling(point)))):
+        trial = self._kept(self._by_spelling.get(_spelling(point)))
+        if not trial:
             job = self._maker.job(point, self._folder.next_number)
-            if not (trial := self._kept(self._by_identity.get(identity := job.identity()))):
-                trial = self._by_identity[identity] = self._folder.add(job)
+            identity = job.identity()
+            trial = self._kept(self._by_identity.get(identity)) or self._folder.add(job)
+            self._by_identity[identity] = trial
         trial.overrides = list(point)
         self.trials.append(trial)
         is_wanted = not trial.is_done or trial.failure_kind in self._retried
@@ -126,7 +129,7 @@ class Grid(Sweeper):
         return [self._maker.job(point, trial.number, trial.folder)]
 
     def _kept(self, trial: TrialRecord | None) -> TrialRecord | None:
-        """Old trials that had not begun are dropped, unless the first chunk holds them."""
+        """Returns the trial if the folder still lists it. Old pending trials may be dropped."""
         return trial if trial and self._folder.trials.get(trial.folder) is trial else None
 
     @functools.cached_property

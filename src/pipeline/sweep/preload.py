@@ -1,7 +1,4 @@
-"""What the parent of forked trials pays once, so that no trial pays it.
-
-Sends objects of the project's own classes to a process that knows nothing of the project.
-"""
+"""Prepares what trials' processes need: imports and data for a fork, pickles for a spawn."""
 
 import contextlib
 import pickle
@@ -26,18 +23,19 @@ from pipeline.store import tracking
 
 # A run imports these on first use.
 LATE_IMPORTS = (
-    *(
-        "pipeline.run",
-        "pipeline.components.monitors.progress",
-        "pipeline.components.monitors.specs",
-    ),
-    *("safetensors.torch", "torch.utils.serialization"),
+    "pipeline.run",
+    "pipeline.components.monitors.progress",
+    "pipeline.components.monitors.specs",
+    "safetensors.torch",
+    "torch.utils.serialization",
 )
 MAX_DATA_SETS = 8
 MEMORY_SHARE = 0.25
+Value = TypeVar("Value")
 
 
 def import_training(config: Config) -> None:
+    """Imports what a run needs, so that each forked trial inherits it."""
     tracking.warm_up(config.tracking)
     import_modules(LATE_IMPORTS)
     config.trainer.preload(config)
@@ -45,7 +43,7 @@ def import_training(config: Config) -> None:
 
 
 class DataCache:
-    """The data sets used last, within a share of the memory. Forks read them without a copy."""
+    """Keeps the latest data sets, within a share of the memory. Forks read them without a copy."""
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Data | None, int]] = {}
@@ -53,7 +51,7 @@ class DataCache:
         self._budget = MEMORY_SHARE * psutil.virtual_memory().available
 
     def get(self, config: Config, schema: Schema | None = None) -> Data | None:
-        """None when the user's code fails: the trial then meets that fault, and records it.
+        """Returns the data, or None if the user's code fails, which its trial will then record.
 
         `schema` is an earlier run's preprocessing, which then holds for this data set.
         """
@@ -73,14 +71,14 @@ class DataCache:
                     data = load_data(config, stored)
             except UserError:
                 raise
-            except Exception:
+            except Exception:  # The user's data code may raise anything.
                 data = None
             self._entries[key] = data, max(0, psutil.Process().memory_info().rss - before)
         self._entries[key] = self._entries.pop(key)
         return self._entries[key][0]
 
     def for_fork(self, config: Config) -> Data | None:
-        """None if the trial must load it: a spawned one, or one that is to record the mistake."""
+        """Returns the data for a fork to inherit, or None if the trial must load it itself."""
         with contextlib.suppress(UserError):
             data = self.get(config) if fork_is_safe() else None
             return data if fork_is_safe() else None  # Loading it may have started CUDA.
@@ -89,7 +87,7 @@ class DataCache:
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """Once OpenMP has started its threads, a fork that wants threads waits for them forever."""
+    """Keeps torch to one thread. Once OpenMP has started more, a later fork would hang."""
     import torch
 
     threads = torch.get_num_threads()
@@ -100,14 +98,11 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-Value = TypeVar("Value")
-
-
 @dataclass(frozen=True)
 class Portable(Generic[Value]):
-    """Unpickling it loads the project's plugins, its pinned code, and what a notebook has defined.
+    """Wraps a value that is sent to a process that knows nothing of the project.
 
-    A fork inherits it at no cost.
+    Unpickling it loads the project's plugins, its pinned code and a notebook's definitions.
     """
 
     value: Value

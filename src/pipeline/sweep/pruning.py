@@ -1,4 +1,4 @@
-"""Stops trials that lag behind the others. They meet in files, so this works across hosts."""
+"""Stops trials that lag behind. Trials share their scores in files, so it works across hosts."""
 
 import json
 import math
@@ -38,7 +38,7 @@ class PrunerSpec(MonitorSpec):
         return evaluations == rung if self.rule == "halving" else evaluations >= rung
 
     def lags(self, value: float, others: list[float]) -> bool:
-        """Lower values are better. Halving is asynchronous (Li et al., 2020): nobody waits."""
+        """Whether the value is too high. Halving is asynchronous, as in Li et al. (2020)."""
         if self.rule == "median":
             return len(others) >= MEDIAN_NEEDS and value > statistics.median(others)
         kept = max(1, (len(others) + 1) // self.reduction_factor)
@@ -77,7 +77,7 @@ class Pruner(Monitor):
         return seed in (None, config.seed)
 
     def _exchange(self) -> list[float]:
-        """Adds this point's value, and returns the values of those that came here before."""
+        """Records this point's value, and returns those of the points that got here earlier."""
         self.spec.folder.mkdir(exist_ok=True)
         file = self.spec.folder / f"{self.evaluations}.jsonl"
         with FileLock(self.spec.folder / "lock"), file.open("a+", encoding="utf-8") as lines:

@@ -1,25 +1,26 @@
-"""Ranks the trials by the objective, and prints the outcome."""
+"""Tells trials apart by their overrides, ranks them by the objective, and prints the ranking."""
 
 import statistics
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pipeline.core.config.overrides import parse_override
-from pipeline.core.console import format_value, say, show_table, warn
-from pipeline.store.sweep import FOLD, REPEATS, Rank, Summary, TrialRecord, as_stored
+from pipeline.core.console import say, show_table, warn
+from pipeline.report.sweep import ranking_table
+from pipeline.store.sweep import REPEATS, Rank, Summary, TrialRecord, as_stored
 
 SHOWN_RANKS = 20
 
 
 def key_of(override: str) -> str:
-    """Without Hydra's parser, which takes a millisecond."""
+    """Returns an override's key. Hydra's parser would take a millisecond for each."""
     return override.lstrip("+~").partition("=")[0].partition("@")[0].strip()
 
 
 def varied_settings(
     overrides: Iterable[str], keys: Collection[str] | None = None
 ) -> dict[str, Any]:
-    """Where a trial is tracked is no setting of it."""
+    """Returns the overrides' values by key, leaving out where the trial is tracked."""
     parsed = map(parse_override, map(as_stored, overrides))
     return {
         item.key_or_group: "removed" if item.is_delete() else item.value()
@@ -46,7 +47,7 @@ def label(overrides: Iterable[str], keys: Collection[str]) -> str:
 
 
 def point_of(overrides: Iterable[str]) -> str:
-    """The same for trials that differ in nothing but the seed and the fold."""
+    """Returns a key that is equal for trials that differ only in the seed and the fold."""
     return repr(
         sorted(item for item in varied_settings(overrides).items() if item[0] not in REPEATS)
     )
@@ -87,43 +88,12 @@ def rank(summary: Summary) -> None:
     summary.winner, summary.objective = summary.ranking[0].trials[0], summary.ranking[0].mean
 
 
-def format_score(mean: float, sd: float | None) -> str:
-    spread = "" if sd is None else f" ± {sd:.4f}" if sd >= 0.0001 else f" ± {sd:.1g}"
-    return format_value(mean) + spread
-
-
 def show_ranking(summary: Summary) -> None:
-    shown = summary.ranking[:SHOWN_RANKS]
-    keys = list(dict.fromkeys(key for row in summary.ranking for key in row.settings))
-    is_repeated = any(len(row.trials) + row.missing > 1 for row in shown)
-    mixes_code = any(trial.code for trial in summary.trials)
-    early = summary.early_stops(shown)
-    rows = []
-    for place, row in enumerate(shown, 1):
-        score = format_score(row.mean, row.sd)
-        count = len(row.trials)
-        repeats = f"{count} of {count + row.missing}" if row.missing else count
-        # As typed: format_value would pad 0.01 to 0.0100.
-        values = [str(row.settings.get(key, "(default)")) for key in keys]
-        values += [summary.code_of(row)] * mixes_code
-        rows.append(
-            [
-                place,
-                *values,
-                score,
-                *early[place - 1 : place],
-                *[repeats] * is_repeated,
-                row.trials[0],
-            ]
-        )
-    repeated = tuple(key for key in REPEATS if any(key in t.settings for t in summary.trials))
-    title = {(FOLD,): "folds", REPEATS: "repeats"}.get(repeated, "seeds")
-    last = [title, "best trial"] if is_repeated else ["trial"]
-    last = ["stopped early", *last] if early else last
+    table = ranking_table(summary, SHOWN_RANKS)
     say("")
-    show_table(["rank", *keys, *["code"] * mixes_code, summary.objective_name, *last], rows)
-    if hidden := len(summary.ranking) - len(shown):
-        say(f"... and {hidden} more in sweep.json.")
+    show_table(list(map(str, table.header)), table.rows)
+    if len(summary.ranking) > SHOWN_RANKS:
+        say(f"... and {len(summary.ranking) - SHOWN_RANKS} more in sweep.json.")
     if others := {t.objective_name for t in summary.trials} - {summary.objective_name, ""}:
         say(f"Trials with another objective are not ranked: {', '.join(sorted(others))}.")
     for caveat in filter(None, (summary.caveat(), summary.code_caveat())):

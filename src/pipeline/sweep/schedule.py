@@ -1,7 +1,4 @@
-"""Groups the trials that their trainer can fit together, and shares the groups out.
-
-Keeps an executor full.
-"""
+"""Groups trials into stacks, and keeps the launcher's executor supplied with them."""
 
 import itertools
 import math
@@ -24,7 +21,7 @@ HINT_TRIALS = 200
 
 
 def stack(jobs: Sequence[TrialJob], slots: int) -> list[list[TrialJob]]:
-    """Lists of jobs for one process each, small enough to keep all the slots busy."""
+    """Divides the jobs into lists for one process each, small enough to keep every slot busy."""
     groups: dict[object, list[TrialJob]] = {}
     for job in jobs:
         groups.setdefault(_shared(job) or job.folder, []).append(job)
@@ -38,8 +35,9 @@ def stack(jobs: Sequence[TrialJob], slots: int) -> list[list[TrialJob]]:
 
 
 def _shared(job: TrialJob) -> tuple[str, ...] | None:
-    """What the trials of one process must have in common."""
-    if (key := job.config.trainer.stack_key(job.config)) is None:
+    """Returns what the trials of one process must have in common, or None if it trains alone."""
+    key = job.config.trainer.stack_key(job.config)
+    if key is None:
         return None
     from pipeline.components.models.build import data_key
 
@@ -47,7 +45,7 @@ def _shared(job: TrialJob) -> tuple[str, ...] | None:
 
 
 def hints(registry: Registry, examples: Sequence[TrialJob], count: int) -> list[str]:
-    """What other trainers have to say of `count` trials like these."""
+    """Returns the trainers' advice for `count` trials like these, such as to stack them."""
     jobs = itertools.islice(itertools.cycle(examples), min(count, HINT_TRIALS))
     configs = [job.config for job in jobs]
     lines = (trainer.spec.hint(configs) for trainer in registry.components["trainer"].values())
@@ -57,7 +55,7 @@ def hints(registry: Registry, examples: Sequence[TrialJob], count: int) -> list[
 def create_executor(
     task: TrialTask, maker: JobMaker, total: int, batch_size: int | None, data: DataCache
 ) -> Executor:
-    """The one that `hydra/launcher` names."""
+    """Returns the executor for the launcher that `hydra/launcher` names."""
     target = maker.master.hydra.launcher._target_
     if target == f"{PLUGINS}.LocalLauncher":
         return LocalExecutor(task, maker, total, data)
@@ -75,9 +73,10 @@ def execute(
     start: Callable[[TrialJob], None] = lambda job: None,
     tick: Callable[[], None] = lambda: None,
 ) -> Generator[TrialJob]:
-    """Yields each job as it ends. Asks as late as it can, so that a search knows the most.
+    """Trains the jobs that `ask` returns, and yields each as it ends.
 
-    `like` is a config that stands for the jobs not yet asked for.
+    It asks as late as it can, so that a search knows the most results. `like` is a config that
+    stands for the jobs not yet asked for.
     """
     waiting: deque[list[TrialJob]] = deque()
     running, has_more = 0, True
@@ -93,7 +92,8 @@ def execute(
             if waiting and executor.has_room(waiting[0][0].config):
                 for job in waiting[0]:
                     start(job)
-                with signals.held():  # A process that the executor has not noted is never stopped.
+                # A signal in between would leave a process that the executor cannot stop.
+                with signals.held():
                     executor.submit(waiting.popleft())
                 signals.raise_if_received()
                 running += 1

@@ -1,7 +1,4 @@
-"""Chooses a search's next point with Optuna.
-
-A search: each point is chosen when there is room for it, from the results so far.
-"""
+"""A search, in which Optuna chooses each point from the results so far."""
 
 from __future__ import annotations
 
@@ -28,19 +25,19 @@ if TYPE_CHECKING:
     from optuna.trial import FrozenTrial
 
 
-# Draws that may all repeat known points before the space counts as used up.
+# The space counts as used up when this many draws all repeat known points.
 ATTEMPTS = 300
 
 
 class Sampler:
-    """Keeps no state: the next point follows from the seed and the trials, across resumes."""
+    """Chooses points from the seed and the trials alone, so that a resume needs no state."""
 
     def __init__(self, space: Sequence[Choice | Span], options: SearchOptions) -> None:
         self._space, self._options = space, options
         self._distributions = {dimension.key: _distribution(dimension) for dimension in space}
 
     def candidates(self, trials: Iterable[TrialRecord]) -> Iterator[list[str]]:
-        """Points that have not been tried: the sampler's choice, and then random ones."""
+        """Yields untried points: first the sampler's choice, and then random ones."""
         points = list(by_point(trials).values())
         known = {point_of(self._own(repeats[0].overrides)) for repeats in points}
         for attempt in range(ATTEMPTS):
@@ -59,9 +56,8 @@ class Sampler:
         options = self._options
         if options.sampler == "quasi_random" and attempt == 0:
             return sobol(self._space, len(points) + 1, options.seed)[-1]
-        seed = int(
-            np.random.SeedSequence([options.seed, len(points), attempt]).generate_state(1)[0]
-        )
+        seeds = np.random.SeedSequence([options.seed, len(points), attempt])
+        seed = int(seeds.generate_state(1)[0])
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
@@ -73,7 +69,7 @@ class Sampler:
                     constant_liar=True,
                 )
                 study = optuna.create_study(sampler=sampler)
-                study.add_trials(filter(None, map(self._told, points)))
+                study.add_trials(filter(None, map(self._as_optuna_trial, points)))
             else:
                 study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed))
             params = study.ask(self._distributions).params
@@ -82,8 +78,8 @@ class Sampler:
             for d in self._space
         ]
 
-    def _told(self, repeats: list[TrialRecord]) -> FrozenTrial | None:
-        """One point as Optuna's trial, with lower values better."""
+    def _as_optuna_trial(self, repeats: list[TrialRecord]) -> FrozenTrial | None:
+        """Returns one point as an Optuna trial, in which lower values are better."""
         from optuna.trial import TrialState, create_trial
 
         scores = [
@@ -98,10 +94,8 @@ class Sampler:
             # TPE ignores a failed trial, and would go on proposing what diverges.
             outcome = {"state": TrialState.PRUNED}
         elif any(trial.status == "pruned" for trial in repeats):
-            outcome = {
-                "state": TrialState.PRUNED,
-                "intermediate_values": {repeats[0].steps: scores[0]},
-            }
+            last_score = {repeats[0].steps: scores[0]}
+            outcome = {"state": TrialState.PRUNED, "intermediate_values": last_score}
         else:
             outcome = {"value": statistics.fmean(scores)}
         texts = {text.partition("=")[0]: text for text in repeats[0].overrides}
@@ -181,13 +175,11 @@ class Search(Sweeper):
         maker.varying = varying_keys([*probes, *repeated, *(t.overrides for t in self.trials)])
         # TPE learns nothing from the points that it has drawn along with this one.
         at_once = options.max_batch_size or self.batch_size
-        self._most_at_once = (at_once if options.sampler == "tpe" else options.n_trials) * len(
-            self._repeats
-        )
-        self._continue()
+        points_at_once = at_once if options.sampler == "tpe" else options.n_trials
+        self._most_at_once = points_at_once * len(self._repeats)
+        self._take_over_trials()
 
-    def _continue(self) -> None:
-        """Takes over the trials that the folder holds."""
+    def _take_over_trials(self) -> None:
         points, repeats = by_point(self.trials), len(self._repeats)
         if counts := {len(trials) for trials in points.values()} - {repeats}:
             raise UserError(
@@ -197,7 +189,7 @@ class Search(Sweeper):
         restored = {as_stored(text): text for text in self._fixed}
         for trial in self.trials:
             trial.overrides = [restored.get(text, text) for text in trial.overrides]
-        self._told = {trial.folder: trial.model_copy() for trial in self.trials}
+        self._known = {trial.folder: trial.model_copy() for trial in self.trials}
         unfinished = [trial for trial in self.trials if not trial.is_done]
         self._unfinished = [self._maker.job(t.overrides, t.number, t.folder) for t in unfinished]
         self._new_points = max(0, self._new_points - len(points))
@@ -212,16 +204,16 @@ class Search(Sweeper):
         return jobs
 
     def tell(self, trial: TrialRecord) -> None:
-        self._told[trial.folder] = trial.model_copy()
+        self._known[trial.folder] = trial.model_copy()
 
     def has_succeeded(self) -> bool:
         return self._folder.summary.winner is not None
 
     def _next_point(self) -> list[TrialJob]:
-        for point in self._sampler.candidates(self._told.values()):
+        for point in self._sampler.candidates(self._known.values()):
             try:
                 self._maker.job([*self._fixed, *point, *self._repeats[0]])
-            except UserError as error:  # Values that are valid apart need not be so together.
+            except UserError as error:  # Valid values can make an invalid combination.
                 warn(f"skipping a point. {error}")
             else:
                 return [self._add([*self._fixed, *point, *repeat]) for repeat in self._repeats]
@@ -232,12 +224,12 @@ class Search(Sweeper):
     def _add(self, overrides: list[str]) -> TrialJob:
         job = self._maker.job(overrides, self._folder.next_number)
         self.trials.append(self._folder.add(job))
-        self._told[job.folder] = self.trials[-1].model_copy()
+        self._known[job.folder] = self.trials[-1].model_copy()
         return job
 
 
 def _probes(space: Sequence[Choice | Span]) -> list[list[str]]:
-    """Each choice and each span's ends, once: a mistake in the space shows before training."""
+    """Returns points with each choice and each span's ends, to find mistakes before training."""
     values = [d.options if isinstance(d, Choice) else [d.at(0.001), d.at(0.999)] for d in space]
     first = [options[0] for options in values]
     return [first] + [
@@ -248,7 +240,7 @@ def _probes(space: Sequence[Choice | Span]) -> list[list[str]]:
 
 
 def _seeds(listed: list[str], first: int, count: int) -> list[list[str]]:
-    """The overrides of each repeat. A sweep over `seed` means repeats, not a seed to optimise."""
+    """Returns the overrides of each repeat. Several seeds are repeats, and are not optimised."""
     if len(listed) > 1 and count > 1:
         raise UserError("Give either several values of seed or hydra.sweeper.n_seeds, not both.")
     if count > 1:

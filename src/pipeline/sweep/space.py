@@ -22,15 +22,15 @@ SIGNIFICANT_DIGITS = 4
 def read_arguments(
     params: Mapping[str, Any] | None, arguments: Sequence[str], loader: ConfigLoader | None = None
 ) -> list[Override]:
-    """`hydra.sweeper.params`, then the command line. Of two values for a key, the later wins."""
+    """Parses `hydra.sweeper.params` and then the command line. A key's last value wins."""
     texts = [f"{key}={_expression(value)}" for key, value in flatten(dict(params or {})).items()]
     texts = [quote_plain_text(text) for text in [*texts, *arguments]]
     latest = {}
     for text in texts:
         override = parse_override(text)
-        if text.partition("=")[2].startswith("glob("):  # Only this one needs to list the groups.
+        if text.partition("=")[2].startswith("glob("):  # A glob needs the loader's groups.
             override = OverridesParser.create(loader).parse_overrides([text])[0]
-        # `+monitor=a +monitor=b` adds two.
+        # Both of `+monitor=a +monitor=b` are kept, since each adds an entry to a list.
         adds_entry = override.is_add() and override.key_or_group in LIST_KINDS
         latest[text if adds_entry else override.get_key_element()] = override
     return list(latest.values())
@@ -43,7 +43,7 @@ def _expression(value: Any) -> str:
 
 
 def grid(overrides: Sequence[Override]) -> list[list[str]]:
-    """Every combination, in Hydra's order."""
+    """Returns every combination of the values, in Hydra's order."""
     axes = [choices(override) for override in overrides]
     check_size(math.prod(map(len, axes)))
     return [list(point) for point in itertools.product(*axes)]
@@ -58,7 +58,7 @@ def check_size(count: int) -> None:
 
 
 def sample(points: Sequence[Sequence[str]]) -> list[int]:
-    """The indices of a few points that hold each key's values, or its ends and some between."""
+    """Returns the indices of a few points that cover each key's values, or a spread of them."""
     first_with: dict[str, dict[str, int]] = {}
     for index, point in enumerate(points):
         for text in point:
@@ -70,7 +70,7 @@ def sample(points: Sequence[Sequence[str]]) -> list[int]:
 
 
 def choices(override: Override) -> list[str]:
-    """One override for each value."""
+    """Returns one override for each of a sweep's values."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
     if override.is_interval_sweep():
@@ -86,7 +86,8 @@ def choices(override: Override) -> list[str]:
 
 
 def _check_range(override: Override) -> None:
-    if isinstance(sweep := override.value(), RangeSweep) and sweep.step == 0:
+    sweep = override.value()
+    if isinstance(sweep, RangeSweep) and sweep.step == 0:
         raise UserError(f"'{override.input_line}': the step must not be 0.")
 
 
@@ -121,7 +122,7 @@ class Span:
         return self.override(value)
 
     def override(self, value: float) -> str:
-        """Rounded, so that it reads well in names and commands."""
+        """Returns the override for a value, rounded so that it reads well in names and commands."""
         if self.step:
             value = round(self.low + round((value - self.low) / self.step) * self.step, 12)
         elif self.high > self.low:
@@ -158,7 +159,7 @@ def dimension(override: Override) -> Choice | Span:
 
 
 def sobol(dimensions: Sequence[Choice | Span], count: int, seed: int) -> list[list[str]]:
-    """A scrambled Sobol sequence: a larger count only adds points at the end."""
+    """Returns points of a scrambled Sobol sequence. A larger count only adds points at the end."""
     from scipy.stats import qmc
 
     if not dimensions:

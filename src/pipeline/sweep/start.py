@@ -1,12 +1,7 @@
-"""Finds the split version and the parents that a sweep's folder has begun with.
-
-Where a sweep begins: `pipeline train -m`, `pipeline resume`, or a list of points.
-"""
+"""Starts a sweep for `pipeline train -m`, for `pipeline resume`, or from a list of points."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from hydra.types import HydraContext, RunMode
@@ -27,46 +22,17 @@ from pipeline.store.sweep import Summary, TrialRecord, as_stored, read_summary
 from pipeline.sweep.driver import Driver, show_outcome
 from pipeline.sweep.edits import changed_code_command, check_frame
 from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
-from pipeline.sweep.foreign import host_sweeper
 from pipeline.sweep.grid import Grid, Sweeper
+from pipeline.sweep.other_sweepers import run_other_sweeper
 from pipeline.sweep.ranking import key_of, varied_settings, varying_keys
 from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
 from pipeline.sweep.task import TrialTask, needs_run_job
 
 
-def pins_of(path: Path, summary: Summary) -> Pins:
-    """The stages of a comparison are sweeps side by side, and they share their pins."""
-    sweeps = {path: summary}
-    if (path.parent / COMPARISON_FILE).is_file():
-        stages = [file.parent for file in sorted(path.parent.glob(f"*/{SWEEP_FILE}"))]
-        sweeps = {stage: read_summary(stage) for stage in stages} | sweeps
-    pins = Pins()
-    for place, sweep in sweeps.items():
-        earlier = sweep.pins or _worked_out(place, sweep)
-        pins.split_version = min(pins.split_version, earlier.split_version)
-        pins.parents = earlier.parents | pins.parents
-    return pins
-
-
-def _worked_out(path: Path, summary: Summary) -> Pins:
-    """A sweep from before sweep.json had pins goes on as its trials began."""
-    if not summary.trials:
-        return Pins()
-    pins = Pins(split_version=1)
-    for trial in summary.trials:
-        run = RunFolder(path / trial.folder)
-        given = varied_settings(trial.overrides, ["model.init_from"]).get("model.init_from")
-        if given and str(given) not in pins.parents and run.holds_run():
-            with suppress(UserError):
-                pins.parents[str(given)] = find_parent(run.read_settings()["model"]["init_from"])
-    return pins
-
-
 def multirun(composer: Composer, overrides: Sequence[str]) -> int:
-    """Returns the exit status."""
-    path = run_sweep(composer, overrides)
-    return _exit_status(path)
+    """Runs a sweep and returns the exit status."""
+    return _exit_status(run_sweep(composer, overrides))
 
 
 def _exit_status(path: Path) -> int:
@@ -80,15 +46,15 @@ def run_sweep(
     is_resume: bool = False,
     changed_code: bool = False,
 ) -> Path:
-    """Returns the sweep's folder, whether or not trials failed."""
+    """Runs a sweep and returns its folder, whether or not trials failed."""
     master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
     target = master.hydra.sweeper._target_
-    # Hydra's own grid gets ours: the same points from the same options, checked and resumable.
+    # Our grid replaces Hydra's own. It has the same points, and is checked and resumable.
     is_grid = target == GRID or target.endswith("core_plugins.basic_sweeper.BasicSweeper")
     kind = "grid" if is_grid else "search" if target == SEARCH else "other"
     with _opened(composer, master, overrides, kind, is_resume) as driver:
         if kind == "other":
-            host_sweeper(driver, arguments)
+            run_other_sweeper(driver, arguments)
         else:
             sweeper = _create_sweeper(driver, arguments)
             driver.run(sweeper, changed_code)
@@ -106,7 +72,8 @@ def _create_sweeper(driver: Driver, arguments: list[str]) -> Sweeper:
         sweeper = Search(folder, maker, options, space)
     else:
         retried = ("error", "diverged") if driver.is_resume else ()
-        maker.varying = varying_keys(points := grid(space))
+        points = grid(space)
+        maker.varying = varying_keys(points)
         folds = [maker.folds(point) for point in points]
         check_size(sum(map(len, folds)))
         points = [[*point, *fold] for point, own in zip(points, folds, strict=True) for fold in own]
@@ -156,7 +123,7 @@ def resume_sweep(path: Path, overrides: Sequence[str] = (), *, changed_code: boo
             "comparable. You can change hydra.launcher.*, hydra.sweeper.*, tracking.uri and the "
             "values of a swept key. To train one trial further, resume that trial's folder."
         )
-    # Its recipes and plugins are its project's, unless the folder has been moved out of it.
+    # Recipes and plugins come from the sweep's project, unless it has been moved out of there.
     at_home = summary.project and path.is_relative_to(summary.project)
     with contextlib.chdir(summary.project if at_home else Path.cwd()):
         composer = Composer(summary.config_dir, summary.config_name)
@@ -176,7 +143,10 @@ def resume_sweep(path: Path, overrides: Sequence[str] = (), *, changed_code: boo
 
 
 def _compose_master(composer: Composer, overrides: Sequence[str]) -> DictConfig:
-    """With each swept group at its first choice, whose keys the default may not have."""
+    """Composes the sweep's own config, with each swept group at its first choice.
+
+    The group's default would not do, since it may lack keys that the other overrides set.
+    """
     pinned = list(overrides)
     for index, text in enumerate(overrides):
         if key_of(text) in (*KINDS, "experiment"):
@@ -212,7 +182,7 @@ def _opened(
                 "kind": kind,
                 "overrides": kept,
                 "project": str(composer.registry.project),
-                # Relative where it can be, so that the project can be moved.
+                # A relative path lets the project be moved.
                 "config_dir": composer.config_dir and short_path(Path(composer.config_dir)),
                 "config_name": composer.config_name,
             }
@@ -220,10 +190,9 @@ def _opened(
         callbacks = Callbacks(master)
         callbacks.on_multirun_start(config=master, config_name=PRIMARY_CONFIG)
         context = HydraContext(composer.loader, callbacks)
-        task = TrialTask(
-            composer.registry.project, path, context, name and str(name), not needs_run_job(master)
-        )
-        task = dataclasses.replace(task, pins=pins)
+        may_stack = not needs_run_job(master)
+        project = composer.registry.project
+        task = TrialTask(project, path, context, name and str(name), may_stack, pins=pins)
         yield Driver(folder, JobMaker(composer, master, pins), task, is_resume, hint)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 
@@ -260,6 +229,8 @@ def _changed_code_hint(folder: SweepFolder, overrides: Sequence[str]) -> str:
 
 
 def _check_rerun(folder: SweepFolder, overrides: Sequence[str], kind: str) -> None:
+    """Refuses a folder that holds another kind of sweep, or a search with other settings."""
+
     def fixed(texts: Sequence[str]) -> set[str]:
         plain = [t for t in _task_overrides(texts) if not parse_override(t).is_sweep_override()]
         return {as_stored(text) for text in plain if key_of(text) != "tracking.uri"}
@@ -271,8 +242,40 @@ def _check_rerun(folder: SweepFolder, overrides: Sequence[str], kind: str) -> No
         problem = "a sweep by another package's sweeper, which cannot be continued"
     elif summary.kind != kind:
         problem = f"a {summary.kind}, and this is a {kind}"
-    elif kind == "search" and (changed := fixed(summary.overrides) ^ fixed(overrides)):
+    elif kind == "search" and fixed(summary.overrides) != fixed(overrides):
+        changed = fixed(summary.overrides) ^ fixed(overrides)
         problem = f"a search with other settings ({', '.join(sorted(changed))})"
     else:
         return
     raise UserError(f"{folder} holds {problem}. Choose another hydra.sweep.dir.")
+
+
+def pins_of(path: Path, summary: Summary) -> Pins:
+    """Returns the split version and the parents that the sweep began with.
+
+    The stages of a comparison are sweeps side by side, and they share their pins.
+    """
+    sweeps = {path: summary}
+    if (path.parent / COMPARISON_FILE).is_file():
+        stages = [file.parent for file in sorted(path.parent.glob(f"*/{SWEEP_FILE}"))]
+        sweeps = {stage: read_summary(stage) for stage in stages} | sweeps
+    pins = Pins()
+    for place, sweep in sweeps.items():
+        earlier = sweep.pins or _pins_from_trials(place, sweep)
+        pins.split_version = min(pins.split_version, earlier.split_version)
+        pins.parents = earlier.parents | pins.parents
+    return pins
+
+
+def _pins_from_trials(path: Path, summary: Summary) -> Pins:
+    """Works out the pins of a stored sweep whose sweep.json has none."""
+    if not summary.trials:
+        return Pins()
+    pins = Pins(split_version=1)
+    for trial in summary.trials:
+        run = RunFolder(path / trial.folder)
+        given = varied_settings(trial.overrides, ["model.init_from"]).get("model.init_from")
+        if given and str(given) not in pins.parents and run.holds_run():
+            with contextlib.suppress(UserError):
+                pins.parents[str(given)] = find_parent(run.read_settings()["model"]["init_from"])
+    return pins

@@ -1,12 +1,4 @@
-"""Keeps the credentials in URLs from Hydra's launchers and sweepers, which write configs to files.
-
-They get numbered marks instead. A job on a cluster finds what the marks stand for in its
-environment, where it also finds the variables that `${oc.env:NAME}` reads.
-
-Trains or resumes trials' folders, in whichever process an executor has chosen.
-"""
-
-from __future__ import annotations
+"""Trains or resumes trials, in whichever process an executor has chosen."""
 
 import contextlib
 import copy
@@ -15,11 +7,10 @@ import json
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from hydra.core.utils import run_job
 from hydra.types import HydraContext
@@ -36,6 +27,7 @@ from pipeline.core.credentials import (
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import launched_ranks
 from pipeline.core.plugin.config import Config, TrackingOptions
+from pipeline.core.plugin.data import Data
 from pipeline.core.processes import Child
 from pipeline.store import tracking
 from pipeline.store.folder import LOG_FILE, RunFolder
@@ -47,10 +39,6 @@ from pipeline.sweep.preload import DataCache, Portable
 from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import key_of, label, point_of
 
-if TYPE_CHECKING:
-    from pipeline.core.plugin.data import Data
-
-
 VARIABLE = "PIPELINE_URL_CREDENTIALS"
 _MARK = re.compile(rf"{re.escape(HIDDEN)}(\d+){re.escape(HIDDEN)}")
 # Hydra's other keys set up the launcher itself, which needs them as they are.
@@ -59,70 +47,6 @@ _HYDRA_KEYS_THAT_REPEAT_SETTINGS = {
     "job": "override_dirname",
     "sweeper": "params",
 }
-
-
-@dataclass
-class Concealer:
-    secrets: list[str] = field(default_factory=list)
-
-    @classmethod
-    def from_environment(cls) -> Self:
-        return cls(json.loads(os.environ.get(VARIABLE, "[]")))
-
-    def conceal(self, text: str) -> str:
-        def mark(secret: str) -> str:
-            if secret not in self.secrets:
-                self.secrets.append(secret)
-            return f"{HIDDEN}{self.secrets.index(secret)}{HIDDEN}"
-
-        return replace_credentials(text, mark)
-
-    def reveal(self, text: str) -> str:
-        def secret(mark: re.Match[str]) -> str:
-            if int(mark[1]) >= len(self.secrets):
-                raise RunError(
-                    f"The credentials in {text} did not reach this job. Have the launcher pass "
-                    "on the sweep's environment."
-                )
-            return self.secrets[int(mark[1])]
-
-        return _MARK.sub(secret, text)
-
-    @contextmanager
-    def in_environment(self) -> Iterator[None]:
-        os.environ[VARIABLE] = json.dumps(self.secrets)
-        try:
-            yield
-        finally:
-            del os.environ[VARIABLE]
-
-
-def rewritten(config: DictConfig, change: Callable[[str], str]) -> DictConfig:
-    """Returns a copy in which `change` has been applied to the text of every setting."""
-    result = copy.deepcopy(config)
-    rewrite(result, change)
-    return result
-
-
-def rewrite(config: DictConfig, change: Callable[[str], str]) -> None:
-    written: Any = OmegaConf.to_container(config)
-    hydra = written.pop("hydra", {})
-    written["hydra"] = {
-        node: {key: hydra[node][key]}
-        for node, key in _HYDRA_KEYS_THAT_REPEAT_SETTINGS.items()
-        if key in hydra.get(node, {})
-    }
-    _rewrite_node(config, written, change)
-
-
-def _rewrite_node(node: Any, written: Any, change: Callable[[str], str]) -> None:
-    """`written` is the node as plain data, whose interpolations have not been resolved."""
-    for key, value in written.items() if isinstance(written, dict) else enumerate(written):
-        if isinstance(value, str) and change(value) != value:
-            with read_write(node):
-                node[key] = change(value)
-        elif isinstance(value, dict | list) and value:
-            _rewrite_node(node[key], value, change)
 
 
 @dataclass(frozen=True)
@@ -142,7 +66,7 @@ class TrialTask:
     export: bool = False
     pruner: PrunerSpec | None = None
     pins: Pins = field(default_factory=Pins)
-    """Another launcher composes each job afresh, without them."""
+    """They are applied again in each job, since Hydra's launchers compose its config anew."""
     trusted: Path | None = field(default_factory=trusted_folder)
     """What --trust allowed. A launcher's processes may not inherit the environment."""
 
@@ -153,10 +77,13 @@ class TrialTask:
         folder = self.folder(job)
         return folder.holds_run() and folder.read_result().is_done
 
+    def is_any_running(self, jobs: Iterable[TrialJob]) -> bool:
+        return any(folder.holds_run() and folder.is_live() for folder in map(self.folder, jobs))
+
     def to_train_alone(
         self, jobs: Sequence[TrialJob], error: BaseException | None
     ) -> list[TrialJob]:
-        """After a stack's crash each goes on alone, so that only the trial at fault fails."""
+        """Returns the unfinished jobs of a crashed stack. Alone, only the one at fault fails."""
         has_crashed = len(jobs) > 1 and isinstance(error, Exception)
         return [job for job in jobs if has_crashed and not self.is_done(job)]
 
@@ -193,12 +120,12 @@ class TrialTask:
         return Child(Portable(work), first.inventory.add(first.path / LOG_FILE), env)
 
     def train(self, jobs: Sequence[TrialJob], cores: int | None, data: Data | None = None) -> None:
-        """In this process. `cores` is its share of the machine."""
+        """Trains the jobs in this process. `cores` is its share of the machine."""
         from pipeline import run
 
         jobs = [replace(job, config=self.pins.apply(job.config)) for job in jobs]
         if data is None and len(jobs) > 1:  # Only trials with the same Data object are batched.
-            with contextlib.suppress(UserError):  # Each meets it too, and records it.
+            with contextlib.suppress(UserError):  # Each trial meets the error, and records it.
                 data = DataCache().get(jobs[0].config)
         runs = [
             run.RunJob(
@@ -219,14 +146,14 @@ class TrialTask:
         try:
             with trusting(self.trusted):
                 run.execute(runs[0])
-        except Exception as error:
+        except Exception as error:  # Whatever a trial raises, the sweep goes on.
             is_explained = isinstance(error, UserError | RunError)
             text = f"error: {error}" if is_explained else traceback.format_exc()
             print(jobs[0].config.hide(text), flush=True)
             self.record_failure(jobs[0], error)
 
     def record_failure(self, job: TrialJob, error: BaseException) -> None:
-        """For a trial that could not end itself."""
+        """Marks a trial as failed, if its own process could not."""
         folder, config = self.folder(job), self._named(job.config)
         if launched_ranks()[0] == 0 and folder.record_failure(config, error):
             tracking.update(folder, config.tracking, hide=config.hide)
@@ -248,21 +175,24 @@ def _with_threads(config: Config, cores: int | None) -> Config:
 
     if config.trainer.threads or not cores:
         return config
-    # No more than a run alone would take.
+    # A trial takes no more threads than a run alone would.
     threads = max(1, min(cores // max(1, config.trainer.process_count()), torch.get_num_threads()))
     trainer = config.trainer.model_copy(update={"threads": threads})
     return config.model_copy(update={"trainer": trainer})
 
 
 def needs_run_job(composed: DictConfig) -> bool:
-    """It copies the config four times, which is a tenth of a small trial, so only if asked."""
+    """Whether the user asked for something that only Hydra's `run_job` does.
+
+    It is avoided otherwise, since its copies of the config take a tenth of a small trial's time.
+    """
     hydra = composed.hydra
     asked = (hydra.callbacks, hydra.output_subdir, hydra.job.env_set, hydra.verbose)
     return any(asked) or any(hydra.job_logging.get(key) for key in ("root", "loggers"))
 
 
 def _credentials(job: TrialJob) -> list[str]:
-    """The overrides that give a stored run back what config.yaml leaves out."""
+    """Returns the overrides that give a stored run the credentials that config.yaml leaves out."""
     typed = [t for t in job.overrides if hide_credentials(t) != t and key_of(t) != "tracking.uri"]
     return [*typed, *uri_override(job.config.tracking)]
 
@@ -273,8 +203,78 @@ def uri_override(options: TrackingOptions) -> list[str]:
 
 
 def objective_of(folder: RunFolder) -> float | None:
-    """Raises for a trial that did not end well, which is how Hydra's callbacks learn of it."""
+    """Returns a trial's objective. It raises for a failure, so that Hydra's callbacks see it."""
     result = folder.read_result() if folder.holds_run() else Result(status="interrupted")
     if not result.is_complete:
         raise RunError(f"{folder}: {result.error or result.status}")
     return result.objective
+
+
+@dataclass
+class Concealer:
+    """Replaces the credentials in URLs with numbered marks, and puts them back.
+
+    Hydra's launchers and sweepers write configs to files, so they get only the marks. A job on a
+    cluster finds what the marks stand for in its environment.
+    """
+
+    secrets: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(json.loads(os.environ.get(VARIABLE, "[]")))
+
+    def conceal(self, text: str) -> str:
+        def mark(secret: str) -> str:
+            if secret not in self.secrets:
+                self.secrets.append(secret)
+            return f"{HIDDEN}{self.secrets.index(secret)}{HIDDEN}"
+
+        return replace_credentials(text, mark)
+
+    def reveal(self, text: str) -> str:
+        def secret(mark: re.Match[str]) -> str:
+            if int(mark[1]) >= len(self.secrets):
+                raise RunError(
+                    f"The credentials in {text} did not reach this job. Have the launcher pass "
+                    "on the sweep's environment."
+                )
+            return self.secrets[int(mark[1])]
+
+        return _MARK.sub(secret, text)
+
+    @contextlib.contextmanager
+    def in_environment(self) -> Iterator[None]:
+        os.environ[VARIABLE] = json.dumps(self.secrets)
+        try:
+            yield
+        finally:
+            del os.environ[VARIABLE]
+
+
+def rewritten(config: DictConfig, change: Callable[[str], str]) -> DictConfig:
+    """Returns a copy in which `change` has been applied to the text of every setting."""
+    result = copy.deepcopy(config)
+    rewrite(result, change)
+    return result
+
+
+def rewrite(config: DictConfig, change: Callable[[str], str]) -> None:
+    written: Any = OmegaConf.to_container(config)
+    hydra = written.pop("hydra", {})
+    written["hydra"] = {
+        node: {key: hydra[node][key]}
+        for node, key in _HYDRA_KEYS_THAT_REPEAT_SETTINGS.items()
+        if key in hydra.get(node, {})
+    }
+    _rewrite_node(config, written, change)
+
+
+def _rewrite_node(node: Any, written: Any, change: Callable[[str], str]) -> None:
+    """`written` is the node as plain data, whose interpolations have not been resolved."""
+    for key, value in written.items() if isinstance(written, dict) else enumerate(written):
+        if isinstance(value, str) and change(value) != value:
+            with read_write(node):
+                node[key] = change(value)
+        elif isinstance(value, dict | list) and value:
+            _rewrite_node(node[key], value, change)

@@ -1,4 +1,4 @@
-"""The one interface between a sweep and the processes that train its trials."""
+"""The interface that a launcher implements, to run a sweep's trials in processes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from pipeline.sweep.folder import TrialJob
 
 
 class Exit(NamedTuple):
-    """A process has ended. Its trials' folders hold their results."""
+    """A process that has ended. Its trials' folders hold their results."""
 
     jobs: Sequence[TrialJob]
     error: BaseException | None = None
@@ -23,11 +23,11 @@ class Executor(ABC):
     """Its trials print to this terminal, so no live table is drawn."""
 
     def prepare(self, configs: Sequence[Config]) -> None:  # noqa: B027
-        """Comes before any job. Raises UserError if it could not train such configs."""
+        """Is called before any job, and raises UserError if such configs could not be trained."""
 
     @abstractmethod
     def capacity(self, config: Config) -> int:
-        """How many processes with this config it runs at a time."""
+        """Returns how many processes with this config it runs at a time."""
 
     @abstractmethod
     def has_room(self, config: Config) -> bool:
@@ -35,7 +35,7 @@ class Executor(ABC):
 
     @abstractmethod
     def submit(self, jobs: Sequence[TrialJob]) -> None:
-        """Has one process train or resume all of these jobs."""
+        """Starts one process that trains or resumes all of these jobs."""
 
     @abstractmethod
     def poll(self, tick: Callable[[], None]) -> list[Exit]:
@@ -43,4 +43,4 @@ class Executor(ABC):
 
     @abstractmethod
     def cancel(self) -> list[Exit]:
-        """Has all that is running save and stop, and frees what it holds."""
+        """Tells every running trial to save and stop, and frees the executor's resources."""

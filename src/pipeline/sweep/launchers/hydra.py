@@ -1,10 +1,10 @@
-"""The task function that Hydra's other launchers call, here or on a cluster.
+"""Runs trials through any launcher of Hydra's, such as joblib or submitit for Slurm.
 
-Hands trials to Hydra's other launchers, which take a batch and return when all of it ends.
+Such a launcher takes a batch of jobs, calls a task function for each, and returns when all have
+ended. `BatchExecutor` collects the batch, and `LaunchedTask` is that function.
 """
 
 import contextlib
-import dataclasses
 import os
 import secrets
 import signal
@@ -12,8 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,9 +38,10 @@ from pipeline.sweep.space import MAX_TRIALS
 from pipeline.sweep.task import Concealer, TrialTask, objective_of, rewrite, rewritten
 
 LEASE = ".lease-"
+TICK_SECONDS = 1
 
 
-class Point(NamedTuple):
+class ConcealedJob(NamedTuple):
     """A job without its config, whose values may be secret."""
 
     number: int
@@ -51,12 +51,12 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class LaunchedTask:
-    """A launcher may write this to a file, so it holds no secret."""
+    """The function that the launcher calls. It may be written to a file, so it holds no secret."""
 
     task: TrialTask
     master: Portable[DictConfig]
     concealer: Concealer | None = None
-    """Only for launchers that write no file. The others' jobs read it from the environment."""
+    """It is set only if the launcher writes no file. Other jobs read it from the environment."""
     cores: int | None = None
     """The trial's share of this machine."""
     in_process: bool = False
@@ -65,7 +65,7 @@ class LaunchedTask:
     """The trial ends when this process is gone. None on a cluster, whose jobs outlive it."""
     lease: Path | None = None
     """The trial saves and stops when this file is gone, whichever host it is on."""
-    others: Portable[Mapping[str, Sequence[Point]]] = Portable({})  # noqa: RUF009
+    others: Portable[Mapping[str, Sequence[ConcealedJob]]] = Portable({})  # noqa: RUF009
     """The jobs that share a process with Hydra's job, by its folder."""
 
     def __call__(self, settings: DictConfig) -> float | None:
@@ -88,7 +88,7 @@ class LaunchedTask:
         concealer = self.concealer or Concealer.from_environment()
         composer = TrialComposer(self.task.context.config_loader, self.master.value)
 
-        def composed(point: Point) -> TrialJob:
+        def composed(point: ConcealedJob) -> TrialJob:
             overrides = [concealer.reveal(text) for text in point.overrides]
             config = resolve(composer.compose(overrides, point.number, point.folder))
             return TrialJob(point.number, overrides, config, point.folder)
@@ -96,7 +96,7 @@ class LaunchedTask:
         overrides = list(filter_overrides(hydra.overrides.task))
         name = Path(os.path.relpath(hydra.runtime.output_dir, self.task.path)).as_posix()
         if any(concealer.reveal(text) != text for text in overrides):
-            job = composed(Point(hydra.job.num, overrides, name))
+            job = composed(ConcealedJob(hydra.job.num, overrides, name))
         else:
             job = TrialJob(hydra.job.num, overrides, resolve(settings, overrides), name)
         return [job, *map(composed, self.others.value.get(name, ()))]
@@ -105,13 +105,14 @@ class LaunchedTask:
         return self.lease is not None and not self.lease.exists()
 
     def _train_in_child(self, jobs: Sequence[TrialJob]) -> None:
-        """The launcher's own worker survives a crash, and can answer a preemption."""
-        if os.getppid() == self.sweep_pid:  # joblib's worker, which would idle on for minutes.
+        """Trains in a child, so that the worker survives a crash and can answer a preemption."""
+        if os.getppid() == self.sweep_pid:  # joblib's worker would otherwise idle on for minutes.
             die_with_parent()
         if os.getpid() != self.sweep_pid:
             tune_process()
         import_training(jobs[0].config)
-        warned, stopping = [], False
+        warned: list[bool] = []
+        stopping = False
         with self.task.start(jobs, None, self.cores) as child:
             # submitit's own handler would requeue the job at once, with no time for a checkpoint.
             requeue = hasattr(signal, "SIGUSR2") and signal.getsignal(signal.SIGUSR2)
@@ -120,10 +121,12 @@ class LaunchedTask:
             while child.is_alive():
                 if self.sweep_pid and not processes.is_running(self.sweep_pid):
                     os._exit(1)
-                if not stopping and (stopping := bool(warned) or self._is_recalled()):
+                if not stopping and (warned or self._is_recalled()):
+                    stopping = True
                     child.stop()
                 processes.wait([child])
-        alone = self.task.to_train_alone(jobs, error := child.error())
+        error = child.error()
+        alone = self.task.to_train_alone(jobs, error)
         if error and not alone:
             for job in jobs:
                 self.task.record_failure(job, error)
@@ -140,24 +143,21 @@ class LaunchedTask:
 
 
 def new_lease(sweep: Path) -> Path:
+    """Returns the path of a file whose removal tells jobs on any host to save and stop."""
     return sweep / f"{LEASE}{secrets.token_hex(4)}"
 
 
 def recall_jobs(sweep: Path) -> None:
-    """Has the jobs that a killed sweep left on a cluster save and stop."""
+    """Tells the jobs that a killed sweep left on a cluster to save and stop."""
     for lease in sweep.glob(f"{LEASE}*"):
         lease.unlink()
 
 
 def unfinished(task: TrialTask, jobs: Sequence[TrialJob]) -> list[TrialJob]:
-    """A job that a cluster starts again may find its work done, or its last start still saving."""
-    for folder in map(task.folder, jobs):
-        while launched_ranks()[0] == 0 and folder.holds_run() and folder.is_live():
-            time.sleep(1)
+    """Returns the jobs that still need training, once no earlier process is saving them."""
+    while launched_ranks()[0] == 0 and task.is_any_running(jobs):
+        time.sleep(1)
     return [job for job in jobs if not task.is_done(job)]
-
-
-TICK_SECONDS = 1
 
 
 class BatchExecutor(Executor):
@@ -186,7 +186,7 @@ class BatchExecutor(Executor):
         self._lease = new_lease(task.path)
 
     def capacity(self, config: Config) -> int:
-        # A cluster does not say, and each of its jobs is slow to start: it gets full stacks.
+        # A cluster's size is unknown and its jobs are slow to start, so it gets full stacks.
         return 1 if self.is_remote else min(self._at_a_time, self._size)
 
     def has_room(self, config: Config) -> bool:
@@ -211,7 +211,7 @@ class BatchExecutor(Executor):
         batch = [[self._concealed(job) for job in jobs] for jobs in self._batch]
         firsts = [points[0] for points in batch]
         others = {points[0].folder: points[1:] for points in batch if points[1:]}
-        task = dataclasses.replace(self.task_function, lease=self._lease, others=Portable(others))
+        task = replace(self.task_function, lease=self._lease, others=Portable(others))
         launcher = Plugins.instance().instantiate_launcher(self._task.context, task, self.master)
         # A launcher numbers its jobs in a row, and those of a resumed sweep have gaps.
         pinned = [[*job.overrides, f"hydra.sweep.subdir={quote(job.folder)}"] for job in firsts]
@@ -227,23 +227,19 @@ class BatchExecutor(Executor):
             if fault and not isinstance(fault, RunError):
                 raise fault
 
-    def _concealed(self, job: TrialJob) -> Point:
+    def _concealed(self, job: TrialJob) -> ConcealedJob:
         overrides = [self.concealer.conceal(text) for text in job.overrides]
-        return Point(job.number, overrides, job.folder)
+        return ConcealedJob(job.number, overrides, job.folder)
 
     def _wait_for_batch(self, tell: Callable[[str], None], message: str) -> None:
-        folders = [self._task.folder(job) for jobs in self._batch for job in jobs]
-
-        def any_live() -> bool:
-            return any(folder.holds_run() and folder.is_live() for folder in folders)
-
-        if any_live():
+        jobs = [job for jobs in self._batch for job in jobs]
+        if self._task.is_any_running(jobs):
             tell(message)
-        while any_live():
+        while self._task.is_any_running(jobs):
             time.sleep(TICK_SECONDS)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _ticking(tick: Callable[[], None]) -> Iterator[None]:
     done = threading.Event()
 

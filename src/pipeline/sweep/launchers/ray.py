@@ -1,7 +1,4 @@
-"""Starts or joins a Ray cluster, and checks that its nodes can train this sweep.
-
-`hydra/launcher=ray`: a Ray task for each process, which Ray starts again if its node dies.
-"""
+"""The Ray launcher: a Ray task for each process, which Ray starts again if its node dies."""
 
 import contextlib
 import functools
@@ -38,111 +35,6 @@ from pipeline.sweep.preload import DataCache, Portable, import_training
 from pipeline.sweep.task import TrialTask
 
 PROBE_SECONDS = 120
-
-
-def connect(address: str | None) -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise UserError("hydra/launcher=ray needs Ray: pip install 'experiment-pipeline[ray]'.")
-    if address and address.startswith("ray://"):
-        raise UserError(
-            "hydra.launcher.address: Ray Client (ray://) is not supported. Start the sweep on one "
-            "of the cluster's nodes, and give HOST:PORT or auto."
-        )
-    local: dict[str, Any] = {"num_cpus": allowed_cores(), "include_dashboard": False}
-    handler = signal.getsignal(signal.SIGTERM)
-    with _with_variables({} if address else offline_settings()):
-        import ray
-
-        try:
-            ray.init(
-                address or "local",
-                ignore_reinit_error=True,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                **({} if address else local),
-            )
-        except Exception as error:  # Ray raises a bare one when a node is too slow to start.
-            if not address:
-                raise RunError(f"Ray did not start: {error}") from error
-            raise UserError(f"hydra.launcher.address: cannot join {address}: {error}") from error
-    if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit without saving.
-        signal.signal(signal.SIGTERM, handler)
-
-
-def offline_settings() -> dict[str, str]:
-    """Keeps a local Ray on loopback, and away from every outside address."""
-    return {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # On any system, this makes it use 127.0.0.1 and not look for a route to a public server.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "HOME": _home().name,
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
-
-
-@functools.cache
-def _home() -> TemporaryDirectory[str]:
-    """Even with statistics off, Ray asks three clouds' metadata services unless it finds this."""
-    home = TemporaryDirectory(prefix="pipeline-ray-")
-    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
-    token = Path(home.name, ".ray", "auth_token")  # Or Ray makes one, and says so.
-    token.parent.mkdir(0o700)
-    token.touch(0o600)
-    token.write_text(secrets.token_hex())
-    return home
-
-
-@contextlib.contextmanager
-def _with_variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update({name: before[name] for name in values if name in before})
-
-
-def nodes() -> list[dict[str, Any]]:
-    """Those that are alive and take tasks."""
-    import ray
-
-    known = ray.nodes()  # type: ignore[no-untyped-call]
-    return [node for node in known if node["Alive"] and node["Resources"].get("CPU")]
-
-
-def check_nodes(project: Path, marker: Path) -> None:
-    """`marker` is a file that has just been made in the sweep's folder."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    # A nested function is sent as code, so it also runs on a node that lacks this package.
-    def find_problem() -> str | None:
-        if not marker.exists():
-            return (
-                f"does not share the sweep's folder, {marker.parent}. Mount one file system that "
-                "supports flock at the same path on every node, and put the project on it, or at "
-                "least set hydra.sweep.dir to a folder on it"
-            )
-        if not project.is_dir():
-            return f"does not have the project, {project}. Mount or copy it there"
-        if importlib.util.find_spec("pipeline") is None:
-            return "lacks experiment-pipeline. Install it in the Python that runs `ray start`"
-        return None
-
-    probe = ray.remote(num_cpus=0)(find_problem)
-    answers = {}
-    for node in nodes():
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        answers[probe.options(scheduling_strategy=there).remote()] = node["NodeManagerAddress"]
-    for answer, address in answers.items():
-        # A node that has just died, or is stuck, gets no trial either.
-        with contextlib.suppress(ray.exceptions.RayError):
-            if problem := ray.get(answer, timeout=PROBE_SECONDS):
-                raise UserError(f"The Ray node {address} {problem}.")
-
-
 WAIT_SECONDS = 0.25
 NODES_SECONDS = 2
 
@@ -157,10 +49,10 @@ class RayExecutor(Executor):
         self._nodes_read_at = -math.inf
 
     def prepare(self, configs: Sequence[Config]) -> None:
-        connect(self._options.address)
+        _connect(self._options.address)
         self._lease.touch()
         try:
-            check_nodes(self._task.project, self._lease)
+            _check_nodes(self._task.project, self._lease)
             for config in configs:
                 self._require_room(config)
         except BaseException:
@@ -211,12 +103,12 @@ class RayExecutor(Executor):
         import ray
 
         self._lease.unlink(missing_ok=True)
-        folders = [self._task.folder(job) for jobs in self._running.values() for job in jobs]
+        jobs = [job for jobs in self._running.values() for job in jobs]
         try:
             if self._running:
                 say("Saving the trials that are under way. Ctrl-C again stops them at once.")
-            # A task that has not begun may never do so, on a cluster that others have filled.
-            while any(folder.holds_run() and folder.is_live() for folder in folders):
+            # Queued tasks are not awaited, since they may never start on a full cluster.
+            while self._task.is_any_running(jobs):
                 time.sleep(WAIT_SECONDS)
         finally:
             for task in self._running:
@@ -226,7 +118,7 @@ class RayExecutor(Executor):
         return []
 
     def _request(self, config: Config) -> tuple[float, float]:
-        """The CPUs and GPUs of one trial, for all its ranks."""
+        """Returns the CPUs and GPUs of one trial, for all its ranks."""
         trainer, options = config.trainer, self._options
         ranks = max(1, trainer.process_count())
         on_gpus = trainer.can_use_gpus() and any(node.get("GPU") for node in self._resources())
@@ -234,6 +126,7 @@ class RayExecutor(Executor):
         return options.cpus_per_trial or ranks * (trainer.threads or 1), gpus
 
     def _fitting(self, config: Config) -> int:
+        """Returns how many such trials the cluster's nodes can hold at a time."""
         cpus, gpus = self._request(config)
 
         def count(node: Mapping[str, float]) -> int:
@@ -247,16 +140,16 @@ class RayExecutor(Executor):
 
     def _resources(self) -> list[dict[str, float]]:
         if time.monotonic() - self._nodes_read_at > NODES_SECONDS:
-            self._nodes = [node["Resources"] for node in nodes()]
+            self._nodes = [node["Resources"] for node in _live_nodes()]
             self._nodes_read_at = time.monotonic()
         return self._nodes
 
 
 def _task_variables(jobs: Sequence[TrialJob], is_local: bool) -> dict[str, str]:
-    """A node has its own environment. It gets MLflow's settings and those that the config reads."""
+    """Returns the variables that a node needs: ours, MLflow's, and those that the config reads."""
     read = re.findall(r"oc\.env:(\w+)", json.dumps([to_stored(job.config) for job in jobs]))
     prefixes = ("MLFLOW_", "PIPELINE_")
-    read += ["HOME"] * is_local  # Ray was started with another.
+    read += ["HOME"] * is_local  # A local Ray was started with another home folder.
     return {k: value for k, value in os.environ.items() if k in read or k.startswith(prefixes)}
 
 
@@ -279,8 +172,8 @@ def _worker_data() -> DataCache:
 
 
 def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseException | None:
-    """In a Ray worker. The trials get a process of their own, as with the local launcher."""
-    if host != socket.gethostname():  # Ours name a socket on the sweep's machine.
+    """Runs in a Ray worker, and trains the jobs in a process of their own."""
+    if host != socket.gethostname():  # Our variables name a socket on the sweep's machine.
         environment = {
             name: value
             for name, value in environment.items()
@@ -292,7 +185,8 @@ def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseExcepti
     if not (task.path / SWEEP_FILE).exists():  # It joined after the nodes were checked.
         raise RunError(f"The Ray node {socket.gethostname()} does not share {task.path}.")
     os.chdir(task.project)
-    if not (jobs := unfinished(task, jobs)):
+    jobs = unfinished(task, jobs)
+    if not jobs:
         return None
     import_training(jobs[0].config)
     data = cache.for_fork(jobs[0].config)
@@ -308,3 +202,106 @@ def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseExcepti
     if lease.exists() and isinstance(error, processes.Killed | Interrupted):
         raise processes.Killed(str(error) if isinstance(error, RunError) else "Stopped by Ray.")
     return error
+
+
+def _connect(address: str | None) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UserError("hydra/launcher=ray needs Ray: pip install 'experiment-pipeline[ray]'.")
+    if address and address.startswith("ray://"):
+        raise UserError(
+            "hydra.launcher.address: Ray Client (ray://) is not supported. Start the sweep on one "
+            "of the cluster's nodes, and give HOST:PORT or auto."
+        )
+    local: dict[str, Any] = {"num_cpus": allowed_cores(), "include_dashboard": False}
+    handler = signal.getsignal(signal.SIGTERM)
+    with _with_variables({} if address else offline_settings()):
+        import ray
+
+        try:
+            ray.init(
+                address or "local",
+                ignore_reinit_error=True,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                **({} if address else local),
+            )
+        except Exception as error:  # Ray raises a bare Exception if a node is slow to start.
+            if not address:
+                raise RunError(f"Ray did not start: {error}") from error
+            raise UserError(f"hydra.launcher.address: cannot join {address}: {error}") from error
+    if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's handler would exit without saving.
+        signal.signal(signal.SIGTERM, handler)
+
+
+def offline_settings() -> dict[str, str]:
+    """Returns the variables that keep a local Ray on loopback, and off every outside address."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # On any system, this makes it use 127.0.0.1 and not look for a route to a public server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "HOME": _home().name,
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+@functools.cache
+def _home() -> TemporaryDirectory[str]:
+    """Returns a home folder for Ray, with a file that stops it asking clouds' metadata services."""
+    home = TemporaryDirectory(prefix="pipeline-ray-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    token = Path(home.name, ".ray", "auth_token")  # Without it, Ray prints a notice.
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex())
+    return home
+
+
+@contextlib.contextmanager
+def _with_variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update({name: before[name] for name in values if name in before})
+
+
+def _live_nodes() -> list[dict[str, Any]]:
+    """Returns the nodes that are alive and take tasks."""
+    import ray
+
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    return [node for node in known if node["Alive"] and node["Resources"].get("CPU")]
+
+
+def _check_nodes(project: Path, marker: Path) -> None:
+    """Refuses a node that lacks the project, this package, or `marker` in the sweep's folder."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # A nested function is sent as code, so it also runs on a node that lacks this package.
+    def find_problem() -> str | None:
+        if not marker.exists():
+            return (
+                f"does not share the sweep's folder, {marker.parent}. Mount one file system that "
+                "supports flock at the same path on every node, and put the project on it, or at "
+                "least set hydra.sweep.dir to a folder on it"
+            )
+        if not project.is_dir():
+            return f"does not have the project, {project}. Mount or copy it there"
+        if importlib.util.find_spec("pipeline") is None:
+            return "lacks experiment-pipeline. Install it in the Python that runs `ray start`"
+        return None
+
+    probe = ray.remote(num_cpus=0)(find_problem)
+    answers = {}
+    for node in _live_nodes():
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        answers[probe.options(scheduling_strategy=there).remote()] = node["NodeManagerAddress"]
+    for answer, address in answers.items():
+        # A node that has just died, or is stuck, gets no trial either.
+        with contextlib.suppress(ray.exceptions.RayError):
+            if problem := ray.get(answer, timeout=PROBE_SECONDS):
+                raise UserError(f"The Ray node {address} {problem}.")

@@ -1,7 +1,4 @@
-"""Turns finished runs into each optimizer's standing on an experiment.
-
-What a reader must know before trusting an experiment's verdicts.
-"""
+"""Turns finished runs into an experiment's results: scores, verdicts, speeds and warnings."""
 
 import math
 import statistics
@@ -13,16 +10,16 @@ from pipeline.compare.plan import Workload, no_test_rows
 from pipeline.compare.record import (
     NO_DIFFERENCE,
     NO_VERDICT,
+    ComparedRun,
     Comparison,
     Experiment,
     Judgement,
+    OptimizerResult,
     Pace,
-    Run,
-    Standing,
     judge,
     mean_interval,
 )
-from pipeline.compare.stages import Contest
+from pipeline.compare.stages import TuningRuns
 from pipeline.compare.tuning import RATE, Point
 from pipeline.core.config.overrides import parse_override
 from pipeline.core.errors import RunError
@@ -38,9 +35,16 @@ DESCRIBED = ("data", "model", "trainer", "scheduler")
 
 
 def judge_experiment(
-    path: Path, comparison: Comparison, workload: Workload, contests: Sequence[Contest], tests: int
+    path: Path,
+    comparison: Comparison,
+    workload: Workload,
+    contests: Sequence[TuningRuns],
+    tests: int,
 ) -> Experiment:
-    """`tests` counts the verdicts of the whole comparison, which share its error rate."""
+    """Returns the experiment's results, with each optimizer judged against the first.
+
+    `tests` counts the verdicts of the whole comparison, which share its error rate.
+    """
     experiment = _describe(path, workload, contests)
     for contest in contests:
         standing = _standing(path, experiment, contest, comparison.request.config_dir)
@@ -62,7 +66,7 @@ def judge_experiment(
     return experiment
 
 
-def _describe(path: Path, workload: Workload, contests: Sequence[Contest]) -> Experiment:
+def _describe(path: Path, workload: Workload, contests: Sequence[TuningRuns]) -> Experiment:
     runs = [(run, c.results[point]) for c in contests for point, run in c.runs.items()]
     finished = [(run, result) for run, result in runs if not run.failure]
     if not finished:
@@ -90,8 +94,8 @@ def _describe(path: Path, workload: Workload, contests: Sequence[Contest]) -> Ex
 
 
 def _standing(
-    path: Path, experiment: Experiment, contest: Contest, config_dir: str | None
-) -> Standing:
+    path: Path, experiment: Experiment, contest: TuningRuns, config_dir: str | None
+) -> OptimizerResult:
     tuning, runs, entry = contest.tuning, contest.runs, contest.entry
     candidates = dict.fromkeys(point for point in tuning.candidates() if point in runs)
     # Where every trial of a seed failed, the first stands for it.
@@ -99,7 +103,7 @@ def _standing(
         winner or min(points, key=lambda point: point not in runs)
         for winner, points in zip(tuning.winners(), tuning.trials, strict=True)
     ]
-    standing = Standing(
+    standing = OptimizerResult(
         space=tuning.searched(),
         is_range_found=tuning.moves_range,
         problem=tuning.problem,
@@ -110,7 +114,7 @@ def _standing(
     if winners := [point for point in chosen if point in candidates and not runs[point].failure]:
         point = sorted(winners, key=lambda p: _rate(runs[p]))[(len(winners) - 1) // 2]
     elif finished := [point for point in candidates if not runs[point].failure]:
-        point = min(finished, key=lambda p: tuning.scores[p].objective)  # Format 1's one winner.
+        point = min(finished, key=lambda p: tuning.scores[p].objective)  # Format 1 has one winner.
     else:
         return standing
     standing.winner = runs[point]
@@ -120,15 +124,15 @@ def _standing(
     return standing
 
 
-def _rate(run: Run) -> float:
+def _rate(run: ComparedRun) -> float:
     rate = run.settings.get(RATE)
     return rate if isinstance(rate, int | float) else 0.0
 
 
-def _with_test_score(contest: Contest, point: Point, metric: str) -> Run:
+def _with_test_score(contest: TuningRuns, point: Point, metric: str) -> ComparedRun:
     if point not in contest.runs:
         error = "Every rate in the range is beyond the optimizer's limits."
-        return Run(folder="", seed=point.seed, settings={}, failure="diverged", error=error)
+        return ComparedRun(folder="", seed=point.seed, settings={}, failure="diverged", error=error)
     run, (spec, _, name) = contest.runs[point].model_copy(), metric.partition("/")
     if not run.failure:
         run.test = contest.results[point].metrics.get(spec, {}).get(name)
@@ -138,7 +142,11 @@ def _with_test_score(contest: Contest, point: Point, metric: str) -> Run:
 
 
 def _judge(
-    comparison: Comparison, experiment: Experiment, standing: Standing, first: Standing, tests: int
+    comparison: Comparison,
+    experiment: Experiment,
+    standing: OptimizerResult,
+    first: OptimizerResult,
+    tests: int,
 ) -> Judgement:
     if standing.problem or first.problem or not (standing.winner or first.winner):
         return Judgement(verdict=NO_VERDICT)
@@ -155,6 +163,7 @@ def _judge(
 
 
 def _target(experiment: Experiment) -> float | None:
+    """Returns the best validation score that most of the optimizers reach on every seed."""
     sign = 1 if experiment.direction == "min" else -1
     worst = [
         max(sign * run.validation for run in standing.seeds if run.validation is not None)
@@ -170,14 +179,15 @@ def _other_metrics(experiment: Experiment, results: Sequence[Result]) -> dict[st
     spec, _, judged = experiment.metric.partition("/")
     means = {}
     for name in results[0].metrics[spec]:
-        values = [v for result in results if (v := result.metrics[spec].get(name)) is not None]
+        found = [result.metrics[spec].get(name) for result in results]
+        values = [value for value in found if value is not None]
         if name not in ("rows", judged) and len(values) == len(results):
             means[name] = statistics.fmean(values)
     return means
 
 
 def _pace(
-    path: Path, experiment: Experiment, standing: Standing, results: dict[str, Result]
+    path: Path, experiment: Experiment, standing: OptimizerResult, results: dict[str, Result]
 ) -> Pace:
     # The journal's own times would count the pause before a resume.
     costs = {name: r.training_seconds / max(1, r.steps) for name, r in results.items()}
@@ -185,20 +195,22 @@ def _pace(
         steps=statistics.median_low(result.steps for result in results.values()),
         seconds_per_step=statistics.median(costs.values()),
     )
-    if (target := experiment.target) is None:
+    target = experiment.target
+    if target is None:
         return pace
     sign = 1 if experiment.direction == "min" else -1
 
-    def is_there(value: float | None) -> bool:
+    def reaches_target(value: float | None) -> bool:
         # The target is a score of kept weights, which were scored anew after training.
         return value is not None and sign * (value - target) <= 1e-6 * abs(target)
 
     arrivals = []
     for name in results:
         curve = read_history(RunFolder(path / name).journal_file).get(experiment.curve_key, [])
-        arrivals += [(step, step * costs[name]) for step, value in curve if is_there(value)][:1]
+        steps = [step for step, value in curve if reaches_target(value)]
+        arrivals += [(step, step * costs[name]) for step in steps[:1]]
     pace.seeds_on_target = len(arrivals)
-    pace.trials_on_target = sum(is_there(run.validation) for run in standing.trials)
+    pace.trials_on_target = sum(reaches_target(run.validation) for run in standing.trials)
     # Seeds that never arrive are the slowest ones; dropping them would flatter the median.
     middle = math.ceil(len(standing.seeds) / 2) - 1
     if middle < len(arrivals):
@@ -208,20 +220,23 @@ def _pace(
 
 
 def caveats(workload: Workload, experiment: Experiment) -> list[str]:
+    """Returns what a reader must know before trusting the experiment's verdicts."""
     first, found = workload.entries[0].label, []
     base = experiment.optimizers[first]
     for entry in workload.entries:
         label, standing = entry.label, experiment.optimizers[entry.label]
-        found += [*_of_tuning(label, standing), *_of_seeds(label, standing)]
-        found += _of_lists(label, standing)
+        found += [*_tuning_warnings(label, standing), *_seed_warnings(label, standing)]
+        found += _untried_value_warnings(label, standing)
         if groups := workload.differences(entry):
             found.append(f"{label} and {first} differ in the {' and the '.join(groups)} too.")
         if standing is not base and not (standing.problem or base.problem):
-            found += _of_pair(label, standing, first, base)
+            found += _pair_warnings(label, standing, first, base)
     return found
 
 
-def _of_pair(label: str, standing: Standing, first: str, base: Standing) -> Iterator[str]:
+def _pair_warnings(
+    label: str, standing: OptimizerResult, first: str, base: OptimizerResult
+) -> Iterator[str]:
     if standing.trials_per_seed != base.trials_per_seed:
         yield (
             f"{label} had {standing.trials_per_seed} trial(s) and {first} had "
@@ -240,7 +255,7 @@ def _of_pair(label: str, standing: Standing, first: str, base: Standing) -> Iter
         yield f"{label} and {first} scored exactly the same on every seed."
 
 
-def _of_tuning(label: str, standing: Standing) -> Iterator[str]:
+def _tuning_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
     runs = [*standing.extra_trials, *standing.trials]
     if crashed := [run for run in runs if run.failure == "crashed"]:
         yield f"{len(crashed)} of {label}'s {len(runs)} trials crashed: {_cause(crashed[0].error)}"
@@ -256,22 +271,23 @@ def _of_tuning(label: str, standing: Standing) -> Iterator[str]:
     elif len({(run.seed, run.validation) for run in standing.trials}) == standing.tunings:
         yield f"Every trial of {label} scored the same: its space makes no difference."
     else:
-        yield from _of_edges(label, standing)
+        yield from _edge_warnings(label, standing)
 
 
-def _of_lists(label: str, standing: Standing) -> Iterator[str]:
+def _untried_value_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
     for key, sweep in standing.space.items():
         axis = dimension(parse_override(f"{key}={sweep}"))
         tried = {repr(run.settings[key]) for run in standing.trials}
-        if isinstance(axis, Choice) and 0 < len(tried) < (listed := len(set(axis.options))):
+        listed = len(set(axis.options)) if isinstance(axis, Choice) else 0
+        if 0 < len(tried) < listed:
             yield (
                 f"{label} tried only {len(tried)} of the {listed} values of "
                 f"{key.removeprefix('optimizer.')}. Raise --trials to try them all."
             )
 
 
-def _of_edges(label: str, standing: Standing) -> Iterator[str]:
-    """Names each setting that most tunings wanted at one end of a range that did not move."""
+def _edge_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
+    """Warns of each setting whose best value was mostly at one end of a fixed range."""
     winners = [run for run in standing.seeds if not run.failure]
     if standing.tunings == 1 and standing.winner:
         winners = [standing.winner]
@@ -301,7 +317,7 @@ def _at_edge(label: str, key: str, value: float, end: str) -> str:
     )
 
 
-def _of_seeds(label: str, standing: Standing) -> Iterator[str]:
+def _seed_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
     seeds = standing.seeds
     if failed := [run for run in seeds if run.failure]:
         crashes = [f" One crashed: {_cause(r.error)}" for r in failed if r.failure == "crashed"]

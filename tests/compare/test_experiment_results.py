@@ -8,11 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline.compare import tables
-from pipeline.compare import tables as protocol
+from pipeline.compare.experiment_results import caveats, judge_experiment
 from pipeline.compare.record import Comparison, ComparisonRequest
 from pipeline.compare.report import comparison_page, write_report
-from pipeline.compare.stages import Contest
-from pipeline.compare.standings import caveats, judge_experiment
+from pipeline.compare.stages import TuningRuns
 from pipeline.compare.tuning import Budget, Space, Tuning
 from pipeline.core.errors import RunError, UserError
 from pipeline.store.folder import RunFolder
@@ -57,7 +56,7 @@ def analyse(tmp_path):
         rates = ",".join(map(str, RATES[: len(costs)])) if costs else "tag(log,interval(0.001,1))"
         space = Space([f"optimizer.lr={rates}"])
         entry = SimpleNamespace(label=label, overrides=lambda point: point.overrides)
-        found = Contest(entry, tuning := Tuning(space, 0, [Budget(3, len(curves))]))
+        found = TuningRuns(entry, tuning := Tuning(space, 0, [Budget(3, len(curves))]))
         for points in itertools.chain(tuning.scan(), tuning.tune()):
             for index, point in enumerate(points):
                 added = costs[index % len(costs)] if costs else 0
@@ -165,7 +164,8 @@ def test_no_verdict_without_a_best_rate_and_the_files_for_a_paper(analyse, tmp_p
 
 def test_a_change_of_code_between_the_runs_is_named():
     versions = {"torch": ["2.13"], "optimizer.mine": ["sha256:a", "sha256:b"]}
-    [warning] = protocol.warnings(SimpleNamespace(earlier_budgets=[], versions=versions))
+    comparison = SimpleNamespace(earlier_budgets=[], experiments=[], versions=versions)
+    [warning] = tables.warnings(comparison)
     assert "The code of optimizer.mine changed" in warning
 
 

@@ -1,23 +1,42 @@
-"""Shows a sweep as it runs: a live table where there is a screen, or a line for each trial."""
+"""Shows a sweep as it runs: a live table in a terminal or Jupyter, or a line for each trial."""
 
+import html
+import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
+from typing import Any, NamedTuple
 
-from pipeline.core.console import format_value, say
+from pipeline.core.console import format_value, say, terminal
 from pipeline.store.journal import read_journal
 from pipeline.store.sweep import TrialRecord
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.ranking import label
-from pipeline.sweep.screen import Draw, LiveTable
 
 BEST_ROWS = 5
 REDRAW_SECONDS = 0.25
 SECONDS_PER_TRIAL = 0.02
-"""Each look reads the records of all trials under way, which takes a core from them."""
+"""A redraw reads the records of all running trials, so with many it comes less often."""
+
+
+class LiveTable(NamedTuple):
+    headline: str
+    header: list[str]
+    ended: list[list[str]]
+    running: list[list[str]]
+
+
+Draw = Callable[[LiveTable], None]
+REDIRECTED: ContextVar[Draw | None] = ContextVar("redirected", default=None)
+"""Sends the table to the parent, in a process whose parent has the screen."""
 
 
 class Board:
+    """Follows the trials, and draws the live table or prints a line as each one ends."""
+
     def __init__(
         self, folder: SweepFolder, varying: tuple[str, ...], count: int, draw: Draw | None
     ) -> None:
@@ -90,6 +109,7 @@ class Board:
         return ", ".join(parts)
 
     def _latest(self, trial: TrialRecord) -> tuple[int, float | None]:
+        """Returns a running trial's last step and objective, reading only the new lines."""
         offset, step, value = self._journals.get(trial.folder, (0, 0, None))
         try:
             for entry in read_journal(self._folder.run(trial).journal_file, offset):
@@ -99,3 +119,58 @@ class Board:
             offset = 0
         self._journals[trial.folder] = offset, step, value
         return step, value
+
+
+def open_screen() -> AbstractContextManager[Draw | None]:
+    """Returns a context that gives a function to draw with, or None if there is no screen."""
+    draw = REDIRECTED.get()
+    if draw:
+        return nullcontext(draw)
+    if type(sys.stdout).__module__.startswith("ipykernel"):
+        return nullcontext(_Display().draw)
+    return _in_terminal() if terminal().is_terminal else nullcontext()
+
+
+@contextmanager
+def _in_terminal() -> Iterator[Draw]:
+    import rich.table
+    from rich.console import Group
+    from rich.live import Live
+    from rich.text import Text
+
+    def draw(table: LiveTable) -> None:
+        drawn = rich.table.Table(box=None, pad_edge=False)
+        # The last column is cut short, since wrapped rows would push others off the screen.
+        for title in table.header:
+            drawn.add_column(title, no_wrap=title != table.header[-1])
+        for row in [*table.ended, *table.running][: max(1, terminal().height - 4)]:
+            settings = Text(row[-1], no_wrap=True, overflow="ellipsis")
+            drawn.add_row(*row[:-1], settings, style="cyan" if row in table.running else None)
+        live.update(Group(table.headline, drawn), refresh=True)
+
+    # Rich's refresh thread stays off, since it could hold a lock at the moment of a fork.
+    with Live(console=terminal(), auto_refresh=False, transient=True) as live:
+        yield draw
+
+
+class _Display:
+    """Shows the table in a Jupyter cell, as one output that is replaced in place."""
+
+    ROWS = 16
+
+    def __init__(self) -> None:
+        from IPython.display import DisplayHandle
+
+        self._handle: Any = DisplayHandle()  # type: ignore[no-untyped-call]
+        self._is_shown = False
+
+    def draw(self, table: LiveTable) -> None:
+        def row(cells: list[str], tag: str = "td") -> str:
+            texts = (f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
+            return f"<tr>{''.join(texts)}</tr>"
+
+        rows = "".join(map(row, [*table.ended, *table.running][: self.ROWS]))
+        page = f"<p>{table.headline}</p><table>{row(table.header, 'th')}{rows}</table>"
+        show = self._handle.update if self._is_shown else self._handle.display
+        show({"text/html": page, "text/plain": table.headline}, raw=True)
+        self._is_shown = True

@@ -1,4 +1,4 @@
-"""Another package's sweeper, which chooses its points and calls a launcher as it likes."""
+"""Runs another package's Hydra sweeper, which chooses its points and calls the launcher."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ from pipeline.sweep.space import MAX_TRIALS
 from pipeline.sweep.task import Concealer, objective_of
 
 
-def host_sweeper(driver: Driver, arguments: list[str]) -> None:
-    """The runs that it leaves are ranked afterwards."""
+def run_other_sweeper(driver: Driver, arguments: list[str]) -> None:
+    """Lets the sweeper run, and then ranks the runs that it has left in the folder."""
     folder, master = driver.folder, driver.maker.master
     options = read_options(TrackingOptions, master, "tracking")
     swept = [key_of(text) for text in arguments if parse_override(text).is_sweep_override()]
@@ -67,7 +67,7 @@ def host_sweeper(driver: Driver, arguments: list[str]) -> None:
 
 @dataclasses.dataclass
 class _BatchRunner:
-    """Our own launchers get this as their task function, and call it with each batch."""
+    """Trains a batch of the sweeper's points. Our own launchers get it as their task function."""
 
     driver: Driver
     concealer: Concealer
@@ -79,9 +79,10 @@ class _BatchRunner:
         jobs = [maker.job(point, number) for number, point in enumerate(points, first_number)]
         pin_code_of(job.config for job in jobs)
         import_training(jobs[0].config)
-        executor, batches = create_executor(task, maker, len(jobs), None, self.data), [[], jobs]
+        executor = create_executor(task, maker, len(jobs), None, self.data)
+        batches = iter([jobs, []])
         executor.prepare([job.config for job in jobs])
-        list(execute(executor, task, lambda _: batches.pop(), jobs[0].config, self.driver.signals))
+        list(execute(executor, task, lambda _: next(batches), jobs[0].config, self.driver.signals))
         returns = []
         for job, point in zip(jobs, batch, strict=True):
             outcome = JobReturn(list(point), working_dir=str(task.project))
