@@ -55,7 +55,9 @@ class ShortRun:
         run = ActiveRun(self.folder, self.parts, signals, _Probe(on_step=on_step))
         with signals.handled():
             run.fit()
+        trained = self.parts.model
         run.score_and_export(export=False)
+        self.parts.model = trained  # Scoring frees the model, but the checks go on to examine it.
         return self
 
     def fit_with_break(self, step: int) -> "ShortRun":
