@@ -1,4 +1,4 @@
-"""Our launchers as Hydra's plugins, for another package's sweeper under `pipeline train -m`."""
+"""Our launchers as Hydra plugins, so that other packages' sweepers can use them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 class LocalLauncher(Launcher):
     def __init__(self, **options: Any) -> None:
-        """The options are read from the config, where a mistake can be named by its key."""
+        """Ignores the options. They are validated from the config, where errors can name keys."""
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
         self._run_batch = task_function
@@ -26,4 +26,4 @@ class LocalLauncher(Launcher):
 
 
 class RayLauncher(LocalLauncher):
-    """The task function picks the executor by this name."""
+    """Differs only in its name, from which the task function knows to use Ray."""

@@ -1,4 +1,4 @@
-"""Everything that the user reads in the terminal goes through here."""
+"""Prints messages, warnings and tables to the terminal."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ warn_once = functools.cache(warn)
 
 @functools.cache
 def terminal() -> "Console":
-    """The rich console. Markup is off, so that users' names and labels stay text."""
+    """Returns the rich console. Markup is off, so that users' names and labels stay text."""
     from rich.console import Console
 
     # A file or a pipe has no width to wrap at.
@@ -51,13 +51,13 @@ def format_value(value: object) -> str:
 
 
 def short_path(path: Path) -> str:
-    """The path as the user would type it from the current folder."""
+    """Returns the path as the user would type it from the current folder."""
     absolute = Path(os.path.normpath(path.absolute()))
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else path)
 
 
 def show_metrics(metrics: Mapping[str, Mapping[str, float | None]]) -> None:
-    """A row for each eval spec and a column for each metric."""
+    """Prints a table with a row for each eval spec and a column for each metric."""
     names = list(dict.fromkeys(name for scores in metrics.values() for name in scores))
     if names:
         rows = [[spec, *map(scores.get, names)] for spec, scores in metrics.items()]

@@ -16,12 +16,12 @@ _PARAMETER = re.compile(
 
 
 def hide_credentials(text: str) -> str:
-    """Marks their place, so that a value that lacks them is never taken for a whole one."""
+    """Replaces credentials with ***, so that the stored value is known to be incomplete."""
     return replace_credentials(text, lambda _: HIDDEN)
 
 
 def without_credentials(text: str) -> str:
-    """For MLflow's address, which must compare equal with and without them."""
+    """Removes credentials, so that one MLflow address compares equal with and without them."""
     return replace_credentials(text, lambda _: "")
 
 
@@ -29,8 +29,8 @@ def has_hidden_credentials(text: str) -> bool:
     return f"://{HIDDEN}@" in text or any(m[0] == m[1] + HIDDEN for m in _PARAMETER.finditer(text))
 
 
-def replace_credentials(text: str, stand_in: Callable[[str], str]) -> str:
-    """A reference such as ${oc.env:TOKEN} is no secret, and stays."""
+def replace_credentials(text: str, replace: Callable[[str], str]) -> str:
+    """Replaces each secret by `replace(secret)`. A reference such as ${oc.env:TOKEN} stays."""
 
     def is_reference(secret: str) -> bool:
         return re.fullmatch(r"([^:$]*:|\$\{[^{}]*\}:)?\$\{[^{}]*\}", secret) is not None
@@ -39,11 +39,11 @@ def replace_credentials(text: str, stand_in: Callable[[str], str]) -> str:
         secret = found[0].removesuffix("@")
         if is_reference(secret):
             return found[0]
-        replacement = stand_in(secret)
+        replacement = replace(secret)
         return f"{replacement}@" if replacement else ""
 
     def parameter(found: re.Match[str]) -> str:
         secret = found[0].removeprefix(found[1])
-        return found[0] if is_reference(secret) else found[1] + stand_in(secret)
+        return found[0] if is_reference(secret) else found[1] + replace(secret)
 
     return _PARAMETER.sub(parameter, _USER.sub(user, text))

@@ -1,4 +1,4 @@
-"""The errors that decide the exit status, and the wording they share."""
+"""The errors that decide the exit status, and the hint that follows a misspelt name."""
 
 import difflib
 import signal
@@ -22,11 +22,12 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    """A sentence that names the nearest choice, or lists the choices when none is near."""
+    """Returns a sentence that names the nearest choice, or lists them all if none is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}
     if not by_lowercase:
         return "There is nothing to choose from."
-    if nearest := difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.5):
+    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1, cutoff=0.5)
+    if nearest:
         return f"Did you mean '{prefix}{by_lowercase[nearest[0]]}'?"
     names = list(by_lowercase.values())
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."

@@ -1,4 +1,4 @@
-"""Writes files so that a reader, or a crash, meets the old content or the new and never a part."""
+"""Writes files atomically: a reader finds the old content or the new, even after a crash."""
 
 import os
 import secrets
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
-_FICLONE = 0x40049409  # Python names this request of Linux only from 3.12 on.
+_FICLONE = 0x40049409  # This is fcntl.FICLONE, which Python has only from 3.12 on.
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Makes a copy that no later edit of the source can reach, as it would through a hard link."""
+    """Copies a file. A hard link would not do, since an edit of the source would change it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target) as partial:
         if not _clone(source, partial):
@@ -39,7 +39,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def _clone(source: Path, target: Path) -> bool:
-    """Returns whether the file system, as Btrfs and XFS do, made a copy that takes no space."""
+    """Tries a copy-on-write clone, which Btrfs and XFS offer. Returns whether that worked."""
     if sys.platform != "linux":
         return False
     import fcntl
@@ -53,7 +53,7 @@ def _clone(source: Path, target: Path) -> bool:
 
 
 def separate_twins(files: Iterable[Path]) -> None:
-    """Gives each file its own bytes, where two of them are hard links to each other."""
+    """Replaces files that are hard links to each other with independent copies."""
     seen = set()
     for file in files:
         if not file.is_symlink():

@@ -1,4 +1,4 @@
-"""What this process may use, and how it was started. Imports nothing heavy."""
+"""Tells what this process may use and how it was started, without any heavy import."""
 
 import atexit
 import contextlib
@@ -19,20 +19,20 @@ _NO_MEMORY = re.compile(
     r"MemoryError|out of memory|can(no|')t allocate memory|not enough memory|bad_alloc", re.I
 )
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-"""At 1, torch.cuda.is_available() leaves CUDA's driver unstarted, so that a fork can use it."""
+"""With this set to 1, torch.cuda.is_available() does not start CUDA, so a fork can use it."""
 
 
 _is_command = False
 
 
 def tune_process() -> None:
-    """For the `pipeline` command only: a program that calls us keeps its own settings."""
+    """Sets up the `pipeline` command's process. A program that calls us keeps its settings."""
     global _is_command
     _is_command = True
-    # OpenMP's idle threads spin for milliseconds, which on a busy machine starves the working one.
+    # By default idle OpenMP threads spin for milliseconds, which slows a busy machine down.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    os.environ.setdefault(NVML_CHECK, "1")  # Before any plugin is imported.
-    atexit.register(gc.freeze)  # Or Python's last collections take a second, over torch.
+    os.environ.setdefault(NVML_CHECK, "1")  # This must precede the import of any plugin.
+    atexit.register(gc.freeze)  # Collecting torch's objects at exit would take a second.
 
 
 def is_command() -> bool:
@@ -40,10 +40,10 @@ def is_command() -> bool:
 
 
 def allowed_cores() -> int:
-    """The cores within this process's affinity and its container's quota."""
+    """Returns how many cores this process's affinity and its container's quota allow."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for files in _CPU_QUOTAS:
-        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+        with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
             text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
             quota, period = map(int, text.split())
             if quota > 0:
@@ -52,7 +52,7 @@ def allowed_cores() -> int:
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:
-    """Whether the error, or the text of one, tells of memory that was refused."""
+    """Returns whether the error, or its text, says that memory ran out."""
     return bool(_NO_MEMORY.search(f"{type(error).__name__}: {error}"))
 
 
@@ -65,8 +65,9 @@ def die_with_parent(parent: int | None = None) -> None:
 
 
 def import_modules(names: Iterable[str]) -> None:
-    """Without the collector, which would search the growing heap again and again for nothing."""
-    if not (new := [name for name in names if name not in sys.modules]):
+    """Imports modules with the garbage collector off, since it would only slow them down."""
+    new = [name for name in names if name not in sys.modules]
+    if not new:
         return
     was_enabled = gc.isenabled()
     gc.disable()
@@ -74,7 +75,7 @@ def import_modules(names: Iterable[str]) -> None:
         for name in new:
             importlib.import_module(name)
     finally:
-        # This moves all that is new to the oldest generation, unsearched.
+        # This moves the new objects to the oldest generation, which is rarely collected.
         if _is_command:
             gc.freeze()
             gc.unfreeze()
@@ -83,7 +84,7 @@ def import_modules(names: Iterable[str]) -> None:
 
 
 def launched_ranks() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as torchrun or srun gave them."""
+    """Returns this process's rank and the number of ranks, as torchrun or srun set them."""
     for rank, size in [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]:
         if rank in os.environ and size in os.environ:
             return int(os.environ[rank]), int(os.environ[size])

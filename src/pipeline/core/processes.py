@@ -1,4 +1,4 @@
-"""Starts, watches and ends child processes: ranks, trials and the sender to MLflow."""
+"""Starts, watches and ends child processes: ranks, trials and the process that feeds MLflow."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ else:
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SIGKILL = 9
 _SPAWNED = (
-    "import sys; sys.path[:] = sys.argv[2:]; import pipeline.core.processes as p; p._spawned()"
+    "import sys; sys.path[:] = sys.argv[2:]; import pipeline.core.processes as p; p._run_spawned()"
 )
 
 
@@ -44,13 +44,17 @@ class Killed(RunError):
 
 
 def fork_is_safe() -> bool:
-    """macOS's libraries, CUDA and OpenMP's threads do not survive a fork. Windows has none."""
-    if torch := sys.modules.get("torch"):
-        # The command keeps to one thread until it has forked. Another program may not have.
+    """Returns whether a forked child would work.
+
+    CUDA, OpenMP's threads and macOS's libraries do not survive a fork, and Windows has none.
+    """
+    if "torch" in sys.modules:
+        torch = sys.modules["torch"]
+        # The command uses one thread until it has forked, but a user's program may have used more.
         may_have_threads = not is_command() and torch.get_num_threads() > 1
         if may_have_threads or torch.cuda.is_initialized():
             return False
-        # Otherwise any torch.cuda.is_available() has started the driver, and nothing shows it.
+        # Without NVML, a call of torch.cuda.is_available() starts CUDA and leaves no trace.
         checks_through_nvml = is_command() and os.environ.get(NVML_CHECK) == "1"
         if not checks_through_nvml and torch.cuda.device_count():
             return False
@@ -88,16 +92,16 @@ class Child:
             self.connection.close()
             os.setpgid(0, 0)
             os.environ.update(env)
-            _main(work, theirs, *setup)
+            _run_in_child(work, theirs, *setup)
 
         process = multiprocessing.get_context("fork").Process(target=main)
-        # The child must not meet a signal while it still has the parent's handlers.
+        # Signals are blocked until the child has replaced the parent's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         was_frozen = gc.get_freeze_count()
-        gc.freeze()  # The child's collector would touch, and so copy, every page of objects.
+        gc.freeze()  # Otherwise the child's garbage collector would copy every shared page.
         try:
             with warnings.catch_warnings():
-                # Python warns of any thread, even the idle pools of Arrow and BLAS.
+                # Python warns if there is any thread, even an idle one of Arrow or BLAS.
                 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
                 process.start()
         finally:
@@ -109,7 +113,7 @@ class Child:
         self._join: Callable[[], object] = process.join
 
     def _spawn(self, work: bytes, theirs: Connection, setup: Any, env: Mapping[str, str]) -> None:
-        """Not multiprocessing's spawn, which would run the user's script again."""
+        """Starts a fresh interpreter. multiprocessing's spawn would rerun the user's script."""
         handle = theirs.fileno()
         options: dict[str, Any] = {"pass_fds": [handle], "process_group": 0}
         if sys.platform == "win32":
@@ -124,23 +128,23 @@ class Child:
         )
         self.pid, self._poll, self._join = process.pid, process.poll, process.wait
         theirs.close()
-        with suppress(OSError):  # It died at its start, which `error` will tell.
+        with suppress(OSError):  # If the child has already died, `error` will say so.
             self.connection.send((setup, work))
 
     def exit_code(self) -> int | None:
-        """None while it lives; negative after a signal."""
+        """Returns None while the child runs, and a negative number if a signal ended it."""
         return self._poll()
 
     def is_alive(self) -> bool:
         return self._poll() is None
 
     def stop(self) -> None:
-        """Asks it to save and end."""
+        """Asks the child to save its work and end."""
         if self.is_alive():
             os.kill(self.pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
 
     def close(self) -> int:
-        """Kills it and all that it started. Returns the exit code."""
+        """Kills the child and every process that it started, and returns its exit code."""
         if self._code is None:
             with suppress(OSError):
                 if self.is_alive():
@@ -153,8 +157,9 @@ class Child:
         return self._code or 0
 
     def error(self) -> BaseException | None:
-        """What its exit code means for the work that it was doing."""
-        if not (code := self._poll()):
+        """Returns the error that the child's exit code stands for, if there is one."""
+        code = self._poll()
+        if not code:
             return None
         if -code in STOP_SIGNALS or code - 128 in STOP_SIGNALS:
             return Interrupted(abs(code) % 128)
@@ -176,13 +181,13 @@ class Child:
 
 
 def wait(children: Iterable[Child], seconds: float = 0.25) -> None:
-    """Until one of them ends or sends something."""
+    """Waits until one of the children ends or sends something, or the time is up."""
     if multiprocessing.connection.wait([child.connection for child in children], seconds):
         time.sleep(0.001)  # A connection closes a moment before its process has ended.
 
 
 def is_running(pid: int | None) -> bool:
-    """A process that has ended and not been reaped is not."""
+    """Returns whether the process exists and is not a zombie."""
     import psutil
 
     try:
@@ -192,7 +197,10 @@ def is_running(pid: int | None) -> bool:
 
 
 def _forked_exit_code(process: multiprocessing.process.BaseProcess) -> int | None:
-    """An interrupt just after multiprocessing has reaped a child leaves it alive there for ever."""
+    """Returns the exit code, even where multiprocessing has lost it.
+
+    If Ctrl-C arrives just as multiprocessing reaps a child, it reports that child as alive forever.
+    """
     try:
         os.waitid(os.P_PID, process.pid or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -200,16 +208,17 @@ def _forked_exit_code(process: multiprocessing.process.BaseProcess) -> int | Non
     return process.exitcode
 
 
-def _spawned() -> None:
+def _run_spawned() -> None:
     connection = Connection(int(sys.argv[1]))
     if sys.platform != "win32":
         os.set_inheritable(connection.fileno(), False)
     del sys.argv[1:]
     setup, work = connection.recv()
-    _main(lambda connection: pickle.loads(work)(connection), connection, *setup)
+    # The work is unpickled after the set-up, so that an import error goes to the child's log.
+    _run_in_child(lambda connection: pickle.loads(work)(connection), connection, *setup)
 
 
-def _main(
+def _run_in_child(
     work: Work, connection: Connection, log: Path | None, parent: int, by_main_thread: bool
 ) -> None:
     if sys.platform == "linux" and by_main_thread:

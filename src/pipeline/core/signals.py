@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGTERM into an exception, held back while a step is under way."""
+"""Turns SIGINT and SIGTERM into an exception, which can be delayed until a step has ended."""
 
 import signal
 import threading
@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pipeline.core.errors import Interrupted
 from pipeline.core.processes import STOP_SIGNALS
 
-# A terminal and a parent process may both pass on one Ctrl-C.
-ECHO_SECONDS = 2.0
+# One Ctrl-C may arrive twice, from the terminal and from the parent. A quick repeat is ignored.
+_REPEAT_SECONDS = 2.0
 
 
 class Signals:
@@ -38,7 +38,7 @@ class Signals:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """The block polls `received`. A second Ctrl-C still ends it at once."""
+        """Delays the exception, so the block must check `received`. A second Ctrl-C ends it."""
         previous, self.holding = self.holding, True
         try:
             yield
@@ -54,5 +54,5 @@ class Signals:
             self.received, self._received_at = number, time.monotonic()
             if not self.holding:
                 raise Interrupted(number)
-        elif time.monotonic() - self._received_at > ECHO_SECONDS:
+        elif time.monotonic() - self._received_at > _REPEAT_SECONDS:
             raise Interrupted(number)

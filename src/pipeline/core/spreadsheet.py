@@ -11,12 +11,12 @@ _NUMBER_OR_SIGN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?%?|[=+
 
 
 def as_spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER_OR_SIGN.fullmatch(text) else text
 
 
 def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    """Has a column for each key of any row. A list or a dict is written as JSON."""
+    """Returns CSV with a column for each key of any row. Lists and dicts are written as JSON."""
 
     def cell(value: object) -> object:
         if isinstance(value, list | tuple | dict):

@@ -19,7 +19,7 @@ from matplotlib.ticker import NullFormatter
 from pipeline.core.charts.kinds import Chart, Dot, Heatmap
 from pipeline.core.files import replacing
 
-# Told apart under the common kinds of colour blindness, on light and dark backgrounds.
+# People with common kinds of colour blindness can tell these apart, on light and dark backgrounds.
 COLOURS = ("#2a78d2", "#e07b00", "#00a07a", "#cc5fa0", "#56b4e9", "#c94a2b", "#8a6fdf", "#a39a1e")
 GREY = "#808a99"
 MAX_POINTS = 250
@@ -47,11 +47,11 @@ STYLE = {
     "svg.hashsalt": "pipeline",  # The same chart gives the same text.
 }
 Tooltips = dict[str, list[str]]
-"""By an artist's ID: the text of a line, or that of each marker."""
+"""Maps an artist's ID to the tooltip of its line, or to those of its markers."""
 
 
 def save_chart(chart: Chart | Heatmap, path: Path) -> None:
-    """As PNG or PDF, by the path's suffix."""
+    """Saves the chart as PNG or PDF, according to the path's suffix."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with drawn(chart) as (axes, _), replacing(path) as partial:
         axes.set_title(chart.title)
@@ -59,7 +59,7 @@ def save_chart(chart: Chart | Heatmap, path: Path) -> None:
 
 
 def as_svg(chart: Chart) -> str:
-    """Markup to put inside a page, which gives the title."""
+    """Returns SVG to embed in an HTML page. The title is left to the page."""
     text = io.StringIO()
     with drawn(chart) as (axes, tooltips):
         axes.figure.figure.savefig(text, format="svg", transparent=True)
@@ -82,9 +82,9 @@ def as_svg(chart: Chart) -> str:
 
 @contextmanager
 def drawn(chart: Chart | Heatmap) -> Iterator[tuple[Axes, Tooltips]]:
-    """Without pyplot, and whatever the user's own Matplotlib settings are."""
+    """Yields the drawn chart. Neither pyplot nor the user's Matplotlib settings are used."""
     with matplotlib.style.context(STYLE, after_reset=True), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of glyphs that the font lacks, and of empty ranges.
+        warnings.simplefilter("ignore")  # Matplotlib warns of missing glyphs and empty ranges.
         axes = Figure((5.4, 3.1)).add_subplot(xlabel=_label(chart.x_label), ylabel=chart.y_label)
         if isinstance(chart, Heatmap):
             _draw_heatmap(axes, chart)
@@ -94,42 +94,43 @@ def drawn(chart: Chart | Heatmap) -> Iterator[tuple[Axes, Tooltips]]:
 
 
 def _draw_chart(axes: Axes, chart: Chart) -> Tooltips:
-    courses = [_thinned(line.points, 2) for line in chart.lines]
+    curves = [_thinned(line.points, 2) for line in chart.lines]
     bands = [_thinned(line.band, 3) for line in chart.lines]
     dots = [dot for dot in chart.dots if abs(dot.x) + abs(dot.y or 0) < MAX_VALUE]
     heights = [dot.y for dot in dots if dot.y is not None]
-    ys = np.concatenate([heights, *(part[:, 1:].ravel() for part in (*courses, *bands))])
-    # Where the runs start from, or most of them end, tells what size is ordinary.
-    ordinary = heights or [course[0, 1] for course in courses if len(course)]
+    ys = np.concatenate([heights, *(part[:, 1:].ravel() for part in (*curves, *bands))])
+    # The dots' heights, or else the curves' first values, tell which values are outliers.
+    typical = heights or [curve[0, 1] for curve in curves if len(curve)]
     low, high = -math.inf, math.inf
-    if ordinary and chart.of_many_runs:
-        ys = ys[abs(ys) <= OUTLIER_RATIO * max(1.0, statistics.median_low(map(abs, ordinary)))]
+    if typical and chart.of_many_runs:
+        ys = ys[abs(ys) <= OUTLIER_RATIO * max(1.0, statistics.median_low(map(abs, typical)))]
         low, high = ys.min(), ys.max()
 
     tooltips: Tooltips = {}
-    named, beyond = [], [(d.x, d.y) for d in dots if d.y is not None and not low <= d.y <= high]
-    for number, (line, course, band) in enumerate(zip(chart.lines, courses, bands, strict=True)):
-        x, y = course.T
+    legend = []
+    clipped = [(dot.x, dot.y) for dot in dots if dot.y is not None and not low <= dot.y <= high]
+    for number, (line, curve, band) in enumerate(zip(chart.lines, curves, bands, strict=True)):
+        x, y = curve.T
         [artist] = axes.plot(x, y.clip(low, high), "o-" if len(x) == 1 else "-")
         artist.set(gid=f"line-{number}", color=GREY, alpha=0.3, linewidth=0.8, zorder=1.9)
         tooltips[f"line-{number}"] = [line.label]
-        beyond += course[(y < low) | (y > high)][-1:].tolist()
+        clipped += curve[(y < low) | (y > high)][-1:].tolist()
         if line.colour is not None:
             colour = colour_of(line.colour)
             artist.set(color=colour, alpha=1, linewidth=1.5, zorder=2)
-            named.append((artist, _label(line.label)))
+            legend.append((artist, _label(line.label)))
             edges = band[:, 1:].clip(low, high).T
             axes.fill_between(band[:, 0], *edges, color=colour, alpha=0.16, linewidth=0)
     tooltips |= _draw_dots(axes, dots, low, high)
-    if beyond:
-        x, y = np.transpose(beyond)
-        named.append((axes.plot(x, y.clip(low, high), "^", color=GREY)[0], "off the scale"))
+    if clipped:
+        x, y = np.transpose(clipped)
+        legend.append((axes.plot(x, y.clip(low, high), "^", color=GREY)[0], "off the scale"))
     if chart.level is not None:
         axes.axhline(chart.level, color=GREY, linestyle="--", linewidth=1)
-    if named:
-        columns = min(5, 60 // (8 + max(len(label) for _, label in named)))
-        axes.figure.legend(*zip(*named, strict=True), loc="outside lower left", ncols=columns)
-    xs = np.concatenate([[dot.x for dot in dots], *(course[:, 0] for course in courses)])
+    if legend:
+        columns = min(5, 60 // (8 + max(len(label) for _, label in legend)))
+        axes.figure.legend(*zip(*legend, strict=True), loc="outside lower left", ncols=columns)
+    xs = np.concatenate([[dot.x for dot in dots], *(curve[:, 0] for curve in curves)])
     _set_scales(axes, chart, xs, ys)
     return tooltips
 
@@ -156,8 +157,8 @@ def _draw_dots(axes: Axes, dots: Sequence[Dot], low: float, high: float) -> Tool
 
 def _set_scales(axes: Axes, chart: Chart, xs: np.ndarray, ys: np.ndarray) -> None:
     if chart.categories:
-        room = max(3, 64 // len(chart.categories))
-        axes.set_xticks(range(len(chart.categories)), [_label(c, room) for c in chart.categories])
+        limit = max(3, 64 // len(chart.categories))
+        axes.set_xticks(range(len(chart.categories)), [_label(c, limit) for c in chart.categories])
         axes.set_xlim(-0.5, len(chart.categories) - 0.5)
     elif chart.x_is_setting and _spans_decades(xs):
         axes.set_xscale("log")
@@ -165,7 +166,7 @@ def _set_scales(axes: Axes, chart: Chart, xs: np.ndarray, ys: np.ndarray) -> Non
     if chart.level != 0 and _spans_decades(ys) and np.median(ys) < ys.max() / 3:
         axes.set_yscale("log")
     for axis in (axes.xaxis, axes.yaxis):
-        if axis.get_scale() == "log":  # Its usual labels are mathtext.
+        if axis.get_scale() == "log":  # The default labels need mathtext, which is off.
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter(NullFormatter())
     axes.grid(axis="y")
@@ -177,7 +178,7 @@ def _draw_heatmap(axes: Axes, heatmap: Heatmap) -> None:
     longest = 0.075 * max(map(len, names))
     side = cell * len(names) + longest + 0.8
     axes.figure.figure.set_size_inches(max(side, 5.4), side)
-    # The root keeps rare mistakes visible.
+    # The square root keeps rare mistakes visible.
     depths = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
     axes.imshow(depths, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     for row, column in np.argwhere(counts):
@@ -201,7 +202,7 @@ def colour_of(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def _label(text: str, room: int = MAX_LABEL_LENGTH) -> str:
-    """One short line. XML has no way to write control characters."""
+def _label(text: str, limit: int = MAX_LABEL_LENGTH) -> str:
+    """Shortens text to one line, without the control characters that XML cannot hold."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    return line if len(line) <= room else f"{line[: room // 2]}…{line[1 - (room + 1) // 2 :]}"
+    return line if len(line) <= limit else f"{line[: limit // 2]}…{line[1 - (limit + 1) // 2 :]}"

@@ -1,4 +1,4 @@
-"""Charts as plain data."""
+"""Describes charts as plain data, without importing Matplotlib."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ class Line:
     label: str
     points: Sequence[Point]
     colour: int | None = None
-    """Null: grey, behind the others, and not in the legend."""
+    """With None, the line is grey, lies behind the others and is not in the legend."""
     band: Sequence[tuple[float, float, float]] = ()
-    """The x, the low and the high."""
+    """The shaded band around the line, as (x, low, high)."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Dot:
     label: str
     x: float
     y: float | None
-    """Null: a run that failed, drawn as a cross along the top."""
+    """None stands for a failed run, which is drawn as a cross along the top."""
     colour: int = 0
     is_best: bool = False
 
@@ -36,11 +36,11 @@ class Chart:
     categories: Sequence[str] = ()
     """The names of x = 0, 1, and so on."""
     level: float | None = None
-    """A dashed line across."""
+    """The height of a dashed horizontal line."""
     x_is_setting: bool = False
-    """The x axis may be logarithmic."""
+    """Whether x is a hyperparameter, whose axis may be logarithmic."""
     of_many_runs: bool = False
-    """A run that blew up is drawn along the edge, so that it does not flatten the others."""
+    """Whether to clip a diverged run to the edge, so that it does not flatten the others."""
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The private names that we use of other libraries, each under a version cap and a test."""
+"""Our uses of other libraries' private names. Each has a version cap and a test."""

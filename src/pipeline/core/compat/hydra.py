@@ -1,4 +1,4 @@
-"""What we need of Hydra 1.3 beyond its public API, which cannot add sources or run callbacks."""
+"""The private names of Hydra 1.3 that we use, where its public API has no equivalent."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from hydra._internal.callbacks import Callbacks as Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.hydra import Hydra as Hydra
-from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
-from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
 from hydra._internal.core_plugins.file_config_source import (  # isort: skip
@@ -30,11 +29,11 @@ class MergedFile(NamedTuple):
     package: str
     content: Any
     groups: list[str]
-    """Those that its own defaults list chooses for."""
+    """The groups for which the file's own defaults list makes a choice."""
 
 
 class Loader(ConfigLoaderImpl):
-    """Lets a subclass act between the merging of the files and the overrides of values."""
+    """Calls `after_merge` once the files are merged, and before values are overridden."""
 
     def __init__(self, sources: Sequence[str]) -> None:
         search_path = create_config_search_path(None)
@@ -48,27 +47,20 @@ class Loader(ConfigLoaderImpl):
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         files = []
         for default in defaults:
-            if not default.config_path.startswith("hydra/"):
-                found = repo.load_config(default.config_path)
-                content = OmegaConf.to_container(found.config)
-                groups = [
-                    item.group for item in found.defaults_list or () if hasattr(item, "group")
-                ]
-                package = default.package or ""
-                files.append(
-                    MergedFile(default.config_path, found.provider, package, content, groups)
-                )
+            path, package = default.config_path, default.package or ""
+            if path.startswith("hydra/"):
+                continue
+            found = repo.load_config(path)
+            content = OmegaConf.to_container(found.config)
+            groups = [item.group for item in found.defaults_list or () if hasattr(item, "group")]
+            files.append(MergedFile(path, found.provider, package, content, groups))
         composed = super()._compose_config_from_defaults_list(defaults, repo)
         self.after_merge(composed, files)
         return composed
 
 
-def register_source(source: type[ConfigSource]) -> None:
-    SourcesRegistry.instance().register(source)
-
-
 def with_values(base: DictConfig, values: list[Override]) -> DictConfig:
-    """A changed copy. Hydra's own node is most of a config, so it is shared rather than copied."""
+    """Returns a copy with the values overridden. The large `hydra` node is shared, not copied."""
     composed = copy.deepcopy(base, {id(base.hydra): base.hydra})
     composed.hydra._set_parent(composed)
     ConfigLoaderImpl._apply_overrides_to_config(values, composed)
@@ -91,5 +83,5 @@ def as_current(composed: DictConfig) -> Iterator[None]:
 
 
 def job_error(job: JobReturn) -> Exception | None:
-    """`return_value` would print a line of its own before it raised."""
+    """Returns the job's exception. The public `return_value` would print a line and raise it."""
     return job._return_value if isinstance(job._return_value, Exception) else None

@@ -10,14 +10,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-# MLflow's public ways to change these all call the store, which may be down.
+# MLflow's public functions for these settings all call the store, which may be down.
 _FLUENT = "mlflow.tracking.fluent"
 _SETTINGS = (
     (_FLUENT, "_active_experiment_id"),
     ("mlflow.tracking._tracking_service.utils", "_tracking_uri"),
 )
 OWN_EXPERIMENT_TAG = "pipeline.artifacts_beside_store"
-# Our experiments of format 1 have no tag. They lie in the root of the Default experiment.
+# Experiments of format 1 lack the tag, but share their artifact root with the Default experiment.
 _OLD_ROOTS = """
     SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location != ? AND (
         experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = ?)
@@ -66,7 +66,8 @@ def _swap_setting(module: str, name: str, value: object) -> object:
 
 
 def _swap_active_runs(runs: list[Any]) -> list[Any]:
-    if (stack := getattr(sys.modules.get(_FLUENT), "_active_run_stack", None)) is None:
+    stack = getattr(sys.modules.get(_FLUENT), "_active_run_stack", None)
+    if stack is None:
         return []
     old = list(stack.get())
     stack.get()[:] = runs
@@ -74,7 +75,7 @@ def _swap_active_runs(runs: list[Any]) -> list[Any]:
 
 
 def disable_database_retries() -> None:
-    """MLflow's ten tries at a database that is down take 100 s. For the sender's process only."""
+    """Stops MLflow from retrying a database for 100 s. Only the sender's process calls this."""
     from mlflow.store.db import utils
 
     utils.MAX_RETRY_COUNT = 1
@@ -88,7 +89,8 @@ def write_database(file: Path, artifact_root: str) -> None:
 
 @functools.cache
 def blank_database() -> bytes:
-    """A new SQLite store, made in memory: MLflow cannot open a file that it half migrated."""
+    """Returns an empty SQLite store. It is made in memory, since MLflow cannot open a file whose
+    migration was interrupted."""
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     # With a remote root, it makes no folder.
@@ -109,7 +111,7 @@ def close_connections(uri: str, artifact_root: str) -> None:
 
 
 def local_path(location: str) -> Path | None:
-    """The folder that MLflow takes an artifact location for, unless it is a remote one."""
+    """Returns the folder that an artifact location names, or None if it is remote."""
     from mlflow.utils.file_utils import local_file_uri_to_path
     from mlflow.utils.uri import is_local_uri
 
@@ -133,7 +135,7 @@ def move_artifact_root(database: Path, root: str) -> None:
 
 
 def system_monitors() -> list[Any]:
-    """MLflow's own collectors, so that the metrics have the names that its UI expects."""
+    """Returns MLflow's own collectors, so that the metrics have the names that its UI expects."""
     from mlflow.system_metrics.metrics.cpu_monitor import CPUMonitor
     from mlflow.system_metrics.metrics.gpu_monitor import GPUMonitor
 

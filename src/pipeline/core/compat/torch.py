@@ -20,7 +20,7 @@ def allow_scheduler_step(optimizer: Optimizer) -> None:
 
 
 def decompositions(operators: Sequence[str]) -> dict[Any, Callable[..., Any]]:
-    """A table for `ExportedProgram.run_decompositions` that expands these aten operators."""
+    """Returns a table for `ExportedProgram.run_decompositions` that expands these operators."""
     from torch._decomp import get_decompositions
 
     return get_decompositions([getattr(torch.ops.aten, name) for name in operators])
@@ -35,9 +35,9 @@ def fused_adam(
     decay: float,
     decoupled: bool,
 ) -> None:
-    """Adam's kernel on one parameter, its gradient and its two averages, in place.
+    """Runs Adam's kernel in place on a parameter, its gradient and its two averages.
 
-    The public `torch.optim.adam.adam` around it takes longer than a small network's whole update.
+    The public `torch.optim.adam.adam` adds more time than a small network's whole update takes.
     """
     param, grad, mean, square = tensors
     kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
@@ -54,7 +54,7 @@ def fused_adam(
 
 
 def hook_count(model: nn.Module) -> int:
-    """The forward and backward hooks on the model's layers and parameters."""
+    """Counts the forward and backward hooks on the model's layers and parameters."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     on_layers = sum(len(getattr(layer, kind)) for layer in model.modules() for kind in kinds)
     return on_layers + sum(len(param._backward_hooks or ()) for param in model.parameters())
@@ -67,5 +67,5 @@ def has_gradient_hooks(model: nn.Module) -> bool:
 
 
 def write_counts(model: nn.Module) -> list[int]:
-    """How often each parameter has been changed in place."""
+    """Returns how often each parameter has been changed in place."""
     return [param._version for param in model.parameters()]

@@ -1,7 +1,4 @@
-"""The options of the launcher and the sweepers that Hydra offers under `pipeline train -m`.
-
-Turns each registered spec into a choice of its Hydra config group.
-"""
+"""Fills Hydra's config store with the specs, the launchers, the sweepers and the primary config."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -30,9 +27,9 @@ class LocalOptions(Options):
     """Runs each trial in a process of its own on this machine."""
 
     n_jobs: int | None = Field(None, ge=-1)
-    """Trials at a time. Null, 0 or -1: as many as the cores or the GPUs hold."""
+    """How many trials run at a time. Null, 0 or -1: as many as the cores or the GPUs allow."""
     trials_per_gpu: int = Field(1, ge=1)
-    """Trials that share each GPU."""
+    """How many trials share each GPU."""
 
 
 class RayOptions(Options):
@@ -41,11 +38,11 @@ class RayOptions(Options):
     address: str | None = None
     """HOST:PORT of the head node, or `auto`. Null: start Ray on this machine."""
     cpus_per_trial: float | None = Field(None, ge=0.001)
-    """For a trial or a stack. Null: `trainer.threads`, or else 1, for each rank."""
+    """CPUs for each trial or stack. Null: `trainer.threads`, or else 1, for each rank."""
     gpus_per_trial: float | None = Field(None, ge=0)
-    """A fraction shares a GPU. Null: 1 for each rank, if the cluster has GPUs."""
+    """GPUs for each trial; a fraction shares one. Null: 1 for each rank, if there are GPUs."""
     max_retries: int = Field(3, ge=0)
-    """How often a trial goes on elsewhere after its process, worker or node has died."""
+    """How often a trial is resumed elsewhere after its process, worker or node has died."""
 
     @field_validator("cpus_per_trial", "gpus_per_trial")
     @classmethod
@@ -59,7 +56,7 @@ class GridOptions(Options):
     """Trains every combination of the values."""
 
     params: dict[str, Any] | None = None
-    """Sweep expressions by key, as on the command line, which wins over them."""
+    """Sweep expressions by key, written as on the command line. The command line wins."""
     export: Literal["winner", "all", "none"] = "winner"
     """Which trials are exported."""
     max_batch_size: int | None = Field(None, ge=1)
@@ -76,13 +73,13 @@ class SearchOptions(GridOptions):
     seed: int = Field(0, ge=0, lt=2**32)
     """The sampler's seed."""
     n_startup_trials: int = Field(8, ge=1)
-    """Random points before TPE starts to learn."""
+    """How many random points are tried before TPE starts to learn."""
     n_seeds: int = Field(1, ge=1, le=1000)
     """Train each point on this many seeds, from `seed` up, and optimise the mean."""
     pruner: Literal["none", "halving", "median"] | None = None
     """Stop trials that lag behind, by successive halving or by the median rule."""
     prune_after: int = Field(2, ge=1)
-    """Evaluations before a trial is first judged."""
+    """How many evaluations a trial gets before it can be pruned."""
     reduction_factor: int = Field(3, ge=2)
     """Successive halving keeps one trial in this many at each rung."""
 
@@ -101,16 +98,16 @@ _TRANSLATED = "_lightning_cli_"
 
 
 def new_folder_name() -> str:
-    """Short, sortable, and different for two launches in one second."""
+    """Returns a short name that sorts by time, and differs for two launches in one second."""
     return f"{datetime.now():%y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
 @contextmanager
 def callers_hydra_kept() -> Iterator[None]:
-    """Hydra's store and version are global, and a notebook may have its own in them."""
+    """Restores Hydra's global store and version afterwards, since a notebook may use them."""
     Plugins.instance()  # Hydra's plugins add their configs only once, when they are first imported.
     store, base = ConfigStore.instance(), version.VersionBase.instance().version_base
-    configs, store.repo = store.repo, _copied(store.repo)
+    configs, store.repo = store.repo, _copy_groups(store.repo)
     try:
         yield
     finally:
@@ -118,8 +115,8 @@ def callers_hydra_kept() -> Iterator[None]:
         version.VersionBase.instance().version_base = base
 
 
-def _copied(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: _copied(item) if isinstance(item, dict) else item for name, item in group.items()}
+def _copy_groups(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: _copy_groups(v) if isinstance(v, dict) else v for key, v in group.items()}
 
 
 def store_configs(
@@ -129,29 +126,14 @@ def store_configs(
     run: Path | None,
     translated: tuple[dict[str, Any], dict[str, Any]] | None = None,
 ) -> None:
-    """`overlay` is the project's own primary config; `run` is a run whose config is the default.
+    """Stores everything that Hydra composes from, apart from the project's files.
 
-    `translated` holds the components and the other settings of a LightningCLI file.
+    `overlay` names the project's own primary config. `run` is a run whose config replaces the
+    defaults. `translated` holds the components and the other settings of a LightningCLI file.
     """
     version.setbase("1.3")
     store = ConfigStore.instance()
-    for kind in KINDS:
-        store.repo.pop(kind, None)  # Another project's plugins.
-        for name, component in registry.components[kind].items():
-            preset = _peek(folders, f"{kind}/{name}")
-            if "_target_" in preset and name != "custom":
-                continue  # The user's own model/cnn.yaml shares nothing with ours but its name.
-            node = spec_node(name, component.spec)
-            if implied := component.spec.implies:
-                node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
-            package = f"{kind}.{name}" if kind in LIST_KINDS else None
-            store.store(name, node, group=kind, package=package, provider="pipeline")
-    for (group, name), (target, options) in CHOICES.items():
-        store.store(name, {"_target_": target, **default_values(options)}, group=group)
-    # In a config of its own, since the primary config's overrides would beat a recipe's.
-    sweeping = [{"override /hydra/launcher": "local"}, {"override /hydra/sweeper": "grid"}]
-    store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
-
+    _store_groups(store, registry, folders)
     choices: dict[str, Any] = dict(DEFAULT_CHOICES)
     values, origin = as_template(run) if run else (default_values(TopLevelOptions), Origin((), {}))
     for kind in [kind for kind in KINDS if kind in values]:
@@ -192,10 +174,29 @@ def store_configs(
     store.store(PRIMARY_CONFIG, primary, provider="pipeline")
 
 
+def _store_groups(store: ConfigStore, registry: Registry, folders: Sequence[Path]) -> None:
+    for kind in KINDS:
+        store.repo.pop(kind, None)  # The group may still hold another project's plugins.
+        for name, component in registry.components[kind].items():
+            if "_target_" in _read_config(folders, f"{kind}/{name}") and name != "custom":
+                continue  # A preset with its own class replaces the component of the same name.
+            node = spec_node(name, component.spec)
+            implied = component.spec.implies
+            if implied:
+                node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
+            package = f"{kind}.{name}" if kind in LIST_KINDS else None
+            store.store(name, node, group=kind, package=package, provider="pipeline")
+    for (group, name), (target, options) in CHOICES.items():
+        store.store(name, {"_target_": target, **default_values(options)}, group=group)
+    # These defaults have a config of their own. In the primary config they would beat a recipe's.
+    sweeping = [{"override /hydra/launcher": "local"}, {"override /hydra/sweeper": "grid"}]
+    store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
+
+
 def _listed_groups(folders: Sequence[Path], name: str, within: Sequence[str] = ()) -> set[str]:
-    """The groups in a config's defaults list, and in those of the configs that it includes."""
+    """Returns the groups in a config's defaults list, and in the configs that it includes."""
     groups: set[str] = set()
-    for item in _peek(folders, name).get("defaults") or ():
+    for item in _read_config(folders, name).get("defaults") or ():
         if isinstance(item, dict):
             groups |= {str(key).lstrip("/") for key in item}
         elif item not in within:
@@ -203,8 +204,8 @@ def _listed_groups(folders: Sequence[Path], name: str, within: Sequence[str] = (
     return groups
 
 
-def _peek(folders: Sequence[Path], name: str) -> dict[str, Any]:
-    """A project's config file, if it has one. Hydra will say what is wrong with a broken one."""
+def _read_config(folders: Sequence[Path], name: str) -> dict[str, Any]:
+    """Reads a project's config file. A missing or broken one gives {}, and is left to Hydra."""
     files = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
     try:
         content = next((yaml.safe_load(f.read_bytes()) for f in files if f.is_file()), None)

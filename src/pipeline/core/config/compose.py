@@ -1,8 +1,6 @@
-"""The one way from what Hydra composed to a run's config, under every command and launcher.
+"""Composes configs with Hydra for the current project, and resolves them into a Config.
 
-Sets Hydra up on the project in the current folder, and composes configs with it.
-
-Composes the trials of a sweep.
+Every command and launcher goes through `resolve`, so a config means the same in all of them.
 """
 
 import os
@@ -27,9 +25,9 @@ from pipeline.core.compat.hydra import Hydra, as_current, override_dirname, with
 from pipeline.core.config import lightning_cli
 from pipeline.core.config.choices import PRIMARY_CONFIG, store_configs
 from pipeline.core.config.defaults import spec_node
-from pipeline.core.config.loader import CLASS_KEYS, ProjectLoader, experiments_source
+from pipeline.core.config.loader import CLASS_KEYS, ProjectLoader
 from pipeline.core.config.overrides import for_hydra, parse_override, picked_keys
-from pipeline.core.config.references import find_references, texts
+from pipeline.core.config.references import escape, find_references, texts
 from pipeline.core.config.validate import validate
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import LIST_KINDS, Config, Origin, TopLevelOptions, is_within
@@ -40,7 +38,7 @@ _OUR_KEYS = (*TopLevelOptions.model_fields, *KINDS)
 
 
 def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Config:
-    """Within a job, `composed` may lack its `hydra` node."""
+    """Validates what Hydra composed. Inside a Hydra job, `composed` may lack its `hydra` node."""
     with as_current(composed) if "hydra" in composed else nullcontext():
         hydra: Any = HydraConfig.get()
         if overrides is None:
@@ -62,34 +60,34 @@ def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Con
 def _validated(
     composed: DictConfig, hydra: DictConfig, overrides: Sequence[str], picked: list[str]
 ) -> Config:
-    written: dict[str, Any] = {
-        str(key): OmegaConf.to_container(node) if OmegaConf.is_config(node) else node
-        for key, node in composed.items_ex(resolve=False)
-        if key != "hydra"
+    nodes = composed.items_ex(resolve=False)
+    written = {str(key): _plain(node, resolve=False) for key, node in nodes if key != "hydra"}
+    keys = [key for key in written if key in _OUR_KEYS or not _is_interpolated(key, written, hydra)]
+    values = {
+        key: _plain(composed[key], resolve=True) if key in _OUR_KEYS else written[key]
+        for key in keys
     }
-    keys = [key for key in written if key in _OUR_KEYS or not _is_used(key, written, hydra)]
-    values = {key: _plain(composed, key) if key in _OUR_KEYS else written[key] for key in keys}
     references = find_references(composed, written, values)
     for kind in KINDS:
-        if isinstance(node := values.get(kind), dict):
-            _separate_arguments(kind, node, references, picked)
+        if isinstance(values.get(kind), dict):
+            _separate_arguments(kind, values[kind], references, picked)
     picked = [key for key in picked if key.partition(".")[0] in _OUR_KEYS]
     origin = Origin(tuple(picked), references, hydra.runtime.choices.has_first_defaults)
     return validate(values, overrides, origin=origin, infer_picks=True)
 
 
-def _plain(composed: DictConfig, key: str) -> Any:
-    node = composed[key]
-    return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+def _plain(node: Any, resolve: bool) -> Any:
+    return OmegaConf.to_container(node, resolve=resolve) if OmegaConf.is_config(node) else node
 
 
-def _is_used(key: str, written: dict[str, Any], hydra: DictConfig) -> bool:
-    """Whether something interpolates this top-level key of the user's own."""
+def _is_interpolated(key: str, written: dict[str, Any], hydra: DictConfig) -> bool:
+    """Returns whether any other value refers to this top-level key of the user's own."""
     others = texts([node for name, node in written.items() if name != key])
     others |= {
         place: text
         for place, text in texts(OmegaConf.to_container(hydra)).items()
-        if not place.startswith(("overrides.", "job.override_dirname"))  # They repeat the rest.
+        # Hydra keeps copies of the overrides there, which would count as uses.
+        if not place.startswith(("overrides.", "job.override_dirname"))
     }
     resolver = r"(?!oc\.env:|hydra:)([\w.]+:([^}]*[\s,])?)?"
     use = re.compile(rf"\$\{{\s*{resolver}\.*{re.escape(key)}(?![\w:])")
@@ -99,18 +97,20 @@ def _is_used(key: str, written: dict[str, Any], hydra: DictConfig) -> bool:
 def _separate_arguments(
     kind: str, node: dict[str, Any], references: dict[str, str], picked: list[str]
 ) -> None:
-    """Moves a preset's arguments out of the way of our own keys of the same names."""
+    """Moves a class's arguments under `_kwargs_`, where the spec has keys of the same names."""
     for name in node.pop(CLASS_KEYS, ()):
         if name in node:
             node.setdefault(KEYWORDS, {})[name] = node.pop(name)
         for key in [key for key in references if is_within(key, f"{kind}.{name}")]:
             references[key.replace(kind, f"{kind}.{KEYWORDS}", 1)] = references.pop(key)
         node.setdefault("name", "custom")
-    if left := [name for name in node.pop(CLASS_DEFAULTS, ()) if f"{kind}.{name}" not in picked]:
-        node[CLASS_DEFAULTS] = left
+    unset = [name for name in node.pop(CLASS_DEFAULTS, ()) if f"{kind}.{name}" not in picked]
+    if unset:
+        node[CLASS_DEFAULTS] = unset
 
 
 def _apply_suggestions(composed: DictConfig, config: Config) -> bool:
+    """Sets the specs' suggestions where the user chose nothing. Returns whether any exist."""
     suggested = {key: v for _, spec in config.specs() for key, v in spec.suggest(config).items()}
     for key in sorted(suggested, key=lambda key: key not in KINDS):
         kind, _, option = key.partition(".")
@@ -130,10 +130,8 @@ def _apply_suggestions(composed: DictConfig, config: Config) -> bool:
 
 
 class Composer:
-    """The search order is --config-dir, the project's conf/ and experiments/, then the specs.
-
-    When `config_dir` is a run's folder, that run's config takes the place of the defaults.
-    """
+    """Composes from --config-dir, the project's conf/ and experiments/, and the specs, in that
+    order. When `config_dir` is a run's folder, that run's config replaces the defaults."""
 
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         self.config_dir, self.config_name = config_dir, config_name
@@ -151,20 +149,18 @@ class Composer:
         self._reads_lightning_cli = cli_settings is not None
         translated = lightning_cli.translate(cli_settings) if cli_settings else None
         store_configs(self.registry, folders, overlay, run, translated)
-        # Not through GlobalHydra, which may belong to the user's notebook.
-        self.loader = ProjectLoader(
-            [*(f"file://{f}" for f in folders), experiments_source(project)]
-        )
+        # GlobalHydra is not used, since it may belong to the user's notebook.
+        self.loader = ProjectLoader(folders, project)
         self.hydra = Hydra("train", self.loader)
 
     def in_our_keys(self, overrides: Sequence[str]) -> list[str]:
-        """With a LightningCLI file, an override may also name a key as that file does."""
+        """Translates overrides that name keys as a LightningCLI file does, if one is in use."""
         if not self._reads_lightning_cli:
             return list(overrides)
         return [lightning_cli.our_override(text) for text in overrides]
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        """The whole Hydra config, with its `hydra` node."""
+        """Returns the whole Hydra config, with its `hydra` node."""
         quoted = for_hydra(self.in_our_keys(overrides))
         for text in quoted:
             if parse_override(text).is_sweep_override() and mode is RunMode.RUN:
@@ -177,7 +173,7 @@ class Composer:
             if mode is RunMode.RUN:
                 with as_current(composed):
                     folder = os.path.abspath(Path(str(composed.hydra.run.dir)).expanduser())  # noqa: PTH100
-                composed.hydra.runtime.output_dir = folder.replace("${", r"\${")
+                composed.hydra.runtime.output_dir = escape(folder)
             return composed
 
     def config(self, overrides: Sequence[str]) -> Config:
@@ -195,7 +191,8 @@ class Composer:
         except MissingConfigException as error:
             raise UserError(self._explain_missing(error)) from error
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-            if match := re.search(r"To append to your config use \+(.*)", str(error)):
+            match = re.search(r"To append to your config use \+(.*)", str(error))
+            if match:
                 self._explain_new_key(match[1], overrides, mode)
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
             raise UserError(f"{error}{cause}".strip()) from error
@@ -205,7 +202,8 @@ class Composer:
         if not group:
             return f"There is no config file '{name}.yaml' in conf/ or in --config-dir."
         folder = "experiments" if group == "experiment" else f"conf/{group}"
-        if misnamed := [f for f in Path(folder).glob("*.[yY]*[lL]") if f.stem == name]:
+        misnamed = [file for file in Path(folder).glob("*.[yY]*[lL]") if file.stem == name]
+        if misnamed:
             return f"{group}: Hydra reads only files that end in .yaml. Rename {misnamed[0]}."
         choices = self.loader.get_group_options(group)
         if group in KINDS:
@@ -213,7 +211,8 @@ class Composer:
         return f"{group}: there is no '{name}'. {suggest(name, choices)}"
 
     def _explain_new_key(self, text: str, overrides: list[str], mode: RunMode) -> None:
-        """Hydra's advice is to add a +, which would hide a typo; so see what a + would do."""
+        """Raises the error for an unknown key. Hydra always advises a +, even for a typo, so this
+        tries the override with a + before it gives that advice."""
         key = text.partition("=")[0]
         if key.startswith("hydra"):
             raise UserError(f"{key}: Hydra has no such key. `--cfg hydra` lists them.")
@@ -233,7 +232,7 @@ class Composer:
 
 
 class TrialComposer:
-    """Hydra takes a tenth of a second to compose, so it does so once per choice of groups."""
+    """Composes a sweep's trials. Hydra is slow, so it runs only once for each choice of groups."""
 
     def __init__(self, loader: ConfigLoader, master: DictConfig) -> None:
         self._loader, self._master = loader, master
@@ -242,7 +241,7 @@ class TrialComposer:
     def compose(
         self, overrides: Sequence[str], number: int, subdir: str | None = None
     ) -> DictConfig:
-        """What `load_sweep_config` gives, with the job's number. Good until the next call."""
+        """Returns one trial's Hydra config, which is valid only until the next call."""
         parsed = [parse_override(text) for text in overrides]
         groups = tuple(str(item.input_line) for item in parsed if _may_choose_group(item))
         if groups not in self._bases:
@@ -254,12 +253,12 @@ class TrialComposer:
         hydra.overrides.task = list(overrides)
         hydra.job.override_dirname = override_dirname(composed, parsed)
         hydra.job.id, hydra.job.num = str(number), number
-        hydra.sweep.subdir = pattern if subdir is None else subdir.replace("${", r"\${")
+        hydra.sweep.subdir = pattern if subdir is None else escape(subdir)
         with as_current(composed):
             folder = os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))  # noqa: PTH118
             subdir = str(hydra.sweep.subdir)
-        hydra.sweep.subdir = subdir.replace("${", r"\${")
-        hydra.runtime.output_dir = os.path.abspath(folder).replace("${", r"\${")  # noqa: PTH100
+        hydra.sweep.subdir = escape(subdir)
+        hydra.runtime.output_dir = escape(os.path.abspath(folder))  # noqa: PTH100
         return composed
 
 

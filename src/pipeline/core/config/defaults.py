@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 from pipeline.core.plugin.spec import Spec
 
 MISSING = "???"
-# Hydra lets a group override only those above it, which decides the order: see Spec.implies.
+# The order matters for Spec.implies: Hydra lets a group override only the groups above it.
 DEFAULT_CHOICES: dict[str, str | list[str]] = {
     "model": "mlp",
     "scheduler": "constant",

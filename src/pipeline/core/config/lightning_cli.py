@@ -1,7 +1,8 @@
 """Translates a LightningCLI file, and overrides that are typed for one, into our keys."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,33 +17,33 @@ from pipeline.core.errors import UserError
 from pipeline.core.plugin.custom import BY_HINTS, PASSED_ON, locate
 
 Node = dict[str, Any]
-_LIGHTNINGS_EPOCHS = 1000
-# These change no weight and no score, and a run has its own way to do what they are for.
+_DEFAULT_MAX_EPOCHS = 1000
+# These Trainer arguments affect neither weights nor scores, and we have our own equivalents.
 _IGNORED = (
     *("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "barebones"),
     *("enable_autolog_hparams", "inference_mode", "limit_predict_batches"),
 )
-# --print_config writes these too, and at these values they ask for nothing.
+# --print_config writes these arguments too. At these values they have no effect.
 _DEFAULTS = {
     "use_distributed_sampler": True,
     "reload_dataloaders_every_n_epochs": 0,
     "benchmark": False,
     "max_steps": -1,
 }
-_HOLDERS = r"model|data|optimizer|optimizer\.lr_scheduler|trainer\.(?:callbacks|loggers)\.\d+"
+_CLASS_NODES = r"model|data|optimizer|optimizer\.lr_scheduler|trainer\.(?:callbacks|loggers)\.\d+"
 _RENAMED = {
     r"^seed_everything$": "seed",
     r"^lr_scheduler\b": "optimizer.lr_scheduler",
     r"^trainer\.logger\.(?=\d)": "trainer.loggers.",
     r"^trainer\.logger\.": "trainer.loggers.0.",
     r"^trainer\.log_every_n_steps$": "tracking.log_every_n_steps",
-    rf"^({_HOLDERS})\.(?:init_args|dict_kwargs)\.": r"\1.",
-    rf"^({_HOLDERS})\.class_path$": r"\1._target_",
+    rf"^({_CLASS_NODES})\.(?:init_args|dict_kwargs)\.": r"\1.",
+    rf"^({_CLASS_NODES})\.class_path$": r"\1._target_",
 }
 
 
 def read_file(folders: Sequence[Path], name: str) -> Node | None:
-    """The settings for `fit` in a LightningCLI file. None if the name is not such a file's."""
+    """Returns the settings for `fit` in a LightningCLI file, or None for any other file."""
     names = [name] if name.endswith((".yaml", ".yml")) else [f"{name}.yaml", f"{name}.yml"]
     files = (folder / each for folder in folders for each in names)
     file = next(filter(Path.is_file, files), None)
@@ -54,18 +55,18 @@ def read_file(folders: Sequence[Path], name: str) -> Node | None:
         return None
     settings: Node = content["fit"] if isinstance(content.get("fit"), dict) else content
     last_names = {key.rpartition(".")[2] for key in texts(settings)}
-    is_theirs = "class_path" in last_names or "seed_everything" in settings
-    return settings if is_theirs and "_target_" not in last_names else None
+    is_cli_file = "class_path" in last_names or "seed_everything" in settings
+    return settings if is_cli_file and "_target_" not in last_names else None
 
 
-def our_key(key: str) -> str:
+def _our_key(key: str) -> str:
     for pattern, replacement in _RENAMED.items():
         key = re.sub(pattern, replacement, key)
     return key
 
 
 def our_override(text: str) -> str:
-    return re.sub(r"^([+~]*)([^=]*)", lambda found: found[1] + our_key(found[2]), text, count=1)
+    return re.sub(r"^([+~]*)([^=]*)", lambda found: found[1] + _our_key(found[2]), text, count=1)
 
 
 def translate(settings: Node) -> tuple[dict[str, Node], Node]:
@@ -77,13 +78,14 @@ def translate(settings: Node) -> tuple[dict[str, Node], Node]:
             "ckpt_path: a run of LightningCLI cannot go on here. Take that line out, and start "
             "from its weights with model.init_from=FILE.ckpt."
         )
-    rest.pop("weights_only", None)  # It is about ckpt_path.
+    rest.pop("weights_only", None)  # It only says how to load ckpt_path.
     seed = rest.pop("seed_everything", True)
-    if not isinstance(seed, bool):  # Both true and false leave the seed open.
+    if not isinstance(seed, bool):  # Neither true nor false names a seed.
         rest["seed"] = seed
 
     model = _class_node(rest.pop("model", {}))
-    package = _Package(settings, model["_target_"])
+    # This may import the user's module, so it is called only when a short name needs it.
+    package = functools.partial(_lightning_package, settings, model["_target_"])
     components = {"model": model, "data": _data(rest.pop("data", None), model)}
     scheduler = rest.pop("lr_scheduler", None)
     if "optimizer" in rest:  # Without one, LightningCLI ignores the scheduler too.
@@ -95,28 +97,22 @@ def translate(settings: Node) -> tuple[dict[str, Node], Node]:
     return components, rest
 
 
-class _Package:
-    """Which of Lightning's two packages a short name such as `ModelCheckpoint` comes from."""
-
-    def __init__(self, settings: Node, model: str) -> None:
-        self._named, self._model = list(texts(settings).values()), model
-
-    def name(self) -> str:
-        """Imports the user's module only if the file names no class of either package."""
-        homes = self._named
-        if not any(home.startswith(PACKAGES) for home in homes) and self._model != MISSING:
-            bases = getattr(locate(self._model, "model.class_path"), "__mro__", ())
-            homes = [base.__module__ for base in bases]
-        found = (name for name in PACKAGES for home in homes if home.startswith(f"{name}."))
-        return next(found, PACKAGES[1])
+def _lightning_package(settings: Node, model: str) -> str:
+    """Returns which of Lightning's two packages the file names, or else its model uses."""
+    modules = list(texts(settings).values())
+    if not any(module.startswith(PACKAGES) for module in modules) and model != MISSING:
+        bases = getattr(locate(model, "model.class_path"), "__mro__", ())
+        modules = [base.__module__ for base in bases]
+    found = (name for name in PACKAGES for module in modules if module.startswith(f"{name}."))
+    return next(found, PACKAGES[1])
 
 
 def _with_our_references(_: str, text: str) -> str:
-    return re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda found: our_key(found[0]), text)
+    return re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda found: _our_key(found[0]), text)
 
 
 def _class_node(given: Any) -> Node:
-    """A class and its arguments, side by side. What is nested in those stays as it is written."""
+    """Turns `class_path` and `init_args` into a `_target_` node. Nested values stay as they are."""
     node: Node = {"class_path": given} if isinstance(given, str) else dict(given)
     # The script may name the class, as in LightningCLI(MyModel). Then the user is asked for it.
     target = node.pop("class_path", MISSING)
@@ -124,7 +120,7 @@ def _class_node(given: Any) -> Node:
     return {"_target_": target, "_convert_": BY_HINTS} | node | arguments
 
 
-def _is_short(node: Node) -> bool:
+def _lacks_module(node: Node) -> bool:
     return "." not in node["_target_"] and node["_target_"] != MISSING
 
 
@@ -138,21 +134,21 @@ def _data(given: Any, model: Node) -> Node:
     return node | ({PASSED_ON: shared} if shared else {})
 
 
-def _optimizer(given: Any, scheduler: Any, package: _Package) -> Node:
+def _optimizer(given: Any, scheduler: Any, package: Callable[[], str]) -> Node:
     node = _class_node(given)
-    if _is_short(node):
+    if _lacks_module(node):
         node["_target_"] = f"torch.optim.{node['_target_']}"
     if scheduler is not None:
         scheduler = _class_node(scheduler)
         if scheduler["_target_"] == "ReduceLROnPlateau":
-            scheduler["_target_"] = f"{package.name()}.cli.ReduceLROnPlateau"
-        elif _is_short(scheduler):
+            scheduler["_target_"] = f"{package()}.cli.ReduceLROnPlateau"
+        elif _lacks_module(scheduler):
             scheduler["_target_"] = f"torch.optim.lr_scheduler.{scheduler['_target_']}"
     return node | {"name": "lightning_cli", "lr_scheduler": scheduler}
 
 
-def _trainer(given: Node, package: _Package) -> Node:
-    """A key that is left in and that we lack is refused later, with its equivalent."""
+def _trainer(given: Node, package: Callable[[], str]) -> Node:
+    """Translates the Trainer's arguments. Validation later refuses any that we do not have."""
     options = {
         key: value
         for key, value in given.items()
@@ -161,29 +157,29 @@ def _trainer(given: Node, package: _Package) -> Node:
         and (key, value) not in _DEFAULTS.items()
     }
     if "max_steps" not in options:
-        options.setdefault("max_epochs", _LIGHTNINGS_EPOCHS)
+        options.setdefault("max_epochs", _DEFAULT_MAX_EPOCHS)
     elif options.get("max_epochs") == -1:
         del options["max_epochs"]
-    callbacks = _listed(options.get("callbacks"))
+    callbacks = _as_list(options.get("callbacks"))
     if "max_time" in options:  # Lightning makes the same callback of it.
         callbacks.append({"class_path": "Timer", "duration": options.pop("max_time")})
-    options["callbacks"] = [_extension(node, "callbacks", package) for node in callbacks]
-    loggers = _listed(options.pop("logger", None))
-    options["loggers"] = [_extension(node, "loggers", package) for node in loggers]
+    options["callbacks"] = [_lightning_class(node, "callbacks", package) for node in callbacks]
+    loggers = _as_list(options.pop("logger", None))
+    options["loggers"] = [_lightning_class(node, "loggers", package) for node in loggers]
     profiler = options.get("profiler")
     if isinstance(profiler, dict):
-        options["profiler"] = _extension(profiler, "profilers", package)
+        options["profiler"] = _lightning_class(profiler, "profilers", package)
     return options
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     if given is None or isinstance(given, bool):
         return []
     return list(given) if isinstance(given, list) else [given]
 
 
-def _extension(given: Any, module: str, package: _Package) -> Node:
+def _lightning_class(given: Any, module: str, package: Callable[[], str]) -> Node:
     node = _class_node(given)
-    if _is_short(node):
-        node["_target_"] = f"{package.name()}.{module}.{node['_target_']}"
+    if _lacks_module(node):
+        node["_target_"] = f"{package()}.{module}.{node['_target_']}"
     return node

@@ -1,6 +1,7 @@
-"""Serves the project's experiments/ folder as Hydra's `experiment` group.
+"""Loads the project's config files for Hydra.
 
-Hydra's loader, which also notes what the user's files picked and completes their presets.
+It serves experiments/ as the `experiment` group, records which keys the user's files set, and
+completes presets that were written for Hydra alone.
 """
 
 import re
@@ -11,14 +12,23 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.core.compat.hydra import FileConfigSource, Loader, MergedFile, register_source
+from pipeline.core.compat.hydra import FileConfigSource, Loader, MergedFile, SourcesRegistry
 from pipeline.core.config.defaults import DEFAULT_CHOICES, spec_node
 from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions, flatten
 from pipeline.core.plugin.custom import CLASS_DEFAULTS, Custom
 from pipeline.core.plugin.registry import KINDS, discover
 
+_PICKED = "hydra.runtime.choices.picked"
+"""The keys that the user's files set. Every launcher passes the `hydra` node on to its jobs."""
+CLASS_KEYS = "_class_keys_"
+"""Lists the keys of a preset that go to its class, although the spec has keys of those names."""
+_PASSED_ON = ("batch_size", "lr", "weight_decay")  # The spec itself gives these to the class.
+_SPEC_KEYS = ("_target_", "init_from", "new_head", "split_seed", "groups", *_PASSED_ON)
+_TEMPLATE_KEYS = {"callbacks": "callbacks", "logger": "loggers"}
+_LIGHTNING_TRAINER = re.compile(r"(pytorch_)?lightning\.[\w.]*Trainer")
 
-def _on_disk(config_path: str) -> str | None:
+
+def _recipe_path(config_path: str) -> str | None:
     group, slash, rest = config_path.partition("/")
     return f"experiments{slash}{rest}" if group == "experiment" else None
 
@@ -33,50 +43,40 @@ class ExperimentsSource(FileConfigSource):
         return "experiments"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        recipe = self.files.load_config(_on_disk(config_path) or config_path)
+        recipe = self.files.load_config(_recipe_path(config_path) or config_path)
         # A recipe sets top-level keys whether or not it has Hydra's package header.
         recipe.header["package"] = recipe.header.get("package") or "_global_"
         return recipe
 
     def is_group(self, config_path: str) -> bool:
-        path = _on_disk(config_path)
+        path = _recipe_path(config_path)
         return path is not None and (path == "experiments" or self.files.is_group(path))
 
     def is_config(self, config_path: str) -> bool:
-        path = _on_disk(config_path)
+        path = _recipe_path(config_path)
         return path is not None and self.files.is_config(path)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        path = _on_disk(config_path)
+        path = _recipe_path(config_path)
         return self.files.list(path, results_filter) if path and self.files.is_group(path) else []
 
 
-def experiments_source(project: Path) -> str:
-    register_source(ExperimentsSource)
-    return f"{ExperimentsSource.scheme()}://{project}"
-
-
-PICKED = "hydra.runtime.choices.picked"
-"""In Hydra's node, which every launcher takes along to its jobs."""
-CLASS_KEYS = "_class_keys_"
-"""The keys of a preset that are its class's arguments, although we have keys of their names."""
-_PASSED_ON = ("batch_size", "lr", "weight_decay")
-_NEVER_ARGUMENTS = ("_target_", "init_from", "new_head", "split_seed", "groups", *_PASSED_ON)
-_TEMPLATE_KEYS = {"callbacks": "callbacks", "logger": "loggers"}
-_LIGHTNING_TRAINER = re.compile(r"(pytorch_)?lightning\.[\w.]*Trainer")
-
-
 class ProjectLoader(Loader):
+    def __init__(self, folders: list[Path], project: Path) -> None:
+        SourcesRegistry.instance().register(ExperimentsSource)
+        super().__init__([*(f"file://{folder}" for folder in folders), f"experiments://{project}"])
+
     def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
-        picked = list(OmegaConf.select(composed, PICKED, default=()))
+        picked = list(OmegaConf.select(composed, _PICKED, default=()))
         for file in files:
             if file.provider != "pipeline" and isinstance(file.content, dict):
                 values = {key: value for key, value in file.content.items() if key != "defaults"}
                 picked += flatten({file.package: values} if file.package else values)
-                picked += [group.removeprefix("/") for group in file.groups]
-                if "monitor" in [group.removeprefix("/") for group in file.groups]:
+                groups = [group.removeprefix("/") for group in file.groups]
+                picked += groups
+                if "monitor" in groups:
                     picked += [f"monitor.{name!s}.name" for name in composed.get("monitor") or ()]
-        OmegaConf.update(composed, PICKED, picked, merge=False)
+        OmegaConf.update(composed, _PICKED, picked, merge=False)
         for kind in KINDS:
             node = composed.get(kind)
             if kind not in LIST_KINDS and isinstance(node, DictConfig) and "_target_" in list(node):
@@ -85,7 +85,7 @@ class ProjectLoader(Loader):
 
 
 def _adopt_template_keys(composed: DictConfig) -> None:
-    """Hydra templates for Lightning keep these at the top level, and leave `seed` null."""
+    """Accepts top-level `callbacks` and `logger`, and a null `seed`, as Hydra templates have."""
     written = dict(composed.items_ex(resolve=False))
     if "seed" in written and written["seed"] is None:
         composed.seed = TopLevelOptions.model_fields["seed"].default
@@ -100,25 +100,29 @@ def _adopt_template_keys(composed: DictConfig) -> None:
 
 
 def _complete_preset(kind: str, node: DictConfig, merged: list[str]) -> None:
-    """A preset that has a `_target_` and builds on no component means `custom`."""
+    """Adds our defaults to a preset that has a `_target_` and builds on no component."""
     values: Any = OmegaConf.to_container(node)
     components = discover().components[kind]
-    named = components.get(name := str(values.get("name")))
+    name = str(values.get("name"))
+    named = components.get(name)
     if named and (issubclass(named.spec, Custom) or f"{kind}/{name}" in merged):
         return
     if _LIGHTNING_TRAINER.fullmatch(str(values["_target_"])):
         del node["_target_"]
         name = str(DEFAULT_CHOICES[kind])
-    elif (name := "custom") not in components:
+    elif "custom" in components:
+        name = "custom"
+    else:
         return
     defaults = spec_node(name, components[name].spec)
     node.update({key: value for key, value in defaults.items() if key not in values})
     if name != "custom":
         return
-    node.pop("_partial_", None)  # It stands for the arguments that we add.
-    if shared := [key for key in values if key in defaults and key not in _NEVER_ARGUMENTS]:
+    node.pop("_partial_", None)  # We call the class ourselves, with the remaining arguments.
+    shared = [key for key in values if key in defaults and key not in _SPEC_KEYS]
+    if shared:
         node[CLASS_KEYS] = shared
     if kind == "data" and "batch_size" not in values:
         node[CLASS_DEFAULTS] = ["batch_size"]
-    if kind in ("data", "model"):  # As Hydra's `instantiate` has it.
+    if kind in ("data", "model"):  # This is the default of Hydra's `instantiate`.
         node.setdefault("_convert_", "none")

@@ -37,7 +37,7 @@ def override_key(text: str) -> str:
 
 
 def picked_keys(overrides: Sequence[str]) -> list[str]:
-    """The keys that the overrides set. Naming a monitor counts as picking that monitor."""
+    """Returns the keys that the overrides set. Naming a monitor sets its `name`."""
     keys = [override_key(text) for text in overrides]
     for text in overrides:
         if text.lstrip("+").startswith("monitor="):
@@ -64,8 +64,8 @@ def quote_plain_text(text: str) -> str:
 
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
-    """Quoted where needed, and with one override for each list: Hydra would drop the others."""
-    texts = [_without_needless_plus(quote_plain_text(text)) for text in overrides]
+    """Quotes overrides where needed, and merges those of one list, since Hydra keeps only one."""
+    texts = [_allow_needless_plus(quote_plain_text(text)) for text in overrides]
     for kind in LIST_KINDS:
         own = [parse_override(text) for text in texts if text.lstrip("+").startswith(f"{kind}=")]
         if len(own) < 2 or any(override.is_sweep_override() for override in own):
@@ -78,8 +78,8 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     return texts
 
 
-def _without_needless_plus(text: str) -> str:
-    """People type +trainer.KEY from habit, and Hydra refuses to add a key that has a value."""
+def _allow_needless_plus(text: str) -> str:
+    """Turns +trainer.KEY into ++trainer.KEY if it has a default, since Hydra would refuse it."""
     if not text.startswith("+trainer."):
         return text
     spec = discover().find("trainer", str(DEFAULT_CHOICES["trainer"])).spec
@@ -101,7 +101,7 @@ def _parses(text: str) -> bool:
 
 
 def apply_overrides(settings: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A changed copy of stored settings. Groups are applied first, as Hydra does."""
+    """Returns stored settings with the overrides applied. Groups come first, as in Hydra."""
     settings = copy.deepcopy(settings)
     parsed = [parse_override(text) for text in for_hydra(overrides)]
     for override in sorted(parsed, key=lambda override: override.key_or_group not in KINDS):

@@ -1,8 +1,6 @@
-"""Values that are stored as references, and filled in again each time the config is read.
+"""Finds the values that came from the environment or the run's folder, and fills them in again.
 
-Those from the environment may be secret, and the run's folder may move.
-
-Finds the values of a composed config that came from the environment or the run's folder.
+They are stored as references, since a variable may hold a secret and the folder may move.
 """
 
 import hashlib
@@ -23,13 +21,13 @@ from pipeline.core.plugin.config import is_within
 RUN_FOLDER = "hydra:runtime.output_dir"
 REFERENCE = re.compile(rf"\$\{{(?:oc\.env:([\w.-]+)(?:,([^{{}}]*))?|{RUN_FOLDER})\}}")
 RENEWED = "PIPELINE_RENEWED"
-"""The environment variable in which a user lists those whose new value is only a new secret."""
-# These do not reach the training, or name files whose content is checked by itself.
+"""In this environment variable, a user lists the variables in which only a secret has changed."""
+# These keys do not affect training, or they name files whose content is checked separately.
 _MAY_CHANGE = re.compile(r"(tracking|exporter)\..*|data\.(path|validation|test)|eval\.[^.]+\.path")
 
 
 def map_text(value: Any, change: Callable[[str, str], Any], key: str = "") -> Any:
-    """A copy of nested settings, with `change(dotted key, text)` in place of each text."""
+    """Copies nested settings, with `change(dotted key, text)` in place of each string."""
     prefix = f"{key}." if key else ""
     if isinstance(value, Mapping):
         return {name: map_text(item, change, f"{prefix}{name}") for name, item in value.items()}
@@ -39,13 +37,20 @@ def map_text(value: Any, change: Callable[[str, str], Any], key: str = "") -> An
 
 
 def texts(value: Any) -> dict[str, str]:
-    """Each text in nested settings, by its dotted key."""
+    """Returns each string in nested settings, by its dotted key."""
     found: dict[str, str] = {}
     map_text(value, found.__setitem__)
     return found
 
 
+def escape(text: str) -> str:
+    """Keeps OmegaConf from reading ${...} in the text as an interpolation."""
+    return text.replace("${", r"\${")
+
+
 def fill(key: str, text: str, folder: Path) -> str:
+    """Replaces the references in a stored text with their current values."""
+
     def value(reference: re.Match[str]) -> str:
         name, default = reference.groups()
         if name and name not in os.environ and default is None:
@@ -56,13 +61,13 @@ def fill(key: str, text: str, folder: Path) -> str:
 
 
 def checksum(text: str) -> str:
-    """Shows that the variables have changed, and is too short to tell what they held."""
+    """Returns a hash of the text's variables. It shows a change, but is too short to leak them."""
     values = [os.environ.get(name, "") for name, _ in REFERENCE.findall(text) if name]
     return hashlib.sha256(repr(values).encode()).hexdigest()[:4]
 
 
 def require_harmless_change(key: str, text: str) -> None:
-    """For a stored text whose variables have changed. Only the user knows what they stand for."""
+    """Refuses a changed variable that may affect training, unless the user has allowed it."""
     names = [name for name, _ in REFERENCE.findall(text) if name]
     renewed = os.environ.get(RENEWED, "").split(",")
     if not (_MAY_CHANGE.fullmatch(key) or set(names) & set(renewed)):
@@ -82,9 +87,10 @@ _SOURCE = re.compile(rf"(?<=\$\{{)\s*(oc\.env\s*:|{RUN_FOLDER})")
 def find_references(
     composed: DictConfig, written: dict[str, Any], values: dict[str, Any]
 ) -> dict[str, str]:
-    """By key, the text to store. `written` is the config before it was resolved to `values`.
+    """Returns the text to store for each key that holds a reference.
 
-    Resolves once more, with a marker in place of each variable and of the run's folder.
+    `written` is the config before it was resolved to `values`. To see where each variable ends up,
+    it is resolved once more with a marker in place of each variable and of the run's folder.
     """
     redirect = f"{_RESOLVER}:"
     redirected = map_text(written, lambda _, text: _SOURCE.sub(redirect, text))
@@ -93,9 +99,9 @@ def find_references(
     read: dict[str, str] = {}
 
     def marker(name: str = "", *default: Any) -> Any:
-        """Without a name, for the run's folder. A name may itself come from a variable."""
+        """Marks a variable, whose name may come from another, or else the run's folder."""
         name = _MARKER.sub(lambda found: os.environ.get(found[1], ""), str(name))
-        if name and name not in os.environ:  # Its default is no secret, and the run keeps it.
+        if name and name not in os.environ:  # A default is no secret, so it is stored as it is.
             return None if default[0] is None else str(default[0])
         read[name] = os.environ.get(name, "")
         return f"{_MARK}{name}{_MARK}"
@@ -120,7 +126,7 @@ def _as_stored(key: str, value: str, marked: str | None, read: dict[str, str]) -
         return value
     if marked and _MARK in marked:
         return _MARKER.sub(lambda found: _reference(found[1]), marked)
-    text = value  # A resolver took the marker apart.
+    text = value  # A resolver destroyed the marker, so look for the variables' values instead.
     for name, content in read.items():
         text = text.replace(content, _reference(name)) if content else text
     whole = next((name for name, content in read.items() if value in content), None)
@@ -137,7 +143,7 @@ def _reference(name: str) -> str:
 
 
 def _text_at(node: Any, key: str) -> str | None:
-    """Names may have dots of their own, as MLflow's tags do."""
+    """Looks up a dotted key, where a name may itself have dots, as MLflow's tags do."""
     with suppress(OmegaConfBaseException, LookupError, TypeError, ValueError):
         while key:
             names = node if isinstance(node, DictConfig) else range(len(node))

@@ -1,4 +1,4 @@
-"""A config as config.yaml holds it: every choice, and no secret."""
+"""Converts a Config to and from the content of config.yaml, which has every value but no secret."""
 
 import json
 import re
@@ -9,15 +9,17 @@ from typing import Any, Literal, Protocol
 
 import yaml
 
-from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values
+from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.core.config.references import (
     REFERENCE,
     checksum,
+    escape,
     fill,
     map_text,
     require_harmless_change,
     texts,
 )
+from pipeline.core.config.validate import validate
 from pipeline.core.credentials import hide_credentials, without_credentials
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import (
@@ -34,13 +36,13 @@ from pipeline.core.plugin.data import SPLIT_VERSION
 from pipeline.core.plugin.registry import KINDS, discover
 
 ORIGIN = "_origin_"
-"""The keys that the user picked, and those that hold references. Format 1 lacks it."""
+"""Lists the keys that the user set, and those that hold references. Format 1 lacks it."""
 CHECKSUM = ".checksum"
-_STORE = "tracking.uri"
+_TRACKING_URI = "tracking.uri"
 Stored = dict[str, Any]
 
 
-class Start(Protocol):
+class RunStart(Protocol):
     """What result.json says of how a run began."""
 
     overrides: list[str]
@@ -56,7 +58,7 @@ def to_stored(config: Config) -> Stored:
         if key in config.origin.references:
             text = config.origin.references[key]
             references[key] = checksum(text)
-        return without_credentials(text) if key == _STORE else hide_credentials(text)
+        return without_credentials(text) if key == _TRACKING_URI else hide_credentials(text)
 
     settings: Stored = map_text(config.as_dict(), safe)
     origin = {
@@ -68,12 +70,12 @@ def to_stored(config: Config) -> Stored:
 
 
 def has_first_defaults(stored: Stored) -> bool:
-    """The releases that had those defaults did not write the key."""
+    """Returns `Origin.has_first_defaults`. The releases with those defaults wrote no such key."""
     return bool(stored.get(ORIGIN, {}).get("has_first_defaults", True))
 
 
 def recorded_directions(result: Any) -> dict[str, Literal["min", "max"]]:
-    """A trial that failed before it read its data has only a placeholder on record."""
+    """Returns the objective's recorded direction. It is only real once a run has read its data."""
     has_begun = getattr(result, "data_fingerprint", "")
     return {result.objective_name: result.direction} if has_begun else {}
 
@@ -85,18 +87,19 @@ def settings_of(stored: Stored) -> Stored:
 def from_stored(
     stored: Stored,
     folder: Path,
-    result: Start,
+    result: RunStart,
     overrides: Sequence[str] = (),
     *,
     lenient: bool = False,
     changeable: Collection[str] | None = None,
 ) -> Config:
-    """With `lenient`, only what `overrides` touch has to be valid: the rest may be `Absent`.
+    """Rebuilds a run's Config, with `overrides` applied.
 
-    `changeable` lists the top-level keys that `overrides` may set.
+    With `lenient`, only the components that `overrides` touch must be valid, and the others may be
+    `Absent`. `changeable` lists the top-level keys that `overrides` may set.
     """
+    # This imports Hydra's grammar, which commands that only list runs do not need.
     from pipeline.core.config.overrides import apply_overrides, override_key, picked_keys
-    from pipeline.core.config.validate import validate
 
     touched = [override_key(text) for text in overrides]
     origin = stored.get(ORIGIN) or {"picked": map(override_key, result.overrides), "references": {}}
@@ -137,9 +140,9 @@ def from_stored(
 
 
 def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
-    """How the config differs from a stored one, each as {"key", "old", "new"}.
+    """Returns each difference from the stored config, as {"key", "old", "new"}.
 
-    Refuses a changed environment variable that could change the training.
+    It raises UserError if an environment variable has changed that could affect training.
     """
     current = to_stored(config)
     old, new, used = (flatten(settings_of(each)) for each in (stored, current, config.as_dict()))
@@ -147,7 +150,7 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
     for key, spec in config.specs():
         if old.get(f"{key}.name", spec.name) == spec.name and any(is_within(k, key) for k in old):
             defaults |= flatten(default_values(type(spec)), f"{key}.")
-    ignored = [_STORE]
+    ignored = [_TRACKING_URI]
     if not config.picked("optimizer") and _has_default_optimizer(stored):
         ignored.append("optimizer")  # The model decides it.
     if not config.picked("objective") and _has_default_objective(stored):
@@ -172,7 +175,7 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
 
 
 def checksums(stored: Stored) -> dict[str, str]:
-    """Of the values that were read from the environment, each as KEY.checksum."""
+    """Returns the checksum of each value that came from the environment, under KEY.checksum."""
     references, written = stored.get(ORIGIN, {}).get("references", {}), texts(stored)
     return {
         key + CHECKSUM: value
@@ -182,8 +185,9 @@ def checksums(stored: Stored) -> dict[str, str]:
 
 
 def changed_variables(stored: Stored, config: Config) -> list[dict[str, Any]]:
-    """Like `differences`, for the references that now stand for another value."""
-    old, new, written = checksums(stored), checksums(current := to_stored(config)), texts(stored)
+    """Returns the references whose variables have changed, in the form of `differences`."""
+    current = to_stored(config)
+    old, new, written = checksums(stored), checksums(current), texts(stored)
     same = {key + CHECKSUM for key, text in texts(current).items() if written.get(key) == text}
     return [
         {"key": key, "old": old[key], "new": new[key]}
@@ -200,12 +204,12 @@ def _has_default_optimizer(stored: Stored) -> bool:
     if ORIGIN in stored:
         return not any(is_within(key, "optimizer") for key in stored[ORIGIN]["picked"])
     name = str(DEFAULT_CHOICES["optimizer"])
-    defaults = default_values(discover().find("optimizer", name).spec) | {"name": name}
+    defaults = spec_node(name, discover().find("optimizer", name).spec)
     return bool(stored["optimizer"].items() <= defaults.items())
 
 
 def as_template(run: Path) -> tuple[Stored, Origin]:
-    """A run's settings as defaults for Hydra to compose a new run from, and its picks."""
+    """Returns a run's settings as defaults for a new run, and which of them the user set."""
     try:
         stored = yaml.safe_load((run / "config.yaml").read_bytes())
         result = json.loads((run / "result.json").read_bytes())
@@ -216,7 +220,7 @@ def as_template(run: Path) -> tuple[Stored, Origin]:
     config = from_stored(stored, run, start, lenient=True)
     references = stored.get(ORIGIN, {}).get("references", {})
     values = map_text(
-        settings_of(stored), lambda key, text: text if key in references else _literal(text)
+        settings_of(stored), lambda key, text: text if key in references else escape(text)
     )
     defaults = default_values(TopLevelOptions)
     values = values | {
@@ -229,13 +233,10 @@ def as_template(run: Path) -> tuple[Stored, Origin]:
     components = discover().components
     for kind in KINDS:
         for node in values[kind].values() if kind in LIST_KINDS else [values[kind]]:
-            if found := components[kind].get(node.get("name")):
+            found = components[kind].get(node.get("name"))
+            if found:
                 node.update(default_values(found.spec) | node)
     if not config.picked("optimizer") and config.optimizer.name != DEFAULT_CHOICES["optimizer"]:
         del values["optimizer"]  # The model decides it again.
     picked = tuple(key for key in config.origin.picked if key != "tracking.run_name")
     return values, config.origin._replace(picked=picked)
-
-
-def _literal(text: str) -> str:
-    return text.replace("${", r"\${")

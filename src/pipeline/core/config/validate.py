@@ -1,4 +1,4 @@
-"""Checks composed settings, and words each mistake with its key and the nearest valid one."""
+"""Validates composed settings. Each error names the key and suggests the nearest valid one."""
 
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,11 +29,11 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Incomplete(UserError):
-    """Nothing is wrong but that a required value is missing."""
+    """The config is valid except that a required value is missing."""
 
 
 class Absent(Spec):
-    """Holds the settings of a component that cannot be had here, and says why when it is used."""
+    """Holds the settings of a component that cannot be loaded here. Using it raises the reason."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -57,22 +57,25 @@ def validate(
     required: Sequence[str] | None = None,
     unreadable: Mapping[str, UserError] = {},
 ) -> Config:
-    """`project` is where relative paths are looked for when they are not in the current folder.
+    """Builds a Config from plain settings, or raises UserError.
 
-    With `infer_picks`, whatever is not at its default counts as picked. With `required`, a
-    component that holds none of those keys becomes `Absent` where it would be refused.
+    A relative path that is not in the current folder is looked for in `project`. With
+    `infer_picks`, every value that differs from its default counts as set by the user. With
+    `required`, an invalid component becomes `Absent` unless it holds one of those keys.
+    `unreadable` gives the error for each key whose value could not be filled in.
     """
-    unreadable = {**_hidden_values(values), **unreadable}
+    unreadable = {**_missing_credentials(values), **unreadable}
 
     def component(kind: str, key: str, node: Any) -> Spec:
         try:
-            if errors := [error for place, error in unreadable.items() if is_within(place, key)]:
-                raise errors[0]
+            for place, unreadable_error in unreadable.items():
+                if is_within(place, key):
+                    raise unreadable_error
             return _parse_component(kind, key, _mapping(node, key), project)
         except UserError as error:
             if required is None or any(is_within(typed, key) for typed in required):
                 raise
-            return Absent.model_validate({**node, "why_absent": _why(kind, node, error, project)})
+            return _absent(kind, node, error, project)
 
     top_level = {key: value for key, value in values.items() if key not in KINDS}
     fields = dict(parse(TopLevelOptions, top_level, "", project, siblings=[*KINDS, "experiment"]))
@@ -86,11 +89,11 @@ def validate(
     picked, references = origin.picked, origin.references
     if infer_picks:
         picked = (*picked, *_not_at_default(fields))
-    picked = tuple(key for key in picked if not _is_dropped(key, fields))
+    picked = tuple(key for key in picked if not _is_removed_entry(key, fields))
     config = Config.model_construct(**fields, overrides=tuple(overrides))
-    if references:  # What has become a number is no secret, and must not change on a resume.
-        is_text = texts(config.as_dict())
-        references = {key: text for key, text in references.items() if key in is_text}
+    if references:  # A number is stored as it is: it is no secret, and a resume must keep it.
+        text_values = texts(config.as_dict())
+        references = {key: text for key, text in references.items() if key in text_values}
     origin = origin._replace(picked=tuple(sorted(set(picked))), references=references)
     config = config.model_copy(update={"origin": origin})
     if required is not None:
@@ -105,14 +108,14 @@ def validate(
     return config
 
 
-def _hidden_values(values: Mapping[str, Any]) -> dict[str, UserError]:
+def _missing_credentials(values: Mapping[str, Any]) -> dict[str, UserError]:
     return {
         key: UserError(
             f"{key} was stored without its credentials: {text}. Give it again as {key}=VALUE. "
             "Written with ${oc.env:NAME} for the secret, it needs that only once."
         )
         for key, text in texts(values).items()
-        if "***" in text and has_hidden_credentials(text) and not is_within(key, "tracking")
+        if has_hidden_credentials(text) and not is_within(key, "tracking")
     }
 
 
@@ -128,28 +131,20 @@ def _not_at_default(fields: Mapping[str, Any]) -> Iterable[str]:
                 yield kind
 
 
-def _is_dropped(key: str, fields: Mapping[str, Any]) -> bool:
+def _is_removed_entry(key: str, fields: Mapping[str, Any]) -> bool:
     kind, name, *_ = f"{key}.".split(".")
     return kind in LIST_KINDS and name not in ("", *fields[kind])
 
 
-def _why(kind: str, node: Mapping[str, Any], error: UserError, project: Path | None) -> str:
+def _absent(kind: str, node: Mapping[str, Any], error: UserError, project: Path | None) -> Absent:
     if node.get("name") in discover().components[kind]:
-        return f"The run's settings no longer fit {kind}={node['name']}. {error}"
-    return (
-        f"This needs the plugin {kind}={node.get('name')}, which is not here. Install it, or work "
-        f"in a folder that has it in plugins/; the run began in {project}."
-    )
-
-
-def parse_spec(kind: str, node: Mapping[str, Any], key: str, project: Path | None = None) -> Spec:
-    if "name" not in node:
-        raise UserError(
-            f"{key}: this preset does not say which {kind} it sets up. "
-            "Begin its file with `defaults: [NAME]`, or name a class with `_target_`."
+        reason = f"The run's settings no longer fit {kind}={node['name']}. {error}"
+    else:
+        reason = (
+            f"This needs the plugin {kind}={node.get('name')}, which is not here. Install it, or "
+            f"work in a folder that has it in plugins/; the run began in {project}."
         )
-    spec: type[Spec] = discover().find(kind, str(node["name"])).spec
-    return parse(spec, node, key, project)
+    return Absent.model_validate({**node, "why_absent": reason})
 
 
 def parse(
@@ -182,12 +177,18 @@ def _mapping(node: Any, key: str) -> Mapping[str, Any]:
 
 
 def _parse_component(kind: str, key: str, node: Mapping[str, Any], project: Path | None) -> Spec:
-    name = key.partition(".")[2]
-    if node.get("name") or not name:
-        return parse_spec(kind, node, key, project)
-    if kind == EvalSpec.kind and name not in discover().components[kind]:
-        return parse(EvalSpec, node, key, project)
-    return parse_spec(kind, {**node, "name": name}, key, project)
+    entry = key.partition(".")[2]  # Only the entries of a list, such as eval.test, have one.
+    if entry and not node.get("name"):
+        if kind == EvalSpec.kind and entry not in discover().components[kind]:
+            return parse(EvalSpec, node, key, project)
+        node = {**node, "name": entry}
+    if "name" not in node:
+        raise UserError(
+            f"{key}: this preset does not say which {kind} it sets up. "
+            "Begin its file with `defaults: [NAME]`, or name a class with `_target_`."
+        )
+    spec: type[Spec] = discover().find(kind, str(node["name"])).spec
+    return parse(spec, node, key, project)
 
 
 def _has_validation(config: Config) -> bool:
@@ -215,6 +216,7 @@ def _check_objective(config: Config) -> None:
 def _explain(
     details: ErrorDetails, options: type[BaseModel], values: Any, key: str, siblings: list[str]
 ) -> tuple[str, str]:
+    """Returns the dotted key that one of pydantic's errors is about, and a message for it."""
     path, owner, holder = [key] if key else [], options, options
     for part in details["loc"]:
         is_item = isinstance(values, list) and isinstance(part, int)
@@ -222,10 +224,11 @@ def _explain(
         if is_item or (isinstance(values, Mapping) and part in values):
             values = values[part]
         elif not is_last:
-            continue  # The name of a union's member, which is no part of the key.
+            continue  # This part names a member of a union, and is not part of the key.
         path.append(str(part))
         holder = owner
-        if field := owner.model_fields.get(str(part)):
+        field = owner.model_fields.get(str(part))
+        if field:
             owner = _model_in(field.annotation) or owner
     place = ".".join(path)
     if details["type"] == "extra_forbidden":

@@ -1,14 +1,11 @@
-"""What a plugin may read of result.json.
-
-The validated config of one run.
-"""
+"""The validated config of one run, and its top-level options."""
 
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
@@ -25,6 +22,10 @@ from pipeline.core.plugin.trainer import TrainerSpec
 
 Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
 FailureKind = Literal["diverged", "error", "killed"]
+LIST_KINDS = ("monitor", "eval", "exporter")
+TRAINING_LOSS = "train/loss"
+DEFAULT_OBJECTIVE = "validation/loss"
+_SHORTEST_SECRET = 4
 
 
 class Parent(BaseModel):
@@ -33,41 +34,11 @@ class Parent(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     path: str
-    """A run folder or a file of weights. A relative path begins at the child's project."""
+    """A run folder or a file of weights. A relative path starts at the new run's project."""
     weights_sha256: str
     run_id: str | None = None
     started_at: float | None = None
-    """With `run_id`, this tells the run from a later one in its folder. Null for a bare file."""
-
-
-class RunResult(Protocol):
-    status: Status
-    failure_kind: FailureKind | None
-    error: str | None
-    run_id: str | None
-    steps: int
-    best_step: int | None
-    objective: float | None
-    metrics: dict[str, dict[str, int | float | None]]
-    exports: dict[str, dict[str, str]]
-    stopped: dict[str, str] | None
-    overrides: list[str]
-    project: str
-    objective_name: str
-    direction: Literal["min", "max"]
-    best_epoch: int | None
-    monitors: dict[str, dict[str, Any]]
-    training_seconds: float
-    started_at: float
-    ended_at: float | None
-    changes: list[dict[str, Any]]
-
-
-LIST_KINDS = ("monitor", "eval", "exporter")
-TRAINING_LOSS = "train/loss"
-DEFAULT_OBJECTIVE = "validation/loss"
-_SHORTEST_SECRET = 4
-FOLDER_NAME = r"^\w[\w.-]*$"
+    """With `run_id`, this tells the parent from a later run in its folder. A file has none."""
 
 
 class CheckpointOptions(Options):
@@ -76,18 +47,18 @@ class CheckpointOptions(Options):
     every_seconds: float | None = Field(60, gt=0)
     """Save when this much time has passed. A run also saves when it ends or is interrupted."""
     keep: int = Field(2, ge=2)
-    """How many checkpoints to keep. The older one stands in if the newest is damaged."""
+    """How many checkpoints to keep. An older one is used if the newest is damaged."""
 
 
 class TrackingOptions(Options):
     uri: str | None = None
-    """Null: MLFLOW_TRACKING_URI, or else SQLite in runs/mlflow.db."""
+    """MLflow's store. Null: MLFLOW_TRACKING_URI, or else SQLite in runs/mlflow.db."""
     experiment: str | None = None
     """The MLflow experiment. Null: MLFLOW_EXPERIMENT_NAME, or else the project folder's name."""
     run_name: str | None = None
-    """Null: the run folder's name."""
+    """The run's name in MLflow. Null: the run folder's name."""
     tags: dict[str, str | bool] = Field(default_factory=dict)
-    """Add one with +tracking.tags.KEY=VALUE."""
+    """Tags for the MLflow run. Add one with +tracking.tags.KEY=VALUE."""
     git_diff: bool = True
     """Record the uncommitted diff of tracked files, in the run's folder."""
     upload_git_diff: bool = False
@@ -100,39 +71,41 @@ class TrackingOptions(Options):
 
 class TopLevelOptions(Options):
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the first weights, the batch order and dropout; not the split."""
+    """Decides the initial weights, the batch order and dropout, but not the split."""
     objective: str = DEFAULT_OBJECTIVE
     """SPEC/METRIC, which picks the weights to keep. With train/loss the last ones are kept.
     Unless you set it, it is what your ModelCheckpoint watches, if you have one."""
     direction: Literal["min", "max"] | None = None
     """Which way the objective improves. Null: as its metric or your ModelCheckpoint says."""
-    export_name: str = Field("final", pattern=FOLDER_NAME)
+    export_name: str = Field("final", pattern=r"^\w[\w.-]*$")
     """The folder under export/ for the kept weights."""
     baseline: Literal["constant", "boosting", "none"] = "constant"
-    """Scored beside the model: the best constant answer, or gradient boosting too."""
+    """What to score beside the model: the best constant answer, or gradient boosting too."""
     checkpoint: CheckpointOptions = Field(default_factory=lambda: CheckpointOptions())
     tracking: TrackingOptions = Field(default_factory=lambda: TrackingOptions())
 
 
 class Origin(NamedTuple):
+    """Records where a config's values came from."""
+
     picked: tuple[str, ...]
-    """The keys that the user set: by typing, or in a preset or a recipe."""
+    """The keys that the user set, on the command line or in a preset or a recipe."""
     references: dict[str, str]
-    """By key, what is stored in place of a value from the environment or the run's folder."""
+    """The text to store for each key whose value came from the environment or the run's folder."""
     has_first_defaults: bool = False
-    """Whether the run or its group began under a release up to dff2d14. Its early stopping then
-    acts on any schedule and module, and its objective does not follow a ModelCheckpoint."""
+    """Whether the run or its sweep began under the first release's defaults. Early stopping then
+    acts on any schedule and module, and the objective does not follow a ModelCheckpoint."""
     directions: Mapping[str, Literal["min", "max"]] = {}
-    """By objective, the direction that a run has on record or that the project declares."""
+    """Each objective's direction, as a run has recorded it or the project declares it."""
 
 
 class Lineage(NamedTuple):
-    """What was fixed when the run or its sweep began, and is kept in its record."""
+    """What was fixed when the run or its sweep began, and must stay the same on a resume."""
 
     parent: Parent | None = None
     split_version: int = SPLIT_VERSION
     stored_in: Path | None = None
-    """The folder of a warm start that has begun, which holds what it needs of its parent's rows."""
+    """The folder of a warm-started run, which records how its parent's rows were split."""
 
 
 class Config(TopLevelOptions):
@@ -145,12 +118,12 @@ class Config(TopLevelOptions):
     eval: dict[str, SerializeAsAny[EvalSpec]]
     exporter: dict[str, SerializeAsAny[ExporterSpec]]
     overrides: tuple[str, ...] = Field((), exclude=True)
-    """What the user typed. Stored in result.json, not in config.yaml."""
+    """What the user typed. It is stored in result.json, not in config.yaml."""
     origin: Origin = Field(Origin((), {}), exclude=True)
     lineage: Lineage = Field(Lineage(), exclude=True)
 
     def specs(self) -> Iterator[tuple[str, Spec]]:
-        """Each component under its config key, such as `model` or `monitor.progress`."""
+        """Yields each component with its config key, such as `model` or `monitor.progress`."""
         for kind, value in self:
             if isinstance(value, Spec):
                 yield kind, value
@@ -158,7 +131,7 @@ class Config(TopLevelOptions):
                 yield from ((f"{kind}.{name}", spec) for name, spec in value.items())
 
     def picked(self, key: str) -> bool:
-        """Whether the user chose or set this key or one below it, rather than leave the default."""
+        """Returns whether the user set this key or one below it."""
         return any(is_within(picked, key) for picked in self.origin.picked)
 
     def with_directions(self, directions: Mapping[str, Literal["min", "max"]]) -> "Config":
@@ -166,11 +139,12 @@ class Config(TopLevelOptions):
         return self.model_copy(update={"origin": origin})
 
     def hide(self, text: str) -> str:
-        """The text without credentials, and with references for what came from the environment."""
+        """Hides credentials in the text, and replaces environment values with references."""
         names = set(re.findall(r"oc\.env:([\w.-]+)", " ".join(self.origin.references.values())))
         for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
-            if len(value := os.environ.get(name, "")) >= _SHORTEST_SECRET:
-                # A short value, such as "data", is part of many other words.
+            value = os.environ.get(name, "")
+            if len(value) >= _SHORTEST_SECRET:
+                # A short value, such as "data", is replaced only where it is a whole word.
                 word = "{}" if len(value) >= 2 * _SHORTEST_SECRET else r"(?<!\w){}(?!\w)"
                 # Errors also quote a value as Python, JSON or a URL would.
                 forms = (value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe=""))
@@ -183,7 +157,7 @@ class Config(TopLevelOptions):
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys, as overrides name them."""
+    """Returns nested settings under dotted keys, as overrides name them."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict) and value:
@@ -194,5 +168,5 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def is_within(key: str, group: str) -> bool:
-    """Whether a dotted key is `group` or lies below it."""
+    """Returns whether a dotted key is `group` or lies below it."""
     return f"{key}.".startswith(f"{group}.")

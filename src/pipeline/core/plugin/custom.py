@@ -1,4 +1,4 @@
-"""Users' own classes, named by Hydra's `_target_` convention."""
+"""Imports and builds users' own classes, from Hydra's `_target_` or LightningCLI's `class_path`."""
 
 import dataclasses
 import datetime
@@ -51,7 +51,7 @@ class Custom(Options):
         return arguments | keywords | shared
 
     def keeps_class_default(self, key: str) -> bool:
-        """True for a key that a preset with a `_target_` leaves out, as it does under Hydra."""
+        """Returns whether a preset left this key out, so that the class's own default applies."""
         return key in (self.model_extra or {}).get(CLASS_DEFAULTS, ())
 
 
@@ -98,7 +98,7 @@ def call(target: Callable[..., Any], key: str, arguments: Mapping[str, Any], *ar
     built = dict(arguments)
     convert, is_partial = built.pop("_convert_", "all"), built.pop("_partial_", False)
     if convert == BY_HINTS:
-        built = _by_hints(target, built, key)
+        built = _convert_arguments(target, built, key)
     elif built.pop("_recursive_", True):
         built = {name: instantiate(v, f"{key}.{name}", convert) for name, v in built.items()}
     args = (*args, *built.pop("_args_", ()))
@@ -126,128 +126,11 @@ def instantiate(node: Any, key: str, convert: str = "all") -> Any:
 
 
 def _as_config(value: Any) -> Any:
-    """Code that was written for Hydra reads its mappings by attribute."""
+    """Wraps a container in OmegaConf, since code written for Hydra reads keys as attributes."""
     from omegaconf import OmegaConf
 
     is_container = type(value) in (dict, list)
     return OmegaConf.create(value, flags={"allow_objects": True}) if is_container else value
-
-
-def _by_hints(target: Any, arguments: Mapping[str, Any], key: str) -> dict[str, Any]:
-    hints: dict[str, Any] = {}
-    # A class may hand its **kwargs on to a base class.
-    bases = [base.__init__ for base in reversed(getattr(target, "__mro__", ()))]
-    for function in bases or [target]:
-        with suppress(NameError, TypeError):  # A hint may name what only a type checker imports.
-            hints |= typing.get_type_hints(function)
-    return {
-        name: _by_hint(value, hints.get(name, Any), f"{key}.{name}")
-        for name, value in arguments.items()
-    }
-
-
-def _by_hint(value: Any, hint: Any, key: str) -> Any:
-    """A value from a file, as the first member of the hint that it can stand for."""
-    members = _members(hint)
-    is_class_node = isinstance(value, dict) and "class_path" in value
-    if value is None or (type(value) in members and not isinstance(value, dict | list)):
-        return value
-    if is_class_node:  # Only where no member takes a class is it meant as a plain mapping.
-        members.sort(key=lambda member: _is_a(typing.get_origin(member) or member, Mapping))
-    for member in members:
-        converted = _as_member(value, member, key)
-        if converted is not NotImplemented:
-            return converted
-    return value
-
-
-def _as_member(value: Any, hint: Any, key: str) -> Any:
-    """NotImplemented if the value cannot stand for this type."""
-    kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if isinstance(value, list):
-        if kind not in (Any, tuple, set) and not _is_a(list, kind):
-            return NotImplemented
-        is_fixed = kind is tuple and len(parts) == len(value) and ... not in parts
-        hints = parts if is_fixed else [parts[0] if parts else Any] * len(value)
-        items = [_by_hint(item, hints[n], f"{key}.{n}") for n, item in enumerate(value)]
-        return kind(items) if kind in (tuple, set) else items
-    if isinstance(value, dict):
-        if _is_a(kind, Mapping) or (kind is Any and "class_path" not in value):
-            names, values = parts if len(parts) == 2 else (Any, Any)
-            return {
-                int(name) if names is int else name: _by_hint(item, values, f"{key}.{name}")
-                for name, item in value.items()
-            }
-        if "class_path" in value:
-            return _from_class_path(value, hint, key)
-        if dataclasses.is_dataclass(kind) or _is_a(kind, BaseModel):
-            return call(kind, key, {**value, "_convert_": BY_HINTS})
-        return NotImplemented
-    if _is_a(kind, enum.Enum) and value in kind.__members__:
-        return kind[value]
-    if _is_a(kind, (float, PurePath, datetime.timedelta, enum.Enum)) and type(value) is not bool:
-        with suppress(ValidationError):
-            return TypeAdapter(kind).validate_python(value)
-        return NotImplemented
-    return _from_name(value, hint, key) if isinstance(value, str) else NotImplemented
-
-
-def _from_name(name: str, hint: Any, key: str) -> Any:
-    """Text may name a class, a function, or a constant such as torch.float16."""
-    kind = typing.get_origin(hint) or hint
-    if kind is type:
-        return locate(name, key)
-    is_users = isinstance(kind, type) and kind.__module__ not in ("builtins", "typing")
-    if not is_users or _is_a(str, kind):
-        return NotImplemented
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        found = _subclass_named(name, hint)
-    if isinstance(found, type):
-        return _from_class_path({"class_path": name}, hint, key)
-    return found if found is not None and isinstance(found, kind) else NotImplemented
-
-
-def _from_class_path(node: Mapping[str, Any], hint: Any, key: str) -> Any:
-    """An instance; or a factory, where the hint asks for a function that returns this class."""
-    path = str(node["class_path"])
-    target = _subclass_named(path, hint) or locate(path, f"{key}.class_path")
-    arguments = (node.get("init_args") or {}) | (node.get("dict_kwargs") or {})
-    is_factory = any(_is_a(target, returned) for returned in _returned(hint))
-    options = {"_convert_": BY_HINTS, "_partial_": is_factory}
-    return call(target, f"{key}.init_args", arguments | options)
-
-
-def _subclass_named(name: str, hint: Any) -> type | None:
-    """LightningCLI lets a file leave out the module of a subclass that has been imported."""
-
-    def family(base: type) -> Iterator[type]:
-        yield base
-        children: list[type] = type.__subclasses__(base)
-        for child in children:
-            yield from family(child)
-
-    bases = [base for base in _returned(hint) or [hint] if isinstance(base, type)]
-    found = {each for base in bases for each in family(base) if each.__name__ == name}
-    return found.pop() if len(found) == 1 else None
-
-
-def _returned(hint: Any) -> list[Any]:
-    parts = typing.get_args(hint)
-    return _members(parts[-1]) if typing.get_origin(hint) is Callable and parts else []
-
-
-def _members(hint: Any) -> list[Any]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return list(typing.get_args(hint)) if is_union else [hint]
-
-
-def _is_a(kind: Any, base: Any) -> bool:
-    try:
-        return issubclass(kind, base)
-    except TypeError:  # One of them is no class.
-        return False
 
 
 def _check_arguments(
@@ -267,3 +150,124 @@ def _check_arguments(
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise UserError(f"{target.__name__} needs '{name}'. Add +{key}.{name}=VALUE.")
+
+
+def _convert_arguments(target: Any, arguments: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Converts arguments to the types that the target's hints name, as LightningCLI does."""
+    hints: dict[str, Any] = {}
+    # A class may hand its **kwargs on to a base class.
+    bases = [base.__init__ for base in reversed(getattr(target, "__mro__", ()))]
+    for function in bases or [target]:
+        with suppress(NameError, TypeError):  # A hint may name what only a type checker imports.
+            hints |= typing.get_type_hints(function)
+    return {
+        name: _convert(value, hints.get(name, Any), f"{key}.{name}")
+        for name, value in arguments.items()
+    }
+
+
+def _convert(value: Any, hint: Any, key: str) -> Any:
+    """Converts a value to the first type in the hint that fits, or else returns it as it is."""
+    members = _union_members(hint)
+    is_class_node = isinstance(value, dict) and "class_path" in value
+    if value is None or (type(value) in members and not isinstance(value, dict | list)):
+        return value
+    if is_class_node:  # A class is tried first, and a plain mapping only if none fits.
+        members.sort(key=lambda member: _is_subclass(typing.get_origin(member) or member, Mapping))
+    for member in members:
+        converted = _convert_to(value, member, key)
+        if converted is not NotImplemented:
+            return converted
+    return value
+
+
+def _convert_to(value: Any, hint: Any, key: str) -> Any:
+    """Converts a value to one type. Returns NotImplemented if it does not fit."""
+    kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if isinstance(value, list):
+        if kind not in (Any, tuple, set) and not _is_subclass(list, kind):
+            return NotImplemented
+        is_fixed = kind is tuple and len(parts) == len(value) and ... not in parts
+        hints = parts if is_fixed else [parts[0] if parts else Any] * len(value)
+        items = [_convert(item, hints[n], f"{key}.{n}") for n, item in enumerate(value)]
+        return kind(items) if kind in (tuple, set) else items
+    if isinstance(value, dict):
+        if _is_subclass(kind, Mapping) or (kind is Any and "class_path" not in value):
+            names, values = parts if len(parts) == 2 else (Any, Any)
+            return {
+                int(name) if names is int else name: _convert(item, values, f"{key}.{name}")
+                for name, item in value.items()
+            }
+        if "class_path" in value:
+            return _from_class_path(value, hint, key)
+        if dataclasses.is_dataclass(kind) or _is_subclass(kind, BaseModel):
+            return call(kind, key, {**value, "_convert_": BY_HINTS})
+        return NotImplemented
+    if _is_subclass(kind, enum.Enum) and value in kind.__members__:
+        return kind[value]
+    if (
+        _is_subclass(kind, (float, PurePath, datetime.timedelta, enum.Enum))
+        and type(value) is not bool
+    ):
+        with suppress(ValidationError):
+            return TypeAdapter(kind).validate_python(value)
+        return NotImplemented
+    return _from_name(value, hint, key) if isinstance(value, str) else NotImplemented
+
+
+def _from_name(name: str, hint: Any, key: str) -> Any:
+    """Looks up text that names a class, a function, or a constant such as torch.float16."""
+    kind = typing.get_origin(hint) or hint
+    if kind is type:
+        return locate(name, key)
+    is_custom_class = isinstance(kind, type) and kind.__module__ not in ("builtins", "typing")
+    if not is_custom_class or _is_subclass(str, kind):
+        return NotImplemented
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        found = _subclass_named(name, hint)
+    if isinstance(found, type):
+        return _from_class_path({"class_path": name}, hint, key)
+    return found if found is not None and isinstance(found, kind) else NotImplemented
+
+
+def _from_class_path(node: Mapping[str, Any], hint: Any, key: str) -> Any:
+    """Builds an instance, or a factory if the hint asks for a function that returns this class."""
+    path = str(node["class_path"])
+    target = _subclass_named(path, hint) or locate(path, f"{key}.class_path")
+    arguments = (node.get("init_args") or {}) | (node.get("dict_kwargs") or {})
+    is_factory = any(_is_subclass(target, returned) for returned in _return_types(hint))
+    options = {"_convert_": BY_HINTS, "_partial_": is_factory}
+    return call(target, f"{key}.init_args", arguments | options)
+
+
+def _subclass_named(name: str, hint: Any) -> type | None:
+    """Finds an imported subclass by its bare name, which LightningCLI accepts as a `class_path`."""
+
+    def descendants(base: type) -> Iterator[type]:
+        yield base
+        children: list[type] = type.__subclasses__(base)
+        for child in children:
+            yield from descendants(child)
+
+    bases = [base for base in _return_types(hint) or [hint] if isinstance(base, type)]
+    found = {each for base in bases for each in descendants(base) if each.__name__ == name}
+    return found.pop() if len(found) == 1 else None
+
+
+def _return_types(hint: Any) -> list[Any]:
+    parts = typing.get_args(hint)
+    return _union_members(parts[-1]) if typing.get_origin(hint) is Callable and parts else []
+
+
+def _union_members(hint: Any) -> list[Any]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return list(typing.get_args(hint)) if is_union else [hint]
+
+
+def _is_subclass(kind: Any, base: Any) -> bool:
+    try:
+        return issubclass(kind, base)
+    except TypeError:  # One of them is not a class.
+        return False

@@ -1,7 +1,4 @@
-"""What a model takes and gives: all that was learned from the training split before training.
-
-The contract of a data plugin.
-"""
+"""The contract of a data plugin: the schema, the splits and their batches."""
 
 from __future__ import annotations
 
@@ -22,16 +19,21 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 TOKENIZER_FILE = "tokenizer.json"
+SPLIT_VERSION = 2
+"""Version 1 ignored duplicate rows, and the rows that a warm start's parent trained on."""
+FEATURES = "features"
+"""The named input that holds the encoded columns other than text."""
 
 
 class Schema(BaseModel):
-    """Stored as schema.json, and enough to turn raw rows into inputs and outputs into answers."""
+    """Says how raw rows become inputs and outputs become predictions. Saved as schema.json."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     task: str | None
-    """The name of a Task. None: batches that only a user's LightningModule can read."""
+    """The name of a Task, or None for batches that only a user's LightningModule can read."""
     form: str = "array"
     """The name of a Form, which says what a raw row is."""
     input_shape: tuple[int, ...]
@@ -55,7 +57,7 @@ class Schema(BaseModel):
     preprocessing: dict[str, Any] = {}
     """What else this form needs, such as a table's columns."""
     files: dict[str, bytes] = Field({}, exclude=True, repr=False)
-    """What the model asked to keep, such as a tokenizer. Stored in the run's files/ folder."""
+    """Files that the model asked to keep, such as a tokenizer. They go in the run's files/."""
 
     def file(self, name: str) -> bytes:
         if name not in self.files:
@@ -69,15 +71,8 @@ class Schema(BaseModel):
         return is_vector and not self.named_inputs
 
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-SPLIT_VERSION = 2
-"""Version 1 took no notice of copies, or of the rows that a warm start's parent trained on."""
-FEATURES = "features"
-"""Among named inputs, the encoded columns that are not text."""
-
-
 class NamedTensors(dict[str, "torch.Tensor"]):
-    """A model's inputs by name, each with a row axis first. They move as one tensor does."""
+    """A model's inputs by name, each with rows first. `.to()` and indexing act on them all."""
 
     def to(self, *args: Any, **kwargs: Any) -> NamedTensors:
         return NamedTensors({name: value.to(*args, **kwargs) for name, value in self.items()})
@@ -86,7 +81,7 @@ class NamedTensors(dict[str, "torch.Tensor"]):
         return self.to("cpu")
 
     def __getitem__(self, key: Any) -> Any:
-        """A name gives that tensor, and any other index those rows of each."""
+        """Returns the tensor of that name or, for any other index, those rows of each tensor."""
         if isinstance(key, str):
             return super().__getitem__(key)
         return NamedTensors({name: value[key] for name, value in self.items()})
@@ -108,7 +103,7 @@ class Batch(NamedTuple):
     weight: float
     """The sum of the whole batch's row weights; its row count when there are none."""
     share: float = 1.0
-    """This rank's fraction of `weight`. A rank with no row gets a stand-in row and share 0."""
+    """This rank's fraction of `weight`. A rank with no rows gets a dummy row and a share of 0."""
     original: Any = None
     """The batch as a user's own Dataset or loader made it."""
 
@@ -138,16 +133,16 @@ class Split(ABC):
     """Rows that can be read in batches, many times over."""
 
     rows: int | None
-    """None when only a full pass could tell."""
+    """The number of rows, or None if only a full pass could tell."""
     warnings: Sequence[str] = ()
     """How these rows differ from the training rows, as lines for `pipeline eval` to show."""
 
     @abstractmethod
     def batches(self, plan: Plan) -> Iterator[Batch]:
-        """Every rank gets the same number of batches. Must not draw on global random state."""
+        """Yields the same number of batches on every rank, without using global random state."""
 
     def batch_count(self, plan: Plan) -> int | None:
-        """Batches in a whole pass, whatever `plan.start` is."""
+        """Returns the number of batches in a whole pass, whatever `plan.start` is."""
         if self.rows is None:
             return None
         return -(-len(range(0, self.rows, plan.every_nth)) // plan.batch_size)
@@ -161,7 +156,7 @@ class RowSplits(NamedTuple):
     splits: NDArray[np.int8]
     """0 for training, 1 for validation, 2 for the test split and 3 for none."""
     has_moved: bool = False
-    """Whether copies or a parent's rows made the split differ from what the settings alone give."""
+    """Whether rows changed split because they are duplicates, or because a parent run used them."""
 
 
 @dataclass
@@ -169,13 +164,13 @@ class FilesRead:
     """The files that a user's own data code opened while it loaded, or that its arguments name."""
 
     stamps: dict[str, tuple[int, int, int]] = field(default_factory=dict)
-    """Each one's size and dates, by its path."""
+    """Each file's size and timestamps, by its path."""
     written: set[str] = field(default_factory=set)
-    """Those that the code wrote itself, such as a cache."""
+    """The files that the code wrote itself, such as a cache."""
     in_folders: set[str] = field(default_factory=set)
-    """Those that merely lie in a named folder."""
+    """The files that are known only because an argument names their folder."""
     listed: set[str] = field(default_factory=set)
-    """The named ones that lie in a folder whose content the code listed."""
+    """The named files that lie in a folder which the code listed."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +179,7 @@ class Data:
     splits: dict[str, Split]
     """`train`, and `validation` and `test` where they have rows."""
     fingerprint: str
-    """Changes when the content changes, and not when the file moves."""
+    """A hash that changes when the content changes, but not when the file moves."""
     sample: Any
     """Up to 64 raw training rows, to check exports with: a pyarrow Table, or a numpy array."""
     source: str = ""
@@ -195,11 +190,11 @@ class Data:
     warnings: list[str] = field(default_factory=list)
     """Reasons to distrust the scores, such as a likely leak."""
     row_splits: RowSplits | None = None
-    """Kept with the run, so that a warm start from it knows which rows it trained on."""
+    """Stored with the run, so that a warm start from it knows which rows it trained on."""
     inherited: RowSplits | None = None
-    """The same for the runs that this one descends from. Set by the run, not by a plugin."""
+    """The row splits of the runs that this one descends from. The run sets it, not a plugin."""
     files_read: FilesRead | None = None
-    """For `data=custom`. Also set by the run."""
+    """The files that `data=custom` read. The run sets this too."""
 
 
 @dataclass(frozen=True)
@@ -270,26 +265,26 @@ class DataSpec(Spec):
     task: str | None = None
     """Such as classification or regression. Null: inferred from the targets."""
     batch_size: int = Field(128, ge=1)
-    """Rows in a batch, across all ranks and before accumulation."""
+    """The rows in a batch, summed over all ranks, before gradient accumulation."""
     shuffle: bool = True
     """Reorder the training rows each epoch."""
     split_seed: int = Field(0, ge=0, lt=2**32)
     """Decides the split, whatever `seed` is."""
     validation: Fraction | InputPath = 0.1
-    """A fraction of the rows, or a path."""
+    """The validation set, as a fraction of the rows or as a path."""
     test: Fraction | InputPath = 0.1
-    """A fraction of the rows, or a path."""
+    """The test set, as a fraction of the rows or as a path."""
 
     @field_validator("validation", "test", mode="before")
     @classmethod
     def _refuse_other_numbers(cls, value: Any) -> Any:
-        if isinstance(value, int | float) and not 0 <= value < 1:  # Or it would pass for a path.
+        if isinstance(value, int | float) and not 0 <= value < 1:  # It is not a path either.
             raise ValueError("should be a fraction from 0 to below 1, or a path")
         return value
 
     @abstractmethod
     def load(self, context: DataContext) -> Data:
-        """The result must not depend on `batch_size` or `shuffle`: trials share it."""
+        """Loads the data. Trials share it, so it must not depend on `batch_size` or `shuffle`."""
 
     def load_split(self, path: str, schema: Schema) -> Split:
         """Reads further labelled rows, for an eval spec with a path of its own."""

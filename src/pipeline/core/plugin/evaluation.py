@@ -21,7 +21,7 @@ MetricEntry = str | dict[str, Any]
 
 
 def metric_key(entry: MetricEntry) -> str:
-    """The name that an entry of `metrics` is reported under."""
+    """Returns the name under which an entry of `metrics` is reported."""
     if isinstance(entry, str):
         return entry.rpartition(".")[2]
     source = entry.get("name") or entry.get("_target_") or ""
@@ -31,7 +31,7 @@ def metric_key(entry: MetricEntry) -> str:
 @dataclass(frozen=True)
 class EvalContext:
     schema: Schema
-    """Has the `task`, the `labels` and the number of `outputs`."""
+    """The data's schema, which has the `task`, the `labels` and the number of `outputs`."""
 
 
 class EvalSpec(Spec):
@@ -44,11 +44,11 @@ class EvalSpec(Spec):
     path: InputPath | None = None
     """A file of labelled rows to score, in the training data's form."""
     metrics: list[MetricEntry] | None = None
-    """Such as [f1,{name:accuracy,top_k:3}]. Null: those usual for the task. `loss` is always on."""
+    """Such as [f1,{name:accuracy,top_k:3}]. Null: the task's defaults. `loss` is always scored."""
     every_n_steps: int | None = Field(None, ge=1)
-    """Null: at the end of each epoch."""
+    """Score after every n updates. Null: at the end of each epoch."""
     sample_1_of_n: int = Field(1, ge=1)
-    """Keeps rows 0, n, 2n and so on."""
+    """Score only rows 0, n, 2n and so on."""
     export: bool = False
     """Also export the weights that were best on this spec."""
 
@@ -58,7 +58,7 @@ class EvalSpec(Spec):
         return self.split == "test"
 
     def build_metrics(self, context: EvalContext) -> dict[str, torchmetrics.Metric]:
-        """A plugin's own metrics, by name, reported beside those in `metrics`.
+        """Returns a plugin's own metrics by name. They are reported beside those in `metrics`.
 
         Each gets `update(predictions, targets)`: probabilities [rows, classes] with class indices,
         or values in the target's units. An `update` that takes `weights` gets the row weights too.

@@ -33,9 +33,9 @@ class ExportContext:
     inputs: Any = None
     """The same rows as the inputs that `model` takes."""
     shared: dict[str, Any] = field(default_factory=dict)
-    """Work that one exporter leaves for the next."""
+    """A cache in which one exporter leaves results for the next."""
     problem: str | None = None
-    """Why `model` would not give the answers that were scored. Its check then fails."""
+    """The reason, if any, why `model` would not give the scored answers. The check then fails."""
 
 
 class ExporterSpec(Spec):
@@ -43,7 +43,7 @@ class ExporterSpec(Spec):
 
     kind: ClassVar[str] = "exporter"
     onnx_file: ClassVar[str | None] = None
-    """Where this format keeps our ONNX file, which stands in when the model's code is absent."""
+    """The path of this format's ONNX file, which is used when the model's code is missing."""
     runs_model: ClassVar[bool] = True
     """Unset it for a format that only stores the model. It gets a LightningModule unwrapped."""
 

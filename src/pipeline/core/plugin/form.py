@@ -22,7 +22,7 @@ class Chunk:
     rows: Any
     """An Arrow table or a numpy array, as `Data.sample` is."""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """Copied to the output, before the answers."""
+    """Columns to copy to the output, in front of the predictions."""
     lengths: NDArray[Any] | None = None
     """How much of each row is text; the rest is padding."""
 
@@ -32,15 +32,15 @@ class Serving:
     """How an MLflow model, which runs without this package, reads its input."""
 
     code: Path
-    """A Python file, copied into the model. Its `read(model_input, settings)` gives the feeds."""
+    """A Python file to copy into the model. Its `read(model_input, settings)` returns the feeds."""
     settings: dict[str, Any]
-    """Stored as JSON."""
+    """The second argument of that function, which is stored as JSON."""
     columns: dict[str, str]
     """The kind of each column of the DataFrame that the model takes."""
 
 
 def count_lines(path: Path) -> int | None:
-    """An estimate from the first megabyte."""
+    """Estimates a file's number of lines from its first megabyte."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -49,11 +49,11 @@ def count_lines(path: Path) -> int | None:
 
 
 class Form(ABC):
-    """Registered by `pipeline_components`, and named by `Schema.form`."""
+    """Reads and encodes one kind of raw row. `Schema.form` names it."""
 
     kind: ClassVar[str] = "form"
     source_hint: ClassVar[str] = ""
-    """Added to the message about a missing file."""
+    """Text to add to the message about a missing file."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -64,31 +64,31 @@ class Form(ABC):
 
     @abstractmethod
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
-        """Chunks of up to `size` rows, from a Path or from whatever was given to `predict`.
+        """Yields chunks of up to `size` rows, from a Path or whatever was given to `predict`.
         `keep` names the columns to copy to the output."""
 
     @abstractmethod
     def blank(self) -> Chunk:
-        """One valid row, which shows the answer's columns when there is no row to predict on."""
+        """Returns one valid row, from which the output's columns are found for an empty input."""
 
     def count_rows(self, path: Path) -> int | None:
-        """A quick guess, for the progress bar."""
+        """Returns a quick estimate for the progress bar."""
         return None
 
     def notes(self) -> list[str]:
-        """Warnings about the rows that `read` has given."""
+        """Returns warnings about the rows that `read` has yielded."""
         cut = f"{self.cut_rows:,} row(s) had more text than the model reads, and were cut."
         return [cut] if self.cut_rows else []
 
     def fallback_data(self) -> DataSpec | None:
-        """Reads further labelled rows when the run's own data plugin is absent."""
+        """Returns a spec that can read labelled rows when the run's data plugin is missing."""
         return None
 
     # Encoding
 
     @abstractmethod
     def encode(self, rows: Any) -> NDArray[Any] | dict[str, NDArray[Any]]:
-        """The model's input, or its named inputs, before the schema's mean and scale apply."""
+        """Returns the model's input or named inputs, before the schema's mean and scale apply."""
 
     @property
     def text_columns(self) -> list[str]:
@@ -99,14 +99,14 @@ class Form(ABC):
     # Export
 
     def feeds(self, rows: Any) -> dict[str, NDArray[Any]]:
-        """Raw rows as an export takes them: the inputs of `onnx_front` in order, and any text."""
+        """Returns raw rows as an export takes them: the inputs of `onnx_front`, then any text."""
         encoded = self.encode(rows)
         return encoded if isinstance(encoded, dict) else {"input": encoded}
 
     def onnx_front(self, opset: int) -> onnx.ModelProto | None:
-        """A graph that does what `encode` does, with one output. None: feeds are encoded."""
+        """Returns a one-output graph that does what `encode` does, or None to feed encoded rows."""
         return None
 
     def serving(self) -> Serving | None:
-        """None: the MLflow model takes the feeds as they are."""
+        """Returns how the MLflow model reads its input, or None if it takes the feeds directly."""
         return None

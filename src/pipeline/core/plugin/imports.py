@@ -1,9 +1,8 @@
-"""Tells live functions and classes apart by their bytecode, where no file can be trusted to.
+"""Records which of the project's files this process has imported, and with what content.
 
-Knows which of the project's files this process has imported, and with which bytes.
-
-A file may be edited at any moment, so its bytes are noted by the loader that compiles them. The
-same loader can be given pinned bytes, which it then imports in place of what is on the disk.
+A file may be edited at any moment, so the loader that compiles it records its bytes. The same
+loader can be given pinned bytes, which it then imports in place of what is on the disk. Code that
+this loader did not see, such as a notebook's, is identified by its bytecode.
 """
 
 import ast
@@ -27,68 +26,8 @@ from typing import Any
 
 from pipeline.core.console import short_path, warn
 
-
-def matches_source(members: Mapping[str, Any], file: str, content: bytes) -> bool:
-    """Whether a module's functions and methods are the ones that this source defines."""
-    try:
-        module = compile(content, file, "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):
-        return False
-    defined = {_describe(code) for code in _with_nested(module)}
-    live = [function.__code__ for member in members.values() for function in _functions(member)]
-    return all(_describe(code) in defined for code in live if code.co_filename == file)
-
-
-def definition_digest(definition: object) -> str:
-    """Covers a notebook's class or function, and those of the notebook that it refers to."""
-    descriptions: set[str] = set()
-    waiting, seen = [definition], set()
-    while waiting:
-        current = waiting.pop()
-        is_own = isinstance(current, type | FunctionType) and current.__module__ == "__main__"
-        if not is_own or id(current) in seen:
-            continue
-        seen.add(id(current))
-        if isinstance(current, type):
-            waiting += [*current.__bases__, *_functions(current)]
-        elif isinstance(current, FunctionType):
-            names = [name for code in _with_nested(current.__code__) for name in code.co_names]
-            used = [current.__globals__.get(name) for name in names]
-            values = [*used, *(current.__defaults__ or ())]
-            constants = [value for value in values if type(value) in (bool, int, float, str)]
-            descriptions.add(f"{_describe(current.__code__)} {constants}")
-            waiting += used
-    return hashlib.sha256(repr(sorted(descriptions)).encode()).hexdigest()
-
-
-def _functions(member: object) -> Iterator[FunctionType]:
-    """The function itself, or a class's methods, without their decorators."""
-    candidates: list[Any] = [*vars(member).values()] if issubclass(type(member), type) else [member]
-    for candidate in candidates:
-        if type(candidate) in (FunctionType, staticmethod, classmethod):
-            function = inspect.unwrap(candidate)
-            if isinstance(function, FunctionType):
-                yield function
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
-
-
-def _describe(value: object) -> str:
-    """What the code does, without its file or its line numbers."""
-    if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, [_describe(c) for c in value.co_consts]))
-    if isinstance(value, frozenset):  # Its order differs between processes.
-        return repr(sorted(map(repr, value)))
-    return repr(value)
-
-
 ON_REQUEST = "<on request>"
-"""Stands for the importer of a plugin or a `_target_`, which only some runs of a process use."""
+"""The importer recorded for a plugin or a `_target_`, which only some runs of a process use."""
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.\w+)*")
 _CHECKED_HASH = (0b11).to_bytes(4, "little")  # The flags of a .pyc file, from PEP 552.
 _OWN_PACKAGE = Path(__file__).parents[2]
@@ -107,18 +46,18 @@ _LIBRARY_FOLDERS = tuple(
 class Source:
     path: Path
     content: bytes | None
-    """None if the file was imported and then edited before this module could see it."""
+    """The imported bytes, or None if the file was edited before they could be recorded."""
     importer: str | None = None
-    """The project's module whose own import brought this one in, or ON_REQUEST."""
+    """The project's module that imported this one, or ON_REQUEST."""
 
 
 @dataclass(frozen=True)
 class Pins:
-    """The bytes to import, whatever becomes of the files."""
+    """The bytes to import, even if the files have since been edited or deleted."""
 
     files: dict[Path, bytes]
     plugins: tuple[tuple[Path, bytes], ...]
-    """What stands for the content of the plugins/ folder."""
+    """The files of the plugins/ folder, with their content."""
 
 
 class _Watcher:
@@ -148,7 +87,7 @@ class _Watcher:
         return spec
 
     def locate(self, file: str) -> Path | None:
-        """The file's path, if it is a source file of the project."""
+        """Returns the file's path if it is a source file of the project."""
         if _is_library(file) or not file.endswith(".py"):
             return None
         # The project may be on sys.path by way of a link, and may hold links to elsewhere.
@@ -174,7 +113,7 @@ class _Loader(SourceFileLoader):
             exec(self._compile(self._content), vars(module))
 
     def _compile(self, content: bytes) -> CodeType:
-        """Python's usual cache goes by the file's size and second, and so can miss an edit."""
+        """Caches bytecode by content. Python's cache uses size and time, and can miss an edit."""
         cache = util.cache_from_source(self.path)
         header = util.MAGIC_NUMBER + _CHECKED_HASH + util.source_hash(content)
         with suppress(OSError, EOFError, ValueError):
@@ -190,7 +129,7 @@ class _Loader(SourceFileLoader):
 
 
 def watch(project: Path) -> None:
-    """From now on, notes the bytes of each file that is imported from this folder."""
+    """Starts to record the bytes of each file that is imported from this folder."""
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _watcher)
     if project != _watcher.project:
@@ -207,13 +146,13 @@ def imported_by(importer: str) -> Iterator[None]:
 
 
 def imported(project: Path) -> dict[str, Source]:
-    """The project's files that this process holds, by the name of their module."""
+    """Returns the project's files that this process has imported, by module name."""
     watch(project)
     if len(sys.modules) != _watcher.module_count:
         _watcher.module_count = len(sys.modules)
         for name in sys.modules.keys() - _watcher.seen_modules:
             _watcher.seen_modules.add(name)
-            _note_unwatched(name)
+            _record_unwatched(name)
     return {
         name: source
         for name, source in _watcher.sources.items()
@@ -221,8 +160,8 @@ def imported(project: Path) -> dict[str, Source]:
     }
 
 
-def _note_unwatched(name: str) -> None:
-    """Notes a module that was imported before `watch`, or by another loader."""
+def _record_unwatched(name: str) -> None:
+    """Records a module that was imported before `watch`, or by another loader."""
     module = sys.modules.get(name)
     if not issubclass(type(module), ModuleType):
         return
@@ -235,7 +174,7 @@ def _note_unwatched(name: str) -> None:
         return
     content = path.read_bytes()
     is_plain = type(members.get("__loader__")) is SourceFileLoader
-    if is_plain and not matches_source(members, file, content):
+    if is_plain and not _matches_source(members, file, content):
         warn(
             f"{short_path(path)} has been edited since this process imported it, so no copy of "
             "the code that runs can be kept. Reload the module, or restart."
@@ -260,7 +199,7 @@ def set_pins(pins: Pins | None) -> None:
 
 @contextmanager
 def pinned(pins: Pins) -> Iterator[None]:
-    """The block, and each fork that it starts, imports these bytes."""
+    """Makes the block, and each fork that it starts, import the pinned bytes."""
     outer, _watcher.pins = _watcher.pins, pins
     try:
         yield
@@ -271,7 +210,7 @@ def pinned(pins: Pins) -> Iterator[None]:
 
 
 def with_pins(work: Callable[[Any], object]) -> Callable[[Any], object]:
-    """The work, for a fresh interpreter that must import the same bytes as this one."""
+    """Wraps work for a fresh interpreter, so that it imports the same bytes as this one."""
     return functools.partial(_call_pinned, _watcher.pins, work)
 
 
@@ -281,7 +220,7 @@ def _call_pinned(pins: Pins | None, work: Callable[[Any], object], argument: Any
 
 
 def forget(project: Path, paths: Iterable[Path]) -> None:
-    """Has these files imported anew when they are next asked for."""
+    """Unloads these files' modules, so that the next import reads them again."""
     unwanted = set(paths)
     for name, source in imported(project).items():
         if source.path in unwanted and name != "__main__":
@@ -289,7 +228,7 @@ def forget(project: Path, paths: Iterable[Path]) -> None:
 
 
 def read_source(path: Path) -> bytes | None:
-    """What an import of the file would get now. None if there is no such file."""
+    """Returns the bytes that an import of the file would get now, or None if there are none."""
     if _watcher.pins and path in _watcher.pins.files:
         return _watcher.pins.files[path]
     return path.read_bytes() if path.is_file() else None
@@ -298,7 +237,7 @@ def read_source(path: Path) -> bytes | None:
 def pin_reachable(project: Path, names: Iterable[str]) -> None:
     """Adds to the pins each file that these dotted names, or the pinned files, may import.
 
-    It reads import statements and imports nothing. A file that is pinned in vain does no harm.
+    It reads import statements and imports nothing. Pinning an unused file does no harm.
     """
     assert _watcher.pins
     files = _watcher.pins.files
@@ -323,7 +262,7 @@ def names_in(values: Iterable[object]) -> set[str]:
 
 
 def _imports_of(path: Path, content: bytes, roots: list[Path]) -> set[tuple[Path, str]]:
-    """Each dotted name that the file may import, with a folder in which to look for it."""
+    """Returns each dotted name that the file may import, with a folder to look for it in."""
     found: set[tuple[Path, str]] = set()
     with suppress(SyntaxError, ValueError):  # Importing it will report that.
         for node in ast.walk(ast.parse(content)):
@@ -359,3 +298,62 @@ def _pinned_spec(
         found = on_disk.submodule_search_locations
         on_disk.submodule_search_locations = list(dict.fromkeys([*portions, *found]))
     return None
+
+
+def _matches_source(members: Mapping[str, Any], file: str, content: bytes) -> bool:
+    """Returns whether a module's live functions and methods are those that this source defines."""
+    try:
+        module = compile(content, file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return False
+    defined = {_describe_code(code) for code in _with_nested(module)}
+    live = [function.__code__ for member in members.values() for function in _functions(member)]
+    return all(_describe_code(code) in defined for code in live if code.co_filename == file)
+
+
+def definition_digest(definition: object) -> str:
+    """Hashes a notebook's class or function, with the notebook's others that it refers to."""
+    descriptions: set[str] = set()
+    waiting, seen = [definition], set()
+    while waiting:
+        current = waiting.pop()
+        is_own = isinstance(current, type | FunctionType) and current.__module__ == "__main__"
+        if not is_own or id(current) in seen:
+            continue
+        seen.add(id(current))
+        if isinstance(current, type):
+            waiting += [*current.__bases__, *_functions(current)]
+        elif isinstance(current, FunctionType):
+            names = [name for code in _with_nested(current.__code__) for name in code.co_names]
+            used = [current.__globals__.get(name) for name in names]
+            values = [*used, *(current.__defaults__ or ())]
+            constants = [value for value in values if type(value) in (bool, int, float, str)]
+            descriptions.add(f"{_describe_code(current.__code__)} {constants}")
+            waiting += used
+    return hashlib.sha256(repr(sorted(descriptions)).encode()).hexdigest()
+
+
+def _functions(member: object) -> Iterator[FunctionType]:
+    """Yields the function itself, or a class's methods, without their decorators."""
+    candidates: list[Any] = [*vars(member).values()] if issubclass(type(member), type) else [member]
+    for candidate in candidates:
+        if type(candidate) in (FunctionType, staticmethod, classmethod):
+            function = inspect.unwrap(candidate)
+            if isinstance(function, FunctionType):
+                yield function
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _describe_code(value: object) -> str:
+    """Returns text that identifies the code, whatever its file and line numbers are."""
+    if isinstance(value, CodeType):
+        return repr((value.co_code, value.co_names, [_describe_code(c) for c in value.co_consts]))
+    if isinstance(value, frozenset):  # Its order differs between processes.
+        return repr(sorted(map(repr, value)))
+    return repr(value)

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pipeline.core.plugin.data import Batch, ModelPreprocessing, NamedTensors
+from pipeline.core.plugin.data import Batch, ModelPreprocessing, NamedTensors, Schema
 from pipeline.core.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from pipeline.core.plugin.data import Schema
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,11 @@ class ModelSpec(Spec):
 
     kind: ClassVar[str] = "model"
     reads_category_codes: ClassVar[bool] = False
-    """By default, a table's large category columns are embedded before they reach the model."""
+    """Set it to get a table's large category columns as codes. By default they are embedded."""
     always_exports: ClassVar[bool] = False
-    """Known to export with any of its options, so the exports are not tried before training."""
+    """Set it if the model exports with any options, to skip the trial export before training."""
     rebuilds_frozen: ClassVar[bool] = False
-    """`build` always gives frozen parameters the same values, so checkpoints leave them out."""
+    """Set it if `build` always gives the same frozen weights, so checkpoints can omit them."""
     preprocessing_options: ClassVar[tuple[str, ...]] = ()
     """Trials share their loaded data unless one of these options differs."""
 
@@ -44,24 +42,24 @@ class ModelSpec(Spec):
     init_from: InputPath | None = None
     """A run folder, a safetensors file or a Lightning .ckpt to take the first weights from."""
     new_head: bool = False
-    """With init_from: start the output layer afresh, for other labels or targets."""
+    """With init_from, reinitialise the output layer, for other labels or targets."""
 
     def pinned(self) -> Self:
-        """With whatever may change meaning, such as a branch's name, replaced for the record."""
+        """Returns the spec to record, with names that can move, such as a branch, made exact."""
         return self
 
     def preprocessing(self, form: str) -> ModelPreprocessing:
-        """Asked before a new run loads data of this form. A stored run keeps what it was given."""
+        """Returns the preprocessing for data of this form. A stored run keeps what it had."""
         return ModelPreprocessing()
 
     def frozen_features(self, model: nn.Module) -> Callable[[Any], NamedTensors] | None:
-        """The first part of the model, if it does not train. It is run once on each row, and the
-        model is then given its outputs in place of the inputs."""
+        """Returns the model's frozen first part, if it has one. That part is run once on each row,
+        and the model then gets its outputs in place of the inputs."""
         return None
 
     def calibration(self, model: nn.Module) -> Callable[[Iterator[Batch]], None] | None:
-        """Sets a new model's first values from training batches, of which it reads as many as it
-        needs. They are shuffled alike for every seed. Weights from elsewhere are left alone."""
+        """Returns a function that initialises a new model from as many training batches as it
+        reads. Their order is the same for every seed. It is not called on loaded weights."""
         return None
 
     @abstractmethod

@@ -18,18 +18,18 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class StepReport:
-    """One optimizer update, just done. The model still holds its gradients."""
+    """Describes the optimizer update that has just ended. The model still holds its gradients."""
 
     step: int
-    """Updates so far, from 1."""
+    """The number of updates so far, counting this one."""
     epoch: int
-    """From 0."""
+    """The epoch, counted from 0."""
     position: int
-    """Batches done in this epoch."""
+    """The number of batches done in this epoch."""
     raw_loss: torch.Tensor | float
-    """The update's weighted mean loss. Keep these and read them together, to spare the device."""
+    """The update's weighted mean loss. Read several at once, to avoid a GPU sync for each."""
     lr: float | None = None
-    """The first group's rate in this update."""
+    """The first parameter group's learning rate in this update."""
     rows: int = 0
     """Rows in this update, over all ranks."""
     weight: float = 0.0
@@ -38,7 +38,7 @@ class StepReport:
 
     @property
     def loss(self) -> float:
-        """Reading it waits for the device."""
+        """Returns the loss as a float, which waits for the device."""
         return float(self.raw_loss)
 
 
@@ -48,7 +48,7 @@ class EvalReport:
     step: int
     epoch: int
     metrics: Mapping[str, float]
-    """By bare name, such as `loss`."""
+    """The scores by name, such as `loss`, without the spec's prefix."""
 
 
 @dataclass(frozen=True)
@@ -59,38 +59,38 @@ class MonitorContext:
     model: torch.nn.Module
     total_steps: int | None
     log: Callable[[Mapping[str, float]], None]
-    """Records metrics at the current step, in the journal and so in MLflow."""
+    """Records metrics at the current step, in metrics.jsonl and so in MLflow."""
     stop: Callable[[str], None]
     """Ends training after this step, for the given reason. Exports still run."""
     direction: Callable[[str], Literal["min", "max"]]
-    """Which way a metric such as `validation/accuracy` improves."""
+    """Returns which way a metric such as `validation/accuracy` improves."""
 
 
 class Monitor:
     """Watches training, on the first rank only. Override what you need."""
 
     def on_start(self, step: int) -> None:
-        """Before the first update; `step` is above 0 on a resume."""
+        """Called before the first update. On a resume, `step` is above 0."""
 
     def on_step(self, report: StepReport) -> None:
-        """After each update."""
+        """Called after each update."""
 
     def on_evaluation(self, report: EvalReport) -> None:
-        """After each evaluation during training. Never sees the test set."""
+        """Called after each evaluation during training, but never for the test set."""
 
     def on_end(self) -> Mapping[str, Any] | None:
-        """When training has ended by itself. What it returns goes into result.json."""
+        """Called when training has ended normally. What it returns goes into result.json."""
         return None
 
     def close(self) -> None:
-        """Always last, after a failure or an interruption too."""
+        """Always called last, even after a failure or an interruption."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resume needs: numbers, strings, tensors, and lists or dicts of them."""
+        """Returns what a resume needs: numbers, strings, tensors, and lists or dicts of them."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Before `on_start`, on a resume."""
+        """Called before `on_start`, on a resume."""
 
 
 class MonitorSpec(Spec):
@@ -103,8 +103,8 @@ class MonitorSpec(Spec):
     """Set it if the monitor ends runs early, which a fair comparison must know."""
 
     def check_fit(self, direction: Callable[[str], Literal["min", "max"]]) -> None:
-        """Raises UserError if it cannot watch this run, as `direction` does for a metric that is
-        never computed. No run exists yet."""
+        """Raises UserError, before the run is created, if the monitor cannot watch it. Calling
+        `direction` raises one for a metric that the run never computes."""
 
     @abstractmethod
     def build(self, context: MonitorContext) -> Monitor: ...

@@ -1,7 +1,4 @@
-"""The contract of an optimizer plugin.
-
-The contract of a scheduler plugin.
-"""
+"""The contracts of optimizer and scheduler plugins."""
 
 from __future__ import annotations
 
@@ -17,16 +14,16 @@ if TYPE_CHECKING:
     import torch
 
 
-SEARCH_SPAN = 30
+_SEARCH_SPAN = 30
 
 
 class ParameterGroup(Options):
     pattern: str = Field(min_length=1)
     """A parameter's or a layer's name, where * stands for any text."""
     lr: float | None = Field(None, ge=0)
-    """Null: the optimizer's."""
+    """The group's learning rate. Null: the optimizer's."""
     weight_decay: float | None = Field(None, ge=0)
-    """Null: the optimizer's."""
+    """The group's weight decay. Null: the optimizer's."""
     freeze: bool = False
     """Leave these parameters as they are."""
 
@@ -60,7 +57,7 @@ class OptimizerSpec(Spec):
     decoupled_decay: ClassVar[bool] = False
     """True if decay shrinks the weights directly, as in AdamW. Removes the `regularization` key."""
     needs: ClassVar[OptimizerNeeds | None] = None
-    """How to step what `build` returns. None: found out from a few steps on small tensors."""
+    """How to step the optimizer. With None, a few steps on small tensors find that out."""
     from_model: ClassVar[bool] = False
     """True if the model builds its own optimizer, so that `build` is not called."""
 
@@ -69,16 +66,16 @@ class OptimizerSpec(Spec):
     weight_decay: float = Field(0.0, ge=0)
     """How strongly weights are pulled towards zero."""
     regularization: Literal["l2", "l1", "l1l2"] = "l2"
-    """What the gradient gains: weight_decay times the weight, times its sign, or both."""
+    """What is added to the gradient: weight_decay times the weight, times its sign, or both."""
     groups: list[ParameterGroup] = Field(default_factory=list)
-    """Exceptions by name, such as [{pattern: *.bias, weight_decay: 0}]. The first match wins."""
+    """Settings by name, such as [{pattern: *.bias, weight_decay: 0}]. The first match wins."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
         if cls.decoupled_decay:
             cls.__pydantic_fields__.pop("regularization", None)
-        # A declaration holds only for the `build` that it was written for.
+        # A subclass that overrides `build` does not inherit `needs`, which may no longer be true.
         nearest = next(base for base in cls.__mro__ if {"build", "needs"} & set(vars(base)))
         if "needs" not in vars(nearest):
             cls.needs = None
@@ -93,14 +90,14 @@ class OptimizerSpec(Spec):
 
     @abstractmethod
     def build(self, params: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """`params` is a list of parameter groups, as any torch optimizer takes them.
+        """Builds the optimizer from a list of parameter groups, as torch's optimizers take them.
 
         Each group carries its `lr`, `weight_decay` and `param_names`. Unless `needs` is declared,
         this is also called on small stand-in tensors before training.
         """
 
     def search_space(self) -> dict[str, str]:
-        """What `compare` tunes: a Hydra sweep for each key, named without `optimizer.`."""
+        """Returns what `compare` tunes: a Hydra sweep for each key, named without `optimizer.`."""
         return {"lr": log_interval(self.lr)}
 
     @property
@@ -110,14 +107,14 @@ class OptimizerSpec(Spec):
 
 
 def log_interval(center: float) -> str:
-    return f"tag(log, interval({center / SEARCH_SPAN:.3g}, {center * SEARCH_SPAN:.3g}))"
+    return f"tag(log, interval({center / _SEARCH_SPAN:.3g}, {center * _SEARCH_SPAN:.3g}))"
 
 
 @dataclass(frozen=True)
 class SchedulerContext:
     optimizer: torch.optim.Optimizer
     total_steps: int | None
-    """The updates in the whole run; None when the data's length is unknown."""
+    """The number of updates in the whole run, or None if the data's length is unknown."""
     direction: Literal["min", "max"] = "min"
     """Which way the objective improves."""
 
@@ -128,10 +125,10 @@ class SchedulerSpec(Spec):
     kind: ClassVar[str] = "scheduler"
 
     def spans_run(self) -> bool:
-        """Whether the schedule is planned for the whole run, which the default early stopping
-        then leaves alone. Return False if the run may end at any step."""
+        """Returns whether the schedule is planned for the whole run, in which case early stopping
+        is off by default. Return False if the run may end at any step."""
         return True
 
     @abstractmethod
     def build(self, context: SchedulerContext) -> torch.optim.lr_scheduler.LRScheduler | None:
-        """It is stepped after each update; a ReduceLROnPlateau, after each evaluation."""
+        """The scheduler is stepped after each update, or each evaluation if ReduceLROnPlateau."""

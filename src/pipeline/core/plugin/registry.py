@@ -21,19 +21,19 @@ from pipeline.core.machine import is_command
 from pipeline.core.plugin import hooks, imports
 
 KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
-"""The config groups."""
+"""The kinds of plugin that are config groups."""
 SCHEMA_KINDS = ("task", "form")
-"""Named by a schema, not by the config."""
+"""The kinds of plugin that a schema names."""
 BUILT_IN = "built-in"
 NOTEBOOK = "__main__"
-# Like the plugins/ folder, but only these files, since the rest of the package imports torch.
+# Built-in plugins are found by file name. The package's other files may import torch.
 BUILT_IN_FILES = (
     "components/**/*specs.py",
     "api/online/specs.py",
     "components/data/**/*form.py",
     "components/tasks/[!_]*.py",
 )
-# Published beside the product, but installed separately.
+# These plugins are in our repository, but are installed separately.
 SEPARATE_PACKAGES = {
     ("trainer", "sdca"): "sdca",
     ("model", "huggingface"): "huggingface",
@@ -72,7 +72,8 @@ class Registry:
 
     def explain_unknown(self, kind: str, name: str, choices: list[str]) -> str:
         package = f"plugins/{module_name(name)}"
-        if folder := SEPARATE_PACKAGES.get((kind, name)):
+        folder = SEPARATE_PACKAGES.get((kind, name))
+        if folder:
             command = f"pip install ./plugins/{folder}, in a clone of the project"
             lines = [f"{kind}={name} is a separate package. Install it with: {command}."]
         elif (self.project / package / PACKAGE_FILE).is_file():
@@ -91,17 +92,18 @@ class Registry:
                 return
             others = self.manager.get_plugins()
             self.manager.register(plugin, f"{origin} #{len(others)}")
-            self.manager.check_pending()  # A misspelt hook.
+            self.manager.check_pending()  # This refuses a misspelt hook.
             own_hook = self.manager.subset_hook_caller("pipeline_components", others)
-            specs = [item for found in own_hook() for item in _checked(found)]
+            specs = [item for found in own_hook() for item in _checked_specs(found)]
         except (Exception, SystemExit) as error:
             if plugin is not None and self.manager.is_registered(plugin):
                 self.manager.unregister(plugin)
-            self.failures[origin] = _describe(error)
+            self.failures[origin] = _describe_error(error)
             warn(f"the plugin {origin} did not load: {self.failures[origin]}")
             return
         for name, spec in specs:
-            if first := self.components[spec.kind].get(name):
+            first = self.components[spec.kind].get(name)
+            if first:
                 raise UserError(
                     f"Two plugins are named {spec.kind}={name}: {first.origin} and {origin}. "
                     "Rename or remove one."
@@ -126,20 +128,20 @@ def project_on_path() -> Iterator[None]:
 
 @project_on_path()
 def discover() -> Registry:
-    """The plugins of the current folder. They load again only after a file has changed."""
+    """Returns the current folder's plugins. They are loaded again only after a file has changed."""
     project = Path.cwd()
     files = plugin_files(project)
     own_file = getattr(sys.modules["__main__"], "__file__", None)
     is_plugin = own_file and Path(own_file).absolute() in dict(files)
     main_hooks = {} if is_plugin else notebook_hooks()
-    # A cell may define a spec anew and leave the hook as it is.
+    # A notebook cell may redefine a spec but not the hook, so the specs are in the cache's key.
     specs = main_hooks.get("pipeline_components", dict)()
     versions = tuple(specs.items()) if isinstance(specs, dict) else ()
     return _discover(project, files, tuple(main_hooks.items()), versions)
 
 
 def plugin_files(project: Path) -> tuple[tuple[Path, bytes], ...]:
-    """The content of plugins/. A run or a sweep under way keeps the plugins that it began with."""
+    """Returns the files of plugins/ with their content, as pinned if a run is under way."""
     pins = imports.current_pins()
     if pins:
         return pins.plugins
@@ -147,14 +149,14 @@ def plugin_files(project: Path) -> tuple[tuple[Path, bytes], ...]:
 
 
 def is_plugin_file(project: Path, file: Path) -> bool:
-    """Whether the file lies in plugins/, and not in a package there that is installed by itself."""
+    """Returns whether the file is in plugins/, and not in a separately installed package there."""
     folder = project / "plugins"
     within = [parent for parent in file.parents if folder in parent.parents]
     return folder in file.parents and not any((inner / PACKAGE_FILE).exists() for inner in within)
 
 
 def notebook_hooks() -> dict[str, Any]:
-    """The hooks that the running notebook or script defines itself."""
+    """Returns the hooks that the running notebook or script defines."""
     found = vars(sys.modules["__main__"]).items()
     mark = f"{hooks.PROJECT_NAME}_impl"
     return {name: f for name, f in found if inspect.isfunction(f) and hasattr(f, mark)}
@@ -188,7 +190,7 @@ def _discover(
 
 
 def _import_uncached(module: str) -> types.ModuleType:
-    """Leaves no __pycache__ folder among the user's plugins."""
+    """Imports a plugin without leaving a __pycache__ folder among the user's files."""
     previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         return importlib.import_module(module)
@@ -205,7 +207,7 @@ def _python_files(folder: Path) -> Iterator[Path]:
 
 
 def _reset_folder_package(folder: Path) -> None:
-    """A package of our own lets plugins import each other relatively, and shadows no one."""
+    """Makes plugins/ a fresh package, so that its files can import each other relatively."""
     for name in [name for name in sys.modules if name.partition(".")[0] == FOLDER_PACKAGE]:
         del sys.modules[name]
     package = sys.modules[FOLDER_PACKAGE] = types.ModuleType(FOLDER_PACKAGE)
@@ -213,7 +215,7 @@ def _reset_folder_package(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
-def _checked(found: object) -> Iterator[tuple[str, type[Any]]]:
+def _checked_specs(found: object) -> Iterator[tuple[str, type[Any]]]:
     if not isinstance(found, dict):
         raise TypeError("pipeline_components must return a dict from names to spec classes")
     for name, spec in found.items():
@@ -225,7 +227,7 @@ def _checked(found: object) -> Iterator[tuple[str, type[Any]]]:
         yield name, spec
 
 
-def _describe(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     top_level = [frame for frame in frames if frame.name == "<module>"]
     place = f" (line {top_level[0].lineno})" if top_level else ""

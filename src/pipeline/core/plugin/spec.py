@@ -1,7 +1,4 @@
-"""What the specs of all eight kinds share.
-
-Reads the help text out of specs, for `pipeline plugins` and the option reference.
-"""
+"""The base classes of all specs, and the help text that `pipeline plugins` reads from them."""
 
 from __future__ import annotations
 
@@ -23,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _locate(path: str, info: ValidationInfo) -> str:
-    """Falls back to the folder that the run began in, so that a run opens from anywhere."""
+    """Looks for a path here, and then in the run's project, so that a run opens from anywhere."""
     given = Path(path).expanduser()
     project = (info.context or {}).get("project")
     if project and not _exists(given) and _exists(project / given):
@@ -48,7 +45,7 @@ class Options(BaseModel):
         coerce_numbers_to_str=True,
         serialize_by_alias=True,
         protected_namespaces=(),
-        # Most commands use a few of the specs, and start sooner without the rest.
+        # Most commands use only a few specs, and start sooner if the rest are not built.
         defer_build=True,
     )
 
@@ -72,7 +69,7 @@ class Spec(Options):
     imply those before it in: model, scheduler, optimizer, data, trainer."""
 
     equivalents: ClassVar[dict[str, str]] = {}
-    """For a key that people type from habit and this spec lacks, what to use in its place."""
+    """Advice for keys that people type from habit but that this spec lacks."""
 
     name: str = ""
 
@@ -80,8 +77,8 @@ class Spec(Options):
         """Raises UserError if the rest of the config does not fit. Runs before any heavy import."""
 
     def suggest(self, config: Config) -> dict[str, Any]:
-        """Defaults for other components that depend on this one's options, by key, such as
-        {"scheduler": "linear", "optimizer.lr": 1e-4}. What the user has picked stays."""
+        """Returns defaults for other components that depend on this one's options, such as
+        {"scheduler": "linear", "optimizer.lr": 1e-4}. They never replace what the user set."""
         return {}
 
 
@@ -92,18 +89,19 @@ class Option(NamedTuple):
 
 
 def summary(spec: type) -> str:
-    """The first paragraph of the docstring, on one line."""
+    """Returns the first paragraph of the docstring, on one line."""
     return " ".join(inspect.cleandoc(spec.__doc__ or "").partition("\n\n")[0].split())
 
 
 def options(model: type[BaseModel], prefix: str = "") -> Iterator[Option]:
-    """The class's own options first, then those it inherits."""
+    """Yields the class's own options, and then those that it inherits."""
     help_texts: dict[str, str] = {}
     for base in model.__mro__[: model.__mro__.index(BaseModel)]:
         for name, text in _field_docstrings(base):
             help_texts[name] = help_texts.get(name) or text
     for name in dict.fromkeys([*help_texts, *model.model_fields]):
-        if name == "name" or (field := model.model_fields.get(name)) is None:
+        field = model.model_fields.get(name)
+        if name == "name" or field is None:
             continue
         key = f"{prefix}{field.alias or name}"
         default = field.get_default(call_default_factory=True)
@@ -122,7 +120,7 @@ def _as_typed(value: object) -> str:
 def _field_docstrings(model: type) -> Iterator[tuple[str, str]]:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(model)))
-    except (OSError, TypeError):  # Defined where there is no source, such as a notebook.
+    except (OSError, TypeError):  # A class from a notebook has no source.
         return
     body = next(node for node in tree.body if isinstance(node, ast.ClassDef)).body
     for field, below in itertools.zip_longest(body, body[1:]):

@@ -17,20 +17,20 @@ Criterion = Callable[..., "Tensor"]
 
 
 def precise(values: Tensor) -> Tensor:
-    """Single precision would lose a target's spread beside a large mean. MPS has no other."""
+    """Converts to float64, which keeps a small spread beside a large mean. MPS has only float32."""
     return values.float() if values.device.type == "mps" else values.double()
 
 
 class Task(ABC):
-    """Registered by `pipeline_components`, and named by `Schema.task` and `data.task`."""
+    """Defines the targets, the loss, the metrics and the predictions. `Schema.task` names it."""
 
     kind: ClassVar[str] = "task"
     output_meaning: ClassVar[str] = "one value per target"
-    """For the message about a model whose outputs have another shape."""
+    """Describes the outputs, in the message about a model whose outputs have the wrong shape."""
     has_classes: ClassVar[bool] = False
-    """Each row has one class, so splits are stratified and `data.class_weights` applies."""
+    """Set it if each row has one class. Splits are then stratified, and class weights apply."""
     predicts_amounts: ClassVar[bool] = False
-    """Its metrics are torchmetrics' regression ones, and not its classification ones."""
+    """Set it to use torchmetrics' regression metrics, and not its classification metrics."""
     plot: ClassVar[Literal["confusion_matrix", "residuals"] | None] = None
 
     def __init__(self, schema: Schema) -> None:
@@ -40,25 +40,29 @@ class Task(ABC):
 
     @classmethod
     def claim(cls, values: NDArray[Any]) -> int:
-        """Without `data.task`, the task with the highest claim on these targets is chosen."""
+        """Returns how well the task suits these targets. Without `data.task`, the highest wins."""
         return 0
 
     @classmethod
     @abstractmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
-        """From raw targets, [rows] or [rows, columns]: the Schema's `outputs` and, as needed, its
-        `labels`, `target_mean` and `target_scale`. Raises UserError if they do not suit."""
+        """Returns the Schema's `outputs` and, as needed, `labels`, `target_mean` and
+        `target_scale`.
+
+        `values` are the raw targets, [rows] or [rows, columns]. Raise UserError if they do not
+        suit.
+        """
 
     @abstractmethod
     def encode(self, values: NDArray[Any], source: str) -> NDArray[Any]:
-        """Raw targets as a batch holds them. `source` names the rows in a message."""
+        """Returns raw targets as a batch holds them. `source` names the rows in error messages."""
 
     @abstractmethod
     def example_targets(self, rows: int) -> Tensor:
-        """Made-up targets as a batch holds them, to try metrics and exports with."""
+        """Returns made-up targets as a batch holds them, for trying metrics and exports."""
 
     def scale(self, values: Tensor) -> Tensor:
-        """From the target's own units to those that the model learns in."""
+        """Converts values from the target's own units to those that the model learns in."""
         return values
 
     def unscale(self, values: Tensor) -> Tensor:
@@ -68,19 +72,19 @@ class Task(ABC):
 
     @abstractmethod
     def default_loss(self) -> Criterion:
-        """A function of outputs and targets that takes `reduction`, as torch's losses do."""
+        """Returns a function of outputs and targets that takes `reduction`, like torch's losses."""
 
     def loss_inputs(
         self, criterion: Criterion, outputs: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """What this criterion is called with. Raises UserError if it does not fit the task."""
+        """Returns the criterion's two arguments. Raises UserError if it does not fit the task."""
         return outputs, targets
 
     def output_shape(self, targets: Tensor) -> tuple[int, ...]:
         return len(targets), self.schema.outputs
 
     def widen(self, column: Tensor) -> Tensor:
-        """The outputs meant by a user's model that gives one number a row, as [rows, 1]."""
+        """Turns one number for each row, [rows, 1], from a user's model into the task's outputs."""
         return column
 
     # Metrics
@@ -92,11 +96,11 @@ class Task(ABC):
 
     @property
     def default_metrics(self) -> list[str]:
-        """These may also be names from torchmetrics."""
+        """The metrics to score by default. They may include names from torchmetrics."""
         return list(self.directions)
 
     def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """[rows, terms], whose weighted means over all rows go to `scores`."""
+        """Returns a [rows, terms] tensor, whose weighted means over all rows go to `scores`."""
         return outputs.new_zeros(len(targets), 0)
 
     def scores(self, means: Tensor) -> dict[str, float]:
@@ -104,17 +108,17 @@ class Task(ABC):
 
     @abstractmethod
     def metric_inputs(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The predictions and targets that a torchmetrics object is updated with."""
+        """Returns the predictions and targets with which a torchmetrics object is updated."""
 
     def metric_arguments(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Such as `task` and `num_classes`, for each torchmetrics class that takes them.
-        `options` are those that the user gave."""
+        """Returns arguments such as `num_classes`, for each torchmetrics class that takes them.
+        `options` are the arguments that the user gave."""
         return {}
 
     # Baselines
 
     def constant_outputs(self, targets: Tensor, weights: Tensor) -> Tensor | None:
-        """The best outputs [outputs] for a model that sees no input. None: there is no baseline."""
+        """Returns the best outputs for a model that ignores its input, or None for no baseline."""
         return None
 
     def fit_boosting(
@@ -127,16 +131,16 @@ class Task(ABC):
     # Answers
 
     def fits(self, outputs: Tensor) -> bool:
-        """Whether `answer` can read these. A user's LightningModule may give anything."""
+        """Returns whether `answer` can read these outputs. A LightningModule may give any shape."""
         return (outputs.shape[1:] or (1,)) == (self.schema.outputs,)
 
     @abstractmethod
     def answer(self, outputs: Tensor) -> dict[str, Tensor]:
-        """`prediction` and, for a choice, `probabilities` and `logits`. Exports trace this."""
+        """Returns `prediction` and, for classes, `probabilities` and `logits`. Exports trace it."""
 
     @property
     def text_labels(self) -> tuple[str, ...]:
-        """No tensor holds text, so `prediction` may be an index into these."""
+        """The labels that `prediction` is an index into, since a tensor cannot hold text."""
         return ()
 
     @property
@@ -145,10 +149,10 @@ class Task(ABC):
         return {}
 
     def margin(self, logits: Tensor) -> Tensor:
-        """How far the logits are from giving another `prediction`, in the prediction's shape."""
+        """Returns how far the logits are from giving another `prediction`, in its shape."""
         best = logits.topk(2).values
         return best[..., 0] - best[..., 1]
 
     def row_answers(self, answers: dict[str, Tensor], lengths: Tensor | None) -> dict[str, Tensor]:
-        """What `predict` shows of the answers. `lengths` says where each row's padding begins."""
+        """Returns the answers that `predict` shows. `lengths` says where the padding begins."""
         return answers

@@ -31,13 +31,13 @@ class Supervisor(Protocol):
     steps: int
     epoch: int
     position: int
-    """Batches done in this epoch. On a resume, go on from these three."""
+    """The batches done in this epoch. On a resume, continue from these three counters."""
     resumed: dict[str, Any] | None
     """On a resume, what `state` returned. The weights are loaded already."""
     direction: Literal["min", "max"]
     """Which way the objective improves."""
     random: AbstractContextManager[Any]
-    """Within it, the global generators are this run's. `fit` is called within it."""
+    """Inside this context the global random generators are this run's. `fit` runs inside it."""
 
     def start(
         self,
@@ -45,7 +45,6 @@ class Supervisor(Protocol):
         total_steps: int | None = None,
         state: Callable[[], dict[str, Any]] = ...,
         evaluating: Callable[[], AbstractContextManager[Any]] = ...,
-        validating: Callable[[], AbstractContextManager[Any]] = ...,
         on_evaluation: Callable[[EvalReport], None] = ...,
         own_evaluations: Collection[str] = (),
         min_epochs: int = 0,
@@ -55,12 +54,12 @@ class Supervisor(Protocol):
     ) -> None:
         """Call it once, before the first update.
 
-        `state` gives what the trainer needs for an exact resume. `evaluating` is entered whenever
-        the weights are scored or kept; `validating`, only for scoring. The eval specs in
-        `own_evaluations` are scored only when the trainer calls `evaluate`. A monitor's stop waits
-        for `min_epochs`. `distributed` says that there are several ranks, which all make each call.
-        `kept_state` gives what to keep beside the latest weights, when those are the kept ones.
-        Without `applies_max_steps`, the trainer counts towards `max_steps` in its own way.
+        `state` returns what the trainer needs for an exact resume. `evaluating` is entered whenever
+        the weights are scored or kept. The eval specs in `own_evaluations` are scored only when the
+        trainer calls `evaluate`. A monitor cannot stop training before `min_epochs`. Set
+        `distributed` if there are several ranks, which must all make each call. `kept_state`
+        returns the state to store with the latest weights, if those are kept. Unset
+        `applies_max_steps` if the trainer enforces `max_steps` itself.
         """
 
     def step(self, report: StepReport, *, save: bool = True) -> bool:
@@ -80,13 +79,13 @@ class Supervisor(Protocol):
     ) -> bool:
         """Scores an eval spec now, or takes the trainer's `scores`. Returns whether to stop.
 
-        `weights` are copies to keep if they are the best, where the model's were not those scored.
+        If the scores are not those of the model's current weights, pass a copy of the scored ones.
         """
 
     def complete_best(
         self, make: Callable[[], tuple[Mapping[str, torch.Tensor], dict[str, Any]]]
     ) -> None:
-        """If the latest step is the best so far, `make` gives its weights and its further state."""
+        """If the latest step is the best so far, keeps the weights and state from `make`."""
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Records metrics at the latest step."""
@@ -95,8 +94,8 @@ class Supervisor(Protocol):
         """Ends training at the next `step`. The first reason given is the one recorded."""
 
     def end_training(self) -> None:
-        """Call it before changing the weights other than by an update, as averaging does at the
-        end. A resume with a higher limit goes on from the weights of this moment."""
+        """Call it before a final change of the weights that is not an update, such as averaging. A
+        resume with a higher limit continues from the weights as they are now."""
 
     def finish(self, keep_last: bool = False) -> None:
         """Scores the last weights and stores the best, or with `keep_last` the last.
@@ -115,7 +114,7 @@ class FitContext:
     """Train it in place: evaluations and checkpoints read its weights."""
     supervisor: Supervisor
     evaluators: Mapping[str, Any] = field(default_factory=dict)
-    """What `TrainerSpec.evaluators` gave."""
+    """What `TrainerSpec.evaluators` returned."""
 
 
 class TrainerSpec(Spec):
@@ -128,14 +127,14 @@ class TrainerSpec(Spec):
     sets_up_modules: ClassVar[bool] = False
     """Whether `fit` calls a LightningModule's `setup`, and loads the weights that wait for it."""
     imports: ClassVar[tuple[str, ...]] = ()
-    """Slow modules that `fit` needs, for `preload`."""
+    """The slow modules that `fit` needs, which `preload` imports."""
     stack_size: ClassVar[int] = 1
     """The most runs that `fit_together` is given."""
 
     max_steps: int | None = Field(None, ge=1)
     """Stop after this many updates."""
     max_epochs: int | None = Field(None, ge=1)
-    """Stop after this many passes; 100 when neither limit is set."""
+    """Stop after this many epochs, or after 100 if neither limit is set."""
     threads: int | None = Field(None, ge=1)
     """CPU threads for each process. Null: one for a small dense network, or else the cores."""
 
@@ -144,17 +143,17 @@ class TrainerSpec(Spec):
         return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
 
     def check_fit(self, config: Config, data: Data, model: torch.nn.Module) -> None:
-        """Raises UserError if it cannot train this model on this data here. No run exists yet."""
+        """Raises UserError, before a run exists, if it cannot train this model on this data."""
 
     def preload(self, config: Config) -> None:
-        """A sweep calls it once, before it forks its trials."""
+        """Imports what `fit` needs. A sweep calls it once, before it forks its trials."""
         import_modules(self.imports)
 
     def prepare_model(self, model: torch.nn.Module, datamodule: Any) -> None:
         """Completes a model that has just been built, before any stored weights are loaded."""
 
     def set_progress(self, model: torch.nn.Module, epoch: int, step: int) -> None:
-        """Tells a rebuilt model when in training its weights were kept."""
+        """Tells a rebuilt model the epoch and the step at which its weights were kept."""
 
     def evaluators(
         self,
@@ -163,7 +162,7 @@ class TrainerSpec(Spec):
         model: torch.nn.Module,
         build: Callable[[Config, Data], dict[str, Any]],
     ) -> dict[str, Any]:
-        """What scores each eval spec. `build` gives the usual ones."""
+        """Returns an evaluator for each eval spec. `build` returns the usual ones."""
         return build(config, data)
 
     def score(
@@ -178,27 +177,27 @@ class TrainerSpec(Spec):
         return dict(evaluator.score(model, plot=plot))
 
     def process_count(self) -> int:
-        """How many ranks to start on this machine. With one, training stays in this process."""
+        """Returns how many ranks to start on this machine. A single one runs in this process."""
         return 1
 
     def rank_count(self) -> int:
-        """Ranks over all machines."""
+        """Returns the number of ranks over all machines."""
         return self.process_count()
 
     def device_type(self) -> str:
-        """Where the kept weights are scored: `cpu`, `cuda` or `mps`."""
+        """Returns where the kept weights are scored: `cpu`, `cuda` or `mps`."""
         return "cpu"
 
     def can_use_gpus(self) -> bool:
-        """Whether a sweep should give its trials GPUs, if there are any. Imports no torch."""
+        """Returns whether a sweep should give its trials GPUs. It must not import torch."""
         return False
 
     def gpu_numbers(self) -> list[int] | None:
-        """The GPUs that the config names. The kept weights are scored on the first."""
+        """Returns the GPUs that the config names. The kept weights are scored on the first."""
         return None
 
     def whole_model_device(self) -> str:
-        """Where this rank runs the whole model outside `fit`, as it does to score it."""
+        """Returns the device on which this rank runs the whole model outside `fit`, to score it."""
         if self.is_sharded():  # It may not fit on one GPU.
             return "cpu"
         kind, numbers = self.device_type(), self.gpu_numbers()
@@ -209,28 +208,28 @@ class TrainerSpec(Spec):
         return f"cuda:{numbers[local_rank % len(numbers)]}"
 
     def gradient_clipping(self) -> tuple[Literal["norm", "value"], float] | None:
-        """What is limited, and to how much."""
+        """Returns whether the gradient's norm or its values are clipped, and the limit."""
         return None
 
     def is_compiled(self) -> bool:
         return False
 
     def is_sharded(self) -> bool:
-        """Whether each rank holds only a part of the parameters."""
+        """Returns whether each rank holds only a part of the parameters."""
         return False
 
     def stack_key(self, config: Config) -> str | None:
-        """A sweep's trials with the same key may go to `fit_together`. Imports no torch."""
+        """Returns a key that trials must share for `fit_together`. It must not import torch."""
         return None
 
     @classmethod
     def in_place_of(cls, config: Config) -> bool:
-        """Whether this trainer trains `config` as its own trainer would, and faster."""
+        """Returns whether this trainer can replace the one in `config`: same result, but faster."""
         return False
 
     @classmethod
     def hint(cls, configs: Sequence[Config]) -> str | None:
-        """A line for a sweep of these trials under another trainer, if this one would gain much."""
+        """Returns advice to show if this trainer would train these trials much faster."""
         return None
 
     @abstractmethod
