@@ -10,6 +10,7 @@ import pytest
 from mlflow.store.db import utils
 
 from pipeline.core.compat import mlflow as compat
+from pipeline.store.inventory import Inventory
 from pipeline.store.journal import read_history
 from pipeline.store.tracking.service import SystemSampler
 
@@ -40,7 +41,8 @@ def test_gpus_are_sampled_where_nvidias_library_finds_any(monkeypatch, tmp_path)
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(gpu_monitor, "pynvml", nvml, raising=False)
-    SystemSampler(journal := tmp_path / "system.jsonl").sample()
+    journal = tmp_path / "system.jsonl"
+    SystemSampler(journal, Inventory(tmp_path)).sample()
     assert read_history(journal)["system/gpu_0_utilization_percentage"] == [(0, 40)]
 
 
