@@ -238,7 +238,9 @@ def test_an_image_backbone_runs_once_a_row_with_its_own_preprocessing(project, m
     monkeypatch.setattr(transformers.ResNetModel, "forward", counted)
     model = ["model=huggingface", "model.pretrained=resnet", "model.tune=head"]
     run = pipeline.train([*model, "data=images", "data.path=photos", "exporter=[]"])
-    assert (sum(seen), run.steps, run.metrics["test"]["accuracy"]) == (20, 30, 1)
+    # Each split passes once. After training, three passes record the outputs on the sample rows.
+    assert seen == [16, 2, 2, 16, 16, 16]
+    assert (run.steps, run.metrics["test"]["accuracy"]) == (30, 1)
 
     folder = (
         run.path / export_run(RunFolder(run.path), ["exporter=[huggingface]"])["final"].popitem()[1]
