@@ -121,7 +121,7 @@ def _runs(word: str) -> list[str]:
     if word.startswith(f"{RUNS}/"):
         return [str(path) for path in all_folders(RUNS, members=word.count("/") > 1)]
     paths = list(all_folders(RUNS, members="/" in word))
-    names = [name for path in paths if (name := name_of(path))]
+    names = filter(None, map(name_of, paths))
     return ["latest", *names, *(str(path.relative_to(RUNS)) for path in paths)]
 
 

@@ -103,7 +103,8 @@ def _sweep(composer: Composer, overrides: list[str]) -> int:
 def _show_help(composer: Composer) -> None:
     say(f"usage: pipeline train [FLAGS] [OVERRIDES]\n\n{COMMANDS['train']}.\n\ngroups:")
     for group in [*KINDS, "experiment"]:
-        if choices := composer.loader.get_group_options(group):
+        choices = composer.loader.get_group_options(group)
+        if choices:
             say(f"  {group:<11}{', '.join(choices)}")
     say(f"\n{TRAIN_EXAMPLES}")
 
