@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pipeline.core.config.choices import CHOICES
 from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions
 from pipeline.core.plugin.registry import BUILT_IN, KINDS, discover
-from pipeline.core.plugin.spec import Option, options, summary
+from pipeline.core.plugin.spec import OptionHelp, options, summary
 
 PAGE = Path(__file__).with_name("options.md")
 HEAD = """# Options
@@ -18,7 +18,7 @@ Every config key, with its default. `make reference` writes this page from the s
 `pipeline plugins KIND=NAME` shows the same for any plugin, yours included."""
 
 
-def table(rows: list[Option]) -> Iterator[str]:
+def table(rows: list[OptionHelp]) -> Iterator[str]:
     def cell(text: str) -> str:
         return text.replace("|", r"\|").replace("*", r"\*").replace("<", "&lt;")
 
@@ -27,7 +27,9 @@ def table(rows: list[Option]) -> Iterator[str]:
         yield "\n".join(["| key | default | meaning |", "| --- | --- | --- |", *lines])
 
 
-def choice(title: str, spec: type[BaseModel], rows: list[Option], note: str = "") -> Iterator[str]:
+def choice(
+    title: str, spec: type[BaseModel], rows: list[OptionHelp], note: str = ""
+) -> Iterator[str]:
     yield f"### {title}\n\n{summary(spec)}{note}"
     yield from table(rows)
 
@@ -50,7 +52,7 @@ def group(kind: str) -> Iterator[str]:
         yield from choice(f"{kind}={name}", found.spec, own, note)
 
 
-def _is_usual(row: Option, everything: list[Option], choices: int) -> bool:
+def _is_usual(row: OptionHelp, everything: list[OptionHelp], choices: int) -> bool:
     has_key = sum(other.key == row.key for other in everything)
     return has_key == choices and everything.count(row) > choices / 2
 

@@ -12,7 +12,7 @@ from pipeline.report.sweep import run_html
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
 from pipeline.store.result import Result
-from pipeline.store.sweep import Rank, Summary, TrialRecord, write_summary
+from pipeline.store.sweep import Rank, SweepSummary, TrialRecord, write_summary
 
 LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
 
@@ -96,7 +96,7 @@ def test_a_sweep(cli, project):
         Rank(settings=trials[1].settings, mean=0.25, sd=0.0125, trials=["1"], missing=1),
         Rank(settings=trials[0].settings, mean=0.5, sd=None, trials=["0"]),
     ]
-    summary = Summary(trials=trials, ranking=ranking, winner="1", reproduce=f"train {LABEL}")
+    summary = SweepSummary(trials=trials, ranking=ranking, winner="1", reproduce=f"train {LABEL}")
     summary.objective_name = "validation/loss"
     write_summary(project / "s", summary)
     assert cli("report", "s").code == 0
@@ -112,7 +112,7 @@ def test_runs_side_by_side(cli, project):
         fields = {"metrics": {"test": {"loss": 0.25 + seed}}, "data_fingerprint": name}
         folder = write_run(project / "runs" / name, status="finished", **fields)
         folder.config_file.write_text(yaml.safe_dump({"seed": seed, "same": LABEL, name: 1}))
-    write_summary(project / "runs", Summary(winner="b"))
+    write_summary(project / "runs", SweepSummary(winner="b"))
     assert cli("report", "a", "runs").out == "runs/side-by-side.html\n"
     page = Document(project / "runs/side-by-side.html")
     assert "differ a b a 1 (not set) seed 0 1 b (not set) 1 Scores" in page.text
@@ -135,7 +135,7 @@ def test_a_notebook_gets_the_scores_the_baselines_and_the_curves(project):
 
 
 def test_a_sweep_with_nothing_finished(cli, project):
-    write_summary(project, Summary(trials=[TrialRecord(number=0, folder="0", overrides=[])]))
+    write_summary(project, SweepSummary(trials=[TrialRecord(number=0, folder="0", overrides=[])]))
     assert cli("report", ".").code == 0
     assert "No trial has finished." in Document(project / "report.html").texts
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.core.errors import UserError
-from pipeline.store.sweep import Summary, TrialRecord, read_summary, write_summary
+from pipeline.store.sweep import SweepSummary, TrialRecord, read_summary, write_summary
 from pipeline.sweep.ranking import rank, show_ranking, varying_keys
 
 
@@ -19,7 +19,7 @@ def test_a_point_with_a_failed_seed_cannot_win():
         for name, seeds in scores.items()
         for seed, score in enumerate(seeds)
     ]
-    rank(summary := Summary(trials=trials))
+    rank(summary := SweepSummary(trials=trials))
     assert [row.trials[0] for row in summary.ranking] == ["steady1", "poor0", "lucky0"]
     assert (summary.winner, summary.objective) == ("steady1", 0.75)
 
@@ -29,7 +29,7 @@ def test_only_what_differs_is_shown():
 
 
 def test_sweep_json_holds_no_password_and_damage_is_named(tmp_path):
-    write_summary(tmp_path, Summary(overrides=["tracking.uri=http://me:secret@127.0.0.1"]))
+    write_summary(tmp_path, SweepSummary(overrides=["tracking.uri=http://me:secret@127.0.0.1"]))
     assert read_summary(tmp_path).overrides == ["tracking.uri=http://127.0.0.1"]
     for text, message in [("{", "is damaged"), ('{"format": 99}', "Upgrade")]:
         (tmp_path / "sweep.json").write_text(text)
@@ -58,6 +58,6 @@ def test_different_losses_are_not_one_measure(key, objective, holds, capsys):
         )
         for value in (1, 2)
     ]
-    rank(summary := Summary(trials=trials))
+    rank(summary := SweepSummary(trials=trials))
     show_ranking(summary)
     assert ("the ranking does not hold" not in capsys.readouterr().err) == holds

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pipeline.api.results import Run, Sweep
 from pipeline.core.compat.hydra import Callbacks, job_error
-from pipeline.core.config.choices import callers_hydra_kept
+from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer, resolve
 from pipeline.core.config.overrides import HYDRA_FUNCTION, override_key, quote, quote_plain_text
 from pipeline.core.errors import RunError, UserError
@@ -160,7 +160,7 @@ def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run
 
     The overrides are a list of texts, or a dict. A DataFrame as `data` implies `data=table`.
     """
-    with project_on_path(), callers_hydra_kept(), warnings.catch_warnings():
+    with project_on_path(), preserve_hydra_state(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # From tqdm, which we never show.
         composer = Composer()
         return Run(run_composed(composer, composer.compose(as_overrides(overrides, data))))

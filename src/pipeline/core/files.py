@@ -52,7 +52,7 @@ def _clone(source: Path, target: Path) -> bool:
     return True
 
 
-def separate_twins(files: Iterable[Path]) -> None:
+def unshare_hard_links(files: Iterable[Path]) -> None:
     """Replaces files that are hard links to each other with independent copies."""
     seen = set()
     for file in files:

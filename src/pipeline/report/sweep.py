@@ -25,7 +25,7 @@ from pipeline.store.sweep import (
     FOLD,
     REPEATS,
     Rank,
-    Summary,
+    SweepSummary,
     TrialRecord,
     baseline_scores,
     read_summary,
@@ -65,7 +65,7 @@ def format_score(mean: float, sd: float | None) -> str:
     )
 
 
-def ranking_table(summary: Summary, limit: int) -> Table:
+def ranking_table(summary: SweepSummary, limit: int) -> Table:
     """Returns the best points, as both the page and the terminal show them."""
     shown = summary.ranking[:limit]
     keys = dict.fromkeys(key for row in summary.ranking for key in row.settings)
@@ -93,7 +93,7 @@ def _repeats_finished(row: Rank) -> int | str:
     return f"{count} of {count + row.missing}" if row.missing else count
 
 
-def _ranking(summary: Summary) -> list[Block]:
+def _ranking(summary: SweepSummary) -> list[Block]:
     if not summary.ranking:
         return [Paragraph("No trial has finished.", "warning")]
     has_repeats = any(row.sd is not None for row in summary.ranking)
@@ -111,7 +111,7 @@ def _ranking(summary: Summary) -> list[Block]:
     return blocks
 
 
-def _baselines(path: Path, summary: Summary) -> list[Block]:
+def _baselines(path: Path, summary: SweepSummary) -> list[Block]:
     """Returns the baselines' scores, followed by the winner's warnings."""
     blocks: list[Block] = []
     for kind, scores in baseline_scores(path, summary).items():
@@ -122,7 +122,7 @@ def _baselines(path: Path, summary: Summary) -> list[Block]:
     return blocks
 
 
-def _curves(path: Path, summary: Summary) -> list[Block]:
+def _curves(path: Path, summary: SweepSummary) -> list[Block]:
     leaders = {row.trials[0]: index for index, row in enumerate(summary.ranking[:COLOURED])}
     trials = sorted(summary.trials, key=lambda trial: leaders.get(trial.folder, COLOURED))
     lines: dict[str, list[Line]] = {summary.objective_name: [], "train/loss": []}
@@ -141,7 +141,7 @@ def _curves(path: Path, summary: Summary) -> list[Block]:
     ]
 
 
-def _effects(summary: Summary) -> list[Block]:
+def _effects(summary: SweepSummary) -> list[Block]:
     trials = [trial for trial in summary.trials if trial.is_done]
     keys = dict.fromkeys(key for trial in trials for key in trial.settings)
     if not (keys and summary.ranking):
@@ -155,7 +155,7 @@ def _effects(summary: Summary) -> list[Block]:
     ]
 
 
-def _effect(key: str, trials: list[TrialRecord], summary: Summary) -> Chart:
+def _effect(key: str, trials: list[TrialRecord], summary: SweepSummary) -> Chart:
     values = [trial.settings.get(key, UNSET) for trial in trials]
     is_number = key not in REPEATS and all(type(value) in (int, float) for value in values)
     names = [] if is_number else list(dict.fromkeys(map(str, values)))
@@ -176,7 +176,7 @@ def _effect(key: str, trials: list[TrialRecord], summary: Summary) -> Chart:
     return Chart(title, key, dots=dots, categories=names, x_is_setting=True, of_many_runs=True)
 
 
-def _failures(summary: Summary) -> list[Block]:
+def _failures(summary: SweepSummary) -> list[Block]:
     rows = [[t.folder, _label(t), t.error] for t in summary.trials if t.status == "failed"]
     table = Table(["trial", "settings", "cause"], rows[:MAX_ROWS])
     return [table, *_left_out(len(rows), MAX_ROWS, "failures")] if rows else []

@@ -19,7 +19,7 @@ from typing import Any
 from pipeline.core.errors import UserError
 from pipeline.core.plugin import imports
 from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.imports import Pins, Source, definition_digest
+from pipeline.core.plugin.imports import PinnedSources, Source, definition_digest
 from pipeline.core.plugin.registry import KINDS, NOTEBOOK, discover, is_plugin_file, plugin_files
 from pipeline.store.folder import RunFolder
 from pipeline.store.result import Result
@@ -253,14 +253,14 @@ def _logic_digest(content: bytes) -> str:
 
 
 @contextmanager
-def pinned_code() -> Iterator[Pins]:
+def pinned_code() -> Iterator[PinnedSources]:
     """Makes the block and its child processes keep the code that has been imported so far."""
     pins = imports.current_pins()
     if pins is None:
         project = Path.cwd()
         files = {project / file: data for file, data in snapshot().items() if data is not None}
         plugins = tuple((path, files.get(path, data)) for path, data in plugin_files(project))
-        pins = Pins(dict(plugins) | files, plugins)
+        pins = PinnedSources(dict(plugins) | files, plugins)
     with imports.pinned(pins):
         yield pins
 
@@ -277,7 +277,7 @@ def stored_code(folder: RunFolder) -> Iterator[None]:
     project, files = Path.cwd(), _stored_files(folder)
     pinned = {project / file: content for file, content in files.items()}
     plugins = tuple(item for item in sorted(pinned.items()) if is_plugin_file(project, item[0]))
-    with TemporaryDirectory() as scratch, imports.pinned(Pins(pinned, plugins)):
+    with TemporaryDirectory() as scratch, imports.pinned(PinnedSources(pinned, plugins)):
         # A DataLoader's workers may be fresh interpreters, which get only sys.path from this one.
         for file, content in files.items():
             _write_copy(Path(scratch, file), content)

@@ -68,7 +68,7 @@ def with_parent(config: Config, parent: Parent) -> Config:
     return config.model_copy(update={"model": model, "lineage": lineage})
 
 
-class Pins(BaseModel):
+class SweepPins(BaseModel):
     """What a sweep decides once for all its trials, however often it is resumed or extended."""
 
     split_version: int = SPLIT_VERSION

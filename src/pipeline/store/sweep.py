@@ -9,7 +9,7 @@ from pipeline.core.credentials import hide_credentials, without_credentials
 from pipeline.core.errors import RunError
 from pipeline.core.files import write_text
 from pipeline.store.folder import SWEEP_FILE, RunFolder
-from pipeline.store.lineage import Pins
+from pipeline.store.lineage import SweepPins
 from pipeline.store.result import FailureKind, State, Status, is_done, read_record
 
 SEED, FOLD = "seed", "data.fold"
@@ -69,7 +69,7 @@ class Rank(BaseModel):
     """Repeats that did not finish. Such a point ranks below every complete one."""
 
 
-class Summary(State):
+class SweepSummary(State):
     kind: Literal["grid", "search", "list", "other"] = "grid"
     """Where the points come from; `other` is a sweeper from another package."""
     config_dir: str | None = None
@@ -85,7 +85,7 @@ class Summary(State):
     """The shell command that trains the winner again."""
     ranking: list[Rank] = Field(default_factory=list)
     trials: list[TrialRecord] = Field(default_factory=list)
-    pins: Pins | None = None
+    pins: SweepPins | None = None
     """Null in a sweep that an earlier release stored."""
     accepted_code: list[str] = Field(default_factory=list)
     """The digests of earlier code, which --changed-code has allowed beside the later code."""
@@ -148,11 +148,11 @@ def name_trials(folders: list[str]) -> str:
     return f"trials {names}" if folders[1:] else f"trial {names}"
 
 
-def read_summary(folder: Path) -> Summary:
-    return read_record(folder / SWEEP_FILE, Summary, "sweep")
+def read_summary(folder: Path) -> SweepSummary:
+    return read_record(folder / SWEEP_FILE, SweepSummary, "sweep")
 
 
-def baseline_scores(folder: Path, summary: Summary) -> dict[str, list[float]]:
+def baseline_scores(folder: Path, summary: SweepSummary) -> dict[str, list[float]]:
     """Returns each baseline's objective on each repeat of the best point, as folds differ."""
     spec, _, metric = summary.objective_name.partition("/")
     runs = [RunFolder(folder / name) for row in summary.ranking[:1] for name in row.trials]
@@ -165,5 +165,5 @@ def baseline_scores(folder: Path, summary: Summary) -> dict[str, list[float]]:
     return scores
 
 
-def write_summary(folder: Path, summary: Summary) -> None:
+def write_summary(folder: Path, summary: SweepSummary) -> None:
     write_text(folder / SWEEP_FILE, summary.model_dump_json(indent=2) + "\n")

@@ -27,11 +27,11 @@ from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.spec import Options
 from pipeline.store.folder import LOG_FILE, NAMES_OF_A_RUN, RunFolder
 from pipeline.store.inventory import older_files
-from pipeline.store.lineage import Pins
+from pipeline.store.lineage import SweepPins
 from pipeline.store.locate import COMPARISON_FILE, SWEEP_FILE, all_folders, run_folders
 from pipeline.store.sweep import (
     FOLD,
-    Summary,
+    SweepSummary,
     TrialRecord,
     read_summary,
     stopped_early,
@@ -66,8 +66,10 @@ class TrialJob:
 class JobMaker:
     """Composes each trial's config from the sweep's config and the trial's overrides."""
 
-    def __init__(self, composer: Composer, master: DictConfig, pins: Pins | None = None) -> None:
-        self.composer, self.master, self.pins = composer, master, pins or Pins()
+    def __init__(
+        self, composer: Composer, master: DictConfig, pins: SweepPins | None = None
+    ) -> None:
+        self.composer, self.master, self.pins = composer, master, pins or SweepPins()
         self.varying: tuple[str, ...] = ()
         """The keys that tell the trials apart, in their names and in errors."""
         self._trials = TrialComposer(composer.loader, master)
@@ -142,7 +144,7 @@ class SweepFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.summary = read_summary(path) if (path / SWEEP_FILE).is_file() else Summary()
+        self.summary = read_summary(path) if (path / SWEEP_FILE).is_file() else SweepSummary()
         self.trials = {trial.folder: trial for trial in self.summary.trials}
         self.next_number = max((trial.number for trial in self.summary.trials), default=-1) + 1
         self._next_save = 0.0

@@ -119,7 +119,7 @@ class Portable(Generic[Value]):
 
 
 def _unpack(
-    project: Path, pins: imports.Pins | None, definitions: bytes, value: bytes
+    project: Path, pins: imports.PinnedSources | None, definitions: bytes, value: bytes
 ) -> Portable[Any]:
     imports.set_pins(pins)
     with contextlib.chdir(project), project_on_path():

@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.core.config.overrides import parse_override
 from pipeline.core.console import say, show_table, warn
 from pipeline.report.sweep import ranking_table
-from pipeline.store.sweep import REPEATS, Rank, Summary, TrialRecord, as_stored
+from pipeline.store.sweep import REPEATS, Rank, SweepSummary, TrialRecord, as_stored
 
 SHOWN_RANKS = 20
 
@@ -60,7 +60,7 @@ def by_point(trials: Iterable[TrialRecord]) -> dict[str, list[TrialRecord]]:
     return points
 
 
-def rank(summary: Summary) -> None:
+def rank(summary: SweepSummary) -> None:
     """Fills in the ranking and the winner. The objective is never a test metric."""
     finished = [t for t in summary.trials if t.status == "finished" and t.objective is not None]
     summary.ranking, summary.winner, summary.objective = [], None, None
@@ -88,7 +88,7 @@ def rank(summary: Summary) -> None:
     summary.winner, summary.objective = summary.ranking[0].trials[0], summary.ranking[0].mean
 
 
-def show_ranking(summary: Summary) -> None:
+def show_ranking(summary: SweepSummary) -> None:
     table = ranking_table(summary, SHOWN_RANKS)
     say("")
     show_table(list(map(str, table.header)), table.rows)

@@ -17,8 +17,8 @@ from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.registry import KINDS, project_on_path
 from pipeline.store.code import pinned_code
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
-from pipeline.store.lineage import Pins, find_parent
-from pipeline.store.sweep import Summary, TrialRecord, as_stored, read_summary
+from pipeline.store.lineage import SweepPins, find_parent
+from pipeline.store.sweep import SweepSummary, TrialRecord, as_stored, read_summary
 from pipeline.sweep.driver import Driver, show_outcome
 from pipeline.sweep.edits import changed_code_command, check_frame
 from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
@@ -178,7 +178,7 @@ def _opened(
         folder.summary = folder.summary.model_copy(
             update={
                 "pins": pins,
-                "format": Summary().format,
+                "format": SweepSummary().format,
                 "kind": kind,
                 "overrides": kept,
                 "project": str(composer.registry.project),
@@ -208,7 +208,7 @@ def _merged(stored: Sequence[str], changes: Sequence[str]) -> list[str]:
     return [*(text for text in stored if key_of(text) not in changed), *changes]
 
 
-def _fixed_keys(summary: Summary, overrides: Sequence[str]) -> list[str]:
+def _fixed_keys(summary: SweepSummary, overrides: Sequence[str]) -> list[str]:
     """Returns the keys that these overrides change, although a resume must keep them."""
     swept = [key_of(text) for text in summary.overrides if parse_override(text).is_sweep_override()]
     changed = [
@@ -250,7 +250,7 @@ def _check_rerun(folder: SweepFolder, overrides: Sequence[str], kind: str) -> No
     raise UserError(f"{folder} holds {problem}. Choose another hydra.sweep.dir.")
 
 
-def pins_of(path: Path, summary: Summary) -> Pins:
+def pins_of(path: Path, summary: SweepSummary) -> SweepPins:
     """Returns the split version and the parents that the sweep began with.
 
     The stages of a comparison are sweeps side by side, and they share their pins.
@@ -259,7 +259,7 @@ def pins_of(path: Path, summary: Summary) -> Pins:
     if (path.parent / COMPARISON_FILE).is_file():
         stages = [file.parent for file in sorted(path.parent.glob(f"*/{SWEEP_FILE}"))]
         sweeps = {stage: read_summary(stage) for stage in stages} | sweeps
-    pins = Pins()
+    pins = SweepPins()
     for place, sweep in sweeps.items():
         earlier = sweep.pins or _pins_from_trials(place, sweep)
         pins.split_version = min(pins.split_version, earlier.split_version)
@@ -267,11 +267,11 @@ def pins_of(path: Path, summary: Summary) -> Pins:
     return pins
 
 
-def _pins_from_trials(path: Path, summary: Summary) -> Pins:
+def _pins_from_trials(path: Path, summary: SweepSummary) -> SweepPins:
     """Works out the pins of a stored sweep whose sweep.json has none."""
     if not summary.trials:
-        return Pins()
-    pins = Pins(split_version=1)
+        return SweepPins()
+    pins = SweepPins(split_version=1)
     for trial in summary.trials:
         run = RunFolder(path / trial.folder)
         given = varied_settings(trial.overrides, ["model.init_from"]).get("model.init_from")

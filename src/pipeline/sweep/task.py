@@ -31,7 +31,7 @@ from pipeline.core.plugin.data import Data
 from pipeline.core.processes import Child
 from pipeline.store import tracking
 from pipeline.store.folder import LOG_FILE, RunFolder
-from pipeline.store.lineage import Pins
+from pipeline.store.lineage import SweepPins
 from pipeline.store.result import Result
 from pipeline.store.trust import trusted_folder, trusting
 from pipeline.sweep.folder import TrialJob
@@ -65,7 +65,7 @@ class TrialTask:
     """The keys that name a trial in MLflow."""
     export: bool = False
     pruner: PrunerSpec | None = None
-    pins: Pins = field(default_factory=Pins)
+    pins: SweepPins = field(default_factory=SweepPins)
     """They are applied again in each job, since Hydra's launchers compose its config anew."""
     trusted: Path | None = field(default_factory=trusted_folder)
     """What --trust allowed. A launcher's processes may not inherit the environment."""

@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.core.config.choices import callers_hydra_kept
+from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import LIST_KINDS
 from pipeline.core.plugin.registry import KINDS, project_on_path
-from pipeline.testing.suite import Options, Outcome, Report, Subject, Suite
+from pipeline.testing.suite import OptionChecks, Outcome, Report, Subject, Suite
 
 __all__ = ["Outcome", "Report", "assert_passes", "check"]
 
@@ -28,7 +28,7 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
     if isinstance(overrides, str):
         raise UserError('Give the overrides as a list: check("optimizer=sgd", ["optimizer.lr=1"]).')
     choice = f"{'+' if kind in LIST_KINDS else ''}{kind}={name}"
-    with project_on_path(), callers_hydra_kept(), tempfile.TemporaryDirectory() as scratch:
+    with project_on_path(), preserve_hydra_state(), tempfile.TemporaryDirectory() as scratch:
         subject = Subject(Composer(), kind, name, [choice, *overrides], Path(scratch))
 
         from pipeline.sweep.preload import one_thread
@@ -36,7 +36,7 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
         report = Report(f"{kind}={name}")
         # What the plugin prints, over dozens of trials, would bury the report.
         with one_thread(), contextlib.redirect_stdout(io.StringIO()):
-            Options(subject).run(report)
+            OptionChecks(subject).run(report)
             _suite_for(kind)(subject).run(report)
     return report
 

@@ -150,7 +150,7 @@ def explain(error: Exception) -> str:
 HEAVY_IMPORT = re.compile(r"^(?:import|from) (torch\w*|pytorch_lightning|lightning|mlflow)\b", re.M)
 
 
-class Options(Suite):
+class OptionChecks(Suite):
     @checks(
         "has options that config.yaml can hold",
         "Use numbers, text, and lists or dicts of them, and let validators take their own output.",

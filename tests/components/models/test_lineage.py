@@ -17,7 +17,7 @@ from pipeline.core.config.compose import Composer
 from pipeline.run import train
 from pipeline.run.saved.evaluate import evaluate_run
 from pipeline.store.folder import RunFolder
-from pipeline.store.lineage import Pins
+from pipeline.store.lineage import SweepPins
 
 pytestmark = pytest.mark.usefixtures("project")
 QUICK = ["trainer=stacked", "trainer.max_steps=2", "exporter=[]", "model.hidden=[4]"]
@@ -136,7 +136,7 @@ def test_a_sweep_is_refused_if_its_parents_lead_to_different_splits(cli, rows):
 def test_an_older_sweep_is_extended_with_its_own_splits(cli, monkeypatch):
     write_table(60, copies=3)
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.sweep.start.pins_of", lambda *_: Pins(split_version=1))
+        patch.setattr("pipeline.sweep.start.pins_of", lambda *_: SweepPins(split_version=1))
         assert cli("train", *SWEEP, *TABLE, "data.folds=3", "data.fold=0,1").code == 0
     forget("runs/sweep/sweep.json", "pins")
     assert cli("resume", "runs/sweep", "data.fold=0,1,2").code == 0

@@ -30,7 +30,7 @@ from pipeline.components.optim.build import build_update, check_optimizer, evalu
 from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.update import clipper, training_loss
 from pipeline.components.trainers.gradient_spec import GradientTrainer
-from pipeline.core.config.choices import callers_hydra_kept
+from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer
 from pipeline.core.console import say, warn
 from pipeline.core.errors import Interrupted, RunError, UserError
@@ -107,7 +107,7 @@ class OnlineTrainer:
         ours = ["data=online", f"data.batch_size={minibatch_size}"]
         if not any(text.startswith("monitor=") for text in overrides):
             ours.append("+monitor=[phase]")
-        with project_on_path(), callers_hydra_kept():
+        with project_on_path(), preserve_hydra_state():
             composer = Composer()
             config, path = prepare(composer, composer.compose([*ours, *overrides]))
         self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)

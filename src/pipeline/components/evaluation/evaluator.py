@@ -20,7 +20,7 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import TRAINING_LOSS, Config
 from pipeline.core.plugin.data import Data, Inputs, NamedTensors, Plan, Schema, Split
 from pipeline.core.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
-from pipeline.core.plugin.task import Direction, Task, precise
+from pipeline.core.plugin.task import Direction, Task, to_double
 
 if TYPE_CHECKING:
     from pipeline.components.evaluation.metrics import Metric
@@ -160,10 +160,12 @@ class _Sums:
         loss_weight: float,
     ) -> None:
         """`weight` is the sum of the batch's `weights`, and `loss` a mean over `loss_weight`."""
-        sums = precise(loss.reshape(1) if loss_weight else loss.new_zeros(1)) * loss_weight
+        sums = to_double(loss.reshape(1) if loss_weight else loss.new_zeros(1)) * loss_weight
         if self._task:
-            terms = precise(self._task.terms(outputs, targets))
-            sums = torch.cat([sums, terms.sum(0) if weights is None else precise(weights) @ terms])
+            terms = to_double(self._task.terms(outputs, targets))
+            sums = torch.cat(
+                [sums, terms.sum(0) if weights is None else to_double(weights) @ terms]
+            )
         self._total = self._total + sums
         self._weight += weight
         self._loss_weight += loss_weight

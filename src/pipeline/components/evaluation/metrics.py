@@ -20,7 +20,7 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.custom import call, locate
 from pipeline.core.plugin.data import Schema
 from pipeline.core.plugin.evaluation import MetricEntry, metric_key
-from pipeline.core.plugin.task import Direction, precise
+from pipeline.core.plugin.task import Direction, to_double
 
 SHORT_NAMES = {
     "auc": "AUROC",
@@ -139,7 +139,7 @@ class Metric:
     def reset(self, device: torch.device) -> None:
         if isinstance(self._metric, torchmetrics.Metric):
             if self._task.predicts_amounts:
-                self._metric.set_dtype(precise(torch.zeros(0, device=device)).dtype)
+                self._metric.set_dtype(to_double(torch.zeros(0, device=device)).dtype)
             self._metric.to(device)
         self._metric.reset()
         if self._classes:

@@ -88,7 +88,7 @@ class Cosine(Curve):
         return _half_cosine(1, self.final_factor, updates / self._length(context))
 
 
-class Linear(Curve):
+class LinearDecay(Curve):
     """Lowers the rate in a straight line, to the end of the run."""
 
     final_factor: float = Field(0.0, ge=0, le=1)
@@ -98,7 +98,7 @@ class Linear(Curve):
         return 1 - (1 - self.final_factor) * min(updates / self._length(context), 1)
 
 
-class Step(Curve):
+class StepDecay(Curve):
     """Cuts the rate at regular intervals."""
 
     step_size: int | None = Field(None, ge=1)
@@ -201,9 +201,9 @@ def pipeline_components() -> dict[str, type[SchedulerSpec]]:
     return {
         "constant": Constant,
         "cosine": Cosine,
-        "linear": Linear,
+        "linear": LinearDecay,
         "one_cycle": OneCycle,
-        "step": Step,
+        "step": StepDecay,
         "plateau": Plateau,
         "custom": CustomScheduler,
     }

@@ -34,7 +34,7 @@ def are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.allclose(first, second, rtol=0, atol=1e-5 * largest, equal_nan=True)
 
 
-class Summary:
+class TensorSummary:
     """A few of a tensor's values, to recognise it by. Whole inputs would fill the memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -50,22 +50,24 @@ class Summary:
         return self.shape == other.shape and are_close(self.values, other.values)
 
 
-def summarise(value: Any) -> list[Summary]:
+def summarise(value: Any) -> list[TensorSummary]:
     """Returns a summary of each dense tensor in a nest of lists, tuples and dicts."""
     if isinstance(value, dict):
         value = dict(value)  # Torch does not look into a subclass.
     leaves = tree_leaves(value)
     found = [summary for leaf in leaves if isinstance(leaf, dict) for summary in summarise(leaf)]
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return found + [Summary(t) for t in tensors if t.layout == torch.strided and not t.is_nested]
+    return found + [
+        TensorSummary(t) for t in tensors if t.layout == torch.strided and not t.is_nested
+    ]
 
 
 @dataclass
 class Call:
-    inputs: list[Summary]
+    inputs: list[TensorSummary]
     output: Any = None
 
-    def was_given(self, inputs: list[Summary]) -> bool:
+    def was_given(self, inputs: list[TensorSummary]) -> bool:
         """Returns whether the call got these inputs. It may have got more, such as labels."""
         return all(any(wanted.matches(given) for given in self.inputs) for wanted in inputs)
 

@@ -10,7 +10,7 @@ from pipeline.components.tasks.classification import Classification
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import TOKENIZER_FILE
 from pipeline.core.plugin.hooks import hookimpl
-from pipeline.core.plugin.task import Criterion, Direction, Task, precise
+from pipeline.core.plugin.task import Criterion, Direction, Task, to_double
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -60,9 +60,9 @@ class NextToken(Classification):
     def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
         import torch
 
-        correct = precise(outputs.argmax(-1) == targets)
+        correct = to_double(outputs.argmax(-1) == targets)
         nats = self.default_loss()(outputs.flatten(0, -2), targets.flatten(), reduction="none")
-        return torch.stack([correct, precise(nats).view_as(correct)], dim=2).mean(1)
+        return torch.stack([correct, to_double(nats).view_as(correct)], dim=2).mean(1)
 
     def scores(self, means: Tensor) -> dict[str, float]:
         accuracy, nats = means

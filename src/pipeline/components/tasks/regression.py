@@ -15,7 +15,7 @@ from pipeline.components.tasks import (
 )
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
-from pipeline.core.plugin.task import Criterion, Direction, Task, precise
+from pipeline.core.plugin.task import Criterion, Direction, Task, to_double
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -66,12 +66,12 @@ class Regression(Task):
         return torch.linspace(0, 1, rows * self.schema.outputs).view(rows, -1)
 
     def scale(self, values: Tensor) -> Tensor:
-        values = precise(values)
+        values = to_double(values)
         mean, scale = map(values.new_tensor, (self.schema.target_mean, self.schema.target_scale))
         return ((values - mean) / scale).float()
 
     def unscale(self, values: Tensor) -> Tensor:
-        values = precise(values)
+        values = to_double(values)
         mean, scale = map(values.new_tensor, (self.schema.target_mean, self.schema.target_scale))
         return values * scale + mean
 
@@ -96,8 +96,8 @@ class Regression(Task):
     def terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
         import torch
 
-        values = precise(targets.reshape(len(targets), -1))
-        errors = precise(outputs.reshape(len(targets), -1)) - values
+        values = to_double(targets.reshape(len(targets), -1))
+        errors = to_double(outputs.reshape(len(targets), -1)) - values
         # Measured from the first row, so that a constant target has a variance of exactly 0.
         self._origin = values[0] if self._origin is None else self._origin
         shifted = values - self._origin

@@ -103,7 +103,7 @@ def new_folder_name() -> str:
 
 
 @contextmanager
-def callers_hydra_kept() -> Iterator[None]:
+def preserve_hydra_state() -> Iterator[None]:
     """Restores Hydra's global store and version afterwards, since a notebook may use them."""
     Plugins.instance()  # Hydra's plugins add their configs only once, when they are first imported.
     store, base = ConfigStore.instance(), version.VersionBase.instance().version_base

@@ -52,7 +52,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Pins:
+class PinnedSources:
     """The bytes to import, even if the files have since been edited or deleted."""
 
     files: dict[Path, bytes]
@@ -67,7 +67,7 @@ class _Watcher:
         self.project = Path()
         self.sources: dict[str, Source] = {}
         self.importers: list[str] = []
-        self.pins: Pins | None = None
+        self.pins: PinnedSources | None = None
         self.seen_modules: set[str] = set()
         self.module_count = 0
 
@@ -189,16 +189,16 @@ def _is_library(file: str) -> bool:
     return is_installed or file.startswith(_LIBRARY_FOLDERS)
 
 
-def current_pins() -> Pins | None:
+def current_pins() -> PinnedSources | None:
     return _watcher.pins
 
 
-def set_pins(pins: Pins | None) -> None:
+def set_pins(pins: PinnedSources | None) -> None:
     _watcher.pins = pins
 
 
 @contextmanager
-def pinned(pins: Pins) -> Iterator[None]:
+def pinned(pins: PinnedSources) -> Iterator[None]:
     """Makes the block, and each fork that it starts, import the pinned bytes."""
     outer, _watcher.pins = _watcher.pins, pins
     try:
@@ -214,7 +214,9 @@ def with_pins(work: Callable[[Any], object]) -> Callable[[Any], object]:
     return functools.partial(_call_pinned, _watcher.pins, work)
 
 
-def _call_pinned(pins: Pins | None, work: Callable[[Any], object], argument: Any) -> object:
+def _call_pinned(
+    pins: PinnedSources | None, work: Callable[[Any], object], argument: Any
+) -> object:
     set_pins(pins)
     return work(argument)
 
@@ -279,7 +281,7 @@ def _imports_of(path: Path, content: bytes, roots: list[Path]) -> set[tuple[Path
 
 
 def _pinned_spec(
-    pins: Pins, name: str, search_path: Sequence[str], on_disk: ModuleSpec | None
+    pins: PinnedSources, name: str, search_path: Sequence[str], on_disk: ModuleSpec | None
 ) -> ModuleSpec | None:
     """Finds a pinned module, whose file or whole folder may be gone."""
     places = [Path(entry, name.rpartition(".")[2]).absolute() for entry in search_path]

@@ -82,7 +82,7 @@ class Spec(Options):
         return {}
 
 
-class Option(NamedTuple):
+class OptionHelp(NamedTuple):
     key: str
     default: str
     help: str
@@ -93,7 +93,7 @@ def summary(spec: type) -> str:
     return " ".join(inspect.cleandoc(spec.__doc__ or "").partition("\n\n")[0].split())
 
 
-def options(model: type[BaseModel], prefix: str = "") -> Iterator[Option]:
+def options(model: type[BaseModel], prefix: str = "") -> Iterator[OptionHelp]:
     """Yields the class's own options, and then those that it inherits."""
     help_texts: dict[str, str] = {}
     for base in model.__mro__[: model.__mro__.index(BaseModel)]:
@@ -109,7 +109,7 @@ def options(model: type[BaseModel], prefix: str = "") -> Iterator[Option]:
             yield from options(type(default), f"{key}.")
         else:
             shown = "required" if field.is_required() else _as_typed(default)
-            yield Option(key, shown, field.description or help_texts.get(name, ""))
+            yield OptionHelp(key, shown, field.description or help_texts.get(name, ""))
 
 
 def _as_typed(value: object) -> str:

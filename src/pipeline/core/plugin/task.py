@@ -16,7 +16,7 @@ Direction = Literal["min", "max"]
 Criterion = Callable[..., "Tensor"]
 
 
-def precise(values: Tensor) -> Tensor:
+def to_double(values: Tensor) -> Tensor:
     """Converts to float64, which keeps a small spread beside a large mean. MPS has only float32."""
     return values.float() if values.device.type == "mps" else values.double()
 

@@ -27,7 +27,7 @@ from pipeline.core.config.references import fill
 from pipeline.core.console import warn
 from pipeline.core.credentials import hide_credentials, without_credentials
 from pipeline.core.errors import UserError
-from pipeline.core.files import separate_twins
+from pipeline.core.files import unshare_hard_links
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.core.processes import Child
 from pipeline.store.folder import RunFolder
@@ -232,7 +232,7 @@ def sync(
             if folder.mark_if_killed():
                 report.killed.append(folder.path)
             if check:  # Earlier releases made hard links between a run's exports.
-                separate_twins(folder.inventory.files(within=folder.exports))
+                unshare_hard_links(folder.inventory.files(within=folder.exports))
             if not folder.has_notes():
                 folder.note_destination(_saved_options(folder))
             if move:

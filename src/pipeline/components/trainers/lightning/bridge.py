@@ -32,7 +32,7 @@ from pipeline.components.trainers.lightning.options import (
 from pipeline.components.trainers.lightning.own_schedule import Schedules
 from pipeline.components.trainers.lightning.replay import Replay
 from pipeline.components.trainers.lightning.trainer import JournalTap
-from pipeline.components.trainers.lightning.validation import Validation
+from pipeline.components.trainers.lightning.validation import ValidationCallback
 from pipeline.components.trainers.selection import Weights, are_same_weights, copy_weights
 from pipeline.core.compat import lightning as compat
 from pipeline.core.errors import UserError
@@ -52,7 +52,7 @@ class Bridge(compat.Callback):
         self,
         spec: TrainerOptions,
         context: FitContext,
-        validation: Validation | None,
+        validation: ValidationCallback | None,
         resume: state.Resume | None,
     ) -> None:
         self.spec, self.context, self.supervisor = spec, context, context.supervisor

@@ -38,7 +38,7 @@ from pipeline.components.trainers.lightning.trainer import (
     running,
 )
 from pipeline.components.trainers.lightning.user_data import UserData, lightning_reads_loaders
-from pipeline.components.trainers.lightning.validation import Validation, loop_evaluators
+from pipeline.components.trainers.lightning.validation import ValidationCallback, loop_evaluators
 from pipeline.core.compat import lightning as compat
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.custom import Custom, instantiate
@@ -60,7 +60,7 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
     user_data = _user_data(context, saved) if is_own else None
     validation = None
     if loop_evaluators(context):
-        validation = compat.subclass(Validation, pl.Callback)(context, user_data)
+        validation = compat.subclass(ValidationCallback, pl.Callback)(context, user_data)
     bridge = compat.subclass(Bridge, pl.Callback)(spec, context, validation, resume)
     bridge.loggers = [] if is_own or spec.fast_dev_run else loggers
     for evaluator in context.evaluators.values():

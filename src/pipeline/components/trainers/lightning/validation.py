@@ -28,7 +28,7 @@ def loop_evaluators(context: FitContext) -> dict[str, LoopEvaluator]:
     }
 
 
-class Validation(Collector):
+class ValidationCallback(Collector):
     """Reports the scores of Lightning's validation, and runs the passes of other eval specs."""
 
     evaluating: Callable[[], AbstractContextManager[Any]]
