@@ -102,7 +102,7 @@ def clocked_command(arguments: list[str]) -> int:
     from pipeline.run.saved import sample_outputs as outputs
 
     clock(outputs, "keep_outputs", "require_same_outputs")
-    from pipeline.sweep import edits
+    from pipeline.sweep import comparability as edits
 
     clock(edits, "check_code", "check_frame", "label_code")
     from pipeline.cli import main

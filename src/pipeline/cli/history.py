@@ -46,7 +46,7 @@ def runs_command(argv: list[str]) -> None:
     if limit and limit < 0:
         raise UserError("--limit: give a number of rows, or 0 for all.")
 
-    from pipeline.core.spreadsheet import as_csv
+    from pipeline.core.files import as_csv
 
     root = Path(arguments.root or RUNS).expanduser()
     if arguments.root and not root.is_dir():

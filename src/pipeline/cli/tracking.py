@@ -18,8 +18,7 @@ from pipeline.core.compat.mlflow import move_artifact_root
 from pipeline.core.console import say, short_path
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.processes import Child, Connection, wait
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Child, Connection, Signals, wait
 from pipeline.store.locate import find_folder
 from pipeline.store.tracking import address
 from pipeline.store.tracking.mirroring import sync

@@ -12,9 +12,8 @@ from pipeline.compare.tuning import RATE
 from pipeline.core.charts.kinds import Chart, Dot, Line
 from pipeline.core.console import format_value
 from pipeline.core.errors import UserError
-from pipeline.core.files import write_text
+from pipeline.core.files import as_csv, write_text
 from pipeline.core.plugin.config import TRAINING_LOSS
-from pipeline.core.spreadsheet import as_csv
 from pipeline.report.page import (
     REPORT_FILE,
     Block,

@@ -20,7 +20,7 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.locate import run_folders
 from pipeline.store.result import Result
 from pipeline.store.tracking import describe as provenance
-from pipeline.sweep.edits import (
+from pipeline.sweep.comparability import (
     changed_code_command,
     code_labels,
     counted_runs,

@@ -29,7 +29,7 @@ from pipeline.core.console import say, short_path, show_table, warn
 from pipeline.core.credentials import has_hidden_credentials, hide_credentials, without_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config, TrackingOptions
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.report.page import REPORT_FILE, Table
 from pipeline.store import tracking
 from pipeline.store.code import pinned_code

@@ -1,10 +1,14 @@
-"""Writes files atomically: a reader finds the old content or the new, even after a crash."""
+"""Writes files atomically, copies them, and writes CSV that is safe to open in a spreadsheet."""
 
+import csv
+import io
+import json
 import os
+import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -61,3 +65,27 @@ def unshare_hard_links(files: Iterable[Path]) -> None:
             if inode in seen:
                 copy_file(file, file)
             seen.add(inode)
+
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER_OR_SIGN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?%?|[=+\-@]")
+
+
+def as_spreadsheet_text(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER_OR_SIGN.fullmatch(text) else text
+
+
+def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """Returns CSV with a column for each key of any row. Lists and dicts are written as JSON."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, list | tuple | dict):
+            return json.dumps(value, ensure_ascii=False)
+        return as_spreadsheet_text(value) if isinstance(value, str) else value
+
+    columns = list({key: None for row in rows for key in row})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([map(cell, columns), *([cell(row.get(k)) for k in columns] for row in rows)])
+    return text.getvalue()

@@ -1,4 +1,4 @@
-"""Starts, watches and ends child processes: ranks, trials and the process that feeds MLflow."""
+"""Starts, watches and ends child processes, and turns SIGINT and SIGTERM into exceptions."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 else:
     Connection = getattr(multiprocessing.connection, "PipeConnection", None)  # On Windows.
     Connection = Connection or multiprocessing.connection.Connection
+
 
 if sys.platform == "win32":
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
@@ -256,3 +257,52 @@ def _exit_after(parent: int) -> None:
         while os.getppid() == parent:
             time.sleep(0.25)
     os._exit(1)
+
+
+# One Ctrl-C may arrive twice, from the terminal and from the parent. A quick repeat is ignored.
+_REPEAT_SECONDS = 2.0
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received = 0
+        self.holding = False
+        self._received_at = 0.0
+
+    @contextmanager
+    def handled(self) -> Iterator["Signals"]:
+        previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        installed = self.install()
+        try:
+            yield self
+        finally:
+            for number in STOP_SIGNALS if installed else ():
+                signal.signal(number, previous[number])
+
+    def install(self) -> bool:
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._receive)
+        return True
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Delays the exception, so the block must check `received`. A second Ctrl-C ends it."""
+        previous, self.holding = self.holding, True
+        try:
+            yield
+        finally:
+            self.holding = previous
+
+    def raise_if_received(self) -> None:
+        if self.received:
+            raise Interrupted(self.received)
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if not self.received:
+            self.received, self._received_at = number, time.monotonic()
+            if not self.holding:
+                raise Interrupted(number)
+        elif time.monotonic() - self._received_at > _REPEAT_SECONDS:
+            raise Interrupted(number)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline.core.machine import launched_ranks
 from pipeline.core.plugin.config import Config
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.run.active import ActiveRun
 from pipeline.run.job import RunJob as RunJob
 from pipeline.run.job import open_any, open_new, open_stored

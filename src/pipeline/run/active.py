@@ -35,7 +35,7 @@ from pipeline.core.plugin.hooks import RunContext
 from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec
 from pipeline.core.plugin.registry import discover
 from pipeline.core.plugin.trainer import FitContext
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.run.parts import (
     LARGE_BYTES,
     RunParts,

@@ -16,8 +16,7 @@ from pipeline.core.config.stored import Stored, from_stored, to_stored
 from pipeline.core.errors import Interrupted, RunError, UserError
 from pipeline.core.plugin.imports import with_pins
 from pipeline.core.plugin.monitor import MonitorSpec
-from pipeline.core.processes import Child, Connection, Killed, wait
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Child, Connection, Killed, Signals, wait
 from pipeline.run.active import ActiveRun
 from pipeline.run.parts import build
 from pipeline.store.checkpoints import read_checkpoint

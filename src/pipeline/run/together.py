@@ -8,7 +8,7 @@ from typing import TextIO
 from pipeline.core.errors import Interrupted, RunError, UserError
 from pipeline.core.machine import is_out_of_memory
 from pipeline.core.plugin.trainer import FitContext
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.run.active import ActiveRun
 from pipeline.run.job import RunJob, open_any
 from pipeline.run.parts import threads

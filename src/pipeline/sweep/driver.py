@@ -10,15 +10,14 @@ from pipeline.core.console import say, short_path, warn
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import TrackingOptions
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.report.page import REPORT_FILE, as_command, write_page
 from pipeline.report.sweep import format_score, sweep_page
 from pipeline.store import code, tracking
 from pipeline.store.folder import LOG_FILE, RunFolder
 from pipeline.store.result import describe
 from pipeline.store.sweep import TrialRecord, as_stored, baseline_scores
-from pipeline.sweep.dry_run import find_mistake
-from pipeline.sweep.edits import (
+from pipeline.sweep.comparability import (
     check_code,
     check_config,
     check_data,
@@ -28,6 +27,7 @@ from pipeline.sweep.edits import (
     mixed_data,
     mixed_splits,
 )
+from pipeline.sweep.dry_run import find_mistake
 from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
 from pipeline.sweep.grid import Sweeper
 from pipeline.sweep.launchers.executor import Executor

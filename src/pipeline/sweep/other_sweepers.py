@@ -16,8 +16,8 @@ from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store.code import pin_code_of
 from pipeline.store.locate import run_folders
 from pipeline.store.sweep import TrialRecord
+from pipeline.sweep.comparability import mixed_splits
 from pipeline.sweep.driver import Driver, export_winner, show_outcome
-from pipeline.sweep.edits import mixed_splits
 from pipeline.sweep.folder import read_options
 from pipeline.sweep.launchers.hydra import BatchExecutor
 from pipeline.sweep.preload import DataCache, import_training

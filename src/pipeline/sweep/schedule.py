@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from pipeline.core.config.choices import PLUGINS
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.registry import Registry
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.sweep.folder import JobMaker, TrialJob
 from pipeline.sweep.launchers.executor import Executor, Exit
 from pipeline.sweep.launchers.hydra import BatchExecutor

@@ -19,8 +19,8 @@ from pipeline.store.code import pinned_code
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 from pipeline.store.lineage import SweepPins, find_parent
 from pipeline.store.sweep import SweepSummary, TrialRecord, as_stored, read_summary
+from pipeline.sweep.comparability import changed_code_command, check_frame
 from pipeline.sweep.driver import Driver, show_outcome
-from pipeline.sweep.edits import changed_code_command, check_frame
 from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
 from pipeline.sweep.grid import Grid, Sweeper
 from pipeline.sweep.other_sweepers import run_other_sweeper

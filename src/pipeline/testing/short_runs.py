@@ -14,7 +14,7 @@ from pipeline.core.errors import Interrupted
 from pipeline.core.plugin.config import LIST_KINDS, Config
 from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.run.active import ActiveRun, new_folder
 from pipeline.run.parts import build
 from pipeline.store.checkpoints import read_checkpoint

@@ -9,7 +9,7 @@ from pipeline.components.models.build import build_model, is_lightning_module
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Plan
 from pipeline.core.plugin.monitor import MonitorContext, StepReport
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.run.parts import build
 from pipeline.testing.short_runs import RunSuite, require_same_weights
 from pipeline.testing.suite import Skip, Subject, checks, require

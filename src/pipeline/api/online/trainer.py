@@ -40,7 +40,7 @@ from pipeline.core.plugin.monitor import StepReport
 from pipeline.core.plugin.optimizer import SchedulerContext
 from pipeline.core.plugin.registry import project_on_path
 from pipeline.core.plugin.trainer import Supervisor
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.run.active import ActiveRun, new_folder
 from pipeline.run.parts import RunParts, threads
 from pipeline.store.folder import RunFolder

@@ -55,11 +55,12 @@ def detached_from(model: torch.nn.Module, state: Any) -> Any:
     """Returns nested `state` with the model's own tensors copied. Tied tensors stay tied."""
     tensors = chain(model.parameters(), model.buffers())
     # A sharded tensor has no storage to share; gathering it has made a copy.
-    own = {t.untyped_storage().data_ptr() for t in tensors if type(t.data) is torch.Tensor}
+    dense = [t for t in tensors if type(t.data) is torch.Tensor and t.layout == torch.strided]
+    own = {tensor.untyped_storage().data_ptr() for tensor in dense}
     copies: dict[Any, torch.Tensor] = {}
 
     def detach(value: torch.Tensor) -> torch.Tensor:
-        if value.is_sparse or value.untyped_storage().data_ptr() not in own:
+        if value.layout != torch.strided or value.untyped_storage().data_ptr() not in own:
             return value
         view = (value.data_ptr(), value.shape, value.stride())
         return copies[view] if view in copies else copies.setdefault(view, value.detach().clone())

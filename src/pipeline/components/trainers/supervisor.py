@@ -38,7 +38,7 @@ from pipeline.core.plugin.monitor import (
     StepReport,
 )
 from pipeline.core.plugin.trainer import Supervisor
-from pipeline.core.signals import Signals
+from pipeline.core.processes import Signals
 from pipeline.store.checkpoints import Checkpoint, write_checkpoint
 from pipeline.store.code import update_code
 from pipeline.store.folder import RunFolder

@@ -12,8 +12,7 @@ import pyarrow.csv
 
 from pipeline.core.console import warn
 from pipeline.core.errors import UserError
-from pipeline.core.files import replacing
-from pipeline.core.spreadsheet import as_spreadsheet_text
+from pipeline.core.files import as_spreadsheet_text, replacing
 
 Tables = Iterator[pa.Table]
 

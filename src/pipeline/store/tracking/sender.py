@@ -20,8 +20,7 @@ from mlflow.entities import Dataset, DatasetInput, Experiment, InputTag, Metric,
 from pipeline.core.compat import mlflow as compat
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError
-from pipeline.core.files import replacing, write_text
-from pipeline.core.spreadsheet import as_csv
+from pipeline.core.files import as_csv, replacing, write_text
 from pipeline.store.journal import JournalEntry, read_journal
 from pipeline.store.tracking import address, artifacts, describe
 from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
