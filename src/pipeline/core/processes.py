@@ -270,7 +270,7 @@ class Signals:
         self._received_at = 0.0
 
     @contextmanager
-    def handled(self) -> Iterator["Signals"]:
+    def handled(self) -> Iterator[Signals]:
         previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         installed = self.install()
         try:

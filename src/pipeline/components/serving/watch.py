@@ -46,7 +46,7 @@ class TensorSummary:
         else:
             self.values = self.values.clone()
 
-    def matches(self, other: "Summary") -> bool:
+    def matches(self, other: "TensorSummary") -> bool:
         return self.shape == other.shape and are_close(self.values, other.values)
 
 
