@@ -25,6 +25,12 @@ TESTS = Path(__file__).parent
 WITH_PLOTS = ("components/evaluation", "report", "test_docs.py", "test_plots.py")
 
 
+def pytest_configure(config):
+    """Hides NVIDIA's GPUs from all tests but those of `make test-gpu`, and from their children."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

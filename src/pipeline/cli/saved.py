@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,16 +22,25 @@ EVAL_EXAMPLES = """\
   pipeline eval latest eval=[test] eval.test.metrics=[f1,auroc]"""
 
 
+def _add_accelerator(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accelerator",
+        choices=["auto", "cpu", "gpu"],
+        help="where the model runs; by default on a GPU, if the run's trainer would take one",
+    )
+
+
 def eval_command(argv: list[str]) -> None:
     parser = command_parser("eval", EVAL_EXAMPLES)
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", help="changes to eval or data")
-    arguments = parser.parse_args(argv)
+    _add_accelerator(parser)
+    arguments = parser.parse_intermixed_args(argv)
 
     from pipeline.run.saved.evaluate import evaluate_run, keep_scores
 
     folder = find_run(arguments.run)
-    scores = evaluate_run(folder, arguments.overrides)
+    scores = evaluate_run(folder, arguments.overrides, arguments.accelerator)
     show_metrics(scores)
     path = keep_scores(folder, scores, arguments.overrides)
     if path:
@@ -62,6 +72,7 @@ def predict_command(argv: list[str]) -> None:
         default=[],
         help="copy this column of a table to the output; may be given several times",
     )
+    _add_accelerator(parser)
     arguments = parser.parse_intermixed_args(argv)
     source = None if arguments.input is None else Path(arguments.input).expanduser()
     output = Path(arguments.output).expanduser()
@@ -80,7 +91,7 @@ def predict_command(argv: list[str]) -> None:
     from pipeline.components.data.table.form import TableForm
     from pipeline.run.saved.predict import Predictor
 
-    predictor = Predictor(folder)
+    predictor = Predictor(folder, arguments.accelerator)
     if source and isinstance(predictor.form, TableForm) and _is_part_of(output, source):
         raise UserError(
             f"-o: '{output}' would be a part of the table '{source}'. Name another place."

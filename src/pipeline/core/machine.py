@@ -51,6 +51,47 @@ def allowed_cores() -> int:
     return cores
 
 
+def cuda_gpu_count() -> int:
+    """Returns how many GPUs CUDA can use, without starting it. This imports torch."""
+    import torch
+
+    # torch counts through NVML, which also lists GPUs whose driver is too old for its build.
+    count: int = torch.cuda.device_count()
+    return 0 if count and old_driver_problem() else count
+
+
+def old_driver_problem() -> str | None:
+    """Says that NVIDIA's driver is too old for this build of torch, or returns None."""
+    import torch
+
+    needed = torch.version.cuda
+    supported = _driver_cuda_version() if needed else None
+    # A driver runs programs of any minor release of its own major version.
+    if needed is None or supported is None or supported >= int(needed.partition(".")[0]):
+        return None
+    return (
+        f"NVIDIA's driver supports CUDA {supported}, and this torch needs CUDA {needed}. "
+        f"Update the driver, or install a build of torch for CUDA {supported}."
+    )
+
+
+def _driver_cuda_version() -> int | None:
+    """Returns the newest major version of CUDA that the driver supports, if there is a driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDriverGetVersion(ctypes.byref(version))  # This call does not start CUDA.
+    return version.value // 1000 or None
+
+
+def hide_gpus() -> None:
+    """Hides the GPUs from this process for good, so only a process of our own may call it.
+
+    While a GPU is visible, torch's optimizers and Lightning start CUDA even for work on the CPU.
+    """
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def is_out_of_memory(error: BaseException | str) -> bool:
     """Returns whether the error, or its text, says that memory ran out."""
     return bool(_NO_MEMORY.search(f"{type(error).__name__}: {error}"))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pipeline.core.machine import launched_ranks
+from pipeline.core.machine import hide_gpus, is_command, launched_ranks
 from pipeline.core.plugin.config import Config
 from pipeline.core.processes import Signals
 from pipeline.run.active import ActiveRun
@@ -19,12 +19,20 @@ from pipeline.store.result import Result
 
 
 def train(config: Config, path: Path) -> Result:
+    _hide_unused_gpus(config)
     return execute(RunJob(config, path), open_new)
 
 
 def resume(folder: RunFolder, overrides: Sequence[str] = ()) -> Result:
     job = RunJob(folder.read_config(overrides), folder.path, overrides=overrides)
+    _hide_unused_gpus(job.config)
     return execute(job, open_stored)
+
+
+def _hide_unused_gpus(config: Config) -> None:
+    """Keeps a CPU run from starting CUDA. A program that calls us may want its GPUs afterwards."""
+    if is_command() and config.trainer.rules_out_gpus():
+        hide_gpus()
 
 
 def execute(

@@ -32,6 +32,7 @@ from pipeline.core.machine import is_out_of_memory
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Plan
 from pipeline.run.parts import RunParts, explaining_lack_of_memory, lack_of_memory, weight_bytes
+from pipeline.run.saved.network import placed_for_scoring
 from pipeline.run.saved.sample_outputs import keep_outputs
 from pipeline.store.code import changed_files
 from pipeline.store.folder import RunFolder
@@ -92,7 +93,6 @@ def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bo
         trusting(None if parts.has_trained else folder.path),
     ):
         before, model = folder.read_result(), _kept_model(folder, parts)
-        model.to(parts.config.trainer.whole_model_device())
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
         parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         judged = _against_baselines(parts, scores["metrics"])
@@ -139,8 +139,8 @@ def rescore_best(folder: RunFolder, parts: RunParts) -> None:
             model = build_model(config, parts.data.schema, warm_start=False, set_up=False)
             load_kept(model, folder)  # For the frozen weights, which a checkpoint may leave out.
             model.load_state_dict(best["weights"], strict=False)
-            model.to(config.trainer.whole_model_device())
-        with isolated_randomness(0):
+        device = config.trainer.whole_model_device()
+        with placed_for_scoring(model, config, device), isolated_randomness(0):
             scores = config.trainer.score(parts.evaluators[name], model)
         value = sign * scores[metric] if metric in scores else scores.get("loss", math.nan)
         best["value"] = math.inf if math.isnan(value) else value
@@ -197,12 +197,12 @@ def _move_files(folder: RunFolder, files: list[Path], home: Path, aside: Path) -
 def _score(
     folder: RunFolder, parts: RunParts, model: torch.nn.Module, steps: int, plots: bool
 ) -> dict[str, Any]:
-    metrics = {}
+    metrics, device = {}, parts.config.trainer.whole_model_device()
     if plots and parts.evaluators:
         folder.plots.mkdir(exist_ok=True)
     with closing(Journal(folder.journal_file, folder.journal_file.stat().st_size)) as journal:
         for name, evaluator in parts.evaluators.items():
-            with isolated_randomness(0):
+            with placed_for_scoring(model, parts.config, device), isolated_randomness(0):
                 plot = folder.plots / f"{name}.png" if plots else None
                 scores = parts.config.trainer.score(evaluator, model, path=folder.path, plot=plot)
                 metrics[name] = scores

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from pipeline.core import processes
 from pipeline.core.console import say, warn
 from pipeline.core.errors import UserError
-from pipeline.core.machine import import_modules
+from pipeline.core.machine import hide_gpus, import_modules
 from pipeline.core.plugin.data import Data
 from pipeline.store.sweep import REPEATS
 from pipeline.sweep.folder import TrialJob
@@ -96,6 +96,8 @@ def _build(
     from pipeline.components.models.build import load_data
     from pipeline.run.parts import build
 
+    if all(job.config.trainer.rules_out_gpus() for job in jobs):
+        hide_gpus()
     data = data or load_data(jobs[0].config)
     known = set(sys.modules)
     for index, job in enumerate(jobs):

@@ -25,7 +25,7 @@ from pipeline.core.credentials import (
     without_credentials,
 )
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.machine import launched_ranks
+from pipeline.core.machine import hide_gpus, launched_ranks
 from pipeline.core.plugin.config import Config, TrackingOptions
 from pipeline.core.plugin.data import Data
 from pipeline.core.processes import Child
@@ -106,6 +106,8 @@ class TrialTask:
             return objective_of(first)
 
         def work(_: object) -> None:
+            if jobs[0].config.trainer.rules_out_gpus():
+                hide_gpus()
             if composed is None:
                 self.train(jobs, cores, data)
             elif needs_run_job(composed):

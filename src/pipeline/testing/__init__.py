@@ -9,6 +9,7 @@ from pathlib import Path
 from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError, suggest
+from pipeline.core.machine import hide_gpus, is_command
 from pipeline.core.plugin.config import LIST_KINDS
 from pipeline.core.plugin.registry import KINDS, project_on_path
 from pipeline.testing.suite import OptionChecks, Outcome, Report, Subject, Suite
@@ -30,6 +31,10 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
     choice = f"{'+' if kind in LIST_KINDS else ''}{kind}={name}"
     with project_on_path(), preserve_hydra_state(), tempfile.TemporaryDirectory() as scratch:
         subject = Subject(Composer(), kind, name, [choice, *overrides], Path(scratch))
+        trainer, is_picked = subject.config.trainer, subject.config.picked("trainer.accelerator")
+        stays_on_cpu = trainer.rules_out_gpus() if is_picked else hasattr(trainer, "accelerator")
+        if is_command() and stays_on_cpu:
+            hide_gpus()
 
         from pipeline.sweep.preload import one_thread
 

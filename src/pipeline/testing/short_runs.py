@@ -24,6 +24,7 @@ from pipeline.testing.suite import Skip, Subject, Suite, require
 
 # Two epochs and a half of the default data.
 STEPS = 30
+GPU_TOLERANCE = 1e-4
 Watch = Callable[[StepReport, MonitorContext, Signals], None]
 
 
@@ -91,8 +92,10 @@ class ShortRun:
 
 def require_same_weights(first: ShortRun, second: ShortRun, fault: str) -> None:
     expected, found = first.weights(), second.weights()
+    # A GPU adds numbers up in an order that may differ from one run to the next.
+    slack = 0 if first.parts.config.trainer.device_type() == "cpu" else GPU_TOLERANCE
     for name, value in expected.items():
-        is_same = torch.allclose(value, found[name], rtol=0, atol=0, equal_nan=True)
+        is_same = torch.allclose(value, found[name], rtol=slack, atol=slack, equal_nan=True)
         require(is_same, f"{fault}, first in {name}.")
 
 
@@ -114,6 +117,9 @@ class RunSuite(Suite):
             changes[subject.kind] = entries | {subject.name: subject.spec}
         limits: dict[str, Any] = {"max_steps": trainer.max_steps or STEPS}
         limits |= {key: 1 for key in ("devices", "num_nodes") if hasattr(trainer, key)}
+        # Only the CPU repeats a run bit for bit, so a GPU is used only on request.
+        if hasattr(trainer, "accelerator") and not config.picked("trainer.accelerator"):
+            limits["accelerator"] = "cpu"
         return config.model_copy(update=changes | {"trainer": trainer.model_copy(update=limits)})
 
     @functools.cached_property

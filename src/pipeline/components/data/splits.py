@@ -122,8 +122,9 @@ class TensorSplit(IndexedSplit):
 
     def index_device(self, plan: Plan) -> torch.device:
         device = torch.device(plan.device)
-        if device.type == "cuda" and not self.inputs.is_cuda:
-            free_bytes = torch.cuda.mem_get_info(device)[0]
+        # Apple's GPUs share the host's memory, so a copy would gain nothing.
+        if device.type not in ("cpu", "mps") and self.inputs.is_cpu:
+            free_bytes = torch.get_device_module(device).mem_get_info(device)[0]
             if self.inputs.nbytes + self.targets.nbytes < RESIDENT_FRACTION * free_bytes:
                 self.inputs, self.targets = self.inputs.to(device), self.targets.to(device)
         return self.inputs.device

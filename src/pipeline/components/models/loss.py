@@ -25,14 +25,13 @@ class MeanLoss:
         self.criterion = criterion
         self.per_row = _unreduced(criterion)
         self.task = task
-        self.has_tensors = isinstance(criterion, nn.Module) and bool(criterion.state_dict())
+        self._device = torch.device("cpu")
         self.class_weights, self.ignored = _class_options(criterion)
 
     def __call__(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         outputs, targets = self.task.loss_inputs(self.criterion, outputs, targets)
         criterion = self.criterion if weights is None else self.per_row
-        if self.has_tensors and isinstance(criterion, nn.Module):
-            criterion.to(outputs.device)
+        self.move_to(outputs.device)
         values = criterion(outputs, targets)
         if not isinstance(values, Tensor):
             raise UserError(f"model.loss must return a tensor, not a {type(values).__name__}.")
@@ -44,6 +43,19 @@ class MeanLoss:
                 "count. Return one value per row, or take a `reduction` argument as torch's do."
             )
         return (values.reshape(weights.shape[0], -1).mean(1) * weights).sum() / weights.sum()
+
+    def move_to(self, device: torch.device) -> None:
+        """Moves the tensors of a loss module, or those among a loss function's arguments."""
+        if device == self._device:
+            return
+        self._device = device
+        for criterion in (self.criterion, self.per_row):
+            if isinstance(criterion, functools.partial):
+                for name, value in criterion.keywords.items():
+                    if isinstance(value, Tensor | nn.Module):
+                        criterion.keywords[name] = value.to(device)
+            elif isinstance(criterion, nn.Module):
+                criterion.to(device)
 
     def counted(self, batch: Batch) -> tuple[Batch, float]:
         """Returns the rows that the loss does not ignore, and the number that it divides by.

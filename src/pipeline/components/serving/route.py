@@ -1,7 +1,7 @@
 """The route from given rows to a model's answers: a batch, the batch hooks, and a step.
 
 `Served` makes those calls itself, so that an export can trace them. The functions after it have
-Lightning's own loops make them, on the CPU.
+Lightning's own loops make them.
 """
 
 import inspect
@@ -142,6 +142,8 @@ class Served(nn.Module):
         self.module, self.schema, self.route = module, schema, route
         self.datamodule = datamodule if route.datamodule else None
         self.is_lightning = is_lightning_module(module)
+        self.device = "cpu"
+        """Where `predict` runs it. Lightning moves its own modules; move any other yourself."""
         if self.datamodule is not None and not self.is_lightning:
             # The hooks may ask their Trainer whether it is training.
             datamodule.trainer = compat.idle_trainer(compat.package_of(datamodule), datamodule)
@@ -170,6 +172,8 @@ class Served(nn.Module):
         # A loader may give doubles or bytes, which the module's steps convert.
         if isinstance(inputs, torch.Tensor) and not (self.route.hooks and self.is_lightning):
             inputs = inputs if self.schema.input_dtype == "int64" else inputs.to(self._precision())
+        if self.device != "cpu" and not self.is_lightning:
+            inputs = inputs.to(self.device)
         return self.module(inputs)
 
     def _precision(self) -> torch.dtype:
@@ -221,7 +225,7 @@ def step_outputs(served: Served, batches: list[Any]) -> list[Any]:
 
     hooks = {"on_predict_batch_end": _collector(found), "on_predict_epoch_end": stop}
     with (
-        _trainer(served.module, **hooks) as trainer,
+        _trainer(served.module, served.device, **hooks) as trainer,
         _with_batches(served.module, served.datamodule, "predict_dataloader", batches),
         _on_route(served),
         suppress(_StopLoop),
@@ -240,7 +244,7 @@ def predict_own_loader(served: Served, datamodule: Any) -> list[tuple[int, Any]]
         module.load_state_dict(weights)  # Its `setup` may have made the layers anew.
 
     hooks = {"on_predict_start": restore, "on_predict_batch_end": _collector(found)}
-    with _trainer(module, **hooks) as trainer, _on_route(served, datamodule):
+    with _trainer(module, served.device, **hooks) as trainer, _on_route(served, datamodule):
         trainer.predict(module, datamodule=datamodule, return_predictions=False)
     return found
 
@@ -276,18 +280,19 @@ def _skip(*_: Any, **__: Any) -> None:
 
 def _collector(found: list[Any]) -> Callable[..., None]:
     def collect(
-        _trainer: Any, _module: Any, outputs: Any, _batch: Any, _: int, loader: int = 0
+        _trainer: Any, module: Any, outputs: Any, _batch: Any, _: int, loader: int = 0
     ) -> None:
-        found.append((loader, outputs))
+        move = compat.package_of(module).utilities.move_data_to_device
+        found.append((loader, move(outputs, "cpu")))
 
     return collect
 
 
 @contextmanager
-def _trainer(module: Any, **hooks: Callable[..., None]) -> Iterator[Any]:
+def _trainer(module: Any, device: str = "cpu", /, **hooks: Callable[..., None]) -> Iterator[Any]:
     """Yields a Trainer that calls the hooks. The module keeps it afterwards, as predicting."""
     pl = compat.package_of(module)
-    trainer = compat.idle_trainer(pl)
+    trainer = compat.idle_trainer(pl, device=device)
     # Tensors that a module caches in inference mode could not be exported.
     trainer.predict_loop.inference_mode = trainer.validate_loop.inference_mode = False
     compat.set_progress(trainer, module.current_epoch, module.global_step)
@@ -343,11 +348,15 @@ def _on_route(served: Served, datamodule: Any = None) -> Iterator[None]:
     def unchanged(batch: Any, *_: Any) -> Any:
         return batch
 
+    def moved(batch: Any, device: torch.device, *_: Any) -> Any:
+        return compat.package_of(served.module).utilities.move_data_to_device(batch, device)
+
+    defaults = dict.fromkeys(BATCH_HOOKS, unchanged) | {"transfer_batch_to_device": moved}
     with ExitStack() as stack:
         if served.route.step == "forward":
             stack.enter_context(replaced(served.module, predict_step=served.forward_step))
         for owner in () if served.route.hooks else (served.module, datamodule):
-            hooks = {name: unchanged for name in BATCH_HOOKS if compat.overrides(owner, name)}
+            hooks = {name: hook for name, hook in defaults.items() if compat.overrides(owner, name)}
             if hooks:
                 stack.enter_context(replaced(owner, **hooks))
         yield

@@ -4,8 +4,34 @@ from typing import Literal
 
 from pydantic import Field
 
+from pipeline.core.console import warn_once
 from pipeline.core.errors import UserError
+from pipeline.core.machine import cuda_gpu_count, old_driver_problem
 from pipeline.core.plugin.trainer import TrainerSpec
+
+
+def present_gpus() -> list[str]:
+    """Returns the kinds of GPU that this process can use, the preferred one first."""
+    import torch
+
+    found = {"cuda": cuda_gpu_count() > 0, "mps": torch.backends.mps.is_available()}
+    return [kind for kind, is_present in found.items() if is_present]
+
+
+def find_device(accelerator: str, key: str = "trainer.accelerator") -> str:
+    """Returns the type of device to use. An error names `key` as the setting to change."""
+    if accelerator == "cpu":
+        return "cpu"
+    for kind in present_gpus():
+        if accelerator in ("auto", "gpu", kind):
+            return kind
+    problem = old_driver_problem()
+    if accelerator != "auto":
+        advice = problem or f"Use {key}=cpu, or install a build of torch for your GPU."
+        raise UserError(f"{key}={accelerator}, but torch finds no such device here. {advice}")
+    if problem:
+        warn_once(f"the CPU is used. {problem}")
+    return "cpu"
 
 
 class GradientTrainer(TrainerSpec):
@@ -17,19 +43,10 @@ class GradientTrainer(TrainerSpec):
     """What gradient_clip_val limits."""
 
     def device_type(self) -> str:
-        import torch
+        return find_device(self.accelerator)
 
-        if self.accelerator == "cpu":
-            return "cpu"
-        present = {"cuda": torch.cuda.device_count(), "mps": torch.backends.mps.is_available()}
-        wanted = list(present) if self.accelerator in ("auto", "gpu") else [self.accelerator]
-        found = next((name for name in wanted if present[name]), "cpu")
-        if found == "cpu" and self.accelerator != "auto":
-            raise UserError(
-                f"trainer.accelerator={self.accelerator}, but torch finds no such device here. "
-                "Use trainer.accelerator=cpu, or install a build of torch for your GPU."
-            )
-        return found
+    def rules_out_gpus(self) -> bool:
+        return self.accelerator in ("auto", "cpu") and self.device_type() == "cpu"
 
     def can_use_gpus(self) -> bool:
         return self.accelerator != "cpu"

@@ -66,9 +66,21 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
         return changed
     if type(value) in (list, tuple):
         return type(value)(map_tensors(change, item) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # A named tuple.
+        return value._make(map_tensors(change, item) for item in value)
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def whole(state: Any) -> Any:
-    """Returns `state` with each sharded tensor gathered on the CPU. Every rank must call it."""
-    return map_tensors(lambda t: t.full_tensor().cpu() if hasattr(t, "full_tensor") else t, state)
+    """Returns `state` with each sharded tensor gathered on the CPU. Every rank must call it.
+
+    Only the first rank writes files, so the others get empty tensors in place of the gathered ones.
+    """
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        if not hasattr(tensor, "full_tensor"):
+            return tensor
+        gathered: torch.Tensor = tensor.full_tensor()
+        return gathered.cpu() if dist.get_rank() == 0 else torch.empty(0, dtype=tensor.dtype)
+
+    return map_tensors(gather, state)

@@ -97,11 +97,13 @@ def quiet() -> Iterator[None]:
             logging.getLogger(name).setLevel(level)
 
 
-def idle_trainer(pl: Any, datamodule: Any = None) -> Any:
+def idle_trainer(pl: Any, datamodule: Any = None, device: str = "cpu") -> Any:
     """Returns a Trainer that never runs, for code that reads `self.trainer` outside a loop."""
+    kind, _, number = device.partition(":")
     with quiet():
         trainer = pl.Trainer(
-            accelerator="cpu",
+            accelerator=kind,
+            devices=[int(number)] if number else 1,
             plugins=[pl.plugins.environments.LightningEnvironment()],
             logger=pl.loggers.logger.DummyLogger(),
             enable_checkpointing=False,

@@ -192,6 +192,14 @@ class TrainerSpec(Spec):
         """Returns whether a sweep should give its trials GPUs. It must not import torch."""
         return False
 
+    def rules_out_gpus(self) -> bool:
+        """Returns whether the GPUs may be hidden from the run's process."""
+        return False
+
+    def has_16_bit_weights(self) -> bool:
+        """Returns whether the weights train in bfloat16, in which a GPU then scores them too."""
+        return False
+
     def gpu_numbers(self) -> list[int] | None:
         """Returns the GPUs that the config names. The kept weights are scored on the first."""
         return None

@@ -27,7 +27,9 @@ SCORES_FILE = "evaluations.jsonl"
 Scores = dict[str, dict[str, float]]
 
 
-def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
+def evaluate_run(
+    folder: RunFolder, overrides: Sequence[str] = (), accelerator: str | None = None
+) -> Scores:
     config = read_config(folder, overrides, ("eval", "data"))
     if not config.eval:
         raise UserError(f"{folder} has no eval spec. Add one with +eval.NAME.path=FILE.")
@@ -37,10 +39,10 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
     from pipeline.components.data.randomness import isolated_randomness
     from pipeline.components.evaluation.evaluator import build_evaluators
     from pipeline.components.models.loss import build_loss
-    from pipeline.run.saved.network import rebuild_or_stand_in
+    from pipeline.run.saved.network import choose_device, placed_for_scoring, rebuild_or_stand_in
 
     model = rebuild_or_stand_in(folder, config, to_score=True)
-    schema = folder.read_schema()
+    schema, device = folder.read_schema(), choose_device(config, model, accelerator)
     config, data = _what_can_be_scored(folder, config, schema, list(map(override_key, overrides)))
     # A run is scored in the usual way where its trainer's plugin is not installed.
     trainer = TrainerSpec if isinstance(config.trainer, Absent) else type(config.trainer)
@@ -52,7 +54,7 @@ def evaluate_run(folder: RunFolder, overrides: Sequence[str] = ()) -> Scores:
     for name, evaluator in evaluators.items():
         for line in evaluator.split.warnings:
             warn(f"{name}: {line}")
-        with isolated_randomness(0):
+        with placed_for_scoring(model, config, device), isolated_randomness(0):
             scores[name] = trainer.score(config.trainer, evaluator, model)
     return scores
 

@@ -4,6 +4,8 @@ Where the code is gone or has changed, the run's ONNX export stands in for the n
 """
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,10 +19,13 @@ from pipeline.components.models.adapt import loaded_inputs, serves_through_hooks
 from pipeline.components.models.build import build_model, is_lightning_module, load_data
 from pipeline.components.serving.check import find_route
 from pipeline.components.serving.route import OwnAnswers, Route, Served
+from pipeline.components.trainers.gradient_spec import find_device
 from pipeline.components.trainers.lightning.kept import load_kept, set_up_stored
 from pipeline.core.compat.lightning import overrides
+from pipeline.core.config.validate import Absent
 from pipeline.core.console import warn, warn_once
 from pipeline.core.errors import UserError
+from pipeline.core.machine import cuda_gpu_count
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data, Schema
@@ -96,6 +101,42 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config, to_score: bool = Fals
         if isinstance(error, ImportError):
             raise
         raise UserError(f"{error}\nThe run has no ONNX export to use instead.") from error
+
+
+def choose_device(config: Config, model: nn.Module, accelerator: str | None) -> str:
+    """Returns the device for a stored run: a GPU, if there is one that its trainer would take."""
+    trainer = config.trainer
+    if isinstance(model, StandIn):
+        return "cpu"
+    if accelerator:
+        return find_device(accelerator, "--accelerator")
+    if isinstance(trainer, Absent) or not trainer.can_use_gpus():
+        return "cpu"
+    if dict(trainer).get("strategy") == "fsdp":  # The whole model may not fit on one GPU.
+        return "cpu"
+    kind, numbers = find_device("auto"), trainer.gpu_numbers()
+    if kind == "cuda" and numbers and numbers[0] < cuda_gpu_count():
+        return f"cuda:{numbers[0]}"
+    return kind
+
+
+@contextmanager
+def placed_for_scoring(model: nn.Module, config: Config, device: str) -> Iterator[None]:
+    """Holds the model on the device, and on a GPU in 16 bits if it trained in them."""
+    trainer = config.trainer
+    is_halved = device != "cpu" and not isinstance(trainer, Absent) and trainer.has_16_bit_weights()
+    # The kept weights are 16-bit values already, but a buffer that the model computes is not.
+    buffers = dict(model.named_buffers(remove_duplicate=False)) if is_halved else {}
+    if is_halved:
+        model.bfloat16()
+    model.to(device)
+    yield
+    model.cpu()
+    if is_halved:
+        model.float()
+    for path, buffer in buffers.items():
+        layer, _, name = path.rpartition(".")
+        setattr(model.get_submodule(layer), name, buffer)
 
 
 def _onnx_file(folder: RunFolder, config: Config) -> Path | None:

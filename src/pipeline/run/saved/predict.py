@@ -19,6 +19,7 @@ from pipeline.components.data.splits import encode_rows, form_of
 from pipeline.components.export.standalone import Arrays, answer_columns
 from pipeline.components.export.verify import Answering
 from pipeline.components.serving.route import OwnAnswers, Served, predict, predict_own_loader
+from pipeline.components.trainers.ranks import map_tensors
 from pipeline.core.compat.lightning import overrides
 from pipeline.core.console import warn
 from pipeline.core.errors import UserError
@@ -26,7 +27,7 @@ from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.form import Chunk
 from pipeline.run.saved.export import read_config
-from pipeline.run.saved.network import on_route, rebuild_or_stand_in
+from pipeline.run.saved.network import choose_device, on_route, rebuild_or_stand_in
 from pipeline.run.saved.output import is_present
 from pipeline.run.saved.sample_outputs import stored_datamodule
 from pipeline.store.folder import RunFolder
@@ -45,10 +46,15 @@ _NOT_A_COLUMN = (
 
 
 class Predictor:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, accelerator: str | None = None) -> None:
         config = read_config(folder)
         self.folder, self.config = folder, config
         self.network = on_route(folder, config, rebuild_or_stand_in(folder, config))
+        self.device = choose_device(config, self.network, accelerator)
+        if isinstance(self.network, Served):
+            self.network.device = self.device
+        if not (isinstance(self.network, Served) and self.network.is_lightning):
+            self.network.to(self.device)
         self.schema = schema = folder.read_schema()
         self.form, self.model = form_of(schema), Answering(self.network, schema)
         # A few columns may widen to thousands of inputs or classes.
@@ -145,7 +151,8 @@ class Predictor:
         if isinstance(self.network, Served):
             outputs: Iterable[Any] = predict(self.network, inputs)
         else:
-            outputs = map(self.network, inputs)
+            outputs = (self.network(part.to(self.device)) for part in inputs)
+        outputs = (map_tensors(torch.Tensor.cpu, output) for output in outputs)
         columns = self._columns(outputs, inputs, lengths)
         if any(len(values) != len(chunk.rows) for values in columns.values()):
             raise UserError(_NOT_BY_ROW)

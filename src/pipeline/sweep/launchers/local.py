@@ -10,7 +10,7 @@ from pipeline.core import processes
 from pipeline.core.config.choices import LocalOptions
 from pipeline.core.console import say
 from pipeline.core.errors import Interrupted
-from pipeline.core.machine import allowed_cores
+from pipeline.core.machine import allowed_cores, cuda_gpu_count
 from pipeline.core.plugin.config import Config
 from pipeline.sweep.folder import JobMaker, TrialJob, read_options
 from pipeline.sweep.launchers.executor import Executor, Exit
@@ -129,8 +129,6 @@ class Slots:
 
 def _visible_gpus() -> list[str]:
     """Returns the GPUs' names without starting CUDA, which a forked process could not then use."""
-    import torch
-
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    count = torch.cuda.device_count()
+    count = cuda_gpu_count()
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]

@@ -80,7 +80,9 @@ class RayExecutor(Executor):
 
         cpus, gpus = self._request(jobs[0].config)
         composed = self._maker.composed(jobs[0])
-        work = (self._task, jobs, composed, max(1, int(cpus)), self._lease)
+        # Ray leaves every GPU visible to a task that asks for none.
+        hidden = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        work = (self._task, jobs, composed, max(1, int(cpus)), hidden, self._lease)
         train = ray.remote(  # type: ignore[call-overload]
             num_cpus=cpus,
             num_gpus=gpus,
@@ -181,7 +183,7 @@ def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseExcepti
         }
     os.environ.update(environment)
     cache = _worker_data()
-    task, jobs, composed, cores, lease = pickle.loads(packed).value
+    task, jobs, composed, cores, hidden, lease = pickle.loads(packed).value
     if not (task.path / SWEEP_FILE).exists():  # It joined after the nodes were checked.
         raise RunError(f"The Ray node {socket.gethostname()} does not share {task.path}.")
     os.chdir(task.project)
@@ -192,7 +194,7 @@ def _train(host: str, environment: dict[str, str], packed: bytes) -> BaseExcepti
     data = cache.for_fork(jobs[0].config)
     if not lease.exists():
         return Interrupted()
-    with task.start(jobs, composed, cores, data) as child:
+    with task.start(jobs, composed, cores, data, hidden) as child:
         while child.is_alive() and lease.exists():
             processes.wait([child])
         child.stop()

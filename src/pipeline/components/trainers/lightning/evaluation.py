@@ -375,7 +375,8 @@ def _run_on_new_trainer(
     else:
         loss = build_loss(config.model, evaluator.data.schema)
         module = compat.subclass(Supervised, pl.LightningModule)(model, loss, config.optimizer)
-    device = next(model.parameters(), torch.empty(0)).device
+    first_weights = next(model.parameters(), torch.empty(0))
+    device, was_16_bit = first_weights.device, first_weights.dtype == torch.bfloat16
     before = model.trainer if evaluator.is_own else None
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -402,9 +403,9 @@ def _run_on_new_trainer(
         _run_stage(trainer, module, evaluator, data)
     if before:
         model.trainer = before
-    model.to(device)
-    if spec.precision == "bf16-true":
+    if spec.precision == "bf16-true" and not was_16_bit:
         model.float()
+    model.to(device)
     return collector
 
 

@@ -19,6 +19,7 @@ from pipeline.components.data.custom.loaders import LoaderSplit
 from pipeline.components.optim.build import build_update
 from pipeline.components.optim.update import running_statistics
 from pipeline.core.compat.lightning import LightningModule
+from pipeline.core.compat.torch import BatchNorm
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Batch, Plan, Split
 from pipeline.core.plugin.optimizer import OptimizerSpec
@@ -72,7 +73,7 @@ class Supervised(LightningModule):
         if targets.shape[0] > 1:
             loss = self.batch_loss(inputs, targets, weights)
         else:
-            with running_statistics(self.network, True):
+            with running_statistics(self._layers_with_one_row(), True):
                 loss = self.batch_loss(inputs, targets, weights)
         loss = loss if scale == 1 else loss * scale
         self.losses.append(loss.detach())
@@ -80,6 +81,18 @@ class Supervised(LightningModule):
 
     # Lightning inspects this method in every step; a ready signature halves the time of that.
     training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
+
+    def _layers_with_one_row(self) -> nn.Module:
+        """Returns the layers that see a single row when this rank's part of the batch is one.
+
+        SyncBatchNorm sees the rows of all ranks, and must run on all of them or on none.
+        """
+        feed: Any = self.trainer.train_dataloader
+        rows_on_all_ranks, _ = feed.sizes[0]
+        if rows_on_all_ranks == 1 or self.trainer.world_size == 1:
+            return self.network
+        norms = [layer for layer in self.network.modules() if isinstance(layer, BatchNorm)]
+        return nn.ModuleList(norm for norm in norms if not isinstance(norm, nn.SyncBatchNorm))
 
     def validation_step(self, batch: ScaledBatch, batch_idx: int) -> torch.Tensor:
         return self._loss(*batch[:3])

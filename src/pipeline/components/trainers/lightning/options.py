@@ -181,6 +181,9 @@ class TrainerOptions(GradientTrainer):
     def gpu_numbers(self) -> list[int] | None:
         return self.devices if isinstance(self.devices, list) else None
 
+    def has_16_bit_weights(self) -> bool:
+        return self.precision == "bf16-true"
+
     def is_compiled(self) -> bool:
         return self.compile
 
