@@ -1,16 +1,20 @@
 import shutil
+import struct
+import zlib
 from dataclasses import replace
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import ExifTags, Image
 from scipy.stats import chisquare
 
+import pipeline
 from pipeline import DataContext, ImageDataSpec, UserError
 from pipeline.components.data.images.read import read_header, read_images
 from pipeline.components.data.images.specs import Images
-from pipeline.core.plugin.data import Plan, Schema
+from pipeline.core.plugin.data import ImagePreprocessing, ModelPreprocessing, Plan, Schema
 
 RED, BLUE, BLACK, WHITE = [255, 0, 0], [0, 0, 255], [0, 0, 0], [255, 255, 255]
 
@@ -82,7 +86,7 @@ def test_a_photo_taken_sideways_is_turned_upright(tmp_path, name):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     path = save(noise(0).rotate(90, expand=True), tmp_path / name, exif=exif, lossless=True)
-    assert read_header(path) == (3, 6, 8)
+    assert read_header(path) == (3, 6, 8, 8)
     assert read(path, 6, 8) == np.asarray(noise(0)).tolist()
 
 
@@ -234,3 +238,78 @@ def test_a_plugins_images_must_be_bytes_with_the_channels_first():
 def test_deep_grey_images_keep_their_transparency(tmp_path):
     clear = save(Image.new("I;16", (4, 4), 300), tmp_path / "a.png", transparency=300)
     assert read(clear, 1, 1) == [[WHITE]]
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """16-bit images that would all be black in 8 bits. Returns their folder and their pixels."""
+    pixels = np.random.default_rng(0).integers(0, 41, (30, 1, 4, 4), np.uint16)
+    pixels[15:] += 80
+    for number, image in enumerate(pixels):
+        name = f"{number // 15}/{number:02}.{'png' if number % 2 else 'tif'}"
+        save(Image.fromarray(image[0]), tmp_path / "scans" / name)
+    return tmp_path / "scans", pixels
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_16_bit_images_keep_their_values(scans, in_memory):
+    folder, pixels = scans
+    data = load(folder, validation=0, test=0, in_memory=in_memory)
+    assert np.array_equal(data.sample, pixels)
+    expected = (pixels - pixels.mean()) / pixels.std()
+    np.testing.assert_allclose(everything(data.splits["train"]).inputs, expected, atol=1e-5)
+    assert [split.rows for split in load(folder).splits.values()] == [24, 3, 3]  # None is a copy.
+
+
+def test_16_bit_images_give_one_answer_by_every_route(project, scans):
+    folder, pixels = scans
+    settings = {"data": "images", "data.path": folder, "trainer": "stacked", "optimizer.lr": 0.02}
+    run = pipeline.train(settings | {"trainer.max_steps": 20, "exporter": ["onnx"]})
+    from_files = run.predict(folder)
+    assert from_files["prediction"].tolist() == ["0"] * 15 + ["1"] * 15
+    assert run.predict(pixels).equals(from_files.drop(columns="file"))
+    session = onnxruntime.InferenceSession(next(run.path.rglob("model.onnx")))
+    [exported] = session.run(["probabilities"], {"input": pixels.astype(np.float32)})
+    np.testing.assert_allclose(exported, from_files.iloc[:, -2:], atol=1e-5)
+    with pytest.raises(UserError, match="takes 16-bit grey images"):
+        run.predict([save(noise(0), project / "photo.png")])
+
+
+def test_a_pretrained_model_gets_16_bit_images_in_their_own_scale(scans):
+    asked = ImagePreprocessing(4, (4, 4), Image.Resampling.BILINEAR, (127.5,) * 3, (127.5,) * 3)
+    data = load(scans[0], DataContext(preprocessing=ModelPreprocessing(image=asked)))
+    inputs = everything(data.splits["train"]).inputs
+    assert inputs.shape == (24, 3, 4, 4)
+    assert (inputs.mean(), inputs.std(correction=0)) == pytest.approx((0, 1), abs=1e-4)
+
+
+def test_a_run_or_sweep_of_an_earlier_release_goes_on_in_8_bits(scans):
+    begun = load(scans[0], DataContext(split_version=1))
+    assert begun.schema.preprocessing == {"resize": "crop"}
+    resumed = load(scans[0], DataContext(begun.schema, split_version=1))
+    assert resumed.schema == begun.schema
+    assert not resumed.sample.any()
+    with pytest.raises(UserError, match="low part of its 16 bits"):  # A new run from its weights.
+        load(scans[0], DataContext(begun.schema))
+
+
+def colour_png(path, value):
+    """Writes one pixel of 16-bit colour, which Pillow cannot."""
+    parts = [
+        b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(struct.pack(">B3H", 0, value, value, value)),
+        b"IEND",
+    ]
+    chunks = [struct.pack(">I", len(p) - 4) + p + struct.pack(">I", zlib.crc32(p)) for p in parts]
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+@pytest.mark.parametrize(
+    "write", [colour_png, lambda path, value: Image.new("I;16", (1, 1), value).save(path)]
+)
+def test_an_8_bit_model_refuses_an_image_that_it_would_see_as_black(pets, write):
+    write(pets / "cat/deep.png", 40_000)
+    assert load(pets).schema.preprocessing["bits"] == 8
+    write(pets / "cat/deep.png", 4095)
+    with pytest.raises(UserError, match=r"deep\.png.*low part of its 16 bits"):
+        load(pets)

@@ -23,8 +23,11 @@ from pipeline.components.data.images.read import (
     Pixels,
     asked_size,
     choose_shape,
+    is_deep,
     list_classes,
     pixel_digests,
+    pixel_type,
+    read_header,
     read_images,
 )
 from pipeline.components.data.images.specs import ImageDataSpec, ImageOptions, Images
@@ -48,11 +51,13 @@ def load_folder(spec: Images, context: DataContext) -> Data:
     fixed = _fixed_folders(spec, notes)
     divided = divide(spec, context, main, fixed, main.y, _keys)
     known, asked = context.schema, context.preprocessing.image
-    if known is None and asked:
-        known = _as_the_model_asks(spec, asked)
-    elif known is None:
-        shape = choose_shape(spec, divided.parts["train"].x.tolist())
-        known = _unscaled(shape, preprocessing={"resize": spec.resize})
+    if known is None:
+        headers = [read_header(path) for path in divided.parts["train"].x]
+        if asked:
+            known = _as_the_model_asks(spec, asked)
+        else:
+            known = _unscaled(choose_shape(spec, headers), {"resize": spec.resize})
+        known = _with_depth(known, min(header.bits for header in headers), context)
     else:
         channels, height, width = known.input_shape
         if spec.channels not in (None, channels) or asked_size(spec) not in (None, (height, width)):
@@ -76,6 +81,8 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
         if f"x_{name}" in arrays and getattr(spec, name) and name not in fixed:
             fixed[name] = take_rows(arrays, source, f"_{name}")
     known = context.schema or _unscaled(main.x.shape[1:], preprocessing={})
+    if is_deep(known):
+        raise UserError(f"{source} gives 8-bit images, but the model takes 16 bits.")
     for x in [rows.x for rows in (main, *fixed.values()) if rows.x.dtype != object]:
         if x.dtype != np.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
             raise UserError(
@@ -103,15 +110,17 @@ def _assemble(
     spec: ImageOptions, context: DataContext, schema: Schema, divided: Divided, notes: list[str]
 ) -> Data:
     parts = divided.parts
+    schema = _with_depth(schema, 8, context)
     if context.schema is None or context.new_targets:
         schema = schema.model_copy(update=fit_targets(parts["train"].y, "classification"))
     targets = {name: _targets(rows, schema, f"The {name} split") for name, rows in parts.items()}
     count = sum(len(rows.x) for rows in parts.values())
     keep = _keeps_pixels(spec, count, schema)
     decoded = {name: _decode(rows.x, schema, keep) for name, rows in parts.items()}
-    train, histogram = decoded["train"]
-    if context.schema is None and context.preprocessing.image is None:
-        schema = schema.model_copy(update=_scaling(histogram))
+    train, moments = decoded["train"]
+    # A pretrained model's own scaling is for 8 bits, and says nothing of a 16-bit camera's range.
+    if context.schema is None and (context.preprocessing.image is None or is_deep(schema)):
+        schema = schema.model_copy(update=_scaling(moments))
     splits: dict[str, Split] = {
         name: ImageSplit(images, targets[name], schema, spec)
         for name, (images, _) in decoded.items()
@@ -121,7 +130,7 @@ def _assemble(
     channels, height, width = schema.input_shape
     summary = (
         f"{count:,} images in {schema.outputs} classes, as {height}x{width} "
-        f"{'grey' if channels == 1 else 'colour'}"
+        f"{'16-bit ' if is_deep(schema) else ''}{'grey' if channels == 1 else 'colour'}"
         f"{', decoded batch by batch' if train.dtype == object else ''}."
     )
     return Data(
@@ -174,6 +183,13 @@ def _unscaled(shape: tuple[int, ...], preprocessing: dict[str, Any]) -> Schema:
     )
 
 
+def _with_depth(schema: Schema, bits: int, context: DataContext) -> Schema:
+    """Records the depth, unless it is settled or the run or sweep is older than that record."""
+    if "bits" in schema.preprocessing or context.split_version < 2:
+        return schema
+    return schema.model_copy(update={"preprocessing": schema.preprocessing | {"bits": bits}})
+
+
 def _targets(rows: ArrayRows, schema: Schema, source: str) -> NDArray[np.int64]:
     # A folder's name is text, even where the labels are numbers.
     as_text = schema.model_copy(update={"labels": tuple(map(str, schema.labels))})
@@ -183,30 +199,30 @@ def _targets(rows: ArrayRows, schema: Schema, source: str) -> NDArray[np.int64]:
 def _keeps_pixels(spec: ImageOptions, count: int, schema: Schema) -> bool:
     if isinstance(spec, Images) and spec.in_memory is not None:
         return spec.in_memory
-    needed = count * math.prod(schema.input_shape)
+    needed = count * math.prod(schema.input_shape) * pixel_type(schema).itemsize
     return needed < RESIDENT_FRACTION * psutil.virtual_memory().available
 
 
 def _decode(
     images: NDArray[Any], schema: Schema, keep: bool
-) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """Returns the images to read batches from, and a histogram of each channel's values."""
+) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    """Returns the images to read batches from, and each channel's mean and mean square."""
     stores = keep and images.dtype == object
-    kept = np.empty((len(images), *schema.input_shape), np.uint8) if stores else images
-    histogram = np.zeros((schema.input_shape[0], 256), np.int64)
+    kept = np.empty((len(images), *schema.input_shape), pixel_type(schema)) if stores else images
+    sums = np.zeros((2, schema.input_shape[0]))
     step = max(1, CHUNK_BYTES // math.prod(schema.input_shape))
     for first in range(0, len(images), step):
         pixels = _pixels_of(images[first : first + step], schema)
-        histogram += [np.bincount(plane.ravel(), minlength=256) for plane in pixels.swapaxes(0, 1)]
+        values = pixels.astype(np.float64)
+        sums += [values.sum((0, 2, 3)), np.einsum("nchw,nchw->c", values, values)]
         if stores:
             kept[first : first + step] = pixels
-    return kept, histogram
+    return kept, sums / (len(images) * math.prod(schema.input_shape[1:]))
 
 
-def _scaling(histogram: NDArray[np.int64]) -> dict[str, tuple[float, ...]]:
-    shares, values = histogram / histogram.sum(1, keepdims=True), np.arange(256)
-    mean = shares @ values
-    deviation = np.sqrt((shares * (values - mean[:, None]) ** 2).sum(1))
+def _scaling(moments: NDArray[np.float64]) -> dict[str, tuple[float, ...]]:
+    mean, mean_square = moments
+    deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
     scale = np.where(deviation > 0, deviation, 1.0)
     return {"input_mean": tuple(mean.tolist()), "input_scale": tuple(scale.tolist())}
 
@@ -228,7 +244,7 @@ def _pixels_of(images: NDArray[Any], schema: Schema) -> Pixels:
 
 
 class ImageSplit(IndexedSplit):
-    """Images that stay uint8 until they are in a batch, which takes a quarter of the memory."""
+    """Images that are scaled in each batch, so that 8-bit ones take a quarter of the memory."""
 
     def __init__(
         self, images: NDArray[Any], targets: NDArray[np.int64], schema: Schema, spec: ImageOptions

@@ -1,14 +1,19 @@
-"""Lists a folder per class, and decodes images to uint8 [rows, channels, height, width]."""
+"""Lists a folder per class, and decodes images to [rows, channels, height, width].
+
+`Schema.preprocessing["bits"]` is the model's depth. At 8, pixels are uint8. At 16, they are the
+file's own values as float32. A run that was stored without the key reduces every image to 8 bits.
+"""
 
 import hashlib
 import os
+import re
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,13 +26,25 @@ from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import ImagePreprocessing, Schema
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[np.uint8 | np.float32]
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 _QUARTER_TURNS = (5, 6, 7, 8)
 _COMPARED_SIZE = (128, 128)
 DEFAULT_LONGEST_SIDE = 64
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+_DEEP_WHITE = 65_535
+# A 16-bit image that stays below this value in 8 bits has used at most 12 of its bits.
+_DIM = 17
+
+
+class Header(NamedTuple):
+    """What a file says of its upright image."""
+
+    channels: int
+    height: int
+    width: int
+    bits: int
 
 
 def _is_hidden(name: str) -> bool:
@@ -54,8 +71,16 @@ def _refuse_folder(error: OSError) -> None:
     raise UserError(f"Cannot list the folder '{error.filename}': {error.strerror}.") from error
 
 
+def is_deep(schema: Schema) -> bool:
+    return schema.preprocessing.get("bits") == 16
+
+
+def pixel_type(schema: Schema) -> np.dtype[Any]:
+    return np.dtype(np.float32 if is_deep(schema) else np.uint8)
+
+
 def read_images(paths: Sequence[Path | str], schema: Schema) -> Pixels:
-    rows = np.empty((len(paths), *schema.input_shape), np.uint8)
+    rows = np.empty((len(paths), *schema.input_shape), pixel_type(schema))
 
     def fill(index: int) -> None:
         rows[index] = _read(Path(paths[index]), schema)
@@ -70,7 +95,8 @@ def pixel_digests(paths: Sequence[Path]) -> list[bytes]:
     def digest(path: Path) -> bytes:
         with _opened(path) as stored:
             stored.draft(None, _COMPARED_SIZE)  # A large JPEG is decoded smaller, to save time.
-            image = _opaque(ImageOps.exif_transpose(stored)).convert("RGB")
+            image = ImageOps.exif_transpose(stored)
+            image = _deep(image) if _is_deep_grey(image) else _opaque(image).convert("RGB")
         return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
 
     return _map_in_threads(digest, paths)
@@ -85,11 +111,11 @@ def _map_in_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> lis
         return [each for share in shares for each in share]
 
 
-def read_header(path: Path) -> tuple[int, int, int]:
-    """Returns the channels, height and width of the upright image."""
+def read_header(path: Path) -> Header:
     with _quiet(), _opened(path) as image:
         width, height = image.size[::-1] if _lies_sideways(image) else image.size
-        return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
+        channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+        return Header(channels, height, width, 16 if _is_deep_grey(image) else 8)
 
 
 def _read(path: Path, schema: Schema) -> Pixels:
@@ -99,7 +125,7 @@ def _read(path: Path, schema: Schema) -> Pixels:
         # A JPEG can be decoded at a half, a quarter or an eighth of its size, in far less time.
         if asked is None:
             stored.draft(None, (2 * max(height, width),) * 2)
-        image = _opaque(ImageOps.exif_transpose(stored)).convert("L" if channels == 1 else "RGB")
+        image = _at_the_models_depth(stored, schema)
     match schema.preprocessing.get("resize", "crop"):
         case _ if asked:
             image = ImagePreprocessing(**asked).resize_and_crop(image)
@@ -112,18 +138,50 @@ def _read(path: Path, schema: Schema) -> Pixels:
             image.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
         case _:
             image = image.resize((width, height))
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    planes = np.asarray(image).reshape(height, width, -1).transpose(2, 0, 1)
+    return np.broadcast_to(planes, (channels, height, width))
+
+
+def _at_the_models_depth(stored: Image.Image, schema: Schema) -> Image.Image:
+    """Returns the upright image, and refuses one whose values would mean something else."""
+    has_16_bits = _is_deep_grey(stored) or _is_deep_colour(stored)
+    image = ImageOps.exif_transpose(stored)
+    if is_deep(schema):
+        if not _is_deep_grey(image):
+            raise ValueError("the model takes 16-bit grey images, and this is not one")
+        return _deep(image)
+    image = _opaque(image).convert("L" if schema.input_shape[0] == 1 else "RGB")
+    if has_16_bits and "bits" in schema.preprocessing and np.asarray(image).max() < _DIM:
+        raise ValueError(
+            "it uses only the low part of its 16 bits, so it would be black in the 8 bits that "
+            "this model takes. A model takes 16 bits only if every training image is 16-bit grey"
+        )
+    return image
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _is_deep_colour(stored: Image.Image) -> bool:
+    """Pillow reads only the high byte of such a file. Its tiles show that until it is decoded."""
+    return any(re.search(r";16[BLN]", str(tile[3])) for tile in getattr(stored, "tile", ()))
+
+
+def _deep(image: Image.Image) -> Image.Image:
+    """Converts deep grey to floats on white, which Pillow resizes without rounding."""
+    pixels = np.asarray(image).astype(np.float32)
+    pixels[pixels == image.info.get("transparency")] = _DEEP_WHITE
+    return Image.fromarray(pixels)
 
 
 def _opaque(image: Image.Image) -> Image.Image:
     """Converts to 8 bits a channel on white. Pillow's `convert` would clip, and ignore alpha."""
     if image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range")
-    if image.mode.startswith("I"):
-        pixels = np.asarray(image)
-        grey = (pixels / 257).round().clip(0, 255).astype(np.uint8)
-        grey[pixels == image.info.get("transparency")] = 255
-        return Image.fromarray(grey)
+    if _is_deep_grey(image):
+        grey = np.asarray(_deep(image)) / (_DEEP_WHITE / 255)
+        return Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
@@ -185,12 +243,10 @@ def list_classes(folder: str, key: str, notes: list[str]) -> ArrayRows:
     return ArrayRows(np.array(paths), np.array(labels), None)
 
 
-def choose_shape(spec: Images, paths: Sequence[Path]) -> tuple[int, int, int]:
+def choose_shape(spec: Images, headers: Sequence[Header]) -> tuple[int, int, int]:
     """Returns the channels, height and width that the spec sets, or else those of the images."""
     size = asked_size(spec)
-    if size and spec.channels:
-        return spec.channels, *size
-    channels, heights, widths = zip(*map(read_header, paths), strict=True)
+    channels, heights, widths, _ = zip(*headers, strict=True)
     if size is None:
         height, width = statistics.median_low(heights), statistics.median_low(widths)
         scale = min(1, DEFAULT_LONGEST_SIDE / max(height, width))
