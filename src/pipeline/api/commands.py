@@ -17,7 +17,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.api.results import Run, Sweep
-from pipeline.core.compat.hydra import Callbacks, job_error
+from pipeline.core.compat.hydra import Callbacks, as_current, job_error
 from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer, resolve
 from pipeline.core.config.overrides import HYDRA_FUNCTION, override_key, quote, quote_plain_text
@@ -127,7 +127,8 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
     from pipeline import run
 
     composed.hydra.mode = RunMode.RUN
-    callbacks = Callbacks(composed)
+    with project_on_path(), as_current(composed):
+        callbacks = Callbacks(composed)
     name = composed.hydra.job.config_name
     callbacks.on_run_start(config=composed, config_name=name)
     existed = path.exists()

@@ -12,6 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any, TypeVar
 
+from hydra.core.config_store import ConfigStore
+
+from pipeline.core.config.choices import structured_configs
 from pipeline.core.errors import Interrupted, RunError, UserError
 from pipeline.core.machine import tune_process
 from pipeline.core.processes import Child, Connection, wait
@@ -37,8 +40,11 @@ def _sweep(overrides: list[str]) -> Path:
 
 def call_detached(function: Callable[..., Value], *arguments: Any) -> Value:
     """Calls the function in a fresh process, shows its output, and returns or raises as it does."""
+    configs = structured_configs()
 
     def work(connection: Connection) -> None:
+        for config in configs:
+            ConfigStore.instance().store(*config)
         _serve(connection, lambda: function(*arguments), has_screen)
 
     with open_screen() as draw, TemporaryDirectory() as scratch:

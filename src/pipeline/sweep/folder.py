@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from omegaconf import DictConfig, OmegaConf
 
+from pipeline.core.compat.hydra import as_current
 from pipeline.core.config.compose import Composer, TrialComposer, resolve
 from pipeline.core.config.stored import (
     has_first_defaults,
@@ -133,8 +134,9 @@ def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> So
     node = OmegaConf.select(master, key)
     # Interpolations in `params` are for each trial to resolve.
     values: Any = OmegaConf.to_container(node, resolve=False)
-    for name in values.keys() - {"params"}:
-        values[name] = values[name] if OmegaConf.is_config(node[name]) else node[name]
+    with as_current(master):
+        for name in values.keys() - {"params"}:
+            values[name] = values[name] if OmegaConf.is_config(node[name]) else node[name]
     values.pop("_target_", None)
     return parse(options, values, key)
 

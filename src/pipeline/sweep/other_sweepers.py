@@ -8,6 +8,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import OmegaConf
 
+from pipeline.core.compat.hydra import as_current
 from pipeline.core.config.choices import PLUGINS
 from pipeline.core.config.overrides import parse_override
 from pipeline.core.console import warn
@@ -44,9 +45,10 @@ def run_other_sweeper(driver: Driver, arguments: list[str]) -> None:
         if master.hydra.launcher._target_.startswith(PLUGINS)
         else executor.task_function
     )
-    sweeper = Plugins.instance().instantiate_sweeper(
-        hydra_context=task.context, task_function=function, config=executor.master
-    )
+    with as_current(executor.master):
+        sweeper = Plugins.instance().instantiate_sweeper(
+            hydra_context=task.context, task_function=function, config=executor.master
+        )
     with driver.recorded(options):
         try:
             with concealer.in_environment():

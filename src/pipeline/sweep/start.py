@@ -3,18 +3,20 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.core.compat.hydra import Callbacks
+from pipeline.core.compat.hydra import Callbacks, as_current
 from pipeline.core.config.choices import GRID, PRIMARY_CONFIG, SEARCH, GridOptions, SearchOptions
 from pipeline.core.config.compose import Composer
 from pipeline.core.config.overrides import parse_override, quote, quote_plain_text
 from pipeline.core.console import short_path
 from pipeline.core.credentials import has_hidden_credentials
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.plugin.registry import KINDS, project_on_path
+from pipeline.core.plugin.config import flatten
+from pipeline.core.plugin.registry import project_on_path
 from pipeline.store.code import pinned_code
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 from pipeline.store.lineage import SweepPins, find_parent
@@ -28,6 +30,14 @@ from pipeline.sweep.ranking import key_of, varied_settings, varying_keys
 from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
 from pipeline.sweep.task import TrialTask, needs_run_job
+
+
+class Variant(NamedTuple):
+    """A part of a sweep whose recipe or presets give it its own `hydra.sweeper` node."""
+
+    pinned: dict[str, str]
+    """The choice that stands for each swept group, as `experiment=a` does for `experiment=a,b`."""
+    settings: dict[str, Any]
 
 
 def multirun(composer: Composer, overrides: Sequence[str]) -> int:
@@ -53,26 +63,79 @@ def run_sweep(
     is_grid = target == GRID or target.endswith("core_plugins.basic_sweeper.BasicSweeper")
     kind = "grid" if is_grid else "search" if target == SEARCH else "other"
     with _opened(composer, master, overrides, kind, is_resume) as driver:
+        variants = _variants(driver.maker, overrides)
+        _require_one_sweeper(variants, arguments, is_grid)
         if kind == "other":
             run_other_sweeper(driver, arguments)
         else:
-            sweeper = _create_sweeper(driver, arguments)
+            sweeper = _create_sweeper(driver, arguments, variants)
             driver.run(sweeper, changed_code)
             show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
     return driver.folder.path
 
 
-def _create_sweeper(driver: Driver, arguments: list[str]) -> Sweeper:
+def _variants(maker: JobMaker, overrides: Sequence[str]) -> list[Variant]:
+    """Divides a sweep by the recipes and presets that set `hydra.sweeper` differently."""
+    composer, settings = maker.composer, _sweeper_settings(maker.master)
+
+    def settings_with(pinned: dict[str, str]) -> dict[str, Any]:
+        texts = [pinned.get(text, text) for text in overrides]
+        try:
+            return _sweeper_settings(_compose_master(composer, texts))
+        except UserError:  # The check of the trials reports it, and names the point.
+            return settings
+
+    variants = [Variant({}, settings)]
+    if maker.pins.split_version < 2:  # A sweep of that age began with its first recipe's settings.
+        return variants
+    for text in _task_overrides(overrides):
+        options = _group_choices(composer, text)
+        if any(settings_with({text: option}) != settings for option in options[1:]):
+            pins = [variant.pinned | {text: option} for variant in variants for option in options]
+            variants = [Variant(pinned, settings_with(pinned)) for pinned in pins]
+    return variants
+
+
+def _sweeper_settings(master: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(master.hydra.sweeper))
+
+
+def _require_one_sweeper(variants: list[Variant], arguments: list[str], is_grid: bool) -> None:
+    """Refuses recipes that ask for different sweepers. Only a grid can join several spaces."""
+
+    def shared(settings: dict[str, Any]) -> dict[str, Any]:
+        typed = set(map(key_of, arguments))
+        params = flatten(settings.get("params") or {})
+        own = {key: value for key, value in params.items() if key_of(key) not in typed}
+        return settings | {"params": None if is_grid else own}
+
+    first, *others = variants
+    for other in others:
+        ours, theirs = shared(first.settings), shared(other.settings)
+        differing = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        if differing:
+            key = "hydra/sweeper" if "_target_" in differing else f"hydra.sweeper.{differing[0]}"
+            names = " and ".join(" ".join(each.pinned.values()) for each in (first, other))
+            raise UserError(
+                f"{names} differ in {key}, and this sweep can have only one. Set it on the "
+                "command line, or give each a sweep of its own."
+            )
+
+
+def _create_sweeper(driver: Driver, arguments: list[str], variants: list[Variant]) -> Sweeper:
     folder, maker = driver.folder, driver.maker
     schema = SearchOptions if folder.summary.kind == "search" else GridOptions
     options = read_options(schema, maker.master, "hydra.sweeper")
-    space = read_arguments(options.params, arguments, maker.composer.loader)
+    loader = maker.composer.loader
     sweeper: Sweeper
     if isinstance(options, SearchOptions):
-        sweeper = Search(folder, maker, options, space)
+        sweeper = Search(folder, maker, options, read_arguments(options.params, arguments, loader))
     else:
         retried = ("error", "diverged") if driver.is_resume else ()
-        points = grid(space)
+        points = []
+        for pinned, settings in variants:
+            texts = [pinned.get(text, text) for text in arguments]
+            points += grid(read_arguments(settings.get("params"), texts, loader))
         maker.varying = varying_keys(points)
         folds = [maker.folds(point) for point in points]
         check_size(sum(map(len, folds)))
@@ -147,20 +210,25 @@ def _compose_master(composer: Composer, overrides: Sequence[str]) -> DictConfig:
 
     The group's default would not do, since it may lack keys that the other overrides set.
     """
-    pinned = list(overrides)
-    for index, text in enumerate(overrides):
-        if key_of(text) in (*KINDS, "experiment"):
-            with composer.explained([text], RunMode.MULTIRUN):
-                [group] = read_arguments(None, [text], composer.loader)
-            pinned[index] = choices(group)[0]
+    pinned = [_group_choices(composer, text)[0] for text in overrides]
     return composer.compose(pinned, RunMode.MULTIRUN)
+
+
+def _group_choices(composer: Composer, text: str) -> list[str]:
+    """Returns an override for each choice of a swept group, and any other override as it is."""
+    key = key_of(text)
+    if "." in key or key.startswith("hydra/") or not composer.loader.get_group_options(key):
+        return [text]
+    with composer.explained([text], RunMode.MULTIRUN):
+        [group] = read_arguments(None, [text], composer.loader)
+    return choices(group)
 
 
 @contextlib.contextmanager
 def _opened(
     composer: Composer, master: DictConfig, overrides: Sequence[str], kind: str, is_resume: bool
 ) -> Iterator[Driver]:
-    with composer.explained(list(overrides), RunMode.MULTIRUN):
+    with composer.explained(list(overrides), RunMode.MULTIRUN), as_current(master):
         path = Path(master.hydra.sweep.dir).expanduser().absolute()
     if master.hydra.job.chdir:
         raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
@@ -187,7 +255,8 @@ def _opened(
                 "config_name": composer.config_name,
             }
         )
-        callbacks = Callbacks(master)
+        with as_current(master):
+            callbacks = Callbacks(master)
         callbacks.on_multirun_start(config=master, config_name=PRIMARY_CONFIG)
         context = HydraContext(composer.loader, callbacks)
         may_stack = not needs_run_job(master)

@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from hydra import version
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.plugins import Plugins
+from omegaconf import OmegaConf
 from pydantic import Field, field_validator
+from pydantic_core import to_jsonable_python
 
 from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.core.config.stored import as_template
 from pipeline.core.plugin.config import LIST_KINDS, Origin, TopLevelOptions
-from pipeline.core.plugin.registry import KINDS, Registry
+from pipeline.core.plugin.registry import KINDS, Registry, discover
 from pipeline.core.plugin.spec import Options
 
 PLUGINS = "hydra_plugins.pipeline_sweep.plugins"
@@ -95,6 +97,18 @@ CHOICES: dict[tuple[str, str], tuple[str, type[Options]]] = {
 PRIMARY_CONFIG = "pipeline"
 _STORED = "_stored_"
 _TRANSLATED = "_lightning_cli_"
+OVERLAID = "pipeline and project"
+"""The provider of a component whose defaults a structured config of the same name has changed."""
+
+
+class StructuredConfig(NamedTuple):
+    """A config that the user's code has put in Hydra's store, as the arguments of `store`."""
+
+    name: str
+    node: Any
+    group: str | None
+    package: str | None
+    provider: str | None
 
 
 def new_folder_name() -> str:
@@ -106,6 +120,7 @@ def new_folder_name() -> str:
 def preserve_hydra_state() -> Iterator[None]:
     """Restores Hydra's global store and version afterwards, since a notebook may use them."""
     Plugins.instance()  # Hydra's plugins add their configs only once, when they are first imported.
+    discover()  # The same holds for the project's plugins.
     store, base = ConfigStore.instance(), version.VersionBase.instance().version_base
     configs, store.repo = store.repo, _copy_groups(store.repo)
     try:
@@ -117,6 +132,30 @@ def preserve_hydra_state() -> Iterator[None]:
 
 def _copy_groups(group: dict[str, Any]) -> dict[str, Any]:
     return {key: _copy_groups(v) if isinstance(v, dict) else v for key, v in group.items()}
+
+
+def structured_configs() -> list[StructuredConfig]:
+    """Returns the user's stored configs as plain values, like those of a YAML file.
+
+    A dataclass would refuse the keys that we add to it, and other processes cannot import it.
+    """
+    found = []
+    for config in _stored_within(ConfigStore.instance().repo):
+        top_group = (config.group or "").partition("/")[0]
+        is_ours = config.provider == "pipeline" or config.name == f"{_TRANSLATED}.yaml"
+        if is_ours or config.provider == "hydra" or top_group not in (*KINDS, "experiment", ""):
+            continue
+        written = OmegaConf.to_container(config.node, enum_to_str=True)
+        node = to_jsonable_python(written, inf_nan_mode="constants", fallback=str)
+        package = config.package or ("_global_" if top_group == "experiment" else None)
+        name = config.name.removesuffix(".yaml")
+        found.append(StructuredConfig(name, node, config.group, package, config.provider))
+    return found
+
+
+def _stored_within(group: dict[str, Any]) -> Iterator[ConfigNode]:
+    for entry in group.values():
+        yield from _stored_within(entry) if isinstance(entry, dict) else [entry]
 
 
 def store_configs(
@@ -175,17 +214,23 @@ def store_configs(
 
 
 def _store_groups(store: ConfigStore, registry: Registry, folders: Sequence[Path]) -> None:
+    structured = {(config.group, config.name): config for config in structured_configs()}
     for kind in KINDS:
         store.repo.pop(kind, None)  # The group may still hold another project's plugins.
+    for config in structured.values():
+        store.store(*config)
+    for kind in KINDS:
         for name, component in registry.components[kind].items():
-            if "_target_" in _read_config(folders, f"{kind}/{name}") and name != "custom":
+            own = structured[kind, name].node if (kind, name) in structured else {}
+            if "_target_" in own | _read_config(folders, f"{kind}/{name}") and name != "custom":
                 continue  # A preset with its own class replaces the component of the same name.
-            node = spec_node(name, component.spec)
+            node = spec_node(name, component.spec) | own
             implied = component.spec.implies
             if implied:
                 node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
             package = f"{kind}.{name}" if kind in LIST_KINDS else None
-            store.store(name, node, group=kind, package=package, provider="pipeline")
+            provider = OVERLAID if own else "pipeline"
+            store.store(name, node, group=kind, package=package, provider=provider)
     for (group, name), (target, options) in CHOICES.items():
         store.store(name, {"_target_": target, **default_values(options)}, group=group)
     # These defaults have a config of their own. In the primary config they would beat a recipe's.
@@ -196,7 +241,9 @@ def _store_groups(store: ConfigStore, registry: Registry, folders: Sequence[Path
 def _listed_groups(folders: Sequence[Path], name: str, within: Sequence[str] = ()) -> set[str]:
     """Returns the groups in a config's defaults list, and in the configs that it includes."""
     groups: set[str] = set()
-    for item in _read_config(folders, name).get("defaults") or ():
+    stored = {config.name: config.node for config in structured_configs() if not config.group}
+    content = _read_config(folders, name) or stored.get(name, {})
+    for item in content.get("defaults") or ():
         if isinstance(item, dict):
             groups |= {str(key).lstrip("/") for key in item}
         elif item not in within:

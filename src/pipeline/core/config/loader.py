@@ -13,6 +13,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.core.compat.hydra import FileConfigSource, Loader, MergedFile, SourcesRegistry
+from pipeline.core.config.choices import OVERLAID
 from pipeline.core.config.defaults import DEFAULT_CHOICES, spec_node
 from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions, flatten
 from pipeline.core.plugin.custom import CLASS_DEFAULTS, Custom
@@ -69,7 +70,7 @@ class ProjectLoader(Loader):
     def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
         picked = list(OmegaConf.select(composed, _PICKED, default=()))
         for file in files:
-            if file.provider != "pipeline" and isinstance(file.content, dict):
+            if file.provider not in ("pipeline", OVERLAID) and isinstance(file.content, dict):
                 values = {key: value for key, value in file.content.items() if key != "defaults"}
                 picked += flatten({file.package: values} if file.package else values)
                 groups = [group.removeprefix("/") for group in file.groups]

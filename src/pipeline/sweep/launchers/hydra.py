@@ -22,7 +22,7 @@ from hydra.core.utils import filter_overrides
 from omegaconf import DictConfig
 
 from pipeline.core import processes
-from pipeline.core.compat.hydra import job_error
+from pipeline.core.compat.hydra import as_current, job_error
 from pipeline.core.config.compose import TrialComposer, resolve
 from pipeline.core.config.overrides import quote
 from pipeline.core.console import say, warn
@@ -212,7 +212,9 @@ class BatchExecutor(Executor):
         firsts = [points[0] for points in batch]
         others = {points[0].folder: points[1:] for points in batch if points[1:]}
         task = replace(self.task_function, lease=self._lease, others=Portable(others))
-        launcher = Plugins.instance().instantiate_launcher(self._task.context, task, self.master)
+        context = self._task.context
+        with as_current(self.master):
+            launcher = Plugins.instance().instantiate_launcher(context, task, self.master)
         # A launcher numbers its jobs in a row, and those of a resumed sweep have gaps.
         pinned = [[*job.overrides, f"hydra.sweep.subdir={quote(job.folder)}"] for job in firsts]
         try:
