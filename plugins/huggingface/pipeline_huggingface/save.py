@@ -1,11 +1,13 @@
 """Saves the trained model as the library's own class, so that opening it needs none of our code."""
 
 import copy
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from pipeline import ExportContext, Schema, UserError
@@ -22,6 +24,11 @@ PROBLEM_TYPES = {
 
 
 def require_stock_form(model: nn.Module, schema: Schema) -> None:
+    if schema.preprocessing.get("bits") == 16:
+        raise UserError(
+            "exporter=huggingface: its image processor reads 8 bits, and this run takes 16. "
+            "Choose exporter=onnx or exporter=mlflow."
+        )
     if not isinstance(model, Classifier):
         return
     if not model.last_has_bias and (model.frozen or torch.tensor(schema.target_mean).any()):
@@ -58,7 +65,27 @@ def write(context: ExportContext) -> Path:
     for name, content in schema.files.items():
         if name != CONFIG_FILE:
             (folder / name).write_bytes(content)
+    if _raw_text_columns(schema):
+        _keep_whole_tokenizer(folder)
     return folder
+
+
+def _raw_text_columns(schema: Schema) -> list[str]:
+    """Returns a table's text columns, if its tokenizer cleans their cells, as version 2 does."""
+    if schema.form != "table" or schema.preprocessing["notation"].get("version", 1) == 1:
+        return []
+    return [c["name"] for c in schema.preprocessing["columns"] if c["kind"] == "text"]
+
+
+def _keep_whole_tokenizer(folder: Path) -> None:
+    """Names the general class, since a model's own class would drop the steps that clean a cell."""
+    with quiet():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings["model_input_names"] = tokenizer.model_input_names
+    path.write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
 def _sole_target(context: ExportContext) -> Sequence[object]:
@@ -72,8 +99,14 @@ def reload(folder: Path, schema: Schema) -> Callable[[Any, Any], Any]:
         model = FAMILIES[schema.form].auto_class.from_pretrained(folder, local_files_only=True)
     mean, scale = (torch.tensor(v).double() for v in (schema.target_mean, schema.target_scale))
     unread = () if getattr(model.config, "type_vocab_size", 0) > 1 else ("token_type_ids",)
+    names, tokenizer = _raw_text_columns(schema), None
+    if names:
+        with quiet():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, local_files_only=True)
 
-    def outputs(_rows: Any, inputs: Any) -> Any:
+    def outputs(rows: Any, inputs: Any) -> Any:
+        if tokenizer is not None and len(names) <= 2:  # The library takes one text, or a pair.
+            _check_tokens(tokenizer, [rows[name].to_pylist() for name in names], inputs)
         if isinstance(inputs, torch.Tensor):
             inputs = {"pixel_values": inputs}
         elif schema.form == "prompt":
@@ -82,6 +115,17 @@ def reload(folder: Path, schema: Schema) -> Callable[[Any, Any], Any]:
         return (logits - mean) / scale
 
     return outputs
+
+
+def _check_tokens(tokenizer: Any, columns: list[list[Any]], inputs: Any) -> None:
+    """Raises UserError unless the saved tokenizer turns the raw cells into the run's own tokens."""
+    if not all(isinstance(cell, str | None) for cells in columns for cell in cells):
+        return
+    texts = [[cell or "" for cell in cells] for cells in columns]
+    for row, ids in enumerate(tokenizer(*texts, truncation=True)["input_ids"]):
+        expected = inputs["input_ids"][row][inputs["attention_mask"][row] == 1].tolist()
+        if (ids or [tokenizer.pad_token_id]) != expected:
+            raise UserError(f"its tokenizer and training differ on {texts[0][row][:60]!r}.")
 
 
 def _merge_adapters(model: Any) -> Any:

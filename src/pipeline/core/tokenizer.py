@@ -4,6 +4,7 @@ MLflow models hold a copy of this file, so it imports nothing from this package.
 """
 
 import functools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -79,6 +80,29 @@ class Tokenizer:
     @functools.cached_property
     def vocabulary(self) -> tuple[str, ...]:
         return tuple(self.decode([token]) for token in range(self.size))
+
+
+def with_cleaning(stored: bytes, whitespace: str, missing: Sequence[str]) -> bytes:
+    """Returns a tokenizer.json that trims each text, and reads a missing mark as no text.
+
+    An export's tokenizer then takes raw cells, wherever it runs.
+    """
+
+    def literal(text: str) -> str:
+        return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+
+    settings, spaces = json.loads(stored), literal(whitespace)
+    # The library normalises its added tokens too, and none of them may become empty.
+    added = {t["content"].strip(whitespace) for t in settings["added_tokens"] if t["normalized"]}
+    marks = "|".join(literal(mark) for mark in missing if mark not in added)
+    patterns = (
+        rf"\A[{spaces}]+(?=[^{spaces}])|(?<=[^{spaces}])[{spaces}]+\z",
+        rf"\A(?:{marks})\z" if "" in added else rf"\A(?:{marks}|[{spaces}]+)\z",
+    )
+    steps = [{"type": "Replace", "pattern": {"Regex": text}, "content": ""} for text in patterns]
+    steps += [settings["normalizer"]] if settings["normalizer"] else []
+    settings["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return json.dumps(settings).encode()
 
 
 def _pieces(text: str) -> Iterator[str]:

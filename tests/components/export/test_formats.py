@@ -89,7 +89,7 @@ def test_exports_hold_no_pickle_no_path_of_this_machine_and_nothing_of_the_proje
         assert not any(item.file_size for item in archive.filelist if item.filename.endswith(".pt"))
     requirements = (table.exports["mlflow"] / "requirements.txt").read_text().split()
     names = {line.partition("==")[0] for line in requirements}
-    assert names == {"mlflow", "numpy", "pandas", "onnxruntime"}
+    assert names == {"mlflow", "numpy", "pandas", "pyarrow", "onnxruntime"}
 
 
 def test_the_mlflow_models_example_works_and_is_no_training_row(table, tmp_path):

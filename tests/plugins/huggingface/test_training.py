@@ -45,7 +45,7 @@ def test_text_in_a_table_trains_and_every_export_takes_it():
     shutil.rmtree("bert")
     export_run(RunFolder(run.path), ["exporter=[onnx,mlflow,huggingface]"])
     # One is longer than any row that the exports were traced with.
-    texts = ["good film", "", "bad " + "long " * 43]
+    texts = ["good film", "", "bad " + "long " * 43, "NA", " ?\u00a0", "\x1fgood NA"]
     rows, exports = pd.DataFrame({"review": texts}), run.exports["final"]
     ours = pipeline.load(run.path).predict(rows)
 
@@ -67,6 +67,15 @@ def test_text_in_a_table_trains_and_every_export_takes_it():
     labels, found, _ = onnxruntime.InferenceSession(exports["onnx"]).run(None, feeds)
     assert labels.tolist() == ours["prediction"].tolist()
     np.testing.assert_allclose(found, chances(ours), atol=1e-5)
+
+
+def test_a_models_own_tokenizer_class_keeps_the_cleaning_in_the_export():
+    write_reviews()
+    transformers.BertTokenizer(vocab=VOCABULARY).save_pretrained("bert")
+    run = pipeline.train([*MOOD, "trainer.max_steps=1", "exporter=[huggingface]"])
+    ours = transformers.AutoTokenizer.from_pretrained(run.exports["final"]["huggingface"])
+    theirs = transformers.AutoTokenizer.from_pretrained("bert")
+    assert ours([" N/A ", "GOOD film?"]) == theirs(["", "GOOD film?"])
 
 
 def test_two_texts_and_a_number_predict_an_amount(capsys):

@@ -178,13 +178,14 @@ def _interleave(order: RowNumbers, classes: NDArray[Any]) -> RowNumbers:
 
 
 def class_weights(
-    setting: Literal["balanced"] | list[float], schema: Schema, counts: NDArray[np.int64]
+    setting: Literal["balanced"] | list[float], schema: Schema, totals: NDArray[Any]
 ) -> NDArray[np.float32]:
-    """Returns a weight for each class, given how many training rows each has."""
+    """Returns a weight for each class, given the total weight of its training rows."""
     if not task_of(schema).has_classes:
         raise UserError(f"data.class_weights needs classes, but the task is {schema.task}.")
     if setting == "balanced":
-        weights: NDArray[np.float64] = counts.sum() / np.count_nonzero(counts) / counts.clip(1)
+        share = totals.sum() / np.count_nonzero(totals)
+        weights: NDArray[np.float64] = share / np.where(totals > 0, totals, 1)
         return weights.astype(np.float32)
     if len(setting) != len(schema.labels):
         labels = [str(label) for label in schema.labels]
@@ -192,11 +193,20 @@ def class_weights(
     return np.array(setting, np.float32)
 
 
+def class_totals(
+    schema: Schema, targets: NDArray[Any], row_weights: NDArray[np.float32] | None
+) -> NDArray[Any]:
+    """Returns the total weight of each class's rows."""
+    if not task_of(schema).has_classes:  # `class_weights` refuses such a task.
+        return np.zeros(schema.outputs)
+    return np.bincount(targets, row_weights, minlength=schema.outputs)
+
+
 def class_weights_by_row(
-    setting: Literal["balanced"] | list[float], schema: Schema, targets: NDArray[Any]
+    setting: Literal["balanced"] | list[float],
+    schema: Schema,
+    targets: NDArray[Any],
+    row_weights: NDArray[np.float32] | None = None,
 ) -> NDArray[np.float32]:
     """Returns the weight of each row's class."""
-    # Without classes there is nothing to count, and `class_weights` refuses the task.
-    classes = targets if task_of(schema).has_classes else np.empty(0, int)
-    counts = np.bincount(classes, minlength=schema.outputs)
-    return class_weights(setting, schema, counts)[targets]
+    return class_weights(setting, schema, class_totals(schema, targets, row_weights))[targets]

@@ -43,6 +43,8 @@ def write(context: ExportContext) -> Path:
         if serving:
             shutil.copyfile(serving.code, data / standalone.READER_FILE)
             about["reader"], kinds = serving.settings, serving.columns
+        if context.schema.form == "table":
+            packages.append("pyarrow")
         if form.text_columns:
             shutil.copyfile(tokenizer.__file__, data / standalone.TOKENIZER_CODE)
             packages.append("tokenizers")

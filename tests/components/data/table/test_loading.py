@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
 from tables import assert_same, load, people, whole, write
 
 import pipeline
@@ -90,6 +90,13 @@ def test_useless_columns_are_ignored_with_a_reason_and_can_be_kept(table):
     assert kinds(load(path, columns=chosen)) == expected
 
 
+@pytest.mark.parametrize(("name", "first"), [("customer_id", 1000), ("line", 0)])
+def test_an_id_with_a_gap_is_ignored(table, name, first):
+    ids = [None if n in (0, 50) else first + n for n in range(100)]
+    path = table(**{name: ids}, x=np.arange(100) % 7, label=[0, 1] * 50)
+    assert list(kinds(load(path, validation=0, test=0))) == ["x"]
+
+
 def test_doubtful_columns_are_pointed_out(table):
     level = [f"<{row}" if row % 4 == 0 else row for row in range(20)] * 3
     data = load(table(level=level, sex=["male", "Male", "female"] * 20, label=["a", "a."] * 30))
@@ -144,6 +151,14 @@ def test_unusable_rows_are_skipped_and_weights_stay_with_their_rows(table, strea
     assert "Skipped 4 rows of t.csv whose weight is not positive and finite." in data.notes
     assert kinds(data) == {"x": "number"}
     assert whole(data.splits["train"]).weights.tolist() == [1, 2, 3, 4]
+    a, b = compute_class_weight(
+        "balanced", classes=np.array(["a", "b"]), y=labels[:4], sample_weight=[1, 2, 3, 4]
+    )
+    weights = whole(data.splits["train"], training=True).weights
+    np.testing.assert_allclose(weights, [a, 2 * a, 3 * a, 4 * b], 1e-6)
+    # A run that was stored before row weights counted goes on as it trained.
+    options = {"weight": "w", "class_weights": "balanced", "validation": 0, "test": 0}
+    data = load(path, DataContext(data.schema, split_version=1), stream=stream, **options)
     expected = compute_sample_weight("balanced", labels[:4]) * [1, 2, 3, 4]
     np.testing.assert_allclose(whole(data.splits["train"], training=True).weights, expected, 1e-6)
 

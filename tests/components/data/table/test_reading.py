@@ -19,6 +19,7 @@ from pipeline.components.data.table import formats
 from pipeline.components.data.table.encode import encode
 from pipeline.components.data.table.reader import read_for_prediction
 from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import DataContext
 
 
 def messy(rows, random):
@@ -174,6 +175,62 @@ def test_dates_with_the_month_first(tmp_path, form):
     cells = [form.format(day).replace("Sep ", "Sept ") for day in days]
     assert read_column(column_file(tmp_path, cells)) == days
     assert read_column(column_file(tmp_path, [cell.upper() for cell in cells])) == days
+
+
+@pytest.mark.parametrize("day", ["%Y-%m-%d", "%d/%m/%Y", "%b %d, %Y", "%a, %d %b %Y"])
+def test_a_date_may_have_a_time_in_any_form_or_none(tmp_path, day):
+    times = {
+        "": 0,
+        " 8:15": 8.25,
+        " 08:15:00.250": 8.25,
+        ", 8:15 PM": 20.25,
+        " 12:30am": 0.5,
+        " 08:15:00 UTC": 8.25,
+        " 00:00:00.000 +0200": -2,
+        " 23:00:00-05:30": 28.5,
+        " 09:00": 9,
+    }
+    start = dt.datetime(2024, 3, 21)
+    cells = [start.strftime(day) + time for time in times]
+    wanted = [start + dt.timedelta(hours=hours) for hours in times.values()]
+    assert read_column(column_file(tmp_path, cells)) == wanted
+
+
+def test_times_of_day_are_read_and_durations_are_not_taken_for_them(tmp_path):
+    path = column_file(tmp_path, ["08:15:00", "9:30", "1:05 PM", "23:59:59"])
+    times = [moment.time().isoformat() for moment in read_column(path)]
+    assert times == ["08:15:00", "09:30:00", "13:05:00", "23:59:59"]
+    with pytest.raises(UserError, match="neither dates nor numbers"):
+        load(path, time="x")
+    laps = ["12:10", "13:20", "14:30", "15:40", "45:30"] * 2
+    assert read_column(column_file(tmp_path, laps)) == laps
+
+
+@pytest.mark.parametrize("cell", ["10³", "1₂", "①", "5€20", "2024 100"])
+def test_cleaning_never_makes_another_number(tmp_path, cell):
+    with pytest.raises(UserError, match=f"holds '{cell}', which is not a number"):
+        load(column_file(tmp_path, [cell, *range(50, 90, 2)]))
+
+
+def test_a_stored_schema_reads_as_it_trained(tmp_path):
+    path = column_file(tmp_path, ["10³", *range(50, 90, 2)])
+    schema = load(path, DataContext(split_version=1), validation=0, test=0).schema
+    assert "version" not in schema.preprocessing["notation"]
+    assert next(read_for_prediction(path, schema))["x"][0].as_py() == 103
+    path.write_text("a,label\nResponse,Response\n" + "x,yes\ny,no\n" * 20)
+    schema = load(path, DataContext(split_version=1)).schema
+    assert load(path, DataContext(schema)).schema.labels == ("Response", "no", "yes")
+
+
+def test_rows_may_leave_out_their_last_empty_cells(tmp_path):
+    rows = [{"label": row["label"]} | row for row in people()]
+    whole = write(tmp_path / "whole.csv", rows)
+    short = tmp_path / "short.csv"
+    short.write_text("".join(f"{line.rstrip(',')}\n" for line in whole.read_text().splitlines()))
+    assert_same(load(short), load(whole))
+    short.write_text(short.read_text() + "Source: our survey\n")
+    with pytest.raises(UserError, match="line 122: the row has 1 cells"):
+        load(short)
 
 
 def test_an_ambiguous_number_needs_the_option(tmp_path):

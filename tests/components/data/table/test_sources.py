@@ -54,6 +54,27 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_a_margin(tmp_path, clean):
     assert_same(load(workbook(path, Data=[NAMES, *rows])), clean)
 
 
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize(
+    ("row", "place", "message"),
+    [
+        (["Response"] * 6, 0, "second header row.*Response"),
+        (["years", "EUR", "", "", "", ""], 0, "row of units.*years, EUR"),
+        (NAMES, 0, "second header row"),
+        (NAMES, 60, "repeats its header"),
+    ],
+)
+def test_a_further_header_row_is_named(tmp_path, clean, suffix, row, place, message):
+    rows, path = cells(people()), tmp_path / f"t.{suffix}"
+    rows.insert(place, row)
+    save = pd.DataFrame.to_csv if suffix == "csv" else pd.DataFrame.to_excel
+    save(pd.DataFrame(rows, columns=NAMES, dtype=object), path, index=False)
+    with pytest.raises(UserError, match=message):
+        load(path)
+    if place == 0:
+        assert_same(load(path, names=NAMES, skip_rows=2), clean)
+
+
 def test_an_open_document_and_an_old_excel_workbook(tmp_path, clean):
     pd.DataFrame(people()).to_excel(tmp_path / "t.ods", index=False)
     assert_same(load(tmp_path / "t.ods"), clean)

@@ -6,7 +6,7 @@ import torch
 from tables import load, whole
 
 from pipeline.components.data.splits import encode_rows, form_of
-from pipeline.components.data.table import serving
+from pipeline.components.data.table.cells import read
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import DataContext, ModelPreprocessing
 
@@ -44,7 +44,7 @@ def test_text_is_found_and_reaches_the_model_as_in_predict(table, context, exclu
     assert ("features" in inputs) == bool(others)
     form, rows = form_of(data.schema), pa.table(COLUMNS)
     torch.testing.assert_close(dict(encode_rows(form, rows)), dict(inputs))
-    served = serving.read(rows.to_pandas(), form.serving().settings)
+    served = read(rows.to_pandas(), form.serving().settings)
     assert list(served) == list(form.feeds(rows)) == [*others, "message"]
     assert served["message"].tolist() == form.feeds(rows)["message"].tolist()
     assert (form.onnx_front(20) is None) == (not others)

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 from tables import load, people, whole, write
 
-from pipeline.components.data.table import onnx_front, serving
+from pipeline.components.data.table import cells, onnx_front
 from pipeline.components.data.table.encode import encode, onnx_feeds
 from pipeline.components.data.table.form import TableForm
 from pipeline.components.data.table.specs import TableData
@@ -77,7 +77,7 @@ def test_a_useful_column_is_no_leak_and_a_long_tail_is_not_wild(table, seed):
 
 def assert_exports_agree(schema, rows):
     model = OnnxModel(onnx_front.build(schema, 20).SerializeToString())
-    served = serving.read(rows.to_pandas(), TableForm(schema).serving().settings)
+    served = cells.read(rows.to_pandas(), TableForm(schema).serving().settings)
     for feeds in (onnx_feeds(schema, rows), served):
         np.testing.assert_allclose(*model(feeds).values(), encode(schema, rows), atol=1e-5)
 

@@ -88,7 +88,8 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     splits = {name: encode_split(rows, schema, source) for name, rows in parts.items()}
     if spec.class_weights:
         labels = splits["train"].targets.numpy()
-        by_row = class_weights_by_row(spec.class_weights, schema, labels)
+        row_weights = train.weight if context.split_version > 1 else None
+        by_row = class_weights_by_row(spec.class_weights, schema, labels, row_weights)
         splits["train"] = TensorSplit(splits["train"].inputs.numpy(), labels, train.weight, by_row)
     return Data(
         schema,

@@ -15,12 +15,15 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
+from pipeline.components.data.table.cells import BadCell
 from pipeline.core.plugin.data import Schema
 
 MISSING_MARKS = (
     *("", "?", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaT", r"\N"),
     *("NaN", "nan", "NULL", "null", "None"),
 )
+READING = {"name", "kind", "unit", "lenient", "date_format", "any_time", "float64", "low"}
+"""The fields of a Column that reading its cells depends on."""
 ONE_HOT_LIMIT = 64
 OUTLIER_RANGES = 10
 """A value is an outlier if it lies this many times the training range outside that range."""
@@ -56,6 +59,8 @@ class Notation(Stored):
     """The columns of a file that has no header."""
     targets: tuple[str, ...] = ()
     """Those of `names` that a file to predict on may lack."""
+    version: int = 1
+    """Version 1 took a second header for data, an ID with gaps for a number, and 10³ for 103."""
 
 
 class Column(Stored):
@@ -64,12 +69,16 @@ class Column(Stored):
 
     values: tuple[str, ...] = ()
     """Categories, with codes from 1 and "" for missing. Code 0 is for unseen and rare ones."""
+    spellings: tuple[str, ...] = ()
+    """The training file's categories that are not in Unicode's NFC, which ONNX cannot compute."""
 
     unit: str = ""
     """Text that follows each number, such as kg."""
     lenient: bool = False
     """Whether a cell that is not a number or a date counts as missing, rather than a fault."""
     date_format: str | None = None
+    any_time: bool = False
+    """Whether a time in any form may follow the date. Otherwise the format includes the time."""
     mean: float = 0.0
     scale: float = 1.0
     low: float | None = None
@@ -122,6 +131,7 @@ class Column(Stored):
         """Returns the code of each spelling of each category, for Python and ONNX alike."""
         exact = {value: code for code, value in enumerate(self.values, start=1)}
         aliases = {alias: code for value, code in exact.items() for alias in _aliases(value)}
+        aliases |= {s: exact.get(unicodedata.normalize("NFC", s), 0) for s in self.spellings}
         return aliases | exact | dict.fromkeys(missing, exact.get("", 0))
 
 
@@ -154,9 +164,9 @@ class Preprocessing(Stored):
 def _aliases(value: str) -> list[str]:
     """Returns the spellings that pandas, a spreadsheet or macOS may give to a category."""
     if value in ("true", "false"):
-        return [value.title(), value.upper(), str(int(value == "true"))]
+        return [str(int(value == "true"))]
     if whole := re.fullmatch(r"(-?)0*([0-9]+)", value):
-        return [whole[1] + whole[2], f"{whole[1]}{whole[2]}.0"]
+        return [whole[1] + whole[2]]
     if decimal := re.fullmatch(r"(-?[0-9]+\.[0-9]*[1-9])0+", value):
         return [decimal[1]]
     if re.fullmatch(r"-?[0-9]{1,7}\.[0-9]{1,9}", value):  # MLflow widens a float32.
@@ -167,6 +177,18 @@ def _aliases(value: str) -> list[str]:
         midnight = [clock[1]] if clock[1] and clock[2] == "00:00:00" else []
         return [*(f"{day}{clock[2]}{end}" for day in days for end in fractions), *midnight]
     return [] if value.isascii() else [unicodedata.normalize("NFD", value)]
+
+
+def describe_bad_cell(error: BadCell) -> str:
+    """Returns the error's message, with the overrides that would settle it."""
+    if not error.kind:
+        return str(error)
+    return (
+        f"{error} Correct the cell, or train with one of these:\n"
+        f"  {list_override('data.missing', error.cell[:200])} to count it as missing\n"
+        f"  {kind_override(error.column, error.kind)} to count all such cells as missing\n"
+        f"  {kind_override(error.column, 'category')} to read the column as categories"
+    )
 
 
 def kind_override(name: str, kind: str) -> str:

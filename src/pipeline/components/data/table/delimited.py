@@ -120,6 +120,8 @@ class DelimitedFile(TableFile):
             for row in rows:
                 if len(row) >= width and not "".join(row[width:]).strip():
                     yield row[:width]
+                elif self._ends_in_gaps(row):
+                    yield row + [""] * (width - len(row))
                 elif "".join(row).strip():
                     header = "data.names" if self.notation.names else f"the header on line {above}"
                     raise UserError(
@@ -130,3 +132,9 @@ class DelimitedFile(TableFile):
                     )
                 elif width == 1:
                     yield [""]
+
+    def _ends_in_gaps(self, row: list[str]) -> bool:
+        """Returns whether the row leaves out its last, empty cells. Spaces cannot show which."""
+        # A lone cell with a delimiter or a space is a footnote, or a row that is divided otherwise.
+        has_cells = len(row) > 1 or bool(row and re.fullmatch(f"[^{DELIMITERS}]+", row[0].strip()))
+        return has_cells and len(row) < len(self.raw_names) and self.layout.delimiter != SPACES

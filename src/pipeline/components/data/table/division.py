@@ -21,16 +21,16 @@ from pipeline.components.data.copies import (
     text_numbers,
 )
 from pipeline.components.data.partition import RowNumbers, fractions, partition
-from pipeline.components.data.table.cells import DistinctCells, Floats, read_values, timestamps
-from pipeline.components.data.table.columns import (
-    Column,
+from pipeline.components.data.table.cells import (
+    DistinctCells,
+    Floats,
+    model_precision,
+    read_values,
+    timestamps,
 )
-from pipeline.components.data.table.encode import model_precision
+from pipeline.components.data.table.columns import Column
 from pipeline.components.data.table.options import TableOptions
-from pipeline.components.data.table.targets import (
-    LabelledRows,
-    distinct_targets,
-)
+from pipeline.components.data.table.targets import LabelledRows, distinct_targets
 from pipeline.components.tasks import MOST_CLASSES, infer_task, task_type
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import DataContext

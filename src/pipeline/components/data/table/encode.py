@@ -11,7 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.components.data.table.cells import DistinctCells, Floats, read_values, timestamps
+from pipeline.components.data.table.cells import (
+    BadCell,
+    DistinctCells,
+    Floats,
+    as_feed,
+    as_text,
+    model_precision,
+    read_values,
+    timestamps,
+)
 from pipeline.components.data.table.columns import (
     FAR,
     NEW_GAP,
@@ -23,12 +32,12 @@ from pipeline.components.data.table.columns import (
     Notation,
     Preprocessing,
     UnusualCounts,
+    describe_bad_cell,
 )
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.data import Schema
 
 Inputs = NDArray[np.float32]
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 FAR_RANGES = 0.5
 """A value is far if it lies this share of the training range outside that range."""
 
@@ -39,23 +48,22 @@ def encode(schema: Schema, rows: pa.Table, unusual: UnusualCounts | None = None)
     Extra columns are ignored. `unusual` counts the cells that are unlike those of training.
     """
     encoder = _encoder(json.dumps(schema.preprocessing))
-    return encoder(rows, UnusualCounts() if unusual is None else unusual)
+    try:
+        return encoder(rows, UnusualCounts() if unusual is None else unusual)
+    except BadCell as error:
+        raise UserError(describe_bad_cell(error)) from error
 
 
 def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
-    """Returns the ONNX file's inputs, text columns last. A gap is NaN or an empty string."""
+    """Returns the ONNX file's inputs, text columns last. Categories stay as the file has them."""
     preprocessing = Preprocessing.of(schema)
     columns = [*preprocessing.encoded, *preprocessing.texts]
-    typed = typed_columns(rows, columns, preprocessing.notation)
     feeds = {}
-    for column, cells in zip(columns, typed.columns, strict=True):
-        if column.kind == "number":
-            values = model_precision(column, cells.to_numpy())
-            feeds[column.name] = values if column.float64 else values.astype(np.float32)
+    for column, cells in zip(columns, _select(rows, columns), strict=True):
+        if column.kind == "category":
+            feeds[column.name] = np.asarray(as_text(cells))
         else:
-            distinct = DistinctCells.of(cells, preprocessing.notation.missing)
-            text = distinct.text if column.kind == "text" else distinct.categories()
-            feeds[column.name] = np.asarray(text)[distinct.indices]
+            feeds[column.name] = as_feed(cells, column, preprocessing.notation)
     return feeds
 
 
@@ -150,16 +158,6 @@ _encoder = functools.lru_cache(maxsize=1)(_Encoder)
 def _select(rows: pa.Table, columns: Sequence[Column]) -> list[pa.ChunkedArray]:
     positions = find_columns([column.name for column in columns], rows.column_names, "the rows")
     return [rows.column(position) for position in positions]
-
-
-def model_precision(column: Column, values: Floats) -> Floats:
-    """Rounds the values to the precision in which an export takes them."""
-    if column.kind != "number" or column.float64:
-        return values
-    if column.low is not None:  # A huge number is an outlier, but in format 1 a gap.
-        values = values.clip(-FLOAT32_MAX, FLOAT32_MAX)
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32).astype(np.float64)
 
 
 def _features(column: Column, values: Floats) -> list[NDArray[Any]]:

@@ -16,6 +16,7 @@ from pipeline.components.data.table.cells import (
     DistinctCells,
     Floats,
     matches,
+    model_precision,
     read_values,
 )
 from pipeline.components.data.table.columns import (
@@ -25,7 +26,6 @@ from pipeline.components.data.table.columns import (
     ColumnNotes,
     Notation,
 )
-from pipeline.components.data.table.encode import model_precision
 from pipeline.components.data.table.options import TableOptions
 from pipeline.core.errors import UserError
 
@@ -53,18 +53,10 @@ DATE_FORMATS = (
         for form in (
             *("%b %d %Y", "%b. %d, %Y", "%b. %d %Y", "%b %d,%Y", "%b-%d-%Y", "%b/%d/%Y"),
             *("%b %d %y", "%b %d, %y", "%b-%d-%y", "%b %Y", "%b, %Y", "%b-%Y"),
-            *("%a %b %d %Y", "%a, %b %d, %Y", "%A, %b %d, %Y"),
+            *("%a %b %d %Y", "%a, %b %d, %Y", "%A, %b %d, %Y", "%a, %d %b %Y"),
         )
     ),
 )
-TIME_FORMATS = {
-    r"\d:\d\d:\d\d [AP]M$": " %I:%M:%S %p",
-    r"\d:\d\d [AP]M$": " %I:%M %p",
-    r"\d:\d\d[AP]M$": " %I:%M%p",
-    r"\d:\d\d:\d\d UTC$": " %H:%M:%S UTC",
-    r"\d:\d\d:\d\d$": " %H:%M:%S",
-    r"\d:\d\d$": " %H:%M",
-}
 _MONTH_FIRST = (
     r"(?i:((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may"
     r"|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
@@ -72,8 +64,8 @@ _MONTH_FIRST = (
 )
 LOOKS_LIKE_A_DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
-    r"|\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
-    rf"|{_MONTH_FIRST})([T ]+\d\d?:.*)?$"
+    r"|([A-Za-z]{3}, )?\d\d?[- ][A-Za-z]{3,9}[- ]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
+    rf"|{_MONTH_FIRST})([T, ]+\d\d?:.*)?$"
 )
 ANY_NUMBER = f"{reading.POINT_NUMBER}|{reading.COMMA_NUMBER}"
 # Up to this many different numbers may be sizes or grades, and more are amounts.
@@ -117,7 +109,8 @@ def fit_columns(
                 fitted = _fit_categories(DistinctCells.of(cells, notation.missing), bool(chosen))
             else:
                 values = read_values(cells, column, notation)
-                if not chosen and column.kind == "number" and _is_id(name, values, rows):
+                known = values[~np.isnan(values)] if notation.version > 1 else values
+                if not chosen and column.kind == "number" and _is_id(name, known, rows):
                     raise _UselessColumn("a row number or ID")
                 fitted = _fit_values(column, values, spec.numeric)
             columns.append(column.model_copy(update=fitted))
@@ -170,12 +163,21 @@ def _infer_date(
         return Column(name=name, kind="date", lenient=bool(chosen))
     text, counts = _filled_cells(cells, notation)
     fits = matches(text, LOOKS_LIKE_A_DATE)
-    if given := notation.dates:
-        fits |= ~np.isnan(reading.parse_dates(text, given))
-    if chosen or _nearly_all(fits, counts):
-        form = _date_format(name, text, given)
-        return Column(name=name, kind="date", date_format=form, lenient=bool(chosen))
-    return None
+    if notation.dates:
+        fits |= ~np.isnan(reading.parse_dates(text, notation.dates))
+    if notation.version > 1 and not fits.any() and _are_times_of_day(text, counts):
+        form: str | None = reading.TIME_OF_DAY
+    elif chosen or _nearly_all(fits, counts):
+        form = _date_format(name, text, notation.dates)
+    else:
+        return None
+    return Column(name=name, kind="date", date_format=form, any_time=True, lenient=bool(chosen))
+
+
+def _are_times_of_day(text: pa.Array, counts: NDArray[np.int64]) -> bool:
+    """A single cell such as 45:30 shows that the column holds durations or ratios instead."""
+    are_too_late = matches(text, r"^(2[4-9]|[3-9]\d|\d{3,}):|^\d+:[6-9]\d")
+    return _nearly_all(matches(text, f"^{reading.TIME}$"), counts) and not are_too_late.any()
 
 
 def _filled_cells(cells: pa.ChunkedArray, notation: Notation) -> tuple[pa.Array, NDArray[np.int64]]:
@@ -205,15 +207,13 @@ def _unit(text: pa.Array) -> str:
 
 
 def _date_format(name: str, text: pa.Array, given: str | None) -> str | None:
-    """Returns the format of the dates that are not ISO 8601."""
-    text = text.filter(~matches(text, f"^{reading.ISO_DATE}$"))
-    if not len(text):
-        return given
-    if given and not np.isnan(reading.parse_dates(text, given)).all():
+    """Returns the format of the days that are not ISO 8601, whatever times follow them."""
+    text = text.filter(~matches(text, rf"^(\d{{4}}-\d\d-\d\d)([T, ]+{reading.TIME})?$"))
+    if not len(text) or (given and not np.isnan(reading.parse_dates(text, given)).all()):
         return given
     spread = text.take(np.arange(0, len(text), 1 + len(text) // 2000))
-    time = next((form for end, form in TIME_FORMATS.items() if matches(spread, end).any()), "")
-    days = {form + time: reading.parse_dates(spread, form + time) for form in DATE_FORMATS}
+    untimed = pc.replace_substring_regex(spread, reading.DAY_AND_TIME, r"\1")
+    days = {form: reading.parse_dates(untimed, form, any_time=False) for form in DATE_FORMATS}
     best, second, *_ = sorted(days, key=lambda form: np.isnan(days[form]).sum())
     if np.isnan(days[best]).all() and not matches(spread, LOOKS_LIKE_A_DATE).any():
         return given
@@ -275,7 +275,8 @@ def _fit_categories(distinct: DistinctCells, chosen: bool) -> dict[str, Any]:
     if len(ranked) > ONE_HOT_LIMIT:
         # Rare values share code 0 with unseen ones, so that its embedding gets trained.
         ranked = [value for value in ranked if counts[value] >= MIN_CATEGORY_ROWS] or ranked
-    return {"values": tuple(sorted(ranked))}
+    spellings = distinct.text.filter(pc.not_equal(distinct.text, distinct.composed().text))
+    return {"values": tuple(sorted(ranked)), "spellings": tuple(sorted(spellings.to_pylist()))}
 
 
 def _fit_values(column: Column, values: Floats, numeric: str) -> dict[str, Any]:
@@ -297,7 +298,8 @@ def _fit_values(column: Column, values: Floats, numeric: str) -> dict[str, Any]:
         fitted["periods"] = (*periods, 1.0) if (known % 1).any() else tuple(periods)
     if numeric == "quantile" and column.kind == "number" and varies:
         return fitted | _fit_quantiles(known)
-    return fitted | _fit_standard(known)
+    mean, deviation = _moments(known)
+    return fitted | {"mean": mean, "scale": deviation or 1.0}
 
 
 def without_outliers(values: Floats) -> Floats:
@@ -321,11 +323,6 @@ def _needs_float64(values: Floats) -> bool:
         error = np.abs(values.astype(np.float32) - values).max()
     is_large_and_close = abs(mean) > max(FLOAT32_WHOLE_NUMBERS, 10 * deviation)
     return bool(deviation and error and (is_large_and_close or error > 1e-3 * deviation))
-
-
-def _fit_standard(values: Floats) -> dict[str, Any]:
-    mean, deviation = _moments(values)
-    return {"mean": mean, "scale": deviation or 1.0}
 
 
 def _fit_quantiles(values: Floats) -> dict[str, Any]:

@@ -77,13 +77,12 @@ class TableForm(Form):
         return onnx_front.build(self.schema, opset) if self.schema.input_shape[0] else None
 
     def serving(self) -> Serving:
-        from pipeline.components.data.table.columns import Preprocessing
+        from pipeline.components.data.table.columns import READING, Preprocessing
 
         stored = Preprocessing.of(self.schema)
-        column_keys = {"__all__": {"name", "kind", "lenient", "date_format", "float64", "low"}}
-        settings = stored.model_dump(include={"columns": column_keys, "notation": True})
+        settings = stored.model_dump(include={"columns": {"__all__": READING}, "notation": True})
         kinds: dict[str, str] = {column.name: column.kind for column in stored.columns}
-        return Serving(Path(__file__).with_name("serving.py"), settings, kinds)
+        return Serving(Path(__file__).with_name("cells.py"), settings, kinds)
 
 
 @hookimpl

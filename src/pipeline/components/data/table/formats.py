@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from pipeline.components.data.table.cells import BadCell
-from pipeline.components.data.table.columns import Notation
+from pipeline.components.data.table.cells import BadCell, plain_type
+from pipeline.components.data.table.columns import Notation, describe_bad_cell
 from pipeline.components.data.table.encode import find_columns, name_key
 from pipeline.components.data.table.layout import (
     HEADER_SEARCH_ROWS,
@@ -104,7 +104,7 @@ class TableFile(ABC):
         try:
             yield
         except BadCell as error:
-            raise UserError(f"{self._place_of(error)}: {error}") from error
+            raise UserError(f"{self._place_of(error)}: {describe_bad_cell(error)}") from error
         except (UnicodeError, pa.ArrowException, csv.Error, zipfile.BadZipFile, OSError) as error:
             raise UserError(f"Cannot read '{self.path}': {self._cause(error)}") from error
 
@@ -244,29 +244,14 @@ class ParquetFile(TableFile):
 
     @property
     def types(self) -> list[pa.DataType]:
-        return [_plain_type(kind) for kind in pyarrow.parquet.read_schema(self.path).types]
+        return [plain_type(kind) for kind in pyarrow.parquet.read_schema(self.path).types]
 
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         names = [self.raw_names[position] for position in positions]
         # Without these settings Arrow holds whole row groups, or the whole file, in memory.
         with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**16) as file:
             for batch in file.iter_batches(self.chunk_rows, columns=names):
-                yield pa.table([plain_cells(batch[name]) for name in names], names=names)
-
-
-def plain_cells(cells: pa.Array) -> pa.Array:
-    return cells.cast(_plain_type(cells.type))
-
-
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    """Maps Arrow's newer types, which its compute functions refuse, to older ones."""
-    kind = kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
-    newer = {
-        pa.string_view(): pa.string(),
-        pa.binary_view(): pa.binary(),
-        pa.float16(): pa.float32(),
-    }
-    return newer.get(kind, kind)
+                yield pa.table({n: batch[n].cast(plain_type(batch[n].type)) for n in names})
 
 
 class Workbook(TableFile):

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from pipeline.components.data.table.cells import from_series, plain_column
 from pipeline.components.data.table.columns import Preprocessing
 from pipeline.components.data.table.encode import find_columns
-from pipeline.components.data.table.formats import plain_cells
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Schema
 
@@ -23,8 +23,7 @@ def read_in_memory(source: Any, schema: Schema) -> Iterator[pa.Table]:
         return
     wanted = [column.name for column in Preprocessing.of(schema).columns]
     places = find_columns(wanted, [str(name) for name in frame.columns], "the rows")
-    arrays = [pa.array(_plain_column(frame.iloc[:, place]), from_pandas=True) for place in places]
-    yield pa.table([plain_cells(array) for array in arrays], names=wanted)
+    yield pa.table([from_series(frame.iloc[:, place]) for place in places], names=wanted)
 
 
 def _frame(source: Any) -> Any:
@@ -43,26 +42,11 @@ def _frame(source: Any) -> Any:
     return frame
 
 
-def _plain_column(cells: Any) -> Any:
-    """Turns intervals, lists, and numbers mixed with text such as "?" into text."""
-    if isinstance(cells.dtype, pd.SparseDtype):
-        cells = cells.sparse.to_dense()
-    is_categorical = isinstance(cells.dtype, pd.CategoricalDtype)
-    if isinstance((cells.cat.categories if is_categorical else cells).dtype, pd.IntervalDtype):
-        return cells.map(str, na_action="ignore").astype("string")
-    try:
-        kind = pa.array(cells, from_pandas=True).type
-        is_plain = cells.dtype != object or not pa.types.is_nested(kind)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        is_plain = False
-    return cells if is_plain else cells.astype("string")
-
-
 def storable(frame: Any) -> Any:
     """Returns a copy of the frame that can be saved as Parquet."""
     plain = frame.copy(deep=False)
     for name in frame:
-        cells = plain[name] = _plain_column(frame[name])
+        cells = plain[name] = plain_column(frame[name])
         if pd.api.types.infer_dtype(cells).startswith("mixed"):
             plain[name] = cells.astype("string")
     return plain

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ SPACES = " "
 DELIMITERS = f",;\t|{SPACES}"
 HEADER_SEARCH_ROWS = 100
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,]*\d[-\d.,:/ ]*([eE][-+]?\d+)?")
+_STARTS_AS_NUMBER = re.compile(r"\W*\d")
 TextRows = list[list[str]]
 
 
@@ -73,9 +75,10 @@ def find_header(rows: TextRows, options: ReadOptions, notation: Notation) -> Hea
         names = [*names, ""]
     elif below and len(names) == _usual_width(rows)[0] + 1 and not names[-1]:
         names = names[:-1]
-    if options.skip_rows is None or not hits:
-        return Header(names, at + 1, hits, _missing_header(rows, at, options))
-    return Header(names, at + 1, hits)
+    problem = _missing_header(rows, at, options) if options.skip_rows is None or not hits else None
+    if hits and notation.version > 1 and not (problem or options.like_training or notation.names):
+        problem = _second_header(below, notation)
+    return Header(names, at + 1, hits, problem)
 
 
 def _given_names(rows: TextRows, options: ReadOptions, notation: Notation) -> Header:
@@ -115,6 +118,32 @@ def _missing_header(rows: TextRows, at: int, options: ReadOptions) -> str | None
         fix = f"Name its {len(row)} columns, in order, with 'data.names=[NAME,NAME,...]'."
     shown = ", ".join(cell.strip() for cell in rows[0 if named else at])[:80]
     return f"has no header: its first row ({shown}) is data. {fix}"
+
+
+def _second_header(rows: TextRows, notation: Notation) -> str | None:
+    """Returns a message if the first of the rows under the header is unlike those below it.
+
+    Its cells are unlike where they are words above numbers, or are none of a few categories.
+    """
+    alike, unlike = 0, []
+    for cells in zip_longest(*rows, fillvalue=""):
+        first, *others = (cell.strip() for cell in cells)
+        others = [cell for cell in others if cell not in notation.missing]
+        # Below an option of a multiple-choice question, a survey repeats that option alone.
+        if first in notation.missing or set(others) <= {first}:
+            continue
+        numbers = sum(bool(_STARTS_AS_NUMBER.match(cell)) for cell in others)
+        if first in others or _STARTS_AS_NUMBER.match(first):
+            alike += 1
+        elif numbers >= 0.8 * len(others) or 4 * len(set(others)) <= len(others):
+            unlike.append(first)
+    if len(unlike) <= max(1, 2 * alike):
+        return None
+    return (
+        f"has a second header row, or a row of units, under its header: {', '.join(unlike)[:80]}. "
+        "Delete that row. Or name all columns with 'data.names=[NAME,NAME,...]', and set "
+        "data.skip_rows to the number of lines above the data."
+    )
 
 
 def _usual_width(rows: TextRows) -> tuple[int, int]:

@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.components.data.partition import HELD_BACK
+from pipeline.components.data.table.cells import WHITESPACE
 from pipeline.components.data.table.columns import (
     MISSING_MARKS,
+    READING,
     ColumnNotes,
     Notation,
     Preprocessing,
@@ -35,7 +37,8 @@ from pipeline.components.data.table.targets import (
 from pipeline.components.tasks import TARGET_FIELDS, fit_targets, task_type
 from pipeline.components.tasks.classification import MOST_INFERRED_CLASSES
 from pipeline.core.errors import UserError, suggest
-from pipeline.core.plugin.data import Data, DataContext, Schema, Split
+from pipeline.core.plugin.data import TOKENIZER_FILE, Data, DataContext, Schema, Split
+from pipeline.core.tokenizer import with_cleaning
 
 MAX_INPUTS = 50_000
 SAMPLE_ROWS = 64
@@ -57,7 +60,8 @@ def _load(spec: TableOptions, context: DataContext) -> Data:
     if context.preprocessing.tokenizer or (known and known.named_inputs):
         spec = _in_memory(spec)
     schema = None if context.new_targets else known
-    file = open_table(spec.path, ReadOptions(spec.targets, spec.skip_rows), _notation(spec, known))
+    notation = _notation(spec, known, context.split_version)
+    file = open_table(spec.path, ReadOptions(spec.targets, spec.skip_rows), notation)
     file.accept_spellings([*spec.exclude, spec.weight, spec.group, spec.time, *spec.targets])
     found = ColumnNotes()
     features = _feature_names(spec, file, known, found)
@@ -68,7 +72,7 @@ def _load(spec: TableOptions, context: DataContext) -> Data:
             division.move_rows(Preprocessing.of(schema).columns, context)
         else:
             schema, found = _fit(source, division, features, context, found)
-        built = SplitBuilder(source, schema, division)
+        built = SplitBuilder(source, schema, division, context.split_version)
         columns = built.stored.columns
         train = SplitRows(division.train, file.notation, built.targets("train", division.train))
         sample = _sample(typed_columns(division.train, columns, file.notation))
@@ -165,6 +169,10 @@ def _fit_schema(
     about_targets = {"target_unit": source.targets[0].column.unit, "wild_targets": outliers}
     stored = Preprocessing.model_validate(inputs["preprocessing"] | about_targets)
     inputs["preprocessing"] = stored.model_dump(mode="json", exclude_defaults=True)
+    tokenizer = context.preprocessing.tokenizer
+    if tokenizer and stored.notation.version > 1:
+        cleaning = with_cleaning(tokenizer, WHITESPACE, stored.notation.missing)
+        inputs["files"] = {TOKENIZER_FILE: cleaning}
     return context.with_files(Schema(**inputs, **outputs))
 
 
@@ -219,8 +227,7 @@ def _fit_targets(source: LabelledRows, division: Division, train: pa.Table) -> d
 
 def _readings(schema: Schema) -> list[dict[str, object]]:
     """Returns the settings that decide how each column's cells are parsed."""
-    fields = {"name", "kind", "unit", "lenient", "date_format", "float64"}
-    return [column.model_dump(include=fields) for column in Preprocessing.of(schema).columns]
+    return [c.model_dump(include=READING - {"low"}) for c in Preprocessing.of(schema).columns]
 
 
 def _read_split(
@@ -250,9 +257,11 @@ def _in_memory(spec: TableOptions) -> TableOptions:
     return spec.model_copy(update={"stream": False})
 
 
-def _notation(spec: TableOptions, known: Schema | None) -> Notation:
-    usual = Preprocessing.of(known).notation.missing if known else MISSING_MARKS
-    marks = dict.fromkeys(["", *(mark for mark in usual if mark not in spec.not_missing)])
+def _notation(spec: TableOptions, known: Schema | None, version: int = 1) -> Notation:
+    """A schema brings its own version. A stored sweep gives one, so that all its trials agree."""
+    fresh = Notation(missing=MISSING_MARKS, version=version)
+    usual = Preprocessing.of(known).notation if known else fresh
+    marks = dict.fromkeys(["", *(mark for mark in usual.missing if mark not in spec.not_missing)])
     return Notation(
         missing=tuple(marks | dict.fromkeys(spec.missing)),
         decimal=spec.decimal,
@@ -263,6 +272,7 @@ def _notation(spec: TableOptions, known: Schema | None) -> Notation:
         sheet=spec.sheet,
         names=tuple(spec.names or ()),
         targets=tuple(spec.targets) if spec.names else (),
+        version=usual.version,
     )
 
 

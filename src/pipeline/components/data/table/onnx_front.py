@@ -7,9 +7,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from pipeline.components.data.table.cells import (
+    FIRST_DAY,
     ISO_DATE,
     NO_NUMBER,
     SECONDS_IN_A_DAY,
+    TIME_OF_DAY,
+    WHITESPACE,
+    WHOLE_WITH_ZEROS,
     numeric_marks,
 )
 from pipeline.components.data.table.columns import OUTLIER_RANGES, Column, Preprocessing
@@ -21,7 +25,7 @@ ML_DOMAIN, ML_OPSET = "ai.onnx.ml", 2
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _HOUR, _MINUTE = r"([01]\d|2[0-3])", r"[0-5]\d"
-_TIME = rf"{_HOUR}:{_MINUTE}(:{_MINUTE}(\.\d+)?)?(Z|[+-]{_HOUR}(:?{_MINUTE})?)?"
+_TIME = rf"{_HOUR}:{_MINUTE}(:{_MINUTE}(\.\d+)?)?( ?(Z|[+-]{_HOUR}(:?{_MINUTE})?))?"
 # Only days and times that exist: the arithmetic below would read 2020-13-45 as some other day.
 VALID_DATE = rf"(\d{{4}}-{_DAY}|{_LEAP_YEAR}-02-29)([T ]{_TIME})?"
 
@@ -38,13 +42,15 @@ def build(schema: Schema, opset: int) -> onnx.ModelProto:
     if opset < STRING_OPSET and any(column.kind != "number" for column in columns):
         raise UserError(f"Text and date columns need ONNX opset {STRING_OPSET} or later.")
     graph = _Graph({column.name for column in columns})
+    texts = _cleaned(graph, [column.name for column in columns if column.kind != "number"], missing)
     parts = []
     for column in preprocessing.input_order:
         if column.kind == "category":
-            parts.append(_category(graph, column, missing))
+            parts.append(_category(graph, column, texts[column.name], missing))
+        elif column.kind == "date":
+            parts += _features(graph, column, *_days(graph, column, texts[column.name]))
         else:
-            read = _days if column.kind == "date" else _numbers
-            parts += _features(graph, column, *read(graph, column, missing))
+            parts += _features(graph, column, *_numbers(graph, column, missing))
     output = graph.free_name("inputs")
     graph.nodes.append(helper.make_node("Concat", parts, [output], axis=1))
     body = helper.make_graph(
@@ -109,6 +115,13 @@ class _Graph:
     def trim(self, text: str) -> str:
         return self.split(text, "", 1)[0]
 
+    def matches(self, text: str, pattern: str) -> str:
+        return self("RegexFullMatch", text, pattern=pattern)
+
+    def replace(self, text: str, pattern: str, replacement: Any) -> str:
+        """Replaces the strings that match the pattern as a whole."""
+        return self("Where", self.matches(text, pattern), replacement, text)
+
     def number(self, digits: str) -> str:
         return self("Cast", self("StringConcat", ["0"], digits), to=TensorProto.DOUBLE)
 
@@ -122,8 +135,46 @@ class _Graph:
         return self("Unsqueeze", self("Cast", value, to=TensorProto.FLOAT), [1])
 
 
-def _category(graph: _Graph, column: Column, missing: tuple[str, ...]) -> str:
-    codes = graph.look_up(graph.trim(column.name), column.codes(missing))
+def _cleaned(graph: _Graph, names: list[str], missing: tuple[str, ...]) -> dict[str, str]:
+    """Cleans the cells of all these columns at once, as `DistinctCells.categories` does."""
+    if not names:
+        return {}
+    text = _trimmed(graph, graph("Concat", *names, axis=0))
+    is_gap = graph("Cast", graph.look_up(text, dict.fromkeys(missing, 1)), to=TensorProto.BOOL)
+    text = graph("Where", is_gap, [""], text)
+    text = graph.replace(text, WHOLE_WITH_ZEROS, graph.split(text, ".", 2)[0])
+    for flag in ("true", "false"):
+        text = graph.replace(text, f"(?i){flag}", [flag])
+    by_column = graph("Reshape", text, [len(names), -1])
+    return {name: graph("Gather", by_column, index) for index, name in enumerate(names)}
+
+
+def _trimmed(graph: _Graph, text: str) -> str:
+    """ONNX trims only plain spaces, so a loop cuts off other whitespace while a cell has any."""
+
+    def any_padded(within: _Graph, cells: str) -> str:
+        is_padded = within.matches(cells, f"(?s)[{WHITESPACE}].*|.*[{WHITESPACE}]")
+        count = within("ReduceSum", within("Cast", is_padded, to=TensorProto.INT64), keepdims=0)
+        return within("Greater", count, 0)
+
+    body = _Graph(graph.taken)
+    turn, more, start = (body.free_name(f"table/{name}") for name in ("turn", "more", "start"))
+    cells, end = start, "\uffff"  # Unicode keeps this character out of text.
+    for space in WHITESPACE.replace(" ", ""):
+        cells = body.replace(cells, f"(?s){space}.*", body.split(cells, space, 2)[1])
+        ended = body("StringConcat", cells, [end])
+        cells = body.replace(cells, f"(?s).*{space}", body.split(ended, space + end, 2)[0])
+    cells = body.trim(cells)
+    info, flag, strings = helper.make_tensor_value_info, TensorProto.BOOL, TensorProto.STRING
+    inputs = [info(turn, TensorProto.INT64, []), info(more, flag, []), info(start, strings, [None])]
+    outputs = [info(any_padded(body, cells), flag, []), info(cells, strings, [None])]
+    step = helper.make_graph(body.nodes, "trim", inputs, outputs, body.constants)
+    text = graph.trim(text)
+    return graph("Loop", "", any_padded(graph, text), text, body=step)
+
+
+def _category(graph: _Graph, column: Column, text: str, missing: tuple[str, ...]) -> str:
+    codes = graph.look_up(text, column.codes(missing))
     if column.embedded:
         return graph.as_input(codes)
     one_hot = graph("Equal", graph("Unsqueeze", codes, [1]), np.arange(1, column.width + 1))
@@ -138,22 +189,23 @@ def _numbers(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[s
     return graph("Cast", column.name, to=TensorProto.DOUBLE), gaps
 
 
-def _days(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[str, str]:
-    text = graph.trim(column.name)
-    is_date = graph("RegexFullMatch", text, pattern=VALID_DATE)
+def _days(graph: _Graph, column: Column, text: str) -> tuple[str, str]:
+    if column.date_format == TIME_OF_DAY:
+        text = graph.replace(text, _TIME, graph("StringConcat", [f"{FIRST_DAY}T"], text))
+    # Without `any_time`, training did not read a date that has a space before its zone.
+    is_date = graph.matches(text, VALID_DATE if column.any_time else VALID_DATE.replace(" ?", ""))
     gaps = graph("Not", is_date)
     # ONNX cannot raise an error, but an index out of range does, and it names the node.
-    is_mark = graph("Cast", graph.look_up(text, dict.fromkeys(missing, 1)), to=TensorProto.BOOL)
     no_date = f"{ISO_DATE}|(?i:{NO_NUMBER})" if column.lenient else NO_NUMBER
-    is_mark = graph("Or", is_mark, graph("RegexFullMatch", text, pattern=no_date))
+    is_mark = graph.matches(text, f"|{no_date}")
     odd = graph("Cast", graph("And", gaps, graph("Not", is_mark)), to=TensorProto.INT64)
-    stand_in = graph("Gather", ["1970-01-01"], odd, name=f"{column.name} must be an ISO 8601 date")
+    stand_in = graph("Gather", [FIRST_DAY], odd, name=f"{column.name} must be an ISO 8601 date")
     date, after_t = graph.split(graph("Where", is_date, text, stand_in), "T", 2)
     date, after_space = graph.split(date, " ", 2)
     clock, _ = graph.split(graph("StringConcat", after_t, after_space), "Z", 2)
     clock, east = graph.split(clock, "+", 2)
     clock, west = graph.split(clock, "-", 2)
-    hour, minute, second = map(graph.number, graph.split(clock, ":", 3))
+    hour, minute, second = map(graph.number, graph.split(graph.trim(clock), ":", 3))
     seconds = graph.weighted_sum(
         (_civil_days(graph, *map(graph.number, graph.split(date, "-", 3))), SECONDS_IN_A_DAY),
         (hour, 3600),
@@ -168,8 +220,7 @@ def _days(graph: _Graph, column: Column, missing: tuple[str, ...]) -> tuple[str,
 def _offset_minutes(graph: _Graph, offset: str) -> str:
     """Returns the minutes of a UTC offset that is written as 05, 0530, 05:30 or nothing."""
     digits = graph("StringConcat", *graph.split(offset, ":", 2))
-    is_short = graph("RegexFullMatch", digits, pattern=r"\d\d")
-    hhmm = graph.number(graph("Where", is_short, graph("StringConcat", digits, ["00"]), digits))
+    hhmm = graph.number(graph.replace(digits, r"\d\d", graph("StringConcat", digits, ["00"])))
     return graph.weighted_sum((hhmm, 1), (graph.floor_divide(hhmm, 100), -40))
 
 

@@ -14,10 +14,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from pipeline.components.data.partition import (
-    class_weights,
-    class_weights_by_row,
-)
+from pipeline.components.data.partition import class_totals, class_weights
 from pipeline.components.data.splits import TensorSplit, TokenSplit, Weights, share_batch
 from pipeline.components.data.table.cells import DistinctCells, read_values
 from pipeline.components.data.table.columns import (
@@ -39,7 +36,7 @@ from pipeline.components.data.table.targets import (
 )
 from pipeline.components.tasks import task_of
 from pipeline.core.errors import RunError
-from pipeline.core.plugin.data import Batch, Plan, Schema, Split
+from pipeline.core.plugin.data import SPLIT_VERSION, Batch, Plan, Schema, Split
 
 MEMORY_INPUT_BYTES = 2**29
 POOL_BYTES = 2**28
@@ -55,10 +52,8 @@ class StreamedSplit(Split):
 
     def __init__(self, schema: Schema, pool_rows: int, weighted: bool) -> None:
         self.rows = 0
-        task = task_of(schema)
-        self.has_classes, self.weighted = task.has_classes, weighted
-        self.example = task.example_targets(1).numpy()
-        self.class_counts = np.zeros(schema.outputs, np.int64)
+        self.weighted = weighted
+        self.example = task_of(schema).example_targets(1).numpy()
         self.class_weights: Weights | None = None
         """There is one weight for each class."""
         self.input_width = schema.input_shape[0]
@@ -71,8 +66,6 @@ class StreamedSplit(Split):
         weakref.finalize(self, self.file.close)
 
     def append(self, inputs: Inputs, targets: NDArray[np.generic], weights: Weights | None) -> None:
-        if self.has_classes:
-            self.class_counts += np.bincount(targets.astype(int), minlength=len(self.class_counts))
         records = np.ones((len(inputs), self.width), np.float32)
         records[:, : self.input_width] = inputs
         records[:, self.input_width : -1] = targets.reshape(len(inputs), -1)
@@ -152,11 +145,16 @@ class StreamedSplit(Split):
 
 class SplitBuilder:
     def __init__(
-        self, source: LabelledRows, schema: Schema, parts: Iterable[tuple[str, pa.Table]]
+        self,
+        source: LabelledRows,
+        schema: Schema,
+        parts: Iterable[tuple[str, pa.Table]],
+        split_version: int = SPLIT_VERSION,
     ) -> None:
         """`parts` are rows, each with the name of their split."""
         self.source, self.schema, self._task = source, schema, task_of(schema)
         self.stored = Preprocessing.of(schema)
+        self._class_totals, self._balances_weights = np.zeros(schema.outputs), split_version > 1
         self.unusual: dict[str, UnusualCounts] = defaultdict(UnusualCounts)
         self.held_rows: list[SplitRows] = []
         """The first piece of each split other than `train`, for the leak checks."""
@@ -182,13 +180,17 @@ class SplitBuilder:
             self.held_rows.append(SplitRows(rows, notation, targets))
         typed = typed_columns(rows, self.stored.columns, notation)
         inputs = encode(self.schema, typed, self.unusual[name])
-        return inputs, targets, np.array(rows[weight]) if weight else None
+        weights = np.array(rows[weight]) if weight else None
+        if name == "train":
+            counted = weights if self._balances_weights else None
+            self._class_totals += class_totals(self.schema, targets, counted)
+        return inputs, targets, weights
 
     def _in_memory(self, name: str, rows: pa.Table) -> Split:
         inputs, targets, weights = self._encode(name, rows)
-        by_row = None
-        if name == "train" and self.source.spec.class_weights:
-            by_row = class_weights_by_row(self.source.spec.class_weights, self.schema, targets)
+        by_row, setting = None, self.source.spec.class_weights
+        if name == "train" and setting:
+            by_row = class_weights(setting, self.schema, self._class_totals)[targets]
         stored = self.stored
         if stored.texts:
             cells = (DistinctCells.of(rows[c.name], stored.notation.missing) for c in stored.texts)
@@ -206,7 +208,7 @@ class SplitBuilder:
                 streams[name].append(*self._encode(name, rows[first : first + size]))
         if "train" in streams and spec.class_weights:
             train = streams["train"]
-            train.class_weights = class_weights(spec.class_weights, self.schema, train.class_counts)
+            train.class_weights = class_weights(spec.class_weights, self.schema, self._class_totals)
         return streams
 
 

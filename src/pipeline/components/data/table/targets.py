@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from pipeline.components.data.table.cells import (
+    TIME_OF_DAY,
     BadCell,
     DistinctCells,
     Floats,
@@ -267,7 +268,7 @@ class LabelledRows:
         chosen = self.spec.chosen_kinds().get(name)
         chosen = chosen if chosen in ("number", "date") else None
         column = infer_column(name, cells, self.file.notation, chosen)
-        if column.is_scaled:
+        if column.is_scaled and column.date_format != TIME_OF_DAY:
             return column
         raise UserError(
             f"data.time: '{name}' holds neither dates nor numbers, but cells such as "
@@ -279,6 +280,7 @@ class LabelledRows:
         self.skipped.clear()
         self.count = 0
         for rows in chunks:
+            self._refuse_repeated_header(rows)
             has_targets = np.ones(len(rows), bool)
             for target in self.targets:
                 cells = target.read(rows[target.column.name])
@@ -302,6 +304,18 @@ class LabelledRows:
                 keep &= is_met
             self.count += int(keep.sum())
             yield rows if keep.all() else rows.filter(keep)
+
+    def _refuse_repeated_header(self, rows: pa.Table) -> None:
+        """Joined files and printed reports repeat their header. Names such as 0, 1 may be data."""
+        header = dict(zip(self.file.names, map(str.strip, self.file.raw_names), strict=True))
+        is_text = set(rows.schema.types) == {pa.string()}
+        if self.file.notation.version > 1 and is_text and not "".join(self.names).isdigit():
+            for name in [*self.spec.targets, *self.names]:
+                cells = pc.utf8_trim_whitespace(rows[name])
+                rows = rows.filter(pc.equal(cells, header.get(name, name)))
+                if not len(rows):
+                    return
+            raise UserError(f"'{self.file.path}' repeats its header in a row. Delete that row.")
 
     def _check_count(self) -> None:
         if not self.count:
