@@ -5,7 +5,6 @@ import re
 import shlex
 import textwrap
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -31,11 +30,6 @@ OUTLIER_RANGES = 10
 PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 MOST_NAMES = 40
 MOST_HINTS = 10
-UNSEEN = "with a category that training did not have"
-UNSEEN_OR_RARE = "with a category that was unseen or rare in training"
-NEW_GAP = "with a gap, where training had none"
-FAR = "with a value far outside the training range"
-OUTLIER = "with a value so far outside the training range that it is read as the range's end"
 
 
 class Stored(BaseModel):
@@ -209,17 +203,6 @@ def list_override(key: str, item: str) -> str:
 def _quoted(text: str) -> str:
     """Quotes the text so that Hydra does not interpret it."""
     return QuotedString(text.replace("${", r"\${"), Quote.double).with_quotes()
-
-
-class UnusualCounts(Counter[tuple[str, str]]):
-    """Counts the rows that are unlike the training rows, by column and by reason."""
-
-    def lines(self) -> list[str]:
-        return [
-            f"column '{name}': {count:,} row{'s' * (count != 1)} {what}."
-            for (name, what), count in self.most_common()
-            if count
-        ]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import functools
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,16 +23,10 @@ from pipeline.components.data.table.cells import (
     timestamps,
 )
 from pipeline.components.data.table.columns import (
-    FAR,
-    NEW_GAP,
-    OUTLIER,
     OUTLIER_RANGES,
-    UNSEEN,
-    UNSEEN_OR_RARE,
     Column,
     Notation,
     Preprocessing,
-    UnusualCounts,
     describe_bad_cell,
 )
 from pipeline.core.errors import UserError, suggest
@@ -40,6 +35,22 @@ from pipeline.core.plugin.data import Schema
 Inputs = NDArray[np.float32]
 FAR_RANGES = 0.5
 """A value is far if it lies this share of the training range outside that range."""
+UNSEEN = "with a category that training did not have"
+UNSEEN_OR_RARE = "with a category that was unseen or rare in training"
+NEW_GAP = "with a gap, where training had none"
+FAR = "with a value far outside the training range"
+OUTLIER = "with a value so far outside the training range that it is read as the range's end"
+
+
+class UnusualCounts(Counter[tuple[str, str]]):
+    """Counts the rows that are unlike the training rows, by column and by reason."""
+
+    def lines(self) -> list[str]:
+        return [
+            f"column '{name}': {count:,} row{'s' * (count != 1)} {what}."
+            for (name, what), count in self.most_common()
+            if count
+        ]
 
 
 def encode(schema: Schema, rows: pa.Table, unusual: UnusualCounts | None = None) -> Inputs:

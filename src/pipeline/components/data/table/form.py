@@ -20,7 +20,7 @@ class TableForm(Form):
     """A row has named columns."""
 
     def __init__(self, schema: Schema) -> None:
-        from pipeline.components.data.table.columns import UnusualCounts
+        from pipeline.components.data.table.encode import UnusualCounts
 
         super().__init__(schema)
         self._unusual = UnusualCounts()

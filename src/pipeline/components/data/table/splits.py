@@ -18,14 +18,18 @@ from pipeline.components.data.partition import class_totals, class_weights
 from pipeline.components.data.splits import TensorSplit, TokenSplit, Weights, share_batch
 from pipeline.components.data.table.cells import DistinctCells, read_values
 from pipeline.components.data.table.columns import (
-    OUTLIER,
     OUTLIER_RANGES,
     Column,
     Preprocessing,
-    UnusualCounts,
     list_override,
 )
-from pipeline.components.data.table.encode import Inputs, encode, typed_columns
+from pipeline.components.data.table.encode import (
+    OUTLIER,
+    Inputs,
+    UnusualCounts,
+    encode,
+    typed_columns,
+)
 from pipeline.components.data.table.formats import TableFile
 from pipeline.components.data.table.leaks import SplitRows
 from pipeline.components.data.table.targets import (
