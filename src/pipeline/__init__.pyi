@@ -36,6 +36,8 @@ from .core.plugin.hooks import RunContext as RunContext
 from .core.plugin.hooks import hookimpl as hookimpl
 from .core.plugin.model import ModelContext as ModelContext
 from .core.plugin.model import ModelSpec as ModelSpec
+from .core.plugin.modifier import ModifierContext as ModifierContext
+from .core.plugin.modifier import ModifierSpec as ModifierSpec
 from .core.plugin.monitor import EvalReport as EvalReport
 from .core.plugin.monitor import Monitor as Monitor
 from .core.plugin.monitor import MonitorContext as MonitorContext

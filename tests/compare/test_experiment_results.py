@@ -73,7 +73,7 @@ def analyse(tmp_path):
             curve_spec="validation",
             budget="",
             is_stacked=False,
-            differences=lambda entry: [],
+            differences=lambda entry, against: [],
         )
         request = ComparisonRequest(optimizers=list(given), trials=3, seeds=len(given["a"][1]))
         comparison = analyse.comparison = Comparison(baseline="a", request=request)
@@ -188,7 +188,7 @@ def test_warnings(analyse, b, warning):
 def test_listed_values_that_were_never_tried_are_counted(analyse):
     found = analyse(a=(VALLEY, [[1.0], [2.0], [3.0]]), b=(VALLEY, [[2.0], [3.0], [5.0]]))
     entries = [SimpleNamespace(label=label) for label in "ab"]
-    workload = SimpleNamespace(entries=entries, differences=lambda entry: [])
+    workload = SimpleNamespace(entries=entries, differences=lambda entry, against: [])
     assert not caveats(workload, found)
     found.optimizers["b"].space["optimizer.lr"] += ",1,10"
     [warning] = caveats(workload, found)

@@ -64,6 +64,8 @@ def new_command(argv: list[str]) -> None:
     commands.append(f"pipeline train {'+' if kind in LIST_KINDS else ''}{kind}={name}")
     if kind == "optimizer":
         commands.append(f"pipeline compare adamw {name}")
+    if kind == "modifier":
+        commands.append(f"pipeline compare adamw adamw+{name}")
     say("\n".join(f"Wrote {file}" for file in files))
     say("\nIt works as it is. Make it your own, and then:")
     say("\n".join(f"  {command}" for command in commands))

@@ -20,8 +20,8 @@ def parse_arguments(
         nargs="*",
         metavar="OPTIMIZER",
         help="a plugin, a preset, a class's import path or LABEL:NAME; each is judged against "
-        "the first. Overrides are as for `train`; NAME.KEY=... is for one optimizer, and a sweep "
-        "replaces its search space",
+        "the first, but BASE+MODIFIER against BASE if that is entered. Overrides are as for "
+        "`train`; NAME.KEY=... is for one optimizer, and a sweep replaces its search space",
     )
     parser.add_argument("--suite", metavar="NAME", help="`quick`, or a file in suites/")
     parser.add_argument(
@@ -43,13 +43,14 @@ def parse_arguments(
     arguments = parser.parse_intermixed_args(words)
     check_budget(arguments.trials, arguments.seeds)
     from pipeline.compare.request import read_suite
-    from pipeline.core.config.overrides import quote_plain_text
+    from pipeline.core.config.overrides import override_key, quote_plain_text
 
     overrides = [word for word in arguments.words if "=" in word or word.startswith("~")]
     request = ComparisonRequest(
         suite_sets_optimizers=True,
         optimizers=[word for word in arguments.words if word not in overrides],
-        overrides=[quote_plain_text(text) for text in overrides],
+        # Hydra cannot read a key such as sgd+cautious.lr, so it is quoted once its label is off.
+        overrides=[t if "+" in override_key(t) else quote_plain_text(t) for t in overrides],
         trials=arguments.trials,
         seeds=arguments.seeds,
         config_dir=arguments.config_dir,

@@ -41,7 +41,7 @@ def judge_experiment(
     contests: Sequence[TuningRuns],
     tests: int,
 ) -> Experiment:
-    """Returns the experiment's results, with each optimizer judged against the first.
+    """Returns the experiment's results, with each optimizer but the first judged once.
 
     `tests` counts the verdicts of the whole comparison, which share its error rate.
     """
@@ -59,9 +59,10 @@ def judge_experiment(
             standing.pace = _pace(path, experiment, standing, results)
             if workload.is_stacked:
                 standing.pace.seconds_per_step = standing.pace.seconds_to_target = None
-    (_, first), *others = experiment.optimizers.items()
-    for label, standing in others:
-        judged = _judge(comparison, experiment, standing, first, tests)
+    for label, standing in list(experiment.optimizers.items())[1:]:
+        standing.against = comparison.judged_against(label)
+        base = experiment.optimizers[standing.against]
+        judged = _judge(comparison, experiment, standing, base, tests)
         standing.against_first, experiment.verdicts[label] = judged, judged.verdict
     return experiment
 
@@ -118,7 +119,9 @@ def _standing(
     else:
         return standing
     standing.winner = runs[point]
-    standing.settings = flatten(RunFolder(path / runs[point].folder).read_settings()["optimizer"])
+    stored = RunFolder(path / runs[point].folder).read_settings()
+    standing.settings = flatten(stored["optimizer"])
+    standing.settings |= flatten(stored.get("modifier", {}), "modifier.")
     flags = ["--config-dir", config_dir] if config_dir else []
     standing.reproduce = as_command(["pipeline", "train", *flags, *entry.overrides(point)])
     return standing
@@ -221,16 +224,18 @@ def _pace(
 
 def caveats(workload: Workload, experiment: Experiment) -> list[str]:
     """Returns what a reader must know before trusting the experiment's verdicts."""
-    first, found = workload.entries[0].label, []
-    base = experiment.optimizers[first]
+    found = []
     for entry in workload.entries:
         label, standing = entry.label, experiment.optimizers[entry.label]
+        other = experiment.against(label)
+        base = experiment.optimizers[other]
         found += [*_tuning_warnings(label, standing), *_seed_warnings(label, standing)]
         found += _untried_value_warnings(label, standing)
-        if groups := workload.differences(entry):
-            found.append(f"{label} and {first} differ in the {' and the '.join(groups)} too.")
+        groups = workload.differences(entry, other)
+        if groups:
+            found.append(f"{label} and {other} differ in the {' and the '.join(groups)} too.")
         if standing is not base and not (standing.problem or base.problem):
-            found += _pair_warnings(label, standing, first, base)
+            found += _pair_warnings(label, standing, other, base)
     return found
 
 

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pipeline.compare.request import BUDGETS, Arguments, Contender
 from pipeline.compare.tuning import RATE, Point, Space
 from pipeline.core.config.compose import Composer
-from pipeline.core.config.overrides import parse_override, quote
+from pipeline.core.config.overrides import merge_lists, override_key, parse_override, quote
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config, flatten
 from pipeline.core.plugin.monitor import MonitorSpec
@@ -89,11 +89,13 @@ class Workload:
         limits = {"steps": self.config.trainer.max_steps, "epochs": self.config.trainer.epoch_limit}
         return " or ".join(f"{count:,} {unit}" for unit, count in limits.items() if count)
 
-    def differences(self, entry: OptimizerPlan) -> list[str]:
-        """Returns the config groups, besides the optimizer, that differ from the first entry's."""
-        first, own = (flatten(config.as_dict()) for config in (self.config, entry.config))
-        keys = [key for key in first | own if first.get(key) != own.get(key)]
-        return sorted({key.partition(".")[0] for key in keys} - {"optimizer"})
+    def differences(self, entry: OptimizerPlan, against: str = "") -> list[str]:
+        """Returns the config groups, besides the optimizer and its modifiers, that differ from
+        those of the entry labelled `against`, or else of the first."""
+        base = next((e.config for e in self.entries if e.label == against), self.config)
+        one, other = (flatten(config.as_dict()) for config in (base, entry.config))
+        keys = [key for key in one | other if one.get(key) != other.get(key)]
+        return sorted({key.partition(".")[0] for key in keys} - {"optimizer", "modifier"})
 
 
 def plan(
@@ -170,6 +172,9 @@ def _entry(composer: Composer, shared: list[str], contender: Contender) -> Optim
     swept = {key: text for key, text in latest.items() if parse_override(text).is_sweep_override()}
     groups = [text for key, text in latest.items() if "." not in key and key not in swept]
     base = [*shared, f"optimizer={contender.choice}", *groups]
+    base += [f"+modifier={name}" for name in contender.modifiers]
+    if "modifier" in map(override_key, base):
+        base = merge_lists(base)
     try:
         # A second copy of the optimizer's node, which no recipe reaches, shows its own defaults.
         composed = composer.compose([*base, f"+optimizer@{_OWN_DEFAULTS}={contender.choice}"])

@@ -34,11 +34,11 @@ class Interval(BaseModel):
 
 
 class Judgement(BaseModel):
-    """The outcome of testing one optimizer against the first."""
+    """The outcome of testing one optimizer against its base, or else against the first."""
 
     verdict: Verdict
     difference: Interval | None = None
-    """Its score minus the first's. Null if a failed seed or an outlier made ranks decide."""
+    """Its score minus the other's. Null if a failed seed or an outlier made ranks decide."""
     p_value: float | None = None
     """Two-sided, and multiplied by the number of comparisons."""
     wins: int = 0
@@ -96,7 +96,10 @@ class OptimizerResult(BaseModel):
     test: Interval | None = None
     """The test score over the seeds that finished, if at least two did."""
     other_metrics: dict[str, float] = {}
+    against: str | None = None
+    """The label that it is judged against, unless it is the first."""
     against_first: Judgement | None = None
+    """The test against that label. Only a variant's is not against the first."""
     pace: Pace | None = None
 
     def runs(self) -> list[tuple[str, ComparedRun]]:
@@ -136,6 +139,9 @@ class Experiment(BaseModel):
     optimizers: dict[str, OptimizerResult]
     warnings: list[str] = []
 
+    def against(self, label: str) -> str:
+        return self.optimizers[label].against or next(iter(self.optimizers))
+
     @property
     def curve_key(self) -> str:
         return self.curve or self.objective
@@ -161,7 +167,9 @@ class Comparison(State):
     baseline: str
     """The first optimizer."""
     verdicts: dict[str, Verdict] = Field(default_factory=dict)
-    """Each other optimizer against the first, over all experiments."""
+    """Each other optimizer's verdict, over all experiments."""
+    against: dict[str, str] = Field(default_factory=dict)
+    """Whom each was judged against: a variant's base if that was entered, or else the first."""
     request: ComparisonRequest
     earlier_budgets: list[tuple[int, int]] = Field(default_factory=list)
     """The trials and the seeds that it had before each extension."""
@@ -172,6 +180,10 @@ class Comparison(State):
     accepted_code: list[str] = Field(default_factory=list)
     """The digests of earlier code, which --changed-code has allowed beside the later code."""
     experiments: list[Experiment] = Field(default_factory=list)
+
+    def judged_against(self, label: str) -> str:
+        """Earlier releases stored no `against`, and judged all against the first."""
+        return self.against.get(label, self.baseline)
 
 
 def read_comparison(folder: Path) -> Comparison:

@@ -90,6 +90,7 @@ def score_rows(comparison: Comparison) -> list[Row]:
                 "difference_high": gap and gap.high,
                 "p_value": judged and judged.p_value,
                 "verdict": judged and judged.verdict,
+                "against": judged and experiment.against(label),
                 "tuned": tables.tuned(standing.winner),
                 "seeds": len(standing.seeds),
                 "trials": len(standing.trials),
@@ -153,9 +154,8 @@ def comparison_page(path: Path, comparison: Comparison) -> Page:
     method += [Table(["software", "version"], versions)] if versions else []
     sections = [Section("Over all experiments" if experiments[1:] else "Note", overall), *results]
     sections += [Section("The protocol", method, is_detail=True), *details]
-    title = f"{', '.join(comparison.verdicts)} against {comparison.baseline}"
     facts = {"suite": request.suite, "trials in a tuning": request.trials, "seeds": request.seeds}
-    return Page("Optimizer comparison", title, facts, sections)
+    return Page("Optimizer comparison", tables.title(comparison), facts, sections)
 
 
 def _results(

@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Override
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pipeline.core.config.compose import Composer
-from pipeline.core.config.overrides import quote_plain_text
+from pipeline.core.config.overrides import override_key, quote_plain_text
 from pipeline.core.console import short_path
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import Config
@@ -21,7 +21,7 @@ SHAPE = "A suite is `workloads: {NAME: [KEY=VALUE, ...]}`, with an optional list
 TUNABLE = ("optimizer", "scheduler")
 BUDGETS = {"trainer.max_steps": "steps", "trainer.max_epochs": "epochs"}
 NAME_THE_CLASS = "name the class itself, as in `pipeline compare adamw torch.optim.RMSprop`."
-_NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)")
+_NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)(?P<modifiers>(\+\w[\w/-]*)*)")
 
 
 class SuiteFile(BaseModel):
@@ -60,7 +60,12 @@ class Contender:
     choice: str
     """Its name in Hydra's `optimizer` group."""
     overrides: list[str] = field(default_factory=list)
-    """Fixed values and sweeps to search, for the optimizer and the scheduler."""
+    """Fixed values and sweeps to search, for the optimizer, its modifiers and the scheduler."""
+    modifiers: tuple[str, ...] = ()
+    name: str = ""
+    """What was typed, without the label."""
+    base: "Contender | None" = None
+    """For a variant such as adamw+cautious, the contender that it adds modifiers to."""
 
 
 @dataclass
@@ -72,6 +77,11 @@ class Arguments:
     """The overrides for every optimizer. Only a budget may have several values."""
     launcher: list[str] = field(default_factory=list)
 
+    def against(self) -> dict[str, str]:
+        """Returns whom each contender after the first is judged against: its base, or the first."""
+        first, *others = self.contenders
+        return {contender.label: (contender.base or first).label for contender in others}
+
 
 def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence[str]) -> Arguments:
     """Sorts the overrides into those for one optimizer, for all, and for the launcher."""
@@ -79,23 +89,31 @@ def sort_arguments(composer: Composer, names: Sequence[str], overrides: Sequence
     known = loader.get_group_options("optimizer")
     arguments = Arguments([_contender(name, known) for name in names])
     _check_labels([contender.label for contender in arguments.contenders])
+    variants = _link_variants(arguments.contenders)
+    # Labels are taken off before Hydra reads an override, since it allows no plus sign in a key.
     by_length = sorted(arguments.contenders, key=lambda contender: -len(contender.label))
-    own: list[tuple[Contender, str]] = []
+    own: dict[str, list[str]] = {contender.label: [] for contender in by_length}
+    unaddressed = []
+    for text in overrides:
+        owner = next((c for c in by_length if override_key(text).startswith(f"{c.label}.")), None)
+        if owner:
+            own[owner.label].append(_addressed(text, owner.label))
+        elif override_key(text) == "optimizer._target_":
+            own[_sole_custom(arguments.contenders).label].append(text)
+        else:
+            unaddressed.append(text)
     # These are read one by one, since Hydra keeps only the last of `experiment=a experiment=b`.
-    recipes = [text for text in overrides if text.lstrip("+").startswith("experiment=")]
+    recipes = [text for text in unaddressed if text.lstrip("+").startswith("experiment=")]
     named = (t for text in recipes for t in choices(*read_arguments(None, [text], loader)))
     arguments.experiments = list(dict.fromkeys(text.lstrip("+") for text in named))
-    for override in read_arguments(None, [t for t in overrides if t not in recipes], loader):
-        key, text = override.key_or_group, str(override.input_line)
-        if owner := next((c for c in by_length if key.startswith(f"{c.label}.")), None):
-            own.append((owner, _addressed(override, owner.label)))
-        elif key == "optimizer._target_":
-            own.append((_sole_custom(arguments.contenders), text))
-        else:
-            _share(arguments, override)
-    for owner, text in own:  # These come last, so that they win over the shared ones.
-        owner.overrides.append(text)
+    for override in read_arguments(None, [t for t in unaddressed if t not in recipes], loader):
+        _share(arguments, override)
+    for variant, base in variants:  # A variant has its base's settings, unless it has its own.
+        own[variant.label][:0] = own[base.label]
     for contender in arguments.contenders:
+        # These come last, so that they win over the shared ones.
+        parsed = read_arguments(None, own[contender.label], loader)
+        contender.overrides += [str(override.input_line) for override in parsed]
         if contender.choice == "custom" and "_target_=" not in " ".join(contender.overrides):
             raise UserError(f"{contender.label}: {NAME_THE_CLASS}")
     return arguments
@@ -106,12 +124,44 @@ def _contender(name: str, known: Sequence[str]) -> Contender:
     if not match:
         raise UserError(
             f"'{name}' is not an optimizer's name. Give names with spaces between them, each a "
-            "plugin, a preset, a class such as torch.optim.RMSprop, or LABEL:NAME."
+            "plugin, a preset, a class such as torch.optim.RMSprop, NAME+MODIFIER or LABEL:NAME."
         )
     label, choice = match["label"] or name, match["choice"]
+    modifiers, typed = tuple(match["modifiers"].split("+")[1:]), choice + match["modifiers"]
     if "." in choice and choice not in known:
-        return Contender(label, "custom", [f"optimizer._target_={choice}"])
-    return Contender(label, choice)
+        return Contender(label, "custom", [f"optimizer._target_={choice}"], modifiers, typed)
+    return Contender(label, choice, [], modifiers, typed)
+
+
+def _link_variants(contenders: Sequence[Contender]) -> list[tuple[Contender, Contender]]:
+    """Finds each variant's base, which is the longest start of its name that labels a contender.
+
+    Returns each variant with its base. A base that is itself a variant has its own pair earlier.
+    """
+    by_label = {contender.label: contender for contender in contenders}
+    pairs: list[tuple[Contender, Contender]] = []
+    linked = {contender.label for contender in contenders if not contender.modifiers}
+
+    def link(variant: Contender) -> None:
+        linked.add(variant.label)
+        parts = variant.name.split("+")
+        for count in reversed(range(1, len(parts))):
+            base = by_label.get("+".join(parts[:count]))
+            if base is None or base is variant:
+                continue
+            if base.label not in linked:
+                link(base)
+            variant.base, variant.choice, variant.overrides = base, base.choice, [*base.overrides]
+            variant.modifiers = (*base.modifiers, *parts[count:])
+            pairs.append((variant, base))
+            break
+        if len(set(variant.modifiers)) < len(variant.modifiers):
+            raise UserError(f"{variant.label}: a modifier can be applied only once.")
+
+    for contender in contenders:
+        if contender.label not in linked:
+            link(contender)
+    return pairs
 
 
 def _check_labels(labels: Sequence[str]) -> None:
@@ -134,10 +184,10 @@ def _sole_custom(contenders: Sequence[Contender]) -> Contender:
     return found[0]
 
 
-def _addressed(override: Override, label: str) -> str:
+def _addressed(text: str, label: str) -> str:
     """`sgd.momentum=0` means optimizer.momentum, and `sgd.scheduler=cosine` the scheduler."""
-    signs, _, rest = str(override.input_line).partition(f"{label}.")
-    is_whole_key = re.match(r"scheduler[.=]|optimizer\.", rest)
+    signs, _, rest = text.partition(f"{label}.")
+    is_whole_key = re.match(r"scheduler[.=]|optimizer\.|modifier\.", rest)
     return f"{signs}{rest}" if is_whole_key else f"{signs}optimizer.{rest}"
 
 
@@ -152,6 +202,13 @@ def _share(arguments: Arguments, override: Override) -> None:
                 "Use -o DIR, --trials N and --seeds K for the rest."
             )
         arguments.launcher.append(text)
+    elif key.startswith("modifier."):
+        # If no variant names the modifier, it is one that all of them share.
+        users = [c for c in arguments.contenders if key.split(".")[1] in c.modifiers]
+        for contender in users or arguments.contenders:
+            contender.overrides.append(text)
+    elif key == "modifier" and override.is_sweep_override():
+        raise UserError(f"'{text}': name each variant, as in `pipeline compare sgd sgd+cautious`.")
     elif key.partition(".")[0] in TUNABLE:
         for contender in arguments.contenders:
             contender.overrides.append(text)

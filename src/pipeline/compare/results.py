@@ -26,7 +26,7 @@ class ComparisonResults:
 
     @property
     def verdicts(self) -> dict[str, str]:
-        """Each other optimizer against the first, over all experiments."""
+        """Each other optimizer against its base or else the first, over all experiments."""
         return dict(read_comparison(self.path).verdicts)
 
     @property

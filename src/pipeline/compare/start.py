@@ -24,7 +24,7 @@ from pipeline.compare.stages import Stages, TuningRuns, check_code, label_code, 
 from pipeline.compare.tuning import RATE, SCAN_STEP, Budget, SingleTuning, Space, Tuning
 from pipeline.core.config.choices import new_folder_name
 from pipeline.core.config.compose import Composer
-from pipeline.core.config.overrides import parse_override
+from pipeline.core.config.overrides import override_key
 from pipeline.core.console import say, short_path, show_table, warn
 from pipeline.core.credentials import has_hidden_credentials, hide_credentials, without_credentials
 from pipeline.core.errors import RunError, UserError
@@ -95,7 +95,7 @@ def _apply_overrides(request: ComparisonRequest, overrides: Sequence[str]) -> No
     overrides = [t for t in overrides if not any(hide_credentials(t) in texts for texts in stored)]
     for texts in stored:
         texts[:] = [restated.get(text, text) for text in texts]
-    changed = [parse_override(text).key_or_group for text in overrides]
+    changed = [override_key(text) for text in overrides]
     if refused := [key for key in changed if not key.startswith(CHANGEABLE)]:
         raise UserError(
             f"{refused[0]}: a resumed comparison keeps its settings, so that its runs stay "
@@ -104,14 +104,14 @@ def _apply_overrides(request: ComparisonRequest, overrides: Sequence[str]) -> No
         )
     if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
         request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
-    kept = [text for text in request.overrides if parse_override(text).key_or_group not in changed]
+    kept = [text for text in request.overrides if override_key(text) not in changed]
     request.overrides = [*kept, *overrides]
 
 
 def _require_credentials(request: ComparisonRequest) -> None:
     for texts in (request.overrides, *request.workloads.values()):
         for index, text in enumerate(texts):
-            if parse_override(text).key_or_group == "tracking.uri":
+            if override_key(text) == "tracking.uri":
                 # MLflow can take them from the environment.
                 texts[index] = without_credentials(text) if has_hidden_credentials(text) else text
             elif has_hidden_credentials(text):
@@ -162,7 +162,7 @@ def _compare(
         for entry in workload.entries
     ]
     _show_plan(path, comparison, workloads, contests)
-    comparison.baseline = arguments.contenders[0].label
+    comparison.baseline, comparison.against = arguments.contenders[0].label, arguments.against()
     comparison.project = str(composer.registry.project)
     with pinned_code(), _recorded(path, comparison, workloads[0].config):
         check_code(path, comparison, contests, changed_code, typed)

@@ -34,6 +34,7 @@ def _verdict_cell(verdict: Verdict) -> Cell:
 def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Table:
     standings = experiment.optimizers
     first = next(iter(standings))
+    names_bases = any(experiment.against(label) != first for label in standings)
     others = dict.fromkeys(name for s in standings.values() for name in s.other_metrics)
     names = list(others) if with_other_metrics else []
     judgements = [standing.against_first for standing in standings.values()]
@@ -48,9 +49,12 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
             against = [_difference(judged.difference, reach), wins, _verdict_cell(judged.verdict)]
             if judged.verdict == NO_VERDICT:
                 against[:2] = ["", ""]
+        if names_bases:
+            against.insert(0, standing.against or "")
         rows.append([*row, *map(standing.other_metrics.get, names), *against])
-    header = ["optimizer", "tuned", experiment.metric, *names, f"minus {first}", "seeds won"]
-    return Table([*header, "verdict"], rows)
+    gap = ["against", "difference"] if names_bases else [f"minus {first}"]
+    header = ["optimizer", "tuned", experiment.metric, *names, *gap, "seeds won", "verdict"]
+    return Table(header, rows)
 
 
 def pace_table(experiment: Experiment) -> Table:
@@ -98,17 +102,31 @@ def tuning_table(experiment: Experiment) -> Table:
 
 
 def overall_table(comparison: Comparison) -> Table:
-    experiments = comparison.experiments
+    experiments, named = comparison.experiments, has_variants(comparison)
     rows = [
         [
             Cell(label, colour=colour),
+            *([comparison.judged_against(label)] if named else []),
             *(_verdict_cell(experiment.verdicts[label]) for experiment in experiments),
             _verdict_cell(verdict),
         ]
         for colour, (label, verdict) in enumerate(comparison.verdicts.items(), 1)
     ]
     names = [experiment.name for experiment in experiments]
-    return Table([f"against {comparison.baseline}", *names, "overall"], rows)
+    lead = ["optimizer", "against"] if named else [f"against {comparison.baseline}"]
+    return Table([*lead, *names, "overall"], rows)
+
+
+def has_variants(comparison: Comparison) -> bool:
+    """Returns whether some optimizer is judged against another than the first."""
+    return any(label != comparison.baseline for label in comparison.against.values())
+
+
+def title(comparison: Comparison) -> str:
+    judged: dict[str, list[str]] = {}
+    for label in comparison.verdicts:
+        judged.setdefault(comparison.judged_against(label), []).append(label)
+    return "; ".join(f"{', '.join(labels)} against {base}" for base, labels in judged.items())
 
 
 def about(experiment: Experiment) -> str:
@@ -131,7 +149,7 @@ def about_target(experiment: Experiment) -> str:
 
 def sentence(comparison: Comparison, label: str) -> str:
     """Returns the verdict as a sentence that names both optimizers."""
-    verdict, first = comparison.verdicts[label], comparison.baseline
+    verdict, first = comparison.verdicts[label], comparison.judged_against(label)
     if verdict == NO_DIFFERENCE:
         return f"{label}: no detectable difference from {first}."
     if len(comparison.experiments) == 1 and verdict != NO_VERDICT:
@@ -202,6 +220,11 @@ def method(comparison: Comparison) -> list[str]:
         "Each optimizer started from its own defaults, and had the same steps, with early stopping "
         "off. A seed gives every optimizer the same initial weights and batch order."
     ]
+    if has_variants(comparison):
+        paragraphs.append(
+            "A variant with modifiers had its base's settings and a tuning of its own, and was "
+            f"judged against that base. The others were judged against {comparison.baseline}."
+        )
     if any(standing.is_range_found for standing in standings):
         paragraphs.append(
             "A learning rate whose range was not typed was first tried, on a seed of its own, at "

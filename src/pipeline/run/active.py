@@ -206,6 +206,7 @@ class ActiveRun:
         supervisor = RunSupervisor(
             self.folder,
             parts.config,
+            parts.data,
             parts.model,
             parts.evaluators,
             monitors,

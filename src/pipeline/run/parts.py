@@ -27,6 +27,7 @@ from pipeline.components.models.build import (
 )
 from pipeline.components.models.loss import build_loss
 from pipeline.components.models.warm_start import require_pinned_weights
+from pipeline.components.optim.modify import check_modifiers
 from pipeline.components.optim.specs import choose_optimizer
 from pipeline.components.trainers.lightning.objective import with_declared_objective
 from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
@@ -87,6 +88,7 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> R
         if checkpoint:
             del checkpoint["model"]  # The model holds these weights now.
         config = choose_optimizer(config, model)
+        check_modifiers(config)
         _require_room_to_train(config, model)
         with explaining_lack_of_memory(model):
             data = with_frozen_features(config, data, model)

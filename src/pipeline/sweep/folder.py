@@ -59,9 +59,9 @@ class TrialJob:
         del settings["tracking"]["uri"]
         # A user's module may have its own optimizer, which gives way to any that was picked.
         is_picked = isinstance(self.config.model, Custom) and self.config.picked("optimizer")
-        return hashlib.sha256(
-            json.dumps([settings, is_picked], sort_keys=True).encode()
-        ).hexdigest()
+        order = list(self.config.modifier)  # Sorting the keys would lose it.
+        text = json.dumps([settings, is_picked, order], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
 class JobMaker:

@@ -49,6 +49,7 @@ def check(plugin: str, overrides: Sequence[str] = ()) -> Report:
 def _suite_for(kind: str) -> type[Suite]:
     """Imports the checks, and so torch, only after the config has been found valid."""
     from pipeline.testing.data import DataChecks
+    from pipeline.testing.modifier import ModifierChecks
     from pipeline.testing.optimizer import OptimizerChecks
     from pipeline.testing.results import EvalChecks, ExporterChecks
     from pipeline.testing.scheduler import SchedulerChecks
@@ -58,6 +59,7 @@ def _suite_for(kind: str) -> type[Suite]:
         "data": DataChecks,
         "model": ModelChecks,
         "optimizer": OptimizerChecks,
+        "modifier": ModifierChecks,
         "scheduler": SchedulerChecks,
         "trainer": TrainerChecks,
         "monitor": MonitorChecks,

@@ -27,6 +27,7 @@ from pipeline.components.models.build import build_model, check_model, is_lightn
 from pipeline.components.models.loss import Loss, build_loss
 from pipeline.components.models.warm_start import pin_source
 from pipeline.components.optim.build import build_update, check_optimizer, evaluating, freeze
+from pipeline.components.optim.modify import build_modifiers
 from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.update import clipper, training_loss
 from pipeline.components.trainers.gradient_spec import GradientTrainer
@@ -58,6 +59,7 @@ class _Updates:
         self._model, self._loss = model.to(self._device), loss
         freeze(config.optimizer, model)
         self._update = build_update(config.optimizer, model, clipper(config.trainer))
+        self._update.modifiers = build_modifiers(config, self._update.optimizer)
         self._update.scheduler = config.scheduler.build(
             SchedulerContext(self._update.optimizer, self._spec.max_steps, direction)
         )
@@ -66,6 +68,7 @@ class _Updates:
         self._supervisor = supervisor
         supervisor.start(
             total_steps=self._spec.max_steps,
+            optimizers=[self._update.optimizer],
             evaluating=lambda: evaluating(self._update.optimizer),
             on_evaluation=lambda report: after_evaluation(
                 self._update.scheduler, report, self._objective

@@ -95,6 +95,11 @@ class TrainStep(ExporterSpec):
                 f"exporter=train_step needs an update rule, and optimizer={config.optimizer.name} "
                 "has none. Choose sgd, adam, adamw, or a plugin that subclasses UpdateRuleSpec."
             )
+        if config.modifier:
+            raise UserError(
+                "exporter=train_step writes the optimizer's own update, and would leave out "
+                f"modifier={next(iter(config.modifier))}. Drop one of the two."
+            )
 
     def export(self, context: ExportContext) -> Path:
         from pipeline.components.export.train_step import write

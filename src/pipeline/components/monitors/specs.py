@@ -130,11 +130,31 @@ class Summaries(MonitorSpec):
     """Updates between summaries."""
     per_parameter: bool = False
     """Also log each parameter's own norms."""
+    optimizer_state: bool = False
+    """Also log the norm of each kind of tensor that the optimizer keeps, such as exp_avg."""
+    relative_updates: bool = False
+    """Also log the norm of each layer's update, divided by the norm of its weights."""
 
     def build(self, context: MonitorContext) -> Monitor:
         from pipeline.components.monitors.summaries import SummariesMonitor
 
-        return SummariesMonitor(context, self.every_n_steps, self.per_parameter)
+        return SummariesMonitor(context, self)
+
+
+class Sharpness(MonitorSpec):
+    """Logs the largest eigenvalue of the training loss's Hessian."""
+
+    reads_parameters: ClassVar[bool] = True
+
+    every_n_steps: int = Field(100, ge=1)
+    """Updates between measurements."""
+    rows: int = Field(2048, ge=1)
+    """The loss is taken over a fixed sample of this many training rows, in whole batches."""
+
+    def build(self, context: MonitorContext) -> Monitor:
+        from pipeline.components.monitors.sharpness import SharpnessMonitor
+
+        return SharpnessMonitor(context, self.every_n_steps, self.rows)
 
 
 class TensorBoard(MonitorSpec):
@@ -235,6 +255,7 @@ def pipeline_components() -> dict[str, type[MonitorSpec]]:
         "early_stopping": EarlyStopping,
         "phase": Phase,
         "summaries": Summaries,
+        "sharpness": Sharpness,
         "time_limit": TimeLimit,
         "tensorboard": TensorBoard,
     }

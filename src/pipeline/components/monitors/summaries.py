@@ -1,13 +1,18 @@
 """The monitors that read weights and gradients: their norms, and event files for TensorBoard."""
 
+from __future__ import annotations
+
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pipeline.components.monitors.progress import Totals
 from pipeline.core.plugin.config import TRAINING_LOSS
 from pipeline.core.plugin.monitor import EvalReport, Monitor, MonitorContext, StepReport
+
+if TYPE_CHECKING:
+    from pipeline.components.monitors.specs import Summaries
 
 
 def _gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -17,10 +22,9 @@ def _gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 class SummariesMonitor(Monitor):
-    def __init__(self, context: MonitorContext, interval: int, per_parameter: bool) -> None:
-        self._context = context
-        self._interval = interval
-        self._per_parameter = per_parameter
+    def __init__(self, context: MonitorContext, options: Summaries) -> None:
+        self._context, self._options = context, options
+        self._interval = options.every_n_steps
         self._before: dict[str, torch.Tensor] = {}
         """A copy of the weights, held only across an update that will be summarised."""
 
@@ -45,18 +49,42 @@ class SummariesMonitor(Monitor):
     def _summarise(self) -> None:
         weights = self._weights()
         updates = {n: weights[n] - old.to(weights[n].device) for n, old in self._before.items()}
+        metrics = self._relative(updates) if self._options.relative_updates else {}
         self._before = {}
         kinds = {"gradient": _gradients(self._context.model), "weight": weights, "update": updates}
-        metrics = {}
+        if self._options.optimizer_state:
+            kinds |= self._optimizer_state()
         for kind, tensors in kinds.items():
             if tensors:
-                norms = torch.stack([value.float().norm() for value in tensors.values()]).cpu()
+                norms = torch.stack([value.float().norm().cpu() for value in tensors.values()])
                 key = f"summaries/{kind}_norm"
                 metrics[key] = float(norms.norm())
-                if self._per_parameter:
+                if self._options.per_parameter:
                     named = zip(tensors, norms.tolist(), strict=True)
                     metrics |= {f"{key}/{name}": norm for name, norm in named}
         self._context.log(metrics)
+
+    def _relative(self, updates: dict[str, torch.Tensor]) -> dict[str, float]:
+        """Divides each update's norm by that of the weights before it, unless those were zero."""
+        sizes = {name: float(old.float().norm()) for name, old in self._before.items()}
+        return {
+            f"summaries/relative_update/{name}": float(update.float().norm()) / sizes[name]
+            for name, update in updates.items()
+            if sizes[name]
+        }
+
+    def _optimizer_state(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Returns the state's tensors by their key, and then by their parameter's name."""
+        names = {param: name for name, param in self._context.model.named_parameters()}
+        kinds: dict[str, dict[str, torch.Tensor]] = {}
+        for optimizer in self._context.optimizers:
+            state = getattr(optimizer, "state", {})  # A class need not derive from torch's.
+            for param, name in names.items():
+                for key, value in state.get(param, {}).items():
+                    # A scalar is a counter, such as Adam's `step`.
+                    if isinstance(value, torch.Tensor) and value.ndim:
+                        kinds.setdefault(f"state/{key}", {})[name] = value.detach().to_dense()
+        return kinds
 
     def state_dict(self) -> dict[str, Any]:
         return {"before": self._before}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from pipeline.components.optim.modify import Modifiers
 from pipeline.components.optim.schedules import after_update
 from pipeline.core.compat.torch import BatchNorm
 from pipeline.core.plugin.data import Batch
@@ -45,6 +46,7 @@ class Update(Generic[Optimizer]):
     penalty: Penalty | None = None
     clip: Clip | None = None
     scheduler: LRScheduler | None = None
+    modifiers: Modifiers | None = None
 
     def step(self, compute_loss: Callable[[], Tensor]) -> Tensor:
         """Makes one update, and returns the loss from before it, without the penalty."""
@@ -85,9 +87,22 @@ class Update(Generic[Optimizer]):
             if self.penalty:
                 self.penalty.add_to_gradients()
                 if self.needs.reads_loss and loss is not None:
-                    return loss + self.penalty.value()
+                    loss = loss + self.penalty.value()
+            if self.modifiers:
+                self.modifiers.after_backward()
             return loss
 
+        if not self.modifiers:
+            return self._step_optimizer(closure, scaler)
+        self.modifiers.before_step(moves_weights_first=self.needs.repeats_closure)
+        scale = scaler.get_scale() if scaler else None
+        loss = self._step_optimizer(closure, scaler)
+        # A scaler lowers its scale when it has skipped a step whose gradients overflowed.
+        if not scaler or scaler.get_scale() >= scale:
+            self.modifiers.after_step()
+        return loss
+
+    def _step_optimizer(self, closure: Callable[[], Any], scaler: Any) -> Any:
         if not (self.needs.gradient_first or scaler):
             return self.optimizer.step(closure)
         loss = closure()

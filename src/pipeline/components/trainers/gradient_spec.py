@@ -1,6 +1,6 @@
 """The options that all gradient descent trainers share."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -35,6 +35,8 @@ def find_device(accelerator: str, key: str = "trainer.accelerator") -> str:
 
 
 class GradientTrainer(TrainerSpec):
+    applies_modifiers: ClassVar[bool] = True
+
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     """`auto` takes a GPU when there is one."""
     gradient_clip_val: float | None = Field(None, ge=0)

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -30,6 +30,7 @@ from pipeline.components.trainers.selection import (
 from pipeline.core.console import warn
 from pipeline.core.errors import Interrupted
 from pipeline.core.plugin.config import TRAINING_LOSS, Config
+from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import (
     EvalReport,
     Monitor,
@@ -56,6 +57,7 @@ class RunSupervisor(Supervisor):
         self,
         folder: RunFolder,
         config: Config,
+        data: Data,
         model: torch.nn.Module,
         evaluators: Mapping[str, Evaluator],
         monitors: Mapping[str, MonitorSpec],
@@ -71,7 +73,7 @@ class RunSupervisor(Supervisor):
         self.direction = direction_of(config.objective, config, evaluators)
         self._signals, self.random = signals, random
 
-        self._folder, self._config, self._model = folder, config, model
+        self._folder, self._config, self._data, self._model = folder, config, data, model
         self._evaluators = {name: e for name, e in evaluators.items() if not e.spec.held_out}
         self._monitor_specs = monitors
         self._monitors: dict[str, Monitor] = {}
@@ -100,11 +102,12 @@ class RunSupervisor(Supervisor):
         distributed: bool = False,
         kept_state: Callable[[], State] | None = None,
         applies_max_steps: bool = True,
+        optimizers: Sequence[torch.optim.Optimizer] = (),
     ) -> None:
         self._signals.install()  # Lightning has put its own handler in, which exits without saving.
         self._trainer_state, self._notify = state, on_evaluation
         self._kept_state, self._applies_max_steps = kept_state, applies_max_steps
-        self._evaluating = evaluating
+        self._evaluating, self._optimizers = evaluating, tuple(optimizers)
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
         if self._ranks.rank == 0:
@@ -216,6 +219,8 @@ class RunSupervisor(Supervisor):
             log=self.log,
             stop=functools.partial(self.stop, by=name),
             direction=lambda key: direction_of(key, self._config, self._evaluators),
+            optimizers=self._optimizers,
+            data=self._data,
         )
         monitor = self._monitors[name] = spec.build(context)
         if name in self._saved.get("monitors", {}):

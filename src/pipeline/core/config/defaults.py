@@ -15,6 +15,7 @@ DEFAULT_CHOICES: dict[str, str | list[str]] = {
     "optimizer": "adamw",
     "data": "digits",
     "trainer": "lightning",
+    "modifier": [],
     "monitor": ["progress", "early_stopping"],
     "eval": ["validation", "test"],
     "exporter": ["torch", "onnx", "mlflow"],

@@ -64,8 +64,12 @@ def quote_plain_text(text: str) -> str:
 
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
-    """Quotes overrides where needed, and merges those of one list, since Hydra keeps only one."""
-    texts = [_allow_needless_plus(quote_plain_text(text)) for text in overrides]
+    """Quotes overrides where needed, and merges those of one list."""
+    return merge_lists([_allow_needless_plus(quote_plain_text(text)) for text in overrides])
+
+
+def merge_lists(texts: list[str]) -> list[str]:
+    """Merges the overrides that choose entries of one list, since Hydra keeps only one."""
     for kind in LIST_KINDS:
         own = [parse_override(text) for text in texts if text.lstrip("+").startswith(f"{kind}=")]
         if len(own) < 2 or any(override.is_sweep_override() for override in own):

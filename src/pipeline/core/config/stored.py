@@ -167,11 +167,15 @@ def differences(stored: Stored, config: Config) -> list[dict[str, Any]]:
         dropped = re.sub(r"(?<=://)[^/\s'\"]+@", "", without_credentials(str(used.get(key))))
         return ORIGIN not in stored and str(before) == dropped
 
-    return [
+    changes = [
         {"key": key, "old": old.get(key), "new": new.get(key)}
         for key in old | new
         if not (is_same(key) or any(is_within(key, other) for other in ignored))
     ]
+    old_order, new_order = list(stored.get("modifier") or ()), list(config.modifier)
+    if old_order != new_order and set(old_order) == set(new_order):
+        changes.append({"key": "modifier", "old": old_order, "new": new_order})
+    return changes
 
 
 def checksums(stored: Stored) -> dict[str, str]:
@@ -232,7 +236,7 @@ def as_template(run: Path) -> tuple[Stored, Origin]:
     values["tracking"]["run_name"] = None
     components = discover().components
     for kind in KINDS:
-        for node in values[kind].values() if kind in LIST_KINDS else [values[kind]]:
+        for node in values.get(kind, {}).values() if kind in LIST_KINDS else [values[kind]]:
             found = components[kind].get(node.get("name"))
             if found:
                 node.update(default_values(found.spec) | node)

@@ -15,6 +15,7 @@ from pipeline.core.plugin.data import SPLIT_VERSION, DataSpec
 from pipeline.core.plugin.evaluation import EvalSpec
 from pipeline.core.plugin.exporter import ExporterSpec
 from pipeline.core.plugin.model import ModelSpec
+from pipeline.core.plugin.modifier import ModifierSpec
 from pipeline.core.plugin.monitor import MonitorSpec
 from pipeline.core.plugin.optimizer import OptimizerSpec, SchedulerSpec
 from pipeline.core.plugin.spec import Options, Spec
@@ -22,7 +23,7 @@ from pipeline.core.plugin.trainer import TrainerSpec
 
 Status = Literal["running", "finished", "failed", "interrupted", "pruned"]
 FailureKind = Literal["diverged", "error", "killed"]
-LIST_KINDS = ("monitor", "eval", "exporter")
+LIST_KINDS = ("modifier", "monitor", "eval", "exporter")
 TRAINING_LOSS = "train/loss"
 DEFAULT_OBJECTIVE = "validation/loss"
 _SHORTEST_SECRET = 4
@@ -113,6 +114,8 @@ class Config(TopLevelOptions):
     model: SerializeAsAny[ModelSpec]
     trainer: SerializeAsAny[TrainerSpec]
     optimizer: SerializeAsAny[OptimizerSpec]
+    modifier: dict[str, SerializeAsAny[ModifierSpec]]
+    """In the order in which they are applied."""
     scheduler: SerializeAsAny[SchedulerSpec]
     monitor: dict[str, SerializeAsAny[MonitorSpec]]
     eval: dict[str, SerializeAsAny[EvalSpec]]
@@ -153,7 +156,9 @@ class Config(TopLevelOptions):
         return hide_credentials(text)
 
     def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", warnings=False)
+        # A run without modifiers has no such key, and so equals one from before they existed.
+        unused = None if self.modifier else {"modifier"}
+        return self.model_dump(mode="json", warnings=False, exclude=unused)
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

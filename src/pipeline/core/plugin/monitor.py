@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from pipeline.core.plugin.config import Config
+    from pipeline.core.plugin.data import Data
 
 
 @dataclass(slots=True)
@@ -64,6 +65,10 @@ class MonitorContext:
     """Ends training after this step, for the given reason. Exports still run."""
     direction: Callable[[str], Literal["min", "max"]]
     """Returns which way a metric such as `validation/accuracy` improves."""
+    optimizers: Sequence[torch.optim.Optimizer] = ()
+    """To read `param_groups` and `state` from. A module may have several, and a solver none."""
+    data: Data | None = None
+    """The run's data. Reading from a stream or from a user's loader may change the training."""
 
 
 class Monitor:

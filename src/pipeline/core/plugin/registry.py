@@ -20,7 +20,10 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.machine import is_command
 from pipeline.core.plugin import hooks, imports
 
-KINDS = ("data", "model", "trainer", "optimizer", "scheduler", "monitor", "eval", "exporter")
+KINDS = (
+    *("data", "model", "trainer", "optimizer", "modifier", "scheduler"),
+    *("monitor", "eval", "exporter"),
+)
 """The kinds of plugin that are config groups."""
 SCHEMA_KINDS = ("task", "form")
 """The kinds of plugin that a schema names."""

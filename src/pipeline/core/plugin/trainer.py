@@ -51,6 +51,7 @@ class Supervisor(Protocol):
         distributed: bool = False,
         kept_state: Callable[[], dict[str, Any]] | None = None,
         applies_max_steps: bool = True,
+        optimizers: Sequence[torch.optim.Optimizer] = (),
     ) -> None:
         """Call it once, before the first update.
 
@@ -59,7 +60,8 @@ class Supervisor(Protocol):
         trainer calls `evaluate`. A monitor cannot stop training before `min_epochs`. Set
         `distributed` if there are several ranks, which must all make each call. `kept_state`
         returns the state to store with the latest weights, if those are kept. Unset
-        `applies_max_steps` if the trainer enforces `max_steps` itself.
+        `applies_max_steps` if the trainer enforces `max_steps` itself. Monitors can read
+        `optimizers`.
         """
 
     def step(self, report: StepReport, *, save: bool = True) -> bool:
@@ -126,6 +128,8 @@ class TrainerSpec(Spec):
     monitor stopped it, and `early_stopping` acts only when configured."""
     sets_up_modules: ClassVar[bool] = False
     """Whether `fit` calls a LightningModule's `setup`, and loads the weights that wait for it."""
+    applies_modifiers: ClassVar[bool] = False
+    """Whether `fit` applies `config.modifier`. If not, a run with a modifier is refused."""
     imports: ClassVar[tuple[str, ...]] = ()
     """The slow modules that `fit` needs, which `preload` imports."""
     stack_size: ClassVar[int] = 1

@@ -20,6 +20,7 @@ from pipeline.components.models.build import checkpoint_weights
 from pipeline.components.models.warm_start import load_first_weights, require_pinned_weights
 from pipeline.components.optim.build import evaluating
 from pipeline.components.optim.fused import unfuse_16_bit_sgd
+from pipeline.components.optim.modify import Modifiers, build_modifiers
 from pipeline.components.optim.schedules import after_evaluation, after_update
 from pipeline.components.trainers.lightning import kept, state
 from pipeline.components.trainers.lightning.checks import check_none_left_out
@@ -65,6 +66,7 @@ class Bridge(compat.Callback):
         self.loggers: list[Any] = []
         """The loggers that get the run's metrics, for a model that logs none itself."""
         self.scheduler: Any = None
+        self._modifiers: Modifiers | None = None
         self._is_stopping = self._has_ended = self._had_extra_epoch = False
         self._has_stepped = False
         """Whether an update has just ended, so that a checkpoint may follow."""
@@ -115,6 +117,9 @@ class Bridge(compat.Callback):
         for optimizer in trainer.optimizers:
             unfuse_16_bit_sgd(optimizer)
         _allow_new_groups(trainer.optimizers, self._others)
+        if config.modifier:
+            update = trainer.precision_plugin.update
+            self._modifiers = update.modifiers = build_modifiers(config, update.optimizer)
         if trainer.optimizers:
             optimizer, direction = trainer.optimizers[0], self.supervisor.direction
             # Counting makes Lightning ask for the training loader, earlier than it would alone.
@@ -138,6 +143,7 @@ class Bridge(compat.Callback):
         self.supervisor.start(
             total_steps=total_steps,
             state=self._state,
+            optimizers=trainer.optimizers,
             evaluating=self._evaluating,
             on_evaluation=self._on_evaluation,
             own_evaluations=self.validation.evaluators if self.validation else (),
@@ -395,6 +401,7 @@ class Bridge(compat.Callback):
             saved = state.save(self.trainer, self._groups)
         return saved | {
             "scheduler": self.scheduler and self.scheduler.state_dict(),
+            "modifiers": self._modifiers and self._modifiers.state_dict(),
             "loaders": self.replay.state() if self.replay else None,
             "is_legacy": self.is_legacy,
         }
@@ -403,6 +410,8 @@ class Bridge(compat.Callback):
         assert self.resume
         saved, position = self.resume.saved, self.supervisor.position
         self.resume.restore(self.trainer, self.scheduler, mid_epoch=position > 0)
+        if self._modifiers:
+            self._modifiers.load_state_dict(saved["modifiers"])
         self._batches_to_skip = position, saved.get("batches", position), self.supervisor.steps
         self._epoch_sums = saved.get("epoch_sums", {})
         set_random_state(self._random_state)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import build_update, evaluating
 from pipeline.components.optim.groups import parameter_groups
+from pipeline.components.optim.modify import build_modifiers
 from pipeline.components.optim.rule import apply_rule, initial_state
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
 from pipeline.components.optim.scheduler_specs import Curve, OneCycle, Plateau
@@ -53,6 +54,7 @@ class StackedTrial:
         self.params = trained_parameters(self.model)
         self.update = self._build_update()
         total_steps = self._total_steps()
+        self.update.modifiers = build_modifiers(config, self.update.optimizer)
         self.update.scheduler = config.scheduler.build(
             SchedulerContext(self.update.optimizer, total_steps, self.supervisor.direction)
         )
@@ -67,6 +69,7 @@ class StackedTrial:
         self.supervisor.start(
             total_steps=total_steps,
             state=self._state,
+            optimizers=[self.update.optimizer],
             evaluating=lambda: evaluating(self.update.optimizer),
             on_evaluation=lambda r: after_evaluation(self.update.scheduler, r, config.objective),
         )
@@ -143,6 +146,7 @@ class StackedTrial:
         return {
             "batched": self.method.gradients is not None,
             "optimizer": self.update.optimizer.state_dict(),
+            "modifiers": self.update.modifiers and self.update.modifiers.state_dict(),
             "scheduler": scheduler and scheduler.state_dict(),
             "dropout": {self.device.type: self.dropout.generator.get_state()},
         }
@@ -150,6 +154,8 @@ class StackedTrial:
     def _load_state(self, saved: dict[str, Any]) -> None:
         # The scheduler is loaded second, so that its learning rate is the one that stays.
         self.update.optimizer.load_state_dict(saved["optimizer"])
+        if self.update.modifiers:
+            self.update.modifiers.load_state_dict(saved["modifiers"])
         if self.update.scheduler:
             self.update.scheduler.load_state_dict(saved["scheduler"])
         if self.device.type in saved["dropout"]:
@@ -157,9 +163,9 @@ class StackedTrial:
 
 
 def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
-    """Returns whether the optimizer is an elementwise rule under a built-in schedule."""
+    """Returns whether the optimizer is an unmodified elementwise rule under a built-in schedule."""
     rule = config.optimizer
-    if not (isinstance(rule, UpdateRuleSpec) and rule.builds_its_rule()):
+    if config.modifier or not (isinstance(rule, UpdateRuleSpec) and rule.builds_its_rule()):
         return False
     if not isinstance(config.scheduler, Curve | OneCycle | Plateau):
         return False
@@ -216,7 +222,8 @@ class RowOptimizer(Optimizer):
     ) -> None:
         # Optimizer.__init__ is skipped, since it imports torch's compiler, which is slow.
         self.rule, self.param_groups, self.defaults = rule, groups, {}
-        layout = Layout(params)
+        layout = self._layout = Layout(params)
+        self._params = params
         group_of = {param: index for index, g in enumerate(groups) for param in g["params"]}
         self.spans: list[tuple[int, int, int]] = []
         """Each run of columns in one group, as (group, start, stop)."""
@@ -239,6 +246,17 @@ class RowOptimizer(Optimizer):
         """Trials with the same key differ only in rates and in the strength of their decay."""
         decays = tuple(bool(group["weight_decay"]) for group in self.param_groups)
         return type(self.rule), self._settings, decays, tuple(self.spans)
+
+    @property
+    def state(self) -> dict[Tensor, Tensors]:  # type: ignore[override]
+        """A copy of each parameter's state, in the form in which monitors read any optimizer's."""
+        spans = self.own_state()
+        rows = {slot: torch.cat([span[slot] for span in spans]) for slot in spans[0]}
+        views = {slot: self._layout.views(row) for slot, row in rows.items()}
+        return {
+            param: {slot: views[slot][name] for slot in views}
+            for name, param in self._params.items()
+        }
 
     def own_state(self) -> list[Tensors]:
         return [{s: v[self.row].clone() for s, v in state.items()} for state in self.stacked_state]
