@@ -51,7 +51,9 @@ def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
         inputs = inputs.to(getattr(torch, schema.input_dtype))
     if not schema.labels or targets[0].numel() > 1:
         return inputs, targets.float().reshape(len(targets), -1)
-    highest = int(targets.max())
+    # A batch hook may have moved the targets. CUDA then refuses such a label itself, and reading
+    # them here would make every step wait for the GPU.
+    highest = int(targets.max()) if targets.device.type in ("cpu", "mps") else 0
     if highest >= schema.outputs:
         raise UserError(
             f"The data has the label {highest}, but its first rows showed only "
