@@ -244,3 +244,14 @@ def test_parquet_with_the_types_of_pandas(tmp_path):
     )
     assert schema.labels == (3, 5)
     assert columns["took"]["mean"] == 7 * count.mean()
+
+
+def test_a_row_of_one_cell_is_data_only_if_its_column_has_such_cells(tmp_path):
+    path = write(tmp_path / "t.csv", [{"label": row["label"]} | row for row in people()])
+    text = path.read_text()
+    path.write_text(text + "yes\n")
+    assert sum(split.rows for split in load(path).splits.values()) == 121
+    for footnote in ("Source: our survey of 2024", "END", "```"):
+        path.write_text(text + footnote)
+        with pytest.raises(UserError, match="line 122: the row has 1 cells"):
+            load(path)

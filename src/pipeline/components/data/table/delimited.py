@@ -24,6 +24,7 @@ from pipeline.core.errors import UserError
 HEAD_CHARACTERS = 2**20
 # A quoted cell whose row-like lines hold this many delimiters comes from an unclosed quote.
 SWALLOWED_DELIMITERS = 12
+NUMBER_OR_CODE = re.compile(r"[-+.\w]*\d[-.:/\w]*")
 
 
 class DelimitedFile(TableFile):
@@ -35,6 +36,8 @@ class DelimitedFile(TableFile):
         self.layout = find_layout(lines, delimiters, options, self.notation)
         self._set_header(self.layout.header)
         delimiter, decimal = self.layout.delimiter, self.notation.decimal
+        divided = (line for line in lines if delimiter in line)
+        self._first_cells = {line.partition(delimiter)[0].strip(' "') for line in divided} - {""}
         # Arrow would miss the quotes in `1, "a, b"`, and see an empty cell between two spaces.
         mark = re.escape(delimiter)
         self._suits_arrow = not re.search(f'{mark} +"[^{mark}\r\n]', "".join(lines)) and (
@@ -135,6 +138,7 @@ class DelimitedFile(TableFile):
 
     def _ends_in_gaps(self, row: list[str]) -> bool:
         """Returns whether the row leaves out its last, empty cells. Spaces cannot show which."""
-        # A lone cell with a delimiter or a space is a footnote, or a row that is divided otherwise.
-        has_cells = len(row) > 1 or bool(row and re.fullmatch(f"[^{DELIMITERS}]+", row[0].strip()))
-        return has_cells and len(row) < len(self.raw_names) and self.layout.delimiter != SPACES
+        # A lone cell may be a footnote, unless it recurs in its column or is a number or a code.
+        first = row[0].strip() if row else ""
+        is_data = len(row) > 1 or first in self._first_cells or NUMBER_OR_CODE.fullmatch(first)
+        return bool(is_data) and len(row) < len(self.raw_names) and self.layout.delimiter != SPACES
