@@ -78,6 +78,7 @@ def test_a_key_that_a_later_release_adds_is_no_edit(cli, sweep, project):
     plugin.write_text(
         plugin.read_text().replace("    at: int = 5", "    at: int = 5\n    new: int = 1")
     )
+    assert cli("resume", "sweep", "--changed-code").code == 0
     done = cli(*sweep.command("seed=0,1"))
     assert (done.code, "edited" in done.err) == (0, False)
     assert (sweep.starts(0), sweep.starts(1)) == ([0], [0])
