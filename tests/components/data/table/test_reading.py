@@ -359,3 +359,41 @@ def test_a_later_file_may_be_spelled_and_ordered_differently(tmp_path, clean, se
     read = read.filter(~np.isnan(read["age"]))
     expected = encode(clean.schema, pa.Table.from_pylist(people()))
     np.testing.assert_array_equal(encode(clean.schema, read), expected)
+
+
+def test_a_surveys_sparse_header_is_found_above_its_options(tmp_path):
+    path = tmp_path / "survey.csv"
+    header, options = "age,Which pets?,,,,,,label\n", ",Cat,Dog,Fish,Bird,Ant,Bee,Response\n"
+    rows = "".join(f"{20 + n % 7},Cat,Dog,Fish,Bird,Ant,Bee,{'ab'[n % 2]}\n" for n in range(40))
+    path.write_text(header + rows)
+    assert load(path).schema.labels == ("a", "b")
+    path.write_text(header + options.replace(",Cat", "Years,Cat") + rows)
+    with pytest.raises(UserError, match="second header row"):
+        load(path)
+
+
+def test_a_unit_that_starts_with_digits_is_no_data(tmp_path):
+    path = tmp_path / "hours.csv"
+    rows = "".join(f"{n * n % 17},{n / 3}\n" for n in range(40))
+    path.write_text("hours,label\n000 hours,1000 tonnes\n" + rows)
+    with pytest.raises(UserError, match=r"row of units.*000 hours"):
+        load(path)
+
+
+def test_rs_row_numbers_need_no_name(tmp_path):
+    rows = [f"{n * n % 17},{'ab'[n % 2]}\n" for n in range(40)]
+    clean, numbered = tmp_path / "clean.csv", tmp_path / "numbered.csv"
+    clean.write_text("x,label\n" + "".join(rows))
+    numbered.write_text('"x","label"\n' + "".join(f'"{n}",{r}' for n, r in enumerate(rows, 140)))
+    assert_same(load(numbered), load(clean))
+    numbered.write_text(numbered.read_text().replace('"', ""))  # Any name may be the missing one.
+    with pytest.raises(UserError, match="the row has 3 cells"):
+        load(numbered)
+
+
+def test_24_00_is_the_end_of_the_day(tmp_path):
+    cells = ["31/01/2024 23:00", "31/01/2024 24:00", "01/02/2024 24:00:00 +0100"]
+    moments = [moment.isoformat() for moment in read_column(column_file(tmp_path, cells))]
+    assert moments == ["2024-01-31T23:00:00", "2024-02-01T00:00:00", "2024-02-01T23:00:00"]
+    times = read_column(column_file(tmp_path, ["22:00", "23:00", "24:00"]))
+    assert times[2] - times[1] == dt.timedelta(hours=1)

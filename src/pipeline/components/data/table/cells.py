@@ -31,6 +31,8 @@ TIME_OF_DAY = "time of day"
 FIRST_DAY = "1970-01-01"
 TIME = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[AaPp][Mm])?( ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?))?"
 DAY_AND_TIME = rf"^(.*?)[T, ]+({TIME})$"
+# Loggers label an hour by its end, so their days run from 01:00 to 24:00.
+END_OF_DAY = r" 24:00(:00)?( ?[^:\d].*)?$"
 # strptime cannot read the ending of "1st" or the t of "Sept".
 NOT_IN_STRPTIME = r"(?i)(\d)(?:st|nd|rd|th)\b|\b(sep)t\b"
 # These cells are missing values among numbers or dates, but real values among categories.
@@ -201,7 +203,9 @@ def parse_dates(text: pa.Array, *formats: str | None, any_time: bool = True) -> 
         wanted = np.isnan(days) & matches(text, DAY_AND_TIME)
         day = pc.replace_substring_regex(text.filter(wanted), DAY_AND_TIME, r"\1")
         time = pc.replace_substring_regex(text.filter(wanted), DAY_AND_TIME, rf"{FIRST_DAY} \2")
-        total = parse_dates(day, *formats, any_time=False) + _read_dates(time, "mixed")
+        ends_day = matches(time, END_OF_DAY)
+        time = pc.replace_substring_regex(time, END_OF_DAY, r" 00:00\2")
+        total = parse_dates(day, *formats, any_time=False) + _read_dates(time, "mixed") + ends_day
         days[wanted] = np.rint(total * SECONDS_IN_A_DAY) / SECONDS_IN_A_DAY
     return days
 

@@ -177,6 +177,7 @@ def _infer_date(
 def _are_times_of_day(text: pa.Array, counts: NDArray[np.int64]) -> bool:
     """A single cell such as 45:30 shows that the column holds durations or ratios instead."""
     are_too_late = matches(text, r"^(2[4-9]|[3-9]\d|\d{3,}):|^\d+:[6-9]\d")
+    are_too_late &= ~matches(text, "^24:00(:00)?$")
     return _nearly_all(matches(text, f"^{reading.TIME}$"), counts) and not are_too_late.any()
 
 

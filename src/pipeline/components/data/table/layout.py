@@ -66,6 +66,9 @@ def find_header(rows: TextRows, options: ReadOptions, notation: Notation) -> Hea
     if options.skip_rows is None:
         most = max(filled)
         at = max(range(len(rows)), key=lambda i: (2 * filled[i] >= most, len(known & keys[i])))
+        if expected and not known & keys[at]:
+            # A survey names only the first of each question's columns, so its header is sparse.
+            at = next((i for i in range(at) if expected <= keys[i] and filled[i] > 2), at)
     names, below, hits = rows[at], rows[at + 1 :], len(expected & keys[at])
     if notation.names:
         is_header = 2 * len(known & keys[at]) > filled[at] or hits == len(expected) > 1
@@ -133,7 +136,10 @@ def _second_header(rows: TextRows, notation: Notation) -> str | None:
         if first in notation.missing or set(others) <= {first}:
             continue
         numbers = sum(bool(_STARTS_AS_NUMBER.match(cell)) for cell in others)
-        if first in others or _STARTS_AS_NUMBER.match(first):
+        # A unit may start with digits, as "000 hours" does.
+        plain = sum(bool(_NUMBER_OR_DATE.fullmatch(cell)) for cell in others)
+        is_unit = plain >= 0.8 * len(others) and re.search(r"[^\W\d]{2}", first)
+        if first in others or (_STARTS_AS_NUMBER.match(first) and not is_unit):
             alike += 1
         elif numbers >= 0.8 * len(others) or 4 * len(set(others)) <= len(others):
             unlike.append(first)
@@ -141,8 +147,9 @@ def _second_header(rows: TextRows, notation: Notation) -> str | None:
         return None
     return (
         f"has a second header row, or a row of units, under its header: {', '.join(unlike)[:80]}. "
-        "Delete that row. Or name all columns with 'data.names=[NAME,NAME,...]', and set "
-        "data.skip_rows to the number of lines above the data."
+        "Delete all rows between the header and the data. Or name all columns with "
+        "'data.names=[NAME,NAME,...]', and set data.skip_rows to the number of lines above "
+        "the data."
     )
 
 
@@ -201,10 +208,19 @@ def _with_delimiter(
     if not any(rows):
         return TextLayout(delimiter, Header([], 0, 0))
     width, regular = _usual_width(rows)
-    if delimiter == SPACES and len(rows[0]) == width - 1 and rows[1][:1] == ["1"]:
+    if len(rows[0]) == width - 1 and _has_row_numbers(lines[ends[1]], rows[1:], delimiter):
         rows[0].insert(0, "")  # R gives its row numbers no name.
     header = find_header(rows, options, notation)
     return TextLayout(delimiter, header, ends[header.rows_before_data], width, regular, len(rows))
+
+
+def _has_row_numbers(first_line: str, rows: TextRows, delimiter: str) -> bool:
+    """Returns whether the rows start as R's `write.table` writes them."""
+    if delimiter == SPACES:
+        return rows[0][:1] == ["1"]
+    # R quotes the number. An empty last cell would make the extra one a trailing delimiter.
+    is_numbered = all(row[0].isdigit() for row in rows) and any(row[-1] for row in rows)
+    return is_numbered and first_line.startswith('"') and rows[0][0] != rows[-1][0]
 
 
 def find_decimal(rows: pa.Table) -> Literal["point", "comma"] | None:
