@@ -67,8 +67,8 @@ def serving():
 def mlflow_server(tmp_path_factory):
     """Starts a real `mlflow server`."""
 
-    def start(*arguments, **environment):
-        command = [sys.executable, "-m", "mlflow", "server", "--workers=1", "--host=127.0.0.1"]
+    def start(*arguments, python=sys.executable, **environment):
+        command = [python, "-m", "mlflow", "server", "--workers=1", "--host=127.0.0.1"]
         environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | environment
         home = tmp_path_factory.mktemp("server")
         return _serving([*command, "--port=PORT", *arguments], home, env=environment)

@@ -1,6 +1,7 @@
 """Each of these fails if MLflow renames something private that we use."""
 
 import socket
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -25,6 +26,18 @@ def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store,
     assert store.get_run(run_id).data.params == {"a": "1"}
     assert (mlflow.get_tracking_uri(), fluent._active_experiment_id) == ("theirs://", "77")
     assert mlflow.active_run() is None
+
+
+def test_a_run_nests_though_mlflow_is_first_imported_during_ours(store):
+    ours = store.create_run("0").info.run_id
+    script = (
+        "from pipeline.core.compat.mlflow import active_run\n"
+        f"with active_run({store.tracking_uri!r}, {ours!r}):\n"
+        "    from mlflow import start_run\n"
+        "    with start_run(nested=True) as child:\n"
+        "        print(child.data.tags['mlflow.parentRunId'])\n"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ours
 
 
 def test_gpus_are_sampled_where_nvidias_library_finds_any(monkeypatch, tmp_path):

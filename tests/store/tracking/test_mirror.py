@@ -11,6 +11,7 @@ from pathlib import Path
 import mlflow
 import psutil
 import pytest
+from mlflow.projects.utils import get_run_env_vars
 from mlflow.utils.validation import _validate_metric_name
 
 from pipeline.core.plugin.config import TrackingOptions
@@ -152,6 +153,41 @@ def test_direct_calls_land_in_the_run_and_the_users_state_is_put_back(store, new
     assert mlflow.active_run() is None
     assert store.get_run(theirs.info.run_id).data.metrics == {}
     assert dict(os.environ) == environment
+
+
+def test_a_nested_run_is_our_runs_child_and_a_plain_start_joins_ours(store, new_run, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "named elsewhere")
+    folder, other = new_run(), new_run("other")
+    with tracking.mirror(folder, TrackingOptions(experiment="nesting")):
+        with mlflow.start_run(nested=True, run_name="child") as child:
+            mlflow.log_metric("inner", 1)
+        mlflow.log_metric("outer", 2)
+    ours, child = run_of(store, folder), store.get_run(child.info.run_id)
+    assert (ours.info.run_name, ours.data.metrics) == ("one", {"outer": 2})
+    assert child.data.tags["mlflow.parentRunId"] == ours.info.run_id
+    assert (child.info.experiment_id, child.data.metrics) == (ours.info.experiment_id, {"inner": 1})
+    with tracking.mirror(other, DEFAULTS), mlflow.start_run():
+        mlflow.log_metric("plain", 3)
+    assert run_of(store, other).data.metrics == {"plain": 3}
+    with mlflow.start_run(nested=True) as later:
+        assert "mlflow.parentRunId" not in later.data.tags
+
+
+def test_under_mlflow_run_our_run_is_a_child_of_the_one_that_it_made(store, new_run, monkeypatch):
+    experiment = store.create_experiment("project", str(Path("theirs").absolute()))
+    outer = store.create_run(experiment).info.run_id
+    for name, value in get_run_env_vars(outer, experiment).items():
+        monkeypatch.setenv(name, value)
+    for name in (None, "chosen"):
+        folder = new_run(str(name))
+        with tracking.mirror(folder, TrackingOptions(experiment=name)):
+            mlflow.log_metric("mine", 1)
+        run = run_of(store, folder)
+        assert (run.data.tags["mlflow.parentRunId"], run.data.metrics) == (outer, {"mine": 1})
+        assert store.get_experiment(run.info.experiment_id).name == (name or "project")
+    monkeypatch.setenv("MLFLOW_RUN_ID", "0" * 32)  # It is a run of another store.
+    with tracking.mirror(new_run("apart"), DEFAULTS) as mirrored:
+        assert "mlflow.parentRunId" not in store.get_run(mirrored.run_id).data.tags
 
 
 def test_many_runs_are_open_at_once_and_close_in_any_order(store, new_run, log_steps, history):

@@ -4,10 +4,12 @@ import functools
 import os
 import sqlite3
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
 from itertools import product
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 # MLflow's public functions for these settings all call the store, which may be down.
@@ -35,20 +37,73 @@ _LOCATIONS = (
 
 
 @contextmanager
-def active_run(uri: str, run_id: str | None) -> Iterator[None]:
+def active_run(uri: str, run_id: str | None, experiment_id: str | None = None) -> Iterator[None]:
     """Points `mlflow.log_*` at a run, which MLflow takes from the environment at the first call.
 
     The caller's own environment, tracking URI and active runs are put back afterwards.
     """
+    variables = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_RUN_ID": run_id}
+    if run_id and experiment_id:  # MLflow shows a child only in its parent's experiment.
+        variables |= {"MLFLOW_EXPERIMENT_ID": experiment_id, "MLFLOW_EXPERIMENT_NAME": None}
     with ExitStack() as restore:
-        for name, value in (("MLFLOW_TRACKING_URI", uri), ("MLFLOW_RUN_ID", run_id)):
+        for name, value in variables.items():
             restore.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
         for module, name in _SETTINGS:
             restore.callback(_swap_setting, module, name, _swap_setting(module, name, None))
         # Left active, the run would take the next run's calls and be marked FINISHED at exit.
         restore.callback(_swap_active_runs, _swap_active_runs([]))
+        if run_id and _FLUENT in sys.modules:
+            _nest_under(run_id, restore, sys.modules[_FLUENT])
+        elif run_id:
+            finder = _AfterImport(_FLUENT, functools.partial(_nest_under, run_id, restore))
+            sys.meta_path.insert(0, finder)
+            restore.callback(sys.meta_path.remove, finder)
         yield
+
+
+def _nest_under(run_id: str, restore: ExitStack, fluent: ModuleType) -> None:
+    """Makes `start_run(nested=True)` start a child of the run, until `restore` closes.
+
+    MLflow would take the run in the environment as the nested one. Activating it beforehand would
+    make a plain `start_run()` fail. So this is a hack: when `start_run` looks for active runs, it
+    reads the caller's `nested` argument, and activates the run only for a nested call.
+    """
+    stack = fluent._active_run_stack
+    get_runs = stack.get
+
+    def get_runs_with_parent() -> Any:
+        runs, caller = get_runs(), sys._getframe(1)
+        if not runs and caller.f_code.co_name == "start_run" and caller.f_locals.get("nested"):
+            os.environ.pop("MLFLOW_RUN_ID", None)
+            fluent.start_run(run_id)
+        return runs
+
+    stack.get = get_runs_with_parent
+    restore.callback(setattr, stack, "get", get_runs)
+
+
+class _AfterImport:
+    """Calls a function on a module as soon as the user's code has imported it."""
+
+    def __init__(self, name: str, call: Callable[[ModuleType], None]) -> None:
+        self._name, self._call = name, call
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            execute(module)
+            self._call(module)
+
+        spec.loader.exec_module = execute_and_call
+        found: ModuleSpec = spec
+        return found
 
 
 def _set_variable(name: str, value: str | None) -> None:
@@ -108,6 +163,19 @@ def close_connections(uri: str, artifact_root: str) -> None:
 
     SqlAlchemyStore(uri, artifact_root).engine.dispose()
     Registry(uri).engine.dispose()
+
+
+def uses_unity_catalog(client: Any) -> bool:
+    return str(client._registry_uri).partition(":")[0] in ("databricks-uc", "uc")
+
+
+def databricks_user(uri: str) -> str:
+    """Returns the name of the user whose credentials MLflow has for this workspace."""
+    from mlflow.utils.databricks_utils import get_databricks_host_creds
+    from mlflow.utils.rest_utils import http_request_safe
+
+    answer = http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET")
+    return str(answer.json()["userName"])
 
 
 def local_path(location: str) -> Path | None:

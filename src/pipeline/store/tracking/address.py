@@ -55,6 +55,10 @@ def is_http(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
+def is_databricks(uri: str) -> bool:
+    return uri.partition(":")[0] == "databricks"
+
+
 def is_on_another_host(uri: str, home: str | None = None) -> bool:
     """Returns whether a SQLite store belongs to another host: `home`, or the job's submitter.
 

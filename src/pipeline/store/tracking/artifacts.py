@@ -1,6 +1,10 @@
-"""Uploads a folder's files, and its MLflow exports as logged models."""
+"""Uploads a folder's files, and its MLflow exports as logged models.
+
+A 2.x server has no logged models. It takes a model as a folder among the run's artifacts.
+"""
 
 import hashlib
+import json
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
@@ -8,19 +12,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import mlflow
 import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import FileInfo, LoggedModel, LoggedModelOutput, Run
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from pipeline.core.compat.mlflow import local_path
+from pipeline.core.compat.mlflow import local_path, uses_unity_catalog
 from pipeline.core.errors import RunError
 from pipeline.core.files import copy_file
 from pipeline.store.folder import NOTES_FILE
 from pipeline.store.tracking import describe
-from pipeline.store.tracking.address import upload_timeout
+from pipeline.store.tracking.address import is_databricks, upload_timeout
 from pipeline.store.tracking.tracked import TrackedFolder, digest
 
 MODEL_FILE = "MLmodel"
@@ -30,6 +36,8 @@ RUN_FOLDERS = (describe.FOLDER, "plots", "export")
 GROUP_FOLDERS = (describe.FOLDER, "tables", "figures")
 CONTENT_TAG = "pipeline.content"
 """The digest of a logged model's files, as they were when it was first logged."""
+HISTORY_TAG = "mlflow.log-model.history"
+"""Lists the artifact folders that a 2.x server's UI shows as models."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +63,33 @@ def upload_files(
     client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
 ) -> None:
     """Sends each file that is new or has changed, and adds its digest to `delivered`."""
-    home = local_path(run.info.artifact_uri)
-    for name, file in _uploads(folder):
+    models = _models_as_artifacts(client, run, folder)
+    wanted = dict(_uploads(folder, models))
+    # A file that only the model's earlier export had would change what the new one loads.
+    model_folders = tuple(f"{place}/" for place in models)
+    for name in sorted(delivered.keys() - wanted.keys()):
+        if name.startswith(model_folders):
+            _delete_artifact(client, run, name)
+            del delivered[name]
+    for name, file in wanted.items():
         current = digest(file)
         if delivered.get(name) != current:
-            if home:
-                copy_file(file, home / name)
-            else:
-                with upload_timeout(file.stat().st_size):
-                    client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
+            _upload_file(client, run, name, file)
             delivered[name] = current
     _delete_exports_set_aside(client, run, folder, delivered)
+
+
+def _upload_file(client: MlflowClient, run: Run, name: str, file: Path) -> None:
+    home = local_path(run.info.artifact_uri)
+    if home:
+        copy_file(file, home / name)
+        return
+    with upload_timeout(file.stat().st_size):
+        client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
+
+
+def _delete_artifact(client: MlflowClient, run: Run, name: str) -> None:
+    get_artifact_repository(run.info.artifact_uri, client.tracking_uri).delete_artifacts(name)
 
 
 def _delete_exports_set_aside(
@@ -75,14 +99,14 @@ def _delete_exports_set_aside(
     for name in list(delivered):
         earlier = re.sub(r"^(export/[^/]+)\.before-step-\d+/", r"\1/", name)
         if earlier != name and earlier in delivered and not (folder.path / earlier).exists():
-            store = get_artifact_repository(run.info.artifact_uri, client.tracking_uri)
-            store.delete_artifacts(earlier)
+            _delete_artifact(client, run, earlier)
             del delivered[earlier]
 
 
 def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[str]:
     """Returns the folder's files that the artifact store lacks, or has at another size."""
-    wanted = {name: file.stat().st_size for name, file in _uploads(folder)}
+    uploads = _uploads(folder, _models_as_artifacts(client, run, folder))
+    wanted = {name: file.stat().st_size for name, file in uploads}
     listing = partial(client.list_artifacts, run.info.run_id)
     stored = _stored_sizes(run.info.artifact_uri, listing, wanted)
     return {name for name, size in wanted.items() if stored.get(name) != size}
@@ -101,7 +125,7 @@ def _stored_sizes(
 def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
     wanted = {export.digest(): export for _, _, export in _models(folder)}
     models = _logged_models(client, run) if wanted else []
-    return all(
+    return models is None or all(
         any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
         for key, export in wanted.items()
     )
@@ -109,27 +133,59 @@ def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
     """Logs and registers what MLflow lacks of the models, and returns that of the kept weights."""
-    models: dict[str, LoggedModel] = {}
-    for export_name, exporter, export in _models(folder):
-        settings = folder.read_settings()
-        name = MAIN_MODEL if export_name == settings.get("export_name") else export_name
-        name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in models else name)
-        model = models[name] = _log_model(client, run, name, export)
+    as_artifacts = _models_as_artifacts(client, run, folder)
+    if as_artifacts:
+        _list_in_history(client, run, as_artifacts)
+    main = None
+    for name, exporter, export in _models(folder):
+        model = None if as_artifacts else _log_model(client, run, name, export)
         outputs = run.outputs.model_outputs if run.outputs else []
-        if model.model_id not in [output.model_id for output in outputs]:
+        if model and model.model_id not in [output.model_id for output in outputs]:
             step = folder.record().get("best_step") or 0
             client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
-        configured = settings.get("exporter", {}).get(exporter, {}).get("register_as")
-        wanted = folder.notes().register_as.get(exporter, configured)
         # Another eval spec's weights would become the registry's latest version.
-        if name == MAIN_MODEL and wanted:
+        if name != MAIN_MODEL:
+            continue
+        main = model
+        configured = folder.read_settings().get("exporter", {}).get(exporter, {}).get("register_as")
+        wanted = folder.notes().register_as.get(exporter, configured)
+        if wanted and model:
             _register(client, model, wanted)
-    return models.get(MAIN_MODEL)
+        elif wanted:
+            _register_artifacts(client, run, export, wanted)
+    return main
+
+
+def _models_as_artifacts(
+    client: MlflowClient, run: Run, folder: TrackedFolder
+) -> dict[str, _Export]:
+    """Returns the exports by their artifact folders, if the server has no logged models."""
+    exports = {
+        name if name == MAIN_MODEL else f"models/{name}": export
+        for name, _, export in _models(folder)
+    }
+    if not exports or _logged_models(client, run) is not None:
+        return {}
+    return exports
+
+
+def _list_in_history(client: MlflowClient, run: Run, exports: dict[str, _Export]) -> None:
+    run_id = run.info.run_id
+    listed = json.loads(client.get_run(run_id).data.tags.get(HISTORY_TAG, "[]"))
+    history = [entry for entry in listed if entry.get("artifact_path") not in exports]
+    for place, export in exports.items():
+        _require_all_files(export)
+        fields = yaml.safe_load(export.files[MODEL_FILE].read_bytes())
+        entry = {key: fields.get(key) for key in ("utc_time_created", "model_uuid", "flavors")}
+        history.append({"run_id": run_id, "artifact_path": place, **entry})
+    client.set_tag(run_id, HISTORY_TAG, json.dumps(history, default=str), synchronous=True)
 
 
 def delete_copies(client: MlflowClient, run: Run) -> None:
     """Deletes the run's logged models, except registered ones, and its files in a local store."""
-    models = _logged_models(client, run)
+    if uses_unity_catalog(client):  # It cannot say which versions come from a run.
+        return
+    models = _logged_models(client, run) or []
     versions = client.search_model_versions(f"run_id = '{run.info.run_id}'")
     sources = [version.source or "" for version in versions]
     for model in models:
@@ -149,7 +205,7 @@ def _delete_local(location: str, owner_id: str) -> None:
 
 def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
     """Replaces an earlier release's hard links by copies, which no edit of the run can reach."""
-    models = _logged_models(client, run)
+    models = _logged_models(client, run) or []
     exports = {export.digest(): export for _, _, export in _models(folder)}
     for model in models:
         export = exports.get(model.tags.get("pipeline.digest", ""))
@@ -163,6 +219,8 @@ def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) 
 
 
 def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
+    """Yields each export in MLflow's format, with its name in MLflow and its exporter."""
+    taken: set[str] = set()
     for export, paths in folder.record().get("exports", {}).items():
         for exporter, path in paths.items():
             if folder.inventory.files(folder.path / path / MODEL_FILE):
@@ -172,10 +230,13 @@ def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
                 found = (file for file in root.rglob("*") if file.suffix != ".pyc")
                 is_unlisted = exporter != "mlflow" and folder.inventory.is_incomplete()
                 may_lack = is_unlisted and sum(map(Path.is_file, found)) > len(names)
-                yield export, exporter, _Export(root, names, may_lack)
+                name = MAIN_MODEL if export == folder.read_settings().get("export_name") else export
+                name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in taken else name)
+                taken.add(name)
+                yield name, exporter, _Export(root, names, may_lack)
 
 
-def _uploads(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+def _uploads(folder: TrackedFolder, as_artifacts: dict[str, _Export]) -> Iterator[tuple[str, Path]]:
     """Yields the name and the path of each artifact. Logged models are uploaded separately."""
     models = [export.path for _, _, export in _models(folder)]
     inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
@@ -188,11 +249,31 @@ def _uploads(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
         is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
         if is_wanted and (sends_diff or file.name != describe.DIFF_FILE):
             yield name, file
+    for place, export in as_artifacts.items():
+        yield from ((f"{place}/{name}", file) for name, file in export.files.items())
 
 
-def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
-    query = f"source_run_id = '{run.info.run_id}'"
-    return list(client.search_logged_models([run.info.experiment_id], query))
+def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
+    """Returns the run's logged models, or None if the server is too old to have any."""
+    run_id = run.info.run_id
+    # Databricks takes no filter on the run.
+    query = None if is_databricks(client.tracking_uri) else f"source_run_id = '{run_id}'"
+    try:
+        found = _all_pages(partial(client.search_logged_models, [run.info.experiment_id], query))
+    except MlflowException as error:
+        if error.error_code != "ENDPOINT_NOT_FOUND":
+            raise
+        return None
+    return [model for model in found if model.source_run_id == run_id]
+
+
+def _all_pages(search: Callable[..., Any]) -> list[Any]:
+    page = search()
+    found = list(page)
+    while page.token:
+        page = search(page_token=page.token)
+        found += page
+    return found
 
 
 def _is_whole(client: MlflowClient, model: LoggedModel, export: _Export) -> bool:
@@ -215,14 +296,11 @@ def _was_edited(model: LoggedModel, export: _Export) -> bool:
 def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> LoggedModel:
     run_id, experiment = run.info.run_id, run.info.experiment_id
     tags = {"pipeline.digest": export.digest()}
-    earlier = _logged_models(client, run)
+    earlier = _logged_models(client, run) or []
     same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
     model = next(same, None)
     if export.may_lack_files and not (model and _is_whole(client, model, export)):
-        raise RunError(
-            f"{export.path} holds files that may not be the exporter's. Move yours out of it, "
-            "and run `pipeline export` again"
-        )
+        _require_all_files(export)
     if model is None:
         content = {CONTENT_TAG: export.content_digest()}
         model = client.create_logged_model(experiment, name, run_id, tags | content)
@@ -237,6 +315,14 @@ def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> Lo
             _upload_model_files(client, model, {MODEL_FILE: Path(scratch, MODEL_FILE)})
         client.finalize_logged_model(model.model_id, "READY")
     return model
+
+
+def _require_all_files(export: _Export) -> None:
+    if export.may_lack_files:
+        raise RunError(
+            f"{export.path} holds files that may not be the exporter's. Move yours out of it, "
+            "and run `pipeline export` again"
+        )
 
 
 def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[str, Path]) -> None:
@@ -254,14 +340,33 @@ def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[st
             client.log_model_artifacts(model.model_id, scratch)
 
 
-def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:
+def _versions(client: MlflowClient, name: str) -> list[ModelVersion]:
+    """Returns a registered model's versions, and creates the model if it is new."""
     try:
         client.create_registered_model(name)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
             raise
-    versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
-    if not any((v.name, v.source) == (name, model.model_uri) for v in versions):
+    # Unity Catalog takes no other filter than the name, and a filter cannot hold a quote.
+    query = None if "'" in name else f"name='{name}'"
+    found = _all_pages(partial(client.search_model_versions, query))
+    return [version for version in found if version.name == name]
+
+
+def _register_artifacts(client: MlflowClient, run: Run, export: _Export, name: str) -> None:
+    """Registers a copy of the model, since a later export replaces the run's `model` folder."""
+    place = f"registered/{export.digest()}"
+    source = f"{run.info.artifact_uri}/{place}"
+    if not any(version.source == source for version in _versions(client, name)):
+        for file_name, file in export.files.items():
+            _upload_file(client, run, f"{place}/{file_name}", file)
+        client.create_model_version(name, source, run.info.run_id)
+
+
+def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:
+    # For some of Databricks' registries, MLflow gives the model's location as the source.
+    sources = (model.model_uri, model.artifact_location)
+    if not any(version.source in sources for version in _versions(client, name)):
         # A SQL registry looks the model up in the global store, not in this client's.
         mlflow.set_tracking_uri(client.tracking_uri)
         client.create_model_version(

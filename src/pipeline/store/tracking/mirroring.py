@@ -107,7 +107,7 @@ class Mirror:
         self._options = options.model_copy(update={"tags": tags, "run_name": name})
         self._hide = hide
         self._link: _SenderLink | None = None
-        self._active: tuple[str, str | None] | None = None
+        self._active: tuple[str, str | None, str | None] | None = None
         self._warned = False
         self._earlier_run_id = self.run_id
 
@@ -125,7 +125,8 @@ class Mirror:
         if self._link and not self._active:
             with self._warning():
                 self._warn(self._link.ask("begin", BEGIN_SECONDS))
-            self._active = (self._link.uri, self.run_id)
+            experiment_id = self._folder.notes().experiment_id if self.run_id else None
+            self._active = (self._link.uri, self.run_id, experiment_id)
 
     @contextmanager
     def following(self, active: bool) -> Iterator[None]:

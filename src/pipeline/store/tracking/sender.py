@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
@@ -137,14 +138,9 @@ class Sender:
 
     def _find(self) -> Run | None:
         notes = self.folder.notes()
-        if notes.run_id:
-            try:
-                return self._client.get_run(notes.run_id)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-        if not notes.experiment_id:
-            return None
+        run = _get_run(self._client, notes.run_id)
+        if run or not notes.experiment_id:
+            return run
         experiment = _experiment_id(self._client, notes.experiment)
         found = self._client.search_runs([experiment], f"tags.`pipeline.key` = '{notes.key}'")
         return found[0] if found else None
@@ -173,6 +169,12 @@ class Sender:
 
     def _create(self) -> Run:
         tags = describe.tags(self.folder) | self._parent_tag()
+        outer = _get_run(self._client, self.folder.notes().outer_run_id)
+        if outer and outer.info.lifecycle_stage != "deleted":
+            tags["mlflow.parentRunId"] = outer.info.run_id
+            if self.folder.notes().joins_outer_experiment:
+                theirs = self._client.get_experiment(outer.info.experiment_id)
+                self.folder.note(experiment=theirs.name)
         name, parent = self.folder.notes().experiment, self._parent()
         if parent and parent.notes().experiment == name and parent.is_live():
             experiment = str(parent.notes().experiment_id)
@@ -320,6 +322,15 @@ def _milliseconds(seconds: float | None) -> int:
     return round((seconds or time.time()) * 1000)
 
 
+def _get_run(client: MlflowClient, run_id: str | None) -> Run | None:
+    try:
+        return client.get_run(run_id) if run_id else None
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+
+
 def warm_up(uri: str) -> None:
     """Does the slow part of `_connect` and leaves nothing on disk, since no run may follow."""
     database = address.sqlite_file(uri)
@@ -327,7 +338,7 @@ def warm_up(uri: str) -> None:
         with _opening:
             compat.blank_database()
     else:
-        _connect(uri).get_experiment_by_name("Default")
+        _connect(uri).search_experiments(max_results=1)
 
 
 def _connect(uri: str) -> MlflowClient:
@@ -336,6 +347,7 @@ def _connect(uri: str) -> MlflowClient:
             compat.disable_database_retries()
         database = address.sqlite_file(uri)
         if database:
+            _require_readable_path(uri, database)
             artifacts = str(address.artifact_root(uri))
             if not _holds_data(database):
                 _create_database(database, artifacts)
@@ -350,7 +362,18 @@ def _connect(uri: str) -> MlflowClient:
         return client
 
 
+def _require_readable_path(uri: str, database: Path) -> None:
+    """SQLAlchemy 2.0 takes a quoted path as it stands, and would make a file of that name."""
+    if "%" in uri.partition("?")[0] and version("sqlalchemy").startswith("2.0."):
+        raise RunError(
+            f"the path {database} holds % or ?, which needs SQLAlchemy 2.1. Upgrade it, or choose "
+            "a store with another path"
+        )
+
+
 def _experiment_id(client: MlflowClient, name: str) -> str:
+    if address.is_databricks(client.tracking_uri) and not name.startswith("/"):
+        name = f"/Users/{compat.databricks_user(client.tracking_uri)}/{name}"
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         # The tag opens the UI on runs rather than on traces.

@@ -58,6 +58,10 @@ class DeliveryNotes(BaseModel):
     """Registry names, by exporter, that were given after config.yaml was written."""
     system_metrics: bool = False
     upload_git_diff: bool = False
+    outer_run_id: str | None = None
+    """The run that `mlflow run` made for the command, which becomes this run's parent."""
+    joins_outer_experiment: bool = False
+    """The user named no experiment, so the outer run's takes the place of the default."""
     experiment_id: str | None = None
     run_id: str | None = None
     delivered: dict[str, str] = {}
@@ -152,6 +156,10 @@ class TrackedFolder(RunFolder):
                 "run_name": self.path.name,
                 "experiment": source.notes().experiment if source else default,
             }
+        outer_run_id = os.environ.get("MLFLOW_RUN_ID")
+        if source is None and outer_run_id:
+            is_named = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+            fields |= {"outer_run_id": outer_run_id, "joins_outer_experiment": not is_named}
         if source and configured in ("", source.notes().configured_uri):
             fields |= source.destination()
         else:
