@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import mlflow
 import pytest
 from mlflow import MlflowClient
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.config import TrackingOptions
@@ -30,7 +31,9 @@ def old_server(mlflow_server, project, monkeypatch):
     store = "--backend-store-uri=sqlite:///server.db"
     with mlflow_server(store, python=programs / "python", PATH=path) as port:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-        yield MlflowClient()
+        client = MlflowClient()
+        client.search_experiments()  # It listens before its worker has started.
+        yield client
 
 
 @pytest.mark.service
@@ -38,7 +41,8 @@ def test_a_2x_server_gets_the_model_and_keeps_each_registered_version(
     old_server, new_run, add_model, cli, capsys
 ):
     def stored(place):
-        return {file.path.rpartition("/")[2] for file in old_server.list_artifacts(run_id, place)}
+        store = get_artifact_repository(old_server.get_run(run_id).info.artifact_uri)
+        return {file.path.rpartition("/")[2] for file in store.list_artifacts(place)}
 
     folder = new_run(settings=REGISTERED, status="finished")
     add_model(folder)
@@ -52,7 +56,8 @@ def test_a_2x_server_gets_the_model_and_keeps_each_registered_version(
     assert first.predict([1.5]) == [3]
     (listed,) = json.loads(old_server.get_run(run_id).data.tags["mlflow.log-model.history"])
     assert listed["artifact_path"] == "model"
-    assert "1 up to date" in cli("sync").out
+    outcome = cli("sync")
+    assert "1 up to date" in outcome.out, outcome.err
 
     shutil.rmtree(export)
     add_model(folder)

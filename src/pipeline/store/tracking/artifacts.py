@@ -107,8 +107,9 @@ def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[
     """Returns the folder's files that the artifact store lacks, or has at another size."""
     uploads = _uploads(folder, _models_as_artifacts(client, run, folder))
     wanted = {name: file.stat().st_size for name, file in uploads}
-    listing = partial(client.list_artifacts, run.info.run_id)
-    stored = _stored_sizes(run.info.artifact_uri, listing, wanted)
+    # The client's own listing also searches for logged models, which a 2.x server refuses.
+    store = get_artifact_repository(run.info.artifact_uri, client.tracking_uri)
+    stored = _stored_sizes(run.info.artifact_uri, store.list_artifacts, wanted)
     return {name for name, size in wanted.items() if stored.get(name) != size}
 
 
