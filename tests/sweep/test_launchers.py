@@ -9,6 +9,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from joblib.externals.loky import get_reusable_executor
 
+from pipeline.sweep.launchers import hydra as hydra_launchers
+
 SUBMITIT = ["hydra/launcher=submitit_local", "monitor.trap.does=await_signal", "model.dropout=0.2"]
 DATA_BEHIND_PASSWORDS = """
 import torch
@@ -92,6 +94,21 @@ def test_a_preempted_job_requeues_and_a_stopped_sweep_recalls_it(spawn, cli, swe
     assert sweep.starts(0) == [0, 5, 8]
     assert cli("train", *sweep.quick, "model.dropout=0.2", "hydra.run.dir=alone").code == 0
     sweep.assert_equal(0, "alone")
+
+
+def test_slurm_gets_a_large_sweep_in_arrays_that_it_takes(cli, sweep, monkeypatch):
+    assert hydra_launchers.SLURM_ARRAY_TASKS <= 1001
+    monkeypatch.setattr(hydra_launchers, "SLURM_ARRAY_TASKS", 2)
+    arrays = []
+
+    def train_here(executor):
+        arrays.append(len(executor._batch))
+        for jobs in executor._batch:
+            executor._task.train(jobs, 1)
+
+    monkeypatch.setattr(hydra_launchers.BatchExecutor, "_launch", train_here)
+    done = cli(*sweep.command("hydra/launcher=submitit_slurm", "seed=0,1,2"))
+    assert (done.code, arrays, sweep.statuses) == (0, [2, 1], ["finished"] * 3), done
 
 
 def test_another_packages_sweeper_gets_objectives_from_the_local_launcher(cli, sweep, monkeypatch):

@@ -39,6 +39,8 @@ from pipeline.sweep.task import Concealer, TrialTask, objective_of, rewrite, rew
 
 LEASE = ".lease-"
 TICK_SECONDS = 1
+SLURM_ARRAY_TASKS = 1000
+"""By default, Slurm refuses an array of over 1,001 tasks."""
 
 
 class ConcealedJob(NamedTuple):
@@ -174,6 +176,8 @@ class BatchExecutor(Executor):
             self._at_a_time = n_jobs if n_jobs > 0 else max(1, cores + 1 + n_jobs)
         elif name == "LocalLauncher":  # submitit's, which starts a whole batch at once.
             self._at_a_time = self._size = size or cores
+        elif name == "SlurmLauncher":
+            self._at_a_time = self._size = size or SLURM_ARRAY_TASKS
         shares_cores = not (self.is_remote or self.uses_terminal)
         self.task_function = LaunchedTask(
             task,
