@@ -17,6 +17,7 @@ import pyarrow as pa
 import pytest
 import requests
 import torch
+from packaging.version import Version
 from scipy.special import softmax
 from stored_runs import StoredRun, array_run, table_run
 
@@ -102,7 +103,8 @@ def test_the_mlflow_models_example_works_and_is_no_training_row(table, tmp_path)
 
 def test_the_mlflow_model_takes_columns_of_any_type(table, tmp_path):
     model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri(), dst_path=tmp_path)
-    assert model.metadata.get_input_schema().input_names() == list(table.rows)
+    if Version(mlflow.__version__) >= Version("3.17"):  # Earlier ones get no input schema.
+        assert model.metadata.get_input_schema().input_names() == list(table.rows)
     rows = table.rows.set_axis(table.rows.index + 7)
     days = pd.to_datetime(rows["day"], dayfirst=True)
     for variant in [

@@ -18,6 +18,7 @@ import pandas as pd
 from mlflow.models import ModelSignature, infer_signature
 from mlflow.types.schema import AnyType, ColSpec, TensorSpec
 from mlflow.types.schema import Schema as Columns
+from packaging.version import Version
 
 from pipeline.components.data.splits import form_of
 from pipeline.components.export import onnx_graph, standalone, torch_program
@@ -59,7 +60,9 @@ def write(context: ExportContext) -> Path:
             if kinds:
                 # MLflow's other types refuse integers for floats, or refuse missing values.
                 columns = Columns([ColSpec(AnyType(), name) for name in kinds])
-                signature = ModelSignature(columns, signature.outputs)
+                # Earlier versions drop a DataFrame's index when they check such columns.
+                keeps_index = Version(mlflow.__version__) >= Version("3.17")
+                signature = ModelSignature(columns if keeps_index else None, signature.outputs)
             elif isinstance(example, dict):
                 signature = ModelSignature(_any_length(example), signature.outputs)
             mlflow.pyfunc.save_model(
