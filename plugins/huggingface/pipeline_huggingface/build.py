@@ -15,14 +15,18 @@ from .architectures import (
     FAMILIES,
     LANGUAGE,
     TEXT,
+    VERSION_KEY,
     Family,
     make_config,
+    max_tokens,
+    pools_last_position,
     unsuitable,
 )
 from .hub import CONFIG_FILE, explained, loading_options, quiet
 from .networks import Classifier, LanguageModel
 
 Source = tuple[str, str | None]
+CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
 
 
 def build(schema: Schema, source: Source | None, frozen: bool, lora_rank: int | None) -> nn.Module:
@@ -35,20 +39,24 @@ def build(schema: Schema, source: Source | None, frozen: bool, lora_rank: int | 
             "model=huggingface reads text, and no column holds free text. "
             "Name one with +data.columns.NAME=text."
         )
-    config = make_config(json.loads(schema.file(CONFIG_FILE)), family)
-    config.use_cache = False
+    settings = json.loads(schema.file(CONFIG_FILE))
+    version = settings.pop(VERSION_KEY, 1)
+    config = make_config(settings, family)
+    config.use_cache = config.get_text_config().use_cache = False
+    head_rows = _head_rows(config, schema) if version > 1 else None
     if family is not LANGUAGE:
         config.id2label = {index: str(index) for index in range(schema.outputs)}
         config.label2id = {label: index for index, label in config.id2label.items()}
-    pretrained = _load(config, family, source, frozen)
+    pretrained = _load(config, family, source, frozen, keeps_head=head_rows is not None)
     if family is LANGUAGE:
         _check_language_model(pretrained, schema)
-    if family is TEXT and frozen:
+    if family is TEXT and frozen and head_rows is None:
         _add_mean_pooling(pretrained)
+    pads_left = version > 1 and pools_last_position(pretrained)
     network = (
         LanguageModel(pretrained, schema.outputs)
         if family is LANGUAGE
-        else Classifier(pretrained, schema, frozen)
+        else Classifier(pretrained, schema, frozen, head_rows, pads_left)
     )
     for name, parameter in pretrained.named_parameters():
         if name.endswith("mask_token"):  # Only pretraining uses it, and ranks would wait for it.
@@ -60,7 +68,21 @@ def build(schema: Schema, source: Source | None, frozen: bool, lora_rank: int | 
     return network.train()
 
 
-def _load(config: Any, family: Family, source: Source | None, frozen: bool) -> Any:
+def _head_rows(config: Any, schema: Schema) -> list[int] | None:
+    """Returns the pretrained head's row for each of the data's labels, if it has the same ones."""
+    is_classifier = any(name.endswith(CLASSIFIERS) for name in config.architectures or ())
+    if not is_classifier or schema.task not in ("classification", "multilabel"):
+        return None
+    rows = {str(label).casefold(): int(row) for row, label in config.id2label.items()}
+    labels = [str(label).casefold() for label in schema.labels or schema.target_names]
+    if len(rows) != len(config.id2label) or sorted(labels) != sorted(rows):
+        return None
+    return [rows[label] for label in labels]
+
+
+def _load(
+    config: Any, family: Family, source: Source | None, frozen: bool, keeps_head: bool
+) -> Any:
     # Layers that the file lacks may stay frozen, so they must not depend on the run's seed.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -74,10 +96,11 @@ def _load(config: Any, family: Family, source: Source | None, frozen: bool) -> A
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                use_kernels=False,  # On a GPU it would fetch kernels, which are code, from the hub.
                 **loading_options(*source),
             )
     absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    inside = "" if family is LANGUAGE else f"{model.base_model_prefix}."
+    inside = "" if family is LANGUAGE or keeps_head else f"{model.base_model_prefix}."
     if lost := sorted(n for n in absent if n.startswith(inside) and "pooler" not in n):
         if family is LANGUAGE and len(lost) < len(model.state_dict()) / 2:
             raise unsuitable(config, family)
@@ -85,7 +108,7 @@ def _load(config: Any, family: Family, source: Source | None, frozen: bool) -> A
             f"model.pretrained: the weights of '{source[0]}' do not fit its {CONFIG_FILE}: "
             f"{len(lost)} are missing or have another shape, such as {lost[0]}."
         )
-    if family is not LANGUAGE:
+    if family is not LANGUAGE and not keeps_head:
         _pass_through(model, absent, frozen)
     return model
 
@@ -133,8 +156,8 @@ def _add_mean_pooling(model: Any) -> None:
 
 @torch.no_grad()
 def _check_language_model(model: Any, schema: Schema) -> None:
-    positions = getattr(model.config, "max_position_embeddings", 0)
-    if 0 < positions < schema.input_shape[0]:
+    positions = max_tokens(model)
+    if positions and positions < schema.input_shape[0]:
         raise UserError(f"data.context_length: this model takes at most {positions} tokens.")
     # Transformers also offers encoders for this, which would see the token that they predict.
     with quiet():

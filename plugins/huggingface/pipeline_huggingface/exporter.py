@@ -27,9 +27,13 @@ class Folder(ExporterSpec):
         return write(context)
 
     def reload(self, path: Path, context: ExportContext) -> Callable[[Any, Any], Any]:
+        from .networks import padded_on_the_left
         from .save import reload
 
-        return reload(path, context.schema)
+        stock = reload(path, context.schema)
+        if getattr(context.model, "pads_left", False):  # As its saved tokenizer does.
+            return lambda rows, inputs: stock(rows, padded_on_the_left(inputs))
+        return stock
 
 
 @hookimpl

@@ -17,6 +17,7 @@ MAX_EMBEDDING_WIDTH = 16
 CALIBRATION_ROWS = 8192
 # This fraction of the mean variance is the floor, so that a constant feature is not blown up.
 LEAST_VARIANCE = 1e-4
+NORM_EPSILON = 1e-8
 
 
 class LanguageModel(nn.Module):
@@ -34,7 +35,15 @@ class LanguageModel(nn.Module):
 class Classifier(nn.Module):
     """The library's own classifier, with its last layer taken out and `head` in its place."""
 
-    def __init__(self, pretrained: Any, schema: Schema, frozen: bool) -> None:
+    def __init__(
+        self,
+        pretrained: Any,
+        schema: Schema,
+        frozen: bool,
+        head_rows: list[int] | None,
+        pads_left: bool,
+    ) -> None:
+        """With `head_rows`, the head starts as those rows of the last layer."""
         super().__init__()
         layers = [(n, m) for n, m in pretrained.named_modules() if isinstance(m, nn.Linear)]
         self.last_name, last = layers[-1]
@@ -46,6 +55,12 @@ class Classifier(nn.Module):
         )
         self.pretrained, self.frozen, self.task = pretrained, frozen, schema.task
         self.head = Head(last.in_features, schema, frozen, self.last_has_bias)
+        self.keeps_head, self.pads_left = head_rows is not None, pads_left
+        if head_rows is not None:
+            with torch.no_grad():
+                self.head.output.weight[:, : last.in_features] = last.weight[head_rows]
+                if last.bias is not None:
+                    self.head.output.bias.copy_(last.bias[head_rows])
 
     def embed(self, inputs: Any) -> NamedTensors:
         if isinstance(inputs, Tensor):
@@ -55,9 +70,15 @@ class Classifier(nn.Module):
         if self.training and tokens["input_ids"].is_cpu and not self._is_sharded():
             embedding = self._embed_by_length(tokens)
         else:
-            embedding = self.pretrained(**tokens).logits
+            embedding = self._embed_tokens(tokens)
         columns = {"features": inputs["features"]} if "features" in inputs else {}
         return NamedTensors(embedding=embedding, **columns)
+
+    def _embed_tokens(self, tokens: NamedTensors) -> Tensor:
+        embedding: Tensor = self.pretrained(
+            **(padded_on_the_left(tokens) if self.pads_left else tokens)
+        ).logits
+        return embedding
 
     def _is_sharded(self) -> bool:
         """Under FSDP each pass gathers weights, so every rank must make as many as the others."""
@@ -71,7 +92,7 @@ class Classifier(nn.Module):
         while first < len(order):
             longest = int(lengths[first])
             end = int((lengths > longest // 2).sum()) if longest > SHORT_ROW else len(order)
-            parts.append(self.pretrained(**tokens[order[first:end], :longest]).logits)
+            parts.append(self._embed_tokens(tokens[order[first:end], :longest]))
             first = end
         return torch.cat(parts)[order.argsort()]
 
@@ -83,7 +104,7 @@ class Classifier(nn.Module):
         return inputs if isinstance(inputs, dict) and "embedding" in inputs else self.embed(inputs)
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
-        """Standardises the frozen features, and starts the head at the classes' shares."""
+        """Standardises the frozen features, and starts a new head at the classes' shares."""
         embeddings, targets, weights = [], [], []
         for batch in batches:
             embeddings.append(self._embedded(batch.inputs)["embedding"])
@@ -94,8 +115,14 @@ class Classifier(nn.Module):
         variance, mean = torch.var_mean(torch.cat(embeddings), 0, correction=0)
         norm, bias = self.head.norm, self.head.output.bias
         norm.get_buffer("running_mean").copy_(mean)
-        norm.get_buffer("running_var").copy_(variance.clamp_min(LEAST_VARIANCE * variance.mean()))
-        bias.copy_(_prior_logits(self.task, torch.cat(targets), torch.cat(weights), len(bias)))
+        variance = variance.clamp_min(LEAST_VARIANCE * variance.mean())
+        norm.get_buffer("running_var").copy_(variance)
+        if self.keeps_head:  # It must give the same answers on the standardised features.
+            weight = self.head.output.weight[:, : len(mean)]
+            bias.add_(weight @ mean)
+            weight.mul_((variance + NORM_EPSILON).sqrt())
+        else:
+            bias.copy_(_prior_logits(self.task, torch.cat(targets), torch.cat(weights), len(bias)))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -103,6 +130,18 @@ class Classifier(nn.Module):
         # A batch's own statistics would subtract the very signal of a batch of one class.
         self.head.norm.eval()
         return self
+
+
+def padded_on_the_left(tokens: NamedTensors) -> NamedTensors:
+    """Rotates each row so that its last token is at the end, whichever side its padding was on."""
+    mask = tokens["attention_mask"]
+    places = torch.arange(mask.shape[1], device=mask.device)
+    lengths = (mask * places).amax(1, keepdim=True) + 1
+    sources = places + lengths
+    sources = torch.where(sources < mask.shape[1], sources, sources - mask.shape[1])
+    # XLNet subtracts its mask from 1.0, which converts to ONNX only if the mask holds floats.
+    given = tokens | {"attention_mask": mask.float()}
+    return NamedTensors({name: values.gather(1, sources) for name, values in given.items()})
 
 
 def _prior_logits(task: str | None, targets: Tensor, weights: Tensor, outputs: int) -> Tensor:
@@ -122,7 +161,7 @@ class Head(nn.Module):
     def __init__(self, width: int, schema: Schema, frozen: bool, bias: bool) -> None:
         super().__init__()
         # Frozen features come on any scale; standardised, one rate suits every model.
-        norm = nn.BatchNorm1d(width, eps=1e-8, momentum=None, affine=False)
+        norm = nn.BatchNorm1d(width, eps=NORM_EPSILON, momentum=None, affine=False)
         self.norm = norm if frozen else nn.Identity()
         self.embeddings = nn.ModuleList(
             nn.Embedding(size, min(MAX_EMBEDDING_WIDTH, math.isqrt(size)))

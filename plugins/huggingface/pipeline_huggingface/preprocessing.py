@@ -6,13 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 from PIL import Image
 from tokenizers.processors import TemplateProcessing
 
 from pipeline import ImagePreprocessing, ModelPreprocessing, UserError
 
-from .architectures import FAMILIES, IMAGES, LANGUAGE, make_config
+from .architectures import (
+    FAMILIES,
+    IMAGES,
+    LANGUAGE,
+    VERSION,
+    VERSION_KEY,
+    make_config,
+    max_tokens,
+    pools_last_position,
+)
 from .hub import CONFIG_FILE, explained, loading_options, read_config
 
 USUAL_MAX_LENGTH = 512
@@ -39,23 +49,50 @@ def read_preprocessing(
     if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"model.pretrained: '{name}' has no tokenizer that `tokenizers` can run.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
-    if (tokenizer.pad_token_id or 0) >= getattr(config, "vocab_size", len(tokenizer)):
+    vocabulary = getattr(config.get_text_config(), "vocab_size", len(tokenizer))
+    if (tokenizer.pad_token_id or 0) >= vocabulary:
         raise UserError(
             f"model.pretrained: the tokenizer of '{name}' has {len(tokenizer):,} tokens, and its "
-            f"model {config.vocab_size:,}. Call resize_token_embeddings before saving the model."
+            f"model {vocabulary:,}. Call resize_token_embeddings before saving the model."
         )
-    if family is not LANGUAGE:
+    if family is LANGUAGE:
+        _leave_prompts_open(tokenizer)
+    else:
         _separate_pairs(tokenizer)
-    tokenizer.model_max_length = length = _max_length(tokenizer, config, max_length)
-    tokenizer.padding_side = "right"
+    settings = _with_pad_token(settings, config, tokenizer.pad_token_id)
+    with explained(name, "architecture"), torch.device("meta"):
+        model = family.auto_class.from_config(make_config(settings, family))
+    tokenizer.model_max_length = length = _max_length(tokenizer, model, max_length)
+    tokenizer.padding_side = "left" if pools_last_position(model) else "right"
     # A language model goes on from the end of its text, so it loses the start.
     tokenizer.truncation_side = "left" if family is LANGUAGE else "right"
-    files = _files(tokenizer, settings | {"pad_token_id": tokenizer.pad_token_id})
+    files = _files(tokenizer, settings)
     del files[TOKENIZER_FILE]
     backend = tokenizer.backend_tokenizer
     backend.enable_truncation(length, direction=tokenizer.truncation_side)
-    backend.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    backend.enable_padding(
+        direction=tokenizer.padding_side,
+        pad_id=tokenizer.pad_token_id,
+        pad_token=tokenizer.pad_token,
+    )
     return ModelPreprocessing(tokenizer=backend.to_str().encode(), files=files)
+
+
+def _with_pad_token(settings: dict[str, Any], config: Any, pad_id: int) -> dict[str, Any]:
+    """A decoder finds a row's end by this token, and may look for it in a nested text config."""
+    pad = {"pad_token_id": pad_id}
+    nested = [key for key, value in vars(config).items() if value is config.get_text_config()]
+    return settings | pad | {key: (settings.get(key) or {}) | pad for key in nested}
+
+
+def _leave_prompts_open(tokenizer: Any) -> None:
+    """Drops an end token that the tokenizer appends, since the model goes on from the text."""
+    backend = tokenizer.backend_tokenizer
+    sample = backend.encode("a")
+    if 0 in sample.sequence_ids and sample.sequence_ids[-1] is None:
+        count = sample.sequence_ids.index(0)
+        start = {"id": "start", "ids": sample.ids[:count], "tokens": sample.tokens[:count]}
+        backend.post_processor = TemplateProcessing(single="start $A", special_tokens=[start])
 
 
 def _separate_pairs(tokenizer: Any) -> None:
@@ -68,9 +105,8 @@ def _separate_pairs(tokenizer: Any) -> None:
         )
 
 
-def _max_length(tokenizer: Any, config: Any, asked: int | None) -> int:
-    positions = getattr(config, "max_position_embeddings", 0)
-    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else 2**31)
+def _max_length(tokenizer: Any, model: Any, asked: int | None) -> int:
+    limit: int = min(tokenizer.model_max_length, max_tokens(model) or 2**31)
     if asked and asked > limit:
         raise UserError(f"model.max_length: this model takes at most {limit} tokens.")
     return asked or min(limit, USUAL_MAX_LENGTH)
@@ -80,7 +116,7 @@ def _files(processor: Any, settings: dict[str, Any]) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         processor.save_pretrained(folder)
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-    return files | {CONFIG_FILE: json.dumps(settings, indent=2).encode()}
+    return files | {CONFIG_FILE: json.dumps(settings | {VERSION_KEY: VERSION}, indent=2).encode()}
 
 
 def _image_steps(processor: Any) -> ImagePreprocessing:

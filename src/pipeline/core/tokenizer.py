@@ -74,6 +74,12 @@ class Tokenizer:
         pieces = (backend.encode(piece, add_special_tokens=False).ids for piece in _pieces(text))
         return np.concatenate([np.zeros(0, np.int32), *(np.array(p, np.int32) for p in pieces)])
 
+    def first_tokens(self) -> list[int]:
+        """Returns the special tokens that `encode` puts before a text, such as <s>."""
+        sample = self._backend.encode("a")
+        count = sample.sequence_ids.index(0) if 0 in sample.sequence_ids else len(sample.ids)
+        return list(sample.ids[:count])
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 

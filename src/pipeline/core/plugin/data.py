@@ -23,7 +23,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 TOKENIZER_FILE = "tokenizer.json"
 SPLIT_VERSION = 2
 """Version 1 ignored duplicate rows, and the rows that a warm start's parent trained on.
-It also balanced classes without their row weights, and read tables as `Notation.version` 1 does."""
+It also balanced classes without their row weights, and read tables as `Notation.version` 1 does.
+Its language models trained without the tokens that begin a prompt."""
 FEATURES = "features"
 """The named input that holds the encoded columns other than text."""
 

@@ -1,6 +1,7 @@
 """Cuts a file into windows of bytes or tokens. Bytes are memory-mapped, so any size will do."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,26 +28,32 @@ SAMPLE_ROWS = 64
 # Short, since exports are checked with a logit for each position and token.
 SAMPLE_TOKENS = 16
 DEFAULT_SOURCE = "Python's language reference (pydoc_data)"
+FIRST_TOKENS = "first_tokens"
+"""In a schema's `preprocessing`: the tokens that begin each row, as they begin each prompt."""
 
 
 class WindowSplit(IndexedSplit):
-    """Row n holds the `length` symbols from n * length on; its targets lie one later."""
+    """A row holds the `first` tokens and then a piece of the text. Its targets lie one later."""
 
     augments = True
 
-    def __init__(self, text: Symbols, length: int) -> None:
-        super().__init__((len(text) - 1) // length)
-        self.text, self.length = text, length
+    def __init__(self, text: Symbols, length: int, first: Sequence[int] = ()) -> None:
+        self.text, self.first = text, np.array(first[:length], np.int64)
+        # A row and its last target take this much text. With no first token, pieces overlap by one.
+        self.span = length + 1 - len(self.first)
+        self.stride = min(self.span, length)
+        super().__init__((len(text) - self.span) // self.stride + 1)
 
     def gather(self, indices: torch.Tensor, plan: Plan, position: int) -> tuple[Any, torch.Tensor]:
-        starts = indices.numpy() * self.length
+        starts = indices.numpy() * self.stride
         if plan.training and plan.shuffle:
             # Each epoch cuts the text elsewhere, or a byte would always have the same context.
-            shift = batch_seed(plan, 0) % self.length
-            starts = np.minimum(starts + shift, len(self.text) - 1 - self.length)
-        places = starts[:, None] + np.arange(self.length)
-        inputs = torch.from_numpy(self.text[places].astype(np.int64))
-        targets = torch.from_numpy(self.text[places + 1].astype(np.int64))
+            shift = batch_seed(plan, 0) % self.stride
+            starts = np.minimum(starts + shift, len(self.text) - self.span)
+        pieces = self.text[starts[:, None] + np.arange(self.span)]
+        rows = np.hstack([np.tile(self.first, (len(starts), 1)), pieces])
+        inputs = torch.from_numpy(rows[:, :-1].copy())
+        targets = torch.from_numpy(rows[:, 1:].copy())
         return inputs if _are_bytes(self.text) else NamedTensors(input_ids=inputs), targets
 
 
@@ -63,6 +70,10 @@ def load_text(spec: DataSpec, path: str | None, length: int, context: DataContex
     if TOKENIZER_FILE in schema.files:
         size = tokenizer_of(schema).size
         schema = schema.model_copy(update={"form": "prompt", "named_inputs": True, "outputs": size})
+        # A run or a sweep of split version 1 began without these tokens, and goes on that way.
+        first = tokenizer_of(schema).first_tokens() if context.split_version > 1 else []
+        if first:
+            schema = schema.model_copy(update={"preprocessing": {FIRST_TOKENS: first}})
     context.require_form(schema.form)
     text = _read(path, "data.path", schema)
     parts, end = {}, len(text)
@@ -74,7 +85,7 @@ def load_text(spec: DataSpec, path: str | None, length: int, context: DataContex
             parts[name], end = text[start:end], start
     parts = dict(reversed([*parts.items(), ("train", text[:end])]))
     splits: dict[str, Split] = {
-        name: _windows(part, length, f"The {name} split") for name, part in parts.items()
+        name: _windows(part, schema, f"The {name} split") for name, part in parts.items()
     }
     digest = hashlib.sha256()
     for name, part in parts.items():
@@ -87,7 +98,7 @@ def load_text(spec: DataSpec, path: str | None, length: int, context: DataContex
 
 
 def load_extra_split(path: str, schema: Schema) -> Split:
-    return _windows(_read(path, "path", schema), schema.input_shape[0], f"'{path}'")
+    return _windows(_read(path, "path", schema), schema, f"'{path}'")
 
 
 def _are_bytes(text: Symbols) -> bool:
@@ -104,18 +115,20 @@ def _sample(split: Split, schema: Schema) -> Any:
         return inputs.numpy()
     import pyarrow as pa
 
-    rows, tokenizer = inputs["input_ids"].tolist(), tokenizer_of(schema)
+    first = schema.preprocessing.get(FIRST_TOKENS, ())
+    rows, tokenizer = inputs["input_ids"][:, len(first) :].tolist(), tokenizer_of(schema)
     texts = [tokenizer.decode(row[: SAMPLE_TOKENS - n % 8]) for n, row in enumerate(rows)]
     return pa.table({"text": texts})
 
 
-def _windows(text: Symbols, length: int, what: str) -> WindowSplit:
+def _windows(text: Symbols, schema: Schema, what: str) -> WindowSplit:
+    (length,) = schema.input_shape
     if len(text) <= length:
         raise UserError(
             f"{what} has {len(text)} {_unit(text)}, and one row needs {length + 1}. "
             "Use more text, or lower data.context_length."
         )
-    return WindowSplit(text, length)
+    return WindowSplit(text, length, schema.preprocessing.get(FIRST_TOKENS, ()))
 
 
 def _read(path: str | None, key: str, schema: Schema) -> Symbols:
