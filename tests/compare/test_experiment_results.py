@@ -198,5 +198,7 @@ def test_listed_values_that_were_never_tried_are_counted(analyse):
 def test_a_mixed_verdict_says_where():
     found = {"x": "better", "y": "worse", "z": "worse"}
     experiments = [SimpleNamespace(name=name, verdicts={"b": v}) for name, v in found.items()]
-    comparison = SimpleNamespace(baseline="a", verdicts={"b": "mixed"}, experiments=experiments)
+    comparison = Comparison.model_construct(
+        baseline="a", verdicts={"b": "mixed"}, experiments=experiments
+    )
     assert tables.sentence(comparison, "b") == "b is mixed against a (better on x; worse on y, z)."

@@ -94,6 +94,8 @@ def test_refusals_write_nothing(cli, words, message):
         ("trainer", "state=optimizer.state_dict", "", "resumes exactly"),
         ("trainer", "optimizer.step()", "pass", "lowers the loss"),
         ("trainer", "if supervisor.step(report)", "if supervisor.step(report) and 0", "limit"),
+        ("modifier", "(1 - self.beta) * step", "step.mul_(1 - self.beta)", "is a pure function"),
+        ("modifier", "return average,", "return -average,", "lowers the loss"),
         ("scheduler", "return float(min(", "return -float(min(", "gives usable rates"),
         ("monitor", 'self.lowest = state["lowest"]', "self.lowest = 0", "resumes exactly"),
         (

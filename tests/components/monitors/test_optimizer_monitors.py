@@ -47,11 +47,35 @@ def test_sharpness_equals_that_of_the_dense_hessian(project):
     assert history["sharpness/eigenvalue"] == [(3, pytest.approx(expected, rel=1e-3))]
 
 
+def test_sharpness_rises_to_two_over_the_rate_and_hovers_there(project):
+    x = np.linspace(-1, 1, 40, dtype=np.float32)[:, None]
+    np.savez("wave.npz", x=x, y=np.sin(4 * x[:, 0]))
+    (project / "smooth.py").write_text(
+        "from torch import nn\n"
+        "def net():\n"
+        "    return nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(),"
+        " nn.Linear(16, 1))\n"
+    )
+    data = ["data=arrays", "data.path=wave.npz", "data.validation=0", "data.test=0", "exporter=[]"]
+    descent = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=0.1", "data.batch_size=40"]
+    model = ["model=custom", "model._target_=smooth.net", "trainer=stacked"]
+    watch = ["monitor=[sharpness]", "monitor.sharpness.every_n_steps=50", "trainer.max_steps=800"]
+    history = train("run", *data, *descent, *model, *watch)
+    products = [value for _, value in history["sharpness/times_lr"]]
+    assert products[0] < 1
+    assert products[-6:] == pytest.approx([2] * 6, rel=0.15)
+
+
 @pytest.mark.parametrize(
     "overrides",
-    ["trainer=stacked model.dropout=0.3", "model=cnn trainer=lightning"],
+    [
+        "trainer=stacked model.dropout=0.3",
+        "trainer=lightning model=cnn",
+        "trainer=stacked data=text data.path=words.txt model=transformer data.context_length=8",
+    ],
 )
 def test_sharpness_leaves_training_as_it_is(project, overrides):
+    (project / "words.txt").write_text(" ".join(map(str, range(500))))
     shared = [*overrides.split(), "exporter=[]", "trainer.max_steps=4", "data.batch_size=8"]
     train("alone", *shared)
     history = train("watched", *shared, *SHARPNESS, "monitor.sharpness.rows=8")

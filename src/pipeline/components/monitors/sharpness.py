@@ -89,7 +89,9 @@ def _measurable_copy(model: nn.Module) -> nn.Module:
     detached = {id(v): v.detach().clone() for v in cached if isinstance(v, Tensor) and v.grad_fn}
     model = copy.deepcopy(model, detached)
     for layer in model.modules():
-        layer.training = layer.training and isinstance(layer, BatchNorm)
+        # SyncBatchNorm would wait for the other ranks, which run no monitors.
+        if not isinstance(layer, BatchNorm) or isinstance(layer, nn.SyncBatchNorm):
+            layer.training = False
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False
     has_16_bits = any(param.dtype.itemsize == 2 for param in model.parameters())
