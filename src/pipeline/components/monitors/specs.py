@@ -138,7 +138,13 @@ class Summaries(MonitorSpec):
     def build(self, context: MonitorContext) -> Monitor:
         from pipeline.components.monitors.summaries import SummariesMonitor
 
-        return SummariesMonitor(context, self)
+        return SummariesMonitor(
+            context,
+            self.every_n_steps,
+            per_parameter=self.per_parameter,
+            optimizer_state=self.optimizer_state,
+            relative_updates=self.relative_updates,
+        )
 
 
 class Sharpness(MonitorSpec):

@@ -1,18 +1,13 @@
 """The monitors that read weights and gradients: their norms, and event files for TensorBoard."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pipeline.components.monitors.progress import Totals
 from pipeline.core.plugin.config import TRAINING_LOSS
 from pipeline.core.plugin.monitor import EvalReport, Monitor, MonitorContext, StepReport
-
-if TYPE_CHECKING:
-    from pipeline.components.monitors.specs import Summaries
 
 
 def _gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -22,9 +17,20 @@ def _gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 class SummariesMonitor(Monitor):
-    def __init__(self, context: MonitorContext, options: Summaries) -> None:
-        self._context, self._options = context, options
-        self._interval = options.every_n_steps
+    def __init__(
+        self,
+        context: MonitorContext,
+        interval: int,
+        *,
+        per_parameter: bool,
+        optimizer_state: bool,
+        relative_updates: bool,
+    ) -> None:
+        self._context = context
+        self._interval = interval
+        self._per_parameter = per_parameter
+        self._logs_state = optimizer_state
+        self._logs_relative_updates = relative_updates
         self._before: dict[str, torch.Tensor] = {}
         """A copy of the weights, held only across an update that will be summarised."""
 
@@ -49,17 +55,17 @@ class SummariesMonitor(Monitor):
     def _summarise(self) -> None:
         weights = self._weights()
         updates = {n: weights[n] - old.to(weights[n].device) for n, old in self._before.items()}
-        metrics = self._relative(updates) if self._options.relative_updates else {}
+        metrics = self._relative(updates) if self._logs_relative_updates else {}
         self._before = {}
         kinds = {"gradient": _gradients(self._context.model), "weight": weights, "update": updates}
-        if self._options.optimizer_state:
+        if self._logs_state:
             kinds |= self._optimizer_state()
         for kind, tensors in kinds.items():
             if tensors:
                 norms = torch.stack([value.float().norm().cpu() for value in tensors.values()])
                 key = f"summaries/{kind}_norm"
                 metrics[key] = float(norms.norm())
-                if self._options.per_parameter:
+                if self._per_parameter:
                     named = zip(tensors, norms.tolist(), strict=True)
                     metrics |= {f"{key}/{name}": norm for name, norm in named}
         self._context.log(metrics)
