@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import onnx
+import onnxruntime
 import pyarrow as pa
 import pytest
 from tables import load, write
@@ -67,6 +68,19 @@ def test_the_front_equals_the_encoder_on_raw_values(tmp_path, seed, numeric):
         for feeds in (raw_feeds(table), onnx_feeds(schema, table)):
             (inputs,) = model(feeds).values()
             np.testing.assert_allclose(inputs, encode(schema, table), atol=1e-5)
+
+
+@pytest.mark.parametrize("excluded", [[], ["shop", "when"], ["shop", "color"]])
+def test_the_front_needs_none_of_the_runtimes_optimizations(tmp_path, excluded):
+    draw = random.Random(0)
+    schema, optimized = front(tmp_path, draw, exclude=excluded)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    plain = onnxruntime.InferenceSession(onnx_front.build(schema, 20).SerializeToString(), options)
+    table = pa.Table.from_pylist(rows(draw, 20))
+    feeds = onnx_feeds(schema, table)
+    for inputs in [*plain.run(None, feeds), *optimized(feeds).values()]:
+        np.testing.assert_allclose(inputs, encode(schema, table), atol=1e-5)
 
 
 IMPOSSIBLE = ("2020-13-45", "2021-02-29", "1900-02-29", "2020-04-31", "2020-01-01T25:00")

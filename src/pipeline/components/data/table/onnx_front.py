@@ -146,7 +146,11 @@ def _cleaned(graph: _Graph, names: list[str], missing: tuple[str, ...]) -> dict[
     for flag in ("true", "false"):
         text = graph.replace(text, f"(?i){flag}", [flag])
     by_column = graph("Reshape", text, [len(names), -1])
-    return {name: graph("Gather", by_column, index) for index, name in enumerate(names)}
+    # ONNX Runtime's Gather would copy only the first string of each row, so these are slices.
+    return {
+        name: graph("Squeeze", graph("Slice", by_column, [index], [index + 1]), [0])
+        for index, name in enumerate(names)
+    }
 
 
 def _trimmed(graph: _Graph, text: str) -> str:
