@@ -16,6 +16,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from packaging.specifiers import SpecifierSet
+
+from pipeline.core.errors import UserError
+
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as Callback
     from pytorch_lightning import LightningModule as LightningModule
@@ -28,6 +32,8 @@ else:
     TorchCheckpointIO = PassThroughProfiler = DDPStrategy = object
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+VERSIONS = ">=2.6,<2.7"
+"""pip holds `pytorch-lightning` to these, but not `lightning`, which only a user's code needs."""
 Ours = TypeVar("Ours")
 
 
@@ -60,6 +66,14 @@ def makes_layers_late(model: object) -> bool:
 
 
 def import_package(name: str) -> Any:
+    top = name.partition(".")[0]
+    installed = importlib.import_module(top).__version__
+    if not SpecifierSet(VERSIONS).contains(installed, prereleases=True):
+        project = top.replace("_", "-")
+        raise UserError(
+            f"{project} {installed} is installed, and is not supported. "
+            f"Run `pip install '{project}{VERSIONS}'`."
+        )
     importlib.import_module(f"{name}.plugins.environments")
     return importlib.import_module(name)
 
@@ -112,6 +126,14 @@ def idle_trainer(pl: Any, datamodule: Any = None, device: str = "cpu") -> Any:
         )
     trainer.datamodule = datamodule
     return trainer
+
+
+def withhold_hyperparameters(trainer: Any) -> None:
+    """Stops Lightning from giving the module's hyperparameters to its logger."""
+    if hasattr(trainer, "enable_autolog_hparams"):
+        trainer.enable_autolog_hparams = False
+    elif trainer.logger:  # Lightning 2.5 has no such option.
+        trainer.logger.log_hyperparams = lambda *_, **__: None
 
 
 def set_progress(trainer: Any, epoch: int, step: int = 0) -> None:

@@ -1,5 +1,8 @@
 """compat/lightning.py, where the tests by difference do not reach it."""
 
+import tomllib
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -20,6 +23,15 @@ def test_each_package_is_recognised_and_its_counters_can_be_set(name):
         assert (trainer.current_epoch, trainer.global_step) == (epoch, step)
     modes = [pl.utilities.CombinedLoader([[1]], mode) for mode in ("sequential", "min_size")]
     assert list(map(compat.is_sequential, modes)) == [True, False]
+
+
+def test_lightning_is_held_to_the_versions_of_pytorch_lightning(cli, project, monkeypatch):
+    declared = tomllib.loads((Path(__file__).parents[4] / "pyproject.toml").read_text())
+    assert f"pytorch-lightning{compat.VERSIONS}" in declared["project"]["dependencies"]
+    monkeypatch.setattr("lightning.__version__", "2.4.0")
+    outcome = cli("train", "trainer.callbacks=[{_target_:lightning.pytorch.Callback}]")
+    assert (outcome.code, "lightning 2.4.0 is installed" in outcome.err) == (2, True), outcome
+    assert not list(project.rglob("result.json"))
 
 
 def test_a_fused_optimizer_is_known_to_unscale_in_its_step():

@@ -78,11 +78,12 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
             folder,
             [bridge, *filter(None, [validation]), *callbacks],
             logger=loggers or (has_hooks and default_logger(pl, folder)),
-            # Hyperparameters may hold secrets, so only a logger that was asked for gets them.
-            enable_autolog_hparams=bool(loggers),
             use_distributed_sampler=user_data is not None,
             **options,
         )
+        # Hyperparameters may hold secrets, so only a logger that was asked for gets them.
+        if not loggers:
+            compat.withhold_hyperparameters(trainer)
         compat.watch_epoch_loop(trainer, bridge.begin_pass, bridge.between_batches)
         if trainer.logger and (has_hooks or loggers):
             bridge.journal = JournalTap(trainer.logger, supervisor, list(context.evaluators))
