@@ -65,13 +65,19 @@ def steps(project, monkeypatch):
     def step(supervisor, report, **options):
         stops = usual_step(supervisor, report, **options)
         device = next(supervisor._model.parameters()).device.type
-        seen.append((report, device, simulated_device.reads.copy()))
+        # The progress line reads the loss whenever the clock says so, which may be at any step.
+        reads = [calls for calls in simulated_device.reads if not shows_progress(calls)]
+        seen.append((report, device, reads))
         simulated_device.reads.clear()
         return stops
 
     monkeypatch.setattr(RunSupervisor, "step", step)
     simulated_device.operations.clear()
     return seen
+
+
+def shows_progress(calls):
+    return any((Path(call.filename).name, call.name) == ("progress.py", "_show") for call in calls)
 
 
 def assert_stayed_on_device(steps):
@@ -201,6 +207,24 @@ def test_each_task_and_kind_of_data_trains_and_answers(steps, kind):
     options, rows = DATA[kind]()
     limits = SHORT[::2] if kind == "batch hooks" else SHORT
     run = pipeline.train([*options, *limits])
+    assert_stayed_on_device(steps)
+    assert_answers_as_on_the_cpu(run, rows)
+
+
+def test_a_pretrained_model_on_free_text(steps, project):
+    """transformers refuses this device if it is allowed to look for kernels on the hub."""
+    from tiny_models import save_models, write_reviews
+
+    save_models(project)
+    rows = write_reviews()[:3]
+    model = ["model=huggingface", "model.pretrained=bert", "model.tune=head"]
+    data = [
+        "data=table",
+        "data.path=reviews.csv",
+        "data.target=mood",
+        "data.exclude=[reply,score,stars]",
+    ]
+    run = pipeline.train([*model, *data, *SHORT[:2], "exporter=[huggingface]"])
     assert_stayed_on_device(steps)
     assert_answers_as_on_the_cpu(run, rows)
 
