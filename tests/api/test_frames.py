@@ -59,3 +59,17 @@ def test_held_out_rows_that_a_model_trained_on_are_named(cli):
     assert not leaks(1, frame.assign(x=frame.x + 5))
     with pytest.raises(pipeline.UserError, match="Validate on the fold"):
         leaks(1, frame)
+
+
+def test_a_refused_call_leaves_no_frame_and_takes_none_that_is_used(project):
+    frame = pd.DataFrame({"x": np.sin(np.arange(60)), "y": KIND})
+    pipeline.train(SHORT | {"data.target": "y", "trainer": "stacked"}, data=frame)
+    (stored,) = project.glob("runs/data/*.parquet")
+    for call, rows in [
+        (pipeline.train, frame),
+        (pipeline.train, frame[1:]),
+        (pipeline.multirun, frame[2:]),
+    ]:
+        with pytest.raises(pipeline.UserError, match="lrr"):
+            call({"data.target": "y", "optimizer.lrr": 1}, data=rows)
+        assert list(project.glob("runs/data/*.parquet")) == [stored]

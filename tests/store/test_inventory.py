@@ -158,3 +158,27 @@ def test_of_an_older_run_only_our_exact_names_are_removed(format, project, cli):
             (copy / name).write_text("mine")
         assert cli("remove", copy, "--yes").code == 0
         assert files_in(copy) == mine
+
+
+def test_a_users_file_stays_theirs_when_a_plugin_moves_its_folder(tmp_path):
+    inventory = Inventory(tmp_path)
+    inventory.add(tmp_path / "plots/ours.png").touch()
+    (tmp_path / "plots/mine.png").touch()
+    (tmp_path / "notes.md").touch()
+    with inventory.recording():
+        (tmp_path / "plots").rename(tmp_path / "earlier")
+        (tmp_path / "notes.md").rename(tmp_path / "earlier/notes.md")
+    assert inventory.files() == [tmp_path / "earlier/ours.png"]
+
+
+def test_a_file_that_compiled_code_writes_is_listed_if_it_was_touched_first(tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    inventory, files = Inventory(tmp_path), [tmp_path / "a.pt", tmp_path / "b.safetensors"]
+    with inventory.recording():
+        for file, save in zip(files, (torch.save, save_file), strict=True):
+            file.touch()
+            save({"x": torch.ones(2)}, file)
+    assert inventory.files() == files
+    assert all(file.stat().st_size for file in files)

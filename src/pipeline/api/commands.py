@@ -7,8 +7,8 @@ import inspect
 import os
 import shlex
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from pipeline.core.machine import import_modules, launched_ranks
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.registry import project_on_path
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
-from pipeline.store.frames import store_frame
+from pipeline.store.frames import FRAME_NAME, FRAMES, store_frame
 from pipeline.store.locate import find_folder
 from pipeline.store.sweep import read_summary
 from pipeline.store.trust import trusting
@@ -55,6 +55,24 @@ def as_overrides(
     if "data.path" in map(override_key, texts):
         raise UserError("Give either the DataFrame or data.path, not both.")
     return ["data=table", f"data.path={quote(_store_frame(data))}", *texts]
+
+
+@contextmanager
+def _with_frame(
+    overrides: Overrides, data: pd.DataFrame | None, sweeps: bool
+) -> Iterator[list[str]]:
+    """Yields the overrides. If the call is refused, a frame that was stored for it is deleted."""
+    earlier = set(FRAMES.glob("*.parquet"))
+    texts = as_overrides(overrides, data, sweeps=sweeps)
+    try:
+        yield texts
+    except UserError:
+        from pipeline.store.history.removal import delete_if_unused
+
+        for name in FRAME_NAME.findall(" ".join(texts)) if data is not None else ():
+            if FRAMES / name not in earlier:
+                delete_if_unused(FRAMES / name)
+        raise
 
 
 def _override(key: str, value: Any, sweeps: bool) -> str:
@@ -164,7 +182,8 @@ def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run
     with project_on_path(), preserve_hydra_state(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # From tqdm, which we never show.
         composer = Composer()
-        return Run(run_composed(composer, composer.compose(as_overrides(overrides, data))))
+        with _with_frame(overrides, data, sweeps=False) as texts:
+            return Run(run_composed(composer, composer.compose(texts)))
 
 
 def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Sweep:
@@ -174,7 +193,9 @@ def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> 
     """
     from pipeline.sweep import detached
 
-    return _sweep_with_winner(Path(detached.multirun(as_overrides(overrides, data, sweeps=True))))
+    with _with_frame(overrides, data, sweeps=True) as texts:
+        path = Path(detached.multirun(texts))
+    return _sweep_with_winner(path)
 
 
 def _sweep_with_winner(path: Path) -> Sweep:

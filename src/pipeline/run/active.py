@@ -40,10 +40,11 @@ from pipeline.run.parts import (
     LARGE_BYTES,
     RunParts,
     explaining_lack_of_memory,
+    is_follower,
     is_small,
     weight_bytes,
 )
-from pipeline.run.scoring import score_and_export
+from pipeline.run.scoring import keep_trained_outputs, score_and_export
 from pipeline.store import tracking
 from pipeline.store.code import changed_files, keep_code, update_code
 from pipeline.store.folder import RunFolder
@@ -247,6 +248,8 @@ class ActiveRun:
                 # Slurm signals every process of a job, and a loader then loses its workers.
                 self.signals.raise_if_received()
                 raise
+        if not is_follower(self.parts.config):
+            keep_trained_outputs(self.folder, self.parts)
         self.signals.raise_if_received()
 
     def release_model(self) -> None:

@@ -33,7 +33,7 @@ from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Plan
 from pipeline.run.parts import RunParts, explaining_lack_of_memory, lack_of_memory, weight_bytes
 from pipeline.run.saved.network import placed_for_scoring
-from pipeline.run.saved.sample_outputs import keep_outputs
+from pipeline.run.saved.sample_outputs import keep_outputs, require_whole_state
 from pipeline.store.code import changed_files
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
@@ -85,6 +85,17 @@ def _gives_probabilities(parts: RunParts, model: nn.Module) -> bool:
     return False
 
 
+def keep_trained_outputs(folder: RunFolder, parts: RunParts) -> None:
+    """Records what a user's plain module answers, to show any state that its weights lack."""
+    model = parts.model
+    if not isinstance(parts.config.model, Custom) or is_lightning_module(model):
+        return
+    if any(hasattr(weight, "full_tensor") for weight in model.parameters()):
+        return  # One rank cannot run a sharded model alone.
+    load_kept(model, folder)
+    keep_outputs(folder, parts.config, parts.data, model, as_trained=True)
+
+
 def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bool = True) -> None:
     with (
         isolated_randomness(parts.config.seed),
@@ -93,6 +104,7 @@ def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bo
         trusting(None if parts.has_trained else folder.path),
     ):
         before, model = folder.read_result(), _kept_model(folder, parts)
+        require_whole_state(folder, parts.config, model)
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
         parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         judged = _against_baselines(parts, scores["metrics"])

@@ -168,11 +168,16 @@ class Inventory:
             if overwrites and not path.is_dir() and (is_our_write or not self.is_incomplete()):
                 self._require_free(path)
             return
-        if source and _is_folder(source):
-            arriving = (path / inner.relative_to(source) for inner in _tree(source))
-            self._append(_ADDED, map(self._name, arriving))
+        if source:
+            # A user's file stays theirs when a plugin renames it, or the folder around it.
+            moved = [inner for inner in _tree(source) if not self._holds_for_user(inner)]
+            self._append(_ADDED, [self._name(path / inner.relative_to(source)) for inner in moved])
         elif not self.owns(path):
             self._append(_ADDED, [self._name(path)])
+
+    def _holds_for_user(self, path: Path) -> bool:
+        is_inside = not Path(self._name(path)).is_absolute()
+        return is_inside and not self.is_working_file(path) and not self.owns(path)
 
     def _require_free(self, path: Path) -> None:
         if self.is_foreign(path):

@@ -168,3 +168,31 @@ def test_a_warm_start_can_train_on_the_rows_that_were_held_out(tmp_path):
     parent = load(saved(frame, tmp_path / "t.csv"))
     path = saved(frame[parent.row_splits.splits > 0], tmp_path / "held.csv")
     assert load(path, warm(parent)).splits["train"].rows == 160
+
+
+def folder_of_copies(path, different):
+    """Each class has 20 images, which are copies of this many different ones."""
+    for label, count in enumerate(different):
+        (path / f"class{label}").mkdir()
+        for number in range(20):
+            image = Image.new("L", (4, 4), 25 * label + number % count)
+            image.save(path / f"class{label}/{number}.png")
+    return Images(path=str(path))
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+def test_classes_that_are_each_copies_of_one_image_are_refused_with_the_cause(tmp_path, classes):
+    with pytest.raises(UserError, match="opies of a row share a split"):
+        folder_of_copies(tmp_path, [1] * classes).load(DataContext())
+
+
+@pytest.mark.parametrize("folds", [{}, {"folds": 3, "fold": 0}])
+def test_moving_copies_leaves_every_class_a_training_row(tmp_path, folds):
+    spec = folder_of_copies(tmp_path, [1, 1, 1, 1, 20, 20, 20, 20, 20, 20])
+    warnings = []
+    for seed in range(3):
+        data = spec.model_copy(update={"split_seed": seed, **folds}).load(DataContext())
+        assert len(whole(data.splits["train"]).targets.unique()) == 10
+        assert_apart(data)
+        warnings += data.warnings
+    assert not folds or any("would have no training row, because copies" in w for w in warnings)

@@ -102,3 +102,12 @@ def test_a_run_is_kept_while_its_store_cannot_be_reached(stored_run, cli):
     assert (outcome.code, "--keep-mlflow" in outcome.err, run.holds_run()) == (1, True, True)
     assert cli("remove", "one", "--yes", "--keep-mlflow").code == 0
     assert not run.path.exists()
+
+
+def test_another_run_inside_the_folder_keeps_its_list(stored_run, cli):
+    stored_run("one")
+    nested = stored_run("one/backup")
+    nested.inventory.add(nested.path / "more.png").touch()
+    before = sorted(nested.path.rglob("*"))
+    assert cli("remove", "one", "--yes").code == 0
+    assert sorted(nested.path.rglob("*")) == before

@@ -246,6 +246,7 @@ class Placement:
             codes, units = self._with_copies_together(plain, copies), copies
         if self.context.inherited is not None:
             codes = self._with_earlier_splits(codes, units, self.context.inherited)
+        codes = self._with_every_class_trained(plain, codes, units)
         if copies is not None and self.groups is not None:
             codes = self._without_held_out_copies(codes, copies)
         self._check_lost_splits(plain, codes)
@@ -276,7 +277,14 @@ class Placement:
         verb = "row repeats" if repeats == 1 else "rows repeat"
         self.notes.append(f"{repeats:,} {verb} an earlier one. Copies share a split.")
         if repeats > FEW_COPIES * len(copies):
-            return as_codes(partition(len(copies), self.spec, self.classes, copies), len(copies))
+            try:
+                splits = partition(len(copies), self.spec, self.classes, copies)
+            except UserError as error:
+                raise UserError(
+                    f"Copies of a row share a split, and these {len(copies):,} rows are copies of "
+                    f"only {len(copies) - repeats:,}, each of which counts as a group. {error}"
+                ) from error
+            return as_codes(splits, len(copies))
         # Training comes first, so that it loses no class. With folds, each set is validated once.
         codes, rows = plain.copy(), np.union1d(later, copies[later])
         ranks = plain[rows] == TEST if self._has_folds else plain[rows]
@@ -313,6 +321,36 @@ class Placement:
         # Data that consists mostly of such rows was chosen in order to train on them.
         leaves_enough = 2 * left_to_train.sum() >= (codes == TRAIN).sum()
         return stays if leaves_enough else np.zeros_like(stays)
+
+    def _with_every_class_trained(
+        self, plain: Codes, codes: Codes, units: NDArray[Any] | None
+    ) -> Codes:
+        """Gives training a row, with its copies or its group, of each class that the moves took."""
+        if self.classes is None:
+            return codes
+        lost = np.setdiff1d(self.classes[plain == TRAIN], self.classes[codes == TRAIN])
+        if not len(lost):
+            return codes
+        units = np.arange(len(codes)) if units is None else units
+        rows = np.flatnonzero(np.isin(self.classes, lost) & (plain == TRAIN))
+        firsts = rows[np.unique(self.classes[rows], return_index=True)[1]]
+        placed = np.where(np.isin(units, units[firsts]), np.int8(TRAIN), codes)
+        # A table's classes are hashes here, so only those given as text can be named.
+        names = f" ({', '.join(lost[:5])})" if lost.dtype.kind == "U" else ""
+        cause = "copies of a row share a split"
+        if self.context.inherited is not None:
+            cause += ", and rows keep the split that they had in model.init_from"
+        problem = f"{len(lost):,} class(es){names} would have no training row, because {cause}."
+        for code in (VALIDATION, TEST):
+            if (codes == code).any() and not (placed == code).any():
+                raise UserError(
+                    f"{problem} Training on them leaves nothing for the {SPLITS[code]} split. "
+                    f"Add rows that differ, or set data.{SPLITS[code]} to 0 or to a path."
+                )
+        self.warnings.append(
+            f"{problem} The model trains on them, so the scores may leave those classes out."
+        )
+        return placed
 
     def _without_held_out_copies(self, codes: Codes, copies: RowNumbers) -> Codes:
         """Drops held-out copies, since moving them to another split would divide their groups."""

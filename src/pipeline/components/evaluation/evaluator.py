@@ -18,7 +18,7 @@ from pipeline.core.charts.kinds import Chart, Dot, Heatmap
 from pipeline.core.console import warn
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import TRAINING_LOSS, Config
-from pipeline.core.plugin.data import Data, Inputs, NamedTensors, Plan, Schema, Split
+from pipeline.core.plugin.data import Batch, Data, Inputs, NamedTensors, Plan, Schema, Split
 from pipeline.core.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
 from pipeline.core.plugin.task import Direction, Task, to_double
 
@@ -107,39 +107,74 @@ class Evaluator:
         tensors = chain(model.parameters(), model.buffers())
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         plan = Plan(self._batch_size, every_nth=self.spec.sample_1_of_n, device=like.device)
-        sums = _Sums(self._task if self._summed else None)
-        plot_class = _PLOTS.get(self._task.plot) if plot else None
-        picture = plot_class(self._schema) if plot_class else None
-        readers: list[Metric | _Plot] = [*self._metrics, *([picture] if picture else [])]
-        for metric in self._metrics:
-            metric.reset(like.device)
-        rows = 0
-        counted = getattr(self._loss, "counted", lambda batch: (batch, batch.weight))
+        tally = Tally(self, like.device, draws=plot is not None)
         with eval_mode(model):
-            for batch, loss_weight in map(counted, self.split.batches(plan)):
-                if not batch.rows:
-                    continue
-                outputs = (forward or model)(_moved(batch.inputs, like)).float()
-                targets = batch.targets.to(like.device)
-                weights = None if batch.weights is None else batch.weights.to(like.device)
-                loss = self._loss(outputs, targets, weights)
-                sums.add(loss, outputs, targets, weights, batch.weight, loss_weight)
-                rows += batch.rows
-                if readers:
-                    predicted, actual = self._task.metric_inputs(outputs, targets)
-                    if weights is not None:  # A row of text has a target for each token.
-                        weights = weights.repeat_interleave(len(actual) // len(weights))
-                    for reader in readers:
-                        reader.update(predicted, actual, weights)
-        values = sums.compute()
+            for batch in self.split.batches(plan):
+                tally.add(batch, lambda inputs: (forward or model)(_moved(inputs, like)))
+        scores = tally.scores()
+        if plot:
+            tally.draw(plot)
+        return scores
+
+
+class Tally:
+    """One pass of an evaluator, which is fed batch by batch and keeps none of the batches.
+
+    It uses the evaluator's metric objects, so read its scores before the next pass begins.
+    """
+
+    def __init__(self, evaluator: Evaluator, device: torch.device, draws: bool) -> None:
+        self._evaluator, self._task, self._device = evaluator, evaluator._task, device
+        self._sums = _Sums(self._task if evaluator._summed else None)
+        plot_class = _PLOTS.get(self._task.plot) if draws else None
+        self._picture = plot_class(evaluator._schema) if plot_class else None
+        for metric in evaluator._metrics:
+            metric.reset(device)
+
+    @torch.no_grad()
+    def add(self, batch: Batch, forward: Forward) -> None:
+        loss_of = self._evaluator._loss
+        counted = getattr(loss_of, "counted", lambda batch: (batch, batch.weight))
+        batch, loss_weight = counted(batch)
+        if not batch.rows:
+            return
+        outputs, targets = forward(batch.inputs).float(), batch.targets.to(self._device)
+        weights = None if batch.weights is None else batch.weights.to(self._device)
+        loss = loss_of(outputs, targets, weights)
+        self._sums.add(loss, outputs, targets, weights, batch.weight, loss_weight)
+        self._sums.rows += batch.rows
+        readers: list[Metric | _Plot] = [*self._evaluator._metrics]
+        if self._picture:
+            readers.append(self._picture)
+        if readers:
+            predicted, actual = self._task.metric_inputs(outputs, targets)
+            if weights is not None:  # A row of text has a target for each token.
+                weights = weights.repeat_interleave(len(actual) // len(weights))
+            for reader in readers:
+                reader.update(predicted, actual, weights)
+
+    @property
+    def adds_up_over_ranks(self) -> bool:
+        """Whether all its scores come from plain sums. Amounts are measured from a first row."""
+        return not (self._evaluator._metrics or self._task.predicts_amounts)
+
+    def add_other_ranks(self) -> None:
+        """Adds the other ranks' sums to this one's. Every rank must call it, once."""
+        self._sums.add_other_ranks()
+
+    def scores(self) -> dict[str, float]:
+        evaluator, values = self._evaluator, self._sums.compute()
         if not math.isfinite(values["loss"]):
-            return {"rows": rows} | dict.fromkeys(self.directions, math.nan)
-        values |= {key: values[name] for key, name in self._summed.items()}
-        for metric in self._metrics:
+            return {"rows": self._sums.rows} | dict.fromkeys(evaluator.directions, math.nan)
+        values |= {key: values[name] for key, name in evaluator._summed.items()}
+        for metric in evaluator._metrics:
             values |= metric.compute()
-        if picture and plot:
-            picture.save(plot, self.name)
-        return {"rows": rows} | {key: values.get(key, math.nan) for key in self.directions}
+        named = {key: values.get(key, math.nan) for key in evaluator.directions}
+        return {"rows": self._sums.rows} | named
+
+    def draw(self, path: Path) -> None:
+        if self._picture and math.isfinite(self._sums.compute()["loss"]):
+            self._picture.save(path, self._evaluator.name)
 
 
 class _Sums:
@@ -149,6 +184,7 @@ class _Sums:
         self._task = task
         self._total = torch.zeros(())
         self._weight = self._loss_weight = 0.0
+        self.rows = 0
 
     def add(
         self,
@@ -169,6 +205,13 @@ class _Sums:
         self._total = self._total + sums
         self._weight += weight
         self._loss_weight += loss_weight
+
+    def add_other_ranks(self) -> None:
+        parts: list[Any] = [None] * torch.distributed.get_world_size()
+        own = self._total, self._weight, self._loss_weight, self.rows
+        torch.distributed.all_gather_object(parts, own)
+        totals: list[Any] = [sum(values) for values in zip(*parts, strict=True)]
+        self._total, self._weight, self._loss_weight, self.rows = totals
 
     def compute(self) -> dict[str, float]:
         if not self._loss_weight:

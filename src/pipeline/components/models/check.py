@@ -44,6 +44,11 @@ def check_model(
                 f"model: its state '{name}' is a {type(value).__name__}, and a run's weights hold "
                 "only tensors. Return a tensor from get_extra_state, or use a buffer."
             )
+        if value.layout != torch.strided:
+            raise UserError(
+                f"model: its state '{name}' is sparse, and a run's weights hold only dense "
+                "tensors. Register it with `persistent=False`, or make it dense."
+            )
     if is_lightning_module(model) or data.schema.task is None:
         return
     batch = next(data.splits["train"].batches(Plan(TRIAL_ROWS, training=True)))

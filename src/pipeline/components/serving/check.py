@@ -25,7 +25,8 @@ from pipeline.components.serving.route import (
     step_outputs,
     watch_step,
 )
-from pipeline.components.serving.watch import Call, Watch, are_close, summarise, targets_for
+from pipeline.components.serving.targets import TargetWatch, targets_for
+from pipeline.components.serving.watch import Call, Watch, are_close, summarise
 from pipeline.components.tasks import task_of
 from pipeline.core.compat.lightning import overrides
 from pipeline.core.plugin.data import Data, NamedTensors, Plan, Schema
@@ -53,6 +54,7 @@ class _WatchedStep:
     hooked: Any
     """The batch as the step got it, after the batch hooks."""
     watch: Watch
+    targets: TargetWatch
 
 
 def find_route(module: Any, data: Data) -> Route:
@@ -82,6 +84,15 @@ def find_route(module: Any, data: Data) -> Route:
                 value.data = buffers[name]
         if data.datamodule is not None:
             data.datamodule.trainer = trainer
+
+
+def learns_given_targets(module: Any, data: Data) -> bool:
+    """Returns whether the module's own step compares its outputs with the targets as they are."""
+    with isolated_randomness(0):
+        scored = _watch_own_step(module, data)
+    given = [*(call.output for call in scored.watch.forward_calls), scored.watch.last_output]
+    outputs = [output for output in given if output is not None and output.ndim]
+    return any(scored.targets.answered_by(data.schema, output) is not None for output in outputs)
 
 
 def _route_through_hooks(network: Any, data: Data) -> Route:
@@ -142,8 +153,8 @@ def _watch_own_step(module: Any, data: Data) -> _WatchedStep:
     for step, split in _STEPS.items():
         if overrides(module, step) and split in data.splits:
             batch = _first_batch(data, split)
-            watch, hooked = watch_step(module, data.datamodule, copy.deepcopy(batch), step)
-            scored = _WatchedStep(step, batch, hooked, watch)
+            watch, targets, hooked = watch_step(module, data.datamodule, copy.deepcopy(batch), step)
+            scored = _WatchedStep(step, batch, hooked, watch, targets)
             if watch.saw_network:
                 break
     assert scored is not None, "A module that has trained has a training_step."

@@ -20,6 +20,7 @@ from pipeline.components.data.custom.load import BATCH_HOOKS
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.models.adapt import CHOSEN_INPUT
 from pipeline.components.models.check import is_lightning_module
+from pipeline.components.serving.targets import TargetWatch
 from pipeline.components.serving.watch import Watch, replaced
 from pipeline.core.compat import lightning as compat
 from pipeline.core.compat.lightning import overrides
@@ -249,17 +250,20 @@ def predict_own_loader(served: Served, datamodule: Any) -> list[tuple[int, Any]]
     return found
 
 
-def watch_step(module: Any, datamodule: Any, batch: Any, name: str) -> tuple[Watch, Any]:
+def watch_step(
+    module: Any, datamodule: Any, batch: Any, name: str
+) -> tuple[Watch, TargetWatch, Any]:
     """Runs a step once in the validation loop. Returns what it did, and the batch that it got."""
     watch, step = Watch(module), getattr(module, name)
-    given: list[Any] = []
+    given: list[tuple[TargetWatch, Any]] = []
     # It may take `batch_idx`, and `dataloader_idx` after that.
     indices = [0] * min(2, len(inspect.signature(step).parameters) - 1)
 
     def validation_step(batch: Any, batch_idx: int) -> None:
-        given.append(batch)
+        targets = TargetWatch(batch)
+        given.append((targets, batch))
         # The step may fail for want of a logger or an optimizer, once it has fed the network.
-        with isolated_randomness(0), watch, suppress(Exception):
+        with isolated_randomness(0), watch, targets, suppress(Exception):
             step(batch, *indices)
         raise _StopLoop
 
@@ -271,7 +275,7 @@ def watch_step(module: Any, datamodule: Any, batch: Any, name: str) -> tuple[Wat
         suppress(_StopLoop),
     ):
         trainer.validate(module, datamodule=datamodule, verbose=False)
-    return watch, given[0]
+    return watch, *given[0]
 
 
 def _skip(*_: Any, **__: Any) -> None:

@@ -4,18 +4,21 @@
 """
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from pipeline.components.data.custom.batches import convert, inputs_and_targets
+from pipeline.components.data.custom.batches import inputs_and_targets
 from pipeline.components.data.randomness import isolated_randomness
-from pipeline.components.tasks import task_of
+from pipeline.components.evaluation.evaluator import Evaluator, Tally
+from pipeline.components.serving.targets import TargetWatch
 from pipeline.core.compat.lightning import overrides
 from pipeline.core.compat.torch import tree_leaves
 from pipeline.core.plugin.data import Batch, Schema
@@ -166,43 +169,38 @@ class Observer:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self._watching = ExitStack()
-        self._watch: Watch | None = None
+        self._watches: tuple[Watch, TargetWatch] | None = None
         self._head: nn.Module | None = None
         """The layer whose output `forward` returns, for steps that call the layers themselves."""
-        self._batches: list[Batch] = []
-        self._is_readable = True
+        self.is_readable = True
+        """Whether each step so far gave answers to its targets. Metrics of only some mislead."""
 
-    def start(self, module: nn.Module) -> None:
+    def start(self, module: nn.Module, batch: Any) -> None:
+        """`batch` is what the step gets, after the batch hooks."""
         self.close()
-        self._watch = None
-        if self._is_readable and self._schema.task and overrides(module, "forward"):
-            self._watch = self._watching.enter_context(Watch(module, self._head))
+        self._watches = None
+        if self.is_readable and self._schema.task and overrides(module, "forward"):
+            self._watches = Watch(module, self._head), TargetWatch(batch)
+            self._watching.enter_context(self._watches[0])
+            self._watching.enter_context(self._watches[1])
 
     def close(self) -> None:
         self._watching.close()
 
-    def finish(self, module: nn.Module, batch: Any, weights: torch.Tensor | None = None) -> None:
-        """Keeps the step's outputs. `batch` is what the step got, after the batch hooks."""
+    def finish(self, module: nn.Module, batch: Any) -> Batch | None:
+        """Returns the step's batch with outputs in place of inputs, if they fit the task."""
         self.close()
-        step, self._watch = self._watch, None
-        if step is None:
-            return
+        if self._watches is None:
+            return None
+        (step, used), self._watches = self._watches, None
         outputs = self._outputs(module, batch, step)
         if outputs is not None and len(outputs) == 0:  # A hook may drop every row.
-            return
-        targets = None if outputs is None else targets_for(self._schema, outputs, batch)
+            return None
+        targets = None if outputs is None else used.answered_by(self._schema, outputs)
         if outputs is None or targets is None:
-            # Metrics of only some of the batches would mislead.
-            self._is_readable, self._batches = False, []
-            return
-        rows = len(targets)
-        weight = float(rows if weights is None else weights.sum())
-        self._batches.append(Batch(outputs.float().cpu(), targets.cpu(), weights, rows, weight))
-
-    @property
-    def batches(self) -> list[Batch] | None:
-        """The batches with outputs in place of inputs, or None if they do not fit the task."""
-        return self._batches or None
+            self.is_readable = False
+            return None
+        return Batch(outputs.float().cpu(), targets.cpu(), None, len(targets), float(len(targets)))
 
     def _outputs(self, module: nn.Module, batch: Any, step: Watch) -> torch.Tensor | None:
         inputs = inputs_and_targets(batch)[0]
@@ -236,26 +234,51 @@ class Observer:
         return None
 
 
-def targets_for(schema: Schema, outputs: torch.Tensor, batch: Any) -> torch.Tensor | None:
-    """Returns the batch's targets as the metrics read them, if the outputs are answers to them."""
-    if schema.task is None or not outputs.is_floating_point():
-        return None
-    task, rows = task_of(schema), len(outputs)
-    if isinstance(batch, list | tuple):
-        candidates = list(batch[1:])  # A hook may put one-hot rows before the labels.
-    else:
-        candidates = [inputs_and_targets(batch)[1]] if isinstance(batch, Mapping) else []
-    for targets in candidates:
-        if not isinstance(targets, torch.Tensor) or targets.shape[:1] != (rows,):
-            continue
-        if outputs.ndim > 2:  # There is a target for each token.
-            is_fit = not targets.is_floating_point()
+class UsualMetrics:
+    """Scores the outputs that a user's module gets from its network in one pass, step by step."""
+
+    def __init__(self, evaluator: Evaluator, schema: Schema, divides_rows: bool) -> None:
+        self.observer = Observer(schema)
+        self._tally = Tally(evaluator, torch.device("cpu"), draws=True)
+        self._divides_rows, self._has_rows = divides_rows, False
+        self._held: list[Batch] = []
+        """The batches that wait for those of other ranks, where the ranks' scores do not add up."""
+
+    def finish_step(self, module: Any, given: Any) -> None:
+        batch = self.observer.finish(module, given)
+        if batch is None:
+            return
+        self._has_rows = True
+        if self._divides_rows and not self._tally.adds_up_over_ranks:
+            self._held.append(batch)
         else:
-            is_fit = targets[0].numel() == (1 if task.has_classes else schema.outputs)
-            targets = convert(schema, (outputs, targets))[1] if is_fit else targets
-        if is_fit and outputs.shape == task.output_shape(targets):
-            return targets
-    return None
+            self._add(batch)
+
+    def scores(self) -> dict[str, float]:
+        if self._divides_rows:
+            self._join_ranks()
+        return self._tally.scores() if self._has_rows and self.observer.is_readable else {}
+
+    def draw(self, path: Path | None) -> None:
+        if path and self.observer.is_readable:
+            self._tally.draw(path)
+
+    def _add(self, batch: Batch) -> None:
+        with isolated_randomness(0):  # A user's loss or metric may draw numbers.
+            self._tally.add(batch, lambda outputs: outputs)
+
+    def _join_ranks(self) -> None:
+        parts: list[Any] = [None] * torch.distributed.get_world_size()
+        is_readable = self._has_rows and self.observer.is_readable
+        torch.distributed.all_gather_object(parts, self._held if is_readable else None)
+        self._divides_rows, self._held = False, []
+        if None in parts:
+            self.observer.is_readable = False
+        elif self._tally.adds_up_over_ranks:
+            self._tally.add_other_ranks()
+        else:
+            for batch in itertools.chain(*parts):
+                self._add(batch)
 
 
 def _have_same_inputs(calls: list[Call]) -> bool:

@@ -47,8 +47,13 @@ class CodeChanged(UserError):
     """The model's code has changed, so the run's weights may no longer give the same outputs."""
 
 
-def keep_outputs(folder: RunFolder, config: Config, data: Data, model: nn.Module) -> None:
-    """Stores the outputs of the served model with the kept weights, and moves it to the CPU."""
+def keep_outputs(
+    folder: RunFolder, config: Config, data: Data, model: nn.Module, as_trained: bool = False
+) -> None:
+    """Stores the outputs of the served model with the kept weights, and moves it to the CPU.
+
+    Set `as_trained` for the very object that trained, which a rebuilt one must then agree with.
+    """
     if data.sample is None:
         return
     is_ours = type(config.model).__module__.startswith("pipeline.")
@@ -69,6 +74,7 @@ def keep_outputs(folder: RunFolder, config: Config, data: Data, model: nn.Module
             continue
         kept |= outputs
     facts = {"steps": folder.read_result().steps, "noise": noise, "is_random": is_random}
+    facts["as_trained"] = as_trained
     content = safetensors.numpy.save(kept, {"facts": json.dumps(facts)})
     # A plain write keeps a trial cheap. A file that was cut short counts as absent.
     folder.inventory.add(folder.path / OUTPUTS_FILE).write_bytes(content)
@@ -92,8 +98,33 @@ def _encoded(data: Data) -> Any:
     return _last_encoded[0][2]
 
 
+def require_whole_state(folder: RunFolder, config: Config, model: nn.Module) -> None:
+    """Refuses a rebuilt model that answers otherwise than the object that trained.
+
+    Once one has agreed, its own outputs replace the trained object's, and this does nothing.
+    """
+    kept, facts = _read_outputs(folder, folder.read_result())
+    sample = read_sample(folder) if kept and facts.get("as_trained") else None
+    if sample is None:
+        return
+    schema = folder.read_schema()
+    outputs = _outputs(FORWARD, model.eval(), schema, to_tensor(schema, sample[:ROWS]))
+    was_rounded = str(getattr(config.trainer, "precision", "")).endswith("16-true")
+    for name, expected in kept.items():
+        noise = facts["noise"].get(name, 0)
+        if not _agree(outputs.get(name), expected, noise, strictly=not was_rounded):
+            raise UserError(
+                f"model: with the same weights, a new {type(model).__name__} gives other outputs "
+                "than the one that trained, so its scores and answers would be wrong. It keeps "
+                "state outside its state_dict, unless its code has changed.\n"
+                "Keep all that `forward` needs in parameters and persistent buffers, as with "
+                "`self.register_buffer(NAME, tensor)`, and train again."
+            )
+
+
 def require_same_outputs(folder: RunFolder, config: Config, model: nn.Module) -> None:
     """Raises CodeChanged unless the rebuilt model, with the kept weights, is the trained one."""
+    require_whole_state(folder, config, model)
     result = folder.read_result()
     changed = code.changed_files(folder, result.used_code)
     kept, facts = _read_outputs(folder, result)
@@ -167,7 +198,8 @@ def _read_outputs(folder: RunFolder, result: Result) -> tuple[Outputs, dict[str,
             outputs = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError):
         return {}, {}
-    return (outputs if result.is_done and facts["steps"] == result.steps else {}), facts
+    has_trained = result.is_done or facts.get("as_trained")
+    return (outputs if has_trained and facts["steps"] == result.steps else {}), facts
 
 
 def _outputs(path: str, model: nn.Module, schema: Schema, inputs: Any, seed: int = 0) -> Outputs:

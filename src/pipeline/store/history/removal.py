@@ -145,6 +145,8 @@ def _sort_out(top: Path) -> tuple[list[Path], list[Path], list[Path]]:
                 return [path]
             files.append(path)
             return []
+        if path not in listed and path not in holders and _is_run(path):
+            return [path]  # The user has put another run here, whose list and locks are its own.
         count = len(files)
         kept = [found for child in sorted(path.iterdir()) for found in visit(child, inventory)]
         if is_ours or path in holders or len(files) > count:
@@ -229,6 +231,15 @@ class Dependents:
             if outer.parent not in self._removed:
                 found |= {path for path in outer.parent.iterdir() if _is_run(path)}
         return [RunFolder(path) for path in sorted(found - self._removed.keys())]
+
+
+def delete_if_unused(frame: Path) -> None:
+    """Deletes a stored DataFrame that no run has read, and that no record in the project names."""
+    if not is_stored_frame(frame) or any(readers_folder(frame).glob("*")):
+        return
+    folders = (RunFolder(path) for root in (RUNS, Path.cwd()) for path in _walk(root))
+    if not any(frame.name in _frame_names(folder) for folder in folders):
+        frame.unlink(missing_ok=True)
 
 
 def _walk(root: Path) -> Iterator[Path]:

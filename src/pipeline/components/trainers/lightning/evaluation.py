@@ -20,8 +20,8 @@ from pipeline.components.data.custom.loaders import LoaderSplit
 from pipeline.components.data.custom.splits import row_count
 from pipeline.components.data.randomness import set_random_state
 from pipeline.components.models.loss import build_loss
-from pipeline.components.serving.check import find_route
-from pipeline.components.serving.watch import Observer
+from pipeline.components.serving.check import find_route, learns_given_targets
+from pipeline.components.serving.watch import UsualMetrics
 from pipeline.components.trainers.lightning.kept import Session, session_of
 from pipeline.components.trainers.lightning.module import (
     Feed,
@@ -111,14 +111,6 @@ class _Limited(Split):
         return itertools.islice(self.split.batches(plan), count)
 
 
-class _Outputs(Split):
-    def __init__(self, batches: list[Batch]) -> None:
-        self.rows, self._batches = sum(batch.rows for batch in batches), batches
-
-    def batches(self, plan: Plan) -> Iterator[Batch]:
-        return iter(self._batches)
-
-
 class LoopEvaluator:
     """An evaluator, with what one of Lightning's loops needs to go over the same rows."""
 
@@ -179,14 +171,6 @@ class LoopEvaluator:
             usual.split = _Limited(split, self.limit, self.config.data.batch_size, self.name)
         return dict(usual.score(model, forward=forward, plot=plot))
 
-    def score_outputs(self, batches: list[Batch] | None, plot: Path | None) -> dict[str, float]:
-        """Returns the usual metrics of batches that hold outputs in place of inputs."""
-        if not batches:
-            return {}
-        usual = copy.copy(self.usual)
-        usual.split = _Outputs(batches)
-        return dict(usual.score(torch.nn.Identity(), plot=plot))
-
     def forward_fits(self, model: Any) -> bool:
         """Whether `forward` alone maps the loaded inputs to the targets. It is tried on a copy."""
         if self.data.schema.task is None or not overrides(model, "forward"):
@@ -197,7 +181,7 @@ class LoopEvaluator:
             return False
         self.config.trainer.prepare_model(trial, self.data.datamodule)
         route = find_route(trial, self.data)
-        if route.problem or not route.is_plain:
+        if route.problem or not route.is_plain or not learns_given_targets(trial, self.data):
             return False
         batch = next(self.splits[0].batches(Plan(2)))
         with torch.no_grad():
@@ -230,22 +214,24 @@ class Collector(compat.Callback):
     def __init__(self, evaluator: LoopEvaluator | None) -> None:
         self.evaluator = evaluator
         self.logged: dict[str, float] = {}
-        self.observer: Observer | None = None
-        """Records the network's outputs, for the usual metrics of a user's module."""
+        self.usual_metrics: UsualMetrics | None = None
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before = dict(trainer.callback_metrics)
         self._rows, self._is_test = 0, trainer.testing
         self._returned: list[tuple[torch.Tensor, int]] = []
-        self.observer = None
-        if self.evaluator and self.evaluator.is_own and not trainer.sanity_checking:
-            self.observer = Observer(self.evaluator.data.schema)
+        self.usual_metrics = None
+        evaluator = None if trainer.sanity_checking else self.evaluator
+        if evaluator and evaluator.is_own and evaluator.data.schema.task:
+            self.usual_metrics = UsualMetrics(
+                evaluator.usual, evaluator.data.schema, self.divides_rows
+            )
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self.observer and dataloader_idx == 0:
-            self.observer.start(pl_module)
+        if self.usual_metrics and dataloader_idx == 0:
+            self.usual_metrics.observer.start(pl_module, batch)
 
     def on_validation_batch_end(
         self,
@@ -258,8 +244,8 @@ class Collector(compat.Callback):
     ) -> None:
         if dataloader_idx != 0:
             return
-        if self.observer:
-            self.observer.finish(pl_module, batch)
+        if self.usual_metrics:
+            self.usual_metrics.finish_step(pl_module, batch)
         rows = row_count(batch)
         self._rows += rows
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -267,8 +253,8 @@ class Collector(compat.Callback):
             self._returned.append((loss.detach(), rows))
 
     def on_exception(self, *_: Any) -> None:
-        if self.observer:
-            self.observer.close()
+        if self.usual_metrics:
+            self.usual_metrics.observer.close()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self.logged = {
@@ -292,15 +278,11 @@ class Collector(compat.Callback):
                 scores["loss"] = returned
         named = without_stage(self.logged, self._is_test, scores)
         first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}
-        return self._usual_scores(plot) | scores | first | named
-
-    def _usual_scores(self, plot: Path | None) -> dict[str, float]:
-        batches = self.observer.batches if self.observer else None
-        if self.divides_rows and self.observer:
-            parts: list[Any] = [None] * torch.distributed.get_world_size()
-            torch.distributed.all_gather_object(parts, batches)
-            batches = None if None in parts else list(itertools.chain(*parts))
-        return self.evaluator.score_outputs(batches, plot) if self.evaluator else {}
+        usual: dict[str, float] = {}
+        if self.usual_metrics:
+            usual = self.usual_metrics.scores()
+            self.usual_metrics.draw(plot)
+        return usual | scores | first | named
 
 
 def score(
@@ -327,8 +309,8 @@ def score(
     recorded = session.state.get("scores", {}).get(evaluator.name)
     if path is not None and recorded and not _code_has_changed(path, session.state["step"]):
         observer = session.observers.get((evaluator.name, session.state["step"]))
-        if observer and plot:
-            evaluator.score_outputs(observer.batches, plot)
+        if observer:
+            observer.draw(plot)
         return dict(recorded)
     if is_test and session.trainer:
         return _test(spec, evaluator, session).scores(plot)

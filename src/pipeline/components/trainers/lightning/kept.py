@@ -51,7 +51,7 @@ class Session:
     trainer: Any = None
     """The Trainer that trained it, if that was in this process and on one rank."""
     observers: dict[tuple[str, int], Any] = field(default_factory=dict)
-    """By eval spec and step, the outputs behind the kept scores, to draw the plots from."""
+    """By eval spec and step, the passes behind the kept scores, to draw the plots from."""
     state: dict[str, Any] = field(default_factory=dict)
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     unread: UserError | None = None

@@ -48,7 +48,7 @@ class ValidationCallback(Collector):
         self.weights: dict[str, torch.Tensor] | None = None
         """The weights that the latest pass scored."""
         self.observers: dict[tuple[str, int], Any] = {}
-        """The outputs of the passes that may have scored the kept model, by eval spec and step."""
+        """The passes that may have scored the kept model, by eval spec and step."""
         self._scored_at = dict.fromkeys(self.evaluators, context.supervisor.steps)
         self._latest: dict[str, tuple[int, dict[str, float], Any]] = {}
         self._usual: dict[str, float] = {}
@@ -61,6 +61,8 @@ class ValidationCallback(Collector):
             self.data.loaders["train"] = trainer.train_dataloader
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
+        reads_loaders = bool(self.data and self.evaluator and self.evaluator.reads_whole_split)
+        self.divides_rows = reads_loaders and trainer.world_size > 1
         super().on_validation_start(trainer, module)
         self._is_running = not trainer.sanity_checking
         if self.data is None:
@@ -68,8 +70,6 @@ class ValidationCallback(Collector):
         elif not self._is_extra:
             self.data.loaders["validation"] = trainer.val_dataloaders
         self._contexts.enter_context(self.evaluating())
-        reads_loaders = bool(self.data and self.evaluator and self.evaluator.reads_whole_split)
-        self.divides_rows = reads_loaders and trainer.world_size > 1
         if not reads_loaders:
             self._unsync_metrics(trainer, module)
 
@@ -182,7 +182,7 @@ class ValidationCallback(Collector):
         if self._scored_at[name] != self.supervisor.steps:
             self._scored_at[name] = self.supervisor.steps
             scores = scores or self._pass_scores()
-            self._latest[name] = self.supervisor.steps, scores, self.observer
+            self._latest[name] = self.supervisor.steps, scores, self.usual_metrics
             self.on_scores(name, scores, self.weights)
 
     def _unsync_metrics(self, trainer: Any, module: Any) -> None:
