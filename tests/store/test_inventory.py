@@ -182,3 +182,17 @@ def test_a_file_that_compiled_code_writes_is_listed_if_it_was_touched_first(tmp_
             save({"x": torch.ones(2)}, file)
     assert inventory.files() == files
     assert all(file.stat().st_size for file in files)
+
+
+def test_a_link_that_a_plugin_makes_does_not_upload_the_users_file(project):
+    from pipeline.store.tracking.artifacts import _uploads
+    from pipeline.store.tracking.tracked import TrackedFolder
+
+    rows().to_csv("rows.csv", index=False)
+    run = pipeline.train([*TINY, "data=table", "data.path=rows.csv", "data.target=y"])
+    folder = TrackedFolder(run.path)
+    with folder.inventory.recording():
+        (run.path / "rows.csv").symlink_to(project / "rows.csv")
+        (run.path / "best.safetensors").symlink_to("model.safetensors")
+    names = dict(_uploads(folder, {}))
+    assert ("rows.csv" in names, "best.safetensors" in names) == (False, True)

@@ -53,7 +53,7 @@ def test_state_outside_the_state_dict_is_neither_scored_nor_served(options, cli)
     for command in [
         *commands,
         ["predict", "lost", "rows.csv", "-o", "out.csv"],
-        ["export", "lost"],
+        ["export", "lost", "exporter=[onnx]"],
     ]:
         outcome = cli(*command)
         assert outcome.code != 0, command
@@ -63,6 +63,8 @@ def test_state_outside_the_state_dict_is_neither_scored_nor_served(options, cli)
 
 def test_a_module_with_a_sparse_buffer_trains_and_resumes(options):
     options = [*options, "model._target_=stateful.Mixing", "objective=train/loss"]
+    # Under Lightning's validation loop, the last checkpoint takes a copy of the model's tensors.
+    options.append("trainer.num_sanity_val_steps=1")
     with pytest.raises(pipeline.UserError, match="'links' is sparse"):
         pipeline.train([*options, "+model.persistent=true"])
     whole = pipeline.train([*options, "trainer.max_steps=6"])

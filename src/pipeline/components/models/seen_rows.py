@@ -142,6 +142,8 @@ def _candidates(
         yield theirs
         return
     places = dict.fromkeys(getattr(spec, "path", None) for spec in (theirs, ours))
+    from pipeline.components.data.table.reader import PARQUET_SUFFIXES  # It imports Arrow.
+
     for number, place in enumerate(map(Path, filter(None, places))):
         yield theirs.model_copy(update={"path": str(place)})
         earlier = scratch / f"{number}{place.suffix}"
@@ -149,7 +151,7 @@ def _candidates(
             _link_older_files(place, earlier, run.read_result().started_at)
         elif place.is_file() and place.suffix.lower() in _LINE_FORMATS:
             _copy_first_lines(place, earlier, theirs, run.read_result().data_fingerprint)
-        elif place.is_file() and place.suffix.lower() in (".npz", ".parquet"):
+        elif place.is_file() and place.suffix.lower() in (".npz", *PARQUET_SUFFIXES):
             for rows in _possible_sizes(run, theirs):
                 if _copy_first_rows(place, earlier, rows):
                     yield theirs.model_copy(update={"path": str(earlier)})

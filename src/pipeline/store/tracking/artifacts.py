@@ -242,10 +242,14 @@ def _uploads(folder: TrackedFolder, as_artifacts: dict[str, _Export]) -> Iterato
     models = [export.path for _, _, export in _models(folder)]
     inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
     sends_diff = folder.notes().upload_git_diff
-    for file in sorted(folder.inventory.files()):
+    files = sorted(folder.inventory.files())
+    own = {file.resolve() for file in files if not file.is_symlink()}
+    for file in files:
         name = file.relative_to(folder.path).as_posix()
         if name == NOTES_FILE or "/." in f"/{name}" or any(map(file.is_relative_to, models)):
             continue
+        if file.is_symlink() and file.resolve() not in own:
+            continue  # The run owns the link, but not the user's file that it points to.
         top, *below = name.split("/")
         is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
         if is_wanted and (sends_diff or file.name != describe.DIFF_FILE):

@@ -49,9 +49,11 @@ class TableForm(Form):
     def count_rows(self, path: Path) -> int | None:
         import pyarrow.parquet
 
+        from pipeline.components.data.table.reader import PARQUET_SUFFIXES
+
         if not path.is_file():
             return None
-        if path.suffix.lower() == ".parquet":
+        if path.suffix.lower() in PARQUET_SUFFIXES:
             return int(pyarrow.parquet.read_metadata(path).num_rows)
         is_plain = path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".txt")
         return count_lines(path) if is_plain else None

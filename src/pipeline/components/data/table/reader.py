@@ -33,6 +33,7 @@ FORMATS: dict[str, type[TableFile]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonFile),
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), Workbook),
 }
+PARQUET_SUFFIXES = tuple(suffix for suffix, kind in FORMATS.items() if kind is ParquetFile)
 OTHER_FORMATS = {
     "an ARFF file": (".arff",),
     "an Arrow file": (".feather", ".arrow"),
