@@ -43,6 +43,7 @@ from .core.plugin.monitor import Monitor as Monitor
 from .core.plugin.monitor import MonitorContext as MonitorContext
 from .core.plugin.monitor import MonitorSpec as MonitorSpec
 from .core.plugin.monitor import StepReport as StepReport
+from .core.plugin.optimizer import OptimizerContext as OptimizerContext
 from .core.plugin.optimizer import OptimizerNeeds as OptimizerNeeds
 from .core.plugin.optimizer import OptimizerSpec as OptimizerSpec
 from .core.plugin.optimizer import SchedulerContext as SchedulerContext

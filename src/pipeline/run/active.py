@@ -214,6 +214,7 @@ class ActiveRun:
             parts.checkpoint,
             self.signals,
             parts.random,
+            self.log,
         )
         with closing(supervisor), self.signals.held():
             yield supervisor

@@ -119,6 +119,8 @@ class Result(State):
     """What ended training, as {"by": a monitor or a limit, "reason": ...}."""
     monitors: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """What each monitor reported at the end."""
+    optimizer_groups: list[dict[str, Any]] = Field(default_factory=list)
+    """The groups when training began, each as {"optimizer", "parameters", "size", "settings"}."""
     training_seconds: float = 0.0
     overrides: list[str] = Field(default_factory=list)
     changes: list[dict[str, Any]] = Field(default_factory=list)

@@ -21,7 +21,7 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 from pipeline.sweep.space import dimension
-from pipeline.testing.problems import Problem, network, through_checkpoint
+from pipeline.testing.problems import Problem, through_checkpoint
 from pipeline.testing.suite import Skip, Subject, Suite, checks, explain, require
 
 WIDTH = 256
@@ -117,7 +117,9 @@ class OptimizerChecks(Suite):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         # The user's groups name the layers of another model.
-        self.spec = cast(OptimizerSpec, subject.spec).model_copy(update={"groups": []})
+        self.spec = cast(OptimizerSpec, subject.spec).model_copy(
+            update={"groups": [], "head": None}
+        )
         self.stable = self.spec
         """The spec at a rate that has lowered the loss."""
         if self.spec.from_model:
@@ -164,8 +166,11 @@ class OptimizerChecks(Suite):
         declared = self.spec.needs
         if declared is None:
             raise Skip("it declares none")
+        if self.spec.uses_model:
+            raise Skip("it needs the real model, so it cannot be tried on stand-ins")
         specs = [self.spec.model_copy(update={"weight_decay": decay}) for decay in (0.0, 0.5)]
-        found = observe(specs[0], parameter_groups(specs[0], network()))
+        setup = Problem(specs[0]).setup
+        found = observe(specs[0], parameter_groups(specs[0], setup.model, setup))
         # Decay is tested on the network, since it cannot flip the probe's large gradients.
         if _same(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
             found = replace(found, applies_decay=False)
@@ -196,6 +201,7 @@ class OptimizerChecks(Suite):
         resumed, whole = Problem(self.stable), Problem(self.stable).train(STEPS - 1)
         resumed.model.load_state_dict(whole.model.state_dict())
         resumed.optimizer.load_state_dict(through_checkpoint(whole.optimizer.state_dict()))
+        resumed.steps = whole.steps
         random_state = get_random_state()
         expected = whole.train(RESUMED_STEPS).weights()
         set_random_state(random_state)

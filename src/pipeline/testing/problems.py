@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from pipeline.components.data.randomness import seed_everything
 from pipeline.components.optim.build import build_update, evaluating
+from pipeline.components.optim.roles import Roles, Setup
+from pipeline.core.plugin.data import Batch
 from pipeline.core.plugin.optimizer import OptimizerSpec
 from pipeline.store.checkpoints import read_checkpoint, write_checkpoint
 from pipeline.store.folder import RunFolder
@@ -57,7 +59,12 @@ class Problem:
         if shape == "sparse":
             self.inputs = torch.arange(ROWS)
             self.model = nn.Sequential(nn.Embedding(ROWS, FEATURES, sparse=True), self.model)
-        self.update = build_update(spec, self.model.to(dtype))
+        roles = Roles(self.model.to(dtype), lambda: self.inputs)
+        self.setup = Setup(
+            model=self.model, roles=roles, count_steps=lambda: 10**4, task="regression"
+        )
+        self.update = build_update(spec, self.model, setup=self.setup)
+        self.steps = 0
         self.optimizer = self.update.optimizer
         self.loss_scale = 1.0
 
@@ -65,6 +72,9 @@ class Problem:
     def train(self, steps: int) -> Self:
         for _ in range(steps):
             self.update.step(lambda: self.loss_scale * self.loss())
+            self.steps += 1
+            if self.update.hook:
+                self.update.hook(Batch(self.inputs, self.targets, None, ROWS, ROWS), self.steps)
         return self
 
     @torch.no_grad()

@@ -87,6 +87,6 @@ def lab(project, cli, monkeypatch):
     np.savez("rows.npz", x=plain.X, y=plain.Y, w=plain.WEIGHTS, **held)
     (project / "plugins").mkdir()
     (project / "plugins/crash.py").write_text(CRASH)
-    for name in ("lion.py", "sam.py"):
+    for name in ("lion.py", "sam.py", "sophia.py"):
         shutil.copy(PLUGINS / name, project / "plugins")
     return Lab(cli, monkeypatch)

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from pipeline.components.optim.roles import Roles, Setup
+
 ROWS = 41
 _random = np.random.default_rng(0)
 X = _random.normal(size=(ROWS, 4)).astype(np.float32)
@@ -27,6 +29,10 @@ class Net(nn.Module):
         if self.table:
             x = x + self.table((x[:, 0] > 0).long())
         return self.head(self.second(self.norm(self.first(x)).tanh()).tanh())
+
+
+def setup_of(net, **how):
+    return Setup(model=net, roles=Roles(net, lambda: torch.from_numpy(X[:3])), **how)
 
 
 def batches(size, steps):

@@ -6,7 +6,7 @@ import pytest
 import pytorch_optimizer
 import schedulefree
 import torch
-from components.optim.plain import Net, assert_same, loop, loss_of
+from components.optim.plain import Net, assert_same, loop, loss_of, setup_of
 
 from pipeline import UserError
 from pipeline.components.optim.build import build_update, check_optimizer
@@ -21,7 +21,7 @@ def custom(target, *overrides):
 def check(spec, net=None, accumulates=False, scales_loss=False, ranks=1):
     config = SimpleNamespace(optimizer=spec, trainer=Lightning(), scheduler=None)
     setup = {"accumulates": accumulates, "scales_loss": scales_loss, "ranks": ranks}
-    check_optimizer(config, net or Net(), **setup)
+    check_optimizer(config, setup_of(net or Net()), **setup)
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(lab, own):
         adamw = torch.optim.AdamW(rest, 0.002, fused=True)
     else:
         weights = lab.crash_and_resume(*custom("torch.optim.Muon"))
-        muon, adamw = torch.optim.Muon(hidden), torch.optim.AdamW(rest)
+        muon, adamw = torch.optim.Muon(hidden), torch.optim.AdamW(rest, weight_decay=0)
 
     def update(closure):
         muon.zero_grad()
@@ -177,9 +177,11 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(lab, own):
 
 
 def test_a_class_that_asks_for_use_muon_gets_marked_groups():
-    optimizer = build_update(CustomOptimizer(_target_="pytorch_optimizer.Muon"), Net()).optimizer
-    marked = [group["param_names"] for group in optimizer.param_groups if group["use_muon"]]
-    assert marked == [["first.weight", "second.weight"]]
+    net = Net()
+    spec = CustomOptimizer(_target_="pytorch_optimizer.Muon", lr=0.05, adamw_lr=0.0007)
+    hidden, rest = build_update(spec, net, setup=setup_of(net)).optimizer.param_groups
+    assert list(map(id, hidden["params"])) == [id(net.first.weight), id(net.second.weight)]
+    assert [(g["use_muon"], g["lr"]) for g in (hidden, rest)] == [(True, 0.05), (False, 0.0007)]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +235,12 @@ def test_a_wrapper_wraps_adamw_unless_told_otherwise(capsys):
         ("torch.optim.Adam", {"betas": [2, 0.99]}, "Invalid beta"),
         ("torch.optim.SparseAdam", {}, "sparse=True"),
         ("torch.nn.ParameterList", {}, "not a torch.optim.Optimizer"),
-        ("pytorch_optimizer.LOMO", {}, "takes the whole model"),
+        ("pytorch_optimizer.LOMO", {}, "loop to call `fused_backward`"),
+        (
+            "pytorch_optimizer.SOAP",
+            {"precondition_frequncy": 2},
+            "optimizer.precondition_frequency",
+        ),
         ("pytorch_optimizer.Ranger21", {}, r"Add \+optimizer.num_iterations"),
         ("pytorch_optimizer.SafeFP16Optimizer", {}, "runs the backward pass itself"),
         ("pytorch_optimizer.SAM", {"base_optimizer": {"lr": 1}}, "name the class"),

@@ -156,7 +156,7 @@ def test_a_checkpoint_of_fused_sgd_goes_on_in_16_bits_on_a_cpu(spec):
 
 @pytest.mark.parametrize("lr", [0, 1e-12, 1e30])
 def test_an_extreme_rate_is_not_taken_for_an_ignored_decay(lr):
-    assert build_update(Muon(lr=lr), Net()).optimizer.param_groups[0]["lr"] == lr
+    assert build_update(Muon(lr=lr, head="head"), Net()).optimizer.param_groups[0]["lr"] == lr
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 import torch
-from torch import nn
 
 from pipeline.api.commands import prepare
 from pipeline.api.online.examples import Classes, Examples
@@ -28,6 +27,7 @@ from pipeline.components.models.loss import Loss, build_loss
 from pipeline.components.models.warm_start import pin_source
 from pipeline.components.optim.build import build_update, check_optimizer, evaluating, freeze
 from pipeline.components.optim.modify import build_modifiers
+from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.update import clipper, training_loss
 from pipeline.components.trainers.gradient_spec import GradientTrainer
@@ -52,13 +52,14 @@ class _Updates:
     """Makes one optimizer update for each minibatch, and reports it to the supervisor."""
 
     def __init__(
-        self, config: Config, model: nn.Module, loss: Loss, direction: Literal["min", "max"]
+        self, config: Config, setup: Setup, loss: Loss, direction: Literal["min", "max"]
     ) -> None:
         self._spec, self._objective = config.trainer, config.objective
         self._device = self._spec.device_type()
-        self._model, self._loss = model.to(self._device), loss
-        freeze(config.optimizer, model)
-        self._update = build_update(config.optimizer, model, clipper(config.trainer))
+        self._model, self._loss = setup.model.to(self._device), loss
+        freeze(config.optimizer, setup)
+        setup = replace(setup, count_steps=lambda: self._spec.max_steps)
+        self._update = build_update(config.optimizer, self._model, clipper(config.trainer), setup)
         self._update.modifiers = build_modifiers(config, self._update.optimizer)
         self._update.scheduler = config.scheduler.build(
             SchedulerContext(self._update.optimizer, self._spec.max_steps, direction)
@@ -78,11 +79,13 @@ class _Updates:
     def train_on(self, minibatch: TensorSplit) -> bool:
         """Returns whether a monitor or a limit has ended training."""
         batch = next(minibatch.batches(Plan(minibatch.rows)))
-        step, rate = self._supervisor.steps + 1, self._update.rate
+        step, rates = self._supervisor.steps + 1, self._update.rates
         loss = self._update.step(
             functools.partial(training_loss, self._model, self._loss, batch, self._device)
         )
-        report = StepReport(step, 0, step, loss, rate, batch.rows, batch.weight)
+        if self._update.hook:
+            self._update.hook(batch, step)
+        report = StepReport(step, 0, step, loss, rates[0], batch.rows, batch.weight, False, rates)
         return self._supervisor.step(report)
 
 
@@ -205,11 +208,12 @@ class OnlineTrainer:
         if is_lightning_module(model):
             raise UserError("model: online training takes an nn.Module, not a LightningModule.")
         check_model(model, data, loss)
+        setup = Setup.of(config, model, schema, data.sample)
         with isolated_randomness(config.seed):
-            check_optimizer(config, model)
+            check_optimizer(config, setup)
             evaluators = build_evaluators(config, data, loss)
         parts = RunParts(config, replace(data, splits={}), model, evaluators, None, self._random)
-        self._updates = _Updates(config, model, loss, parts.direction)
+        self._updates = _Updates(config, setup, loss, parts.direction)
 
         self._signals = self._stack.enter_context(Signals().handled())
         self._run = ActiveRun(self._folder, parts, self._signals)

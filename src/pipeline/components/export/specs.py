@@ -95,6 +95,12 @@ class TrainStep(ExporterSpec):
                 f"exporter=train_step needs an update rule, and optimizer={config.optimizer.name} "
                 "has none. Choose sgd, adam, adamw, or a plugin that subclasses UpdateRuleSpec."
             )
+        optimizer = config.optimizer
+        if optimizer.has_after_update or any(group.has_own_keys for group in optimizer.groups):
+            raise UserError(
+                "exporter=train_step writes one update rule. It cannot hold an `after_update`, or "
+                "groups that differ in more than their rate and their decay."
+            )
         if config.modifier:
             raise UserError(
                 "exporter=train_step writes the optimizer's own update, and would leave out "

@@ -18,6 +18,7 @@ from pipeline.components.export.verify import Answering, require_sample, to_tens
 from pipeline.components.models.check import is_lightning_module
 from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.groups import parameter_groups
+from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.rule import apply_rule, initial_state
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
 from pipeline.components.optim.update import Update, clipper
@@ -44,7 +45,8 @@ class Step:
         self.scaling = Answering(self.model, context.schema)
         self.task = self.scaling.task
         self.loss = build_loss(config.model, context.schema)
-        self.groups = parameter_groups(rule, self.model)
+        setup = Setup.of(config, self.model, context.schema, context.sample)
+        self.groups = parameter_groups(rule, self.model, setup)
         self.clip = clipper(config.trainer)
 
         stored = self.model.state_dict()

@@ -1,46 +1,121 @@
 """Builds the update step from an optimizer spec, and evaluates a model under it."""
 
+import dataclasses
+import functools
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipeline.components.optim.combined import Combined, is_schedule_free
 from pipeline.components.optim.groups import freeze as freeze
-from pipeline.components.optim.groups import parameter_groups
-from pipeline.components.optim.probe import (
-    construct,
-    ignores_closure,
-    implied_settings,
-    is_schedule_free,
-    with_decay,
-)
+from pipeline.components.optim.probe import construct, ignores_closure, with_decay
 from pipeline.components.optim.refusals import check_optimizer as check_optimizer
-from pipeline.components.optim.refusals import needs_of
-from pipeline.components.optim.update import Clip, Penalty, Update
+from pipeline.components.optim.refusals import needs_of, parts_of, shared_needs
+from pipeline.components.optim.roles import Setup
+from pipeline.components.optim.specs import CustomOptimizer
+from pipeline.components.optim.update import Clip, Penalty, Update, running_statistics
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.data import Batch, NamedTensors
 from pipeline.core.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 
 _in_eval_mode: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+Built = tuple[OptimizerSpec, Optimizer]
 
 
 def build_update(
-    spec: OptimizerSpec, model: nn.Module, clip: Clip | None = None
+    spec: OptimizerSpec, model: nn.Module, clip: Clip | None = None, setup: Setup | None = None
 ) -> Update[Optimizer]:
     """Builds the optimizer and its step. The step adds any decay that the optimizer does not."""
-    spec = spec.model_copy(update=implied_settings(spec, model))
-    groups = parameter_groups(spec, model)
-    needs = needs_of(spec, groups) or OptimizerNeeds(gradient_first=ignores_closure(spec, groups))
-    penalty = None
-    if not spec.decoupled_decay and (spec.regularization != "l2" or not needs.applies_decay):
-        strengths = {
-            p: g["weight_decay"] for g in groups if g.get("weight_decay") for p in g["params"]
-        }
-        penalty = Penalty(spec.regularization, strengths) if strengths else None
-        spec, groups = with_decay(spec, groups, 0.0)
-    return Update(construct(spec, groups), needs, penalty, clip)
+    setup = setup or Setup.without_data(model, spec.head)
+    parts = parts_of(spec, setup)
+    built: list[Built] = []
+    all_needs = []
+    penalties: dict[str, dict[Tensor, float]] = {}
+    for own, groups in parts:
+        needs = needs_of(own, groups, setup.is_legacy)
+        needs = needs or OptimizerNeeds(gradient_first=ignores_closure(own, groups))
+        if not own.decoupled_decay and (own.regularization != "l2" or not needs.applies_decay):
+            for group in groups:
+                if group.get("weight_decay"):
+                    strengths = dict.fromkeys(group["params"], group["weight_decay"])
+                    penalties.setdefault(own.regularization, {}).update(strengths)
+            own, groups = with_decay(own, groups, 0.0)
+        built.append((own, construct(own, groups, setup)))
+        all_needs.append(needs)
+    if len(penalties) > 1:
+        raise UserError("optimizer.groups: all groups must have the same regularization.")
+    penalty = Penalty(*penalties.popitem()) if penalties else None
+
+    optimizer = built[0][1]
+    if len(built) > 1:
+        every_group = [group for part in parts for group in part.groups]
+        optimizer = Combined([each for _, each in built], every_group)
+    for group in optimizer.param_groups:
+        for param in group["params"][:1]:
+            if penalty and param in penalty.strengths:  # The run's record of its groups shows this.
+                group[f"{penalty.kind}_penalty"] = penalty.strengths[param]
+    update = Update(optimizer, shared_needs(parts, all_needs), penalty, clip)
+    if isinstance(spec, CustomOptimizer) or any(group.optimizer for group in spec.groups):
+        _mark_kinds_of_decay(built)
+    first = parts[0].spec
+    if len(built) == 1 and first.needs is None:
+        update.checks_calls = not setup.is_legacy
+        if first.uses_model:
+            _follow_signature(update)
+    if any(own.has_after_update for own, _ in built):
+        update.hook = functools.partial(_call_hooks, built, setup)
+    return update
+
+
+def _follow_signature(update: Update[Optimizer]) -> None:
+    """Steps an optimizer that was not probed as a plain loop does, unless it demands a closure."""
+    needs = update.needs
+    closure = inspect.signature(update.optimizer.step).parameters.get("closure")
+    is_optional = closure is None or closure.default is not closure.empty
+    if is_optional and needs.gradient_first and not (needs.repeats_closure or needs.reads_loss):
+        update.takes_closure = False
+
+
+def _mark_kinds_of_decay(built: Sequence[Built]) -> None:
+    """Tells modifiers each group's kind of decay, where the run's spec alone does not."""
+    for spec, optimizer in built:
+        decoupled: bool | None = spec.decoupled_decay
+        if isinstance(spec, CustomOptimizer):
+            decoupled = spec.typed_needs.get("decoupled_decay", _torchs_decay_is_decoupled(spec))
+        for group in optimizer.param_groups:
+            group["is_decay_decoupled"] = decoupled
+
+
+def _torchs_decay_is_decoupled(spec: CustomOptimizer) -> bool | None:
+    """Returns None for a class that is not torch's. Adam's groups say which kind they apply."""
+    target = spec.targets[0]
+    if not target.__module__.startswith("torch.optim"):
+        return None
+    return target.__name__ in ("Muon", "Adafactor")
+
+
+def _call_hooks(built: Sequence[Built], setup: Setup, batch: Batch, step: int) -> None:
+    params = list(setup.model.parameters())
+    device = params[0].device
+    if isinstance(batch.inputs, Tensor | NamedTensors) and isinstance(batch.targets, Tensor):
+        weights = None if batch.weights is None else batch.weights.to(device)
+        batch = batch._replace(
+            inputs=batch.inputs.to(device), targets=batch.targets.to(device), weights=weights
+        )
+    context = dataclasses.replace(setup, step=step, batch=batch)
+    gradients = [param.grad for param in params]
+    with torch.enable_grad(), running_statistics(setup.model, batch.rows == 1):
+        for spec, optimizer in built:
+            spec.after_update(optimizer, context)
+    # Monitors expect the gradients of the update, and not those of a pass that the hook made.
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = gradient
 
 
 @contextmanager

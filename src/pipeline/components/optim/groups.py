@@ -1,149 +1,184 @@
-"""Sorts a model's parameters into groups, and lets two optimizers share those groups."""
+"""Sorts a model's parameters into groups, and the groups among their optimizers."""
 
-import re
-from collections.abc import Callable
-from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from pipeline.components.optim.fused import Groups
+from pipeline.components.optim.roles import EMBEDDINGS, Setup, matching, parameter_names
 from pipeline.core.compat.torch import Convolution
 from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.optimizer import OptimizerSpec, ParameterGroup
+from pipeline.core.plugin.registry import discover
 
-# What compiling, sharding and activation checkpointing put into parameter names.
-_WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_RATE_AND_DECAY = {"lr", "weight_decay"}
+_UNMATCHED = -1
 
 
-def freeze(spec: OptimizerSpec, model: nn.Module) -> None:
-    for param, index in _assign(spec, _names(model)).items():
+class Part(NamedTuple):
+    """One optimizer of a run, and its groups."""
+
+    spec: OptimizerSpec
+    groups: Groups
+
+
+def freeze(spec: OptimizerSpec, setup: Setup) -> None:
+    for param, index in _assign(spec, setup).items():
         if spec.groups[index].freeze:
             param.requires_grad_(False)
 
 
-def parameter_groups(spec: OptimizerSpec, model: nn.Module) -> list[dict[str, Any]]:
-    """Returns a group of unmatched parameters, then one for each pattern, without frozen ones."""
-    names = _names(model)
-    assigned = _assign(spec, names)
-    hidden = _hidden_matrices(model) if spec.marks_hidden_matrices else set()
-    sparse = {m.weight for m in model.modules() if isinstance(m, _EMBEDDINGS) and m.sparse}
-    members: dict[tuple[int, bool], list[Tensor]] = {}
+def parameter_groups(spec: OptimizerSpec, model: nn.Module, setup: Setup | None = None) -> Groups:
+    """Returns the groups of a spec that gives no group another optimizer."""
+    setup = setup or Setup.without_data(model, spec.head)
+    (part,) = divide(spec, setup)
+    return with_marks(spec, part.groups, setup)
+
+
+def divide(spec: OptimizerSpec, setup: Setup) -> list[Part]:
+    """Returns the spec's own part, if it has parameters, and then those of other optimizers.
+
+    The unmatched parameters are the first group. Frozen parameters are in none.
+    """
+    names, assigned = parameter_names(setup.model), _assign(spec, setup)
+    members: dict[int, list[Tensor]] = {}
     for param in names:
-        index = assigned.get(param, -1)
-        if param.requires_grad and not (index >= 0 and spec.groups[index].freeze):
-            members.setdefault((index, param not in hidden), []).append(param)
+        index = assigned.get(param, _UNMATCHED)
+        if param.requires_grad and (index == _UNMATCHED or not spec.groups[index].freeze):
+            members.setdefault(index, []).append(param)
     if not members:
         cause = "optimizer.groups freezes them all" if assigned else "the model has none"
         raise UserError(f"There are no parameters to train: {cause}.")
 
-    groups = []
-    for (index, not_hidden), params in sorted(members.items()):
+    sparse = {m.weight for m in setup.model.modules() if isinstance(m, EMBEDDINGS) and m.sparse}
+    parts = [Part(spec, [])]
+    for index, params in sorted(members.items()):
+        owner, settings = spec, {}
+        if index != _UNMATCHED:
+            owner, settings = _owner_and_settings(spec, index)
         group: dict[str, Any] = {"params": params, "param_names": [names[p][0] for p in params]}
-        sources: list[OptimizerSpec | ParameterGroup] = [spec]
-        sources += [spec.groups[index]] if index >= 0 else []
-        for source in sources:
-            group |= source.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
-        if spec.marks_hidden_matrices:
-            group["use_muon"] = not not_hidden
-        if in_sparse := [names[param][0] for param in params if param in sparse]:
-            group["sparse"] = in_sparse
-        groups.append(group)
-    return groups
+        inherited = owner.model_dump(include=_RATE_AND_DECAY - set(settings), exclude_none=True)
+        group |= inherited | settings
+        if not isinstance(owner, Custom):
+            if "lr_scale" in group:
+                group["lr"] *= group.pop("lr_scale")
+        elif not setup.is_legacy:
+            # The class may take these as arguments, and treat some groups in its own way.
+            group["inherited"] = list(inherited)
+        if any(param in sparse for param in params):
+            group["sparse"] = [names[param][0] for param in params if param in sparse]
+        if owner is spec:
+            parts[0].groups.append(group)
+        else:
+            parts.append(Part(owner, [group]))
+    return [part for part in parts if part.groups]
 
 
-def _names(model: nn.Module) -> dict[Tensor, list[str]]:
-    """Returns all names of each parameter. A tied one has several, and any may match."""
-    names: dict[Tensor, list[str]] = {}
-    for name, param in model.named_parameters(remove_duplicate=False):
-        names.setdefault(param, []).append(_WRAPPERS.sub("", name))
-    return names
+def _owner_and_settings(spec: OptimizerSpec, index: int) -> tuple[OptimizerSpec, dict[str, Any]]:
+    """Returns the spec that steps a group, and the settings that go into the group itself."""
+    group, key = spec.groups[index], f"optimizer.groups.{index}"
+    settings = group.model_dump(include={*_RATE_AND_DECAY, "lr_scale"}, exclude_none=True)
+    keys = dict(group.model_extra or {})
+    if group.optimizer is not None:
+        kind, values = _named_spec(group, key)
+        scale = {"lr_scale": settings.pop("lr_scale")} if "lr_scale" in settings else {}
+        return _validated(kind, values | keys | settings, key), scale
+    options = {name: value for name, value in keys.items() if name in type(spec).model_fields}
+    if isinstance(spec, Custom) or not options:
+        return spec, settings | keys
+    # A plugin may read an option from its spec alone, so the group gets a spec of its own.
+    owner = _validated(type(spec), spec.model_dump() | options | {"groups": []}, key)
+    return owner, settings | keys | {name: getattr(owner, name) for name in options}
 
 
-def _assign(spec: OptimizerSpec, names: dict[Tensor, list[str]]) -> dict[Tensor, int]:
+def _named_spec(group: ParameterGroup, key: str) -> tuple[Any, dict[str, Any]]:
+    chosen = group.optimizer
+    if isinstance(chosen, str):
+        chosen = {"_target_" if "." in chosen else "name": chosen}
+    values = {"name": "custom", **(chosen or {})}
+    kind: Any = discover().find("optimizer", values["name"]).spec
+    if kind.from_model:
+        raise UserError(f"{key}.optimizer: {values['name']} cannot train a group.")
+    return kind, values
+
+
+def _validated(kind: type[OptimizerSpec], values: dict[str, Any], key: str) -> OptimizerSpec:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place, problem = ".".join(map(str, first["loc"])), f"{first['msg']}."
+        if first["type"] == "extra_forbidden":
+            problem = f"{values['name']} has no such key. {suggest(place, kind.model_fields)}"
+        raise UserError(f"{key}.{place}".rstrip(".") + f": {problem}") from error
+
+
+def _assign(spec: OptimizerSpec, setup: Setup) -> dict[Tensor, int]:
+    """Returns the index of the first group that selects each parameter."""
+    names = parameter_names(setup.model)
     assigned: dict[Tensor, int] = {}
     for index, group in enumerate(spec.groups):
-        matched = [
-            param
-            for param, aliases in names.items()
-            if any(fnmatchcase(name, group.pattern + end) for name in aliases for end in ("", ".*"))
-        ]
-        problem = f"optimizer.groups.{index}.pattern: '{group.pattern}' matches"
+        key = f"optimizer.groups.{index}"
+        matched = matching(group.pattern or "*", names, f"{key}.pattern")
+        if group.role:
+            matched = [param for param in matched if setup.roles.has(names[param][0], group.role)]
         if not matched:
-            hint = suggest(group.pattern, [name for aliases in names.values() for name in aliases])
-            raise UserError(f"{problem} no parameter. {hint} Write * for any text, as in *.bias.")
+            among = f"that '{group.pattern}' matches" if group.pattern else "of this model"
+            raise UserError(f"{key}.role: no parameter {among} has the role {group.role}.")
         if all(param in assigned for param in matched):
             raise UserError(
-                f"{problem} only parameters that an earlier group took. Put it before that group."
+                f"{key}: '{group.pattern or group.role}' matches only parameters that an earlier "
+                "group took. Put it before that group."
             )
         assigned = dict.fromkeys(matched, index) | assigned
     return assigned
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+def with_marks(spec: OptimizerSpec, groups: Groups, setup: Setup) -> Groups:
+    """Splits each group by `use_muon`, if the spec asks for that. The hidden matrices are first."""
+    if not spec.marks_hidden_matrices:
+        return groups
+    hidden = _legacy_hidden(setup.model) if setup.is_legacy else _hidden(spec, groups, setup)
+    marked = []
+    for group in groups:
+        if "use_muon" in group:  # The user has said so.
+            marked.append(group)
+            continue
+        for is_hidden in (True, False):
+            members = {
+                name: param
+                for name, param in zip(group["param_names"], group["params"], strict=True)
+                if (param in hidden) == is_hidden
+            }
+            half = group | {"params": list(members.values()), "param_names": list(members)}
+            sparse = [name for name in half.pop("sparse", ()) if name in members]
+            if members:
+                marked.append(
+                    half | {"use_muon": is_hidden} | ({"sparse": sparse} if sparse else {})
+                )
+    return marked
+
+
+def _hidden(spec: OptimizerSpec, groups: Groups, setup: Setup) -> set[Tensor]:
+    # Classes that ask for `use_muon` flatten convolutions' filters. torch's Muon refuses them.
+    takes_filters = getattr(spec, "use_muon", False) and not getattr(spec, "matrices_only", False)
+    return {
+        param
+        for group in groups
+        for name, param in zip(group["param_names"], group["params"], strict=True)
+        if setup.roles[name] == "hidden" and (param.ndim == 2 or takes_filters)
+    }
+
+
+def _legacy_hidden(model: nn.Module) -> set[Tensor]:
     """Returns the weight matrices, except those of embeddings and of the last layer defined."""
     layers = [m for m in model.modules() if isinstance(m, (nn.Linear, Convolution))]
-    outer = [m for m in model.modules() if isinstance(m, _EMBEDDINGS)] + layers[-1:]
+    outer = [m for m in model.modules() if isinstance(m, EMBEDDINGS)] + layers[-1:]
     excluded = {param for module in outer for param in module.parameters()}
     return {
         param
         for name, param in model.named_parameters()
         if param.ndim == 2 and "weight" in name.rpartition(".")[2] and param not in excluded
     }
-
-
-Builder = Callable[[Groups], Optimizer]
-
-
-class Paired(Optimizer):
-    """One optimizer for the hidden matrices, and another for the other parameters."""
-
-    def __init__(self, params: Groups, for_matrices: Builder, for_others: Builder) -> None:
-        groups = [part for group in params for part in _marked(group)]
-        # Each part writes its own settings into its groups.
-        self.parts = {
-            hidden: build(own)
-            for hidden, build in ((True, for_matrices), (False, for_others))
-            if (own := [group for group in groups if group["use_muon"] == hidden])
-        }
-        super().__init__(groups, {})
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for hidden, part in self.parts.items():
-            # Loading a checkpoint replaces both of these.
-            part.state = self.state
-            part.param_groups = [g for g in self.param_groups if g["use_muon"] == hidden]
-            part.step()
-        return loss
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"parts": self.parts}
-
-
-def _marked(group: dict[str, Any]) -> Groups:
-    """Splits a group by `use_muon`. If it has no such mark, every matrix counts as hidden."""
-    if "use_muon" in group:
-        return [group]
-    settings = {key: value for key, value in group.items() if key != "param_names"}
-    return [
-        settings | {"params": params, "use_muon": hidden}
-        for hidden in (True, False)
-        if (params := [param for param in group["params"] if (param.ndim == 2) == hidden])
-    ]
-
-
-class Adopted(Optimizer):
-    """Wraps an object that has an optimizer's methods, so that it is a torch Optimizer."""
-
-    def __init__(self, inner: Any) -> None:
-        self.inner, self.defaults = inner, {}
-        for name in ("step", "zero_grad", "state_dict", "load_state_dict"):
-            setattr(self, name, getattr(inner, name))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.inner, name)

@@ -56,6 +56,7 @@ def build_modifiers(config: Config, optimizer: Optimizer) -> Modifiers | None:
 def is_decay_decoupled(spec: OptimizerSpec, group: Group) -> bool | None:
     """Returns whether the group's decay shrinks the weights directly, or None if nothing says."""
     declared = None if isinstance(spec, Custom) else spec.decoupled_decay
+    declared = group.get("is_decay_decoupled", declared)
     decoupled: bool | None = group.get("decoupled_weight_decay", declared)
     return decoupled
 

@@ -5,7 +5,7 @@ import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipeline.components.optim import classes
+from pipeline.components.optim.combined import Combined, is_schedule_free
 from pipeline.components.optim.fused import Groups, unfuse_16_bit_sgd
 from pipeline.components.optim.groups import parameter_groups
+from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.specs import CustomOptimizer
 from pipeline.components.optim.update import Update
 from pipeline.core.errors import UserError
@@ -25,17 +28,17 @@ STEPS = 6
 LARGEST_SIDE = 8
 
 
-def is_schedule_free(optimizer: Optimizer) -> bool:
-    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
-
-
-def construct(spec: OptimizerSpec, groups: Groups) -> Optimizer:
-    optimizer: Any = spec.build([group | {"params": list(group["params"])} for group in groups])
+def construct(spec: OptimizerSpec, groups: Groups, setup: Setup | None = None) -> Optimizer:
+    build: Any = spec.build
+    copies = [group | {"params": list(group["params"])} for group in groups]
+    optimizer: Any = build(copies, context=setup) if spec.uses_model else build(copies)
     if not isinstance(optimizer, Optimizer):
         raise UserError(
             f"optimizer={spec.name} built a {type(optimizer).__name__}, "
             "which is not a torch.optim.Optimizer. Use a subclass of it."
         )
+    options = type(spec).model_fields
+    classes.refuse_unread_keys(optimizer, [key for g in groups for key in g if key not in options])
     unfuse_16_bit_sgd(optimizer)
     if is_schedule_free(optimizer):
         optimizer.train()  # type: ignore[attr-defined]
@@ -47,11 +50,10 @@ def with_decay(spec: OptimizerSpec, groups: Groups, decay: float) -> tuple[Optim
     return spec.model_copy(update=change), [group | change for group in groups]
 
 
-def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
-    """The settings that a class needs and the config leaves out, found by trying each."""
-    if not isinstance(spec, CustomOptimizer) or spec.marks_hidden_matrices:
+def implied_settings(spec: OptimizerSpec, groups: Groups, is_legacy: bool) -> dict[str, Any]:
+    """Returns the settings that the config leaves out, and without which a class would raise."""
+    if not isinstance(spec, CustomOptimizer) or spec.marks_hidden_matrices or spec.uses_model:
         return {}
-    groups = parameter_groups(spec, model)
     candidates: list[dict[str, Any]] = [{"use_muon": True}]
     try:
         _first_run(spec, groups)
@@ -65,10 +67,11 @@ def implied_settings(spec: OptimizerSpec, model: nn.Module) -> dict[str, Any]:
     # The user's model may have no hidden matrix, and then `matrices_only` would hide any fault.
     with _same_randomness(torch.device("cpu")):
         layers = nn.Sequential(*(nn.Linear(LARGEST_SIDE, LARGEST_SIDE) for _ in range(2)))
+    setup = replace(Setup.without_data(layers, head="1"), is_legacy=is_legacy)
     for settings in candidates:
         changed = spec.model_copy(update=settings | {"groups": []})
         with suppress(Exception):
-            _first_run(changed, parameter_groups(changed, layers))
+            _first_run(changed, parameter_groups(changed, layers, setup))
             return settings
     return {}
 
@@ -83,7 +86,28 @@ def _first_run(spec: OptimizerSpec, groups: Groups) -> "Probe":
         raise
 
 
-def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
+def names_decay(target: Any) -> bool:
+    """Returns whether a class takes `weight_decay` as an argument, or reads it from its groups."""
+    return "weight_decay" in classes.arguments_of(target) | classes.words_of(target)
+
+
+def _takes_decay(spec: OptimizerSpec, groups: Groups) -> bool:
+    if isinstance(spec, CustomOptimizer):
+        if any("weight_decay" in classes.arguments_of(each) for each in spec.targets):
+            return True
+    elif "weight_decay" in classes.words_of(type(spec).build):
+        return True
+    optimizer = Probe(spec, groups).optimizer
+    if isinstance(optimizer, Combined):  # AdamW takes decay, but the question is about the class.
+        optimizer = optimizer.parts[-1]
+    # A plugin may pass bare parameters, and so drop the groups' decay.
+    has_decay = any(group.get("weight_decay", True) for group in optimizer.param_groups)
+    return has_decay and any(names_decay(type(each)) for each in classes.with_wrapped(optimizer))
+
+
+def observe(spec: OptimizerSpec, groups: Groups, is_legacy: bool = False) -> OptimizerNeeds:
+    """An optimizer that takes `weight_decay` applies it. A probe can only add to those that do."""
+
     def settings(decay: float) -> tuple[OptimizerSpec, Groups]:
         return with_decay(spec, groups, decay) if decayed else (spec, groups)
 
@@ -120,7 +144,9 @@ def observe(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds:
         # The second comparison rules out an optimizer that is not deterministic.
         reads_loss=not matches(true_loss=False) and matches(),
         gradient_graph=plain.gradient_graph,
-        applies_decay=not decayed or shows_decay(),
+        applies_decay=not decayed
+        or (not is_legacy and _takes_decay(spec, groups))
+        or shows_decay(),
     )
 
 

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
+from pipeline.components.optim import classes
 from pipeline.components.optim.fused import Groups
-from pipeline.components.optim.groups import parameter_groups
-from pipeline.components.optim.probe import Probe, implied_settings, observe, with_decay
+from pipeline.components.optim.groups import Part, divide, with_marks
+from pipeline.components.optim.probe import (
+    Probe,
+    implied_settings,
+    names_decay,
+    observe,
+    with_decay,
+)
+from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.scheduler_specs import WarmedUp
 from pipeline.components.optim.specs import CustomOptimizer
 from pipeline.core.console import say, warn
@@ -31,7 +41,7 @@ class SparseOnly(UserError):
 
 def check_optimizer(
     config: Config,
-    model: nn.Module,
+    setup: Setup,
     *,
     accumulates: bool = False,
     scales_loss: bool = False,
@@ -39,20 +49,72 @@ def check_optimizer(
     own_backward: bool = False,
 ) -> None:
     """Raises UserError for what would fail or go wrong in training. Changes nothing."""
-    implied = implied_settings(config.optimizer, model)
-    spec = config.optimizer.model_copy(update=implied)
-    groups = parameter_groups(spec, model)
-    needs = needs_of(spec, groups)
-    if needs is None:
-        return
-    trainer = config.trainer
-    if needs.repeats_closure or needs.reads_loss:
-        _check_closure(spec, needs, accumulates, scales_loss, ranks)
-    if needs.gradient_graph and (scales_loss or ranks > 1 or trainer.is_compiled() or own_backward):
+    parts = parts_of(config.optimizer, setup, explains=True)
+    found = [needs_of(spec, groups, setup.is_legacy) for spec, groups in parts]
+    shared_needs(parts, [needs or OptimizerNeeds() for needs in found])
+    if config.trainer.is_sharded() and len(parts) > 1:
         raise UserError(
-            f"{label(spec)} differentiates the gradients. That needs a plain nn.Module on one "
-            "device, without trainer.compile or 16-mixed."
+            "optimizer.groups: FSDP cannot save the state of several optimizers. "
+            "Use trainer.strategy=ddp."
         )
+    for (spec, groups), needs in zip(parts, found, strict=True):
+        if spec.has_after_update and ranks > 1:
+            raise UserError(
+                f"{label(spec)} has an `after_update`, which would see other rows on each of the "
+                f"{ranks} ranks. Set trainer.devices=1 and trainer.num_nodes=1."
+            )
+        if needs is None:
+            continue
+        if needs.repeats_closure or needs.reads_loss:
+            _check_closure(spec, needs, accumulates, scales_loss, ranks)
+        is_plain = not (scales_loss or ranks > 1 or config.trainer.is_compiled() or own_backward)
+        if needs.gradient_graph and not is_plain:
+            raise UserError(
+                f"{label(spec)} differentiates the gradients. That needs a plain nn.Module on one "
+                "device, without trainer.compile or 16-mixed."
+            )
+        _check_part(config, spec, groups, needs)
+
+
+def parts_of(spec: OptimizerSpec, setup: Setup, explains: bool = False) -> list[Part]:
+    """Returns each optimizer with the settings that it implies, and with its final groups."""
+    parts = []
+    for given, groups in divide(spec, setup):
+        if isinstance(given, CustomOptimizer) and not setup.is_legacy:
+            classes.refuse_near_misses(given.node)
+            classes.refuse_extra_calls(given.node)
+        implied = implied_settings(given, groups, setup.is_legacy)
+        if explains and isinstance(given, CustomOptimizer):
+            _explain(given, implied)
+        own = given.model_copy(update=implied)
+        parts.append(Part(own, with_marks(own, groups, setup)))
+    return parts
+
+
+def _explain(spec: CustomOptimizer, implied: dict[str, object]) -> None:
+    if "matrices_only" in implied:
+        say(f"{label(spec)} takes only matrices, so AdamW trains the other parameters.")
+    slot = spec.unnamed_wrapped()
+    if slot:
+        base = implied.get(slot, "AdamW")
+        say(f"{label(spec)} wraps {base}. Name another with +optimizer.{slot}=module.Class.")
+
+
+def shared_needs(parts: Sequence[Part], needs: Sequence[OptimizerNeeds]) -> OptimizerNeeds:
+    """Returns the needs of the parts together, which all step on one gradient."""
+    if len(parts) == 1:
+        return needs[0]
+    for part, own in zip(parts, needs, strict=True):
+        if own.repeats_closure or own.reads_loss:
+            raise UserError(
+                f"optimizer.groups: {label(part.spec)} evaluates the loss itself within each "
+                "update, so it cannot share a model with another optimizer."
+            )
+    return OptimizerNeeds(gradient_graph=any(own.gradient_graph for own in needs))
+
+
+def _check_part(config: Config, spec: OptimizerSpec, groups: Groups, needs: OptimizerNeeds) -> None:
+    trainer = config.trainer
     if trainer.gradient_clipping() and (sparse := _sparse(groups)):
         raise UserError(
             f"trainer.gradient_clip_val cannot clip the sparse gradients of {sparse[0]}. "
@@ -65,29 +127,53 @@ def check_optimizer(
         )
     if spec.marks_hidden_matrices and not any(group["use_muon"] for group in groups):
         warn(f"this model has no hidden matrices, so {label(spec)} is only its fallback, AdamW.")
+    if spec.uses_model or (isinstance(spec, CustomOptimizer) and spec.typed_needs):
+        return
     if spec.needs is None:
         _check_state(spec, groups, needs)
     if isinstance(config.scheduler, Custom) or (
         isinstance(spec, Custom) and isinstance(config.scheduler, WarmedUp)
     ):
         config.scheduler.build(SchedulerContext(Probe(spec, groups).optimizer, total_steps=10**6))
-    if isinstance(config.optimizer, CustomOptimizer):
-        if "matrices_only" in implied:
-            say(f"{label(spec)} takes only matrices, so AdamW trains the other parameters.")
-        if slot := config.optimizer.unnamed_wrapped():
-            base = implied.get(slot, "AdamW")
-            say(f"{label(spec)} wraps {base}. Name another with +optimizer.{slot}=module.Class.")
+    elif any(group.has_own_keys for group in config.optimizer.groups):
+        Probe(spec, groups)  # Building it checks the groups' keys.
 
 
 def label(spec: OptimizerSpec) -> str:
     return f"optimizer={spec.name}" + (f" ({spec.import_path})" if isinstance(spec, Custom) else "")
 
 
-def needs_of(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds | None:
+def needs_of(spec: OptimizerSpec, groups: Groups, is_legacy: bool = False) -> OptimizerNeeds | None:
     """Returns the optimizer's declared needs, or else the observed ones.
 
     It returns None if the user's own code fails, so that training shows the traceback.
     """
+    typed = spec.typed_needs if isinstance(spec, CustomOptimizer) else {}
+    if spec.uses_model:
+        return spec.needs or replace(_needs_by_signature(spec), **typed)
+    if not typed:
+        return _observed(spec, groups, is_legacy)
+    found = None
+    with suppress(UserError):  # A declaration is the way in for a class that stand-ins upset.
+        found = _observed(spec, groups, is_legacy)
+    return replace(found or _needs_by_signature(spec), **typed)
+
+
+def _needs_by_signature(spec: OptimizerSpec) -> OptimizerNeeds:
+    """Returns the needs of a plain loop, unless the class's `step` demands a closure."""
+    if not isinstance(spec, CustomOptimizer):
+        return OptimizerNeeds(gradient_first=True)
+    step = getattr(spec.targets[0], "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if step else None
+    is_demanded = closure is not None and closure.default is closure.empty
+    return OptimizerNeeds(
+        gradient_first=not is_demanded,
+        repeats_closure=is_demanded,
+        applies_decay=any(map(names_decay, spec.targets)),
+    )
+
+
+def _observed(spec: OptimizerSpec, groups: Groups, is_legacy: bool) -> OptimizerNeeds | None:
     sparse = _sparse(groups)
     if spec.needs and not sparse:
         return spec.needs
@@ -98,7 +184,7 @@ def needs_of(spec: OptimizerSpec, groups: Groups) -> OptimizerNeeds | None:
             f"'optimizer.groups=[{{pattern: {decayed[0]}, weight_decay: 0}}]'."
         )
     try:
-        needs = observe(spec, groups)
+        needs = observe(spec, groups, is_legacy)
     except UserError:
         raise
     except Exception as error:
@@ -143,7 +229,7 @@ def _is_refusal(error: Exception, spec: OptimizerSpec) -> bool:
         (frame.f_globals.get("__name__", "").partition(".")[0], Path(frame.f_code.co_filename))
         for frame in frames
     ]
-    outside = [(package, file) for package, file in origins if package != "pipeline"]
+    outside = [(name, file) for name, file in origins if name not in ("pipeline", "contextlib")]
     author = type(spec).__module__.partition(".")[0]
     return bool(outside) and all(
         package != author and {"site-packages", "dist-packages"} & set(file.parts)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pipeline.components.optim import classes
 from pipeline.components.optim.fused import Groups, fused, fused_if_whole
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
-from pipeline.core.errors import UserError
-from pipeline.core.plugin.custom import Custom, call, instantiate, locate
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.custom import Custom, call, locate
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.optimizer import (
+    OptimizerContext,
     OptimizerNeeds,
     OptimizerSpec,
     ParameterGroup,
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 
     from pipeline.core.plugin.config import Config
 
-WRAPPED_BY_DEFAULT = "torch.optim.AdamW"
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -130,7 +131,7 @@ class Adagrad(OptimizerSpec):
     def build(self, params: Groups) -> Optimizer:
         import torch
 
-        settings = self.model_dump(exclude={"name", "groups", "regularization"})
+        settings = self.model_dump(exclude={"name", "groups", "regularization", "head"})
         return torch.optim.Adagrad(params, **settings, fused=fused_if_whole(params, ("cpu",)))
 
 
@@ -148,8 +149,12 @@ class LBFGS(OptimizerSpec):
 
     @model_validator(mode="after")
     def _has_one_rate(self) -> Self:
-        if any(group.lr is not None for group in self.groups):
-            raise ValueError("lbfgs moves all weights by one step length; take lr out of groups")
+        for group in self.groups:
+            if group.lr is not None or group.lr_scale is not None or group.has_own_keys:
+                raise ValueError(
+                    "lbfgs moves all weights by one step length; take lr out of groups, which "
+                    "may only set weight_decay or freeze"
+                )
         return self
 
     def build(self, params: Groups) -> Optimizer:
@@ -163,6 +168,7 @@ class Muon(OptimizerSpec):
     """Orthogonalised momentum on the hidden matrices, and AdamW on the other parameters."""
 
     decoupled_decay: ClassVar[bool] = True
+    needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
 
     lr: float = Field(0.002, ge=0)
     """One rate for both, since Muon's steps are scaled to the size of AdamW's."""
@@ -184,11 +190,11 @@ class Muon(OptimizerSpec):
     def build(self, params: Groups) -> Optimizer:
         import torch
 
-        from pipeline.components.optim.groups import Paired
+        from pipeline.components.optim.combined import hidden_and_others
 
         muon = self.model_dump(include={"lr", "weight_decay", "momentum", "nesterov", "ns_steps"})
         adamw = self.model_dump(include={"lr", "weight_decay", "betas"})
-        return Paired(
+        return hidden_and_others(
             params,
             lambda own: torch.optim.Muon(own, **muon, adjust_lr_fn="match_rms_adamw"),
             lambda own: torch.optim.AdamW(own, **adamw, fused=fused(own)),
@@ -213,82 +219,77 @@ class CustomOptimizer(Custom, OptimizerSpec):
             raise ValueError(f"regularization={self.regularization} needs a weight_decay")
         return self
 
+    @model_validator(mode="after")
+    def _needs_are_known(self) -> Self:
+        typed = (self.model_extra or {}).get("needs", {})
+        fields = [field.name for field in dataclasses.fields(OptimizerNeeds)]
+        if not isinstance(typed, dict) or not all(isinstance(v, bool) for v in typed.values()):
+            raise ValueError("declare a need as +optimizer.needs.FIELD=true, or =false")
+        for name in typed:
+            if name not in fields:
+                raise ValueError(f"needs has no '{name}'. {suggest(name, fields).rstrip('.')}")
+        return self
+
+    @property
+    def typed_needs(self) -> dict[str, bool]:
+        """The fields of `OptimizerNeeds` that the user set, with +optimizer.needs.FIELD."""
+        return dict((self.model_extra or {}).get("needs", {}))
+
+    @property
+    def node(self) -> dict[str, Any]:
+        """The class and its arguments."""
+        arguments = {name: value for name, value in self.arguments.items() if name != "needs"}
+        return {"_target_": self.import_path, **arguments}
+
+    @property
+    def targets(self) -> list[Any]:
+        """The class, and then each one that it wraps."""
+        return [target for target, _, _ in classes.chain(self.node, "optimizer")]
+
     @property
     def marks_hidden_matrices(self) -> bool:
         return self.use_muon or self.matrices_only
 
+    @property
+    def uses_model(self) -> bool:
+        return any(map(classes.takes_model_or_names, self.targets))
+
     def search_space(self) -> dict[str, str]:
-        target = locate(self.import_path, "optimizer._target_")
-        slot = _wrapped_slot(target)
-        if slot:
-            target, _ = _named(self.arguments.get(slot, WRAPPED_BY_DEFAULT), f"optimizer.{slot}")
-        default = getattr(inspect.signature(target).parameters.get("lr"), "default", None)
+        innermost = self.targets[-1]
+        default = getattr(inspect.signature(innermost).parameters.get("lr"), "default", None)
         known = default if isinstance(default, int | float) else None
         return {"lr": log_interval(self.lr or known or 0.001)}
 
     def unnamed_wrapped(self) -> str | None:
         """Returns the argument that takes the wrapped optimizer, if the config leaves it out."""
-        slot = _wrapped_slot(locate(self.import_path, "optimizer._target_"))
+        slot = classes.wrapped_slot(locate(self.import_path, "optimizer._target_"))
         return None if slot in self.arguments else slot
 
-    def build(self, params: Groups) -> Optimizer:
+    def build(self, params: Groups, context: OptimizerContext | None = None) -> Optimizer:
         import torch
 
-        from pipeline.components.optim.groups import Adopted, Paired
+        from pipeline.components.optim.combined import Adopted, hidden_and_others
 
-        node = {"_target_": self.import_path, **self.arguments}
-        own = functools.partial(self._construct, node, "optimizer")
-        built = Paired(params, own, torch.optim.AdamW) if self.matrices_only else own(params)
-        if not isinstance(built, torch.optim.Optimizer) and hasattr(built, "param_groups"):
-            return Adopted(built)
-        return built
+        shared = self.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
+        model = context.model if context else None
 
-    def _construct(self, node: Any, key: str, params: Groups) -> Any:
-        target, arguments = _named(node, key)
-        accepted = list(inspect.signature(target).parameters)
-        if "model" in accepted and "model" not in arguments and _is_required(target, "model"):
-            raise UserError(
-                f"{key}._target_: {target.__name__} takes the whole model, and optimizers here "
-                "are given parameter groups. Choose another class, or build it in the "
-                "`configure_optimizers` of your own LightningModule."
+        def own(groups: Groups) -> Optimizer:
+            built: Any = classes.build_class(self.node, "optimizer", groups, shared, model)
+            is_foreign = hasattr(built, "param_groups") and not isinstance(
+                built, torch.optim.Optimizer
             )
-        slot = _wrapped_slot(target)
-        if slot:
-            inner, inner_key = arguments.pop(slot, WRAPPED_BY_DEFAULT), f"{key}.{slot}"
-            if slot == accepted[0]:
-                return call(target, key, arguments, self._construct(inner, inner_key, params))
-            base, settings = _named(inner, inner_key)
-            call(base, inner_key, settings, [{"params": list(params[0]["params"])}])  # Checks them.
-            arguments[slot] = functools.partial(base, **instantiate(settings, inner_key))
-        for name, value in self.model_dump(include={"lr", "weight_decay"}).items():
-            # The groups carry both too, for a class that takes them under **kwargs or not at all.
-            if value is not None and name in accepted:
-                arguments[name] = value
-        return call(target, key, arguments, params)
+            optimizer: Optimizer = Adopted(built) if is_foreign else built
+            return optimizer
 
+        def adamw(groups: Groups) -> Optimizer:
+            # The class's rate and decay are on another scale than AdamW's.
+            is_legacy = "inherited" not in groups[0]
+            given = [classes.users_settings(group, shared) for group in groups]
+            optimizer = torch.optim.AdamW(given, weight_decay=0.01 if is_legacy else 0.0)
+            classes.scale_rates(optimizer, groups)
+            return optimizer
 
-def _named(node: Any, key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Returns the class and its arguments, from an import path or a mapping with `_target_`."""
-    arguments = dict(node) if isinstance(node, dict) else {"_target_": node}
-    if "_target_" not in arguments:
-        raise UserError(f"{key}: name the class, as in +{key}._target_={WRAPPED_BY_DEFAULT}.")
-    arguments.pop("_partial_", None)  # Hydra configs say so to mean "add the parameters later".
-    return locate(str(arguments.pop("_target_")), f"{key}._target_"), arguments
-
-
-def _is_required(target: Callable[..., Any], name: str) -> bool:
-    return inspect.signature(target).parameters[name].default is inspect.Parameter.empty
-
-
-def _wrapped_slot(target: Callable[..., Any]) -> str | None:
-    """Returns the argument through which the class takes another optimizer, if it has one.
-
-    As the first argument, it takes a built optimizer. As the second, it takes a class.
-    """
-    for name in list(inspect.signature(target).parameters)[:2]:
-        if name in ("optimizer", "base", "base_optimizer") and _is_required(target, name):
-            return name
-    return None
+        return hidden_and_others(params, own, adamw) if self.matrices_only else own(params)
 
 
 class FromModel(OptimizerSpec):
@@ -300,6 +301,7 @@ class FromModel(OptimizerSpec):
     lr: ClassVar[None] = None  # type: ignore[misc]
     weight_decay: ClassVar[None] = None  # type: ignore[misc]
     regularization: ClassVar[None] = None  # type: ignore[misc]
+    head: ClassVar[None] = None  # type: ignore[misc]
     groups: ClassVar[list[ParameterGroup]] = []  # type: ignore[misc]
 
     @model_validator(mode="before")

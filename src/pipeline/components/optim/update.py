@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +16,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from pipeline.components.optim.modify import Modifiers
 from pipeline.components.optim.schedules import after_update
 from pipeline.core.compat.torch import BatchNorm
+from pipeline.core.errors import RunError
 from pipeline.core.plugin.data import Batch
 from pipeline.core.plugin.optimizer import OptimizerNeeds
 from pipeline.core.plugin.trainer import TrainerSpec
 
 Clip = Callable[[Sequence[Tensor]], object]
 """Limits the gradients of the given parameters, in place."""
+Rates = Sequence[float | None]
 
 
 class Steppable(Protocol):
@@ -47,6 +48,14 @@ class Update(Generic[Optimizer]):
     clip: Clip | None = None
     scheduler: LRScheduler | None = None
     modifiers: Modifiers | None = None
+    hook: Callable[[Batch, int], None] | None = None
+    """The spec's `after_update`. Trainers call it with the batch and the number of updates."""
+    checks_calls: bool = False
+    """Whether `needs` was found out and not declared, so that each step must bear it out."""
+
+    def __post_init__(self) -> None:
+        # This is read now, since torch's schedulers replace `step` and spoil its signature.
+        self.takes_closure = bool(inspect.signature(self.optimizer.step).parameters)
 
     def step(self, compute_loss: Callable[[], Tensor]) -> Tensor:
         """Makes one update, and returns the loss from before it, without the penalty."""
@@ -104,24 +113,42 @@ class Update(Generic[Optimizer]):
 
     def _step_optimizer(self, closure: Callable[[], Any], scaler: Any) -> Any:
         if not (self.needs.gradient_first or scaler):
-            return self.optimizer.step(closure)
+            return self._step_with(closure, least_calls=1)
         loss = closure()
-        if not scaler:
-            self.optimizer.step(*[closure] * self._takes_closure)
+        if not scaler and self.takes_closure:
+            self._step_with(closure, least_calls=0)
+        elif not scaler:
+            self.optimizer.step()
         elif loss is not None:  # A LightningModule skips a batch by returning None.
-            scaler.step(self.optimizer, *[lambda: loss] * self._takes_closure)
+            scaler.step(self.optimizer, *[lambda: loss] * self.takes_closure)
             scaler.update()
         return loss
 
-    @property
-    def rate(self) -> float | None:
-        """The first group's learning rate in the next update."""
-        rate = self.optimizer.param_groups[0].get("lr")
-        return None if rate is None else float(rate)
+    def _step_with(self, closure: Callable[[], Any], least_calls: int) -> Any:
+        if not self.checks_calls:
+            return self.optimizer.step(closure)
+        calls = 0
 
-    @functools.cached_property
-    def _takes_closure(self) -> bool:
-        return bool(inspect.signature(self.optimizer.step).parameters)
+        def counted() -> Any:
+            nonlocal calls
+            calls += 1
+            return closure()
+
+        loss = self.optimizer.step(counted)
+        if calls < least_calls or (calls > 1 and not self.needs.repeats_closure):
+            need = "repeats_closure" if calls else "gradient_first"
+            raise RunError(
+                f"{type(self.optimizer).__name__} called its closure {calls} times in one update, "
+                f"unlike in its first steps. Declare that with +optimizer.needs.{need}=true, or "
+                "in a plugin's `needs`."
+            )
+        return loss
+
+    @property
+    def rates(self) -> Rates:
+        """Each group's learning rate in the next update."""
+        groups = self.optimizer.param_groups
+        return [None if group.get("lr") is None else float(group["lr"]) for group in groups]
 
 
 def penalty_gradient(param: Tensor, kind: str) -> Tensor:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -18,6 +18,7 @@ from pipeline.components.data.randomness import (
 )
 from pipeline.components.evaluation.evaluator import Evaluator
 from pipeline.components.models.build import checkpoint_weights
+from pipeline.components.optim.combined import describe_groups, group_lines
 from pipeline.components.trainers.ranks import Ranks, whole
 from pipeline.components.trainers.selection import (
     Selection,
@@ -64,7 +65,10 @@ class RunSupervisor(Supervisor):
         checkpoint: Checkpoint | None,
         signals: Signals,
         random: AbstractContextManager[Any],
+        output: TextIO | None = None,
     ) -> None:
+        """`output` is where it prints, if the run shares its process with others."""
+        self._output = output
         saved = self._saved = checkpoint or {}
         self.steps: int = saved.get("step", 0)
         self.epoch: int = saved.get("epoch", 0)
@@ -112,6 +116,8 @@ class RunSupervisor(Supervisor):
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
         if self._ranks.rank == 0:
             self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
+            if self._optimizers and not self._saved:
+                self._record_groups()
             for name, spec in self._monitor_specs.items():
                 self._start_monitor(name, spec, total_steps)
         if self._ranks.rank < len(self._saved.get("random", [])):
@@ -210,6 +216,11 @@ class RunSupervisor(Supervisor):
         if self._journal:
             self._journal.close()
 
+    def _record_groups(self) -> None:
+        groups = describe_groups(self._optimizers, self._model)
+        self._folder.update(optimizer_groups=groups)
+        print(self._config.hide("\n".join(group_lines(groups))), file=self._output, flush=True)
+
     def _start_monitor(self, name: str, spec: MonitorSpec, total_steps: int | None) -> None:
         context = MonitorContext(
             path=self._folder.path,
@@ -231,6 +242,8 @@ class RunSupervisor(Supervisor):
         mean = self._losses.take_mean("window")
         if mean is not None:
             self.log({TRAINING_LOSS: mean} | ({} if report.lr is None else {"train/lr": report.lr}))
+            rates = report.group_rates if len(report.group_rates) > 1 else ()
+            self.log({f"lr/group{n}": rate for n, rate in enumerate(rates) if rate is not None})
 
     def _report_epoch_loss(self, report: StepReport) -> None:
         mean = self._losses.take_mean("epoch")

@@ -36,6 +36,8 @@ class StepReport:
     weight: float = 0.0
     """The sum of those rows' weights."""
     ends_epoch: bool = False
+    group_rates: Sequence[float | None] = ()
+    """Each parameter group's learning rate in this update."""
 
     @property
     def loss(self) -> float:

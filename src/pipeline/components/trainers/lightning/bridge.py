@@ -38,6 +38,7 @@ from pipeline.components.trainers.selection import Weights, are_same_weights, co
 from pipeline.core.compat import lightning as compat
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import TRAINING_LOSS
+from pipeline.core.plugin.data import Batch
 from pipeline.core.plugin.monitor import EvalReport, StepReport
 from pipeline.core.plugin.optimizer import SchedulerContext
 from pipeline.core.plugin.trainer import FitContext
@@ -196,8 +197,8 @@ class Bridge(compat.Callback):
         if self.replay:
             self.replay.after_fetch(batch)
         self._schedules.before_batch()
-        groups = trainer.optimizers[0].param_groups if trainer.optimizers else [{}]
-        self._lr = groups[0].get("lr")
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._rates = [None if group.get("lr") is None else float(group["lr"]) for group in groups]
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._schedules.before_update()
@@ -225,6 +226,9 @@ class Bridge(compat.Callback):
         self._rows, self._weight = self._rows + rows, self._weight + weight
         stepped = ends_epoch or (index + 1) % window == 0
         if stepped:
+            update = trainer.precision_plugin.update
+            if update and update.hook:
+                update.hook(self._as_batch(batch, rows, weight), self.supervisor.steps + 1)
             self._report_step(trainer, index + 1, ends_epoch)
         if self.validation:
             self.validation.after_batch(trainer, stepped, ends_epoch)
@@ -300,6 +304,13 @@ class Bridge(compat.Callback):
             "is_legacy": self.is_legacy,
         }
 
+    def _as_batch(self, batch: Any, rows: int, weight: float) -> Batch:
+        if not self.is_own:
+            return Batch(batch[0], batch[1], batch[2], rows, weight)
+        is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+        inputs, targets = batch if is_pair else (batch, torch.empty(0))
+        return Batch(inputs, targets, None, rows, weight, original=batch)
+
     def _batch_loss(self, module: Any, outputs: Any, window: int) -> torch.Tensor:
         if isinstance(module, Supervised):
             loss = module.losses[0] if window == 1 else module.losses[0] / window
@@ -319,7 +330,8 @@ class Bridge(compat.Callback):
             epoch=trainer.current_epoch,
             position=position,
             raw_loss=self._loss,
-            lr=None if self._lr is None else float(self._lr),
+            lr=self._rates[0] if self._rates else None,
+            group_rates=self._rates,
             rows=self._rows,
             weight=self._weight,
             ends_epoch=ends_epoch,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pipeline.components.optim.refusals import check_optimizer
+from pipeline.components.optim.roles import Setup
 from pipeline.components.trainers.lightning.module import limited_count, loaders_of
 from pipeline.components.trainers.lightning.options import (
     TrainerOptions,
@@ -52,7 +53,7 @@ def check_fit(spec: TrainerOptions, config: Config, data: Data, model: torch.nn.
         scheduled = any(is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
         check_optimizer(
             config,
-            model,
+            Setup.of(config, model, data.schema, data.sample),
             accumulates=spec.accumulate_grad_batches > 1 or scheduled,
             scales_loss=spec.precision == "16-mixed",
             ranks=spec.rank_count(),

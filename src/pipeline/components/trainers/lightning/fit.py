@@ -11,6 +11,7 @@ from pipeline.components.data.randomness import get_random_state
 from pipeline.components.models.check import BROADCAST
 from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import freeze
+from pipeline.components.optim.roles import Setup
 from pipeline.components.trainers.lightning import state
 from pipeline.components.trainers.lightning.bridge import Bridge
 from pipeline.components.trainers.lightning.evaluation import LoopEvaluator
@@ -168,17 +169,19 @@ def _module(pl: Any, spec: TrainerOptions, context: FitContext) -> Any:
     """Returns the LightningModule to fit: the user's own, or ours around a plain network."""
     optimizer = context.config.optimizer
     model: Any = context.model
+    setup = Setup.of(context.config, model, context.data.schema, context.data.sample)
     if not optimizer.from_model and not compat.makes_layers_late(model):
-        freeze(optimizer, model)
+        freeze(optimizer, setup)
     if not compat.is_instance(model, "LightningModule"):
         loss = build_loss(context.config.model, context.data.schema)
-        return compat.subclass(Supervised, pl.LightningModule)(model, loss, optimizer, spec.compile)
+        supervised = compat.subclass(Supervised, pl.LightningModule)
+        return supervised(model, loss, optimizer, spec.compile, setup)
     if not optimizer.from_model:
 
         def configure_optimizers() -> Any:
             if compat.makes_layers_late(model):
-                freeze(optimizer, model)
-            return configure_update(model, model, optimizer)
+                freeze(optimizer, setup)
+            return configure_update(model, optimizer, setup)
 
         model.configure_optimizers = configure_optimizers
     return model

@@ -7,6 +7,7 @@ depends on the plan alone, so a resume can start at any batch.
 import dataclasses
 import inspect
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from pipeline.components.data.custom.loaders import LoaderSplit
 from pipeline.components.optim.build import build_update
+from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.update import running_statistics
 from pipeline.core.compat.lightning import LightningModule
 from pipeline.core.compat.torch import BatchNorm
@@ -30,9 +32,16 @@ _LOADER_ATTRIBUTES = ("dataset", "batch_size", "collate_fn", "drop_last", "num_w
 _SAMPLERS = ("sampler", "batch_sampler")
 
 
-def configure_update(module: Any, network: nn.Module, spec: OptimizerSpec) -> Optimizer:
+def configure_update(module: Any, spec: OptimizerSpec, setup: Setup) -> Optimizer:
     """Builds our optimizer, and has Lightning step it through our update."""
-    update = module.trainer.precision_plugin.update = build_update(spec, network)
+    trainer = module.trainer
+
+    def count_steps() -> int | None:
+        steps = trainer.estimated_stepping_batches
+        return int(steps) if 0 < steps < math.inf else None
+
+    setup = dataclasses.replace(setup, count_steps=count_steps)
+    update = trainer.precision_plugin.update = build_update(spec, setup.model, setup=setup)
     return update.optimizer
 
 
@@ -45,9 +54,11 @@ class Supervised(LightningModule):
         loss: Callable[..., torch.Tensor],
         optimizer: OptimizerSpec,
         compiled: bool = False,
+        optimizer_setup: Setup | None = None,
     ) -> None:
         super().__init__()
         self.network, self.optimizer_spec = network, optimizer
+        self.optimizer_setup = optimizer_setup or Setup.without_data(network, optimizer.head)
         self.batch_loss = torch.compile(self._loss) if compiled else self._loss
         self.criterion = loss
         self.losses: list[torch.Tensor] = []
@@ -121,7 +132,7 @@ class Supervised(LightningModule):
 
     def configure_optimizers(self) -> Optimizer:
         self.plugin: Any = self.trainer.precision_plugin
-        return configure_update(self, self.network, self.optimizer_spec)
+        return configure_update(self, self.optimizer_spec, self.optimizer_setup)
 
 
 def loaders_of(split: Split) -> list[Split]:

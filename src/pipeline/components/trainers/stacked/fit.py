@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pipeline.components.data.splits import IndexedSplit
 from pipeline.components.optim.schedules import after_update
+from pipeline.components.optim.update import Rates
 from pipeline.components.trainers.stacked.gradients import (
     Batches,
     Layout,
@@ -166,8 +167,8 @@ class Stack:
             if row.trial in ended:
                 continue
             try:
-                rate = row.finish_update(loss)
-                if row.trial.report(loss, rate, size, weight, batches.ends_epoch):
+                rates = row.finish_update(loss)
+                if row.trial.report(loss, rates, size, weight, batches.ends_epoch):
                     ended[row.trial] = None
             except (Exception, KeyboardInterrupt) as error:
                 ended[row.trial] = error
@@ -254,8 +255,8 @@ class _Row:
         if self.trial.update.clip:
             self.trial.update.clip([self.flat])
 
-    def finish_update(self, loss: Tensor | float) -> float | None:
-        """Steps a torch optimizer and the scheduler, and returns the rate that was used."""
+    def finish_update(self, loss: Tensor | float) -> Rates:
+        """Steps a torch optimizer and the scheduler, and returns the rates that were used."""
         trial, update = self.trial, self.trial.update
 
         def gradients() -> Tensor:
@@ -264,14 +265,14 @@ class _Row:
                 param.grad = torch.empty_like(param).copy_(self.grads[name])
             return torch.as_tensor(loss)
 
-        rate = update.rate
+        rates = update.rates
         if not self.has_rule:
             if trial.method.writes_weights:
                 _copy(list(self.weights.values()), [p.detach() for p in trial.params.values()])
             with trial.supervisor.random:
                 update.apply(gradients)
         after_update(update.scheduler)
-        return rate
+        return rates
 
 
 def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:

@@ -22,9 +22,9 @@ from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.data.splits import IndexedSplit
 from pipeline.components.models.loss import build_loss
 from pipeline.components.models.specs import MLP, Linear
-from pipeline.components.optim.groups import freeze, parameter_groups
-from pipeline.components.optim.probe import implied_settings
-from pipeline.components.optim.refusals import needs_of
+from pipeline.components.optim.groups import freeze
+from pipeline.components.optim.refusals import needs_of, parts_of
+from pipeline.components.optim.roles import Setup
 from pipeline.components.trainers.stacked.gradients import (
     Batches,
     Gradients,
@@ -62,9 +62,10 @@ class GradientMethod:
 def choose_method(
     config: Config, data: Data, model: nn.Module, batched: bool | None, resumed: bool = False
 ) -> GradientMethod:
-    freeze(config.optimizer, model)
+    setup = Setup.of(config, model, data.schema, data.sample)
+    freeze(config.optimizer, setup)
     reason = (
-        "trainer.batched=false" if batched is False else _why_not_batchable(config, data, model)
+        "trainer.batched=false" if batched is False else _why_not_batchable(config, data, setup)
     )
     if reason:
         return GradientMethod(why_alone=reason)
@@ -120,20 +121,21 @@ def untrained_tensors(model: nn.Module) -> Tensors:
     return frozen | dict(model.named_buffers())
 
 
-def _why_not_batchable(config: Config, data: Data, model: nn.Module) -> str:
+def _why_not_batchable(config: Config, data: Data, setup: Setup) -> str:
     if data.schema.named_inputs:
         return "the batches hold named inputs"
     if not isinstance(data.splits["train"], IndexedSplit):
         return "the data comes from a stream or from your own loader"
-    if any(param.dtype != torch.float32 for param in trained_parameters(model).values()):
+    if any(param.dtype != torch.float32 for param in trained_parameters(setup.model).values()):
         return "the model's weights are not all float32"
-    spec = config.optimizer.model_copy(update=implied_settings(config.optimizer, model))
-    groups = parameter_groups(spec, model)
-    if any("sparse" in group for group in groups):
-        return "the model has sparse gradients"
-    needs = needs_of(spec, groups)
-    if not needs or needs.repeats_closure or needs.reads_loss or needs.gradient_graph:
-        return f"optimizer={spec.name} needs more than one gradient for an update"
+    for spec, groups in parts_of(config.optimizer, setup):
+        if any("sparse" in group for group in groups):
+            return "the model has sparse gradients"
+        if spec.has_after_update:
+            return f"optimizer={spec.name} has an `after_update`, which may run the model"
+        needs = needs_of(spec, groups, setup.is_legacy)
+        if not needs or needs.repeats_closure or needs.reads_loss or needs.gradient_graph:
+            return f"optimizer={spec.name} needs more than one gradient for an update"
     return ""
 
 

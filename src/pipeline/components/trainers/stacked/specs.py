@@ -72,6 +72,7 @@ class Stacked(GradientTrainer):
     def check_fit(self, config: Config, data: Data, model: nn.Module) -> None:
         from pipeline.components.models.check import is_lightning_module
         from pipeline.components.optim.refusals import check_optimizer
+        from pipeline.components.optim.roles import Setup
         from pipeline.components.trainers.stacked.method import choose_method
 
         if is_lightning_module(model):
@@ -82,7 +83,7 @@ class Stacked(GradientTrainer):
         if data.schema.task is None:
             raise UserError("trainer=stacked needs batches that are (input, target) pairs.")
         self.device_type()
-        check_optimizer(config, model)
+        check_optimizer(config, Setup.of(config, model, data.schema, data.sample))
         if self.batched is False:
             return
         reason = choose_method(config, data, model, self.batched).why_alone

@@ -15,12 +15,13 @@ from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import build_update, evaluating
 from pipeline.components.optim.groups import parameter_groups
 from pipeline.components.optim.modify import build_modifiers
+from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.rule import apply_rule, initial_state
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
 from pipeline.components.optim.scheduler_specs import Curve, OneCycle, Plateau
 from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.specs import Adam
-from pipeline.components.optim.update import Update, clipper, training_loss
+from pipeline.components.optim.update import Rates, Update, clipper, training_loss
 from pipeline.components.trainers.raised_limit import RateWatch
 from pipeline.components.trainers.stacked.gradients import Layout, Tensors, TrialDropout
 from pipeline.components.trainers.stacked.method import GradientMethod, trained_parameters
@@ -107,32 +108,36 @@ class StackedTrial:
             plan = dataclasses.replace(plan, epoch=plan.epoch + 1, start=0)
 
     def report(
-        self, loss: Tensor | float, rate: float | None, rows: int, weight: float, ends_epoch: bool
+        self, loss: Tensor | float, rates: Rates, rows: int, weight: float, ends_epoch: bool
     ) -> bool:
         """Returns whether to stop."""
         supervisor = self.supervisor
         place = supervisor.steps + 1, supervisor.epoch, supervisor.position + 1
-        if supervisor.step(StepReport(*place, loss, rate, rows, weight, ends_epoch)):
+        if supervisor.step(StepReport(*place, loss, rates[0], rows, weight, ends_epoch, rates)):
             return True
         self._rates.check([self.update.optimizer])
         return False
 
     def train_alone(self) -> None:
         for batch, ends_epoch in self._batches():
-            rate = self.update.rate
+            rates = self.update.rates
             loss = self.update.step(
                 functools.partial(training_loss, self.model, self.loss, batch, self.device)
             )
-            if self.report(loss, rate, batch.rows, batch.weight, ends_epoch):
+            if self.update.hook:
+                self.update.hook(batch, self.supervisor.steps + 1)
+            if self.report(loss, rates, batch.rows, batch.weight, ends_epoch):
                 return
 
     def _build_update(self) -> Update[Optimizer]:
         config = self.context.config
-        clip = clipper(config.trainer)
+        clip, data = clipper(config.trainer), self.context.data
+        setup = Setup.of(config, self.model, data.schema, data.sample)
+        setup = dataclasses.replace(setup, count_steps=self._total_steps)
         if not (self.method.gradients and is_batchable(config, self.params)):
-            return build_update(config.optimizer, self.model, clip)
+            return build_update(config.optimizer, self.model, clip, setup)
         assert isinstance(config.optimizer, UpdateRuleSpec)
-        groups = parameter_groups(config.optimizer, self.model)
+        groups = parameter_groups(config.optimizer, self.model, setup)
         return Update(RowOptimizer(config.optimizer, groups, self.params), clip=clip)
 
     def _total_steps(self) -> int | None:
@@ -166,6 +171,8 @@ def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
     """Returns whether the optimizer is an unmodified elementwise rule under a built-in schedule."""
     rule = config.optimizer
     if config.modifier or not (isinstance(rule, UpdateRuleSpec) and rule.builds_its_rule()):
+        return False
+    if any(group.has_own_keys for group in rule.groups):
         return False
     if not isinstance(config.scheduler, Curve | OneCycle | Plateau):
         return False
