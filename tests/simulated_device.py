@@ -93,6 +93,13 @@ def _reads_back(operation, tensors, target):
     return is_copied_back or operation.overloadpacket in _READING
 
 
+def _kernel_for(operation, args):
+    """Torch hands `tensor % 2` over with a plain 2, which only another overload takes back."""
+    slots = zip(operation._schema.arguments, args, strict=False)
+    has_number = any(str(slot.type) == "Tensor" and isinstance(v, int | float) for slot, v in slots)
+    return operation.overloadpacket if has_number else operation
+
+
 def _run(operation, *args, **kwargs):
     """Runs the CPU's kernel on views of the tensors' memory, and returns device tensors."""
     tensors, target = list(_leaves([*args, *kwargs.values()])), kwargs.get("device")
@@ -122,7 +129,7 @@ def _run(operation, *args, **kwargs):
     options = {name: on_host(value) for name, value in kwargs.items()}
     if target is not None:
         options["device"] = CPU
-    return _mapped(on_device, operation(*on_host(args), **options))
+    return _mapped(on_device, _kernel_for(operation, args)(*on_host(args), **options))
 
 
 def _set_storage(tensor, storage, offset=0, size=None, stride=()):

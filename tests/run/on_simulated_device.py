@@ -117,6 +117,7 @@ def test_the_device_refuses_what_a_gpu_refuses_and_counts_reads():
     assert not simulated_device.reads
     assert (doubled.tolist(), doubled[0].item(), bool(doubled[1])) == ([2, 2], 2, True)
     assert len(simulated_device.reads) == 3
+    assert (torch.arange(3, device="sim") % 2).tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("trainer", registered("trainer"))

@@ -23,7 +23,7 @@ from pipeline.core import machine
 from pipeline.core.compat import lightning as compat
 from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError
-from pipeline.run.saved.network import choose_device
+from pipeline.run.saved.network import choose_device, hide_unused_gpus
 
 SECOND_RANK = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
 ON_A_SECOND_NODE = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4"}
@@ -124,6 +124,30 @@ def test_a_cpu_run_hides_the_gpus(cli, monkeypatch, is_command, more, seen):
     done = cli("train", *more, *save_rows(), *model, *short)
     assert done.code == 0, done.err
     assert set(Path("visible.txt").read_text().split()) == {seen}
+
+
+def test_the_commands_on_a_stored_run_hide_the_gpus_that_they_do_not_use(cli, monkeypatch):
+    Path("looking.py").write_text(WITH_A_GPU)
+    model = ["model=custom", "model._target_=looking.Network"]
+    short = ["trainer=stacked", "trainer.max_steps=1", "exporter=[]", "hydra.run.dir=run"]
+    assert cli("train", *save_rows(), *model, *short).code == 0
+    monkeypatch.setattr("pipeline.run.saved.network.is_command", lambda: True)
+
+    def visible(*command):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        done = cli(*command)
+        assert done.code == 0, done.err
+        return Path("visible.txt").read_text().split()[-1]
+
+    export = ["export", "run", "exporter=[torch]"]
+    for command in (export, ["eval", "run"], ["predict", "run", "rows.npz", "-o", "out.csv"]):
+        assert visible(*command) == "''"
+    monkeypatch.setattr("pipeline.components.trainers.gradient_spec.present_gpus", lambda: ["cuda"])
+    assert visible("eval", "run", "--accelerator", "cpu") == "''"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    hide_unused_gpus(Composer().config([]))
+    hide_unused_gpus(Composer().config(["trainer.accelerator=cpu"]), "gpu")
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0"
 
 
 @pytest.mark.parametrize(("rank", "kept"), [(0, 8), (1, 0)])

@@ -39,8 +39,14 @@ def evaluate_run(
     from pipeline.components.data.randomness import isolated_randomness
     from pipeline.components.evaluation.evaluator import build_evaluators
     from pipeline.components.models.loss import build_loss
-    from pipeline.run.saved.network import choose_device, placed_for_scoring, rebuild_or_stand_in
+    from pipeline.run.saved.network import (
+        choose_device,
+        hide_unused_gpus,
+        placed_for_scoring,
+        rebuild_or_stand_in,
+    )
 
+    hide_unused_gpus(config, accelerator)
     model = rebuild_or_stand_in(folder, config, to_score=True)
     schema, device = folder.read_schema(), choose_device(config, model, accelerator)
     config, data = _what_can_be_scored(folder, config, schema, list(map(override_key, overrides)))

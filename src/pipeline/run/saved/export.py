@@ -28,8 +28,9 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
     if not config.exporter:
         return {}
     from pipeline.components.export.write import write_exports
-    from pipeline.run.saved.network import on_route, rebuild
+    from pipeline.run.saved.network import hide_unused_gpus, on_route, rebuild
 
+    hide_unused_gpus(config)
     names: dict[str, str | None] = {config.export_name: None}
     names |= {
         f"{config.export_name}_{s}": s for s in config.eval if folder.weights_file(s).exists()

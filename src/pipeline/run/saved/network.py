@@ -25,7 +25,7 @@ from pipeline.core.compat.lightning import overrides
 from pipeline.core.config.validate import Absent
 from pipeline.core.console import warn, warn_once
 from pipeline.core.errors import UserError
-from pipeline.core.machine import cuda_gpu_count
+from pipeline.core.machine import cuda_gpu_count, hide_gpus, is_command
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data, Schema
@@ -101,6 +101,16 @@ def rebuild_or_stand_in(folder: RunFolder, config: Config, to_score: bool = Fals
         if isinstance(error, ImportError):
             raise
         raise UserError(f"{error}\nThe run has no ONNX export to use instead.") from error
+
+
+def hide_unused_gpus(config: Config, accelerator: str | None = None) -> None:
+    """Keeps a command that works on the CPU from starting CUDA, as tracing an export would."""
+    if not is_command():
+        return
+    trainer = config.trainer
+    is_cpu_run = not isinstance(trainer, Absent) and trainer.rules_out_gpus()
+    if find_device(accelerator or ("cpu" if is_cpu_run else "auto"), "--accelerator") == "cpu":
+        hide_gpus()
 
 
 def choose_device(config: Config, model: nn.Module, accelerator: str | None) -> str:

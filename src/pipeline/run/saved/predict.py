@@ -27,7 +27,12 @@ from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.form import Chunk
 from pipeline.run.saved.export import read_config
-from pipeline.run.saved.network import choose_device, on_route, rebuild_or_stand_in
+from pipeline.run.saved.network import (
+    choose_device,
+    hide_unused_gpus,
+    on_route,
+    rebuild_or_stand_in,
+)
 from pipeline.run.saved.output import is_present
 from pipeline.run.saved.sample_outputs import stored_datamodule
 from pipeline.store.folder import RunFolder
@@ -48,6 +53,7 @@ _NOT_A_COLUMN = (
 class Predictor:
     def __init__(self, folder: RunFolder, accelerator: str | None = None) -> None:
         config = read_config(folder)
+        hide_unused_gpus(config, accelerator)
         self.folder, self.config = folder, config
         self.network = on_route(folder, config, rebuild_or_stand_in(folder, config))
         self.device = choose_device(config, self.network, accelerator)
