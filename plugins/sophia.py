@@ -68,7 +68,7 @@ class Sophia(OptimizerSpec):
         assert context.batch is not None
         loss, count = _loss_on_sampled_labels(context.model(context.batch.inputs), context.task)
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for group in optimizer.param_groups:
             for param in group["params"]:
                 if param.grad is not None and optimizer.state[param]:

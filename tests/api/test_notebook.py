@@ -56,7 +56,7 @@ def test_the_example_runs_shows_its_results_and_survives_an_interrupt(project, c
         assert [output for output in cell.outputs if output.get("name") == "stderr"] == []
         shown = cell.outputs[-1].data["text/html"]
         assert ("<table" in shown, "<svg" in shown) == (True, True)
-    assert len(list(Path("runs/data").iterdir())) == 1
+    assert len(list(Path("runs/data").glob("*.parquet"))) == 1
 
     with pytest.raises(pipeline.UserError, match="Run the notebook cell that defines it"):
         pipeline.load("stopped").model  # noqa: B018

@@ -71,11 +71,11 @@ def test_hydras_own_launchers_run_the_same_sweep(cli, sweep, children, launcher)
 
 @pytest.mark.service
 def test_a_preempted_job_requeues_and_a_stopped_sweep_recalls_it(spawn, cli, sweep, project):
+    # The requeued job is to be held too, at a later step.
+    plugin = project / "plugins/trap.py"
+    plugin.write_text(plugin.read_text().replace("!= spec.at", "not in (spec.at, spec.at + 3)"))
     command = spawn(*sweep.command(*SUBMITIT))
     command.wait_until(lambda: sweep.is_waiting(0))
-    # The requeued job loads the plugin anew, and is to be held at a later step.
-    plugin = project / "plugins/trap.py"
-    plugin.write_text(plugin.read_text().replace("!= spec.at", "!= spec.at + 3"))
     trial = sweep.process(0)
     (sweep.path / "0/waiting").unlink()
     for process in (trial.parent(), trial):  # Slurm warns every process of the job.

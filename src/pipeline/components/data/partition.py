@@ -209,4 +209,7 @@ def class_weights_by_row(
     row_weights: NDArray[np.float32] | None = None,
 ) -> NDArray[np.float32]:
     """Returns the weight of each row's class."""
-    return class_weights(setting, schema, class_totals(schema, targets, row_weights))[targets]
+    by_row: NDArray[np.float32] = class_weights(
+        setting, schema, class_totals(schema, targets, row_weights)
+    )[targets]
+    return by_row

@@ -55,7 +55,8 @@ def divide(spec: OptimizerSpec, setup: Setup) -> list[Part]:
     sparse = {m.weight for m in setup.model.modules() if isinstance(m, EMBEDDINGS) and m.sparse}
     parts = [Part(spec, [])]
     for index, params in sorted(members.items()):
-        owner, settings = spec, {}
+        owner = spec
+        settings: dict[str, Any] = {}
         if index != _UNMATCHED:
             owner, settings = _owner_and_settings(spec, index)
         group: dict[str, Any] = {"params": params, "param_names": [names[p][0] for p in params]}

@@ -214,7 +214,8 @@ def _read_dates(text: pa.Array, form: str) -> Floats:
     import pandas as pd
 
     codes, distinct = pd.factorize(np.asarray(text))
-    return _days(pa.array(pd.to_datetime(distinct, format=form, utc=True, errors="coerce")))[codes]
+    days = _days(pa.array(pd.to_datetime(distinct, format=form, utc=True, errors="coerce")))
+    return np.take(days, np.asarray(codes, np.int64))
 
 
 def timestamps(days: Floats) -> pa.Array:

@@ -14,7 +14,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from pipeline.components.data.table.cells import BadCell
 from pipeline.core.plugin.data import Schema
 
 MISSING_MARKS = (
@@ -171,18 +170,6 @@ def _aliases(value: str) -> list[str]:
         midnight = [clock[1]] if clock[1] and clock[2] == "00:00:00" else []
         return [*(f"{day}{clock[2]}{end}" for day in days for end in fractions), *midnight]
     return [] if value.isascii() else [unicodedata.normalize("NFD", value)]
-
-
-def describe_bad_cell(error: BadCell) -> str:
-    """Returns the error's message, with the overrides that would settle it."""
-    if not error.kind:
-        return str(error)
-    return (
-        f"{error} Correct the cell, or train with one of these:\n"
-        f"  {list_override('data.missing', error.cell[:200])} to count it as missing\n"
-        f"  {kind_override(error.column, error.kind)} to count all such cells as missing\n"
-        f"  {kind_override(error.column, 'category')} to read the column as categories"
-    )
 
 
 def kind_override(name: str, kind: str) -> str:

@@ -27,7 +27,8 @@ from pipeline.components.data.table.columns import (
     Column,
     Notation,
     Preprocessing,
-    describe_bad_cell,
+    kind_override,
+    list_override,
 )
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.data import Schema
@@ -196,3 +197,15 @@ def _count_unusual(column: Column, values: Floats, unusual: UnusualCounts) -> No
         unusual[column.name, OUTLIER] += outliers
     if not column.has_gaps:
         unusual[column.name, NEW_GAP] += int((~np.isfinite(values)).sum())
+
+
+def describe_bad_cell(error: BadCell) -> str:
+    """Returns the error's message, with the overrides that would settle it."""
+    if not error.kind:
+        return str(error)
+    return (
+        f"{error} Correct the cell, or train with one of these:\n"
+        f"  {list_override('data.missing', error.cell[:200])} to count it as missing\n"
+        f"  {kind_override(error.column, error.kind)} to count all such cells as missing\n"
+        f"  {kind_override(error.column, 'category')} to read the column as categories"
+    )

@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from pipeline.components.data.table.cells import BadCell, plain_type
-from pipeline.components.data.table.columns import Notation, describe_bad_cell
-from pipeline.components.data.table.encode import find_columns, name_key
+from pipeline.components.data.table.columns import Notation
+from pipeline.components.data.table.encode import describe_bad_cell, find_columns, name_key
 from pipeline.components.data.table.layout import (
     HEADER_SEARCH_ROWS,
     Header,
