@@ -25,7 +25,7 @@ def test_the_default_run(cli, project):
     assert "\x1b" not in outcome.out
     (folder,) = project.glob("runs/2*")
     result = json.loads((folder / "result.json").read_text())
-    assert (result["format"], result["status"], result["error"]) == (2, "finished", None)
+    assert (result["format"], result["status"], result["error"]) == (3, "finished", None)
     assert result["metrics"]["test"]["accuracy"] >= 0.95
     assert result["metrics"]["test"]["rows"] == 180
     assert result["objective"] == result["metrics"]["validation"]["loss"]

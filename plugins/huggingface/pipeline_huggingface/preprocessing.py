@@ -11,6 +11,9 @@ import transformers
 from PIL import Image
 from tokenizers.processors import TemplateProcessing
 
+# In earlier versions, the name at the top of the package asks for torchvision, and this does not.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from pipeline import ImagePreprocessing, ModelPreprocessing, UserError
 
 from .architectures import (
@@ -38,9 +41,7 @@ def read_preprocessing(
     config, options = make_config(settings, family), loading_options(name, revision)
     if family is IMAGES:
         with explained(name, "image preprocessing"):
-            processor = transformers.AutoImageProcessor.from_pretrained(
-                name, backend="pil", **options
-            )
+            processor = AutoImageProcessor.from_pretrained(name, backend="pil", **options)
         files = _files(processor, settings)
         return ModelPreprocessing(image=_image_steps(processor), files=files)
     with explained(name, "tokenizer"):

@@ -16,6 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from sklearn.preprocessing import StandardScaler
 from tiny_models import VOCABULARY, WORDS, sentences, write_images, write_reviews
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import pipeline
 from pipeline.components.models.build import load_data
@@ -255,7 +256,7 @@ def test_an_image_backbone_runs_once_a_row_with_its_own_preprocessing(project, m
         run.path / export_run(RunFolder(run.path), ["exporter=[huggingface]"])["final"].popitem()[1]
     )
     stock = transformers.AutoModelForImageClassification.from_pretrained(folder)
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
     logits = stock(**processor([Image.open(file) for file in files], return_tensors="pt")).logits
     np.testing.assert_allclose(chances(run.predict(files)), logits.detach().softmax(1), atol=1e-4)
     assert stock.config.id2label == {0: "blue", 1: "red"}

@@ -100,7 +100,8 @@ def test_sync_rebuilds_whatever_the_store_has_lost(project, log_steps, add_model
     ]
     for lose, report in losses:
         lose()
-        assert cli("sync").out == f"Runs: {report}.\n"
+        outcome = cli("sync")
+        assert outcome.out == f"Runs: {report}.\n", outcome.err
         run_id, parent_id = trial.read_state().run_id, sweep.read_state().run_id
         runs = query(project, "select run_uuid, status, lifecycle_stage from runs order by name")
         assert runs == [(run_id, "FINISHED", "active"), (parent_id, "FINISHED", "active")]

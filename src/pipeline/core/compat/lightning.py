@@ -32,7 +32,7 @@ else:
     TorchCheckpointIO = PassThroughProfiler = DDPStrategy = object
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
-VERSIONS = ">=2.6,<2.7"
+VERSIONS = ">=2.5.5,<2.7"
 """pip holds `pytorch-lightning` to these, but not `lightning`, which only a user's code needs."""
 Ours = TypeVar("Ours")
 

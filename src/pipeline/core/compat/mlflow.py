@@ -158,11 +158,12 @@ def blank_database() -> bytes:
 
 def close_connections(uri: str, artifact_root: str) -> None:
     """Closes the connections that MLflow keeps to a database."""
-    from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as Registry
+    from mlflow import MlflowClient
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     SqlAlchemyStore(uri, artifact_root).engine.dispose()
-    Registry(uri).engine.dispose()
+    # In MLflow 3.1 a new registry store has its own engine, so this asks for the cached one.
+    MlflowClient(uri, uri)._get_registry_client().store.engine.dispose()
 
 
 def uses_unity_catalog(client: Any) -> bool:
