@@ -304,3 +304,46 @@ def test_sophia_follows_its_paper_in_every_trainer(lab, monkeypatch):
 
 def test_sophia_resumes_exactly(lab):
     torch.testing.assert_close(lab.crash_and_resume(*SOPHIA), lab.train(*SOPHIA), atol=0, rtol=0)
+
+
+class Projected(torch.optim.SGD):
+    """A group that has a `rank` must also have a `gap`."""
+
+    def step(self, closure=None):
+        if any("rank" in group and "gap" not in group for group in self.param_groups):
+            raise KeyError("gap")
+        return super().step(closure)
+
+
+class NeedsRanks(Strict):
+    def __init__(self, groups):
+        assert all("use_muon" in group for group in groups)
+        raise ValueError("no process group")
+
+
+def test_a_fault_in_the_users_group_is_not_taken_for_a_missing_use_muon():
+    groups = [{"role": "hidden", "rank": 2}]
+    spec = CustomOptimizer(name="custom", _target_=f"{__name__}.Projected", groups=groups)
+    model = Net()
+    optimizer = build_update(spec, model, setup=setup_of(model)).optimizer
+    assert [group.get("use_muon") for group in optimizer.param_groups] == [None, None]
+
+
+def test_a_missing_use_muon_does_not_hide_why_a_class_fails():
+    spec = CustomOptimizer(name="custom", _target_=f"{__name__}.NeedsRanks")
+    model = Net()
+    with pytest.raises(UserError, match="no process group"):
+        build_update(spec, model, setup=setup_of(model))
+
+
+class Broken(LateDecay):
+    def step(self):
+        raise RuntimeError("the author's own fault")
+
+
+def test_a_step_without_a_closure_shows_its_own_error():
+    spec = CustomOptimizer(name="custom", _target_=f"{__name__}.Broken")
+    model = Net()
+    update = build_update(spec, model, setup=setup_of(model))
+    with pytest.raises(RuntimeError, match="own fault"):
+        update.step(lambda: model(torch.from_numpy(X)).sum())

@@ -68,12 +68,15 @@ def implied_settings(spec: OptimizerSpec, groups: Groups, is_legacy: bool) -> di
     with _same_randomness(torch.device("cpu")):
         layers = nn.Sequential(*(nn.Linear(LARGEST_SIDE, LARGEST_SIDE) for _ in range(2)))
     setup = replace(Setup.without_data(layers, head="1"), is_legacy=is_legacy)
-    for settings in candidates:
+    # If the class runs on these layers as it is, the fault lies in the user's groups or model.
+    for settings in candidates if is_legacy else [{}, *candidates]:
         changed = spec.model_copy(update=settings | {"groups": []})
         with suppress(Exception):
             _first_run(changed, parameter_groups(changed, layers, setup))
             return settings
-    return {}
+    # The class fails for another reason too, which the missing flag must not hide.
+    reads_flag = any("use_muon" in classes.words_of(target) for target in spec.targets)
+    return {"use_muon": True} if reads_flag else {}
 
 
 def _first_run(spec: OptimizerSpec, groups: Groups) -> "Probe":

@@ -112,7 +112,7 @@ class Update(Generic[Optimizer]):
         return loss
 
     def _step_optimizer(self, closure: Callable[[], Any], scaler: Any) -> Any:
-        if not (self.needs.gradient_first or scaler):
+        if self.takes_closure and not (self.needs.gradient_first or scaler):
             return self._step_with(closure, least_calls=1)
         loss = closure()
         if not scaler and self.takes_closure:
