@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class SAM(OptimizerSpec):
     """SGD with the gradient of the worst weights nearby. Two passes for each update."""
 
+    decoupled_decay: ClassVar[bool] = False
     needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds(repeats_closure=True)
 
     lr: float = 0.03

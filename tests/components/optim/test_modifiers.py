@@ -243,3 +243,32 @@ def test_refusals(cli, overrides, message):
     outcome = cli("train", "+modifier=graft", *overrides.split(), "hydra.run.dir=run")
     assert message in outcome.err
     assert not Path("run").exists()
+
+
+WRAPPED_LION = """
+from pipeline import OptimizerSpec, hookimpl
+
+class Silent(OptimizerSpec):
+    def build(self, params):
+        import pytorch_optimizer
+
+        return pytorch_optimizer.Lion(params, lr=self.lr, weight_decay=self.weight_decay)
+
+class Stated(Silent):
+    decoupled_decay = True
+
+@hookimpl
+def pipeline_components():
+    return {"silent": Silent, "stated": Stated}
+"""
+
+
+def test_a_plugin_that_does_not_state_its_kind_of_decay_is_asked(project):
+    Path("plugins").mkdir()
+    Path("plugins/wrapped.py").write_text(WRAPPED_LION)
+    cautious = ["+modifier=cautious", f"optimizer.weight_decay={DECAY}"]
+    with pytest.raises(UserError, match="set `decoupled_decay` in its class"):
+        trained("optimizer=silent", *cautious)
+    custom = ["optimizer=custom", "optimizer._target_=pytorch_optimizer.Lion"]
+    expected = trained(*custom, "+optimizer.needs.decoupled_decay=true", *cautious)
+    torch.testing.assert_close(trained("optimizer=stated", *cautious), expected, rtol=0, atol=0)

@@ -85,7 +85,7 @@ def _follow_signature(update: Update[Optimizer]) -> None:
 def _mark_kinds_of_decay(built: Sequence[Built]) -> None:
     """Tells modifiers each group's kind of decay, where the run's spec alone does not."""
     for spec, optimizer in built:
-        decoupled: bool | None = spec.decoupled_decay
+        decoupled = spec.stated_decoupled_decay
         if isinstance(spec, CustomOptimizer):
             decoupled = spec.typed_needs.get("decoupled_decay", _torchs_decay_is_decoupled(spec))
         for group in optimizer.param_groups:

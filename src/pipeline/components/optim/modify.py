@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.modifier import ModifierContext, ModifierSpec
 from pipeline.core.plugin.optimizer import OptimizerSpec
 
@@ -55,7 +54,7 @@ def build_modifiers(config: Config, optimizer: Optimizer) -> Modifiers | None:
 
 def is_decay_decoupled(spec: OptimizerSpec, group: Group) -> bool | None:
     """Returns whether the group's decay shrinks the weights directly, or None if nothing says."""
-    declared = None if isinstance(spec, Custom) else spec.decoupled_decay
+    declared = spec.stated_decoupled_decay
     declared = group.get("is_decay_decoupled", declared)
     decoupled: bool | None = group.get("decoupled_weight_decay", declared)
     return decoupled
@@ -161,7 +160,8 @@ class Modifiers:
                 "A modifier must leave decoupled weight decay as it is, and this optimizer does "
                 "not say which kind it applies. Add +optimizer.needs.decoupled_decay=true if it "
                 "multiplies the weights by 1 - lr * weight_decay, or false if it adds the decay to "
-                "the gradient. Or set optimizer.weight_decay=0."
+                "the gradient; in a plugin, set `decoupled_decay` in its class. Or set "
+                "optimizer.weight_decay=0."
             )
         return (0.0, decay) if is_decoupled else (decay, 0.0)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class UpdateRuleSpec(OptimizerSpec):
     """An optimizer given as one parameter's update. Groups, decay and checkpoints come with it."""
 
+    decoupled_decay: ClassVar[bool] = False
     needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
 
     @classmethod

@@ -117,6 +117,7 @@ class AdamW(Adam):
 class Adagrad(OptimizerSpec):
     """Divides each gradient by the root of the sum of its squares so far."""
 
+    decoupled_decay: ClassVar[bool] = False
     needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds()
 
     lr: float = Field(0.01, ge=0)
@@ -137,6 +138,8 @@ class Adagrad(OptimizerSpec):
 
 class LBFGS(OptimizerSpec):
     """A quasi-Newton method, for a batch that holds all or most of the training rows."""
+
+    decoupled_decay: ClassVar[bool] = False
 
     lr: float = Field(1.0, ge=0)
     """The step length that is tried first."""

@@ -177,6 +177,13 @@ class OptimizerSpec(Spec):
         return type(self).after_update is not OptimizerSpec.after_update
 
     @property
+    def stated_decoupled_decay(self) -> bool | None:
+        """`decoupled_decay` if a subclass sets it, and None if it is only the default."""
+        subclasses = [base for base in type(self).__mro__ if base is not OptimizerSpec]
+        is_stated = any("decoupled_decay" in vars(base) for base in subclasses)
+        return self.decoupled_decay if is_stated else None
+
+    @property
     def uses_model(self) -> bool:
         """Whether `build` needs the real model, so that it cannot be tried on stand-ins."""
         return "context" in inspect.signature(self.build).parameters
