@@ -17,6 +17,7 @@ from repository import ROOT
 from torch import nn
 
 from pipeline.components.models.build import load_data, with_frozen_features
+from pipeline.components.optim.specs import SGD
 from pipeline.components.trainers.lightning.module import Supervised
 from pipeline.components.trainers.ranks import whole
 from pipeline.core import machine
@@ -174,7 +175,7 @@ def test_a_rank_with_one_row_syncs_batch_norm_as_the_others_do(rows_on_all_ranks
         return inputs
 
     network.forward = forward
-    module = compat.subclass(Supervised, pl.LightningModule)(network, lambda x, *_: x.sum(), None)
+    module = compat.subclass(Supervised, pl.LightningModule)(network, lambda x, *_: x.sum(), SGD())
     feed = SimpleNamespace(sizes=deque([(rows_on_all_ranks, 1.0)]))
     module.trainer = SimpleNamespace(world_size=2, train_dataloader=feed)
     module.training_step((torch.ones(1, 2), torch.ones(1), None, 1.0), 0)

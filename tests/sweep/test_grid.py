@@ -185,7 +185,11 @@ def test_glob_expands_a_group_and_an_edited_plugin_is_named_on_a_resume(cli, swe
     assert "changed since" not in cli("resume", "sweep").err
     with (project / "plugins/trap.py").open("a") as file:
         file.write("# Edited.\n")
-    assert "monitor.trap changed since sweep began" in cli("resume", "sweep").err
+    assert "changed since" not in cli("resume", "sweep").err
+    with (project / "plugins/trap.py").open("a") as file:
+        file.write("STARTS.append(0)\n")
+    extended = cli("resume", "sweep", "seed=0,1")
+    assert (extended.code, "plugins/trap.py changed since" in extended.err) == (2, True), extended
 
 
 def test_a_large_grid_is_checked_by_a_sample_and_composed_in_chunks(cli, sweep, monkeypatch):

@@ -70,7 +70,9 @@ def test_a_crash_in_a_stack_fails_only_the_trial_that_caused_it(cli, sweep, chil
     sweep.assert_equal(2, "alone")
 
 
-@pytest.mark.parametrize("place", ["run.parts.build_model", "stacked.trial.build_loss"])
+@pytest.mark.parametrize(
+    "place", ["run.parts.build_model", "components.trainers.stacked.trial.build_loss"]
+)
 def test_the_trials_of_a_stack_that_outgrows_the_memory_go_on_alone(cli, sweep, monkeypatch, place):
     build, callers = pydoc.locate(f"pipeline.{place}"), []
 

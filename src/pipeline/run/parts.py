@@ -198,7 +198,10 @@ def _build_within_memory(build: Callable[[], nn.Module]) -> nn.Module:
         # The meta device gives the whole size without memory, if the user's code can run on it.
         with suppress(Exception), torch.device("meta"):
             size = weight_bytes(build())
-        raise _too_large(size) from error
+        if 2 * size > memory_limit():
+            raise _too_large(size) from error
+        # The model would fit alone. This message lets a stack's trials go on one by one.
+        raise UserError(lack_of_memory(size, error)) from error
 
 
 def _require_room_to_train(config: Config, model: nn.Module) -> None:
