@@ -188,7 +188,7 @@ def test_glob_expands_a_group_and_an_edited_plugin_is_named_on_a_resume(cli, swe
     assert "changed since" not in cli("resume", "sweep").err
     with (project / "plugins/trap.py").open("a") as file:
         file.write("STARTS.append(0)\n")
-    extended = cli("resume", "sweep", "seed=0,1")
+    extended = cli("resume", "sweep", "optimizer=adam,adamw,sgd")
     assert (extended.code, "plugins/trap.py changed since" in extended.err) == (2, True), extended
 
 
