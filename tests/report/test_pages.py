@@ -1,3 +1,4 @@
+import itertools
 import math
 import re
 import subprocess
@@ -8,11 +9,12 @@ import pytest
 import yaml
 
 from pipeline.report.page import as_command
-from pipeline.report.sweep import run_html
+from pipeline.report.sweep import run_html, sweep_html, sweep_page
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
 from pipeline.store.result import Result
 from pipeline.store.sweep import Rank, SweepSummary, TrialRecord, write_summary
+from pipeline.sweep.ranking import rank
 
 LABEL = "\"'></title></pre><script>alert(1)</script><img src=x onerror=alert(2)> é {{7*7}} $_^$"
 
@@ -105,6 +107,35 @@ def test_a_sweep(cli, project):
     assert {LABEL, f"Cause {LABEL}", f"train {LABEL}", "1 of 2"} <= set(page.texts)
     assert {"validation/loss by optimizer.lr", "validation/loss by tag"} <= set(page.texts)
     assert (page.count("line"), page.markers("dots"), page.markers("crosses")) == (8, 6, 2)
+
+
+def test_a_sweep_shows_the_best_rate_for_each_value_of_another_key(tmp_path):
+    # The best rate halves as the width doubles, and at 128 it lies below those tried.
+    points = itertools.product([64, 128, 32], [0.01, 0.02, 0.04, 0.08], [0, 1])
+    trials = [
+        TrialRecord(
+            number=n,
+            folder=str(n),
+            overrides=[f"model.width={width}", f"optimizer.lr={rate}", f"seed={seed}"],
+            settings={"model.width": width, "optimizer.lr": rate, "seed": seed},
+            status="finished",
+            objective=math.log(rate * width / 1.28) ** 2 + seed + width,
+            objective_name="validation/loss",
+        )
+        for n, (width, rate, seed) in enumerate(points)
+    ]
+    summary = SweepSummary(trials=trials)
+    rank(summary)
+    write_summary(tmp_path, summary)
+    [section] = [s for s in sweep_page(tmp_path).sections if "best rate" in s.title]
+    table, charts, _ = section.blocks
+    assert [list(map(str, row[:3])) for row in table.rows] == [
+        ["32", "0.04", ""],
+        ["64", "0.02", ""],
+        ["128", "0.01", "the lowest tried"],
+    ]
+    assert charts.charts[0].lines[0].points == [(32, 0.04), (64, 0.02), (128, 0.01)]
+    assert "The best optimizer.lr by model.width" in sweep_html(tmp_path)
 
 
 def test_runs_side_by_side(cli, project):

@@ -36,6 +36,7 @@ MAX_CURVES = 100
 MAX_DOTS = 2000
 COLOURED = 6
 UNSET = "(default)"
+RATE = "optimizer.lr"
 
 
 def sweep_page(path: Path) -> Page:
@@ -50,6 +51,7 @@ def sweep_page(path: Path) -> Page:
     }
     sections = [
         Section("Ranking", [*_ranking(summary), *_baselines(path, summary)]),
+        Section("The best rate for each value", _best_rates(summary)),
         Section("Learning curves", _curves(path, summary)),
         Section("The objective against each setting", _effects(summary), is_detail=True),
         Section("Failures", _failures(summary)),
@@ -120,6 +122,51 @@ def _baselines(path: Path, summary: SweepSummary) -> list[Block]:
     if summary.winner and (winner := RunFolder(path / summary.winner)).holds_run():
         blocks += [Paragraph(warning, "warning") for warning in winner.read_result().warnings]
     return blocks
+
+
+def _best_rates(summary: SweepSummary) -> list[Block]:
+    """Returns the best rate for each value of each key at which several rates were tried."""
+    ranked = [row for row in summary.ranking if type(row.settings.get(RATE)) in (int, float)]
+    keys = dict.fromkeys(key for row in ranked for key in row.settings if key != RATE)
+    blocks = [block for key in keys for block in _best_rate_by(key, ranked, summary)]
+    caption = (
+        "Each row is the best point with that value, whatever its other settings. If its rate is "
+        "the lowest or the highest tried, a better one may lie beyond."
+    )
+    return [*blocks, Paragraph(caption, "caption")] if blocks else []
+
+
+def _best_rate_by(key: str, ranked: Sequence[Rank], summary: SweepSummary) -> list[Block]:
+    tried: dict[str, set[float]] = {}
+    for trial in summary.trials:
+        if trial.is_done and type(trial.settings.get(RATE)) in (int, float):
+            tried.setdefault(str(trial.settings.get(key, UNSET)), set()).add(trial.settings[RATE])
+    # The ranking has the best point first, so in reverse it is the one that stays.
+    by_value = {str(row.settings.get(key, UNSET)): row for row in reversed(ranked)}
+    best = {value: by_value[value] for value in tried if value in by_value}
+    if len(best) < 2 or all(len(rates) == 1 for rates in tried.values()):
+        return []
+    is_number = all(type(row.settings.get(key)) in (int, float) for row in best.values())
+    values = (sorted(best, key=float) if is_number else list(best))[:MAX_ROWS]
+    rows, points = [], []
+    for index, value in enumerate(values):
+        row, rates = best[value], tried[value]
+        rate = row.settings[RATE]
+        ends = {min(rates): "lowest", max(rates): "highest" if len(rates) > 1 else "only one"}
+        edge = Cell(f"the {ends[rate]} tried", "warning") if rate in ends else ""
+        rows.append([value, str(rate), edge, format_score(row.mean, row.sd), row.trials[0]])
+        points.append((float(value) if is_number else index, rate))
+    chart = Chart(
+        f"The best {RATE} by {key}",
+        key,
+        [Line("best rate", points, 0)],
+        y_label=RATE,
+        categories=() if is_number else values,
+        x_values=[x for x, _ in points],
+        y_is_rate=True,
+    )
+    header = [key, f"best {RATE}", "", summary.objective_name, "trial"]
+    return [Table(header, rows), Charts([chart]), *_left_out(len(best), MAX_ROWS, "values")]
 
 
 def _curves(path: Path, summary: SweepSummary) -> list[Block]:

@@ -14,7 +14,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from pipeline.core.charts.kinds import Chart, Dot, Heatmap
 from pipeline.core.files import replacing
@@ -23,6 +23,7 @@ from pipeline.core.files import replacing
 COLOURS = ("#2a78d2", "#e07b00", "#00a07a", "#cc5fa0", "#56b4e9", "#c94a2b", "#8a6fdf", "#a39a1e")
 GREY = "#808a99"
 MAX_POINTS = 250
+MAX_TICKS = 10
 MAX_LABEL_LENGTH = 40
 # Matplotlib's own arithmetic overflows on values near the largest float.
 MAX_VALUE = 1e200
@@ -111,7 +112,8 @@ def _draw_chart(axes: Axes, chart: Chart) -> Tooltips:
     clipped = [(dot.x, dot.y) for dot in dots if dot.y is not None and not low <= dot.y <= high]
     for number, (line, curve, band) in enumerate(zip(chart.lines, curves, bands, strict=True)):
         x, y = curve.T
-        [artist] = axes.plot(x, y.clip(low, high), "o-" if len(x) == 1 else "-")
+        has_markers = len(x) == 1 or chart.x_values
+        [artist] = axes.plot(x, y.clip(low, high), "o-" if has_markers else "-", markersize=4)
         artist.set(gid=f"line-{number}", color=GREY, alpha=0.3, linewidth=0.8, zorder=1.9)
         tooltips[f"line-{number}"] = [line.label]
         clipped += curve[(y < low) | (y > high)][-1:].tolist()
@@ -160,15 +162,21 @@ def _set_scales(axes: Axes, chart: Chart, xs: np.ndarray, ys: np.ndarray) -> Non
         limit = max(3, 64 // len(chart.categories))
         axes.set_xticks(range(len(chart.categories)), [_label(c, limit) for c in chart.categories])
         axes.set_xlim(-0.5, len(chart.categories) - 0.5)
-    elif chart.x_is_setting and _spans_decades(xs):
+    elif (chart.x_is_setting and _spans_decades(xs)) or min(chart.x_values, default=0) > 0:
         axes.set_xscale("log")
     # A log scale spreads out the low values, which helps only if most are low.
     if chart.level != 0 and _spans_decades(ys) and np.median(ys) < ys.max() / 3:
         axes.set_yscale("log")
+    if chart.y_is_rate and len(ys) and ys.min() > 0:
+        axes.set(yscale="log", ylim=(ys.min() / 2, ys.max() * 2))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if _spans_decades(ys) else (1, 2, 5)))
     for axis in (axes.xaxis, axes.yaxis):
         if axis.get_scale() == "log":  # The default labels need mathtext, which is off.
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter(NullFormatter())
+    if 0 < len(chart.x_values) <= MAX_TICKS and not chart.categories:
+        axes.set_xticks(chart.x_values, [f"{value:,.10g}" for value in chart.x_values])
+        axes.set_xticks([], minor=True)
     axes.grid(axis="y")
 
 

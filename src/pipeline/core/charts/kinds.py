@@ -41,6 +41,10 @@ class Chart:
     """Whether x is a hyperparameter, whose axis may be logarithmic."""
     of_many_runs: bool = False
     """Whether to clip a diverged run to the edge, so that it does not flatten the others."""
+    x_values: Sequence[float] = ()
+    """The few values of x that were measured. Each gets a tick, and a marker on every line."""
+    y_is_rate: bool = False
+    """Whether y is a learning rate, whose axis is logarithmic however narrow its range."""
 
 
 @dataclass(frozen=True)
