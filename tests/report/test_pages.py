@@ -106,7 +106,8 @@ def test_a_sweep(cli, project):
     assert page.texts.index("0.2500 ± 0.0125") < page.texts.index("0.5000")
     assert {LABEL, f"Cause {LABEL}", f"train {LABEL}", "1 of 2"} <= set(page.texts)
     assert {"validation/loss by optimizer.lr", "validation/loss by tag"} <= set(page.texts)
-    assert (page.count("line"), page.markers("dots"), page.markers("crosses")) == (8, 6, 2)
+    assert "The best optimizer.lr by tag" in page.texts
+    assert (page.count("line"), page.markers("dots"), page.markers("crosses")) == (9, 6, 2)
 
 
 def test_a_sweep_shows_the_best_rate_for_each_value_of_another_key(tmp_path):
