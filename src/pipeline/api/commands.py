@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.utils import run_job
-from hydra.types import HydraContext, RunMode
+from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.api.results import Run, Sweep
-from pipeline.core.compat.hydra import Callbacks, as_current, job_error
+from pipeline.core.compat.hydra import Callbacks, as_current, job_error, needs_run_job
 from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer, resolve
 from pipeline.core.config.overrides import HYDRA_FUNCTION, override_key, quote, quote_plain_text
@@ -145,33 +145,36 @@ def run_composed(composer: Composer, composed: DictConfig) -> Path:
     from pipeline import run
 
     composed.hydra.mode = RunMode.RUN
+    existed = path.exists()
+    try:
+        if needs_run_job(composed):
+            _run_as_job(composer, composed, path, lambda _: run.train(config, path).objective)
+        else:
+            RunFolder(path).make()
+            with RunFolder(path).inventory.recording(), as_current(composed):
+                run.train(config, path)
+    finally:
+        # The folder is made up front, as Hydra makes it. It is still empty if the run was refused.
+        if not existed:
+            with suppress(OSError):
+                path.rmdir()
+    return path
+
+
+def _run_as_job(composer: Composer, composed: DictConfig, path: Path, task: TaskFunction) -> None:
+    """Runs the task with Hydra's callbacks, logging and output files."""
     with project_on_path(), as_current(composed):
         callbacks = Callbacks(composed)
     name = composed.hydra.job.config_name
     callbacks.on_run_start(config=composed, config_name=name)
-    existed = path.exists()
     RunFolder(path).make()
-    try:
-        # Hydra writes its own log and .hydra/ there, if it is asked to.
-        with RunFolder(path).inventory.recording():
-            job = run_job(
-                task_function=lambda _: run.train(config, path).objective,
-                config=composed,
-                job_dir_key="hydra.run.dir",
-                job_subdir_key=None,
-                hydra_context=HydraContext(composer.loader, callbacks),
-            )
-    finally:
-        # Hydra needs the folder up front; it is still empty if the run was refused.
-        if not existed:
-            with suppress(OSError):
-                path.rmdir()
     with RunFolder(path).inventory.recording():
+        context = HydraContext(composer.loader, callbacks)
+        job = run_job(task, composed, "hydra.run.dir", None, context)
         callbacks.on_run_end(config=composed, config_name=name, job_return=job)
     error = job_error(job)
     if error:
         raise error
-    return path
 
 
 def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.core.compat.hydra import Callbacks, as_current
+from pipeline.core.compat.hydra import Callbacks, as_current, needs_run_job
 from pipeline.core.config.choices import GRID, PRIMARY_CONFIG, SEARCH, GridOptions, SearchOptions
 from pipeline.core.config.compose import Composer
 from pipeline.core.config.overrides import parse_override, quote, quote_plain_text
@@ -29,7 +29,7 @@ from pipeline.sweep.other_sweepers import run_other_sweeper
 from pipeline.sweep.ranking import key_of, varied_settings, varying_keys
 from pipeline.sweep.search import Search
 from pipeline.sweep.space import check_size, choices, grid, read_arguments
-from pipeline.sweep.task import TrialTask, needs_run_job
+from pipeline.sweep.task import TrialTask
 
 
 class Variant(NamedTuple):

@@ -16,7 +16,7 @@ from hydra.core.utils import run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from pipeline.core.compat.hydra import as_current
+from pipeline.core.compat.hydra import as_current, needs_run_job
 from pipeline.core.config.overrides import quote
 from pipeline.core.credentials import (
     HIDDEN,
@@ -181,16 +181,6 @@ def _with_threads(config: Config, cores: int | None) -> Config:
     threads = max(1, min(cores // max(1, config.trainer.process_count()), torch.get_num_threads()))
     trainer = config.trainer.model_copy(update={"threads": threads})
     return config.model_copy(update={"trainer": trainer})
-
-
-def needs_run_job(composed: DictConfig) -> bool:
-    """Whether the user asked for something that only Hydra's `run_job` does.
-
-    It is avoided otherwise, since its copies of the config take a tenth of a small trial's time.
-    """
-    hydra = composed.hydra
-    asked = (hydra.callbacks, hydra.output_subdir, hydra.job.env_set, hydra.verbose)
-    return any(asked) or any(hydra.job_logging.get(key) for key in ("root", "loggers"))
 
 
 def _credentials(job: TrialJob) -> list[str]:

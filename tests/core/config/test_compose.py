@@ -1,5 +1,8 @@
+from datetime import datetime
+
 import pytest
 import yaml
+from omegaconf import OmegaConf
 from repository import ROOT
 
 from pipeline.core.config.compose import Composer
@@ -67,6 +70,42 @@ def test_the_project_overlays_the_defaults(project):
     overlaid = config()
     assert (overlaid.seed, overlaid.optimizer.name, overlaid.optimizer.lr) == (7, "sgd", 0.5)
     assert config("seed=0", "optimizer=adam").optimizer.name == "adam"
+
+
+def test_a_second_composition_sees_each_change_of_the_project(project):
+    plugin = """import pipeline
+from pipeline.components.models.specs import MLP
+class Mine(MLP):
+    hidden: list[int] = [%d]
+@pipeline.hookimpl
+def pipeline_components():
+    return {"mine": Mine}
+"""
+    default = config().optimizer.lr
+    for width, rate in [(3, 0.5), (4, 0.25)]:
+        write(project / "plugins/mine.py", plugin % width)
+        assert config("model=mine").model.hidden == [width]
+        write(project / "conf/optimizer/adamw.yaml", f"lr: {rate}")
+        assert config().optimizer.lr == rate
+        (project / "conf/optimizer/adamw.yaml").unlink()
+        assert config().optimizer.lr == default
+
+
+def test_compositions_share_no_value_folder_or_time(project, monkeypatch):
+    class Later(datetime):
+        @classmethod
+        def now(cls):
+            return cls(2099, 1, 2)
+
+    first = Composer().compose(["optimizer.lr=0.7", "+model.extra=1"])
+    first.model.hidden.append(5)
+    monkeypatch.setattr("hydra.core.utils.datetime", Later)
+    second = Composer().compose(["tracking.run_name=${now:%Y-%m-%d}"])
+    assert second.tracking.run_name == "2099-01-02"
+    assert (second.optimizer.lr, second.model.hidden) == (0.001, [128, 128])
+    assert "extra" not in second.model
+    assert first.hydra.run.dir != second.hydra.run.dir == second.hydra.sweep.dir
+    assert OmegaConf.is_struct(second)
 
 
 def test_a_recipes_preset_does_not_leak_into_another_optimizer(project):

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from pydantic import Field, field_validator
 from pydantic_core import to_jsonable_python
 
+from pipeline.core.compat.hydra import store_config
 from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.core.config.stored import as_template
 from pipeline.core.plugin.config import LIST_KINDS, Origin, TopLevelOptions
@@ -95,6 +96,8 @@ CHOICES: dict[tuple[str, str], tuple[str, type[Options]]] = {
 
 
 PRIMARY_CONFIG = "pipeline"
+NEW_FOLDER = "runs/DATE-TIME-ID"
+"""Stands for a new folder's name until the configs are merged, so that a merge can be reused."""
 _STORED = "_stored_"
 _TRANSLATED = "_lightning_cli_"
 OVERLAID = "pipeline and project"
@@ -176,7 +179,7 @@ def store_configs(
     choices: dict[str, Any] = dict(DEFAULT_CHOICES)
     values, origin = as_template(run) if run else (default_values(TopLevelOptions), Origin((), {}))
     for kind in [kind for kind in KINDS if kind in values]:
-        store.store(_STORED, values.pop(kind), group=kind, provider="pipeline")
+        store_config(_STORED, values.pop(kind), kind)
         choices[kind] = [_STORED] if kind in LIST_KINDS else _STORED
     if translated:
         components, settings = translated
@@ -187,7 +190,6 @@ def store_configs(
         overlay = _TRANSLATED
     # A primary config that was written for Hydra alone lists its groups without `override`.
     own = _listed_groups(folders, overlay) if overlay else set()
-    folder = f"runs/{new_folder_name()}"
     primary = values | {
         "defaults": [
             "_self_",
@@ -199,8 +201,8 @@ def store_configs(
             {"override hydra/hydra_logging": "none"},
         ],
         "hydra": {
-            "run": {"dir": folder},
-            "sweep": {"dir": folder},
+            "run": {"dir": NEW_FOLDER},
+            "sweep": {"dir": NEW_FOLDER},
             "output_subdir": None,  # config.yaml holds the same, without secrets.
             "runtime": {
                 "choices": {
@@ -210,7 +212,7 @@ def store_configs(
             },
         },
     }
-    store.store(PRIMARY_CONFIG, primary, provider="pipeline")
+    store_config(PRIMARY_CONFIG, primary, None)
 
 
 def _store_groups(store: ConfigStore, registry: Registry, folders: Sequence[Path]) -> None:
@@ -230,12 +232,12 @@ def _store_groups(store: ConfigStore, registry: Registry, folders: Sequence[Path
                 node["defaults"] = [{f"override /{k}@_global_.{k}": v} for k, v in implied.items()]
             package = f"{kind}.{name}" if kind in LIST_KINDS else None
             provider = OVERLAID if own else "pipeline"
-            store.store(name, node, group=kind, package=package, provider=provider)
+            store_config(name, node, kind, package, provider)
     for (group, name), (target, options) in CHOICES.items():
-        store.store(name, {"_target_": target, **default_values(options)}, group=group)
+        store_config(name, {"_target_": target, **default_values(options)}, group)
     # These defaults have a config of their own. In the primary config they would beat a recipe's.
     sweeping = [{"override /hydra/launcher": "local"}, {"override /hydra/sweeper": "grid"}]
-    store.store("pipeline_sweeping", {"defaults": sweeping}, provider="pipeline")
+    store_config("pipeline_sweeping", {"defaults": sweeping}, None)
 
 
 def _listed_groups(folders: Sequence[Path], name: str, within: Sequence[str] = ()) -> set[str]:

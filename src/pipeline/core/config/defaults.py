@@ -25,6 +25,9 @@ DEFAULT_CHOICES: dict[str, str | list[str]] = {
 def default_values(options: type[BaseModel]) -> dict[str, Any]:
     values = {}
     for name, field in options.model_fields.items():
+        if field.default_factory in (list, dict):  # Pydantic would parse their signatures, slowly.
+            values[field.alias or name] = [] if field.default_factory is list else {}
+            continue
         default = MISSING if field.is_required() else field.get_default(call_default_factory=True)
         values[field.alias or name] = (
             default_values(type(default))

@@ -13,7 +13,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.core.compat.hydra import FileConfigSource, Loader, MergedFile, SourcesRegistry
-from pipeline.core.config.choices import OVERLAID
+from pipeline.core.config.choices import NEW_FOLDER, OVERLAID, new_folder_name
 from pipeline.core.config.defaults import DEFAULT_CHOICES, spec_node
 from pipeline.core.plugin.config import LIST_KINDS, TopLevelOptions, flatten
 from pipeline.core.plugin.custom import CLASS_DEFAULTS, Custom
@@ -66,8 +66,12 @@ class ProjectLoader(Loader):
     def __init__(self, folders: list[Path], project: Path) -> None:
         SourcesRegistry.instance().register(ExperimentsSource)
         super().__init__([*(f"file://{folder}" for folder in folders), f"experiments://{project}"])
+        self._new_folder = f"runs/{new_folder_name()}"
 
     def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
+        for node in (composed.hydra.run, composed.hydra.sweep):
+            if ("dir", NEW_FOLDER) in node.items_ex(resolve=False):
+                node.dir = self._new_folder
         picked = list(OmegaConf.select(composed, _PICKED, default=()))
         for file in files:
             if file.provider not in ("pipeline", OVERLAID) and isinstance(file.content, dict):
