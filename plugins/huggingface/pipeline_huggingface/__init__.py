@@ -81,7 +81,7 @@ class HuggingFace(ModelSpec):
             return {}
         rate, epochs, batch_size = recipe
         settings: dict[str, Any] = {"scheduler": "linear", "data.batch_size": batch_size}
-        if not config.picked("trainer.max_steps"):
+        if not (config.picked("trainer.max_steps") or config.picked("trainer.max_examples")):
             settings["trainer.max_epochs"] = epochs
         if config.optimizer.name in ("adam", "adamw"):
             settings["optimizer.lr"] = rate

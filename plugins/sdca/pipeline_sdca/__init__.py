@@ -23,7 +23,7 @@ class SDCA(TrainerSpec):
     converges: ClassVar[bool] = True
 
     max_epochs: int | None = Field(None, ge=1)
-    """Stop after this many passes; 1000 when neither limit is set."""
+    """Stop after this many passes; 1000 when no limit is set."""
     loss: Literal["logistic", "hinge", "smoothed_hinge", "squared"] | None = None
     """Null: logistic for classes, squared for regression."""
     l2: float | None = Field(None, gt=0)
@@ -35,7 +35,7 @@ class SDCA(TrainerSpec):
 
     @property
     def epoch_limit(self) -> int | None:
-        return self.max_epochs or (None if self.max_steps else DEFAULT_PASSES)
+        return self.max_epochs or (None if self.max_steps or self.max_examples else DEFAULT_PASSES)
 
     def check(self, config: Config) -> None:
         refusals = {

@@ -27,8 +27,9 @@ def fit(spec: SDCA, context: FitContext) -> None:
     if supervisor.resumed:
         solver.restore({name: value.numpy() for name, value in supervisor.resumed.items()})
     context.model.load_state_dict(model_state(solver.weights, data))
+    by_examples = -(-(spec.max_examples or 0) // count)
     supervisor.start(
-        total_steps=min(filter(None, (spec.max_steps, spec.max_epochs)), default=None),
+        total_steps=min(filter(None, (spec.max_steps, spec.max_epochs, by_examples)), default=None),
         state=lambda: {name: torch.from_numpy(value) for name, value in solver.state().items()},
     )
 
@@ -45,7 +46,8 @@ def fit(spec: SDCA, context: FitContext) -> None:
         supervisor.log({f"sdca/{n}": getattr(solver, n) for n in ("objective", "dual", "gap")})
         supervisor.save_if_due()
     supervisor.finish()
-    if solver.gap > spec.tolerance and supervisor.steps in (spec.max_steps, spec.epoch_limit):
+    limits = (spec.max_steps, spec.epoch_limit, by_examples)
+    if solver.gap > spec.tolerance and supervisor.steps in limits:
         print(
             f"warning: sdca stopped short of the optimum, with a relative duality gap of "
             f"{solver.gap:.2g} against trainer.tolerance={spec.tolerance:g}. Allow more passes "

@@ -11,7 +11,6 @@ from pipeline.components.evaluation.specs import changed_eval_file
 from pipeline.components.export.write import try_exports
 from pipeline.components.models.build import load_data
 from pipeline.components.models.warm_start import pin_source
-from pipeline.components.trainers.raised_limit import LIMITS
 from pipeline.core.config.stored import changed_variables, differences
 from pipeline.core.console import say
 from pipeline.core.errors import UserError
@@ -19,6 +18,7 @@ from pipeline.core.files import replacing
 from pipeline.core.plugin.config import Config, flatten, is_within
 from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import MonitorSpec
+from pipeline.core.plugin.trainer import LIMITS
 from pipeline.run.active import new_folder
 from pipeline.run.parts import RunParts, build, explaining_lack_of_memory, is_follower
 from pipeline.run.scoring import rescore_best
@@ -81,10 +81,16 @@ def goes_further(
     """Returns whether the changes lift what ended training. Refuses a limit that is reached."""
     keys = [change["key"] for change in changes]
     step, epoch = (checkpoint["step"], checkpoint["epoch"]) if checkpoint else (0, 0)
-    limits = [config.trainer.max_steps, config.trainer.epoch_limit]
+    examples, trainer = checkpoint.get("examples") if checkpoint else 0, config.trainer
+    if trainer.max_examples and examples is None:
+        raise UserError(
+            "trainer.max_examples cannot apply, because the release that began this run did not "
+            "count its examples. Use trainer.max_steps."
+        )
+    limits = [trainer.max_steps, trainer.epoch_limit, trainer.max_examples]
     reached = [
         f"{key}={limit}"
-        for key, limit, done in zip(LIMITS, limits, (step, epoch), strict=True)
+        for key, limit, done in zip(LIMITS, limits, (step, epoch, examples or 0), strict=True)
         if limit and done >= limit
     ]
     stopper = f"monitor.{(result.stopped or {}).get('by')}."
@@ -93,8 +99,9 @@ def goes_further(
         raise UserError(f"{reached[0]} is reached already, at step {step:,}. Raise it to go on.")
     if result.status in ("finished", "pruned") and keys and not lifted:
         raise UserError(
-            f"{keys[0]} cannot change, because the run has ended. Raise {' or '.join(LIMITS)} "
-            "to train on, or use `pipeline export` for further formats."
+            f"{keys[0]} cannot change, because the run has ended. Raise "
+            f"{', '.join(LIMITS[:-1])} or {LIMITS[-1]} to train on, or use `pipeline export` for "
+            "further formats."
         )
     return lifted
 

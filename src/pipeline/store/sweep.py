@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PlainSerializer
 from pipeline.core.credentials import hide_credentials, without_credentials
 from pipeline.core.errors import RunError
 from pipeline.core.files import write_text
+from pipeline.core.plugin.trainer import LIMITS
 from pipeline.store.folder import SWEEP_FILE, RunFolder
 from pipeline.store.lineage import SweepPins
 from pipeline.store.result import FailureKind, State, Status, is_done, read_record
@@ -139,7 +140,7 @@ class SweepSummary(State):
 def stopped_early(status: str, stopped: dict[str, str] | None) -> str | None:
     """Returns what ended a finished run, or None if it ran to its limit."""
     by = (stopped or {}).get("by")
-    return by if status == "finished" and by not in ("max_steps", "max_epochs") else None
+    return by if status == "finished" and f"trainer.{by}" not in LIMITS else None
 
 
 def name_trials(folders: list[str]) -> str:

@@ -115,7 +115,7 @@ class RunSuite(Suite):
         if subject.kind in LIST_KINDS:
             entries = changes.get(subject.kind, config.eval)
             changes[subject.kind] = entries | {subject.name: subject.spec}
-        limits: dict[str, Any] = {"max_steps": trainer.max_steps or STEPS}
+        limits: dict[str, Any] = {"max_steps": trainer.max_steps or STEPS, "max_examples": None}
         limits |= {key: 1 for key in ("devices", "num_nodes") if hasattr(trainer, key)}
         # Only the CPU repeats a run bit for bit, so a GPU is used only on request.
         if hasattr(trainer, "accelerator") and not config.picked("trainer.accelerator"):

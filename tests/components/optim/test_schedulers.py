@@ -33,6 +33,10 @@ CASES = {
         *torchs("CosineAnnealingLR", 7, T_max=7, eta_min=0.01),
     ],
     "scheduler=linear": torchs("LinearLR", 9, start_factor=1, end_factor=0, total_iters=9),
+    "scheduler=wsd scheduler.warmup_steps=2 scheduler.decay_fraction=0.45": [
+        *(0.05, 0.1, 0.1, 0.1, 0.1),
+        *torchs("LinearLR", 4, start_factor=1, end_factor=0, total_iters=4),
+    ],
     "scheduler=step": torchs("StepLR", 9, step_size=3),
     "scheduler=one_cycle": torchs("OneCycleLR", 9, max_lr=0.1, total_steps=9, cycle_momentum=False),
     f"{CUSTOM}CosineAnnealingLR scheduler.warmup_steps=2 +scheduler._partial_=true": [

@@ -6,6 +6,7 @@ It has a training loop of its own, because Lightning's loop must fetch the data 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -58,17 +59,19 @@ class _Updates:
         self._device = self._spec.device_type()
         self._model, self._loss = setup.model.to(self._device), loss
         freeze(config.optimizer, setup)
-        setup = replace(setup, count_steps=lambda: self._spec.max_steps)
+        by_examples = math.ceil((self._spec.max_examples or 0) / config.data.batch_size)
+        self._total_steps = min(filter(None, [self._spec.max_steps, by_examples]), default=None)
+        setup = replace(setup, count_steps=lambda: self._total_steps)
         self._update = build_update(config.optimizer, self._model, clipper(config.trainer), setup)
         self._update.modifiers = build_modifiers(config, self._update.optimizer)
         self._update.scheduler = config.scheduler.build(
-            SchedulerContext(self._update.optimizer, self._spec.max_steps, direction)
+            SchedulerContext(self._update.optimizer, self._total_steps, direction)
         )
 
     def start(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         supervisor.start(
-            total_steps=self._spec.max_steps,
+            total_steps=self._total_steps,
             optimizers=[self._update.optimizer],
             evaluating=lambda: evaluating(self._update.optimizer),
             on_evaluation=lambda report: after_evaluation(
@@ -91,6 +94,7 @@ class _Updates:
 
 TRAINER_KEYS = (
     "max_steps",
+    "max_examples",
     "threads",
     "accelerator",
     "gradient_clip_val",
@@ -124,7 +128,7 @@ class OnlineTrainer:
 
     @property
     def stopped(self) -> bool:
-        """Whether a monitor or `trainer.max_steps` has ended training."""
+        """Whether a monitor or a limit has ended training."""
         return self._stopped
 
     @property

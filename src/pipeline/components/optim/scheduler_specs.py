@@ -74,6 +74,9 @@ class Constant(Curve):
     def spans_run(self) -> bool:
         return False
 
+    def shared_steps(self, total_steps: int) -> int:
+        return total_steps
+
     def build(self, context: SchedulerContext) -> LRScheduler | None:
         return super().build(context) if self.warmup_steps else None
 
@@ -98,6 +101,25 @@ class LinearDecay(Curve):
         return 1 - (1 - self.final_factor) * min(updates / self._length(context), 1)
 
 
+class WarmupStableDecay(Curve):
+    """Holds the rate, and then lowers it in a straight line over the last part of the run."""
+
+    decay_fraction: float = Field(0.2, ge=0, le=1)
+    """The fraction of the run's updates that the decay takes, rounded to a whole number."""
+    final_factor: float = Field(0.0, ge=0, le=1)
+    """The fraction of the rate that is left at the end."""
+
+    def shared_steps(self, total_steps: int) -> int:
+        before_decay = total_steps - round(self.decay_fraction * total_steps)
+        return min(max(before_decay, self.warmup_steps), total_steps)
+
+    def factor(self, updates: int, context: SchedulerContext) -> float:
+        total = self._total(context)
+        start = self.shared_steps(total)
+        progress = (updates + self.warmup_steps - start) / max(total - start, 1)
+        return 1 - (1 - self.final_factor) * min(max(progress, 0), 1)
+
+
 class StepDecay(Curve):
     """Cuts the rate at regular intervals."""
 
@@ -111,6 +133,9 @@ class StepDecay(Curve):
 
     def spans_run(self) -> bool:
         return self.step_size is None
+
+    def shared_steps(self, total_steps: int) -> int:
+        return 0 if self.spans_run() else total_steps
 
 
 class OneCycle(WarmedUp):
@@ -155,6 +180,9 @@ class Plateau(WarmedUp):
 
     def spans_run(self) -> bool:
         return False
+
+    def shared_steps(self, total_steps: int) -> int:
+        return total_steps
 
     def build(self, context: SchedulerContext) -> LRScheduler:
         from pipeline.components.optim.schedules import SignedPlateau
@@ -202,6 +230,7 @@ def pipeline_components() -> dict[str, type[SchedulerSpec]]:
         "constant": Constant,
         "cosine": Cosine,
         "linear": LinearDecay,
+        "wsd": WarmupStableDecay,
         "one_cycle": OneCycle,
         "step": StepDecay,
         "plateau": Plateau,

@@ -7,10 +7,9 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from pipeline.core.console import warn
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.trainer import FitContext
+from pipeline.core.plugin.trainer import LIMITS, FitContext
 from pipeline.store.folder import RunFolder
 
-LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 # A decay to zero may end a rounding error above it.
 _ZERO_FRACTION = 1e-12
 

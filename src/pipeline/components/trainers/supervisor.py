@@ -29,7 +29,7 @@ from pipeline.components.trainers.selection import (
     direction_of,
 )
 from pipeline.core.console import warn
-from pipeline.core.errors import Interrupted
+from pipeline.core.errors import Interrupted, UserError
 from pipeline.core.plugin.config import TRAINING_LOSS, Config
 from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import (
@@ -73,6 +73,7 @@ class RunSupervisor(Supervisor):
         self.steps: int = saved.get("step", 0)
         self.epoch: int = saved.get("epoch", 0)
         self.position: int = saved.get("position", 0)
+        self.examples: int | None = saved.get("examples") if saved else 0
         self.resumed: dict[str, Any] | None = saved.get("trainer")
         self.direction = direction_of(config.objective, config, evaluators)
         self._signals, self.random = signals, random
@@ -133,6 +134,7 @@ class RunSupervisor(Supervisor):
         self._last, self.steps = report, report.step
         self.epoch = report.epoch + report.ends_epoch
         self.position = 0 if report.ends_epoch else report.position
+        self._count_examples(report)
         self._losses.add(report)
         for monitor in self._monitors.values():
             monitor.on_step(report)
@@ -238,6 +240,16 @@ class RunSupervisor(Supervisor):
             monitor.load_state_dict(self._saved["monitors"][name])
         monitor.on_start(self.steps)
 
+    def _count_examples(self, report: StepReport) -> None:
+        trainer = self._config.trainer
+        if trainer.max_examples and not report.rows:
+            raise UserError(
+                f"trainer.max_examples: trainer={trainer.name} does not report the rows of its "
+                "updates. Use trainer.max_steps."
+            )
+        if self.examples is not None:
+            self.examples += report.rows
+
     def _log_loss(self, report: StepReport) -> None:
         mean = self._losses.take_mean("window")
         if mean is not None:
@@ -289,6 +301,8 @@ class RunSupervisor(Supervisor):
             self.stop(f"reached {trainer.max_steps} steps", by="max_steps")
         if trainer.epoch_limit and self.epoch >= trainer.epoch_limit:
             self.stop(f"reached {trainer.epoch_limit} epochs", by="max_epochs")
+        if trainer.max_examples and (self.examples or 0) >= trainer.max_examples:
+            self.stop(f"reached {trainer.max_examples} examples", by="max_examples")
         due = bool(options.every_n_steps and self.steps % options.every_n_steps == 0) or bool(
             options.every_seconds and time.monotonic() - self._saved_at >= options.every_seconds
         )
@@ -305,6 +319,7 @@ class RunSupervisor(Supervisor):
             "step": self.steps,
             "epoch": self.epoch,
             "position": self.position,
+            "examples": self.examples,
             "seconds": time.monotonic() - self._began,
             "model": whole(self._weights()),
             "trainer": whole(self._trainer_state()),

@@ -19,10 +19,10 @@ from hydra.core.utils import filter_overrides
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from pipeline.core.compat.hydra import Hydra, as_current, override_dirname, with_values
-from pipeline.core.config import lightning_cli
+from pipeline.core.config import arithmetic, lightning_cli
 from pipeline.core.config.choices import PRIMARY_CONFIG, store_configs
 from pipeline.core.config.defaults import spec_node
 from pipeline.core.config.loader import CLASS_KEYS, ProjectLoader
@@ -39,6 +39,7 @@ _OUR_KEYS = (*TopLevelOptions.model_fields, *KINDS)
 
 def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Config:
     """Validates what Hydra composed. Inside a Hydra job, `composed` may lack its `hydra` node."""
+    arithmetic.add_resolver()  # A launcher's process has no Composer.
     with as_current(composed) if "hydra" in composed else nullcontext():
         hydra: Any = HydraConfig.get()
         if overrides is None:
@@ -53,7 +54,7 @@ def resolve(composed: DictConfig, overrides: Sequence[str] | None = None) -> Con
                 origin = config.origin._replace(references=suggested.origin.references)
                 config = suggested.model_copy(update={"origin": origin})
         except OmegaConfBaseException as error:
-            raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+            raise UserError(arithmetic.explain(error)) from error
     return config
 
 
@@ -136,6 +137,7 @@ class Composer:
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         self.config_dir, self.config_name = config_dir, config_name
         self.registry = discover()
+        arithmetic.add_resolver()
         project = self.registry.project
         if config_dir is not None and not Path(config_dir).is_dir():
             raise UserError(f"--config-dir: there is no folder '{config_dir}'.")
@@ -195,6 +197,8 @@ class Composer:
             if match:
                 self._explain_new_key(match[1], overrides, mode)
             cause = f"\n{error.__cause__}" if error.__cause__ else ""
+            if any(isinstance(each, GrammarParseError) for each in (error, error.__cause__)):
+                cause += f"\n{arithmetic.QUOTING_HINT}"
             raise UserError(f"{error}{cause}".strip()) from error
 
     def _explain_missing(self, error: MissingConfigException) -> str:

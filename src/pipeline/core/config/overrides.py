@@ -10,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from pipeline.core.config.arithmetic import with_results
 from pipeline.core.config.defaults import DEFAULT_CHOICES, default_values, spec_node
 from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import LIST_KINDS
@@ -47,7 +48,9 @@ def picked_keys(overrides: Sequence[str]) -> list[str]:
 
 
 def quote(value: str) -> str:
-    return QuotedString(value, Quote.single).with_quotes()
+    # Hydra keeps each override in its config, where an escaped quote would break an interpolation.
+    mark = Quote.double if "${" in value and "'" in value else Quote.single
+    return QuotedString(value, mark).with_quotes()
 
 
 def quote_plain_text(text: str) -> str:
@@ -58,9 +61,20 @@ def quote_plain_text(text: str) -> str:
     is_list = value.startswith("[")
     if is_list and not value.endswith("]"):
         return text
-    items = [item.strip() for item in (value[1:-1] if is_list else value).split(",")]
+    items = _items(value[1:-1] if is_list else value)
     joined = ",".join(item if _parses(f"key={item}") else quote(item) for item in items)
     return f"{key}=[{joined}]" if is_list else f"{key}={joined}"
+
+
+def _items(text: str) -> list[str]:
+    """Splits the text at its commas, apart from those inside an interpolation."""
+    items: list[str] = []
+    for part in text.split(","):
+        if items and items[-1].count("${") > items[-1].count("}"):
+            items[-1] += f",{part}"
+        else:
+            items.append(part)
+    return [item.strip() for item in items]
 
 
 def for_hydra(overrides: Sequence[str]) -> list[str]:
@@ -115,7 +129,7 @@ def apply_overrides(settings: dict[str, Any], overrides: Sequence[str]) -> dict[
             _choose(settings, override)
         else:
             _assign(settings, override)
-    return settings
+    return with_results(settings, [override.key_or_group for override in parsed])
 
 
 def _choose(settings: dict[str, Any], override: Override) -> None:

@@ -221,6 +221,11 @@ class SchedulerSpec(Spec):
         is off by default. Return False if the run may end at any step."""
         return True
 
+    def shared_steps(self, total_steps: int) -> int:
+        """Returns how many of the first updates have the same rates in every longer run. A sweep
+        over budgets trains those once. A subclass must state this again."""
+        return 0
+
     @abstractmethod
     def build(self, context: SchedulerContext) -> torch.optim.lr_scheduler.LRScheduler | None:
         """The scheduler is stepped after each update, or each evaluation if ReduceLROnPlateau."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.core.plugin.monitor import EvalReport, StepReport
 
 DEFAULT_EPOCHS = 100
+LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_examples")
 
 
 class Supervisor(Protocol):
@@ -32,6 +33,8 @@ class Supervisor(Protocol):
     epoch: int
     position: int
     """The batches done in this epoch. On a resume, continue from these three counters."""
+    examples: int | None
+    """The sum of the reports' `rows`. None for a run that began before they were counted."""
     resumed: dict[str, Any] | None
     """On a resume, what `state` returned. The weights are loaded already."""
     direction: Literal["min", "max"]
@@ -138,13 +141,15 @@ class TrainerSpec(Spec):
     max_steps: int | None = Field(None, ge=1)
     """Stop after this many updates."""
     max_epochs: int | None = Field(None, ge=1)
-    """Stop after this many epochs, or after 100 if neither limit is set."""
+    """Stop after this many epochs, or after 100 if no limit is set."""
+    max_examples: int | None = Field(None, ge=1)
+    """Stop with the update that brings the rows trained on to this many, over all ranks."""
     threads: int | None = Field(None, ge=1)
     """CPU threads for each process. Null: one for a small dense network, or else the cores."""
 
     @property
     def epoch_limit(self) -> int | None:
-        return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
+        return self.max_epochs or (None if self.max_steps or self.max_examples else DEFAULT_EPOCHS)
 
     def check_fit(self, config: Config, data: Data, model: torch.nn.Module) -> None:
         """Raises UserError, before a run exists, if it cannot train this model on this data."""

@@ -22,6 +22,7 @@ from pipeline.components.optim.build import evaluating
 from pipeline.components.optim.fused import unfuse_16_bit_sgd
 from pipeline.components.optim.modify import Modifiers, build_modifiers
 from pipeline.components.optim.schedules import after_evaluation, after_update
+from pipeline.components.trainers.budget import EpochSize
 from pipeline.components.trainers.lightning import kept, state
 from pipeline.components.trainers.lightning.checks import check_none_left_out
 from pipeline.components.trainers.lightning.module import Supervised, TrainingFeed
@@ -67,6 +68,10 @@ class Bridge(compat.Callback):
         self.loggers: list[Any] = []
         """The loggers that get the run's metrics, for a model that logs none itself."""
         self.scheduler: Any = None
+        self.epoch_size: EpochSize | None = None
+        """It is set under `max_examples`, if the sizes of the batches are known in advance."""
+        self.step_limit = spec.max_steps
+        """The lower of `max_steps` and the update that reaches `max_examples`."""
         self._modifiers: Modifiers | None = None
         self._is_stopping = self._has_ended = self._had_extra_epoch = False
         self._has_stepped = False
@@ -216,6 +221,8 @@ class Bridge(compat.Callback):
         if self.feed is None:
             rows = row_count(batch) * trainer.world_size
             weight = float(rows)
+            if self.epoch_size:  # A batch's first axis need not be its rows.
+                rows = self.epoch_size.rows_of_batch(index)
         else:
             rows, weight = self.feed.sizes.popleft()
         if self._epoch_sums:
@@ -271,7 +278,9 @@ class Bridge(compat.Callback):
         return is_manual and not self.is_legacy
 
     def _total_steps(self) -> int | None:
-        limits = [self.spec.max_steps or 0, self.trainer.estimated_stepping_batches]
+        if self.spec.max_examples and not self.step_limit:
+            return None
+        limits = [self.step_limit or 0, self.trainer.estimated_stepping_batches]
         return min((n for n in limits if 0 < n < float("inf")), default=None)
 
     def _save_if_due(self) -> None:

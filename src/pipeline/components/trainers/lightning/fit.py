@@ -12,6 +12,7 @@ from pipeline.components.models.check import BROADCAST
 from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import freeze
 from pipeline.components.optim.roles import Setup
+from pipeline.components.trainers.budget import EpochSize, epoch_size, last_step_by_examples
 from pipeline.components.trainers.lightning import state
 from pipeline.components.trainers.lightning.bridge import Bridge
 from pipeline.components.trainers.lightning.evaluation import LoopEvaluator
@@ -42,8 +43,9 @@ from pipeline.components.trainers.lightning.user_data import UserData, lightning
 from pipeline.components.trainers.lightning.validation import ValidationCallback, loop_evaluators
 from pipeline.core.compat import lightning as compat
 from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom, instantiate
-from pipeline.core.plugin.data import Plan
+from pipeline.core.plugin.data import Data, Plan
 from pipeline.core.plugin.trainer import FitContext
 
 
@@ -68,6 +70,11 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
         if isinstance(evaluator, LoopEvaluator) and not spec.fast_dev_run:
             evaluator.loggers = loggers
     session = Session(config, module, get_random_state(), user_data) if is_own else None
+
+    if spec.max_examples:
+        bridge.epoch_size = known_epoch_size(spec, config, data, user_data is not None, callbacks)
+        by_examples = last_step_by_examples(spec, bridge.epoch_size, supervisor)
+        bridge.step_limit = min(filter(None, [spec.max_steps, by_examples]), default=None)
 
     options = _devices(pl, spec, module) | _loops(spec, context, module, bridge)
     reader = compat.subclass(LoadedCheckpoint, pl.plugins.TorchCheckpointIO)()
@@ -109,6 +116,21 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
         trainer.callbacks = [other for other in trainer.callbacks if other not in bridge.ours]
         session.trainer, session.random = trainer, random_state
         session.observers = validation.observers if validation else {}
+
+
+def known_epoch_size(
+    spec: TrainerOptions, config: Config, data: Data, on_loaders: bool, callbacks: list[Any]
+) -> EpochSize | None:
+    """Returns None unless every epoch has batches and updates of the same, known sizes."""
+    split, plan = data.splits["train"], Plan(config.data.batch_size, world_size=spec.rank_count())
+    varies = any(compat.is_instance(c, "GradientAccumulationScheduler") for c in callbacks)
+    size = epoch_size(split, plan, pads_ranks=on_loaders)
+    if size is None or varies or spec.reload_dataloaders_every_n_epochs:
+        return None
+    limit = spec.batch_limit("train")
+    batches = limit if isinstance(limit, int) else int(size.batches * limit)
+    rows = min(size.rows, batches * size.batch_rows)
+    return EpochSize(rows, size.batch_rows, spec.accumulate_grad_batches) if rows else None
 
 
 def _user_data(context: FitContext, saved: dict[str, Any] | None) -> UserData | None:
@@ -245,9 +267,11 @@ def _loops(
     if sanity_steps is None:
         is_all_own = bridge.is_own and isinstance(context.config.data, Custom)
         sanity_steps = 2 if is_all_own else 0
-    counts_steps = module.automatic_optimization or bridge.counts_optimizer_steps
+    max_steps = bridge.step_limit
+    if not module.automatic_optimization:  # Lightning then counts each optimizer's steps.
+        max_steps = spec.max_steps if bridge.counts_optimizer_steps else None
     options = {
-        "max_steps": (counts_steps and spec.max_steps) or -1,
+        "max_steps": max_steps or -1,
         "min_epochs": spec.min_epochs,
         "reload_dataloaders_every_n_epochs": spec.reload_dataloaders_every_n_epochs,
         "accumulate_grad_batches": spec.accumulate_grad_batches,

@@ -22,6 +22,7 @@ from pipeline.components.optim.scheduler_specs import Curve, OneCycle, Plateau
 from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.specs import Adam
 from pipeline.components.optim.update import Rates, Update, clipper, training_loss
+from pipeline.components.trainers.budget import epoch_size, last_step_by_examples
 from pipeline.components.trainers.raised_limit import RateWatch
 from pipeline.components.trainers.stacked.gradients import Layout, Tensors, TrialDropout
 from pipeline.components.trainers.stacked.method import GradientMethod, trained_parameters
@@ -142,9 +143,13 @@ class StackedTrial:
 
     def _total_steps(self) -> int | None:
         spec = self.context.config.trainer
-        batches = self.context.data.splits["train"].batch_count(self.plan())
+        split, plan = self.context.data.splits["train"], self.plan()
+        batches = split.batch_count(plan)
         by_epochs = spec.epoch_limit * batches if spec.epoch_limit and batches else None
-        return min(filter(None, [spec.max_steps, by_epochs]), default=None)
+        by_examples = last_step_by_examples(spec, epoch_size(split, plan), self.supervisor)
+        if spec.max_examples and not (by_examples or spec.max_steps):
+            return None
+        return min(filter(None, [spec.max_steps, by_epochs, by_examples]), default=None)
 
     def _state(self) -> dict[str, Any]:
         scheduler = self.update.scheduler
