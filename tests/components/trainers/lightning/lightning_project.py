@@ -33,6 +33,11 @@ class Rows(L.LightningDataModule):
         return loader(13, 2)
 
 
+class Untested(Rows):
+    def test_dataloader(self):
+        raise NotImplementedError
+
+
 class OwnGenerator(Rows):
     def train_dataloader(self):
         return loader(40, 0, shuffle=True, generator=torch.Generator().manual_seed(5))

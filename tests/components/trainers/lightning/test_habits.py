@@ -18,6 +18,12 @@ def test_hooks_that_act_only_in_training_are_left_to_it(theirs, model, data):
     assert_same_weights(pipeline.train([*overrides(model, data), LAST]), module)
 
 
+def test_a_test_loader_that_is_not_implemented_means_no_test_split(theirs):
+    run = pipeline.train([*overrides("Net", "Untested"), LAST])
+    assert_same_weights(run, stock(theirs, "Net", "Untested")[0])
+    assert list(run.metrics) == ["validation"]
+
+
 def test_a_hook_that_keeps_state_gives_lightnings_weights(theirs):
     module, _ = stock(theirs, "Calibrating", "Rows")
     run = pipeline.train([*overrides("Calibrating"), LAST])

@@ -121,10 +121,16 @@ def _module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
             continue
         if name != "validation" and overrides(module, "setup"):
             module.setup("fit" if name == "train" else "test")
+        try:
+            loaders = as_list(pl, getattr(module, method)(), name)
+        except NotImplementedError:
+            if name != "test":
+                raise
+            continue  # `fit` never asks for this loader, so a project may well have none.
         hooks = functools.partial(_through_hooks, module, trainer, name)
         parts = [
             LoaderSplit(loader, functools.partial(hooks, index) if has_hooks else None)
-            for index, loader in enumerate(as_list(pl, getattr(module, method)(), name))
+            for index, loader in enumerate(loaders)
         ]
         if parts:
             splits[name], parts[0].further = parts[0], parts[1:]
