@@ -78,8 +78,14 @@ class _WrappedMonitor(MonitorSpec):
 
 def _show_start(folder: RunFolder, parts: RunParts) -> None:
     config, data = parts.config, parts.data
+    step, fork = parts.checkpoint["step"] if parts.checkpoint else 0, config.lineage.fork
+    if fork and step == fork.step:
+        say(f"fork   {folder}, from step {step:,} of {fork.path}")
+        for change in fork.changes:
+            say(f"       {change['key']}: {change['old']} -> {change['new']}")
+        return
     if parts.checkpoint:
-        say(f"Resuming {folder} from step {parts.checkpoint['step']:,}")
+        say(f"Resuming {folder} from step {step:,}")
         return
     sizes = [f"{s.rows:,} {name}" for name, s in data.splits.items() if s.rows is not None]
     task = f"{data.schema.outputs} classes" if data.schema.labels else data.schema.task
@@ -139,6 +145,7 @@ def new_folder(folder: RunFolder, parts: RunParts) -> Iterator[None]:
     folder.make()
     with folder.owned():
         folder.require_vacant()
+        folder.discard_checkpoints()  # A fork may have been killed here before it began.
         folder.write_schema(parts.data.schema)
         write_sample(folder, parts.data.sample)
         write_row_splits(folder, parts.data)

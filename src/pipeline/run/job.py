@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from pipeline.core.config.stored import changed_variables, differences
 from pipeline.core.console import say
 from pipeline.core.errors import UserError
 from pipeline.core.files import replacing
-from pipeline.core.plugin.config import Config, flatten, is_within
+from pipeline.core.plugin.config import Config, is_within
 from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import MonitorSpec
 from pipeline.core.plugin.trainer import LIMITS
 from pipeline.run.active import new_folder
+from pipeline.run.branch import branch
 from pipeline.run.parts import RunParts, build, explaining_lack_of_memory, is_follower
 from pipeline.run.scoring import rescore_best
 from pipeline.store import tracking
@@ -30,8 +31,10 @@ from pipeline.store.checkpoints import (
     write_checkpoint,
 )
 from pipeline.store.folder import RunFolder
+from pipeline.store.forks import applied_changes
 from pipeline.store.journal import Journal
 from pipeline.store.result import FORMAT, Result
+from pipeline.store.trust import trusting
 
 # A resume may change these keys and those below them. A data path may change because the data's
 # fingerprint is checked.
@@ -55,18 +58,10 @@ def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
         named = [change for change in refused if change["key"].endswith(".name")] or refused
         listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
         raise UserError(
-            f"A resume cannot change {listed}. To train on from these weights with other "
-            f"settings, give `pipeline train` the override model.init_from={folder}."
+            f"A resume cannot change {listed}. To train on with other settings, use `pipeline "
+            f"fork`, or give `pipeline train` the override model.init_from={folder}."
         )
     return changes
-
-
-def applied_changes(folder: RunFolder, result: Result) -> list[Change]:
-    """Returns the recorded changes, except any that a killed resume never wrote to config.yaml."""
-    stored = flatten(folder.read_settings())
-    latest = {change["key"]: change for change in result.changes}
-    lost = [change for key, change in latest.items() if stored.get(key) == change["old"]]
-    return [change for change in result.changes if change not in lost]
 
 
 def _is_changeable(change: Change, paths: list[str]) -> bool:
@@ -75,11 +70,8 @@ def _is_changeable(change: Change, paths: list[str]) -> bool:
     return any(is_within(change["key"], key) for key in CHANGEABLE)
 
 
-def goes_further(
-    result: Result, config: Config, changes: list[Change], checkpoint: Checkpoint | None
-) -> bool:
-    """Returns whether the changes lift what ended training. Refuses a limit that is reached."""
-    keys = [change["key"] for change in changes]
+def require_room_to_go_on(config: Config, checkpoint: Checkpoint | None) -> None:
+    """Refuses a limit that the checkpoint has reached already."""
     step, epoch = (checkpoint["step"], checkpoint["epoch"]) if checkpoint else (0, 0)
     examples, trainer = checkpoint.get("examples") if checkpoint else 0, config.trainer
     if trainer.max_examples and examples is None:
@@ -93,10 +85,19 @@ def goes_further(
         for key, limit, done in zip(LIMITS, limits, (step, epoch, examples or 0), strict=True)
         if limit and done >= limit
     ]
+    if reached:
+        raise UserError(f"{reached[0]} is reached already, at step {step:,}. Raise it to go on.")
+
+
+def goes_further(
+    result: Result, config: Config, changes: list[Change], checkpoint: Checkpoint | None
+) -> bool:
+    """Returns whether the changes lift what ended training. Refuses a limit that is reached."""
+    keys = [change["key"] for change in changes]
     stopper = f"monitor.{(result.stopped or {}).get('by')}."
     lifted = any(key in LIMITS or key.startswith(stopper) for key in keys)
-    if lifted and reached:
-        raise UserError(f"{reached[0]} is reached already, at step {step:,}. Raise it to go on.")
+    if lifted:
+        require_room_to_go_on(config, checkpoint)
     if result.status in ("finished", "pruned") and keys and not lifted:
         raise UserError(
             f"{keys[0]} cannot change, because the run has ended. Raise "
@@ -123,8 +124,14 @@ def open_any(job: RunJob, stack: ExitStack) -> RunParts | None:
     return (open_stored if RunFolder(job.path).holds_run() else open_new)(job, stack)
 
 
-def open_new(job: RunJob, stack: ExitStack) -> RunParts:
+def open_new(job: RunJob, stack: ExitStack) -> RunParts | None:
     """Builds the parts before it makes the folder, so that a mistake leaves no run behind."""
+    fork, source = job.config.lineage.fork, job.config.lineage.fork_source
+    if fork and source:  # Whoever asked for the fork has looked for mistakes.
+        branch(RunFolder(source), fork.step, job.config, job.path)
+        if not job.is_trial:  # This process has just written the checkpoint, from its own memory.
+            stack.enter_context(trusting(job.path))
+        return open_stored(replace(job, overrides=job.config.overrides_with_credentials()), stack)
     config = pin_source(job.config)
     parts = build(config, job.data or load_data(config))
     if job.export and not job.is_trial:
@@ -139,6 +146,7 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     """Opens the run at its newest whole checkpoint. Returns None if nothing is left to do."""
     folder = RunFolder(job.path)
     config = folder.read_config(job.overrides)
+    config = config.with_lineage(kept_steps=job.config.lineage.kept_steps)
     is_owner = not is_follower(config)
     if is_owner:
         stack.enter_context(folder.owned())
@@ -157,17 +165,22 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
         return None
     if before.is_complete and checkpoint is None:
         raise UserError(f"{folder} has no checkpoint left to go on from.")
+    if before.fork and step < before.fork.step:
+        raise UserError(
+            f"{folder} is a fork, and has no checkpoint left to go on from. "
+            f"Train it again with `pipeline rerun {folder}`."
+        )
     schema, data = folder.read_schema(), job.data
     # A later release may preprocess the same rows in another way.
     if data is None or data.schema.model_dump_json() != schema.model_dump_json():
         data = load_data(config, schema)
-    _require_same_data(folder, config, data, before)
+    require_same_data(folder, config, data, before)
     # A final checkpoint may be left from an earlier end, before a limit was raised.
     is_last = checkpoint and "closed_journal" in checkpoint and checkpoint["step"] == before.steps
     has_trained = bool(is_last and before.stopped and not further)
     if checkpoint and not has_trained and add_best_weights(folder, checkpoint) and is_owner:
         # Training will replace the file of the best weights, so the checkpoint must hold them.
-        write_checkpoint(folder, checkpoint, config.checkpoint.keep)
+        write_checkpoint(folder, checkpoint, config.checkpoint.keep, config.kept_steps)
     if checkpoint and has_trained and is_owner:  # Drops the scores of an earlier try.
         Journal(folder.journal_file, checkpoint["closed_journal"]).close()
     parts = build(config, data, checkpoint)
@@ -189,7 +202,7 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     return parts
 
 
-def _require_same_data(folder: RunFolder, config: Config, data: Data, before: Result) -> None:
+def require_same_data(folder: RunFolder, config: Config, data: Data, before: Result) -> None:
     def refusal(source: object, advice: str) -> UserError:
         return UserError(f"The data has changed since {folder} began ({source}). {advice}")
 

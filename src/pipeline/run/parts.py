@@ -33,13 +33,16 @@ from pipeline.components.trainers.lightning.objective import with_declared_objec
 from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
 from pipeline.components.trainers.selection import direction_of
 from pipeline.core.compat.lightning import makes_layers_late
+from pipeline.core.config.stored import differences, from_stored
 from pipeline.core.console import warn
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import allowed_cores, is_out_of_memory, launched_ranks
 from pipeline.core.plugin.config import DEFAULT_OBJECTIVE, TRAINING_LOSS, Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data
-from pipeline.store.checkpoints import Checkpoint
+from pipeline.core.plugin.trainer import ForkContext
+from pipeline.store.checkpoints import TRAINED_UNDER, Checkpoint
+from pipeline.store.result import Result
 
 LARGE_BYTES = 50_000_000
 """The memory of a smaller model is neither checked nor freed early."""
@@ -110,11 +113,22 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> R
     _check_plateau_mode(config, direction_of(config.objective, config, evaluators))
     for monitor in config.monitor.values():
         monitor.check_fit(lambda key: direction_of(key, config, evaluators))
+    if checkpoint and TRAINED_UNDER in checkpoint:
+        _adapt(checkpoint, config, data, model)
     # The other ranks start from the first rank's weights, but need their own dropout masks. With a
     # user's loaders all keep one seed, as in Lightning, so that `setup` splits the rows alike.
     if is_follower(config) and not lightning_reads_loaders(config, data, model):
         random = RandomState(config.seed + 1_000_003 * launched_ranks()[0])
     return RunParts(config, data, model, evaluators, checkpoint, random)
+
+
+def _adapt(checkpoint: Checkpoint, config: Config, data: Data, model: nn.Module) -> None:
+    """Lets the trainer adapt a checkpoint that another run has trained to this run's settings."""
+    stored = checkpoint[TRAINED_UNDER]
+    keys = [change["key"] for change in differences(stored, config)]
+    # The earlier optimizer's plugin is not needed if another one takes its place.
+    before = from_stored(stored, Path.cwd(), Result(), lenient=True)
+    config.trainer.adapt_checkpoint(ForkContext(checkpoint, before, config, keys, data, model))
 
 
 def _check_plateau_mode(config: Config, direction: str) -> None:

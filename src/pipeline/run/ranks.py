@@ -50,7 +50,8 @@ def fit_on_ranks(run: ActiveRun) -> None:
         shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
     # The ranks also need the passwords, which config.yaml leaves out.
     stored = to_stored(run.parts.config) | run.parts.config.as_dict()
-    work = with_pins(functools.partial(_fit_rank, run.folder, stored, run.pruner))
+    kept_steps = run.parts.config.lineage.kept_steps
+    work = with_pins(functools.partial(_fit_rank, run.folder, stored, kept_steps, run.pruner))
     with ExitStack() as stack, run.signals.held():
         environments = [shared | {"RANK": n, "LOCAL_RANK": n} for n in map(str, range(count))]
         ranks = [stack.enter_context(Child(work, env=env, fork=False)) for env in environments]
@@ -94,11 +95,16 @@ def _failure(number: int, rank: Child) -> tuple[float, BaseException] | None:
 
 
 def _fit_rank(
-    folder: RunFolder, stored: Stored, pruner: MonitorSpec | None, owner: Connection
+    folder: RunFolder,
+    stored: Stored,
+    kept_steps: tuple[int, ...],
+    pruner: MonitorSpec | None,
+    owner: Connection,
 ) -> None:
     code = 0
     try:
         config = from_stored(stored, folder.path, folder.read_result())
+        config = config.with_lineage(kept_steps=kept_steps)
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         data = load_data(config, folder.read_schema())
         parts = build(config, data, read_checkpoint(folder, quiet=True))

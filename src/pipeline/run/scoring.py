@@ -149,7 +149,8 @@ def rescore_best(folder: RunFolder, parts: RunParts) -> None:
         best = checkpoint["best"][name]
         with isolated_randomness(config.seed):
             model = build_model(config, parts.data.schema, warm_start=False, set_up=False)
-            load_kept(model, folder)  # For the frozen weights, which a checkpoint may leave out.
+            # This brings the frozen weights, which a checkpoint may leave out.
+            model.load_state_dict(parts.model.state_dict())
             model.load_state_dict(best["weights"], strict=False)
         device = config.trainer.whole_model_device()
         with placed_for_scoring(model, config, device), isolated_randomness(0):

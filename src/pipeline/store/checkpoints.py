@@ -9,6 +9,7 @@ import pickle
 import zipfile
 from argparse import Namespace
 from collections import defaultdict, deque
+from collections.abc import Collection
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePosixPath
@@ -29,6 +30,8 @@ from pipeline.store.tensors import read_weights
 from pipeline.store.trust import is_trusted, trusting_command
 
 Checkpoint = dict[str, Any]
+TRAINED_UNDER = "trained_under"
+"""In a checkpoint that came from another run, this key holds the stored config that trained it."""
 _OBJECT_ARRAY = "numpy.empty"
 # Earlier releases wrote one of these in place of a NumPy array of objects or of records.
 _LOST_ARRAYS = {"numpy.dtypes.ObjectDType", "numpy.dtypes.VoidDType"}
@@ -98,15 +101,22 @@ def read_state(path: Path, command: str) -> Any:
         raise _needs_trust(path, ["objects"], command) from error
 
 
-def write_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> list[str]:
-    """Saves it and keeps the newest `keep`. Returns the objects in it that need --trust."""
+def write_checkpoint(
+    folder: RunFolder, checkpoint: Checkpoint, keep: int, kept_steps: Collection[int] = ()
+) -> list[str]:
+    """Saves it, and keeps the newest `keep` and those of `kept_steps`.
+
+    Returns the objects in it that need --trust.
+    """
     folder.checkpoints.mkdir(exist_ok=True)
-    path = folder.checkpoints / f"step-{checkpoint['step']:09d}.ckpt"
+    path = _file_of(folder, checkpoint["step"])
     with folder.inventory.recording():
         objects = write_state(path, {**checkpoint, "format": FORMAT})
     # A checkpoint of a later step is a damaged one, which this run's resume passed over.
     files = _newest_first(folder)
-    for stale in [*files[: files.index(path)], *files[files.index(path) + keep :]]:
+    kept = {_file_of(folder, step) for step in kept_steps}
+    older = [file for file in files[files.index(path) + keep :] if file not in kept]
+    for stale in [*files[: files.index(path)], *older]:
         folder.inventory.discard(stale)
     return objects
 
@@ -122,6 +132,27 @@ def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None
         require_known_format(path, checkpoint["format"], FORMAT)
         return checkpoint
     return None
+
+
+def checkpoint_steps(folder: RunFolder) -> list[int]:
+    """Returns the steps that have a checkpoint, in order. Some may be damaged."""
+    numbers = (path.stem.removeprefix("step-") for path in _newest_first(folder))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def nearest_checkpoint(folder: RunFolder, step: int) -> int:
+    """Returns the last step up to this one that has a whole checkpoint, or else 0."""
+    earlier = (saved for saved in reversed(checkpoint_steps(folder)) if saved <= step)
+    return next((saved for saved in earlier if _is_whole(_file_of(folder, saved))), 0)
+
+
+def read_checkpoint_at(folder: RunFolder, step: int) -> Checkpoint:
+    path = _file_of(folder, step)
+    if not _is_whole(path):
+        raise UserError(f"{folder} has no whole checkpoint of step {step:,}.")
+    checkpoint: Checkpoint = read_state(path, "the same command and --trust")
+    require_known_format(path, checkpoint["format"], FORMAT)
+    return checkpoint
 
 
 def require_resumable(folder: RunFolder) -> None:
@@ -182,6 +213,10 @@ def _is_whole(path: Path) -> bool:
             return is_plain and archive.testzip() is None
     except _ZIP_ERRORS:
         return False
+
+
+def _file_of(folder: RunFolder, step: int) -> Path:
+    return folder.checkpoints / f"step-{step:09d}.ckpt"
 
 
 def _newest_first(folder: RunFolder) -> list[Path]:

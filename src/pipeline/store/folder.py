@@ -30,11 +30,12 @@ COMPARISON_FILE = "comparison.json"
 LOG_FILE = "output.log"
 KILLED = "The process was killed: by a signal, for lack of memory, or with its machine."
 NOTES_FILE = "tracking.json"
+HISTORY_FILE = "history.yaml"
 # A new run refuses a folder that has one of these names, since it would write or read that file.
 _NAMES_OF_ALL = (*RECORD_FILES, NOTES_FILE, "metrics.jsonl", "system.jsonl", "provenance", "code")
 NAMES_OF_A_RUN = (
     *("config.yaml", "schema.json", "model.safetensors", "model.state", "rows.npz", "inputs.jsonl"),
-    *("sample.npy", "sample.parquet", "sample_outputs.safetensors"),
+    *("sample.npy", "sample.parquet", "sample_outputs.safetensors", HISTORY_FILE),
     *("checkpoints", "export", "files", "plots"),
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -107,6 +108,10 @@ class RunFolder:
             for leftover in place.glob(f".*{PARTIAL_SUFFIX}"):
                 if self.inventory.is_working_file(leftover):
                     shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+    def discard_checkpoints(self) -> None:
+        for path in self.inventory.files(within=self.checkpoints):
+            self.inventory.discard(path)
 
     @contextmanager
     def _explaining_disk_faults(self) -> Iterator[None]:

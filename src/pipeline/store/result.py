@@ -17,7 +17,7 @@ from pipeline.core.console import short_path
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import FailureKind as FailureKind
-from pipeline.core.plugin.config import Parent
+from pipeline.core.plugin.config import Fork, Parent
 from pipeline.core.plugin.config import Status as Status
 from pipeline.core.processes import Killed
 
@@ -131,6 +131,8 @@ class Result(State):
     """The fingerprints of the eval specs that have a path of their own."""
     parent: Parent | None = None
     """Where a warm start took its first weights."""
+    fork: Fork | None = None
+    """Where a fork took its whole state. history.yaml has the settings of the earlier steps."""
     split_version: int = 1
     """From version 2, identical rows share a split, and a parent run's rows keep theirs."""
     keeps_code: bool = False

@@ -42,6 +42,14 @@ def row_order(rows: int, plan: Plan) -> Indices:
     )
 
 
+def batch_spans(rows: int, plan: Plan) -> Iterator[tuple[int, slice]]:
+    """Yields the position of each batch that is left, and its place in the order of the rows."""
+    size = plan.batch_size
+    done = plan.start * size + plan.skipped_rows
+    for first in range(plan.start * size, rows, size):
+        yield first // size, slice(max(first, done), min(first + size, rows))
+
+
 def rank_part(rows: int, weights: Weights | None, plan: Plan) -> tuple[slice, float, float]:
     """Returns this rank's rows of a batch, the whole batch's weight, and this rank's share."""
     weight = float(rows if weights is None else weights.sum(dtype=np.float64))
@@ -97,11 +105,10 @@ class IndexedSplit(Split):
         device = self.index_device(plan)
         indices = torch.from_numpy(order).to(device)
         device_weights = None if weights is None else torch.from_numpy(weights).to(device)
-        for first in range(plan.start * plan.batch_size, len(order), plan.batch_size):
-            span = slice(first, first + plan.batch_size)
-            rows = min(plan.batch_size, len(order) - first)
+        for position, span in batch_spans(len(order), plan):
+            rows = span.stop - span.start
             part, weight, share = rank_part(rows, None if weights is None else weights[span], plan)
-            inputs, targets = self.gather(indices[span][part], plan, first // plan.batch_size)
+            inputs, targets = self.gather(indices[span][part], plan, position)
             own_weights = None if device_weights is None else device_weights[span][part]
             yield Batch(inputs, targets, own_weights, rows, weight, share)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from pipeline.components.data.custom.loaders import LoaderSplit
+from pipeline.components.trainers.forking import skipped_rows
 from pipeline.core.plugin.data import Plan, Split
 from pipeline.core.plugin.trainer import Supervisor, TrainerSpec
 
@@ -51,6 +52,14 @@ def epoch_size(split: Split, plan: Plan, pads_ranks: bool = False) -> EpochSize 
     return EpochSize(rows * parts, batches.batch_size * plan.world_size) if rows else None
 
 
+def last_step_by_epochs(
+    epochs: int, batches: int, supervisor: Supervisor, batches_per_step: int = 1
+) -> int:
+    """Returns the last update of these epochs. A fork's earlier ones may have had other batches."""
+    steps_left = (epochs - supervisor.epoch) * _divide_up(batches, batches_per_step)
+    return supervisor.steps + steps_left - supervisor.position // batches_per_step
+
+
 def last_step_by_examples(
     spec: TrainerSpec, epoch: EpochSize | None, supervisor: Supervisor
 ) -> int | None:
@@ -58,5 +67,5 @@ def last_step_by_examples(
     if not (spec.max_examples and epoch):
         return None
     passed = min(supervisor.position * epoch.batch_rows, epoch.rows)
-    left = spec.max_examples - (supervisor.examples or 0)
+    left = spec.max_examples - (supervisor.examples or 0) + skipped_rows(supervisor)
     return supervisor.steps + epoch.steps_for(passed + left) - epoch.steps_for(passed)

@@ -36,6 +36,11 @@ def find_device(accelerator: str, key: str = "trainer.accelerator") -> str:
 
 class GradientTrainer(TrainerSpec):
     applies_modifiers: ClassVar[bool] = True
+    fork_keys: ClassVar[tuple[str, ...]] = (
+        *("optimizer", "modifier", "scheduler", "data.batch_size"),
+        *("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"),
+        "trainer.accumulate_grad_batches",
+    )
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     """`auto` takes a GPU when there is one."""

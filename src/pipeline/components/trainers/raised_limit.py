@@ -22,6 +22,9 @@ class RateWatch:
         self._first_step = context.supervisor.steps
         changes = self._run.read_result().changes if self._first_step else []
         steps = [change["step"] for change in changes if change["key"] in LIMITS]
+        fork = context.config.lineage.fork
+        if fork and fork.step and any(change["key"] in LIMITS for change in fork.changes):
+            steps.append(fork.step)
         self._is_extended = bool(steps)
         self.is_newly_extended = any(step >= self._first_step for step in steps)
         """Whether the checkpoint was written under another limit than the present one."""

@@ -41,7 +41,7 @@ from pipeline.core.plugin.monitor import (
 )
 from pipeline.core.plugin.trainer import Supervisor
 from pipeline.core.processes import Signals
-from pipeline.store.checkpoints import Checkpoint, write_checkpoint
+from pipeline.store.checkpoints import TRAINED_UNDER, Checkpoint, write_checkpoint
 from pipeline.store.code import update_code
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
@@ -90,6 +90,7 @@ class RunSupervisor(Supervisor):
         self._stopped: dict[str, str] | None = None
         self._waiting_stop: dict[str, str] | None = saved.get("waiting_stop")
         self._final_checkpoint: Checkpoint | None = None
+        self._kept_steps = config.kept_steps
         self._min_epochs = 0
         self._has_warned_of_objects = False
         self._stopping = self._save_due = self._finished = False
@@ -117,7 +118,7 @@ class RunSupervisor(Supervisor):
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
         if self._ranks.rank == 0:
             self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
-            if self._optimizers and not self._saved:
+            if self._optimizers and (not self._saved or TRAINED_UNDER in self._saved):
                 self._record_groups()
             for name, spec in self._monitor_specs.items():
                 self._start_monitor(name, spec, total_steps)
@@ -306,6 +307,7 @@ class RunSupervisor(Supervisor):
         due = bool(options.every_n_steps and self.steps % options.every_n_steps == 0) or bool(
             options.every_seconds and time.monotonic() - self._saved_at >= options.every_seconds
         )
+        due = due or self.steps in self._kept_steps
         flags = self._ranks.highest(self._stopped is not None, due, self._signals.received)
         self._stopping, self._save_due, self._signal = bool(flags[0]), bool(flags[1]), flags[2]
 
@@ -362,7 +364,7 @@ class RunSupervisor(Supervisor):
             # By default a finished run drops its older checkpoint, which would double its size.
             keeps_one = outcome and not self._config.picked("checkpoint")
             keep = 1 if keeps_one else self._config.checkpoint.keep
-            objects = write_checkpoint(self._folder, checkpoint, keep)
+            objects = write_checkpoint(self._folder, checkpoint, keep, self._kept_steps)
             if objects and not self._has_warned_of_objects:
                 warn(f"the checkpoint holds {', '.join(objects)}, so a resume needs --trust.")
                 self._has_warned_of_objects = True

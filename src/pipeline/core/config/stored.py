@@ -25,6 +25,7 @@ from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import (
     LIST_KINDS,
     Config,
+    Fork,
     Lineage,
     Origin,
     Parent,
@@ -48,6 +49,7 @@ class RunStart(Protocol):
     overrides: list[str]
     project: str
     parent: Parent | None
+    fork: Fork | None
     split_version: int
 
 
@@ -135,7 +137,8 @@ def from_stored(
         if changeable is not None and key.partition(".")[0] not in changeable:
             keys = ", ".join(changeable)
             raise UserError(f"{key}: the run is already trained. Only these can change: {keys}.")
-    lineage = Lineage(result.parent, result.split_version, folder if result.parent else None)
+    stored_in = folder if result.parent else None
+    lineage = Lineage(result.parent, result.split_version, stored_in, result.fork)
     return config.model_copy(update={"lineage": lineage})
 
 
@@ -218,7 +221,8 @@ def as_template(run: Path) -> tuple[Stored, Origin]:
         stored = yaml.safe_load((run / "config.yaml").read_bytes())
         result = json.loads((run / "result.json").read_bytes())
         start = SimpleNamespace(overrides=result["overrides"], project=result["project"])
-        start.parent, start.split_version = None, SPLIT_VERSION  # The new run pins its own.
+        # The new run pins its own lineage.
+        start.parent, start.fork, start.split_version = None, None, SPLIT_VERSION
     except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the run {run}: {error}") from error
     config = from_stored(stored, run, start, lenient=True)

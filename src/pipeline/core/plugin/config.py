@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, SerializeAsAny
 
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.plugin.data import SPLIT_VERSION, DataSpec
@@ -42,6 +42,21 @@ class Parent(BaseModel):
     """With `run_id`, this tells the parent from a later run in its folder. A file has none."""
 
 
+class Fork(BaseModel):
+    """The run and the step at which a fork began."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    path: str
+    """The parent's folder. A relative path starts at the fork's project."""
+    step: int
+    run_id: str | None = None
+    started_at: float = 0.0
+    """With `run_id`, this tells the parent from a later run in its folder."""
+    changes: list[dict[str, Any]] = []
+    """How the fork's settings differ from those of that step, each as {"key", "old", "new"}."""
+
+
 class CheckpointOptions(Options):
     every_n_steps: int | None = Field(None, ge=1)
     """Save after every n updates."""
@@ -49,6 +64,8 @@ class CheckpointOptions(Options):
     """Save when this much time has passed. A run also saves when it ends or is interrupted."""
     keep: int = Field(2, ge=2)
     """How many checkpoints to keep. An older one is used if the newest is damaged."""
+    keep_steps: list[PositiveInt] = Field(default_factory=list)
+    """Also save at these steps, and keep those checkpoints, so that a fork replays nothing."""
 
 
 class TrackingOptions(Options):
@@ -107,6 +124,11 @@ class Lineage(NamedTuple):
     split_version: int = SPLIT_VERSION
     stored_in: Path | None = None
     """The folder of a warm-started run, which records how its parent's rows were split."""
+    fork: Fork | None = None
+    fork_source: Path | None = None
+    """For a fork that has no folder yet, a run that has a checkpoint of the fork's step."""
+    kept_steps: tuple[int, ...] = ()
+    """Further steps whose checkpoints this process keeps. They are not stored."""
 
 
 class Config(TopLevelOptions):
@@ -133,6 +155,13 @@ class Config(TopLevelOptions):
             elif kind in LIST_KINDS:
                 yield from ((f"{kind}.{name}", spec) for name, spec in value.items())
 
+    @property
+    def kept_steps(self) -> set[int]:
+        """The steps whose checkpoints stay. A fork keeps its first, so that it can be rerun."""
+        fork = self.lineage.fork
+        first = [fork.step] if fork else []
+        return {*self.checkpoint.keep_steps, *self.lineage.kept_steps, *first}
+
     def picked(self, key: str) -> bool:
         """Returns whether the user set this key or one below it."""
         return any(is_within(picked, key) for picked in self.origin.picked)
@@ -140,6 +169,13 @@ class Config(TopLevelOptions):
     def with_directions(self, directions: Mapping[str, Literal["min", "max"]]) -> "Config":
         origin = self.origin._replace(directions={**self.origin.directions, **directions})
         return self.model_copy(update={"origin": origin})
+
+    def with_lineage(self, **fields: Any) -> "Config":
+        return self.model_copy(update={"lineage": self.lineage._replace(**fields)})
+
+    def overrides_with_credentials(self) -> list[str]:
+        """Returns the overrides that hold credentials, which config.yaml leaves out."""
+        return [text for text in self.overrides if hide_credentials(text) != text]
 
     def hide(self, text: str) -> str:
         """Hides credentials in the text, and replaces environment values with references."""

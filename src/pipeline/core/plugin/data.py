@@ -129,6 +129,8 @@ class Plan:
     world_size: int = 1
     device: torch.device | str = "cpu"
     """Where the batches will be used. A split may deliver them there or on the CPU."""
+    skipped_rows: int = 0
+    """Rows to leave out of the first batch. It is always 0 for a plugin's split."""
 
 
 class Split(ABC):

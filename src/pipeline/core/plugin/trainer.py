@@ -122,6 +122,23 @@ class FitContext:
     """What `TrainerSpec.evaluators` returned."""
 
 
+@dataclass(frozen=True, eq=False)
+class ForkContext:
+    checkpoint: dict[str, Any]
+    """The parent's. Its entry `trainer` is what the trainer's `state` returned."""
+    before: Config
+    """The config that trained the checkpoint."""
+    config: Config
+    keys: Sequence[str]
+    """The keys in which the two configs differ."""
+    data: Data
+    model: torch.nn.Module
+
+    def changed(self, *groups: str) -> list[str]:
+        """Returns the differing keys that are among these, or lie below one of them."""
+        return [key for key in self.keys if any(f"{key}.".startswith(f"{g}.") for g in groups)]
+
+
 class TrainerSpec(Spec):
     """Fits the model, reporting each step to the supervisor."""
 
@@ -137,6 +154,8 @@ class TrainerSpec(Spec):
     """The slow modules that `fit` needs, which `preload` imports."""
     stack_size: ClassVar[int] = 1
     """The most runs that `fit_together` is given."""
+    fork_keys: ClassVar[tuple[str, ...]] = ()
+    """What a fork may change, besides what a resume may. See `adapt_checkpoint`."""
 
     max_steps: int | None = Field(None, ge=1)
     """Stop after this many updates."""
@@ -153,6 +172,12 @@ class TrainerSpec(Spec):
 
     def check_fit(self, config: Config, data: Data, model: torch.nn.Module) -> None:
         """Raises UserError, before a run exists, if it cannot train this model on this data."""
+
+    def adapt_checkpoint(self, fork: ForkContext) -> None:
+        """Changes a parent's checkpoint in place, so that `fit` goes on with the fork's settings.
+
+        Raises UserError for a change that cannot apply.
+        """
 
     def preload(self, config: Config) -> None:
         """Imports what `fit` needs. A sweep calls it once, before it forks its trials."""

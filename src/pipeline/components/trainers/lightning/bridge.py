@@ -19,10 +19,12 @@ from pipeline.components.data.randomness import (
 from pipeline.components.models.build import checkpoint_weights
 from pipeline.components.models.warm_start import load_first_weights, require_pinned_weights
 from pipeline.components.optim.build import evaluating
+from pipeline.components.optim.carry import rescheduled, scheduled_settings
 from pipeline.components.optim.fused import unfuse_16_bit_sgd
 from pipeline.components.optim.modify import Modifiers, build_modifiers
 from pipeline.components.optim.schedules import after_evaluation, after_update
-from pipeline.components.trainers.budget import EpochSize
+from pipeline.components.trainers.budget import EpochSize, last_step_by_epochs
+from pipeline.components.trainers.forking import FORKED
 from pipeline.components.trainers.lightning import kept, state
 from pipeline.components.trainers.lightning.checks import check_none_left_out
 from pipeline.components.trainers.lightning.module import Supervised, TrainingFeed
@@ -62,6 +64,7 @@ class Bridge(compat.Callback):
         self.validation, self.resume = validation, resume
         self.is_own = compat.is_instance(context.model, "LightningModule")
         self.is_legacy = state.is_legacy(resume.saved if resume else None)
+        self._has_new_batch_size = bool(resume and resume.saved.get("has_new_batch_size"))
         self.journal: JournalTap | None = None
         self.ours: list[Any] = [self, validation]
         """The callbacks that must leave the Trainer when training has ended."""
@@ -127,10 +130,8 @@ class Bridge(compat.Callback):
             update = trainer.precision_plugin.update
             self._modifiers = update.modifiers = build_modifiers(config, update.optimizer)
         if trainer.optimizers:
-            optimizer, direction = trainer.optimizers[0], self.supervisor.direction
-            # Counting makes Lightning ask for the training loader, earlier than it would alone.
-            total = None if config.scheduler.name == "constant" else self._total_steps()
-            self.scheduler = config.scheduler.build(SchedulerContext(optimizer, total, direction))
+            self._unscheduled = scheduled_settings(trainer.optimizers[0])
+            self.scheduler = self._build_scheduler()
 
     def on_sanity_check_start(self, *_: Any) -> None:
         if self.replay:
@@ -280,8 +281,19 @@ class Bridge(compat.Callback):
     def _total_steps(self) -> int | None:
         if self.spec.max_examples and not self.step_limit:
             return None
-        limits = [self.step_limit or 0, self.trainer.estimated_stepping_batches]
+        trainer, epochs = self.trainer, self.spec.epoch_limit
+        estimate = trainer.estimated_stepping_batches
+        if self._has_new_batch_size and epochs and trainer.num_training_batches < float("inf"):
+            batches, window = trainer.num_training_batches, trainer.accumulate_grad_batches
+            estimate = last_step_by_epochs(epochs, batches, self.supervisor, window)
+        limits = [self.step_limit or 0, estimate]
         return min((n for n in limits if 0 < n < float("inf")), default=None)
+
+    def _build_scheduler(self) -> Any:
+        spec, optimizer = self.context.config.scheduler, self.trainer.optimizers[0]
+        # Counting makes Lightning ask for the training loader, earlier than it would alone.
+        total = None if spec.name == "constant" else self._total_steps()
+        return spec.build(SchedulerContext(optimizer, total, self.supervisor.direction))
 
     def _save_if_due(self) -> None:
         if self._has_stepped:  # It is false if the module has skipped the rest of an epoch.
@@ -425,12 +437,22 @@ class Bridge(compat.Callback):
             "modifiers": self._modifiers and self._modifiers.state_dict(),
             "loaders": self.replay.state() if self.replay else None,
             "is_legacy": self.is_legacy,
+            "has_new_batch_size": self._has_new_batch_size,
         }
 
     def _restore(self) -> None:
         assert self.resume
         saved, position = self.resume.saved, self.supervisor.position
         self.resume.restore(self.trainer, self.scheduler, mid_epoch=position > 0)
+        forked = saved.get(FORKED)
+        if forked and forked["reschedules"] and self.trainer.optimizers:
+            self.scheduler = self._schedules.ours = rescheduled(
+                self.trainer.optimizers[0],
+                self._unscheduled,
+                self._build_scheduler,
+                forked["step"],
+                forked["plateau"],
+            )
         if self._modifiers:
             self._modifiers.load_state_dict(saved["modifiers"])
         self._batches_to_skip = position, saved.get("batches", position), self.supervisor.steps

@@ -13,6 +13,7 @@ from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import freeze
 from pipeline.components.optim.roles import Setup
 from pipeline.components.trainers.budget import EpochSize, epoch_size, last_step_by_examples
+from pipeline.components.trainers.forking import skipped_rows
 from pipeline.components.trainers.lightning import state
 from pipeline.components.trainers.lightning.bridge import Bridge
 from pipeline.components.trainers.lightning.evaluation import LoopEvaluator
@@ -224,6 +225,7 @@ def _training_feed(
         seed=config.seed,
         epoch=context.supervisor.epoch,
         start=context.supervisor.position,
+        skipped_rows=skipped_rows(context.supervisor),
         world_size=spec.rank_count(),
     )
     return TrainingFeed(split, plan, trainer, raw=is_own)

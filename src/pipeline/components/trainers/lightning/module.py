@@ -198,10 +198,12 @@ class TrainingFeed(Feed):
 
     def __iter__(self) -> Iterator[Any]:
         trainer = self.trainer
+        is_first = trainer.current_epoch == self.plan.epoch
         plan = dataclasses.replace(
             self.plan,
             epoch=trainer.current_epoch,
-            start=self.plan.start if trainer.current_epoch == self.plan.epoch else 0,
+            start=self.plan.start if is_first else 0,
+            skipped_rows=self.plan.skipped_rows if is_first else 0,
             rank=trainer.global_rank,
             device=trainer.strategy.root_device,
         )

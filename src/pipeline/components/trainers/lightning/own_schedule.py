@@ -24,7 +24,7 @@ class Schedules:
 
         `ours` is the scheduler that the config names, and `total` the updates in the whole run.
         """
-        self._trainer, self._ours, self._watch = trainer, ours, RateWatch(context)
+        self._trainer, self.ours, self._watch = trainer, ours, RateWatch(context)
         self._steps_left = total and total - context.supervisor.steps
         self._is_pending = self._watch.is_newly_extended
         schedulers = _replayable(trainer) if self._is_pending else []
@@ -38,7 +38,7 @@ class Schedules:
         for scheduler, as_built in self._as_built:
             _stretch(scheduler, as_built)
         trainer = self._trainer
-        self._watch.require_length(self._ours, self._steps_left)
+        self._watch.require_length(self.ours, self._steps_left)
         for config in trainer.lr_scheduler_configs:
             epochs_left = trainer.max_epochs - trainer.current_epoch
             left = self._steps_left if config.interval == "step" else max(epochs_left, 0)

@@ -13,7 +13,7 @@ from pipeline.core.errors import UserError
 from pipeline.core.machine import import_modules, launched_ranks
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import Spec
-from pipeline.core.plugin.trainer import FitContext
+from pipeline.core.plugin.trainer import FitContext, ForkContext
 
 if TYPE_CHECKING:
     import torch
@@ -74,6 +74,11 @@ class Lightning(TrainerOptions):
         from pipeline.components.trainers.lightning.evaluation import score
 
         return score(self, evaluator, model, path, plot)
+
+    def adapt_checkpoint(self, fork: ForkContext) -> None:
+        from pipeline.components.trainers.lightning.state import adapt_to_fork
+
+        adapt_to_fork(fork)
 
     def fit(self, context: FitContext) -> None:
         from pipeline.components.trainers.lightning.fit import fit

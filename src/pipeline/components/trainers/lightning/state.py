@@ -10,8 +10,12 @@ from typing import Any, TypeGuard
 import torch
 
 from pipeline.components.models.build import take_waiting_weights
+from pipeline.components.trainers.forking import BATCH_KEYS, adapt_state
+from pipeline.components.trainers.lightning.options import choose_package
 from pipeline.components.trainers.ranks import map_tensors
 from pipeline.core.compat import lightning as compat
+from pipeline.core.errors import UserError
+from pipeline.core.plugin.trainer import ForkContext
 
 # Fine-tuning callbacks set these flags once, so a resume must bring them back.
 _LAYER_FLAGS = ("training", "track_running_stats")
@@ -129,6 +133,39 @@ def upgraded(saved: dict[str, Any], version: str) -> dict[str, Any]:
         "checkpoint": checkpoint | {"callbacks": parts} | saved["module"],
         "callback_metrics": saved["callback_metrics"],
     }
+
+
+def adapt_to_fork(fork: ForkContext) -> None:
+    version = choose_package(fork.model).__version__
+    saved = fork.checkpoint["trainer"] = upgraded(fork.checkpoint["trainer"], version)
+    checkpoint, position = saved["checkpoint"], fork.checkpoint["position"]
+    first, *others = checkpoint["optimizer_states"] or [{}]
+    carried = adapt_state(fork, first)
+    if carried is None:
+        checkpoint |= {"optimizer_states": [], "lr_schedulers": []}
+    elif first:
+        checkpoint["optimizer_states"] = [carried, *others]
+    if fork.changed("optimizer"):
+        saved.pop("groups", None)
+    if fork.changed(*BATCH_KEYS):
+        saved["has_new_batch_size"] = True
+        if saved.get("order"):
+            raise UserError(
+                f"A fork cannot change {fork.changed(*BATCH_KEYS)[0]}: an earlier release saved "
+                "the position of this run's loader."
+            )
+        for loaders in saved.get("loaders") or ():
+            _resize_batches(loaders, fork.checkpoint["position"] - position)
+
+
+def _resize_batches(loaders: dict[str, Any], moved_by: int) -> None:
+    """Keeps one rank's replay of its loaders from bringing the earlier batch size back."""
+    epoch = loaders["epoch"]
+    loaders["fetched"] += moved_by
+    epoch.pop("first_batch", None)
+    for state in (loaders["now"], epoch.get("loaders", {}), *loaders["as_taken"]):
+        for path in [path for path in state if path.endswith(".batch_size")]:
+            del state[path]
 
 
 class Resume:

@@ -161,7 +161,7 @@ class Stack:
         for row in self.rows:
             row.clip()
         for rules in self.rules:
-            rules.step(self.trials[0].supervisor.steps + 1)
+            rules.step(self.trials[0].supervisor.steps + 1 - rules.optimizers[0].first_step)
         size = batches.inputs.shape[1]
         for row, loss, weight in zip(self.rows, losses, batches.total_weights, strict=True):
             if row.trial in ended:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.dlpack import from_dlpack
 
-from pipeline.components.data.splits import IndexedSplit, TensorSplit, row_order
+from pipeline.components.data.splits import IndexedSplit, TensorSplit, batch_spans, row_order
 from pipeline.components.models.loss import Loss, MeanLoss
 from pipeline.components.optim.update import running_statistics
 from pipeline.core.plugin.data import Plan
@@ -110,13 +110,12 @@ class Batches(NamedTuple):
 
 def stacked_batches(split: IndexedSplit, plans: Sequence[Plan]) -> Iterator[Batches]:
     """Yields batches, epoch after epoch, forever. The plans may differ only in their seeds."""
-    size, device = plans[0].batch_size, plans[0].device
+    device = plans[0].device
     while True:
         order = np.stack([row_order(split.rows, plan) for plan in plans])
         indices = torch.from_numpy(order).to(split.index_device(plans[0]))
-        for first in range(plans[0].start * size, split.rows, size):
-            span = slice(first, first + size)
-            inputs, targets = _gather(split, indices[:, span], plans, first // size)
+        for position, span in batch_spans(split.rows, plans[0]):
+            inputs, targets = _gather(split, indices[:, span], plans, position)
             weights, totals = None, [float(inputs.shape[1])] * len(plans)
             if split.training_weights is not None:
                 values = split.training_weights[order[:, span]]
@@ -124,7 +123,10 @@ def stacked_batches(split: IndexedSplit, plans: Sequence[Plan]) -> Iterator[Batc
                 totals = values.sum(1, dtype=np.float64).tolist()
             inputs, targets = inputs.to(device, non_blocking=True), targets.to(device)
             yield Batches(inputs, targets, weights, totals, span.stop >= split.rows)
-        plans = [dataclasses.replace(plan, epoch=plan.epoch + 1, start=0) for plan in plans]
+        plans = [
+            dataclasses.replace(plan, epoch=plan.epoch + 1, start=0, skipped_rows=0)
+            for plan in plans
+        ]
 
 
 def _gather(

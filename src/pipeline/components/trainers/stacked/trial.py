@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import build_update, evaluating
+from pipeline.components.optim.carry import carried_state, cut_rate, rescheduled, scheduled_settings
 from pipeline.components.optim.groups import parameter_groups
 from pipeline.components.optim.modify import build_modifiers
 from pipeline.components.optim.roles import Setup
@@ -22,17 +23,33 @@ from pipeline.components.optim.scheduler_specs import Curve, OneCycle, Plateau
 from pipeline.components.optim.schedules import after_evaluation
 from pipeline.components.optim.specs import Adam
 from pipeline.components.optim.update import Rates, Update, clipper, training_loss
-from pipeline.components.trainers.budget import epoch_size, last_step_by_examples
+from pipeline.components.trainers.budget import (
+    epoch_size,
+    last_step_by_epochs,
+    last_step_by_examples,
+)
+from pipeline.components.trainers.forking import (
+    FORKED,
+    adapt_state,
+    build_optimizer,
+    is_other_optimizer,
+    refusing,
+    skipped_rows,
+)
 from pipeline.components.trainers.raised_limit import RateWatch
 from pipeline.components.trainers.stacked.gradients import Layout, Tensors, TrialDropout
-from pipeline.components.trainers.stacked.method import GradientMethod, trained_parameters
+from pipeline.components.trainers.stacked.method import (
+    GradientMethod,
+    choose_method,
+    trained_parameters,
+)
 from pipeline.core.compat.torch import fused_adam, hook_count
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.data import Batch, Plan
 from pipeline.core.plugin.monitor import StepReport
 from pipeline.core.plugin.optimizer import SchedulerContext
-from pipeline.core.plugin.trainer import FitContext
+from pipeline.core.plugin.trainer import FitContext, ForkContext
 
 # These operations are elementwise and exactly rounded, so every row of a stack gets the same bits.
 _EXACT = {
@@ -57,9 +74,12 @@ class StackedTrial:
         self.update = self._build_update()
         total_steps = self._total_steps()
         self.update.modifiers = build_modifiers(config, self.update.optimizer)
-        self.update.scheduler = config.scheduler.build(
-            SchedulerContext(self.update.optimizer, total_steps, self.supervisor.direction)
+        self._unscheduled = scheduled_settings(self.update.optimizer)
+        self._build_scheduler = functools.partial(
+            config.scheduler.build,
+            SchedulerContext(self.update.optimizer, total_steps, self.supervisor.direction),
         )
+        self.update.scheduler = self._build_scheduler()
         self.dropout = TrialDropout(method.dropout_rates, config.seed, self.device)
         if saved := self.supervisor.resumed:
             self._load_state(saved)
@@ -91,6 +111,7 @@ class StackedTrial:
             seed=config.seed,
             epoch=self.supervisor.epoch,
             start=self.supervisor.position,
+            skipped_rows=skipped_rows(self.supervisor),
             device=self.device,
         )
 
@@ -106,7 +127,7 @@ class StackedTrial:
                 yield batch, following is None
             if batch is None:
                 raise RunError(f"The training data gave no batch in epoch {plan.epoch}.")
-            plan = dataclasses.replace(plan, epoch=plan.epoch + 1, start=0)
+            plan = dataclasses.replace(plan, epoch=plan.epoch + 1, start=0, skipped_rows=0)
 
     def report(
         self, loss: Tensor | float, rates: Rates, rows: int, weight: float, ends_epoch: bool
@@ -145,7 +166,8 @@ class StackedTrial:
         spec = self.context.config.trainer
         split, plan = self.context.data.splits["train"], self.plan()
         batches = split.batch_count(plan)
-        by_epochs = spec.epoch_limit * batches if spec.epoch_limit and batches else None
+        epochs = spec.epoch_limit
+        by_epochs = epochs and batches and last_step_by_epochs(epochs, batches, self.supervisor)
         by_examples = last_step_by_examples(spec, epoch_size(split, plan), self.supervisor)
         if spec.max_examples and not (by_examples or spec.max_steps):
             return None
@@ -163,13 +185,65 @@ class StackedTrial:
 
     def _load_state(self, saved: dict[str, Any]) -> None:
         # The scheduler is loaded second, so that its learning rate is the one that stays.
-        self.update.optimizer.load_state_dict(saved["optimizer"])
+        optimizer, forked = self.update.optimizer, saved.get(FORKED)
+        if saved["optimizer"] is not None:
+            optimizer.load_state_dict(saved["optimizer"])
+        elif isinstance(optimizer, RowOptimizer):
+            optimizer.first_step = self.supervisor.steps
         if self.update.modifiers:
             self.update.modifiers.load_state_dict(saved["modifiers"])
-        if self.update.scheduler:
+        if forked and forked["reschedules"]:
+            self.update.scheduler = rescheduled(
+                optimizer,
+                self._unscheduled,
+                self._build_scheduler,
+                forked["step"],
+                forked["plateau"],
+            )
+        elif self.update.scheduler:
             self.update.scheduler.load_state_dict(saved["scheduler"])
         if self.device.type in saved["dropout"]:
             self.dropout.generator.set_state(saved["dropout"][self.device.type])
+
+
+def adapt_to_fork(fork: ForkContext) -> None:
+    saved = fork.checkpoint["trainer"]
+    had_rows = "rates" in saved["optimizer"]
+    if fork.changed("optimizer", "scheduler", "modifier") and not is_other_optimizer(fork):
+        method = choose_method(fork.config, fork.data, fork.model, saved["batched"], resumed=True)
+        has_rows = method.gradients and is_batchable(fork.config, trained_parameters(fork.model))
+        with refusing(fork, "optimizer", "scheduler", "modifier"):
+            if bool(has_rows) != had_rows:
+                raise ValueError("trainer=stacked keeps it in another form under these settings")
+
+    def build(config: Config, setup: Setup) -> Optimizer:
+        if not had_rows:
+            return build_optimizer(config, setup)
+        assert isinstance(config.optimizer, UpdateRuleSpec)
+        groups = parameter_groups(config.optimizer, setup.model, setup)
+        return RowOptimizer(config.optimizer, groups, trained_parameters(setup.model))
+
+    carry = _carried_rows if had_rows else carried_state
+    saved["optimizer"] = adapt_state(fork, saved["optimizer"], build, carry)
+
+
+def _carried_rows(
+    saved: dict[str, Any], old: "RowOptimizer", new: "RowOptimizer", keeps_cuts: bool
+) -> dict[str, Any]:
+    """Does for the rows of a stack what `carried_state` does for a torch optimizer."""
+    first_rates = [group["lr"] for group in old.param_groups]
+    old.load_state_dict(saved)
+    sources = {p: place for place, group in enumerate(old.param_groups) for p in group["params"]}
+    for group in new.param_groups if keeps_cuts else ():
+        source = sources[group["params"][0]]
+        group["lr"] = cut_rate(saved["rates"][source], first_rates[source], group["lr"])
+    learnt = old.own_state()
+    rows = {slot: torch.cat([span[slot] for span in learnt]) for slot in learnt[0]}
+    state = [
+        {slot: rows[slot][start:stop] if slot in rows else first for slot, first in span.items()}
+        for span, (_, start, stop) in zip(new.own_state(), new.spans, strict=True)
+    ]
+    return new.state_dict() | {"state": state, "first_step": old.first_step}
 
 
 def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
@@ -251,13 +325,15 @@ class RowOptimizer(Optimizer):
         self.stacked_state = [{s: v[None, a:b] for s, v in flat.items()} for _, a, b in self.spans]
         """The state of each span, for all trials that step together. `row` picks this one's."""
         self.row = 0
+        self.first_step = 0
+        """The run's updates before this optimizer's first, in a fork that chose it."""
         may_differ = set() if _reads_per_trial_settings(rule) else _PER_TRIAL
         self._settings = rule.model_dump_json(exclude=may_differ), repr(rule.__pydantic_private__)
 
     def batch_key(self) -> Hashable:
         """Trials with the same key differ only in rates and in the strength of their decay."""
         decays = tuple(bool(group["weight_decay"]) for group in self.param_groups)
-        return type(self.rule), self._settings, decays, tuple(self.spans)
+        return type(self.rule), self._settings, decays, tuple(self.spans), self.first_step
 
     @property
     def state(self) -> dict[Tensor, Tensors]:  # type: ignore[override]
@@ -274,7 +350,8 @@ class RowOptimizer(Optimizer):
         return [{s: v[self.row].clone() for s, v in state.items()} for state in self.stacked_state]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rates": [group["lr"] for group in self.param_groups], "state": self.own_state()}
+        rates = [group["lr"] for group in self.param_groups]
+        return {"rates": rates, "state": self.own_state(), "first_step": self.first_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group, rate in zip(self.param_groups, state_dict["rates"], strict=True):
@@ -283,7 +360,7 @@ class RowOptimizer(Optimizer):
             {slot: value[None].to(self.device) for slot, value in state.items()}
             for state in state_dict["state"]
         ]
-        self.row = 0
+        self.row, self.first_step = 0, state_dict.get("first_step", 0)
 
 
 class BatchedRule:

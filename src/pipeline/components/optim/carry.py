@@ -1,0 +1,142 @@
+"""Carries an optimizer's state and a schedule's position over to a fork with other settings.
+
+A saved state holds the old settings beside what was learnt, and loading it would bring them back.
+So the optimizer is built under both configs: whatever differs between the two is a setting.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from pipeline.components.optim.schedules import Schedule, WarmPlateau, after_update
+
+State = dict[str, Any]
+_PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
+# Besides the rate, cyclic schedulers move the momentum.
+_SCHEDULED = ("lr", "momentum", "betas")
+
+
+def carried_state(saved: State, old: Optimizer, new: Optimizer, keeps_cuts: bool) -> State:
+    """Returns the state for `new`, given what `old` saved. Both have just been built.
+
+    With `keeps_cuts`, a new rate is cut by as much as a plateau schedule had cut the old one.
+    Raises ValueError if the two optimizers keep their state in different forms.
+    """
+    as_built = copy.deepcopy(old.state_dict())
+    old.load_state_dict(saved)  # This also converts the states of earlier formats.
+    merged: State = _merged(old.state_dict(), as_built, new.state_dict(), keeps_cuts)
+    return merged
+
+
+def cut_rate(saved: Any, old: Any, new: Any) -> Any:
+    """Returns the rate `new`, lowered as much as `old` was lowered to `saved`."""
+    if old == new:
+        return saved
+    return new * (saved / old) if old else new
+
+
+def _merged(saved: Any, old: Any, new: Any, keeps_cuts: bool) -> Any:
+    """Returns `saved`, with the values of `new` wherever those differ from `old`."""
+    if isinstance(new, list) and new and isinstance(new[0], dict):
+        return [_merged(*each, keeps_cuts) for each in zip(saved, old, new, strict=True)]
+    if not all(isinstance(each, dict) for each in (saved, old, new)):
+        return saved if _are_equal(old, new) else new
+    merged = {key: value for key, value in saved.items() if key in new or key not in old}
+    grouped = _by_group(saved, old, new, keeps_cuts) if "param_groups" in new else {}
+    for key in new.keys() - grouped.keys():
+        if key not in old or key not in saved:
+            merged[key] = new[key]
+        elif key == "lr" and keeps_cuts:
+            merged[key] = cut_rate(saved[key], old[key], new[key])
+        else:
+            merged[key] = _merged(saved[key], old[key], new[key], keeps_cuts)
+    return merged | grouped
+
+
+def _by_group(saved: State, old: State, new: State, keeps_cuts: bool) -> State:
+    """Merges the groups. Each parameter keeps its state, even if it is now in another group."""
+
+    def members(state: State) -> dict[Any, tuple[int, Any]]:
+        return {
+            name: (place, number)
+            for place, group in enumerate(state["param_groups"])
+            for name, number in zip(
+                group.get("param_names", group["params"]), group["params"], strict=True
+            )
+        }
+
+    before, now = members(old), members(new)
+    if before.keys() != now.keys():
+        raise ValueError("it would train other parameters")
+    sources = {now[name][0]: before[name][0] for name in now}
+    groups = []
+    for place, group in enumerate(new["param_groups"]):
+        source = sources.get(place, place)
+        earlier = saved["param_groups"][source], old["param_groups"][source]
+        groups.append(_merged(*earlier, group, keeps_cuts))
+    numbers = {before[name][1]: now[name][1] for name in now}
+    state = dict(new["state"])
+    for key, learnt in saved["state"].items():
+        number = numbers.get(key, key)
+        # A new setting, such as a momentum above zero, may bring a new kind of state.
+        state[number] = state.get(number, {}) | learnt if isinstance(learnt, dict) else learnt
+    return {"param_groups": groups, "state": state}
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first, second)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    return bool(first == second)
+
+
+def plateau_progress(scheduler: State | None) -> State | None:
+    """Returns what a plateau scheduler has seen, from its saved state. None for any other kind."""
+    state = (scheduler or {}).get("plateau", scheduler or {})
+    if "num_bad_epochs" not in state:
+        return None
+    return {key: state[key] for key in _PLATEAU_PROGRESS}
+
+
+def scheduled_settings(optimizer: Optimizer) -> list[State]:
+    """Returns the settings of each group that a scheduler may change."""
+    groups = optimizer.param_groups
+    return [{key: copy.copy(group[key]) for key in _SCHEDULED if key in group} for group in groups]
+
+
+def rescheduled(
+    optimizer: Optimizer,
+    unscheduled: Sequence[State],
+    build: Callable[[], LRScheduler | None],
+    step: int,
+    plateau: State | None,
+) -> LRScheduler | None:
+    """Returns a new scheduler that stands at `step`. Call it once the optimizer's state is loaded.
+
+    `unscheduled` is from `scheduled_settings`, before any scheduler was built. `plateau` is from
+    `plateau_progress`, if the earlier plateau schedule goes on.
+    """
+    loaded = scheduled_settings(optimizer)
+    for group, settings in zip(optimizer.param_groups, unscheduled, strict=False):
+        group.update(settings)
+        group.pop("initial_lr", None)
+        group.pop("configured_lr", None)
+    scheduler = build()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of steps that follow no update.
+        if isinstance(scheduler, Schedule):
+            scheduler.load_state_dict({"updates": step})
+        elif scheduler is not None:
+            for _ in range(step):
+                after_update(scheduler)
+    if plateau and plateau["last_epoch"] and isinstance(scheduler, ReduceLROnPlateau):
+        vars(scheduler.inner if isinstance(scheduler, WarmPlateau) else scheduler).update(plateau)
+        for group, settings in zip(optimizer.param_groups, loaded, strict=True):
+            group["lr"] = settings["lr"]
+    return scheduler

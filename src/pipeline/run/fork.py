@@ -1,0 +1,236 @@
+"""Checks that a fork can be made, and finds or replays its parent's state at the fork's step.
+
+A replay trains in a scratch folder, from the nearest earlier checkpoint and under the settings that
+the parent had at each step. It must log what the parent logged.
+"""
+
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pipeline.components.models.build import load_data
+from pipeline.components.monitors.specs import TimeLimit
+from pipeline.core.compat.mlflow import active_run
+from pipeline.core.config.overrides import override_key, quote
+from pipeline.core.config.stored import Stored, differences, from_stored
+from pipeline.core.console import say, warn
+from pipeline.core.errors import RunError, UserError
+from pipeline.core.plugin.config import TRAINING_LOSS, Config, Fork, flatten, is_within
+from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
+from pipeline.core.processes import Signals
+from pipeline.run.active import ActiveRun
+from pipeline.run.branch import branch, ends_alike, has_ended_at, starting_checkpoint
+from pipeline.run.job import (
+    CHANGEABLE,
+    RunJob,
+    open_stored,
+    require_room_to_go_on,
+    require_same_data,
+)
+from pipeline.run.parts import build, threads
+from pipeline.run.ranks import fit_on_ranks
+from pipeline.store.checkpoints import checkpoint_steps, nearest_checkpoint
+from pipeline.store.code import changed_files
+from pipeline.store.folder import RunFolder
+from pipeline.store.forks import history
+from pipeline.store.journal import read_journal
+from pipeline.store.lineage import require_same_parent
+from pipeline.store.trust import trusting
+
+Logged = dict[tuple[int, str], float]
+"""A journal's values, by step and metric."""
+
+
+def prepare_fork(
+    parent: RunFolder, step: int, configs: Sequence[Config], scratch: Path, changed_code: bool
+) -> RunFolder:
+    """Returns a run with the parent's checkpoint of this step: the parent, or one in `scratch`.
+
+    Raises UserError if a fork with any of these configs cannot start from there.
+    """
+    for config in configs:
+        require_changeable(parent, config)
+    if not changed_code:
+        _require_same_code(parent)
+    current = _as_found(parent.read_stored(), configs[0], parent)
+    data = load_data(current, parent.read_schema())
+    require_same_data(parent, current, data, parent.read_result())
+    first = nearest_checkpoint(parent, step)
+    if first == 0:
+        require_same_parent(parent)
+    source = parent if first == step else _replay(parent, first, step, configs[0], scratch)
+    for config in configs:
+        with trusting(None if source is parent else scratch):
+            checkpoint = starting_checkpoint(source, step)
+        if checkpoint and not (has_ended_at(source, checkpoint) and ends_alike(source, config)):
+            require_room_to_go_on(config, checkpoint)
+        # A user's loaders are made with the batch size.
+        is_shared = not isinstance(config.data, Custom)
+        build(config, data if is_shared else load_data(config, parent.read_schema()), checkpoint)
+    return source
+
+
+def require_changeable(parent: RunFolder, config: Config) -> None:
+    stored = parent.read_stored()
+    changes = differences(stored, config)
+    allowed = (*CHANGEABLE, "tracking", *config.trainer.fork_keys)
+    refused = [
+        change
+        for change in changes
+        if not any(is_within(change["key"], key) for key in allowed) and not _is_harmless(change)
+    ]
+    if refused:
+        named = [change for change in refused if change["key"].endswith(".name")] or refused
+        listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
+        raise UserError(
+            f"A fork cannot change {listed}. To start from the weights alone, give "
+            f"`pipeline train` the override model.init_from={parent}."
+        )
+    typed = list(map(override_key, config.overrides))
+    settings = [key for key in typed if key.startswith("optimizer.")]
+    if stored["optimizer"]["name"] == "from_model" and settings and "optimizer" not in typed:
+        raise UserError(
+            f"A fork cannot change {settings[0]}, because the module of {parent} builds its own "
+            "optimizer. To replace that with a fresh one, add optimizer=NAME."
+        )
+
+
+def _is_harmless(change: dict[str, object]) -> bool:
+    """Returns whether it only moves a file, whose content is checked, or times an evaluation."""
+    key = str(change["key"])
+    is_moved = _is_path(key) and all(isinstance(change[side], str) for side in ("old", "new"))
+    return is_moved or (key.startswith("eval.") and key.endswith(".every_n_steps"))
+
+
+def _is_path(key: str) -> bool:
+    is_eval_path = key.startswith("eval.") and key.endswith(".path")
+    return is_eval_path or key in ("data.path", "data.validation", "data.test")
+
+
+def _require_same_code(parent: RunFolder) -> None:
+    changed = changed_files(parent, parent.read_result().used_code)
+    if changed:
+        raise UserError(
+            f"{', '.join(changed)} changed since {parent} was trained. Add --stored-code to fork "
+            "with the run's own copy, or --changed-code to go on with the new code."
+        )
+
+
+def _as_found(stored: Stored, fork: Config, parent: RunFolder, path: Path | None = None) -> Config:
+    """Returns an earlier config of the parent, with its files where the fork has found them."""
+    old, new = flatten(stored), flatten(fork.as_dict())
+    references = fork.origin.references
+    moved = [
+        f"{key}={quote(references.get(key, value))}"
+        for key, value in new.items()
+        if _is_path(key) and isinstance(value, str) and references.get(key, value) != old.get(key)
+    ]
+    overrides = [*moved, *fork.overrides_with_credentials()]
+    return from_stored(stored, path or parent.path, parent.read_result(), overrides)
+
+
+def _replay(parent: RunFolder, first: int, step: int, fork: Config, scratch: Path) -> RunFolder:
+    """Trains from the checkpoint at `first`, and returns the run that has saved `step`."""
+    logged = _read_logged(parent, first)
+    # It goes on to the next logged loss, which vouches for the steps before it.
+    losses = [at for at, name in logged if name == TRAINING_LOSS]
+    last = min((at for at in losses if at >= step), default=step)
+    say(f"Replaying steps {first + 1:,} to {last:,} of {parent}.")
+    source = found = parent
+    for stretch in history(parent, last):
+        if stretch.last_step <= first:
+            continue
+        folder = RunFolder(scratch / f"from-step-{first}")
+        config = _as_found(stretch.config, fork, parent, folder.path)
+        config = config.with_lineage(fork=Fork(path=str(parent.path), step=first))
+        saved = [at for at in (step, stretch.last_step) if first < at <= stretch.last_step]
+        with trusting(None if source is parent else scratch):
+            branch(source, first, _for_replay(config, saved), folder.path, keep_ending=False)
+        with trusting(scratch):
+            _train_until(folder, stretch.last_step, fork.overrides_with_credentials())
+        _require_same_journal(parent, logged, folder)
+        if not set(saved) <= set(checkpoint_steps(folder)):
+            stopped = folder.read_result().stopped or {"reason": "it saved no checkpoint there"}
+            raise UserError(
+                f"The replay of {parent} did not reach step {max(saved):,}: {stopped['reason']}."
+            )
+        folder.write_config(config)
+        found = folder if step in saved else found
+        source, first = folder, stretch.last_step
+    if last not in losses:
+        warn(f"{parent} logged no loss from step {step:,} on, so the last steps are unchecked.")
+    return found
+
+
+def _for_replay(config: Config, saved: list[int]) -> Config:
+    """Saves only at these steps, and lifts any limit on time, since a replay has another pace."""
+    options = {"keep_steps": saved, "every_n_steps": None, "every_seconds": None}
+    monitors = {
+        name: spec.model_copy(update={"seconds": sys.float_info.max})
+        for name, spec in config.monitor.items()
+        if isinstance(spec, TimeLimit)
+    }
+    checkpoint = config.checkpoint.model_copy(update=options)
+    return config.model_copy(
+        update={"checkpoint": checkpoint, "monitor": config.monitor | monitors}
+    )
+
+
+class _Until(MonitorSpec):
+    """Breaks training off after a step. Stopping it would run the hooks that end a run."""
+
+    step: int
+
+    def build(self, context: MonitorContext) -> Monitor:
+        return _Breaker(self.step)
+
+
+class _Breaker(Monitor):
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+
+    def on_step(self, report: StepReport) -> None:
+        if report.step > self._last_step:
+            raise RunError("The replay has reached its last step.")
+
+
+def _train_until(folder: RunFolder, step: int, overrides: list[str]) -> None:
+    config = folder.read_config(overrides)
+    # What the user's code logs to MLflow must not start a run in their store.
+    discarded = active_run(f"sqlite:///{folder.path.parent / 'mlflow.db'}", None)
+    with threads(config), Signals().handled() as signals, ExitStack() as stack, discarded:
+        parts = open_stored(RunJob(config, folder.path, overrides=overrides), stack)
+        assert parts
+        run = ActiveRun(folder, parts, signals, _Until(step=step))
+        try:
+            fit_on_ranks(run) if config.trainer.rank_count() > 1 else run.fit()
+        except Exception:  # The next step may also fail as the parent's did, which does no harm.
+            if step not in checkpoint_steps(folder):
+                raise
+
+
+def _read_logged(run: RunFolder, after: int) -> Logged:
+    logged: Logged = {}
+    for entry in read_journal(run.journal_file):
+        for name, value in entry.metrics.items() if entry.step > after else ():
+            logged.setdefault((entry.step, name), value)
+    return logged
+
+
+def _require_same_journal(parent: RunFolder, logged: Logged, replay: RunFolder) -> None:
+    """Compares the losses, the rate and the objective. Other metrics may measure time."""
+    result = parent.read_result()
+    checked = (TRAINING_LOSS, "train/lr", "validation/loss", result.objective_name)
+    for (step, name), value in _read_logged(replay, 0).items():
+        theirs = logged.get((step, name), value)
+        if name in checked and value != theirs and not (math.isnan(value) and math.isnan(theirs)):
+            saved = ", ".join(map(str, [0, *checkpoint_steps(parent)]))
+            raise UserError(
+                f"The replay differs from {parent}: at step {step:,} its {name} is {value!r}, and "
+                f"the run logged {theirs!r}. The code, a library, the device or the number of "
+                "threads may have changed, or training may not be deterministic. Fork at a step "
+                f"that needs no replay ({saved}), or keep steps with checkpoint.keep_steps."
+            )
