@@ -20,6 +20,7 @@ def test_a_grid_trains_every_fold_and_ranks_their_mean(cli, sweep):
     assert "does not beat" not in done.err
     assert "0 of 4 trial(s) to run" in cli("resume", "sweep").out
     alone = ["data.folds=2", "data.fold=1", "optimizer.lr=0.01", "hydra.run.dir=alone"]
+    alone += ["trainer=stacked", "trainer.batched=false"]  # As the sweep chose for the trap.
     assert cli("train", *sweep.quick, *alone).code == 0
     sweep.assert_equal(3, "alone")
 

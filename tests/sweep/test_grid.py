@@ -47,7 +47,9 @@ def test_a_grid_is_ranked_tracked_and_reproduced(cli, sweep, children, monkeypat
 
 
 def test_failures_are_recorded_and_the_rest_go_on(cli, sweep, children):
-    done = cli(*sweep.command("monitor.trap.does=raise,diverge,segfault,oom,nothing"))
+    done = cli(
+        *sweep.command("trainer=lightning", "monitor.trap.does=raise,diverge,segfault,oom,nothing")
+    )
     assert done.code == 1
     assert sweep.statuses == ["failed"] * 4 + ["finished"]
     listed = done.out.partition("4 of 5 trials failed:")[2]

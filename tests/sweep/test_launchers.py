@@ -74,7 +74,7 @@ def test_a_preempted_job_requeues_and_a_stopped_sweep_recalls_it(spawn, cli, swe
     # The requeued job is to be held too, at a later step.
     plugin = project / "plugins/trap.py"
     plugin.write_text(plugin.read_text().replace("!= spec.at", "not in (spec.at, spec.at + 3)"))
-    command = spawn(*sweep.command(*SUBMITIT))
+    command = spawn(*sweep.command(*SUBMITIT, "trainer=lightning"))
     command.wait_until(lambda: sweep.is_waiting(0))
     trial = sweep.process(0)
     (sweep.path / "0/waiting").unlink()
@@ -107,7 +107,7 @@ def test_slurm_gets_a_large_sweep_in_arrays_that_it_takes(cli, sweep, monkeypatc
             executor._task.train(jobs, 1)
 
     monkeypatch.setattr(hydra_launchers.BatchExecutor, "_launch", train_here)
-    done = cli(*sweep.command("hydra/launcher=submitit_slurm", "seed=0,1,2"))
+    done = cli(*sweep.command("hydra/launcher=submitit_slurm", "seed=0,1,2", "monitor=[]"))
     assert (done.code, arrays, sweep.statuses) == (0, [2, 1], ["finished"] * 3), done
 
 

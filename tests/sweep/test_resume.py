@@ -27,7 +27,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(
     cli, spawn, sweep, children, number, code, resumed_at
 ):
     trap = ["monitor.trap.does=await_signal", "monitor.trap.seeds=[1,2]"]
-    shared = ["model.dropout=0.2", "checkpoint.every_n_steps=4"]
+    shared = ["trainer=lightning", "model.dropout=0.2", "checkpoint.every_n_steps=4"]
     command = spawn(*sweep.command("seed=0,1,2,3", "hydra.launcher.n_jobs=2", *trap, *shared))
     command.wait_until(lambda: sweep.is_waiting(1) and sweep.is_waiting(2))
     busy = cli("resume", "sweep")

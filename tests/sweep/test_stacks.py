@@ -10,7 +10,7 @@ from hydra.types import RunMode
 
 from pipeline.core.config.compose import Composer
 from pipeline.sweep.folder import JobMaker
-from pipeline.sweep.schedule import hints, stack
+from pipeline.sweep.schedule import stack
 
 STACKED = ["trainer=stacked", "model.dropout=0.2", "checkpoint.every_n_steps=4"]
 
@@ -50,12 +50,6 @@ def test_stacks_hold_like_trials_and_fill_the_slots(make):
         assert all(len({" ".join(job.overrides) for job in s}) == 1 for s in stacks)
         assert all(len(s) <= s[0].config.trainer.stack_size for s in stacks)
         assert max(map(len, stacks)) <= -(-len(jobs) // slots)
-
-
-def test_only_many_small_trials_get_the_hint(make):
-    registry, (small, wide) = Composer().registry, make(["seed=1", "model.hidden=[4096]"])
-    assert ["trainer=stacked" in line for line in hints(registry, [small], 32)] == [True]
-    assert hints(registry, [small], 2) == hints(registry, [wide], 32) == []
 
 
 @pytest.mark.parametrize("launcher", ["hydra/launcher=local", "hydra/launcher=joblib"])

@@ -3,7 +3,6 @@
 import itertools
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +13,11 @@ from pydantic import ValidationError
 from pipeline.compare.request import BUDGETS, Arguments, Contender
 from pipeline.compare.tuning import RATE, Point, Space
 from pipeline.core.config.compose import Composer
+from pipeline.core.config.faster_trainer import find_faster_trainer
 from pipeline.core.config.overrides import merge_lists, override_key, parse_override, quote
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config, flatten
 from pipeline.core.plugin.monitor import MonitorSpec
-from pipeline.core.plugin.trainer import TrainerSpec
 from pipeline.sweep.space import choices
 
 _OWN_DEFAULTS = "own_defaults"
@@ -104,6 +103,7 @@ def plan(
     suite: Mapping[str, list[str]],
     *,
     may_change_trainer: bool = True,
+    checks_settings: bool = True,
     suite_sets_optimizers: bool = True,
 ) -> list[Workload]:
     recipes = [*suite.items(), *((t.partition("=")[2], [t]) for t in arguments.experiments)]
@@ -116,7 +116,7 @@ def plan(
             entries = [_entry(composer, shared, contender) for contender in contenders]
             title = f"{name or entries[0].config.data.name}{budget}"
             if may_change_trainer:
-                entries = _with_faster_trainer(composer, entries)
+                entries = _with_faster_trainer(composer, entries, checks_settings)
             workloads.append(Workload(title, [replace(e, workload=title) for e in entries]))
             _check_splits(workloads[-1])
     if len({workload.name for workload in workloads}) < len(workloads):
@@ -151,20 +151,22 @@ def _is_replaced(override: Override, latest: Mapping[str, Override]) -> bool:
     return is_budget and (last.is_sweep_override() or override.input_line != last.input_line)
 
 
-def _with_faster_trainer(composer: Composer, entries: list[OptimizerPlan]) -> list[OptimizerPlan]:
+def _with_faster_trainer(
+    composer: Composer, entries: list[OptimizerPlan], checks_settings: bool
+) -> list[OptimizerPlan]:
     """Switches to a trainer that can replace the default one, unless the user chose one."""
-    if {"trainer", "trainer.name"} & set(entries[0].config.origin.picked):
+
+    def compose_with(choice: str) -> list[Config]:
+        return [composer.config([*e.base, choice, *e.space.centre(0).overrides]) for e in entries]
+
+    configs = [entry.config for entry in entries]
+    found = find_faster_trainer(configs, compose_with, checks_settings=checks_settings)
+    if found is None:
         return entries
-    for name, component in composer.registry.components["trainer"].items():
-        spec, choice = component.spec, f"trainer={name}"
-        if issubclass(spec, TrainerSpec) and all(spec.in_place_of(e.config) for e in entries):
-            with suppress(UserError):  # It may refuse another of the settings.
-                middles = [[*e.base, choice, *e.space.centre(0).overrides] for e in entries]
-                return [
-                    replace(entry, base=[*entry.base, choice], config=composer.config(middle))
-                    for entry, middle in zip(entries, middles, strict=True)
-                ]
-    return entries
+    return [
+        replace(entry, base=[*entry.base, f"trainer={found[0]}"], config=config)
+        for entry, config in zip(entries, found[1], strict=True)
+    ]
 
 
 def _entry(composer: Composer, shared: list[str], contender: Contender) -> OptimizerPlan:

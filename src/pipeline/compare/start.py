@@ -152,6 +152,8 @@ def _compare(
         arguments,
         request.workloads,
         may_change_trainer=not is_old,
+        # A comparison of format 2 began with the faster trainer even where that lost a setting.
+        checks_settings=comparison.format > 2,
         suite_sets_optimizers=request.suite_sets_optimizers,
     )
     budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from pipeline.core.config.faster_trainer import with_trainer
 from pipeline.core.console import say, short_path
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config, Parent
@@ -74,9 +75,13 @@ class SweepPins(BaseModel):
     split_version: int = SPLIT_VERSION
     parents: dict[str, Parent] = {}
     """The parents, by the value that `model.init_from` was given."""
+    trainer: str | None = None
+    """The trainer that takes the default one's place, in each trial that it can train."""
 
     def apply(self, config: Config) -> Config:
         """Returns the config with these decisions. A new source is pinned to what it means now."""
+        if self.trainer:
+            config = with_trainer(config, self.trainer)
         lineage = config.lineage._replace(split_version=self.split_version)
         config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
         if source is None or lineage.parent:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pipeline.core.console import say, short_path, warn
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.plugin.config import TrackingOptions
+from pipeline.core.plugin.config import TrackingOptions, is_within
 from pipeline.core.processes import Signals
 from pipeline.report.page import REPORT_FILE, as_command, write_page
 from pipeline.report.sweep import format_score, sweep_page
@@ -61,6 +61,8 @@ class Driver:
             pruner=sweeper.pruner,
         )
         executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
+        if self.maker.pins.trainer and not executor.stacks_unasked:
+            task = dataclasses.replace(task, may_stack=False)
         # The user may edit the project from now on, and every trial still gets today's code.
         code.pin_code_of(job.config for job in sweeper.examples)
         if sweeper.remaining or changed_code:
@@ -201,9 +203,14 @@ def _reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
     words += ["--config-dir", summary.config_dir] if summary.config_dir else []
     words += ["--config-name", summary.config_name] if summary.config_name else []
     words += map(as_stored, trial.overrides)
+    # The run also lists the overrides by which the sweep chose its trainer.
+    keys, own = set(map(key_of, trial.overrides)), sweep.run(trial).read_result().overrides
+    words += [
+        text for text in own if is_within(key_of(text), "trainer") and key_of(text) not in keys
+    ]
     # The number of threads decides the order of a sum, and so a result's last digits.
     threads = sweep.run(trial).read_settings()["trainer"].get("threads")
-    if threads and "trainer.threads" not in map(key_of, trial.overrides):
+    if threads and "trainer.threads" not in keys:
         words.append(f"trainer.threads={threads}")
     return as_command(words)
 

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pipeline.core.compat.hydra import as_current
 from pipeline.core.config.compose import Composer, TrialComposer, resolve
+from pipeline.core.config.faster_trainer import find_faster_trainer
 from pipeline.core.config.stored import (
     has_first_defaults,
     recorded_directions,
@@ -88,6 +89,26 @@ class JobMaker:
             config = config.model_copy(update={"origin": origin})
         return TrialJob(number, list(overrides), self.pins.apply(config), path.as_posix())
 
+    def choose_trainer(self, points: Sequence[Sequence[str]]) -> None:
+        """Pins a faster trainer for a new sweep, if one can train all of these points."""
+        config_dir = self.composer.config_dir
+        if config_dir and RunFolder(config_dir).holds_run():
+            return  # A sweep around a stored run keeps that run's trainer.
+        # One point stands for all with the same choices and keys. `pins.apply` checks each again.
+        kinds = {
+            tuple(
+                text if _may_choose_group(key_of(text)) else key_of(text) for text in point
+            ): point
+            for point in reversed(points)
+        }
+
+        def compose_with(*added: str) -> list[Config]:
+            return [self.job([*point, *added]).config for point in kinds.values()]
+
+        with contextlib.suppress(UserError):  # The check of the trials reports it.
+            found = find_faster_trainer(compose_with(), compose_with)
+            self.pins.trainer = found[0] if found else None
+
     def folds(self, point: Sequence[str]) -> list[list[str]]:
         """Returns the overrides that repeat a point on each fold, or `[[]]` if it needs none."""
         deciding = tuple(text for text in point if _may_set_folds(key_of(text)))
@@ -127,7 +148,11 @@ def _older_directions(sweep: Path) -> dict[str, Literal["min", "max"]] | None:
 
 
 def _may_set_folds(key: str) -> bool:
-    return key in (FOLD, "data.folds") or not ("." in key or key in TopLevelOptions.model_fields)
+    return key in (FOLD, "data.folds") or _may_choose_group(key)
+
+
+def _may_choose_group(key: str) -> bool:
+    return not ("." in key or key in TopLevelOptions.model_fields)
 
 
 def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> SomeOptions:

@@ -78,6 +78,8 @@ class _BatchRunner:
     def __call__(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         task, maker = self.driver.task, self.driver.maker
         points = [[self.concealer.reveal(text) for text in point] for point in batch]
+        if first_number == 0:
+            maker.choose_trainer(points)
         jobs = [maker.job(point, number) for number, point in enumerate(points, first_number)]
         pin_code_of(job.config for job in jobs)
         import_training(jobs[0].config)

@@ -153,6 +153,8 @@ class Search(Sweeper):
         if any(maker.folds(probe) != every_fold for probe in probes):
             raise UserError("data.folds: a search compares its points on the same folds.")
         probes = [[*probe, *every_fold[0]] for probe in probes]
+        if not folder.trials:
+            maker.choose_trainer(probes)
         self.examples = [maker.job(probe) for probe in probes]
         config = self.examples[0].config
         self._repeats = [
@@ -176,7 +178,11 @@ class Search(Sweeper):
         # TPE learns nothing from the points that it has drawn along with this one.
         at_once = options.max_batch_size or self.batch_size
         points_at_once = at_once if options.sampler == "tpe" else options.n_trials
-        self._most_at_once = points_at_once * len(self._repeats)
+        self._points_at_once = points_at_once
+        # Stacks that nobody asked for must not cost TPE any results, so it draws only its random
+        # first points together.
+        is_unasked = maker.pins.trainer and options.sampler == "tpe" and not options.max_batch_size
+        self._random_points = options.n_startup_trials if is_unasked else None
         self._take_over_trials()
 
     def _take_over_trials(self) -> None:
@@ -198,7 +204,10 @@ class Search(Sweeper):
 
     def ask(self, count: int) -> list[TrialJob]:
         jobs, self._unfinished = self._unfinished, []
-        while len(jobs) < min(count, self._most_at_once) and self._new_points:
+        points, repeats = self._points_at_once, len(self._repeats)
+        if self._random_points is not None:
+            points = max(1, self._random_points - len(self.trials) // repeats)
+        while len(jobs) < min(count, points * repeats) and self._new_points:
             self._new_points -= 1
             jobs += self._next_point()
         return jobs

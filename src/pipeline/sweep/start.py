@@ -28,7 +28,7 @@ from pipeline.sweep.grid import Grid, Sweeper
 from pipeline.sweep.other_sweepers import run_other_sweeper
 from pipeline.sweep.ranking import key_of, varied_settings, varying_keys
 from pipeline.sweep.search import Search
-from pipeline.sweep.space import check_size, choices, grid, read_arguments
+from pipeline.sweep.space import check_size, choices, grid, read_arguments, sample
 from pipeline.sweep.task import TrialTask
 
 
@@ -137,6 +137,8 @@ def _create_sweeper(driver: Driver, arguments: list[str], variants: list[Variant
             texts = [pinned.get(text, text) for text in arguments]
             points += grid(read_arguments(settings.get("params"), texts, loader))
         maker.varying = varying_keys(points)
+        if not folder.trials:
+            maker.choose_trainer([points[index] for index in sample(points)])
         folds = [maker.folds(point) for point in points]
         check_size(sum(map(len, folds)))
         points = [[*point, *fold] for point, own in zip(points, folds, strict=True) for fold in own]
@@ -320,7 +322,7 @@ def _check_rerun(folder: SweepFolder, overrides: Sequence[str], kind: str) -> No
 
 
 def pins_of(path: Path, summary: SweepSummary) -> SweepPins:
-    """Returns the split version and the parents that the sweep began with.
+    """Returns the split version, the parents and the trainer that the sweep began with.
 
     The stages of a comparison are sweeps side by side, and they share their pins.
     """
@@ -328,7 +330,7 @@ def pins_of(path: Path, summary: SweepSummary) -> SweepPins:
     if (path.parent / COMPARISON_FILE).is_file():
         stages = [file.parent for file in sorted(path.parent.glob(f"*/{SWEEP_FILE}"))]
         sweeps = {stage: read_summary(stage) for stage in stages} | sweeps
-    pins = SweepPins()
+    pins = SweepPins(trainer=summary.pins.trainer if summary.pins and summary.trials else None)
     for place, sweep in sweeps.items():
         earlier = sweep.pins or _pins_from_trials(place, sweep)
         pins.split_version = min(pins.split_version, earlier.split_version)

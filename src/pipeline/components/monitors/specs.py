@@ -26,7 +26,11 @@ if TYPE_CHECKING:
     from pipeline.core.plugin.config import Config
 
 
-class Progress(MonitorSpec):
+class _Stackable(MonitorSpec):
+    works_in_stacks: ClassVar[bool] = True
+
+
+class Progress(_Stackable):
     """Shows the loss, the speed and the time left: a live bar, or plain lines in a log."""
 
     line_seconds: float = Field(10, gt=0)
@@ -38,7 +42,7 @@ class Progress(MonitorSpec):
         return ProgressMonitor(context, self.line_seconds)
 
 
-class EarlyStopping(MonitorSpec):
+class EarlyStopping(_Stackable):
     """Stops when a metric has ceased to improve."""
 
     stops_training: ClassVar[bool] = True
@@ -109,7 +113,7 @@ class TimeLimit(MonitorSpec):
         return TimeLimitMonitor(context, self.seconds)
 
 
-class Phase(MonitorSpec):
+class Phase(_Stackable):
     """Reports the weighted mean loss and the example count of each phase, and of the whole run."""
 
     minibatches_per_phase: int = Field(50, ge=1)
@@ -121,7 +125,7 @@ class Phase(MonitorSpec):
         return PhaseMonitor(context, self.minibatches_per_phase)
 
 
-class Summaries(MonitorSpec):
+class Summaries(_Stackable):
     """Logs the norms of the gradient, the weights and the update."""
 
     reads_parameters: ClassVar[bool] = True
@@ -147,7 +151,7 @@ class Summaries(MonitorSpec):
         )
 
 
-class Sharpness(MonitorSpec):
+class Sharpness(_Stackable):
     """Logs the largest eigenvalue of the training loss's Hessian."""
 
     reads_parameters: ClassVar[bool] = True
@@ -163,7 +167,7 @@ class Sharpness(MonitorSpec):
         return SharpnessMonitor(context, self.every_n_steps, self.rows)
 
 
-class TensorBoard(MonitorSpec):
+class TensorBoard(_Stackable):
     """Writes TensorBoard event files under tensorboard/ in the run folder."""
 
     reads_parameters: ClassVar[bool] = True

@@ -108,6 +108,9 @@ class MonitorSpec(Spec):
     """Set it if the monitor reads the model's weights or gradients, which FSDP shards."""
     stops_training: ClassVar[bool] = False
     """Set it if the monitor ends runs early, which a fair comparison must know."""
+    works_in_stacks: ClassVar[bool] = False
+    """Set it if the monitor only reads the model and the optimizer, puts no hook on them, and goes
+    by no clock. A sweep that names no trainer may then batch its trials in one process."""
 
     def check_fit(self, direction: Callable[[str], Literal["min", "max"]]) -> None:
         """Raises UserError, before the run is created, if the monitor cannot watch it. Calling

@@ -270,6 +270,11 @@ class TrainerSpec(Spec):
         return False
 
     @classmethod
+    def options_in_place_of(cls, config: Config) -> dict[str, object]:
+        """Returns the options that it needs, to replace the trainer of this trial of a sweep."""
+        return {}
+
+    @classmethod
     def hint(cls, configs: Sequence[Config]) -> str | None:
         """Returns advice to show if this trainer would train these trials much faster."""
         return None

@@ -21,6 +21,8 @@ class Executor(ABC):
     """Its trials may run on other machines, and this one may not have the data."""
     uses_terminal = False
     """Its trials print to this terminal, so no live table is drawn."""
+    stacks_unasked = True
+    """Trials may share a process although the user named no trainer."""
 
     def prepare(self, configs: Sequence[Config]) -> None:  # noqa: B027
         """Is called before any job, and raises UserError if such configs could not be trained."""

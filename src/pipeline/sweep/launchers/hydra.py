@@ -179,6 +179,8 @@ class BatchExecutor(Executor):
         elif name == "SlurmLauncher":
             self._at_a_time = self._size = size or SLURM_ARRAY_TASKS
         shares_cores = not (self.is_remote or self.uses_terminal)
+        # A cluster would get fewer and longer jobs, and a debugger several trials at once.
+        self.stacks_unasked = shares_cores
         self.task_function = LaunchedTask(
             task,
             Portable(self.master),

@@ -18,7 +18,6 @@ from repository import ROOT
 from pipeline import UpdateRuleSpec, UserError
 from pipeline.components.optim.specs import SGD, AdamW
 from pipeline.components.trainers.stacked.fit import Stack
-from pipeline.components.trainers.stacked.specs import Stacked
 from pipeline.components.trainers.stacked.trial import is_batchable
 from pipeline.core.errors import Interrupted
 from pipeline.store.folder import RunFolder
@@ -256,16 +255,6 @@ def test_what_it_cannot_do_is_refused():
         alone(["model=custom", "model._target_=lit.Mine"])
     with pytest.raises(UserError, match=r"trainer\.batched=true, but optimizer=lbfgs"):
         alone(["optimizer=lbfgs", "trainer.batched=true"])
-
-
-def test_the_hint_is_for_many_narrow_trials_that_it_can_train():
-    def hint(count, *overrides):
-        return Stacked.hint([jobs([["trainer=lightning", *overrides]])[0].config] * count)
-
-    assert "trainer=stacked" in hint(8)
-    assert not hint(7)
-    assert not hint(8, "model.hidden=[1024]")
-    assert not hint(8, "trainer.precision=bf16")
 
 
 def test_a_run_imports_neither_lightning_nor_torchs_compiler(project):

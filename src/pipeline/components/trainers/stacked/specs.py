@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,8 +24,8 @@ from pipeline.core.plugin.trainer import FitContext
 if TYPE_CHECKING:
     from torch import nn
 
-HINT_TRIALS = 8
-HINT_WIDTH = 256
+NARROW_WIDTH = 256
+"""Batching pays for dense networks up to this width."""
 
 
 class Stacked(GradientTrainer):
@@ -53,11 +52,16 @@ class Stacked(GradientTrainer):
         )
 
     @classmethod
-    def hint(cls, configs: Sequence[Config]) -> str | None:
-        narrow = Counter(_shape_key(c) for c in configs if cls.in_place_of(c) and _is_narrow(c))
-        if narrow.total() < len(configs) or max(narrow.values(), default=0) < HINT_TRIALS:
-            return None
-        return "Hint: add trainer=stacked to train these trials together, which is faster."
+    def options_in_place_of(cls, config: Config) -> dict[str, object]:
+        loss = config.model.loss
+        loss_name = loss.get("_target_") if isinstance(loss, dict) else loss
+        # A stack calls one trial's loss for all of them, and a user's own may keep state.
+        has_own_loss = loss is not None and not str(loss_name).startswith("torch.nn.")
+        monitors = config.monitor.values()
+        if _is_narrow(config) and not has_own_loss and all(m.works_in_stacks for m in monitors):
+            return {}
+        # Such a trial keeps its own process, clock and forward pass, and only loses Lightning.
+        return {"batched": False, "trials_per_stack": 1}
 
     def stack_key(self, config: Config) -> str | None:
         return json.dumps([_shape_key(config), self.accelerator, self.threads, self.stack_size])
@@ -112,7 +116,7 @@ def _shape_key(config: Config) -> str:
 
 def _is_narrow(config: Config) -> bool:
     if isinstance(config.model, MLP):
-        return max(config.model.hidden, default=0) <= HINT_WIDTH
+        return max(config.model.hidden, default=0) <= NARROW_WIDTH
     return isinstance(config.model, Linear)
 
 
