@@ -44,14 +44,16 @@ def adapt_state(
     optimizer: State,
     build: Callable[[Config, Setup], Optimizer] = build_optimizer,
     carry: Callable[[State, Any, Any, bool], State] = carried_state,
+    converts: bool = False,
 ) -> State | None:
     """Adapts the position, the schedule and the modifiers in place.
 
     Returns what to load in place of the saved state `optimizer`, or None if it starts afresh.
+    With `converts`, that state is carried over even if the optimizer's settings are the same.
     """
     saved, step = fork.checkpoint["trainer"], fork.checkpoint["step"]
     _require_same_frozen(fork)
-    is_other = is_other_optimizer(fork)
+    is_other = _is_other_optimizer(fork)
     keeps_schedule = not (is_other or fork.changed("scheduler.name", "scheduler._target_"))
     plateau = plateau_progress(saved["scheduler"]) if keeps_schedule else None
     forked = saved[FORKED] = {
@@ -67,9 +69,9 @@ def adapt_state(
         saved["modifiers"] = {}
     if is_other:
         return None
-    if not fork.changed("optimizer"):
+    if not (converts or fork.changed("optimizer")):
         return optimizer
-    with refusing(fork, "optimizer"), isolated_randomness(0):
+    with _explaining_misfit(fork), isolated_randomness(0):
         if fork.config.optimizer.from_model:
             raise ValueError("the module builds this optimizer")
         model = _stand_in(fork)
@@ -81,21 +83,21 @@ def adapt_state(
 
 
 @contextmanager
-def refusing(fork: ForkContext, *groups: str) -> Iterator[None]:
-    """Turns a ValueError into a refusal that names the keys which changed in these groups."""
+def _explaining_misfit(fork: ForkContext) -> Iterator[None]:
+    """Turns a ValueError into a refusal that names the optimizer's changed keys."""
     try:
         yield
     except UserError:
         raise
     except ValueError as error:
         raise UserError(
-            f"A fork cannot change {', '.join(fork.changed(*groups))} here, because the "
+            f"A fork cannot change {', '.join(fork.changed('optimizer'))} here, because the "
             f"optimizer's state would not fit: {error}. Another optimizer, chosen with "
             "optimizer=NAME, starts with fresh state."
         ) from error
 
 
-def is_other_optimizer(fork: ForkContext) -> bool:
+def _is_other_optimizer(fork: ForkContext) -> bool:
     def of_groups(config: Config) -> list[Any]:
         chosen = [group.get("optimizer") for group in _groups(config)]
         names = (c.get("_target_", c.get("name")) if isinstance(c, dict) else c for c in chosen)

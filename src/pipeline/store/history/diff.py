@@ -26,6 +26,11 @@ def _facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
         data["split"] = split
     files = dict(result.code)
     values = settings(folder) | checksums(folder.read_stored())
+    lineage = {}
+    if result.fork:
+        lineage["forked from"] = f"step {result.fork.step} of {result.fork.path}"
+        for change in result.fork.changes:
+            lineage[f"{change['key']} before step {result.fork.step}"] = change["old"]
     for change in result.changes:
         values[f"{change['key']} before step {change['step']}"] = change["old"]
     for change in result.code_changes:
@@ -34,6 +39,7 @@ def _facts(folder: RunFolder) -> dict[str, dict[str, Any]]:
     versions = {"python": made_with["python"], **made_with["packages"]} if made_with else {}
     scores = ("status", "failure_kind", "steps", "best_step", "objective_name", "objective")
     return {
+        "lineage": lineage,
         "settings": values,
         "data": data if result.data_fingerprint else {},
         "code": flatten({key: value for key, value in code.items() if value}),
@@ -60,6 +66,9 @@ def format_diff(first: RunFolder, second: RunFolder) -> list[str]:
     for section in old:
         if section == "files" and not any(keeps_code):
             continue
+        if section == "lineage":  # Two forks of one step show it too, though they agree.
+            table += _lineage(old[section], new[section])
+            continue
         changed = _changed(section, old[section], new[section], has_same_data)
         is_recorded = all(keeps_code) if section == "files" else bool(old[section] or changed)
         if not is_recorded:
@@ -76,6 +85,14 @@ def format_diff(first: RunFolder, second: RunFolder) -> list[str]:
         places = " and ".join(f"{RunFolder(patch)}" for patch in patches if patch.is_file())
         lines += ["", f"The uncommitted changes are in {places}"] if places else []
     return lines
+
+
+def _lineage(*sides: Mapping[str, Any]) -> list[list[str]]:
+    rows = [
+        [f"  {key}", *(as_text(side[key]) if key in side else ABSENT for side in sides), ""]
+        for key in {**sides[0], **sides[1]}
+    ]
+    return [["lineage", "", "", ""], *rows] if rows else []
 
 
 def _changed(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.core.console import short_path
 from pipeline.core.errors import RunError, UserError
+from pipeline.core.files import PARTIAL_SUFFIX
 from pipeline.store.folder import RunFolder
 from pipeline.store.frames import FRAME_NAME, FRAMES, is_stored_frame, readers_folder
 from pipeline.store.inventory import RECORD_FILES, Inventory, source_of
@@ -57,8 +58,7 @@ class Removal:
     def _delete_checkpoints(self) -> None:
         with self.folder.owned():
             for run in self.members:
-                for path in run.inventory.files(within=run.checkpoints):
-                    run.inventory.discard(path)
+                run.discard_checkpoints()
                 with suppress(OSError):  # It holds a user's file.
                     run.checkpoints.rmdir()
 
@@ -145,7 +145,7 @@ def _sort_out(top: Path) -> tuple[list[Path], list[Path], list[Path]]:
                 return [path]
             files.append(path)
             return []
-        if path not in listed and path not in holders and _is_run(path):
+        if not is_ours and path not in holders and _is_run(path):
             return [path]  # The user has put another run here, whose list and locks are its own.
         count = len(files)
         kept = [found for child in sorted(path.iterdir()) for found in visit(child, inventory)]
@@ -159,7 +159,7 @@ def _sort_out(top: Path) -> tuple[list[Path], list[Path], list[Path]]:
 
 
 class Dependents:
-    """Finds the warm starts and the stored DataFrames that a removal affects."""
+    """Finds the warm starts, the forks and the stored DataFrames that a removal affects."""
 
     def __init__(self, removed: Sequence[RunFolder]) -> None:
         """`removed` holds every run and group that is about to go, trials included."""
@@ -187,6 +187,17 @@ class Dependents:
                     is_there = _started_at(RunFolder(place)) == recorded.started_at
                     place = place if is_there else by_start[recorded.started_at]
                 found.append((run, self._removed[place]))
+        return found
+
+    def forks(self) -> list[tuple[RunFolder, RunFolder]]:
+        """Returns each remaining fork of a removed run, with that parent."""
+        found = []
+        by_start = {start: self._removed[path] for path, start in self._starts.items()}
+        for run in filter(RunFolder.holds_run, self._others):
+            with suppress(UserError):  # A damaged run cannot say where it came from.
+                fork = run.read_result().fork
+                if fork and fork.started_at in by_start:
+                    found.append((run, by_start[fork.started_at]))
         return found
 
     def unused_frames(self) -> list[Path]:
@@ -248,7 +259,11 @@ def _walk(root: Path) -> Iterator[Path]:
             inner.clear()
         # MLflow keeps its copies of the records in RUN_ID/artifacts.
         has_copies = RUN_ID.fullmatch(Path(folder).name) and inner == ["artifacts"]
-        inner[:] = [] if has_copies else [name for name in inner if name != ".git"]
+        inner[:] = (
+            []
+            if has_copies
+            else [name for name in inner if name != ".git" and not name.endswith(PARTIAL_SUFFIX)]
+        )
         if any(name in files for name in RECORD_FILES):
             yield Path(folder)
 

@@ -19,7 +19,7 @@ from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import Spec
-from pipeline.core.plugin.trainer import FitContext
+from pipeline.core.plugin.trainer import FitContext, ForkContext
 
 if TYPE_CHECKING:
     from torch import nn
@@ -95,6 +95,11 @@ class Stacked(GradientTrainer):
             raise UserError(f"trainer.batched=true, but {reason}. Leave it out.")
         if reason:
             say(f"note: trainer=stacked trains one trial after another, since {reason}.")
+
+    def adapt_checkpoint(self, fork: ForkContext) -> None:
+        from pipeline.components.trainers.stacked.forking import adapt_to_fork
+
+        adapt_to_fork(fork)
 
     def fit(self, context: FitContext) -> None:
         for _, error in self.fit_together([context]):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipeline.components.models.loss import build_loss
 from pipeline.components.optim.build import build_update, evaluating
-from pipeline.components.optim.carry import carried_state, cut_rate, rescheduled, scheduled_settings
+from pipeline.components.optim.carry import rescheduled, scheduled_settings
 from pipeline.components.optim.groups import parameter_groups
 from pipeline.components.optim.modify import build_modifiers
 from pipeline.components.optim.roles import Setup
@@ -30,17 +30,12 @@ from pipeline.components.trainers.budget import (
 )
 from pipeline.components.trainers.forking import (
     FORKED,
-    adapt_state,
-    build_optimizer,
-    is_other_optimizer,
-    refusing,
     skipped_rows,
 )
 from pipeline.components.trainers.raised_limit import RateWatch
 from pipeline.components.trainers.stacked.gradients import Layout, Tensors, TrialDropout
 from pipeline.components.trainers.stacked.method import (
     GradientMethod,
-    choose_method,
     trained_parameters,
 )
 from pipeline.core.compat.torch import fused_adam, hook_count
@@ -49,7 +44,7 @@ from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.data import Batch, Plan
 from pipeline.core.plugin.monitor import StepReport
 from pipeline.core.plugin.optimizer import SchedulerContext
-from pipeline.core.plugin.trainer import FitContext, ForkContext
+from pipeline.core.plugin.trainer import FitContext
 
 # These operations are elementwise and exactly rounded, so every row of a stack gets the same bits.
 _EXACT = {
@@ -156,7 +151,10 @@ class StackedTrial:
         clip, data = clipper(config.trainer), self.context.data
         setup = Setup.of(config, self.model, data.schema, data.sample)
         setup = dataclasses.replace(setup, count_steps=self._total_steps)
-        if not (self.method.gradients and is_batchable(config, self.params)):
+        saved = (self.supervisor.resumed or {}).get("optimizer")
+        # A fork keeps its parent's torch optimizer, even if its own settings could be batched.
+        may_batch = self.method.gradients and (saved is None or "rates" in saved)
+        if not (may_batch and is_batchable(config, self.params)):
             return build_update(config.optimizer, self.model, clip, setup)
         assert isinstance(config.optimizer, UpdateRuleSpec)
         groups = parameter_groups(config.optimizer, self.model, setup)
@@ -204,46 +202,6 @@ class StackedTrial:
             self.update.scheduler.load_state_dict(saved["scheduler"])
         if self.device.type in saved["dropout"]:
             self.dropout.generator.set_state(saved["dropout"][self.device.type])
-
-
-def adapt_to_fork(fork: ForkContext) -> None:
-    saved = fork.checkpoint["trainer"]
-    had_rows = "rates" in saved["optimizer"]
-    if fork.changed("optimizer", "scheduler", "modifier") and not is_other_optimizer(fork):
-        method = choose_method(fork.config, fork.data, fork.model, saved["batched"], resumed=True)
-        has_rows = method.gradients and is_batchable(fork.config, trained_parameters(fork.model))
-        with refusing(fork, "optimizer", "scheduler", "modifier"):
-            if bool(has_rows) != had_rows:
-                raise ValueError("trainer=stacked keeps it in another form under these settings")
-
-    def build(config: Config, setup: Setup) -> Optimizer:
-        if not had_rows:
-            return build_optimizer(config, setup)
-        assert isinstance(config.optimizer, UpdateRuleSpec)
-        groups = parameter_groups(config.optimizer, setup.model, setup)
-        return RowOptimizer(config.optimizer, groups, trained_parameters(setup.model))
-
-    carry = _carried_rows if had_rows else carried_state
-    saved["optimizer"] = adapt_state(fork, saved["optimizer"], build, carry)
-
-
-def _carried_rows(
-    saved: dict[str, Any], old: "RowOptimizer", new: "RowOptimizer", keeps_cuts: bool
-) -> dict[str, Any]:
-    """Does for the rows of a stack what `carried_state` does for a torch optimizer."""
-    first_rates = [group["lr"] for group in old.param_groups]
-    old.load_state_dict(saved)
-    sources = {p: place for place, group in enumerate(old.param_groups) for p in group["params"]}
-    for group in new.param_groups if keeps_cuts else ():
-        source = sources[group["params"][0]]
-        group["lr"] = cut_rate(saved["rates"][source], first_rates[source], group["lr"])
-    learnt = old.own_state()
-    rows = {slot: torch.cat([span[slot] for span in learnt]) for slot in learnt[0]}
-    state = [
-        {slot: rows[slot][start:stop] if slot in rows else first for slot, first in span.items()}
-        for span, (_, start, stop) in zip(new.own_state(), new.spans, strict=True)
-    ]
-    return new.state_dict() | {"state": state, "first_step": old.first_step}
 
 
 def is_batchable(config: Config, params: Mapping[str, Tensor]) -> bool:
