@@ -13,6 +13,7 @@ from .compare.results import compare_optimizers as compare_optimizers
 from .components.data.arrays.specs import ArrayDataSpec as ArrayDataSpec
 from .components.data.images.specs import ImageDataSpec as ImageDataSpec
 from .components.optim.rule_spec import UpdateRuleSpec as UpdateRuleSpec
+from .core.errors import PromotionRefused as PromotionRefused
 from .core.errors import UserError as UserError
 from .core.plugin.config import Config as Config
 from .core.plugin.data import Batch as Batch
@@ -53,3 +54,5 @@ from .core.plugin.task import Task as Task
 from .core.plugin.trainer import FitContext as FitContext
 from .core.plugin.trainer import Supervisor as Supervisor
 from .core.plugin.trainer import TrainerSpec as TrainerSpec
+from .run.promotion import Promotion as Promotion
+from .run.promotion import promote as promote

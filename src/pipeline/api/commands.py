@@ -27,7 +27,7 @@ from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.registry import project_on_path
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 from pipeline.store.frames import FRAME_NAME, FRAMES, store_frame
-from pipeline.store.locate import find_folder
+from pipeline.store.locate import find_resumable
 from pipeline.store.sweep import read_summary
 from pipeline.store.trust import trusting
 
@@ -220,7 +220,7 @@ def resume(
     With `trust`, it loads checkpoints that hold objects, which runs their code. With
     `changed_code`, it extends a sweep or a comparison although the code of its trials has changed.
     """
-    path = find_folder(folder.path if isinstance(folder, Run | Sweep) else folder).absolute()
+    path = find_resumable(folder.path if isinstance(folder, Run | Sweep) else folder).absolute()
     is_sweep = (path / SWEEP_FILE).is_file()
     texts = [quote_plain_text(text) for text in as_overrides(overrides, None, sweeps=is_sweep)]
     with trusting(path if trust else None):

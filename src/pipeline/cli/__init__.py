@@ -24,6 +24,7 @@ COMMANDS = {
     "eval": "Score a run on its eval specs or on new ones",
     "predict": "Write a prediction for each row of a file",
     "export": "Write a run's model in further formats",
+    "promote": "Register a run's model, and give it an alias if it beats the holder",
     "plugins": "List the plugins, or one plugin's options",
     "new": "Write a working plugin",
     "check": "Test a plugin against its contract",
@@ -36,13 +37,13 @@ COMMANDS = {
 _MODULES = {
     "training": ("train", "rerun", "resume", "compare"),
     "history": ("runs", "diff", "remove"),
-    "saved": ("eval", "predict", "export"),
+    "saved": ("eval", "predict", "export", "promote"),
     "plugins": ("plugins", "new", "check"),
     "tracking": ("sync", "ui"),
     "report": ("report",),
     "completion": ("completion",),
 }
-RUN_HELP = "a run's folder, its name, its MLflow run ID or `latest`"
+RUN_HELP = "a run's folder, its name, its MLflow run ID, `latest` or models:/NAME@ALIAS"
 
 
 def command_parser(command: str, examples: str = "") -> argparse.ArgumentParser:

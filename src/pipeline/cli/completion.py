@@ -44,7 +44,7 @@ ZSH = r"""_pipeline() {
 }
 (( $+functions[compdef] )) || { autoload -Uz compinit && compinit }
 compdef _pipeline pipeline"""
-ONE_RUN = ("resume", "eval", "predict", "export", "rerun", "ui", "sync")
+ONE_RUN = ("resume", "eval", "predict", "export", "promote", "rerun", "ui", "sync")
 SEVERAL_RUNS = ("diff", "remove", "report")
 WITH_OVERRIDES = ("train", "compare", "resume", "eval", "export", "rerun")
 
@@ -89,12 +89,14 @@ def _candidates(words: list[str], word: str) -> list[str]:
         return list(COMMANDS)
     command, last = words[0], words[-1]
     plain = [text for text in words[1:] if not text.startswith("-")]
-    if command not in COMMANDS or last in ("-o", "--output", "--config-dir"):
+    if command not in COMMANDS or last in ("-o", "--output", "--config-dir", "--data"):
         return []
     if word.startswith("-"):
         return _flags(command)
     if command in SEVERAL_RUNS or (command in ONE_RUN and not plain) or last == "--in":
         return _runs(word)
+    if command == "promote" and len(plain) == 1:
+        return _aliases()
     if command == "runs":
         return _filters(word, as_key=last in ("--sort", "--show"))
     if command in WITH_OVERRIDES:
@@ -115,9 +117,18 @@ def _flags(command: str) -> list[str]:
     return re.findall(r"(?m)^  (?:-\w(?: \S+)?, )?(--[\w-]+)", text.getvalue())
 
 
-def _runs(word: str) -> list[str]:
-    from pipeline.store.locate import RUNS, all_folders, name_of
+def _aliases() -> list[str]:
+    """Returns each NAME@ALIAS in a SQLite store. Asking a server would take seconds."""
+    from pipeline.store.tracking.registry import local_aliases
 
+    return list(local_aliases())
+
+
+def _runs(word: str) -> list[str]:
+    from pipeline.store.locate import REGISTRY, RUNS, all_folders, name_of
+
+    if word.startswith("models:"):
+        return [REGISTRY + target for target in _aliases()]
     if word.startswith(f"{RUNS}/"):
         return [str(path) for path in all_folders(RUNS, members=word.count("/") > 1)]
     paths = list(all_folders(RUNS, members="/" in word))

@@ -17,7 +17,14 @@ from pipeline.store.history.listing import (
     printable,
     require_column,
 )
-from pipeline.store.locate import RUNS, find_folder, find_run, members_of, name_of
+from pipeline.store.locate import (
+    RUNS,
+    find_folder,
+    find_run,
+    members_of,
+    name_of,
+    refuse_registered,
+)
 
 SCREENFUL = 30
 RUNS_EXAMPLES = """\
@@ -105,6 +112,8 @@ def remove_command(argv: list[str]) -> int:
 
     from pipeline.store.history.removal import Dependents, Removal
 
+    for name in arguments.runs:
+        refuse_registered(name, "Delete it in MLflow. To delete its run, name the run's folder.")
     paths = dict.fromkeys(find_folder(name).resolve() for name in arguments.runs)
     inner = {member for path in paths for member in members_of(path)[1:]}
     outermost = [path for path in paths if path not in inner]

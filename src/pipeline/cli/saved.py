@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `eval`, `predict` and `export`."""
+"""The commands that use a trained model: `eval`, `predict`, `export` and `promote`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cli import RUN_HELP, command_parser
-from pipeline.core.console import say, short_path, show_metrics, show_table, terminal
+from pipeline.core.console import say, short_path, show_table, terminal
 from pipeline.core.errors import UserError
 from pipeline.store.locate import find_run
 
@@ -30,21 +30,20 @@ def _add_accelerator(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def eval_command(argv: list[str]) -> None:
+def eval_parser() -> argparse.ArgumentParser:
     parser = command_parser("eval", EVAL_EXAMPLES)
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", help="changes to eval or data")
     _add_accelerator(parser)
-    arguments = parser.parse_intermixed_args(argv)
+    return parser
 
-    from pipeline.run.saved.evaluate import evaluate_run, keep_scores
 
-    folder = find_run(arguments.run)
-    scores = evaluate_run(folder, arguments.overrides, arguments.accelerator)
-    show_metrics(scores)
-    path = keep_scores(folder, scores, arguments.overrides)
-    if path:
-        say(f"Added to {short_path(path)}")
+def eval_command(argv: list[str]) -> None:
+    arguments = eval_parser().parse_intermixed_args(argv)
+
+    from pipeline.run.saved.evaluate import evaluate_run
+
+    evaluate_run(arguments.run, arguments.overrides, arguments.accelerator)
 
 
 PREDICT_EXAMPLES = """\
@@ -52,7 +51,7 @@ PREDICT_EXAMPLES = """\
   pipeline predict latest photos/ -o predictions.parquet"""
 
 
-def predict_command(argv: list[str]) -> None:
+def predict_parser() -> argparse.ArgumentParser:
     parser = command_parser("predict", PREDICT_EXAMPLES)
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_argument(
@@ -73,7 +72,11 @@ def predict_command(argv: list[str]) -> None:
         help="copy this column of a table to the output; may be given several times",
     )
     _add_accelerator(parser)
-    arguments = parser.parse_intermixed_args(argv)
+    return parser
+
+
+def predict_command(argv: list[str]) -> None:
+    arguments = predict_parser().parse_intermixed_args(argv)
     source = None if arguments.input is None else Path(arguments.input).expanduser()
     output = Path(arguments.output).expanduser()
 
@@ -130,13 +133,17 @@ EXPORT_EXAMPLES = """\
   pipeline export latest export_name=v2"""
 
 
-def export_command(argv: list[str]) -> None:
+def export_parser() -> argparse.ArgumentParser:
     parser = command_parser("export", EXPORT_EXAMPLES)
     parser.add_argument("run", metavar="RUN", help=RUN_HELP)
     parser.add_argument(
         "overrides", metavar="OVERRIDES", nargs="*", help="changes to exporter or export_name"
     )
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def export_command(argv: list[str]) -> None:
+    arguments = export_parser().parse_args(argv)
 
     from pipeline.run.saved.export import export_run
 
@@ -150,3 +157,33 @@ def export_command(argv: list[str]) -> None:
         for exporter, path in paths.items()
     ]
     show_table(("export", "format", "path"), rows)
+
+
+PROMOTE_EXAMPLES = """\
+  pipeline promote latest churn@champion
+  pipeline promote latest churn@champion --data april.csv --metric auroc
+  pipeline promote models:/churn/3 churn@champion --force"""
+
+
+def promote_parser() -> argparse.ArgumentParser:
+    parser = command_parser("promote", PROMOTE_EXAMPLES)
+    add = parser.add_argument
+    add("run", metavar="RUN", help=f"{RUN_HELP}. A sweep stands for its winner")
+    add("target", metavar="NAME@ALIAS", help="the registered model, and the alias to move")
+    add("--data", metavar="FILE", help="labelled rows to compare on; default: the run's test rows")
+    add("--metric", metavar="NAME", help="what to compare; default: the run's objective")
+    add("--force", action="store_true", help="move the alias even if the run is not the better")
+    return parser
+
+
+def promote_command(argv: list[str]) -> None:
+    arguments = promote_parser().parse_args(argv)
+
+    from pipeline.store.tracking.registry import parse_target
+
+    parse_target(arguments.target)  # A mistake shows before the slow imports.
+
+    from pipeline.run.promotion import promote
+
+    options = {name: getattr(arguments, name) for name in ("force", "data", "metric")}
+    say(str(promote(arguments.run, arguments.target, **options)))

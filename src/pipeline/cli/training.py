@@ -20,7 +20,7 @@ from pipeline.core.errors import UserError
 from pipeline.core.machine import import_modules, launched_ranks
 from pipeline.core.plugin.registry import KINDS
 from pipeline.store.folder import RunFolder
-from pipeline.store.locate import COMPARISON_FILE, SWEEP_FILE, find_folder, find_run, run_folders
+from pipeline.store.locate import COMPARISON_FILE, SWEEP_FILE, find_resumable, find_run, run_folders
 from pipeline.store.trust import trusting
 
 TRAIN_EXAMPLES = """\
@@ -229,7 +229,7 @@ def resume_command(argv: list[str]) -> int | None:
         help="extend a sweep or a comparison although the code that its trials used has changed",
     )
     arguments = parser.parse_intermixed_args(argv)
-    path = find_folder(arguments.folder)
+    path = find_resumable(arguments.folder)
     with trusting(path if arguments.trust else None):
         return _resume(path, arguments)
 

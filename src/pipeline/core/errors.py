@@ -13,6 +13,10 @@ class RunError(Exception):
     """A failure that its message explains in full, so no traceback is shown; exits 1."""
 
 
+class PromotionRefused(RunError):
+    """A model was not shown to beat the holder of an alias. The message has the figures."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the work after it was saved; the command exits 128 + the signal."""
 

@@ -1,6 +1,8 @@
 """Writes files atomically, copies them, and writes CSV that is safe to open in a spreadsheet."""
 
 import csv
+import functools
+import hashlib
 import io
 import json
 import os
@@ -32,6 +34,18 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def file_sha256(file: Path) -> str:
+    status = file.stat()
+    return _sha256(file.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=64)
+def _sha256(file: Path, *_version: int) -> str:
+    """Caches each version of the file, so that a sweep's trials do not all read it."""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def copy_file(source: Path, target: Path) -> None:

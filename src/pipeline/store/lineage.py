@@ -1,25 +1,28 @@
 """Finds the run or file that a warm start comes from, and checks later that it has not changed."""
 
-import functools
-import hashlib
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from pipeline.core.config.faster_trainer import with_trainer
+from pipeline.core.config.references import fill
 from pipeline.core.console import say, short_path
 from pipeline.core.errors import UserError
+from pipeline.core.files import file_sha256
 from pipeline.core.plugin.config import Config, Parent
 from pipeline.core.plugin.data import SPLIT_VERSION
 from pipeline.store.folder import RunFolder
-from pipeline.store.locate import find_run
+from pipeline.store.locate import find_run, is_registered
 
 WEIGHT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def source_run(source: str) -> RunFolder | None:
     """Returns the run that a value of `model.init_from` means now, or None for a weights file."""
+    if is_registered(source):
+        return _registered_run(source)
     if Path(source).is_file():
         if Path(source).suffix not in WEIGHT_SUFFIXES:
             raise UserError(
@@ -39,6 +42,23 @@ def source_run(source: str) -> RunFolder | None:
     return run
 
 
+def _registered_run(source: str, uri: str | None = None, anew: bool = False) -> RunFolder:
+    """Returns the copy of a version's run, since the run's own folder may train on.
+
+    A version that has been pinned needs no further word from the store, unless `anew` is set.
+    """
+    from pipeline.store.tracking import registry
+
+    try:
+        place = None if anew else registry.place_of(source)
+        if place and RunFolder(place).holds_run():
+            return RunFolder(place)
+        store = registry.project_store(uri)
+        return registry.fetch(registry.require_version(source, store), store)
+    except UserError as error:
+        raise UserError(f"model.init_from: {error}") from error
+
+
 def trained_by(source: str) -> RunFolder | None:
     """Returns the run that trained these weights, also if `source` names its weights file."""
     run = source_run(source) or RunFolder(Path(source).parent)
@@ -46,14 +66,24 @@ def trained_by(source: str) -> RunFolder | None:
     return run if is_own and run.holds_run() else None
 
 
-def find_parent(source: str, *, announce: bool = False) -> Parent:
-    """Describes the source as it is now. `announce` prints the folder that a name stands for."""
-    run, path = source_run(source), source
-    if run and run.path != Path(source).absolute():
-        path = short_path(run.path)
-        if announce:
-            say(f"model.init_from={source} is {run}")
-    digest = _weights_digest(run.weights_file() if run else Path(source))
+def find_parent(source: str, *, announce: bool = False, uri: str | None = None) -> Parent:
+    """Describes the source as it is now. `uri` is the new run's `tracking.uri`.
+
+    Set `announce` where the source is first pinned. It prints what a name stands for.
+    """
+    run: RunFolder | None
+    if is_registered(source):
+        from pipeline.store.tracking.tracked import TrackedFolder
+
+        run = _registered_run(source, uri, anew=announce)
+        version = TrackedFolder(run.path).fetched_version()
+        path = version.uri if version else source
+    else:
+        run = source_run(source)
+        path = short_path(run.path) if run and run.path != Path(source).absolute() else source
+    if announce and path != source:
+        say(f"model.init_from={source} is {shlex.quote(path)}")
+    digest = file_sha256(run.weights_file() if run else Path(source))
     maker = trained_by(path)
     if maker is None:
         return Parent(path=path, weights_sha256=digest)
@@ -86,14 +116,14 @@ class SweepPins(BaseModel):
         config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
         if source is None or lineage.parent:
             return config
-        self.pin(source)
+        self.pin(source, config.tracking.uri)
         return with_parent(config, self.parents[source]) if source in self.parents else config
 
-    def pin(self, source: str) -> None:
+    def pin(self, source: str, uri: str | None = None) -> None:
         if source not in self.parents:
             # The trial reports a missing source, which may lie on a cluster alone.
             with suppress(UserError):
-                self.parents[source] = find_parent(source, announce=True)
+                self.parents[source] = find_parent(source, announce=True, uri=uri)
 
 
 def parent_path(run: RunFolder) -> Path | None:
@@ -103,6 +133,10 @@ def parent_path(run: RunFolder) -> Path | None:
     source = result.parent.path if result.parent else run.read_settings()["model"].get("init_from")
     if not source:
         return None
+    if is_registered(source):
+        from pipeline.store.tracking.registry import place_of
+
+        return place_of(source)
     # The project may have been moved since, with both runs in it.
     places = [Path(result.project, source), Path(source).absolute()]
     if not run.path.is_relative_to(result.project):
@@ -116,6 +150,9 @@ def require_same_parent(run: RunFolder) -> None:
     if path is None:
         return
     result, name = run.read_result(), short_path(path)
+    if result.parent and is_registered(result.parent.path):
+        name, uri = result.parent.path, run.read_settings()["tracking"]["uri"]
+        _registered_run(name, uri and fill("tracking.uri", uri, run.path), anew=True)
     weights = path if path.is_file() else RunFolder(path).weights_file()
     if not weights.is_file():
         raise UserError(
@@ -125,7 +162,7 @@ def require_same_parent(run: RunFolder) -> None:
     maker = None if result.parent else trained_by(str(path))
     has_changed = False
     if result.parent:
-        has_changed = _weights_digest(weights) != result.parent.weights_sha256
+        has_changed = file_sha256(weights) != result.parent.weights_sha256
     elif maker:
         # No digest was kept, but the records show whether the parent trained after this run began.
         theirs = maker.read_result()
@@ -135,15 +172,3 @@ def require_same_parent(run: RunFolder) -> None:
             f"The weights of {name} have changed since {run} was started from them, so this would "
             f"be another experiment. To start from them as they are now, add model.init_from={name}"
         )
-
-
-def _weights_digest(file: Path) -> str:
-    status = file.stat()
-    return _digest(file.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
-
-
-@functools.lru_cache(maxsize=64)
-def _digest(file: Path, *_version: int) -> str:
-    """Caches each version of the file, so that a sweep's trials do not all read it."""
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""Finds what a RUN argument means: a folder, a name, an MLflow run ID or `latest`."""
+"""Finds what a RUN argument means: a folder, a name, an MLflow run ID, `latest` or a model."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from pipeline.store.inventory import RECORD_FILES
 from pipeline.store.result import State
 
 RUNS = Path("runs")
+REGISTRY = "models:/"
 _STAGES = ("tuning", "seeds")
 RUN_ID = re.compile(r"[0-9a-f]{32}")
 
@@ -57,8 +58,22 @@ def members_of(path: Path) -> list[Path]:
     return [path, *(member for place in inside for member in members_of(place))]
 
 
+def is_registered(name: str | Path) -> bool:
+    """Returns whether the name means a version in MLflow's model registry."""
+    return str(name).startswith(REGISTRY)
+
+
+def refuse_registered(name: str | Path, advice: str) -> None:
+    if is_registered(name):
+        raise UserError(f"{name} is a registered version, which never changes. {advice}")
+
+
 def find_folder(name: str | Path, *, ended: bool = False) -> Path:
     """Finds a run, a sweep or a comparison. With `ended`, `latest` skips those still running."""
+    if is_registered(name):
+        from pipeline.store.tracking.registry import find_registered_run
+
+        return find_registered_run(str(name))[0].path
     path = Path(name).expanduser()
     for candidate in (path, RUNS / path):
         if RunFolder(candidate).record_file:
@@ -75,6 +90,13 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
                 return child
         raise UserError(f"No folder under runs/ has the MLflow run ID {name}. Give its folder.")
     return _find_by_name(str(name))
+
+
+def find_resumable(name: str | Path) -> Path:
+    refuse_registered(
+        name, f"Train on from it with model.init_from={name}, or resume its run's own folder."
+    )
+    return find_folder(name)
 
 
 def name_of(path: Path) -> str | None:

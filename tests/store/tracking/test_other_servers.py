@@ -133,5 +133,5 @@ def test_a_path_that_sqlalchemy_2_0_would_misread_is_refused(project, monkeypatc
     monkeypatch.setattr(sender, "version", lambda name: "2.0.30")
     monkeypatch.setattr(sender.compat, "disable_database_retries", lambda: None)
     with pytest.raises(RunError, match=r"needs SQLAlchemy 2\.1"):
-        sender._connect(address.sqlite_uri(project / "100%/mlflow.db"))
+        sender.connect(address.sqlite_uri(project / "100%/mlflow.db"))
     assert list(project.iterdir()) == []

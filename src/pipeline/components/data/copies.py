@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from pipeline.components.data.partition import RowNumbers, fractions, partition
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.data import DataContext, DataSpec, RowSplits
+from pipeline.core.plugin.data import DataContext, DataSpec, RowSplits, Split
 
 Keys = NDArray[np.uint64]
 Cells = NDArray[np.float64]
@@ -46,6 +46,14 @@ class RowKeys(NamedTuple):
     """The high bits hash a row's inputs, and the low bits its targets."""
     is_common: NDArray[np.bool_]
     """Whether the row's inputs repeat naturally, as in a table of a few categories."""
+
+
+class KeyedRows(NamedTuple):
+    """Labelled rows in their own order, with what tells whether a run has seen each."""
+
+    split: Split
+    keys: RowKeys
+    groups: NDArray[Any] | None = None
 
 
 def input_part(keys: Keys) -> Keys:
@@ -294,7 +302,7 @@ class Placement:
     def _with_earlier_splits(
         self, codes: Codes, units: NDArray[Any] | None, inherited: RowSplits
     ) -> Codes:
-        earlier = _earlier_splits(self.rows, inherited)
+        earlier = earlier_splits(self.rows, inherited)
         is_fixed = earlier == TRAIN
         if self.times is None:
             is_fixed |= self._stays_held_out(codes, earlier)
@@ -414,7 +422,7 @@ def _unify_splits(codes: Codes, units: NDArray[Any], ranks: NDArray[Any]) -> Cod
     return codes[order[first]][np.searchsorted(different, units)]
 
 
-def _earlier_splits(rows: RowKeys, inherited: RowSplits) -> Codes:
+def earlier_splits(rows: RowKeys, inherited: RowSplits) -> Codes:
     """Returns each row's split in the parent: TRAIN if it was ever there, and NO_SPLIT if new."""
     earlier = np.full(len(rows.keys), NO_SPLIT, np.int8)
     inputs, theirs = input_part(rows.keys), input_part(inherited.keys)

@@ -38,19 +38,19 @@ def pipeline_components() -> dict[str, type[EvalSpec]]:
 
 
 def eval_fingerprints(config: Config) -> dict[str, str]:
-    return {name: _fingerprint(spec.path) for name, spec in config.eval.items() if spec.path}
+    return {name: path_fingerprint(spec.path) for name, spec in config.eval.items() if spec.path}
 
 
 def changed_eval_file(config: Config, result: Result) -> str | None:
     """Returns the first eval path whose contents have changed since the run began."""
     for name, before in result.eval_fingerprints.items():
         path = config.eval[name].path if name in config.eval else None
-        if path and _fingerprint(path) != before:
+        if path and path_fingerprint(path) != before:
             return path
     return None
 
 
-def _fingerprint(path: str) -> str:
+def path_fingerprint(path: str) -> str:
     """Hashes a file, a folder or a glob. Names inside a folder count, since they may be labels."""
     matches = [path] if Path(path).exists() else glob.glob(path, recursive=True)  # noqa: PTH207
     digest = hashlib.sha256()

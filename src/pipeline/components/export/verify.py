@@ -84,6 +84,41 @@ def _tensors(outputs: Any) -> list[torch.Tensor]:
     return [t for part in parts for t in _tensors(part)] if isinstance(parts, list | tuple) else []
 
 
+def made_up_rows(schema: Schema, count: int = 16) -> Any:
+    """Returns raw rows that are spread as the schema says, or None for a form that it cannot."""
+    random = np.random.default_rng(0)
+    if schema.form in ("table", "prompt"):
+        import pyarrow as pa
+
+        from pipeline.components.data.table.cells import timestamps
+        from pipeline.components.data.table.columns import Preprocessing
+
+        texts = ["Some text. " * (1 + row % 3) for row in range(count)]
+        if schema.form == "prompt":
+            return pa.table({"text": texts})
+        cells = {}
+        for column in Preprocessing.of(schema).columns:
+            numbers = (column.mean + column.scale * random.normal(size=count)).clip(
+                *column.limits(0)
+            )
+            if column.is_scaled:
+                cells[column.name] = timestamps(numbers) if column.kind == "date" else numbers
+            else:
+                cells[column.name] = random.choice(column.values or texts, count).tolist()
+        return pa.table(cells)
+    is_one_array = schema.form in ("array", "image", "text") and not schema.named_inputs
+    if not (is_one_array and schema.input_shape):
+        return None
+    shape = (count, *schema.input_shape)
+    if schema.input_dtype == "int64":
+        return random.integers(2, size=shape)  # Any embedding has these codes.
+    mean, scale = (
+        np.reshape(values, (-1,) + (1,) * (len(shape) - 2))
+        for values in (schema.input_mean, schema.input_scale)
+    )
+    return (mean + scale * random.normal(size=shape)).astype(np.float32)
+
+
 def require_sample(context: ExportContext) -> None:
     if context.problem:
         raise RunError(context.problem)

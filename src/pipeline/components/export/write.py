@@ -18,6 +18,7 @@ from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.export.verify import (
     Answering,
     differs_from_predict_loop,
+    made_up_rows,
     to_tensor,
     verify,
 )
@@ -36,6 +37,7 @@ from pipeline.core.plugin.registry import discover
 from pipeline.store.folder import RunFolder
 from pipeline.store.inventory import Inventory
 from pipeline.store.tensors import read_sample
+from pipeline.store.tracking.tracked import TrackedFolder
 
 CHECKPOINT_EXPORTER = "lightning"
 
@@ -61,7 +63,7 @@ def write_exports(
     if is_lightning and not has_checkpoint and CHECKPOINT_EXPORTER not in earlier:
         component = discover().find(ExporterSpec.kind, CHECKPOINT_EXPORTER)
         specs[CHECKPOINT_EXPORTER] = component.spec(name=CHECKPOINT_EXPORTER)
-    context = export_context(folder.exports / name, config, schema, model, read_sample(folder))
+    context = export_context(folder.exports / name, config, schema, model, _sample(folder, schema))
     for key, spec, own_context in _with_contexts(specs, context):
         taken = {folder.path / p: other for other, p in (earlier | paths).items() if other != key}
         try:
@@ -81,6 +83,14 @@ def write_exports(
         noun = "exports" if len(keys) > 1 else "export"
         warn(config.hide(f"skipped the default {noun} {', '.join(keys)}: {why}"))
     return paths, errors
+
+
+def _sample(folder: RunFolder, schema: Schema) -> object:
+    """Returns the run's sample rows. A copy from the registry has none, and gets made-up ones."""
+    sample = read_sample(folder)
+    if sample is None and TrackedFolder(folder.path).fetched_version():
+        return made_up_rows(schema)
+    return sample
 
 
 def try_exports(config: Config, data: Data, model: nn.Module) -> None:

@@ -24,6 +24,8 @@ from pipeline.store.inputs import ROWS_FILE
 from pipeline.store.lineage import parent_path, trained_by
 from pipeline.store.tensors import read_sample
 
+UNRECORDED = -1
+"""One row with this split stands for those of an ancestor that left no record."""
 FEWEST_SAMPLE_ROWS = 32
 MOST_SIZES = 25
 _DIVIDING_KEYS = ("split_seed", "validation", "test", "folds", "fold", "group", "time")
@@ -61,7 +63,9 @@ def rows_behind(run: RunFolder, spec: DataSpec) -> tuple[RowSplits | None, list[
     if (run.path / ROWS_FILE).is_file():
         own = read_row_splits(run)
         if own is not None and result.split_version > 1:
-            return with_ancestors(own, read_row_splits(run, "inherited_")), []
+            inherited = read_row_splits(run, "inherited_")
+            has_gap = result.parent is not None and inherited is None
+            return _marked(with_ancestors(own, inherited), has_gap), []
     else:
         own = _split_again(run, spec)
     if own is None:
@@ -72,7 +76,16 @@ def rows_behind(run: RunFolder, spec: DataSpec) -> tuple[RowSplits | None, list[
         )
     parent = _earlier_parent(run)
     inherited, more = rows_behind(parent, spec) if parent else (None, [])
-    return (inherited if own is None else with_ancestors(own, inherited)), warnings + more
+    rows = inherited if own is None else with_ancestors(own, inherited)
+    has_gap = own is None or (parent_path(run) is not None and inherited is None)
+    return rows and _marked(rows, has_gap), warnings + more
+
+
+def _marked(rows: RowSplits, has_gap: bool) -> RowSplits:
+    if not has_gap:
+        return rows
+    keys, splits = np.append(rows.keys, np.uint64(0)), np.append(rows.splits, np.int8(UNRECORDED))
+    return RowSplits(keys, splits)
 
 
 def seen_rows(run: RunFolder, config: Config) -> str | None:

@@ -113,7 +113,8 @@ def pin_source(config: Config) -> Config:
     config = config.model_copy(update={"model": config.model.pinned()})
     if config.model.init_from is None or config.lineage.parent:
         return config
-    return with_parent(config, find_parent(config.model.init_from, announce=True))
+    parent = find_parent(config.model.init_from, announce=True, uri=config.tracking.uri)
+    return with_parent(config, parent)
 
 
 def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> None:

@@ -203,6 +203,19 @@ def move_artifact_root(database: Path, root: str) -> None:
             )
 
 
+def read_aliases(database: Path) -> dict[str, int]:
+    """Returns the versions by NAME@ALIAS, sooner than MLflow could be imported.
+
+    It returns none if the file cannot be read in this way.
+    """
+    query = "SELECT name || '@' || alias, version FROM registered_model_aliases"
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", 20, uri=True)) as connection:
+            return {target: int(version) for target, version in connection.execute(query)}
+    except sqlite3.Error:
+        return {}
+
+
 def system_monitors() -> list[Any]:
     """Returns MLflow's own collectors, so that the metrics have the names that its UI expects."""
     from mlflow.system_metrics.metrics.cpu_monitor import CPUMonitor

@@ -1,18 +1,21 @@
-"""Scores a stored run. Its training record stays as it is."""
+"""Scores a stored run. The scores go to evaluations.jsonl and to MLflow."""
 
 import functools
+import hashlib
 import json
 import math
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
+from pipeline.components.evaluation.specs import path_fingerprint
 from pipeline.core.config.overrides import override_key
 from pipeline.core.config.validate import Absent
-from pipeline.core.console import warn
-from pipeline.core.credentials import hide_credentials
+from pipeline.core.console import say, short_path, show_metrics, warn
 from pipeline.core.errors import UserError
 from pipeline.core.files import write_text
 from pipeline.core.plugin.config import Config
@@ -20,22 +23,62 @@ from pipeline.core.plugin.data import Data, Schema
 from pipeline.core.plugin.trainer import TrainerSpec
 from pipeline.run.saved.export import read_config
 from pipeline.run.saved.output import is_present
+from pipeline.store import tracking
 from pipeline.store.folder import RunFolder
 from pipeline.store.inventory import InTheWay
+from pipeline.store.locate import REGISTRY, find_run, is_registered
+from pipeline.store.tracking.registry import find_registered_run, weights_digest
+from pipeline.store.tracking.tracked import (
+    SCORES_FILE,
+    Evaluation,
+    ScoredRows,
+    TrackedFolder,
+    Version,
+    digest,
+)
 
-SCORES_FILE = "evaluations.jsonl"
 Scores = dict[str, dict[str, float]]
 
 
 def evaluate_run(
-    folder: RunFolder, overrides: Sequence[str] = (), accelerator: str | None = None
+    run: RunFolder | str, overrides: Sequence[str] = (), accelerator: str | None = None
 ) -> Scores:
+    """Does what `pipeline eval RUN OVERRIDES` does, and returns the scores."""
+    version = None
+    if isinstance(run, RunFolder):
+        folder = run
+    elif is_registered(run):
+        folder, version = find_registered_run(run)
+    else:
+        folder = find_run(run)
     config = read_config(folder, overrides, ("eval", "data"))
     if not config.eval:
         raise UserError(f"{folder} has no eval spec. Add one with +eval.NAME.path=FILE.")
     for spec in config.eval.values():
         spec.check(config)
+    tracking.warm_up(config.tracking)
+    weights = weights_digest(folder)
+    config, data, scores = _score(folder, config, overrides, accelerator)
+    show_metrics(scores)
+    evaluation = Evaluation(
+        time=round(time.time(), 3),
+        overrides=[config.hide(text) for text in overrides],
+        metrics={
+            name: {key: value if math.isfinite(value) else None for key, value in values.items()}
+            for name, values in scores.items()
+        },
+        id=uuid.uuid4().hex,
+        weights_sha256=weights,
+        **_describe(folder, config, data, scores, version),
+    )
+    _keep(folder, evaluation)
+    tracking.send_evaluation(folder, evaluation, config.tracking, config.hide)
+    return scores
 
+
+def _score(
+    folder: RunFolder, config: Config, overrides: Sequence[str], accelerator: str | None
+) -> tuple[Config, Data, Scores]:
     from pipeline.components.data.randomness import isolated_randomness
     from pipeline.components.evaluation.evaluator import build_evaluators
     from pipeline.components.models.loss import build_loss
@@ -62,30 +105,55 @@ def evaluate_run(
             warn(f"{name}: {line}")
         with placed_for_scoring(model, config, device), isolated_randomness(0):
             scores[name] = trainer.score(config.trainer, evaluator, model)
-    return scores
+    return config, data, scores
 
 
-def keep_scores(folder: RunFolder, scores: Scores, overrides: Sequence[str]) -> Path | None:
-    """Adds a line to the folder's file of scores, unless the folder is read-only."""
-    metrics = {
-        name: {key: value if math.isfinite(value) else None for key, value in values.items()}
-        for name, values in scores.items()
+def _describe(
+    folder: RunFolder, config: Config, data: Data, scores: Scores, version: Version | None
+) -> dict[str, Any]:
+    """Returns the fields of an Evaluation that say which model was scored, and on which rows."""
+    tracked, result = TrackedFolder(folder.path), folder.read_result()
+    fetched = tracked.fetched_version()
+    # A run that is being resumed still lists the export of its earlier weights.
+    export = tracked.mlflow_export() if result.is_complete else None
+    version = version or fetched
+    return {
+        "step": result.best_step or result.steps,
+        "model": fetched.source.removeprefix(REGISTRY) if fetched else export and digest(export),
+        "version": version and version.uri,
+        "data": {name: _scored_rows(config, data, name) for name in scores},
     }
-    typed = [hide_credentials(text) for text in overrides]
-    fields = {"time": round(time.time(), 3), "overrides": typed, "metrics": metrics}
+
+
+def _scored_rows(config: Config, data: Data, name: str) -> ScoredRows:
+    spec = config.eval[name]
+    if spec.path is not None:
+        source, facts = spec.path, [path_fingerprint(spec.path)]
+    else:
+        source = data.source or config.data.name
+        facts = [data.fingerprint, str(spec.split)]
+        if data.row_splits is None:
+            facts.append(config.data.model_dump_json(exclude={"batch_size", "shuffle"}))
+        else:
+            facts.append(hashlib.sha256(data.row_splits.splits.tobytes()).hexdigest())
+    fingerprint = hashlib.sha256(repr([*facts, spec.sample_1_of_n]).encode()).hexdigest()
+    return ScoredRows(source=config.hide(source), fingerprint=fingerprint)
+
+
+def _keep(folder: RunFolder, evaluation: Evaluation) -> None:
+    """Adds a line to the folder's file of scores, unless the folder is read-only."""
     path = folder.path / SCORES_FILE
     try:
         with FileLock(folder.path / ".evaluations.lock"):
             folder.inventory.add(path)
             earlier = path.read_text(encoding="utf-8") if path.exists() else ""
-            write_text(path, f"{earlier}{json.dumps(fields)}\n")
+            write_text(path, f"{earlier}{json.dumps(evaluation.model_dump())}\n")
     except InTheWay as error:
         warn(f"the scores were not kept. {error}")
-        return None
     except OSError as error:
         warn(f"the scores were not kept in {folder}: {error.strerror}.")
-        return None
-    return path
+    else:
+        say(f"Added to {short_path(path)}")
 
 
 def _what_can_be_scored(
@@ -99,7 +167,7 @@ def _what_can_be_scored(
     on_splits = [name for name, spec in config.eval.items() if spec.path is None]
     if on_splits:
         try:
-            data = _training_data(folder, config, schema, any(k.startswith("data") for k in typed))
+            data = training_data(folder, config, schema, any(k.startswith("data") for k in typed))
         except UserError as error:
             problems = dict.fromkeys(on_splits, str(error))
     for name, spec in config.eval.items():
@@ -121,7 +189,7 @@ def _what_can_be_scored(
     return config.model_copy(update={"eval": kept, "data": source}), data
 
 
-def _training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
+def training_data(folder: RunFolder, config: Config, schema: Schema, was_changed: bool) -> Data:
     from pipeline.components.data.input_files import changed_input, way_around
     from pipeline.components.models.build import load_data
     from pipeline.components.models.seen_rows import seen_rows

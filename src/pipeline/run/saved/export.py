@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from pipeline.core.config.stored import from_stored
-from pipeline.core.errors import RunError
+from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config
 from pipeline.store import tracking
 from pipeline.store.folder import RunFolder
+from pipeline.store.tracking.tracked import TrackedFolder
 
 
 def read_config(
@@ -25,6 +26,9 @@ def export_run(folder: RunFolder, overrides: Sequence[str] = ()) -> dict[str, di
     config = read_config(folder, overrides, ("exporter", "export_name", "tracking"))
     for spec in config.exporter.values():
         spec.check(config)
+    asks_to_register = any(".register_as=" in text for text in overrides)
+    if asks_to_register and TrackedFolder(folder.path).fetched_version():
+        raise UserError("This model is registered already. Give it a name with `pipeline promote`.")
     if not config.exporter:
         return {}
     from pipeline.components.export.write import write_exports

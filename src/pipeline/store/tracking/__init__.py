@@ -3,6 +3,7 @@
 from pipeline.store.tracking.mirroring import mirror as mirror
 from pipeline.store.tracking.mirroring import mirror_group as mirror_group
 from pipeline.store.tracking.mirroring import preload as preload
+from pipeline.store.tracking.mirroring import send_evaluation as send_evaluation
 from pipeline.store.tracking.mirroring import send_if_behind as send_if_behind
 from pipeline.store.tracking.mirroring import shared_sender as shared_sender
 from pipeline.store.tracking.mirroring import update as update

@@ -23,17 +23,23 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from pipeline.core.compat.mlflow import local_path, uses_unity_catalog
 from pipeline.core.errors import RunError
-from pipeline.core.files import copy_file
+from pipeline.core.files import copy_file, file_sha256
 from pipeline.store.folder import NOTES_FILE
 from pipeline.store.tracking import describe
 from pipeline.store.tracking.address import is_databricks, upload_timeout
-from pipeline.store.tracking.tracked import TrackedFolder, digest
+from pipeline.store.tracking.tracked import MODEL_FILE, SCORES_FILE, TrackedFolder, digest
 
-MODEL_FILE = "MLmodel"
 MAIN_MODEL = "model"
 TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
-RUN_FOLDERS = (describe.FOLDER, "plots", "export")
+RUN_FOLDERS = (describe.FOLDER, "plots", "export", "files")
 GROUP_FOLDERS = (describe.FOLDER, "tables", "figures")
+VERSION_SUFFIXES = (".json", ".jsonl", ".yaml", ".safetensors", ".state", ".npz")
+VERSION_FOLDERS = (describe.FOLDER, "plots", "files")
+REGISTERED = "registered"
+FILES_TAG = "pipeline.run_files"
+"""Names the folder among the run's artifacts that has a version's copy of the run."""
+WEIGHTS_TAG = "pipeline.weights_sha256"
+EVALUATION_TAG = "pipeline.evaluation"
 CONTENT_TAG = "pipeline.content"
 """The digest of a logged model's files, as they were when it was first logged."""
 HISTORY_TAG = "mlflow.log-model.history"
@@ -125,7 +131,7 @@ def _stored_sizes(
 
 def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
     wanted = {export.digest(): export for _, _, export in _models(folder)}
-    models = _logged_models(client, run) if wanted else []
+    models = logged_models(client, run) if wanted else []
     return models is None or all(
         any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
         for key, export in wanted.items()
@@ -150,10 +156,8 @@ def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedM
         main = model
         configured = folder.read_settings().get("exporter", {}).get(exporter, {}).get("register_as")
         wanted = folder.notes().register_as.get(exporter, configured)
-        if wanted and model:
-            _register(client, model, wanted)
-        elif wanted:
-            _register_artifacts(client, run, export, wanted)
+        if wanted:
+            _register(client, run, folder, export, model, wanted)
     return main
 
 
@@ -165,7 +169,7 @@ def _models_as_artifacts(
         name if name == MAIN_MODEL else f"models/{name}": export
         for name, _, export in _models(folder)
     }
-    if not exports or _logged_models(client, run) is not None:
+    if not exports or logged_models(client, run) is not None:
         return {}
     return exports
 
@@ -183,19 +187,29 @@ def _list_in_history(client: MlflowClient, run: Run, exports: dict[str, _Export]
 
 
 def delete_copies(client: MlflowClient, run: Run) -> None:
-    """Deletes the run's logged models, except registered ones, and its files in a local store."""
+    """Deletes the run's evaluations, its logged models and its files in a local store, except
+    what a registered version needs."""
+    query = f"tags.`mlflow.parentRunId` = '{run.info.run_id}'"
+    for child in _all_pages(partial(client.search_runs, [run.info.experiment_id], query)):
+        if EVALUATION_TAG in child.data.tags:
+            client.delete_run(child.info.run_id)
     if uses_unity_catalog(client):  # It cannot say which versions come from a run.
         return
-    models = _logged_models(client, run) or []
+    models = logged_models(client, run) or []
     versions = client.search_model_versions(f"run_id = '{run.info.run_id}'")
     sources = [version.source or "" for version in versions]
     for model in models:
         if not any(model.model_id in source for source in sources):
             _delete_local(model.artifact_location, model.model_id)
             client.delete_logged_model(model.model_id)
-    # A version that a user registered may point into the run's own files.
-    if all(source.startswith("models:/") for source in sources):
+    # A version needs the run's files, or its own copy of them.
+    if not sources:
         _delete_local(run.info.artifact_uri, run.info.run_id)
+    elif all(FILES_TAG in version.tags for version in versions):
+        home = local_path(run.info.artifact_uri)
+        for path in home.iterdir() if home and home.parent.name == run.info.run_id else ():
+            if path.name != REGISTERED:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _delete_local(location: str, owner_id: str) -> None:
@@ -206,7 +220,7 @@ def _delete_local(location: str, owner_id: str) -> None:
 
 def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
     """Replaces an earlier release's hard links by copies, which no edit of the run can reach."""
-    models = _logged_models(client, run) or []
+    models = logged_models(client, run) or []
     exports = {export.digest(): export for _, _, export in _models(folder)}
     for model in models:
         export = exports.get(model.tags.get("pipeline.digest", ""))
@@ -258,7 +272,7 @@ def _uploads(folder: TrackedFolder, as_artifacts: dict[str, _Export]) -> Iterato
         yield from ((f"{place}/{name}", file) for name, file in export.files.items())
 
 
-def _logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
+def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
     """Returns the run's logged models, or None if the server is too old to have any."""
     run_id = run.info.run_id
     # Databricks takes no filter on the run.
@@ -301,7 +315,7 @@ def _was_edited(model: LoggedModel, export: _Export) -> bool:
 def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> LoggedModel:
     run_id, experiment = run.info.run_id, run.info.experiment_id
     tags = {"pipeline.digest": export.digest()}
-    earlier = _logged_models(client, run) or []
+    earlier = logged_models(client, run) or []
     same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
     model = next(same, None)
     if export.may_lack_files and not (model and _is_whole(client, model, export)):
@@ -345,7 +359,7 @@ def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[st
             client.log_model_artifacts(model.model_id, scratch)
 
 
-def _versions(client: MlflowClient, name: str) -> list[ModelVersion]:
+def versions_of(client: MlflowClient, name: str) -> list[ModelVersion]:
     """Returns a registered model's versions, and creates the model if it is new."""
     try:
         client.create_registered_model(name)
@@ -358,22 +372,68 @@ def _versions(client: MlflowClient, name: str) -> list[ModelVersion]:
     return [version for version in found if version.name == name]
 
 
-def _register_artifacts(client: MlflowClient, run: Run, export: _Export, name: str) -> None:
-    """Registers a copy of the model, since a later export replaces the run's `model` folder."""
-    place = f"registered/{export.digest()}"
-    source = f"{run.info.artifact_uri}/{place}"
-    if not any(version.source == source for version in _versions(client, name)):
-        for file_name, file in export.files.items():
-            _upload_file(client, run, f"{place}/{file_name}", file)
-        client.create_model_version(name, source, run.info.run_id)
+def register_main_model(
+    client: MlflowClient, run: Run, folder: TrackedFolder, name: str
+) -> ModelVersion:
+    """Registers the export of the kept weights, which must have been delivered."""
+    export = next(export for found, _, export in _models(folder) if found == MAIN_MODEL)
+    is_logged = logged_models(client, run) is not None
+    model = _log_model(client, run, MAIN_MODEL, export) if is_logged else None
+    return _register(client, run, folder, export, model, name)
 
 
-def _register(client: MlflowClient, model: LoggedModel, name: str) -> None:
+def _register(
+    client: MlflowClient,
+    run: Run,
+    folder: TrackedFolder,
+    export: _Export,
+    model: LoggedModel | None,
+    name: str,
+) -> ModelVersion:
+    """Returns the export's version, and adds it if it is new.
+
+    A resume replaces the run's artifacts, so each version gets its own copy of the run's files. On
+    a 2.x server, it needs a copy of the model too.
+    """
+    place = f"{REGISTERED}/{export.digest()}"
     # For some of Databricks' registries, MLflow gives the model's location as the source.
-    sources = (model.model_uri, model.artifact_location)
-    if not any(version.source in sources for version in _versions(client, name)):
-        # A SQL registry looks the model up in the global store, not in this client's.
-        mlflow.set_tracking_uri(client.tracking_uri)
-        client.create_model_version(
-            name, model.model_uri, model.source_run_id, model_id=model.model_id
-        )
+    own_place = (f"{run.info.artifact_uri}/{place}",)
+    sources = (model.model_uri, model.artifact_location) if model else own_place
+    found = next((v for v in versions_of(client, name) if v.source in sources), None)
+    # A search leaves the tags out in some registries.
+    version = found and client.get_model_version(name, found.version)
+    if version and FILES_TAG in version.tags:
+        return version
+    files = {f"{place}.run/{inner}": file for inner, file in _files_of_version(folder)}
+    if not (model or version):
+        files |= {f"{place}/{inner}": file for inner, file in export.files.items()}
+    for inner, file in files.items():
+        _upload_file(client, run, inner, file)
+    weights = folder.weights_file()
+    tags = {WEIGHTS_TAG: file_sha256(weights)} if weights.is_file() else {}
+    tags[FILES_TAG] = f"{place}.run"
+    if version:
+        for key, value in tags.items():
+            client.set_model_version_tag(name, version.version, key, value)
+        return client.get_model_version(name, version.version)
+    # A SQL registry looks the model up in the global store, not in this client's.
+    mlflow.set_tracking_uri(client.tracking_uri)
+    return client.create_model_version(
+        name, sources[0], run.info.run_id, tags, model_id=model and model.model_id
+    )
+
+
+def _files_of_version(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+    """Yields what another machine needs to work with the run. No row of the data is among it."""
+    sends_code = folder.notes().upload_git_diff
+    for file in folder.inventory.files():
+        name = file.relative_to(folder.path).as_posix()
+        top, *below = name.split("/")
+        if "/." in f"/{name}" or file.is_symlink() or name in (NOTES_FILE, SCORES_FILE):
+            continue
+        if top == "code" or file.name == describe.DIFF_FILE:
+            is_wanted = sends_code
+        else:
+            is_wanted = top in VERSION_FOLDERS if below else file.suffix in VERSION_SUFFIXES
+        if is_wanted:
+            yield name, file

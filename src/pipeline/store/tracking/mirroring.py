@@ -6,7 +6,7 @@ A failure during a run costs only one warning, because the folder keeps everythi
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -21,12 +21,13 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
 from multiprocessing.util import Finalize
 from pathlib import Path
+from typing import Any
 
 from pipeline.core.compat.mlflow import active_run
 from pipeline.core.config.references import fill
-from pipeline.core.console import warn
+from pipeline.core.console import say, warn
 from pipeline.core.credentials import hide_credentials, without_credentials
-from pipeline.core.errors import UserError
+from pipeline.core.errors import RunError, UserError
 from pipeline.core.files import unshare_hard_links
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.core.processes import Child
@@ -34,7 +35,7 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.locate import run_folders
 from pipeline.store.tracking import address, describe
 from pipeline.store.tracking.service import Action, SenderRequest, serve
-from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
+from pipeline.store.tracking.tracked import FETCHED, Evaluation, TrackedFolder, tracked_folders
 
 SHARED = "PIPELINE_SENDER"
 _UNREACHABLE = (OSError, EOFError, ValueError, AuthenticationError)
@@ -77,7 +78,8 @@ def update(
 
     `register_as` has registry names, by exporter, that config.yaml does not.
     """
-    Mirror(folder.path, options, hide).update(register_as or {})
+    if not TrackedFolder(folder.path).fetched_version():
+        Mirror(folder.path, options, hide).update(register_as or {})
 
 
 def send_if_behind(
@@ -86,6 +88,44 @@ def send_if_behind(
     """Sends a run or a group that has ended, unless MLflow has all of it."""
     if not TrackedFolder(folder.path).is_delivered():
         update(folder, options, hide=hide)
+
+
+def send_evaluation(
+    run: RunFolder, evaluation: Evaluation, options: TrackingOptions, hide: Hide
+) -> None:
+    """Sends the scores of `pipeline eval`, after the run itself if MLflow lacks that."""
+    folder = TrackedFolder(run.path)
+    if not folder.has_notes():
+        return say(f"MLflow does not have this run. `pipeline sync {folder}` sends it, with these.")
+    if not (folder.notes().run_id or folder.is_live()):
+        update(folder, options, hide=hide)
+    if not folder.notes().run_id:
+        return None  # `update` has warned, or the run's own process will.
+    try:
+        if not folder.must_wait_for_sync():
+            _send_evaluations(folder, [evaluation], options.uri, long_timeout=False)
+    except RunError as error:
+        warn(f"tracking is behind ({error}). Send the scores later with `pipeline sync {folder}`.")
+
+
+def _send_evaluations(
+    folder: TrackedFolder, evaluations: Sequence[Evaluation], given: str | None, long_timeout: bool
+) -> bool:
+    """Returns whether MLflow lacked any of them."""
+    if not evaluations:
+        return False
+    uri = address.with_credentials(folder.destination()["uri"], given)
+    run_id = folder.notes().run_id
+    return bool(ask_store(uri, "log_evaluations", run_id, evaluations, long_timeout=long_timeout))
+
+
+def ask_store(uri: str, function: str, *arguments: Any, long_timeout: bool = True) -> Any:
+    """Has the sender call a function of `versions`, and returns its value or raises RunError."""
+    try:
+        with closing(_SenderLink(Path.cwd(), uri, long_timeout)) as link:
+            return link.call(function, *arguments)
+    except (OSError, EOFError) as error:
+        raise RunError(f"The process that talks to MLflow stopped: {error!r}") from error
 
 
 def where(run: RunFolder, options: TrackingOptions) -> str:
@@ -225,8 +265,17 @@ def sync(
     `check`, the store is asked whether it still has what it was sent.
     """
     report = SyncOutcome()
-    for folder in tracked_folders(path):
+    fetched = tracked_folders(path / FETCHED.name) if check else ()
+    for folder in [*tracked_folders(path), *fetched]:
+        # Once a store has failed, do not wait for it again folder by folder.
+        is_patient = long_timeout and not report.errors
         try:
+            if folder.fetched_version():  # Only its scores are news to MLflow.
+                if _send_evaluations(folder, folder.evaluations(), uri, is_patient):
+                    report.sent.append(folder.path)
+                else:
+                    report.up_to_date.append(folder.path)
+                continue
             if folder.is_live():
                 report.live.append(folder.path)
                 continue
@@ -241,20 +290,19 @@ def sync(
                 if target["uri"] != folder.destination()["uri"]:
                     folder.note(**target, delivered_record=None)
             given = uri or _configured_uri(folder)
-            # Once a store has failed, do not wait for it again folder by folder.
-            is_patient = long_timeout and not report.errors
             error = None
             if check and folder.notes().run_id:
                 error = request(folder, "check", given, is_patient)
-            if not error and folder.is_delivered():
-                report.up_to_date.append(folder.path)
-                continue
-            error = error or request(folder, "finish", given, is_patient)
+            is_behind = not folder.is_delivered()
+            if is_behind:
+                error = error or request(folder, "finish", given, is_patient)
             if error:
                 report.errors[folder.path] = error
-            else:
-                report.sent.append(folder.path)
-        except (UserError, OSError, EOFError, ValueError, TypeError) as error:
+                continue
+            if check or is_behind:
+                is_behind |= _send_evaluations(folder, folder.evaluations(), given, is_patient)
+            (report.sent if is_behind else report.up_to_date).append(folder.path)
+        except (UserError, RunError, OSError, EOFError, ValueError, TypeError) as error:
             report.errors[folder.path] = str(error) or type(error).__name__
     return report
 
@@ -355,7 +403,7 @@ def shared_sender() -> Iterator[None]:
         os.environ.pop(SHARED, None)
 
 
-def _connect(endpoint: str) -> "Connection[SenderRequest, str | None]":
+def _connect(endpoint: str) -> "Connection[SenderRequest, Any]":
     address, key = json.loads(endpoint)
     return Client(address, authkey=key.encode())
 
@@ -392,6 +440,13 @@ class _SenderLink:
             self._answer_is_late = not self._connection.poll(timeout)
             error = error if self._answer_is_late else self._connection.recv()
         return error and f"MLflow at {without_credentials(self.uri)}: {error}"
+
+    def call(self, *call: Any) -> Any:
+        self._connection.send(self._request("call", wants_answer=True, call=call))
+        error = self._connection.recv()
+        if error:
+            raise RunError(f"MLflow at {without_credentials(self.uri)}: {error}")
+        return self._connection.recv()
 
     def close(self) -> None:
         self._connection.close()

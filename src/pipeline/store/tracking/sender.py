@@ -54,7 +54,7 @@ class Sender:
         """Restores a deleted run, and notes it if the store has lost anything that it was sent."""
         folder = self.folder
         with FileLock(folder.path / ".sender.lock"):
-            client = self._client = _connect(self.uri)
+            client = self._client = connect(self.uri)
             run = self._find()
             if run is None:
                 folder.note(delivered_record=None)
@@ -79,7 +79,7 @@ class Sender:
 
     def delete(self) -> None:
         self.folder.note(delivered_record=None, delivered={})
-        client = self._client = _connect(self.uri)
+        client = self._client = connect(self.uri)
         run = self._find()
         if run and not self._is_copy(run) and self._is_known_owner(run):
             artifacts.delete_copies(client, run)
@@ -111,7 +111,7 @@ class Sender:
             self._is_open = True
 
     def _open(self, running: bool) -> None:
-        folder, self._client = self.folder, _connect(self.uri)
+        folder, self._client = self.folder, connect(self.uri)
         run = self._find()
         if run and self._is_copy(run):
             folder.leave_original()
@@ -332,16 +332,16 @@ def _get_run(client: MlflowClient, run_id: str | None) -> Run | None:
 
 
 def warm_up(uri: str) -> None:
-    """Does the slow part of `_connect` and leaves nothing on disk, since no run may follow."""
+    """Does the slow part of `connect` and leaves nothing on disk, since no run may follow."""
     database = address.sqlite_file(uri)
     if database and not _holds_data(database):
         with _opening:
             compat.blank_database()
     else:
-        _connect(uri).search_experiments(max_results=1)
+        connect(uri).search_experiments(max_results=1)
 
 
-def _connect(uri: str) -> MlflowClient:
+def connect(uri: str) -> MlflowClient:
     with _opening:
         if not address.is_http(uri):
             compat.disable_database_retries()

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from pipeline.core.compat.mlflow import system_monitors
 from pipeline.core.credentials import without_credentials
@@ -36,8 +36,9 @@ STALL_SECONDS = 30.0
 # MLflow loads these if they are installed, which doubles its time and memory to import.
 UNUSED_PACKAGES = ("numpy", "pandas", "pyarrow", "scipy")
 
-Action = Literal["follow", "begin", "finish", "check", "delete"]
-"""`follow` only starts the sending of the journal. The others are methods of `Sender`."""
+Action = Literal["follow", "begin", "finish", "check", "delete", "call"]
+"""`follow` only starts the sending of the journal, and `call` is about the store and no folder.
+The others are methods of `Sender`."""
 
 _failures: dict[str, tuple[float, str]] = {}
 """For each store whose last request failed: until when it is left alone, and the message."""
@@ -54,6 +55,8 @@ class SenderRequest:
     long_timeout: bool
     """Someone is waiting for this delivery alone, so give a slow store more time."""
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    call: tuple[Any, ...] = ()
+    """The name of a function in `versions`, and its arguments."""
 
 
 def serve(key: str, parent: "Connection[str, str]") -> NoReturn:
@@ -100,7 +103,7 @@ def _warm_up(uri: str) -> None:
     _attempt(uri, lambda: warm_up(uri), pauses=(0,))
 
 
-def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
+def _answer(connection: "Connection[Any, SenderRequest]") -> None:
     """Answers requests with an error or None. Between two, it sends the journal's new lines."""
     with connection, suppress(OSError, EOFError):
         request = connection.recv()
@@ -112,6 +115,8 @@ def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
             return connection.send(f"cannot import MLflow: {fault}")
         if request.long_timeout:
             _failures.pop(request.uri, None)
+        if request.action == "call":
+            return _call(connection, request)
         sender = Sender(TrackedFolder(request.path), request.uri)
         folder = sender.folder
         # A sweep fills every core, and most of its trials are over before anyone looks.
@@ -137,6 +142,23 @@ def _answer(connection: "Connection[str | None, SenderRequest]") -> None:
                 with _turn(request.uri, is_urgent=False):
                     error = _attempt(request.uri, sender.send_journal, pauses=(0,))
             request = connection.recv()
+
+
+def _call(connection: "Connection[Any, SenderRequest]", request: SenderRequest) -> None:
+    """Answers with an error, or else with None and then the function's value."""
+    from pipeline.store.tracking import sender, versions
+
+    name, *arguments = request.call
+    values = []
+
+    def work() -> None:
+        values.append(getattr(versions, name)(sender.connect(request.uri), *arguments))
+
+    with _turn(request.uri, is_urgent=False):
+        error = _attempt(request.uri, work)
+    connection.send(error)
+    if not error:
+        connection.send(values[-1])
 
 
 def _turn(uri: str, is_urgent: bool) -> AbstractContextManager[object]:

@@ -8,6 +8,7 @@ import os
 import socket
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,14 @@ from pipeline.core.credentials import without_credentials
 from pipeline.core.files import write_text
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store.folder import NOTES_FILE, RunFolder
-from pipeline.store.locate import all_folders
+from pipeline.store.locate import REGISTRY, RUNS, all_folders
 from pipeline.store.tracking import address
 
+FETCHED = RUNS / ".models"
+"""Holds the copies of the runs behind registered versions, as NAME/VERSION."""
+MODEL_FILE = "MLmodel"
+VERSION_FILE = "version.json"
+SCORES_FILE = "evaluations.jsonl"
 _RECORD_KEYS = ("delivered_record", "settled")  # Format 1 used the second name.
 
 
@@ -73,6 +79,50 @@ class DeliveryNotes(BaseModel):
         return f"{server}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
 
 
+class Version(BaseModel):
+    """A version in MLflow's model registry."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    name: str
+    number: int
+    run_id: str | None
+    created: int
+    source: str
+    files: str | None
+    """The folder among the run's artifacts that keeps the run as it was when it was registered."""
+    weights_sha256: str | None
+
+    @property
+    def uri(self) -> str:
+        return f"{REGISTRY}{self.name}/{self.number}"
+
+
+class ScoredRows(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    source: str
+    fingerprint: str
+
+
+class Evaluation(BaseModel):
+    """One use of `pipeline eval`, as a line of evaluations.jsonl."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    time: float
+    overrides: list[str]
+    metrics: dict[str, dict[str, int | float | None]]
+    id: str
+    step: int
+    weights_sha256: str
+    model: str | None
+    """The ID or the digest of the logged model that has these weights."""
+    version: str | None
+    """The registered version, if the command named one."""
+    data: dict[str, ScoredRows]
+
+
 def digest(file: Path) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()[:32]
@@ -114,6 +164,27 @@ class TrackedFolder(RunFolder):
                 group = TrackedFolder(path)
                 return group if group.has_notes() else None
         return None
+
+    def fetched_version(self) -> Version | None:
+        """Returns the registered version of which this folder is a copy, if it is one."""
+        file = self.path / VERSION_FILE
+        if not (file.is_file() and self.inventory.owns(file)):
+            return None
+        return Version.model_validate_json(file.read_bytes())
+
+    def mlflow_export(self) -> Path | None:
+        """Returns the MLmodel file of the kept weights' export, if they have one."""
+        paths = self.record().get("exports", {}).get(self.read_settings()["export_name"], {})
+        files = (self.path / path / MODEL_FILE for path in paths.values())
+        return next((file for file in files if self.inventory.files(file)), None)
+
+    def evaluations(self) -> list[Evaluation]:
+        file, found = self.path / SCORES_FILE, []
+        if file.is_file() and self.inventory.owns(file):
+            for line in file.read_bytes().splitlines():
+                with suppress(ValueError):  # Format 2 did not say what a line had scored.
+                    found.append(Evaluation.model_validate_json(line))
+        return found
 
     def has_notes(self) -> bool:
         try:

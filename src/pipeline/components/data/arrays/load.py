@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.components.data.copies import Placement, RowKeys, as_splits, keys_of_arrays
+from pipeline.components.data.copies import KeyedRows, Placement, RowKeys, as_splits, keys_of_arrays
 from pipeline.components.data.partition import HELD_BACK, class_weights_by_row
 from pipeline.components.data.splits import TensorSplit
 from pipeline.components.tasks import TARGET_FIELDS, fit_targets, infer_task, task_of, task_type
@@ -101,6 +101,12 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
         warnings=warnings,
         row_splits=row_splits,
     )
+
+
+def read_keyed_rows(spec: ArrayDataSpec, path: str | None, part: str, schema: Schema) -> KeyedRows:
+    source = path or f"data={spec.name}"
+    rows = take_rows(spec.read_file(path) if path else spec.arrays(), source, part and f"_{part}")
+    return KeyedRows(encode_split(rows, schema, source), keys_of_arrays(rows.x, rows.y))
 
 
 def take_rows(arrays: Mapping[str, Any], source: str, suffix: str = "") -> ArrayRows:

@@ -18,7 +18,7 @@ from pipeline.components.data.arrays.load import (
     fingerprint,
     take_rows,
 )
-from pipeline.components.data.copies import RowKeys, content_numbers, keys_of_images
+from pipeline.components.data.copies import KeyedRows, RowKeys, content_numbers, keys_of_images
 from pipeline.components.data.images.read import (
     Pixels,
     asked_size,
@@ -100,8 +100,21 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
 
 
 def load_extra_split(spec: ImageOptions, path: str, schema: Schema) -> Split:
-    rows = list_classes(path, "path", [])
-    targets = _targets(rows, schema, f"'{path}'")
+    return _as_split(spec, list_classes(path, "path", []), schema, f"'{path}'")
+
+
+def read_keyed_rows(spec: ImageOptions, path: str | None, part: str, schema: Schema) -> KeyedRows:
+    if path is None and isinstance(spec, ImageDataSpec):
+        rows = take_rows(spec.arrays(), f"data={spec.name}", part and f"_{part}")
+    elif part:
+        raise UserError(f"data={spec.name} has no {part} images.")
+    else:
+        rows = list_classes(path or dict(spec)["path"], "path", [])
+    return KeyedRows(_as_split(spec, rows, schema, "The data"), _keys(rows.x, rows.y))
+
+
+def _as_split(spec: ImageOptions, rows: ArrayRows, schema: Schema, source: str) -> Split:
+    targets = _targets(rows, schema, source)
     keep = _keeps_pixels(spec, len(rows.x), schema)
     return ImageSplit(_decode(rows.x, schema, keep)[0], targets, schema, spec)
 

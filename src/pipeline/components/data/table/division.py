@@ -115,8 +115,7 @@ class Division:
         spec = self._source.spec
         keys = rows.select(spec.targets)
         if spec.group:
-            distinct = DistinctCells.of(rows[spec.group], self._source.file.notation.missing)
-            keys = keys.append_column(spec.group, distinct.categories().take(distinct.indices))
+            keys = keys.append_column(spec.group, _group_names(self._source, rows))
         times = self._source.times(rows)
         return keys if times is None else keys.append_column("", pa.array(times))
 
@@ -174,6 +173,17 @@ def row_keys(source: LabelledRows, columns: Sequence[Column]) -> RowKeys:
 
 def _by_split(rows: pa.Table, codes: Codes) -> Iterator[tuple[str, pa.Table]]:
     return ((name, rows.take(numbers)) for name, numbers in as_splits(codes).items())
+
+
+def row_groups(source: LabelledRows) -> NDArray[Any] | None:
+    if not source.spec.group:
+        return None
+    return _group_codes(pa.chunked_array([_group_names(source, rows) for rows in source.chunks()]))
+
+
+def _group_names(source: LabelledRows, rows: pa.Table) -> pa.Array:
+    distinct = DistinctCells.of(rows[source.spec.group], source.file.notation.missing)
+    return distinct.categories().take(distinct.indices)
 
 
 def _group_codes(cells: pa.ChunkedArray) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.components.data.copies import KeyedRows
 from pipeline.components.data.partition import HELD_BACK
 from pipeline.components.data.table.cells import WHITESPACE
 from pipeline.components.data.table.columns import (
@@ -19,7 +20,7 @@ from pipeline.components.data.table.columns import (
     Preprocessing,
     kind_override,
 )
-from pipeline.components.data.table.division import Division, row_keys
+from pipeline.components.data.table.division import Division, row_groups, row_keys
 from pipeline.components.data.table.encode import typed_columns
 from pipeline.components.data.table.fit import fit_columns
 from pipeline.components.data.table.formats import TableFile
@@ -52,6 +53,12 @@ def load(spec: TableOptions, context: DataContext) -> Data:
 
 def load_split(spec: TableOptions, path: str, schema: Schema) -> Split:
     return _read_split(spec, path, schema, "extra")[0].splits["extra"]
+
+
+def read_keyed_rows(spec: TableOptions, path: str, schema: Schema) -> KeyedRows:
+    built = _read_split(spec, path, schema, "extra")[0]
+    keys = row_keys(built.source, built.stored.columns)
+    return KeyedRows(built.splits["extra"], keys, row_groups(built.source))
 
 
 def _load(spec: TableOptions, context: DataContext) -> Data:

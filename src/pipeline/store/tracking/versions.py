@@ -1,0 +1,224 @@
+"""What the sender does in MLflow's registry, and how it logs the scores of `pipeline eval`.
+
+`ask_store` calls these functions by name, with a client. Each may be cut short and repeated.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import mlflow
+import yaml
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import (
+    Dataset,
+    DatasetInput,
+    InputTag,
+    LoggedModelInput,
+    Metric,
+    Param,
+    Run,
+    ViewType,
+)
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from pipeline.core.errors import RunError
+from pipeline.store.tracking import artifacts, describe
+from pipeline.store.tracking.tracked import Evaluation, TrackedFolder, Version
+
+# The outputs belong to the sample rows, which never leave the run's own folder.
+_NOT_FETCHED = ("export", "model", "models", artifacts.REGISTERED, "sample_outputs.safetensors")
+
+
+def _as_version(found: ModelVersion) -> Version:
+    return Version(
+        name=found.name,
+        number=int(found.version),
+        run_id=found.run_id or None,
+        created=found.creation_timestamp,
+        source=found.source or "",
+        files=found.tags.get(artifacts.FILES_TAG),
+        weights_sha256=found.tags.get(artifacts.WEIGHTS_TAG),
+    )
+
+
+def _unless_missing(call: Any, *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            raise
+        return None
+
+
+def aliases(client: MlflowClient, name: str) -> dict[str, str] | None:
+    """Returns the versions by alias, or None if there is no such model."""
+    model = _unless_missing(client.get_registered_model, name)
+    return None if model is None else dict(model.aliases)
+
+
+def find_version(client: MlflowClient, name: str, which: str | int) -> Version | None:
+    # Asking for an alias that nobody holds gives the same error as a malformed request.
+    number = which if isinstance(which, int) else (aliases(client, name) or {}).get(which)
+    found = number and _unless_missing(client.get_model_version, name, str(number))
+    return _as_version(found) if found else None
+
+
+def register_run(client: MlflowClient, path: Path, name: str) -> Version:
+    """Returns the version of the run's model, which is added unless it exists."""
+    folder = TrackedFolder(path)
+    run = client.get_run(str(folder.notes().run_id))
+    return _as_version(artifacts.register_main_model(client, run, folder, name))
+
+
+def register_copy(client: MlflowClient, version: Version, name: str) -> Version:
+    """Returns the version of another name that has the same model, and adds it if need be."""
+    tags = {artifacts.FILES_TAG: version.files, artifacts.WEIGHTS_TAG: version.weights_sha256}
+    for found in artifacts.versions_of(client, name):
+        if found.source == version.source:
+            return _as_version(found)
+    mlflow.set_tracking_uri(client.tracking_uri)
+    known = {key: value for key, value in tags.items() if value}
+    return _as_version(client.create_model_version(name, version.source, version.run_id, known))
+
+
+def record_evidence(
+    client: MlflowClient, version: Version, prefix: str, evidence: Mapping[str, object]
+) -> None:
+    """Replaces the version's tags that begin with `prefix`."""
+    name, number = version.name, str(version.number)
+    tags = describe.fitted({prefix + key: value for key, value in evidence.items()})
+    earlier = client.get_model_version(name, number).tags
+    for key in earlier.keys() - tags.keys():
+        if key.startswith(prefix):
+            client.delete_model_version_tag(name, number, key)
+    for key, value in tags.items() - earlier.items():
+        client.set_model_version_tag(name, number, key, value)
+
+
+def move_alias(client: MlflowClient, version: Version, alias: str, holder: int | None) -> bool:
+    """Returns False, and moves nothing, if another version has taken the alias from `holder`."""
+    now = (aliases(client, version.name) or {}).get(alias)
+    if (int(now) if now else None) not in (holder, version.number):
+        return False
+    client.set_registered_model_alias(version.name, alias, str(version.number))
+    return True
+
+
+def download_run(client: MlflowClient, version: Version, target: Path) -> dict[str, str] | None:
+    """Downloads the run's files and the model. Returns the fields of tracking.json that name the
+    run in MLflow, or None if the store does not have the run as it was when it was registered."""
+    run = version.run_id and _unless_missing(client.get_run, version.run_id)
+    if not run or not (version.files or _is_current_model(client, run, version)):
+        return None
+    _download(client, run.info.artifact_uri, version.files or "", target, skipped=_NOT_FETCHED)
+    if not (target / "config.yaml").is_file():
+        return None
+    export_name = yaml.safe_load((target / "config.yaml").read_bytes())["export_name"]
+    exports = json.loads((target / "result.json").read_bytes())["exports"]
+    if not exports.get(export_name) or Path(export_name).name != export_name:
+        return None  # A resume has trained on, and exported nothing.
+    mlflow.set_tracking_uri(client.tracking_uri)
+    location = client.get_model_version_download_uri(version.name, str(version.number))
+    _download(client, location, "", target / "export" / export_name / "mlflow")
+    return {
+        "run_name": run.info.run_name,
+        "experiment_id": run.info.experiment_id,
+        "experiment": client.get_experiment(run.info.experiment_id).name,
+    }
+
+
+def _download(
+    client: MlflowClient, location: str, place: str, target: Path, skipped: Sequence[str] = ()
+) -> None:
+    store = get_artifact_repository(location, client.tracking_uri)
+    target.mkdir(parents=True, exist_ok=True)
+    for item in store.list_artifacts(place or None):
+        name = item.path.rstrip("/").rpartition("/")[2]
+        if name not in skipped and not name.startswith("."):
+            with TemporaryDirectory(prefix=".", dir=target) as scratch:
+                fetched = store.download_artifacts(item.path, scratch)
+                if (target / name).is_dir():  # An earlier attempt was cut short.
+                    shutil.rmtree(target / name)
+                Path(fetched).replace(target / name)
+
+
+def _is_current_model(client: MlflowClient, run: Run, version: Version) -> bool:
+    """Returns whether a version that was registered in another way is the run's latest model.
+
+    Only then are the run's artifacts those of the version, since a resume replaces them.
+    """
+    if "pipeline.key" not in run.data.tags:
+        return False
+    main = artifacts.MAIN_MODEL
+    sources = [f"runs:/{run.info.run_id}/{main}", f"{run.info.artifact_uri}/{main}"]
+    models = [m for m in artifacts.logged_models(client, run) or () if m.name == main]
+    if models:
+        latest = max(models, key=lambda model: model.creation_timestamp)
+        sources += [latest.model_uri, latest.artifact_location]
+    return version.source in sources
+
+
+def log_evaluations(client: MlflowClient, run_id: str, evaluations: Sequence[Evaluation]) -> int:
+    """Gives each evaluation a child run, unless it has one. Returns how many were sent."""
+    run = _unless_missing(client.get_run, run_id)
+    if run is None:
+        raise RunError("it no longer has the run that was scored")
+    experiment, sent = run.info.experiment_id, 0
+    for evaluation in evaluations:
+        query = f"tags.`{artifacts.EVALUATION_TAG}` = '{evaluation.id}'"
+        query += f" and tags.`mlflow.parentRunId` = '{run_id}'"
+        found = client.search_runs([experiment], query, ViewType.ALL)
+        if found and (found[0].info.end_time or found[0].info.lifecycle_stage == "deleted"):
+            continue
+        child = found[0] if found else _start_evaluation(client, run, evaluation)
+        _log_scores(client, run, child, evaluation)
+        sent += 1
+    return sent
+
+
+def _start_evaluation(client: MlflowClient, run: Run, evaluation: Evaluation) -> Run:
+    tags = {
+        "mlflow.runName": f"eval {', '.join(evaluation.metrics)}"[: describe.MAX_KEY],
+        "mlflow.parentRunId": run.info.run_id,
+        "mlflow.source.name": "pipeline eval",
+        artifacts.EVALUATION_TAG: evaluation.id,
+        artifacts.WEIGHTS_TAG: evaluation.weights_sha256,
+    }
+    if evaluation.version:
+        tags["pipeline.model_version"] = evaluation.version
+    return client.create_run(run.info.experiment_id, round(evaluation.time * 1000), tags)
+
+
+def _log_scores(client: MlflowClient, run: Run, child: Run, evaluation: Evaluation) -> None:
+    model_id, when = _scored_model(client, run, evaluation), round(evaluation.time * 1000)
+    inputs, metrics = [], []
+    for spec, scores in evaluation.metrics.items():
+        rows = evaluation.data[spec]
+        source = json.dumps({"uri": rows.source})
+        dataset = Dataset(spec, rows.fingerprint[:32], "local", source)
+        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", "eval")]))
+        for name, value in scores.items():
+            if value is not None:
+                key = describe.legal_key(f"{spec}/{name}")
+                links = {"dataset_name": spec, "dataset_digest": dataset.digest}
+                metrics.append(Metric(key, value, when, evaluation.step, model_id, **links))
+    typed = describe.fitted({"overrides": " ".join(evaluation.overrides)})
+    params = [Param(key, value) for key, value in typed.items() if value]
+    child_id = child.info.run_id
+    if not (child.inputs and child.inputs.dataset_inputs):
+        client.log_inputs(child_id, inputs, [LoggedModelInput(model_id)] if model_id else None)
+    client.log_batch(child_id, metrics, params, synchronous=True)
+    client.set_terminated(child_id, "FINISHED", when)
+
+
+def _scored_model(client: MlflowClient, run: Run, evaluation: Evaluation) -> str | None:
+    """Returns the ID of the logged model that has the scored weights, if there is one."""
+    for model in artifacts.logged_models(client, run) or ():
+        if evaluation.model in (model.model_id, model.tags.get("pipeline.digest", "")):
+            return str(model.model_id)
+    return None
