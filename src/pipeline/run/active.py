@@ -283,7 +283,8 @@ class ActiveRun:
     def _kept_apart(self, spec: MonitorSpec) -> MonitorSpec:
         if not type(spec).__module__.startswith("pipeline."):  # Built-ins use no global state.
             spec = _WrappedMonitor(enter=self._as_own, of=spec)
-        return _WrappedMonitor(enter=lambda: redirect_stdout(self.log), of=spec)
+        to_log = redirect_stdout(self.log)  # It is entered at every step, and can be reused.
+        return _WrappedMonitor(enter=lambda: to_log, of=spec)
 
     def _fire(self, hook: HookCaller) -> None:
         if hook.get_hookimpls():

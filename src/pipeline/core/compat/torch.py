@@ -27,7 +27,7 @@ def decompositions(operators: Sequence[str]) -> dict[Any, Callable[..., Any]]:
 
 
 def fused_adam(
-    tensors: Sequence[torch.Tensor],
+    rows: Sequence[Sequence[torch.Tensor]],
     step: torch.Tensor,
     lr: float,
     betas: tuple[float, float],
@@ -35,14 +35,14 @@ def fused_adam(
     decay: float,
     decoupled: bool,
 ) -> None:
-    """Runs Adam's kernel in place on a parameter, its gradient and its two averages.
+    """Runs Adam's kernel in place on rows of a parameter, its gradient and its two averages.
 
     The public `torch.optim.adam.adam` adds more time than a small network's whole update takes.
     """
-    param, grad, mean, square = tensors
+    params, grads, means, squares = zip(*rows, strict=True)
     kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
     kernel(
-        *([param], [grad], [mean], [square], [], [step]),
+        *(params, grads, means, squares, [], [step] * len(rows)),
         lr=lr,
         beta1=betas[0],
         beta2=betas[1],
@@ -51,6 +51,10 @@ def fused_adam(
         amsgrad=False,
         maximize=False,
     )
+
+
+def log_softmax_backward(grad: torch.Tensor, outputs: torch.Tensor, dim: int) -> torch.Tensor:
+    return torch._log_softmax_backward_data(grad, outputs, dim, outputs.dtype)
 
 
 def hook_count(model: nn.Module) -> int:

@@ -14,10 +14,14 @@ from faults import plan_fault
 from PIL import Image
 from plain_training import assert_same_run, last_weights, save_rows
 from repository import ROOT
+from torch.nn.functional import cross_entropy
 
 from pipeline import UpdateRuleSpec, UserError
+from pipeline.components.models.loss import MeanLoss
 from pipeline.components.optim.specs import SGD, AdamW
+from pipeline.components.tasks.classification import Classification
 from pipeline.components.trainers.stacked.fit import Stack
+from pipeline.components.trainers.stacked.gradients import _losses_and_gradient
 from pipeline.components.trainers.stacked.trial import is_batchable
 from pipeline.core.errors import Interrupted
 from pipeline.store.folder import RunFolder
@@ -265,3 +269,22 @@ def test_a_run_imports_neither_lightning_nor_torchs_compiler(project):
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.splitlines()[-1] == "heavy:"
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(128, 2), (17, 3), (1, 10), (49, 40)])
+def test_cross_entropy_by_hand_has_autograds_bits(rows, classes):
+    torch.manual_seed(rows)
+    outputs, targets = 5 * torch.randn(3, rows, classes), torch.randint(classes, (3, rows))
+    loss = MeanLoss(cross_entropy, Classification(None))
+    found = _losses_and_gradient(loss, outputs, targets, None)
+    outputs.requires_grad_()
+    each = cross_entropy(outputs.flatten(0, 1), targets.flatten(), reduction="none")
+    losses = each.view(3, rows).mean(1)
+    expected = (losses, *torch.autograd.grad(losses.sum(), outputs))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+    targets[0, 1:] = -100  # One trial's ignored rows change no bit of another's result.
+    losses, grad = _losses_and_gradient(loss, outputs.detach(), targets, None)
+    torch.testing.assert_close(losses[0], cross_entropy(outputs[0], targets[0]))
+    assert torch.equal(losses[1:], found[0][1:])
+    assert torch.equal(grad[1:], found[1][1:])

@@ -20,6 +20,8 @@ from torch.utils.dlpack import from_dlpack
 from pipeline.components.data.splits import IndexedSplit, TensorSplit, batch_spans, row_order
 from pipeline.components.models.loss import Loss, MeanLoss
 from pipeline.components.optim.update import running_statistics
+from pipeline.components.tasks.classification import Classification
+from pipeline.core.compat.torch import log_softmax_backward
 from pipeline.core.plugin.data import Plan
 
 # Each parameter starts at a multiple of 16 floats (64 bytes), so kernels round all rows alike.
@@ -178,8 +180,7 @@ def dense_gradients(models: Models, batches: Batches) -> Tensor:
                 passed.append((prefix, layer, masks))
                 values = values * masks
 
-    losses = _mean_losses(models.loss, values.requires_grad_(), batches.targets, batches.weights)
-    (grad,) = torch.autograd.grad(losses.sum(), values)
+    losses, grad = _losses_and_gradient(models.loss, values, batches.targets, batches.weights)
 
     while passed:
         prefix, layer, saved = passed.pop()
@@ -191,7 +192,7 @@ def dense_gradients(models: Models, batches: Batches) -> Tensor:
             torch.ops.aten.threshold_backward.grad_input(grad, saved, 0, grad_input=grad)
         else:
             grad.mul_(saved)
-    return losses.detach()
+    return losses
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -209,13 +210,28 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return product[:trials, :rows] if padding or trials == 1 else product
 
 
-def _mean_losses(loss: Loss, outputs: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+def _losses_and_gradient(
+    loss: Loss, outputs: Tensor, targets: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns each trial's mean loss, and its gradient with respect to the outputs."""
     assert isinstance(loss, MeanLoss)
+    has_classes = type(loss.task) is Classification and targets.ndim == 2 and weights is None
+    # A data plugin may mark rows that the loss ignores. To look for any would hold up a GPU.
+    if has_classes and outputs.is_cpu and targets.min().item() >= 0:
+        # These kernels give autograd's bits, and its graph would take as long as they do.
+        logs, labels = outputs.log_softmax(2), targets.unsqueeze(2)
+        by_log = torch.zeros_like(logs).scatter_(2, labels, -1.0).div_(targets.shape[1])
+        return -logs.gather(2, labels).flatten(1).mean(1), log_softmax_backward(by_log, logs, 2)
+    outputs.requires_grad_()
     pair = loss.task.loss_inputs(loss.criterion, outputs.flatten(0, 1), targets.flatten(0, 1))
     each: Tensor = loss.per_row(*pair)
-    if weights is None:
-        return each.reshape(len(outputs), -1).mean(1)
-    return (each.reshape(*weights.shape, -1).mean(2) * weights).sum(1) / weights.sum(1)
+    if has_classes:
+        losses = each.reshape(targets.shape).sum(1) / (targets != loss.ignored).sum(1)
+    elif weights is None:
+        losses = each.reshape(len(outputs), -1).mean(1)
+    else:
+        losses = (each.reshape(*weights.shape, -1).mean(2) * weights).sum(1) / weights.sum(1)
+    return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0]
 
 
 def vmapped_gradients(models: Models, batches: Batches) -> Tensor:

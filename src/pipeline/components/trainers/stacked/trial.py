@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -370,6 +371,8 @@ class BatchedRule:
     def _step_fused(self, step: Tensor) -> None:
         rule = self.rule
         assert isinstance(rule, Adam)
+        by_settings = defaultdict(list)
         for group, tensors in self._rows:
-            lr, decay = group["lr"], group["weight_decay"]
-            fused_adam(tensors, step, lr, rule.betas, rule.eps, decay, rule.decoupled_decay)
+            by_settings[group["lr"], group["weight_decay"]].append(tensors)
+        for (lr, decay), rows in by_settings.items():
+            fused_adam(rows, step, lr, rule.betas, rule.eps, decay, rule.decoupled_decay)
