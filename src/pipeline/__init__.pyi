@@ -4,6 +4,7 @@ from .api.commands import list_runs as list_runs
 from .api.commands import multirun as multirun
 from .api.commands import resume as resume
 from .api.commands import train as train
+from .api.forks import fork as fork
 from .api.online.trainer import OnlineTrainer as OnlineTrainer
 from .api.results import Run as Run
 from .api.results import Sweep as Sweep
@@ -52,6 +53,7 @@ from .core.plugin.optimizer import SchedulerSpec as SchedulerSpec
 from .core.plugin.spec import InputPath as InputPath
 from .core.plugin.task import Task as Task
 from .core.plugin.trainer import FitContext as FitContext
+from .core.plugin.trainer import ForkContext as ForkContext
 from .core.plugin.trainer import Supervisor as Supervisor
 from .core.plugin.trainer import TrainerSpec as TrainerSpec
 from .run.promotion import Promotion as Promotion

@@ -140,7 +140,10 @@ def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
 
 def run_composed(composer: Composer, composed: DictConfig) -> Path:
     """Trains one run as a Hydra job, for the command and for Python, and returns its folder."""
-    config, path = prepare(composer, composed)
+    return run_prepared(composer, composed, *prepare(composer, composed))
+
+
+def run_prepared(composer: Composer, composed: DictConfig, config: Config, path: Path) -> Path:
     import_modules(["pipeline.run"])
     from pipeline import run
 
@@ -198,10 +201,10 @@ def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> 
 
     with _with_frame(overrides, data, sweeps=True) as texts:
         path = Path(detached.multirun(texts))
-    return _sweep_with_winner(path)
+    return sweep_with_winner(path)
 
 
-def _sweep_with_winner(path: Path) -> Sweep:
+def sweep_with_winner(path: Path) -> Sweep:
     sweep = Sweep(path)
     if not read_summary(sweep.path).winner:
         raise RunError(f"No trial finished. Their logs are in {shlex.quote(str(sweep.path))}.")
@@ -247,7 +250,7 @@ def _resume_group(
         )
         return ComparisonResults(path)
     call_detached(functools.partial(resume_sweep, changed_code=changed_code), path, overrides)
-    return _sweep_with_winner(path)
+    return sweep_with_winner(path)
 
 
 def list_runs(

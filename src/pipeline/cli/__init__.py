@@ -18,6 +18,7 @@ COMMANDS = {
     "train": "Train, evaluate, export and track one run, or a sweep with -m",
     "resume": "Continue a run, a sweep or a comparison",
     "rerun": "Train a new run from a stored run's config",
+    "fork": "Train a new run on from any step of another",
     "runs": "List, filter and sort runs, sweeps and comparisons",
     "diff": "Show what differs between two runs",
     "remove": "Delete runs, or only their checkpoints",
@@ -35,7 +36,7 @@ COMMANDS = {
     "completion": "Print the script for tab completion in bash or zsh",
 }
 _MODULES = {
-    "training": ("train", "rerun", "resume", "compare"),
+    "training": ("train", "rerun", "fork", "resume", "compare"),
     "history": ("runs", "diff", "remove"),
     "saved": ("eval", "predict", "export", "promote"),
     "plugins": ("plugins", "new", "check"),

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import re
 import shlex
 import typing
@@ -44,9 +45,9 @@ ZSH = r"""_pipeline() {
 }
 (( $+functions[compdef] )) || { autoload -Uz compinit && compinit }
 compdef _pipeline pipeline"""
-ONE_RUN = ("resume", "eval", "predict", "export", "promote", "rerun", "ui", "sync")
+ONE_RUN = ("resume", "eval", "predict", "export", "promote", "rerun", "fork", "ui", "sync")
 SEVERAL_RUNS = ("diff", "remove", "report")
-WITH_OVERRIDES = ("train", "compare", "resume", "eval", "export", "rerun")
+WITH_OVERRIDES = ("train", "compare", "resume", "eval", "export", "rerun", "fork")
 
 
 def completion_command(argv: list[str]) -> None:
@@ -88,11 +89,14 @@ def _candidates(words: list[str], word: str) -> list[str]:
     if not words:
         return list(COMMANDS)
     command, last = words[0], words[-1]
-    plain = [text for text in words[1:] if not text.startswith("-")]
+    pairs = itertools.pairwise(words)
+    plain = [text for before, text in pairs if not text.startswith("-") and before != "--at"]
     if command not in COMMANDS or last in ("-o", "--output", "--config-dir", "--data"):
         return []
     if word.startswith("-"):
         return _flags(command)
+    if last == "--at":
+        return _saved_steps(plain[0]) if plain else []
     if command in SEVERAL_RUNS or (command in ONE_RUN and not plain) or last == "--in":
         return _runs(word)
     if command == "promote" and len(plain) == 1:
@@ -134,6 +138,15 @@ def _runs(word: str) -> list[str]:
     paths = list(all_folders(RUNS, members="/" in word))
     names = filter(None, map(name_of, paths))
     return ["latest", *names, *(str(path.relative_to(RUNS)) for path in paths)]
+
+
+def _saved_steps(run: str) -> list[str]:
+    from pipeline.store.locate import find_run
+
+    return [
+        file.stem.removeprefix("step-").lstrip("0")
+        for file in sorted(find_run(run).checkpoints.glob("step-*"))
+    ]
 
 
 def _filters(word: str, as_key: bool) -> list[str]:

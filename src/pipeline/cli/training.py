@@ -1,4 +1,4 @@
-"""The commands that train: `train`, `rerun`, `resume` and `compare`."""
+"""The commands that train: `train`, `rerun`, `fork`, `resume` and `compare`."""
 
 import argparse
 from collections.abc import Sequence
@@ -171,12 +171,17 @@ def rerun_command(argv: list[str]) -> int | None:
 
 def _rerun(source: RunFolder, arguments: argparse.Namespace) -> int | None:
     from pipeline.api.commands import run_composed
+    from pipeline.api.forks import run_fork
     from pipeline.store.lineage import require_same_parent
     from pipeline.sweep.start import run_sweep
 
     overrides = for_hydra(arguments.overrides)
     if arguments.cfg:
         return train_command(["--cfg=job", f"--config-dir={source.path}", *overrides])
+    fork = source.read_result().fork
+    if fork and fork.step:  # Its config alone would not lead to the state that it began in.
+        path = run_fork(source, fork, overrides, arguments.multirun, changed_code=True)
+        return int(RunFolder(path).read_state().status != "finished")
     if not {"model", "model.init_from"} & set(map(override_key, overrides)):
         require_same_parent(source)
     composer = Composer(str(source.path))
@@ -205,6 +210,40 @@ def _warn_if_not_comparable(source: RunFolder, path: Path, overrides: list[str])
             f"{source} held out other rows, so the scores are not comparable. Copies of a row now "
             "share a split, and a warm start keeps its parent's."
         )
+
+
+FORK_EXAMPLES = """\
+  pipeline fork latest --at 800 optimizer.lr=0.0003
+  pipeline fork baseline --at 800 scheduler=wsd trainer.max_steps=1000
+  pipeline fork baseline --at 800 -m optimizer=adamw,muon"""
+
+
+def fork_command(argv: list[str]) -> int:
+    parser = command_parser("fork", FORK_EXAMPLES)
+    add = parser.add_argument
+    add("run", metavar="RUN", help=f"{RUN_HELP}. A sweep stands for its winner")
+    add("overrides", nargs="*", help="what to change from that step on, as for `pipeline train`")
+    add("--at", type=int, required=True, metavar="STEP", help="the updates to take over")
+    add("-m", "--multirun", action="store_true", help="sweep over forks of that step")
+    add("--trust", action="store_true", help="load checkpoints that hold objects, which runs code")
+    code = parser.add_mutually_exclusive_group().add_argument
+    code("--stored-code", action="store_true", help="train with the run's copy of the code")
+    code("--changed-code", action="store_true", help="train with code that has changed since")
+    arguments = parser.parse_intermixed_args(argv)
+
+    from pipeline.api.forks import start_fork
+
+    overrides = for_hydra(arguments.overrides)
+    path = start_fork(
+        find_run(arguments.run),
+        arguments.at,
+        overrides,
+        is_sweep=arguments.multirun or _asks_for_sweep(overrides),
+        trust=arguments.trust,
+        changed_code=arguments.changed_code,
+        stored_code=arguments.stored_code,
+    )
+    return int(RunFolder(path).read_state().status != "finished")
 
 
 RESUME_EXAMPLES = """\

@@ -51,6 +51,8 @@ def fork_at(parent: RunFolder, step: int) -> Fork:
     if not result.data_fingerprint:
         raise UserError(f"{parent} ended before it began to train, so it cannot be forked.")
     last = last_step(parent)
+    if result.status == "failed":  # It may have gone on until just before its next line.
+        last += parent.read_settings()["tracking"]["log_every_n_steps"]
     if not 0 <= step <= last:
         raise UserError(f"--at {step}: {parent} has the steps from 0 to {last:,}.")
     place = short_path(parent.path)

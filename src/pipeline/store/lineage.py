@@ -4,14 +4,14 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pipeline.core.config.faster_trainer import with_trainer
 from pipeline.core.config.references import fill
 from pipeline.core.console import say, short_path
 from pipeline.core.errors import UserError
 from pipeline.core.files import file_sha256
-from pipeline.core.plugin.config import Config, Parent
+from pipeline.core.plugin.config import Config, Fork, Parent
 from pipeline.core.plugin.data import SPLIT_VERSION
 from pipeline.store.folder import RunFolder
 from pipeline.store.locate import find_run, is_registered
@@ -20,7 +20,10 @@ WEIGHT_SUFFIXES = (".safetensors", ".ckpt")
 
 
 def source_run(source: str) -> RunFolder | None:
-    """Returns the run that a value of `model.init_from` means now, or None for a weights file."""
+    """Returns the run that a value of `model.init_from` means now, or None for a weights file.
+
+    A run's checkpoint stands for that run, whose preprocessing its weights need.
+    """
     if is_registered(source):
         return _registered_run(source)
     if Path(source).is_file():
@@ -29,7 +32,10 @@ def source_run(source: str) -> RunFolder | None:
                 f"model.init_from: '{source}' is not a .safetensors file or a Lightning .ckpt. "
                 "Convert weights with safetensors.torch.save_model(model, 'weights.safetensors')."
             )
-        return None
+        run = RunFolder(Path(source).absolute().parent.parent)
+        return (
+            run if Path(source).absolute().parent == run.checkpoints and run.holds_run() else None
+        )
     if source.endswith(WEIGHT_SUFFIXES):
         raise UserError(f"model.init_from: there is no file '{source}'.")
     try:
@@ -59,11 +65,16 @@ def _registered_run(source: str, uri: str | None = None, anew: bool = False) -> 
         raise UserError(f"model.init_from: {error}") from error
 
 
+def weights_file(source: str, run: RunFolder | None) -> Path:
+    """Returns the file that holds the source's weights. `run` is what `source_run` found."""
+    return run.weights_file() if run and not Path(source).is_file() else Path(source)
+
+
 def trained_by(source: str) -> RunFolder | None:
     """Returns the run that trained these weights, also if `source` names its weights file."""
-    run = source_run(source) or RunFolder(Path(source).parent)
-    is_own = not Path(source).is_file() or Path(source).match("model*.safetensors")
-    return run if is_own and run.holds_run() else None
+    beside = RunFolder(Path(source).parent)
+    is_own = Path(source).match("model*.safetensors") and beside.holds_run()
+    return source_run(source) or (beside if is_own else None)
 
 
 def find_parent(source: str, *, announce: bool = False, uri: str | None = None) -> Parent:
@@ -80,10 +91,11 @@ def find_parent(source: str, *, announce: bool = False, uri: str | None = None) 
         path = version.uri if version else source
     else:
         run = source_run(source)
-        path = short_path(run.path) if run and run.path != Path(source).absolute() else source
+        is_named = run and run.path != Path(source).absolute() and not Path(source).is_file()
+        path = short_path(run.path) if run and is_named else source
     if announce and path != source:
         say(f"model.init_from={source} is {shlex.quote(path)}")
-    digest = file_sha256(run.weights_file() if run else Path(source))
+    digest = file_sha256(weights_file(source, run))
     maker = trained_by(path)
     if maker is None:
         return Parent(path=path, weights_sha256=digest)
@@ -105,6 +117,10 @@ class SweepPins(BaseModel):
     split_version: int = SPLIT_VERSION
     parents: dict[str, Parent] = {}
     """The parents, by the value that `model.init_from` was given."""
+    fork: Fork | None = None
+    """Where every trial begins, in a sweep of forks."""
+    fork_source: Path | None = Field(None, exclude=True)
+    """The sweep's own copy of that state."""
     trainer: str | None = None
     """The trainer that takes the default one's place, in each trial that it can train."""
 
@@ -112,6 +128,11 @@ class SweepPins(BaseModel):
         """Returns the config with these decisions. A new source is pinned to what it means now."""
         if self.trainer:
             config = with_trainer(config, self.trainer)
+        if self.fork:
+            stored_in = self.fork_source if self.parents else None
+            config = config.with_lineage(
+                fork=self.fork, fork_source=self.fork_source, stored_in=stored_in
+            )
         lineage = config.lineage._replace(split_version=self.split_version)
         config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
         if source is None or lineage.parent:

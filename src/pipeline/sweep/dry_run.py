@@ -30,7 +30,7 @@ def find_mistake(
     from pipeline.components.models.build import data_key
 
     by_data: dict[str, list[TrialJob]] = {}
-    for job in _distinct_jobs(jobs):
+    for job in distinct_jobs(jobs):
         by_data.setdefault(data_key(job.config), []).append(job)
     remarks: dict[str, None] = {}
     for group in by_data.values():
@@ -48,7 +48,7 @@ def find_mistake(
     return None
 
 
-def _distinct_jobs(jobs: Sequence[TrialJob]) -> list[TrialJob]:
+def distinct_jobs(jobs: Sequence[TrialJob]) -> list[TrialJob]:
     """Returns a job for each combination of choices and sizes, and for each float's two ends."""
     by_choices: dict[str, TrialJob] = {}
     by_rate: dict[str, dict[float, TrialJob]] = {}

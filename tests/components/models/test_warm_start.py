@@ -16,6 +16,8 @@ from pipeline.components.models.build import load_data
 from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError
 from pipeline.run.parts import build
+from pipeline.store.checkpoints import read_checkpoint_at
+from pipeline.store.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("project")
 ARRAYS = ["data=arrays", "data.path=data.npz"]
@@ -147,3 +149,89 @@ def test_a_checkpoint_without_weights_is_refused():
         with pytest.raises(UserError, match=message):
             start(*ARRAYS, f"model.init_from={name}.ckpt")
     assert not Path("ran").exists()
+
+
+TRANSFER = """
+import lightning.pytorch as pl, torch
+from torch import nn
+
+def backbone():
+    return nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4))
+
+class Autoencoder(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.decoder = backbone(), nn.Linear(4, 5)
+    def forward(self, x):
+        return self.decoder(self.backbone(x))
+    def training_step(self, batch, _):
+        return nn.functional.mse_loss(self(batch[0]), batch[0])
+    def validation_step(self, batch, _):
+        self.log("val_loss", nn.functional.mse_loss(self(batch[0]), batch[0]))
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = backbone(), nn.Linear(4, 2)
+    def forward(self, x):
+        return self.head(self.backbone(x))
+
+def unlabelled():
+    return torch.utils.data.TensorDataset(torch.randn(40, 5))
+"""
+
+
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_init_layers_takes_the_backbone_of_a_run_with_a_decoder(is_labelled, capsys):
+    Path("transfer.py").write_text(TRANSFER)
+    x = np.random.default_rng(0).normal(50, 20, (60, 5)).astype(np.float32)
+    np.savez("data.npz", x=x, y=np.arange(60) % 3)
+    data = ARRAYS if is_labelled else ["data=custom", "data._target_=transfer.unlabelled"]
+    short = ["trainer.max_steps=2", "exporter=[]", "hydra.run.dir=runs/one"]
+    source = pipeline.train([*data, "model=custom", "model._target_=transfer.Autoencoder", *short])
+    np.savez("data.npz", x=x + 7, y=np.resize(["a", "b"], 60))
+    tune = [*ARRAYS, "model=custom", "model._target_=transfer.Classifier", "seed=1"]
+
+    parts = start(*tune, FROM_RUN[0], "model.init_layers=[backbone]")
+    shown = capsys.readouterr().out
+    assert "loads backbone from runs/one/model.safetensors. These start afresh: head." in shown
+    trained = load_file(source.path / "model.safetensors")
+    expected = start(*tune).model.state_dict()
+    expected |= {name: value for name, value in trained.items() if name.startswith("backbone.")}
+    torch.testing.assert_close(parts.model.state_dict(), expected, rtol=0, atol=0)
+    assert parts.data.schema.labels == ("a", "b")
+    if is_labelled:
+        assert parts.data.schema.input_mean == RunFolder(source.path).read_schema().input_mean
+
+    for layers, message in {
+        "[backbone,backbon]": "has no 'backbon'. Did you mean 'backbone'",
+        "[head]": "Their layers are backbone, decoder",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            start(*tune, FROM_RUN[0], f"model.init_layers={layers}")
+    with pytest.raises(UserError, match="init_layers needs weights"):
+        start(*tune, "model.init_layers=[backbone]")
+
+
+def test_init_layers_refuses_an_output_layer_of_other_labels():
+    _, x = array_run(np.arange(60) % 3)
+    np.savez("data.npz", x=x, y=np.resize(["a", "b", "c"], 60))
+    with pytest.raises(UserError, match="had other labels"):
+        start(*ARRAYS, *FROM_RUN, "model.init_layers=['*']")
+
+
+def test_a_runs_checkpoint_brings_that_steps_weights_and_the_preprocessing():
+    x = np.random.default_rng(0).normal(50, 20, (60, 5)).astype(np.float32)
+    np.savez("data.npz", x=x, y=np.arange(60) % 3)
+    quick = [*ARRAYS, "trainer=stacked", "exporter=[]"]
+    kept = ["trainer.max_steps=4", "checkpoint.keep_steps=[2]", "hydra.run.dir=long"]
+    long = RunFolder(pipeline.train([*quick, *kept]).path)
+    file = "long/checkpoints/step-000000002.ckpt"
+    np.savez("data.npz", x=x + 7, y=np.arange(60) % 3)
+    run = pipeline.train([*quick, f"model.init_from={file}", "optimizer.lr=0", kept[0]])
+    weights = load_file(run.path / "model.safetensors")
+    torch.testing.assert_close(weights, read_checkpoint_at(long, 2)["model"], rtol=0, atol=0)
+    assert RunFolder(run.path).read_schema() == long.read_schema()
+    assert run.result.parent.path == file

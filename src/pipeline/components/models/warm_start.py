@@ -5,7 +5,8 @@ import pickle
 import types
 import zipfile
 from collections.abc import Collection
-from itertools import islice
+from fnmatch import fnmatchcase
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from torch import nn
 from pipeline.components.data.partition import HELD_BACK, CrossValidated
 from pipeline.components.data.splits import encode_rows, form_of
 from pipeline.components.models.seen_rows import read_row_splits, rows_behind, seen_rows
-from pipeline.core.console import short_path, warn
-from pipeline.core.errors import UserError
+from pipeline.core.console import say, short_path, warn
+from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import Config
+from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data, DataContext, Plan, RowSplits, Schema
 from pipeline.core.plugin.model import ModelSpec
 from pipeline.store.folder import RunFolder
-from pipeline.store.lineage import find_parent, source_run, trained_by, with_parent
+from pipeline.store.lineage import find_parent, source_run, trained_by, weights_file, with_parent
 from pipeline.store.tensors import read_sample, read_weights
 
 SHOWN_MISMATCHES = 10
@@ -38,9 +40,15 @@ _TENSOR_BUILDERS = {
 
 def data_context(config: Config) -> DataContext:
     source = config.model.init_from
-    if source is None and config.model.new_head:
-        raise UserError("model.new_head needs weights to start from. Add model.init_from=RUN.")
+    is_partial = bool(config.model.init_layers)
+    if source is None and (config.model.new_head or is_partial):
+        key = "init_layers" if is_partial else "new_head"
+        raise UserError(f"model.{key} needs weights to start from. Add model.init_from=RUN.")
     run = None if source is None else source_run(source)
+    if run and is_partial and not _reads_alike(run.read_schema(), config):
+        if not isinstance(config.data, Custom):  # A user's own data does its own preprocessing.
+            say(f"note: {run} read another kind of data, so the preprocessing is fitted afresh.")
+        run = None
     if run is None:
         return DataContext(preprocessing=config.model.preprocessing(config.data.form))
     require_pinned_weights(config)
@@ -51,7 +59,12 @@ def data_context(config: Config) -> DataContext:
                 f"model.{key}={ours[key]} does not change the preprocessing, which comes from "
                 f"model.init_from. That run had model.{key}={json.dumps(theirs[key])}."
             )
-    return DataContext(run.read_schema(), config.model.new_head)
+    return DataContext(run.read_schema(), config.model.new_head or is_partial)
+
+
+def _reads_alike(theirs: Schema, config: Config) -> bool:
+    """Returns whether the schema describes inputs of the config's form. A module's may not."""
+    return theirs.task is not None and theirs.form == config.data.form
 
 
 def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
@@ -120,15 +133,22 @@ def pin_source(config: Config) -> Config:
 def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> None:
     assert spec.init_from is not None
     run = source_run(spec.init_from)
-    file = run.weights_file() if run else Path(spec.init_from)
-    own = model.state_dict(keep_vars=True)
-    saved = _read_lightning_weights(file, own) if file.suffix == ".ckpt" else read_weights(file)
+    file, own = weights_file(spec.init_from, run), model.state_dict(keep_vars=True)
+    wanted = _chosen(own, spec.init_layers)
+    for pattern in spec.init_layers or ():
+        if not _chosen(own, [pattern]):
+            hint = suggest(pattern, _layers(own))
+            raise UserError(f"model.init_layers: model={spec.name} has no '{pattern}'. {hint}")
+    saved = _read_checkpoint(file, wanted) if file.suffix == ".ckpt" else read_weights(file)
+    if run and file != run.weights_file() and wanted.keys() - saved.keys():
+        saved = read_weights(run.weights_file()) | saved  # A checkpoint may lack frozen weights.
     # safetensors' save_model stores a tied weight under only one of its names.
     stored = {id(own[name]): saved[name] for name in own if name in saved}
     saved = {name: stored[id(value)] for name, value in own.items() if id(value) in stored} | saved
     head = _head_names(model, schema.outputs)
     fresh = head if spec.new_head else set()
-    found = {name: _mismatch(own.get(name), saved.get(name)) for name in own | saved}
+    layers, saved = _layers(saved), _chosen(saved, spec.init_layers)
+    found = {name: _mismatch(own.get(name), saved.get(name)) for name in wanted | saved}
     problems = {name: problem for name, problem in found.items() if problem and name not in fresh}
     if problems:
         lines = [f"  {name}: {problem}" for name, problem in problems.items()]
@@ -139,9 +159,57 @@ def load_first_weights(model: nn.Module, spec: ModelSpec, schema: Schema) -> Non
             if problems.keys() <= head
             else _settings_to_match(spec, run)
         )
+        if spec.init_layers and not saved:
+            fix = f"Their layers are {', '.join(layers[:SHOWN_MISMATCHES])}."
+        elif not spec.init_layers and any("absent" in problem for problem in problems.values()):
+            fix += " To load only the layers that both have, name them in model.init_layers."
         title = f"model.init_from: the weights in {short_path(file)} do not fit model={spec.name}."
         raise UserError("\n".join([title, *lines, fix]))
     model.load_state_dict({name: saved[name] for name in saved.keys() - fresh}, strict=False)
+    if spec.init_layers:
+        loaded = {id(own[name]) for name in saved.keys() - fresh}  # Tied weights count for both.
+        names = [name for name in own if id(own[name]) in loaded]
+        if run and head and head <= set(names):
+            _require_same_targets(run, schema)
+        others = _summary([name for name in own if name not in names], own)
+        say(
+            f"note: model.init_layers loads {_summary(names, own) or 'nothing'} from "
+            f"{short_path(file)}." + (f" These start afresh: {others}." if others else "")
+        )
+
+
+def _chosen(weights: dict[str, Any], patterns: list[str] | None) -> dict[str, Any]:
+    """Returns the weights that the patterns name, directly or through their layer."""
+    endings = [pattern + end for pattern in patterns or ["*"] for end in ("", ".*")]
+    return {k: v for k, v in weights.items() if any(fnmatchcase(k, each) for each in endings)}
+
+
+def _enclosing(name: str) -> list[str]:
+    """Returns the layers around a weight, from the outermost, and then the weight itself."""
+    return list(accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}"))
+
+
+def _layers(names: Collection[str]) -> list[str]:
+    """Returns the names of the layers that hold these weights, with the outermost first."""
+    layers = {layer: None for name in names for layer in _enclosing(name)[:-1] or [name]}
+    return sorted(layers, key=lambda layer: layer.count("."))
+
+
+def _summary(names: Collection[str], every: Collection[str]) -> str:
+    """Lists the largest layers that hold these weights and no others."""
+    mixed = {layer for name in set(every) - set(names) for layer in _enclosing(name)}
+    whole = (next(layer for layer in _enclosing(name) if layer not in mixed) for name in names)
+    return ", ".join(dict.fromkeys(whole))
+
+
+def _require_same_targets(run: RunFolder, schema: Schema) -> None:
+    """Refuses an output layer whose rows stand for other classes than the data's."""
+    theirs = run.read_schema().labels
+    if theirs and schema.labels and theirs != schema.labels:
+        raise UserError(
+            f"model.init_layers takes in the output layer, but {run} had other labels. Leave that "
+            "layer out, or add model.new_head=true."
+        )
 
 
 def require_pinned_weights(config: Config) -> None:
@@ -217,8 +285,8 @@ class _Unpickler(pickle.Unpickler):
         return type("Inert", (_Inert,), {})  # A new class each time, since a pickle may alter it.
 
 
-def _read_lightning_weights(path: Path, wanted: Collection[str]) -> dict[str, torch.Tensor]:
-    """Returns the weights in a Lightning checkpoint, and runs no code from the file.
+def _read_checkpoint(path: Path, wanted: Collection[str]) -> dict[str, torch.Tensor]:
+    """Returns the weights in a checkpoint of ours or Lightning's, and runs no code from the file.
 
     Torch's `weights_only` refuses a whole file that holds an object such as a Hydra config. Here
     every class that tensors do not need is replaced by one that does nothing.
@@ -234,9 +302,10 @@ def _read_lightning_weights(path: Path, wanted: Collection[str]) -> dict[str, to
         checkpoint = torch.load(path, "cpu", reader, weights_only=False)
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(f"{problem} cannot be read as a checkpoint: {error}.") from error
-    state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
+    entries = checkpoint if isinstance(checkpoint, dict) else {}
+    state = entries.get("model" if "journal" in entries else "state_dict")
     if not isinstance(state, dict):
-        raise UserError(f"{problem} has no state_dict. For a run of ours, name the run's folder.")
+        raise UserError(f"{problem} has no state_dict, and is no checkpoint of a run.")
     weights = {
         name.replace("_orig_mod.", ""): value  # torch.compile adds this.
         for name, value in state.items()

@@ -23,8 +23,9 @@ class RateWatch:
         changes = self._run.read_result().changes if self._first_step else []
         steps = [change["step"] for change in changes if change["key"] in LIMITS]
         fork = context.config.lineage.fork
-        if fork and fork.step and any(change["key"] in LIMITS for change in fork.changes):
-            steps.append(fork.step)
+        is_held = context.config.optimizer.lr == 0  # The user has asked for that rate.
+        if fork and not is_held and any(change["key"] in LIMITS for change in fork.changes):
+            steps += [fork.step] if fork.step else []
         self._is_extended = bool(steps)
         self.is_newly_extended = any(step >= self._first_step for step in steps)
         """Whether the checkpoint was written under another limit than the present one."""

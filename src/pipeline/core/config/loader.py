@@ -24,7 +24,15 @@ _PICKED = "hydra.runtime.choices.picked"
 CLASS_KEYS = "_class_keys_"
 """Lists the keys of a preset that go to its class, although the spec has keys of those names."""
 _PASSED_ON = ("batch_size", "lr", "weight_decay")  # The spec itself gives these to the class.
-_SPEC_KEYS = ("_target_", "init_from", "new_head", "split_seed", "groups", *_PASSED_ON)
+_SPEC_KEYS = (
+    "_target_",
+    "init_from",
+    "init_layers",
+    "new_head",
+    "split_seed",
+    "groups",
+    *_PASSED_ON,
+)
 _TEMPLATE_KEYS = {"callbacks": "callbacks", "logger": "loggers"}
 _LIGHTNING_TRAINER = re.compile(r"(pytorch_)?lightning\.[\w.]*Trainer")
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+
 from pipeline.core.plugin.data import Batch, ModelPreprocessing, NamedTensors, Schema
 from pipeline.core.plugin.spec import InputPath, Spec
 
@@ -40,9 +42,16 @@ class ModelSpec(Spec):
     loss: str | dict[str, Any] | None = None
     """A loss such as torch.nn.L1Loss, or {_target_: ...}. Null: cross-entropy or squared error."""
     init_from: InputPath | None = None
-    """A run folder, a safetensors file or a Lightning .ckpt to take the first weights from."""
+    """A run, one of its checkpoints, a safetensors file or a Lightning .ckpt to start from."""
+    init_layers: list[str] | None = Field(None, min_length=1)
+    """With init_from, load only these layers, such as [backbone]. * stands for any text."""
     new_head: bool = False
     """With init_from, reinitialise the output layer, for other labels or targets."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_layers(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        # Plugins pass their dumped options to a class, which has no such argument.
+        return {k: v for k, v in serialize(self).items() if v is not None or k != "init_layers"}
 
     def pinned(self) -> Self:
         """Returns the spec to record, with names that can move, such as a branch, made exact."""
