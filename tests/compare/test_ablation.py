@@ -76,6 +76,11 @@ def test_an_ablation(cli, project):
         assert judged["difference"]["mean"] == pytest.approx((low + high) / 2)
         # The interval is wider still if the seeds agree to within one test row's share.
         assert judged["difference"]["high"] >= high - 1e-9
+    # AdamW keeps two averages of 4 bytes for each weight, and a count for each tensor.
+    [group] = results["adamw"]["groups"]
+    assert results["adamw"]["pace"]["state_bytes"] == 8 * group["size"] + 4 * len(
+        group["parameters"]
+    )
     again = Composer().config(shlex.split(results["sgd+cautious"]["reproduce"])[2:])
     assert (list(again.modifier), again.optimizer.lr) == (["cautious"], 0.02)
     assert "sgd+cautious against sgd" in (project / "out/report.html").read_text()

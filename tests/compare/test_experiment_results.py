@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.compare import tables
-from pipeline.compare.experiment_results import caveats, judge_experiment
-from pipeline.compare.record import Comparison, ComparisonRequest
+from pipeline.compare import studies, tables
+from pipeline.compare.caveats import caveats
+from pipeline.compare.experiment_results import judge_experiment
+from pipeline.compare.record import Comparison, ComparisonRequest, Experiment, OptimizerResult
 from pipeline.compare.report import comparison_page, write_report
 from pipeline.compare.stages import TuningRuns
 from pipeline.compare.tuning import Budget, Space, Tuning
+from pipeline.core.config.compose import Composer
 from pipeline.core.errors import RunError, UserError
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
@@ -24,12 +26,13 @@ VALLEY = [2, 0, 1]
 
 
 @pytest.fixture
-def analyse(tmp_path):
+def analyse(tmp_path, project):
     """Takes, for each optimizer, what each rate adds to a score and each seed's validation curve.
-    Either may be the error of a failure. Without rates, the range is searched for."""
-    numbers = itertools.count()
+    Either may be the error of a failure. Without rates, or with a function of the rate's power of
+    ten, the range is searched for."""
+    numbers, config = itertools.count(), Composer().config(["scheduler=wsd"])
 
-    def write_run(added, curve, direction, test_spec):
+    def write_run(added, curve, direction, test_spec, constant):
         folder = RunFolder(tmp_path / str(next(numbers)))
         folder.path.mkdir()
         folder.config_file.write_text("optimizer: {name: o}")
@@ -46,33 +49,45 @@ def analyse(tmp_path):
                 best + added,
                 10 * len(curve),
             )
-            result.training_seconds = result.steps / 100
+            result.best_step, result.stopped = result.steps, {"by": "max_steps"}
+            by_spec = {"test": {"m": constant}, "validation": {"loss": constant}}
+            result.baselines = {"constant": by_spec}
             # The rates' test scores run the other way, so choosing by them would show.
             result.metrics = {test_spec: {"rows": 1000, "m": best - added, "n": 7.0}}
         folder.write_result(result)
         return folder.path.name, result
 
     def contest(label, costs, curves, *kind):
-        rates = ",".join(map(str, RATES[: len(costs)])) if costs else "tag(log,interval(0.001,1))"
+        rates = "tag(log,interval(0.001,1))"
+        if costs and not callable(costs):
+            rates = ",".join(map(str, RATES[: len(costs)]))
         space = Space([f"optimizer.lr={rates}"])
         entry = SimpleNamespace(label=label, overrides=lambda point: point.overrides)
+        vars(entry).update(config=config, dropped={}, is_tunable=True)
         found = TuningRuns(entry, tuning := Tuning(space, 0, [Budget(3, len(curves))]))
         for points in itertools.chain(tuning.scan(), tuning.tune()):
             for index, point in enumerate(points):
-                added = costs[index % len(costs)] if costs else 0
+                if callable(costs):
+                    added = costs(point.position)
+                else:
+                    added = costs[index % len(costs)] if costs else 0
                 if point not in found.runs:
                     found.record(point, *write_run(added, curves[point.seed - 1], *kind))
         return found
 
-    def analyse(direction="min", test_spec="test", name="w", **given):
-        contests = [contest(label, *sides, direction, test_spec) for label, sides in given.items()]
+    def analyse(direction="min", test_spec="test", name="w", constant=None, **given):
+        kind = (direction, test_spec, constant)
+        contests = [contest(label, *sides, *kind) for label, sides in given.items()]
         workload = SimpleNamespace(
             name=name,
             entries=[found.entry for found in contests],
             test_spec="test",
             curve_spec="validation",
             budget="",
-            is_stacked=False,
+            recipe=name,
+            study=name,
+            swept={},
+            scores_last_weights=False,
             differences=lambda entry, against: [],
         )
         request = ComparisonRequest(optimizers=list(given), trials=3, seeds=len(given["a"][1]))
@@ -103,20 +118,64 @@ def test_a_metric_that_rises(analyse):
         "max", a=([-2, 0, -1], [[1.0], [1.1], [0.9]]), b=([-2, 0, -1], [[1, 5.0], [2, 5.2], [1, 5]])
     )
     assert found.optimizers["a"].winner.settings == {"optimizer.lr": 0.01}
-    assert (found.verdicts, found.target) == ({"b": "better"}, 0.9)
+    assert found.verdicts == {"b": "better"}
 
 
-def test_steps_to_target_count_seeds_that_never_arrive(analyse):
+def test_no_verdict_unless_one_beats_the_constant_baseline(analyse):
+    sides = {"a": (VALLEY, [[2.0], [2.1], [1.9]]), "b": (VALLEY, [[5.0], [5.2], [4.9]])}
+    assert analyse(constant=2.5, **sides).verdicts == {"b": "worse"}
+    assert analyse(constant=1.5, **sides).verdicts == {"b": "no verdict"}
+    assert "since neither beats the constant baseline." in tables.sentence(analyse.comparison, "b")
+
+
+@pytest.mark.parametrize(
+    ("costs", "start", "constant", "verdict"),
+    [
+        pytest.param(lambda power: 10.0**power, 2.4, 2.3, "worse", id="ascent"),
+        pytest.param(lambda power: 10.0**power, 2.2, 2.3, "worse", id="from a lucky start"),
+        pytest.param(lambda power: 10.0**power, 2.4, None, "worse", id="without a baseline"),
+        pytest.param(lambda power: 0, 2.4, 2.3, "worse", id="never moves"),
+        pytest.param(lambda power: DIVERGED, 2.4, 2.3, "worse", id="always diverges"),
+        pytest.param(lambda power: 0, 1.5, 2.3, "no verdict", id="learns, but ignores its rate"),
+        pytest.param(lambda power: power / 20, 2.1, 2.3, "no verdict", id="needs a lower rate"),
+    ],
+)
+def test_one_that_learns_at_no_rate_is_worse(analyse, costs, start, constant, verdict):
+    learns, other = (VALLEY, [[1.0], [1.1]]), (costs, [[start]] * 2)
+    assert analyse(constant=constant, a=learns, b=other).verdicts == {"b": verdict}
+    opposite = verdict.replace("worse", "better")
+    assert analyse(constant=constant, a=other, b=learns, c=other).verdicts == {
+        "b": opposite,
+        "c": "no verdict",
+    }
+
+
+def test_only_a_tuned_optimizer_counts_for_a_speedup(analyse):
+    seeds = [[1.0], [1.1]]
     found = analyse(
-        a=(VALLEY, [[5, 2, 1], [5, 5, 1], [2, 2, 2]]),
-        b=(VALLEY, [[1, 1, 1], [1, 1, 1], [5, 1, 1]]),
-        c=(VALLEY, [[1, 1, 1], [9, 9, 9], [9, 9, 9]]),
+        a=(VALLEY, seeds), b=([0], seeds), c=([], [[9]] * 2), d=(VALLEY, [[1], CRASHED])
     )
-    a, b, c = (standing.pace for standing in found.optimizers.values())
-    assert found.target == 2
-    assert (a.steps_to_target, a.seeds_on_target, a.trials_on_target) == (20, 3, 5)
-    assert (a.seconds_to_target, a.seconds_per_step) == pytest.approx((0.2, 0.01))
-    assert (b.steps_to_target, c.steps_to_target, c.seeds_on_target) == (10, None, 1)
+    assert [standing.why_no_speedup for standing in found.optimizers.values()] == [
+        None,
+        "had one trial a seed, and so was not tuned",
+        "has no best rate",
+        "failed on a seed",
+    ]
+
+
+def test_the_best_rate_and_the_gap_against_a_key(analyse):
+    seeds, experiments = [[1.0], [1.1], [0.9]], []
+    for width, costs, gap in ((64, [0, 1, 2], 3), (32, VALLEY, 1)):
+        for steps in (10, 20):
+            other = [[score + gap * steps] for [score] in seeds]
+            experiments.append(analyse(a=(costs, seeds), b=(VALLEY, other)))
+            experiments[-1].swept = {"model.width": width, "trainer.max_steps": steps}
+    analyse.comparison.experiments = experiments
+    rates, gaps, *by_budget = studies.scaling_charts(analyse.comparison)
+    assert rates.title == "w, trainer.max_steps=20: the best rate against model.width"
+    assert rates.lines[0].points == [(32, pytest.approx(0.01)), (64, pytest.approx(0.001))]
+    assert gaps.lines[0].points == [(32, pytest.approx(20)), (64, pytest.approx(60))]
+    assert [chart.x_label for chart in by_budget] == ["trainer.max_steps"] * 4
 
 
 def test_survivors_do_not_win(analyse):
@@ -197,7 +256,12 @@ def test_listed_values_that_were_never_tried_are_counted(analyse):
 
 def test_a_mixed_verdict_says_where():
     found = {"x": "better", "y": "worse", "z": "worse"}
-    experiments = [SimpleNamespace(name=name, verdicts={"b": v}) for name, v in found.items()]
+    experiments = [
+        Experiment.model_construct(
+            name=name, verdicts={"b": v}, optimizers={"b": OptimizerResult(space={}, trials=[])}
+        )
+        for name, v in found.items()
+    ]
     comparison = Comparison.model_construct(
         baseline="a", verdicts={"b": "mixed"}, experiments=experiments
     )

@@ -44,7 +44,9 @@ def test_no_recipe_reaches_an_optimizer_and_nothing_stops_early(project):
         assert list(entry.config.monitor) == ["progress"]
         assert (entry.config.scheduler.name, entry.config.trainer.max_steps) == ("cosine", 11)
         assert workload.differences(entry) == []
-        assert "optimizer.lr" in entry.set_aside
+        assert entry.dropped["optimizer.lr"] == 7
+        assert entry.dropped["monitor.early_stopping.patience"] == 1
+        assert ("optimizer.weight_decay" in entry.dropped) == (entry.label != "tuned")
 
 
 def test_overrides_for_all_and_for_one(project):
@@ -165,6 +167,49 @@ def test_a_projects_suite_with_several_budgets(project):
     )
 
 
+def test_a_swept_key_makes_experiments_and_a_swept_scheduler_is_tuned(project):
+    workloads = planned(
+        "adamw sgd trainer.max_epochs=2,4 model.hidden=[8],[9] scheduler=wsd,cosine"
+    )
+    assert [(w.name, w.config.model.hidden, w.config.trainer.max_epochs) for w in workloads] == [
+        (f"digits, model.hidden=[{width}], {epochs} epochs", [width], epochs)
+        for width in (8, 9)
+        for epochs in (2, 4)
+    ]
+    assert workloads[1].study == "digits, model.hidden=[8]"
+    assert "scheduler" in workloads[0].entries[0].space.sweeps
+
+
+def test_what_a_recipes_preset_sets_is_named_as_dropped(project):
+    write(project / "conf/optimizer/tuned.yaml", "defaults: [adamw]\nweight_decay: 0.7")
+    write(project / "experiments/r.yaml", "defaults: [{override /optimizer: tuned}]")
+    [workload] = planned("adamw sgd experiment=r")
+    assert [entry.dropped for entry in workload.entries] == [{"optimizer.weight_decay": 0.7}] * 2
+    assert planned("adamw sgd")[0].entries[1].dropped == {}
+
+
+@pytest.mark.parametrize(
+    ("words", "objective", "curve"),
+    [
+        ("trainer.max_epochs=3", None, None),
+        ("trainer.max_epochs=1", None, 2),  # An epoch of the digits has 12 steps.
+        ("trainer.max_steps=100 eval.validation.every_n_steps=30", 30, 30),
+        ("trainer.max_steps=100 eval.validation.every_n_steps=150", 150, 20),
+        ("trainer.max_steps=100,200,400", None, 50),
+        ("trainer.max_steps=100,200,400 scheduler=wsd", 10**9, 50),
+        ("trainer.max_epochs=2,4,8 scheduler=wsd", 10**9, None),
+        ("trainer.max_epochs=2,4,8 scheduler=wsd trainer.check_val_every_n_epoch=2", None, None),
+    ],
+)
+def test_curves_have_several_points_and_a_speedup_scores_the_last(project, words, objective, curve):
+    for workload in planned(f"adamw sgd eval.validation.sample_1_of_n=2 {words}"):
+        specs = workload.entries[1].config.eval
+        own, other = specs["validation"], specs[workload.curve_spec]
+        assert (own.every_n_steps, other.every_n_steps) == (objective, curve)
+        assert (other.split, other.sample_1_of_n) == ("validation", 2)
+        assert workload.scores_last_weights == (objective == 10**9)
+
+
 def test_a_suite_sets_every_optimizer_unless_the_comparison_began_without(project):
     write(
         project / "suites/ours.yaml",
@@ -214,7 +259,8 @@ def test_a_bad_suite(project, text, message):
         ("sgd adamw sgd.lr=tag(log,interval(0,1))", "ends above 0"),
         ("adamw sgd model.hiden=3", "Did you mean 'model.hidden'"),
         ("adamw sgd seed=0,1", "--seeds"),
-        ("adamw sgd data.batch_size=16,32", "experiment=a,b"),
+        ("adamw sgd data.batch_size=interval(16,32)", "List them"),
+        ("adamw sgd trainer.max_steps=range(1,999)", "over 200 experiments"),
         ("adamw sgd hydra.sweep.dir=x", "-o DIR"),
         ("adamw sgd experiment=none_such", "none_such"),
         ("adamw sgd data.test=0", "needs test rows"),

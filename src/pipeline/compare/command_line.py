@@ -21,7 +21,8 @@ def parse_arguments(
         metavar="OPTIMIZER",
         help="a plugin, a preset, a class's import path or LABEL:NAME; each is judged against "
         "the first, but BASE+MODIFIER against BASE if that is entered. Overrides are as for "
-        "`train`; NAME.KEY=... is for one optimizer, and a sweep replaces its search space",
+        "`train`; NAME.KEY=... is for one optimizer, and a sweep replaces its search space. A "
+        "sweep of another key makes experiments, and three budgets give a speed-up",
     )
     parser.add_argument("--suite", metavar="NAME", help="`quick`, or a file in suites/")
     parser.add_argument(
@@ -48,6 +49,7 @@ def parse_arguments(
     overrides = [word for word in arguments.words if "=" in word or word.startswith("~")]
     request = ComparisonRequest(
         suite_sets_optimizers=True,
+        prepares_report=True,
         optimizers=[word for word in arguments.words if word not in overrides],
         # Hydra cannot read a key such as sgd+cautious.lr, so it is quoted once its label is off.
         overrides=[t if "+" in override_key(t) else quote_plain_text(t) for t in overrides],

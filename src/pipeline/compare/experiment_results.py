@@ -1,11 +1,15 @@
-"""Turns finished runs into an experiment's results: scores, verdicts, speeds and warnings."""
+"""Turns finished runs into an experiment's results: its scores and its verdicts."""
 
+import hashlib
+import inspect
 import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from pipeline.compare.curves import why_not_decayed
 from pipeline.compare.plan import Workload, no_test_rows
 from pipeline.compare.record import (
     NO_DIFFERENCE,
@@ -16,20 +20,18 @@ from pipeline.compare.record import (
     Judgement,
     OptimizerResult,
     Pace,
+    Verdict,
     judge,
     mean_interval,
 )
 from pipeline.compare.stages import TuningRuns
-from pipeline.compare.tuning import RATE, Point
-from pipeline.core.config.overrides import parse_override
+from pipeline.compare.tuning import RATE, TIE, Point
 from pipeline.core.errors import RunError
-from pipeline.core.plugin.config import flatten
-from pipeline.core.plugin.optimizer import log_interval
+from pipeline.core.plugin.config import Config, flatten
+from pipeline.core.plugin.custom import Custom, locate
 from pipeline.report.page import as_command
 from pipeline.store.folder import RunFolder
-from pipeline.store.journal import read_history
 from pipeline.store.result import Result, differing_data
-from pipeline.sweep.space import Choice, dimension
 
 DESCRIBED = ("data", "model", "trainer", "scheduler")
 
@@ -49,22 +51,28 @@ def judge_experiment(
     for contest in contests:
         standing = _standing(path, experiment, contest, comparison.request.config_dir)
         experiment.optimizers[contest.entry.label] = standing
-    experiment.target = _target(experiment)
-    for contest, standing in zip(contests, experiment.optimizers.values(), strict=True):
-        if scores := [run.test for run in standing.seeds if run.test is not None]:
+    by_label = {contest.entry.label: contest for contest in contests}
+    for label, standing in experiment.optimizers.items():
+        contest, results = by_label[label], _winners(by_label[label], standing)
+        if results:
+            scores = [run.test for run in standing.seeds if run.test is not None]
             standing.test = mean_interval(scores, experiment.test_rows) if scores[1:] else None
-            by_folder = {run.folder: contest.results[point] for point, run in contest.runs.items()}
-            results = {r.folder: by_folder[r.folder] for r in standing.seeds if not r.failure}
             standing.other_metrics = _other_metrics(experiment, list(results.values()))
-            standing.pace = _pace(path, experiment, standing, results)
-            if workload.is_stacked:
-                standing.pace.seconds_per_step = standing.pace.seconds_to_target = None
+            standing.pace = Pace(steps=statistics.median_low(r.steps for r in results.values()))
+        standing.code = _code(contest, contests)
+        standing.why_no_speedup = _why_no_speedup(path, contest, standing)
     for label, standing in list(experiment.optimizers.items())[1:]:
-        standing.against = comparison.judged_against(label)
-        base = experiment.optimizers[standing.against]
-        judged = _judge(comparison, experiment, standing, base, tests)
+        base = standing.against = comparison.judged_against(label)
+        judged = _judge_without_test(experiment, by_label[label], by_label[base])
+        judged = judged or _judge(comparison, experiment, standing, tests)
         standing.against_first, experiment.verdicts[label] = judged, judged.verdict
     return experiment
+
+
+def _winners(contest: TuningRuns, standing: OptimizerResult) -> dict[str, Result]:
+    """Returns the results of the seeds' winners that finished, by folder."""
+    by_folder = {run.folder: contest.results[point] for point, run in contest.runs.items()}
+    return {run.folder: by_folder[run.folder] for run in standing.seeds if not run.failure}
 
 
 def _describe(path: Path, workload: Workload, contests: Sequence[TuningRuns]) -> Experiment:
@@ -82,6 +90,10 @@ def _describe(path: Path, workload: Workload, contests: Sequence[TuningRuns]) ->
     stored = RunFolder(path / run.folder).read_settings()
     return Experiment(
         name=workload.name,
+        recipe=workload.recipe,
+        swept=workload.swept,
+        study=workload.study,
+        scores_last_weights=workload.scores_last_weights,
         objective=example.objective_name,
         curve=f"{workload.curve_spec}/{name}",
         metric=f"{spec}/{name}",
@@ -108,6 +120,7 @@ def _standing(
         space=tuning.searched(),
         is_range_found=tuning.moves_range,
         problem=tuning.problem,
+        dropped=entry.dropped,
         trials=[runs[point] for point in candidates],
         extra_trials=[r for point, r in runs.items() if point not in (*candidates, *chosen)],
         seeds=[_with_test_score(contest, point, experiment.metric) for point in chosen],
@@ -122,6 +135,7 @@ def _standing(
     stored = RunFolder(path / runs[point].folder).read_settings()
     standing.settings = flatten(stored["optimizer"])
     standing.settings |= flatten(stored.get("modifier", {}), "modifier.")
+    standing.groups = contest.results[point].optimizer_groups
     flags = ["--config-dir", config_dir] if config_dir else []
     standing.reproduce = as_command(["pipeline", "train", *flags, *entry.overrides(point)])
     return standing
@@ -144,15 +158,127 @@ def _with_test_score(contest: TuningRuns, point: Point, metric: str) -> Compared
     return run
 
 
+def _code(contest: TuningRuns, contests: Sequence[TuningRuns]) -> dict[str, str]:
+    """Returns the digests of the files that define the optimizer, and of those only it imported."""
+
+    def used(runs: TuningRuns) -> dict[str, str]:
+        return {f: digest for r in runs.results.values() for f, digest in r.used_code.items()}
+
+    recorded = used(contest)
+    shared = set(recorded).intersection(*map(used, contests))
+    digests = {}
+    for definition in _definitions(contest.entry.config):
+        name = f"{definition.__module__}.{definition.__name__}"
+        if name in recorded:  # A notebook's class has no file.
+            digests[name] = recorded[name]
+            continue
+        with suppress(TypeError, OSError):  # Neither has compiled code.
+            file = Path(inspect.getfile(definition))
+            own = file.relative_to(Path.cwd()).as_posix() if file.is_relative_to(Path.cwd()) else ""
+            if own in recorded:  # The file may have been edited since the runs imported it.
+                digests[own] = recorded[own]
+            else:
+                digests[definition.__module__] = hashlib.sha256(file.read_bytes()).hexdigest()
+    return digests | {file: digest for file, digest in recorded.items() if file not in shared}
+
+
+def _definitions(config: Config) -> list[Any]:
+    specs = [config.optimizer, *config.modifier.values()]
+    return [locate(s.import_path, s.kind) if isinstance(s, Custom) else type(s) for s in specs]
+
+
+def _why_no_speedup(path: Path, contest: TuningRuns, standing: OptimizerResult) -> str | None:
+    """Returns why the winners do not show the best that the optimizer can do in this budget."""
+    entry, results = contest.entry, _winners(contest, standing)
+    if standing.problem:
+        return "has no best rate"
+    if len(results) < max(1, len(standing.seeds)):
+        return "failed on a seed"
+    if standing.tunings < len(standing.seeds):
+        return "was tuned only once, and not on each seed"
+    if standing.trials_per_seed < 2 and (entry.is_tunable or standing.space):
+        return "had one trial a seed, and so was not tuned"
+    is_schedule_tuned = any(key.startswith("scheduler") for key in standing.space)
+    for folder, result in results.items():
+        config = entry.config_of(path / folder) if is_schedule_tuned else entry.config
+        reason = why_not_decayed(config.scheduler, RunFolder(path / folder), result)
+        if reason:
+            return reason
+    if len({result.steps for result in results.values()}) > 1:
+        return "ran for another number of steps on each seed"
+    return None
+
+
+def _judge_without_test(
+    experiment: Experiment, own: TuningRuns, base: TuningRuns
+) -> Judgement | None:
+    """Returns the outcome if one of the two did not learn, or if a best rate was not found."""
+    sides: list[tuple[Verdict, TuningRuns, TuningRuns]] = [
+        ("worse", own, base),
+        ("better", base, own),
+    ]
+    for verdict, loser, winner in sides:
+        if _learns_at_no_rate(loser) and _is_ahead_of_all(experiment, winner, loser):
+            return Judgement(verdict=verdict, reason=f"{loser.entry.label} learned at no rate")
+    if own.tuning.problem or base.tuning.problem:
+        return Judgement(verdict=NO_VERDICT, reason="a best rate was not found")
+    if not any(experiment.optimizers[side.entry.label].winner for side in (own, base)):
+        return Judgement(verdict=NO_VERDICT, reason="both failed in every trial")
+    if not any(_may_beat_constant(experiment, side) for side in (own, base)):
+        return Judgement(verdict=NO_VERDICT, reason="neither beats the constant baseline")
+    return None
+
+
+def _learns_at_no_rate(contest: TuningRuns) -> bool:
+    """Returns whether the rate was searched for, and none did better than no training would."""
+    tuning = contest.tuning
+    if not tuning.moves_range:
+        return False
+    losses = {point: score.loss for point, score in tuning.scores.items()}
+    beats_constant = []
+    for point, result in contest.results.items():
+        spec = result.objective_name.partition("/")[0]
+        constant = result.baselines.get("constant", {}).get(spec, {}).get("loss")
+        if losses[point] < math.inf:
+            beats_constant.append(constant is None or losses[point] < constant)
+    if not any(beats_constant):
+        return True
+    # An untrained or a pretrained network may beat the constant too. Its loss is the one at which
+    # the lowest rates level off, provided that the rate makes a difference at all.
+    scan = [losses[point] for point in sorted(losses, key=lambda point: point.position)]
+    tie = TIE * abs(min(scan))
+    return bool(tuning.problem) and max(scan[:3]) <= min(scan) + tie < max(scan)
+
+
+def _is_ahead_of_all(experiment: Experiment, contest: TuningRuns, other: TuningRuns) -> bool:
+    """Returns whether an optimizer learned, and beat the other's best run on every seed."""
+    standing = experiment.optimizers[contest.entry.label]
+    if standing.problem or not standing.test or not _may_beat_constant(experiment, contest):
+        return False
+    best = min(score.objective for score in other.tuning.scores.values())
+    winners = contest.tuning.winners()
+    return all(point and contest.tuning.scores[point].objective < best for point in winners)
+
+
+def _may_beat_constant(experiment: Experiment, contest: TuningRuns) -> bool:
+    """Returns whether the winners beat the constant answer on average, or it was not scored."""
+    spec, _, name = experiment.metric.partition("/")
+    sign = 1 if experiment.direction == "min" else -1
+    leads = []
+    # With folds, each seed has its own test rows, and so its own constant.
+    for result in _winners(contest, experiment.optimizers[contest.entry.label]).values():
+        constant = result.baselines.get("constant", {}).get(spec, {}).get(name)
+        if constant is None:
+            return True
+        leads.append(sign * (constant - (result.metrics[spec][name] or 0.0)))
+    # A model that gives the constant answer may differ from it by rounding.
+    return bool(leads) and statistics.fmean(leads) > 1e-6 * abs(constant or 0.0)
+
+
 def _judge(
-    comparison: Comparison,
-    experiment: Experiment,
-    standing: OptimizerResult,
-    first: OptimizerResult,
-    tests: int,
+    comparison: Comparison, experiment: Experiment, standing: OptimizerResult, tests: int
 ) -> Judgement:
-    if standing.problem or first.problem or not (standing.winner or first.winner):
-        return Judgement(verdict=NO_VERDICT)
+    first = experiment.optimizers[standing.against or comparison.baseline]
     failed = [None] * comparison.request.seeds
     own, base = ([run.test for run in side.seeds] or failed for side in (standing, first))
     rows, rate = experiment.test_rows, comparison.error_rate
@@ -165,19 +291,6 @@ def _judge(
     return judged
 
 
-def _target(experiment: Experiment) -> float | None:
-    """Returns the best validation score that most of the optimizers reach on every seed."""
-    sign = 1 if experiment.direction == "min" else -1
-    worst = [
-        max(sign * run.validation for run in standing.seeds if run.validation is not None)
-        for standing in experiment.optimizers.values()
-        if standing.seeds and not any(run.failure for run in standing.seeds)
-    ]
-    if not worst:
-        return None
-    return sign * sorted(worst)[min(len(worst) - 1, len(experiment.optimizers) // 2)]
-
-
 def _other_metrics(experiment: Experiment, results: Sequence[Result]) -> dict[str, float]:
     spec, _, judged = experiment.metric.partition("/")
     means = {}
@@ -187,152 +300,3 @@ def _other_metrics(experiment: Experiment, results: Sequence[Result]) -> dict[st
         if name not in ("rows", judged) and len(values) == len(results):
             means[name] = statistics.fmean(values)
     return means
-
-
-def _pace(
-    path: Path, experiment: Experiment, standing: OptimizerResult, results: dict[str, Result]
-) -> Pace:
-    # The journal's own times would count the pause before a resume.
-    costs = {name: r.training_seconds / max(1, r.steps) for name, r in results.items()}
-    pace = Pace(
-        steps=statistics.median_low(result.steps for result in results.values()),
-        seconds_per_step=statistics.median(costs.values()),
-    )
-    target = experiment.target
-    if target is None:
-        return pace
-    sign = 1 if experiment.direction == "min" else -1
-
-    def reaches_target(value: float | None) -> bool:
-        # The target is a score of kept weights, which were scored anew after training.
-        return value is not None and sign * (value - target) <= 1e-6 * abs(target)
-
-    arrivals = []
-    for name in results:
-        curve = read_history(RunFolder(path / name).journal_file).get(experiment.curve_key, [])
-        steps = [step for step, value in curve if reaches_target(value)]
-        arrivals += [(step, step * costs[name]) for step in steps[:1]]
-    pace.seeds_on_target = len(arrivals)
-    pace.trials_on_target = sum(reaches_target(run.validation) for run in standing.trials)
-    # Seeds that never arrive are the slowest ones; dropping them would flatter the median.
-    middle = math.ceil(len(standing.seeds) / 2) - 1
-    if middle < len(arrivals):
-        pace.steps_to_target = sorted(step for step, _ in arrivals)[middle]
-        pace.seconds_to_target = sorted(seconds for _, seconds in arrivals)[middle]
-    return pace
-
-
-def caveats(workload: Workload, experiment: Experiment) -> list[str]:
-    """Returns what a reader must know before trusting the experiment's verdicts."""
-    found = []
-    for entry in workload.entries:
-        label, standing = entry.label, experiment.optimizers[entry.label]
-        other = experiment.against(label)
-        base = experiment.optimizers[other]
-        found += [*_tuning_warnings(label, standing), *_seed_warnings(label, standing)]
-        found += _untried_value_warnings(label, standing)
-        groups = workload.differences(entry, other)
-        if groups:
-            found.append(f"{label} and {other} differ in the {' and the '.join(groups)} too.")
-        if standing is not base and not (standing.problem or base.problem):
-            found += _pair_warnings(label, standing, other, base)
-    return found
-
-
-def _pair_warnings(
-    label: str, standing: OptimizerResult, first: str, base: OptimizerResult
-) -> Iterator[str]:
-    if standing.trials_per_seed != base.trials_per_seed:
-        yield (
-            f"{label} had {standing.trials_per_seed} trial(s) and {first} had "
-            f"{base.trials_per_seed}, because a space has fewer points than --trials."
-        )
-    if standing.pace and base.pace and standing.pace.steps != base.pace.steps:
-        yield (
-            f"{label} ran {standing.pace.steps:,} steps and {first} ran {base.pace.steps:,}: "
-            "a monitor or a callback stopped one of them."
-        )
-    own, other = ([run.test for run in side.seeds] for side in (standing, base))
-    judged = standing.against_first
-    if judged and judged.p_value and not judged.difference and None not in (*own, *other):
-        yield f"One seed of {label} or {first} was far worse than the rest, so ranks decided."
-    if standing.test and own == other:
-        yield f"{label} and {first} scored exactly the same on every seed."
-
-
-def _tuning_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    runs = [*standing.extra_trials, *standing.trials]
-    if crashed := [run for run in runs if run.failure == "crashed"]:
-        yield f"{len(crashed)} of {label}'s {len(runs)} trials crashed: {_cause(crashed[0].error)}"
-    if standing.problem:
-        yield (
-            f"There is no verdict with {label}: {standing.problem}. To judge it all the same, type "
-            f"its rate or its range, as in {label}.lr=0.001."
-        )
-    elif standing.winner is None:
-        yield f"{label} failed in every trial. If its rates were too high, search lower ones."
-    elif standing.trials_per_seed == 1:
-        yield f"{label} had one trial, so it was not tuned."
-    elif len({(run.seed, run.validation) for run in standing.trials}) == standing.tunings:
-        yield f"Every trial of {label} scored the same: its space makes no difference."
-    else:
-        yield from _edge_warnings(label, standing)
-
-
-def _untried_value_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    for key, sweep in standing.space.items():
-        axis = dimension(parse_override(f"{key}={sweep}"))
-        tried = {repr(run.settings[key]) for run in standing.trials}
-        listed = len(set(axis.options)) if isinstance(axis, Choice) else 0
-        if 0 < len(tried) < listed:
-            yield (
-                f"{label} tried only {len(tried)} of the {listed} values of "
-                f"{key.removeprefix('optimizer.')}. Raise --trials to try them all."
-            )
-
-
-def _edge_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    """Warns of each setting whose best value was mostly at one end of a fixed range."""
-    winners = [run for run in standing.seeds if not run.failure]
-    if standing.tunings == 1 and standing.winner:
-        winners = [standing.winner]
-    for key, sweep in standing.space.items():
-        tried = defaultdict(set)
-        for run in standing.trials:
-            if type(run.settings[key]) in (int, float):
-                tried[run.seed].add(run.settings[key])
-        ends = Counter[str]()
-        for run in winners:
-            value, values = run.settings[key], tried[run.seed]
-            # Nothing lies below a decay or a momentum of 0.
-            if value and value in values and ("interval(" in sweep or len(values) > 2):
-                ends.update(lowest=value == min(values), highest=value == max(values))
-        for end, count in ends.items():
-            if 2 * count > len(winners) and not (key == RATE and standing.is_range_found):
-                pick = max if end == "highest" else min
-                yield _at_edge(label, key, pick(run.settings[key] for run in winners), end)
-
-
-def _at_edge(label: str, key: str, value: float, end: str) -> str:
-    name = key.removeprefix("optimizer.")
-    wider = f": '{label}.{name}={log_interval(value).replace(' ', '')}'" if key == RATE else "."
-    return (
-        f"{label}'s best {name}, {value:g}, is the {end} one tried, at the edge of a space that "
-        f"is kept as given. It may do better beyond. Move the space{wider}"
-    )
-
-
-def _seed_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    seeds = standing.seeds
-    if failed := [run for run in seeds if run.failure]:
-        crashes = [f" One crashed: {_cause(r.error)}" for r in failed if r.failure == "crashed"]
-        yield (
-            f"{label} failed on {len(failed)} of {len(seeds)} seeds. They rank last in its "
-            f"verdict, and its mean leaves them out.{''.join(crashes[:1])}"
-        )
-    elif seeds and len({(run.validation, run.test) for run in seeds}) == 1:
-        yield f"{label} scored the same on every seed, so its interval shows no more than rounding."
-
-
-def _cause(error: str | None) -> str:
-    return (error or "").partition("\n")[0]

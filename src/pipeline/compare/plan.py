@@ -2,24 +2,38 @@
 
 import itertools
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
+from pipeline.compare.curves import curve_spec, evaluation_overrides, may_give_speedup
 from pipeline.compare.request import BUDGETS, Arguments, Contender
 from pipeline.compare.tuning import RATE, Point, Space
 from pipeline.core.config.compose import Composer
 from pipeline.core.config.faster_trainer import find_faster_trainer
-from pipeline.core.config.overrides import merge_lists, override_key, parse_override, quote
+from pipeline.core.config.overrides import (
+    merge_lists,
+    override_key,
+    parse_override,
+    picked_keys,
+    quote,
+)
+from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.config import Config, flatten
+from pipeline.core.plugin.config import LIST_KINDS, Config, flatten, is_within
 from pipeline.core.plugin.monitor import MonitorSpec
-from pipeline.sweep.space import choices
+from pipeline.store.folder import RunFolder
+from pipeline.sweep.space import choices, read_arguments
 
+MAX_EXPERIMENTS = 200
+LABEL_TAG = "optimizer_label"
 _OWN_DEFAULTS = "own_defaults"
 
 
@@ -33,8 +47,16 @@ class OptimizerPlan:
     space: Space
     config: Config
     """The config at the middle of the space."""
-    set_aside: list[str]
-    """The optimizer's keys that the recipe sets, and that go back to their defaults."""
+    dropped: dict[str, Any]
+    """What the recipe sets for the optimizer or for stopping early, and this one does not get."""
+    is_tunable: bool = True
+    """False if the optimizer declares that it has nothing to tune."""
+    tags: tuple[str, ...] = ()
+    """The overrides that label its runs in MLflow."""
+
+    def config_of(self, run: Path) -> Config:
+        """Returns the config of one of its runs, with the credentials that were not stored."""
+        return RunFolder(run).read_config([t for t in self.base if hide_credentials(t) != t])
 
     def overrides(self, point: Point) -> list[str]:
         texts = [*(t for t in self.base if not t.startswith("seed=")), *point.overrides]
@@ -59,6 +81,11 @@ class Workload:
 
     name: str
     entries: list[OptimizerPlan]
+    recipe: str
+    study: str
+    """The name without the budget, which the workloads of one speed-up share."""
+    swept: dict[str, Any] = field(default_factory=dict)
+    scores_last_weights: bool = False
 
     @property
     def config(self) -> Config:
@@ -71,22 +98,14 @@ class Workload:
 
     @property
     def curve_spec(self) -> str:
-        """The objective's eval spec, or one that scores the same rows more often."""
-        specs, own = self.config.eval, self.config.objective.partition("/")[0]
-        rows = {name: (spec.split, spec.path, spec.sample_1_of_n) for name, spec in specs.items()}
-        steps = {
-            n: s.every_n_steps for n, s in specs.items() if s.every_n_steps and rows[n] == rows[own]
-        }
-        return min(steps, key=steps.__getitem__) if own in steps else own
-
-    @property
-    def is_stacked(self) -> bool:
-        return self.config.trainer.stack_size > 1
+        return curve_spec(self.config)
 
     @property
     def budget(self) -> str:
-        limits = {"steps": self.config.trainer.max_steps, "epochs": self.config.trainer.epoch_limit}
-        return " or ".join(f"{count:,} {unit}" for unit, count in limits.items() if count)
+        trainer = self.config.trainer
+        limits = (trainer.max_steps, trainer.epoch_limit, trainer.max_examples)
+        named = zip(limits, BUDGETS.values(), strict=True)
+        return " or ".join(f"{count:,} {unit}" for count, unit in named if count)
 
     def differences(self, entry: OptimizerPlan, against: str = "") -> list[str]:
         """Returns the config groups, besides the optimizer and its modifiers, that differ from
@@ -105,50 +124,125 @@ def plan(
     may_change_trainer: bool = True,
     checks_settings: bool = True,
     suite_sets_optimizers: bool = True,
+    prepares_report: bool = True,
 ) -> list[Workload]:
     recipes = [*suite.items(), *((t.partition("=")[2], [t]) for t in arguments.experiments)]
-    workloads = []
+    workloads: list[Workload] = []
     for name, recipe in recipes or [("", [])]:
-        for_all = [text for text in recipe if suite_sets_optimizers and _is_of_optimizer(text)]
+        for_all = [text for text in recipe if suite_sets_optimizers and _is_for_contenders(text)]
         others = [text for text in recipe if text not in for_all]
         contenders = [replace(c, overrides=[*for_all, *c.overrides]) for c in arguments.contenders]
-        for budget, shared in _by_budget(name, [*others, *arguments.shared]):
-            entries = [_entry(composer, shared, contender) for contender in contenders]
-            title = f"{name or entries[0].config.data.name}{budget}"
-            if may_change_trainer:
-                entries = _with_faster_trainer(composer, entries, checks_settings)
-            workloads.append(Workload(title, [replace(e, workload=title) for e in entries]))
-            _check_splits(workloads[-1])
+        fixed, axes = _split_sweeps(composer, name, [*others, *arguments.shared])
+        if len(workloads) + math.prod(map(len, axes.values())) > MAX_EXPERIMENTS:
+            raise UserError(
+                f"That makes over {MAX_EXPERIMENTS} experiments, and each is tuned by itself. "
+                f"Give fewer values of {' or '.join(axes) or 'experiment'}."
+            )
+        budgets = [values for key, values in axes.items() if key in BUDGETS]
+        for setting in itertools.product(*(v for key, v in axes.items() if key not in BUDGETS)):
+            study = []
+            of_recipe = _set_by_recipe(composer, [*fixed, *setting, *(b[0] for b in budgets)])
+            for budget in itertools.product(*budgets):
+                swept = [*setting, *budget]
+                entries = [_entry(composer, [*fixed, *swept], c, of_recipe) for c in contenders]
+                if may_change_trainer:
+                    entries = _with_faster_trainer(composer, entries, checks_settings)
+                # A swept `data` names the experiments by itself.
+                title = name or ("" if "data" in axes else entries[0].config.data.name)
+                study.append(_workload(title, swept, entries))
+                _check_splits(study[-1])
+            workloads += _prepared_for_report(composer, study) if prepares_report else study
     if len({workload.name for workload in workloads}) < len(workloads):
         raise UserError("An experiment has the name of one of the suite's workloads. Rename one.")
     return workloads
 
 
-def _is_of_optimizer(text: str) -> bool:
-    return bool(parse_override(text).key_or_group.startswith("optimizer."))
+def _is_for_contenders(text: str) -> bool:
+    """Returns whether a suite's override is the optimizer's, or is to be tuned with it."""
+    override = parse_override(text)
+    key = override.key_or_group
+    is_tuned = is_within(key, "scheduler") or key.startswith("modifier.")
+    return bool(key.startswith("optimizer.") or (is_tuned and override.is_sweep_override()))
 
 
-def _by_budget(name: str, texts: list[str]) -> list[tuple[str, list[str]]]:
-    """Returns each budget's suffix for the workload's name, and its overrides."""
-    latest = {override.key_or_group: override for override in map(parse_override, texts)}
-    swept = {key: override for key, override in latest.items() if override.is_sweep_override()}
-    if others := [key for key in swept if key not in BUDGETS]:
-        raise UserError(f"{name}: {others[0]} has several values. Write a workload for each.")
-    fixed = [text for text in texts if not _is_replaced(parse_override(text), latest)]
-    axes = [
-        [(f", {text.partition('=')[2]} {BUDGETS[key]}", text) for text in dict.fromkeys(choices(o))]
-        for key, o in swept.items()
-    ]
-    return [
-        ("".join(words for words, _ in budget), [*fixed, *(text for _, text in budget)])
-        for budget in itertools.product(*axes)
-    ]
+def _split_sweeps(
+    composer: Composer, name: str, texts: list[str]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """Returns the overrides that have one value, and each swept key's overrides."""
+
+    def slot(override: Override) -> str:
+        adds_entry = override.is_add() and override.key_or_group in LIST_KINDS
+        return str(override.input_line if adds_entry else override.key_or_group)
+
+    def stays(override: Override) -> bool:
+        last = latest[slot(override)]
+        is_outdated = override.key_or_group in BUDGETS and override.input_line != last.input_line
+        return not (override.is_sweep_override() or last.is_sweep_override() or is_outdated)
+
+    latest = {slot(override): override for override in map(parse_override, texts)}
+    axes = {}
+    for key, override in latest.items():
+        if override.is_sweep_override():
+            _check_sweep(name, override)
+            [sweep] = read_arguments(None, [str(override.input_line)], composer.loader)
+            axes[key] = list(dict.fromkeys(choices(sweep)))
+    return [text for text in texts if stays(parse_override(text))], axes
 
 
-def _is_replaced(override: Override, latest: Mapping[str, Override]) -> bool:
-    last = latest[override.key_or_group]
-    is_budget = override.key_or_group in BUDGETS
-    return is_budget and (last.is_sweep_override() or override.input_line != last.input_line)
+def _check_sweep(name: str, override: Override) -> None:
+    key, place = override.key_or_group, f"{name}: " if name else ""
+    if key == "seed":
+        raise UserError(f"{place}seed has several values. Use --seeds K.")
+    if key in ("optimizer", "modifier") or override.is_hydra_override():
+        raise UserError(f"{place}{key} has several values, and cannot make experiments.")
+    if override.is_interval_sweep():
+        raise UserError(
+            f"{place}only the optimizer and the scheduler are tuned, and each value of {key} is an "
+            f"experiment. List them, as in {key}=A,B, in place of an interval."
+        )
+
+
+def _workload(recipe: str, swept: Sequence[str], entries: list[OptimizerPlan]) -> Workload:
+    parsed = [parse_override(hide_credentials(text)) for text in swept]
+    values = {override.key_or_group: override.value() for override in parsed}
+    settings = [str(o.input_line).lstrip("+") for o in parsed if o.key_or_group not in BUDGETS]
+    study = ", ".join(filter(None, [recipe, *settings]))
+    name = study + "".join(f", {v} {BUDGETS[key]}" for key, v in values.items() if key in BUDGETS)
+    return Workload(name, [replace(e, workload=name) for e in entries], recipe, study, values)
+
+
+def _prepared_for_report(composer: Composer, study: list[Workload]) -> list[Workload]:
+    """Labels the runs of one study, and has them scored as its curves and its speed-up need."""
+    configs = [[entry.config for entry in workload.entries] for workload in study]
+    last_only = may_give_speedup(configs)
+    overrides = evaluation_overrides([workload.config for workload in study], last_only)
+    prepared = []
+    for workload, texts in zip(study, overrides, strict=True):
+        entries = [
+            replace(entry, tags=(f"++tracking.tags.{LABEL_TAG}={quote(entry.label)}",))
+            for entry in workload.entries
+        ]
+        is_changed = False
+        with suppress(UserError):  # The trainer's own keys may say when to validate.
+            entries, is_changed = _with_overrides(composer, entries, texts), True
+        prepared.append(
+            replace(workload, entries=entries, scores_last_weights=last_only and is_changed)
+        )
+    return prepared
+
+
+def _with_overrides(
+    composer: Composer, entries: list[OptimizerPlan], texts: list[str]
+) -> list[OptimizerPlan]:
+    if not texts:
+        return entries
+    changed = []
+    for entry in entries:
+        keys = set(map(override_key, texts))
+        base = [*(text for text in entry.base if override_key(text) not in keys), *texts]
+        config = composer.config([*base, *entry.space.centre(0).overrides])
+        changed.append(replace(entry, base=base, config=config))
+    return changed
 
 
 def _with_faster_trainer(
@@ -169,7 +263,22 @@ def _with_faster_trainer(
     ]
 
 
-def _entry(composer: Composer, shared: list[str], contender: Contender) -> OptimizerPlan:
+def _set_by_recipe(composer: Composer, shared: list[str]) -> dict[str, Any]:
+    """Returns what the recipe sets for the optimizer and the monitors, as it is written."""
+    try:
+        composed = composer.compose(shared)
+    except UserError:  # The recipe may fit only the optimizers that were named.
+        return {}
+    picked = [
+        key for key in (*composed.hydra.runtime.choices.picked, *picked_keys(shared)) if "." in key
+    ]
+    nodes: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, ["optimizer", "monitor"]))
+    return {k: v for k, v in flatten(nodes).items() if any(is_within(k, key) for key in picked)}
+
+
+def _entry(
+    composer: Composer, shared: list[str], contender: Contender, of_recipe: dict[str, Any]
+) -> OptimizerPlan:
     latest = {parse_override(text).key_or_group: text for text in contender.overrides}
     swept = {key: text for key, text in latest.items() if parse_override(text).is_sweep_override()}
     groups = [text for key, text in latest.items() if "." not in key and key not in swept]
@@ -205,8 +314,15 @@ def _entry(composer: Composer, shared: list[str], contender: Contender) -> Optim
     except UserError as error:
         raise UserError(f"{contender.label}: {error}{_scope_hint(str(error))}") from error
     base = [text for text in base if parse_override(text).key_or_group not in space]
-    set_aside = [key for key in resets if key not in latest]
-    return OptimizerPlan(contender.label, "", base, searched, config, set_aside)
+    found = flatten(nodes[0])
+    of_recipe = {key: found.get(key.removeprefix("optimizer.")) for key in resets} | of_recipe
+    kept = flatten(config.as_dict())
+    dropped = {
+        key: value
+        for key, value in of_recipe.items()
+        if key in space or key not in kept or (is_within(key, "optimizer") and kept[key] != value)
+    }
+    return OptimizerPlan(contender.label, "", base, searched, config, dropped, bool(declared))
 
 
 def _stops_training(composer: Composer, key: str, node: Any) -> bool:

@@ -20,6 +20,8 @@ USUAL_ERROR_RATE = 0.05
 ERROR_RATE = 0.03
 """The test's level. Winners' scores are not quite normal, so 5% would be exceeded at times."""
 OUTLIER_SPREADS = 10
+MIN_BUDGETS = 3
+"""A speed-up needs this many."""
 Verdict = Literal["better", "worse", "no detectable difference", "mixed", "no verdict"]
 NO_DIFFERENCE: Verdict = "no detectable difference"
 NO_VERDICT: Verdict = "no verdict"
@@ -43,6 +45,8 @@ class Judgement(BaseModel):
     """Two-sided, and multiplied by the number of comparisons."""
     wins: int = 0
     """The seeds on which it did better."""
+    reason: str | None = None
+    """Why there is no verdict, or why it needed no test."""
 
 
 class ComparedRun(BaseModel):
@@ -61,16 +65,56 @@ class ComparedRun(BaseModel):
 
 
 class Pace(BaseModel):
-    """How fast an optimizer trains, as medians over the seeds. Times include the evaluations."""
+    """How long an optimizer's runs were, and what one step costs when it trains alone."""
 
     steps: int
+    """The median over the seeds."""
     seconds_per_step: float | None = None
-    """Null if runs may have trained together, and so have no times of their own."""
-    seeds_on_target: int = 0
-    steps_to_target: int | None = None
-    """Null unless at least half of the seeds got there."""
-    seconds_to_target: float | None = None
-    trials_on_target: int = 0
+    """The median of the rounds. Formats 1 and 2 took it from the runs, with their evaluations."""
+    rounds: list[float] = []
+    """The mean seconds of a step in each round of the timing."""
+    device: str | None = None
+    state_bytes: int | None = None
+    """The size of the tensors that the optimizer and its modifiers keep."""
+
+
+class Ratio(BaseModel):
+    """What the baseline needs for the same score, divided by what an optimizer needs."""
+
+    ratio: float | None
+    """Null if it lies outside the measured budgets. Then `low` or `high` is a bound."""
+    low: float | None
+    high: float | None
+    """The interval over the seeds. An end is null if it lies outside the measured budgets."""
+
+
+class BudgetSpeedup(Ratio):
+    """The speed-up in steps, for the score that the optimizer has at one budget."""
+
+    experiment: str
+    steps: int
+    time: Ratio | None = None
+
+
+class Speedup(Ratio):
+    """The speed-up in steps, over all budgets. Above 1, the optimizer needs fewer."""
+
+    time: Ratio | None = None
+    """The same in time. Null unless both optimizers were timed."""
+    budgets: list[BudgetSpeedup]
+
+
+class Study(BaseModel):
+    """Experiments that differ only in their budget. Each mapping is by label."""
+
+    name: str
+    experiments: list[str]
+    """Their names, from the smallest budget up."""
+    speedups: dict[str, Speedup] = {}
+    problems: dict[str, str] = {}
+    """Why an optimizer has no speed-up."""
+    left_out: dict[str, str] = {}
+    """The budgets that a speed-up does not use, and why."""
 
 
 class OptimizerResult(BaseModel):
@@ -90,6 +134,12 @@ class OptimizerResult(BaseModel):
     """Of the seeds' winners, the one with the median rate. Null when every trial failed."""
     settings: dict[str, Any] = {}
     """All of that winner's keys under `optimizer`."""
+    groups: list[dict[str, Any]] = []
+    """That winner's parameter groups, with the settings that took effect."""
+    dropped: dict[str, Any] = {}
+    """What the recipe sets for the optimizer or for stopping early, and this one did not get."""
+    code: dict[str, str] = {}
+    """The SHA-256 digest of each file that defines the optimizer or its modifiers."""
     reproduce: str | None = None
     seeds: list[ComparedRun] = []
     """The winner on each seed."""
@@ -101,6 +151,9 @@ class OptimizerResult(BaseModel):
     against_first: Judgement | None = None
     """The test against that label. Only a variant's is not against the first."""
     pace: Pace | None = None
+    why_untimed: str | None = None
+    why_no_speedup: str | None = None
+    """Why its winners do not count as tuned and fully decayed at this budget."""
 
     def runs(self) -> list[tuple[str, ComparedRun]]:
         """Returns each run once, with its role."""
@@ -120,6 +173,12 @@ class OptimizerResult(BaseModel):
 
 class Experiment(BaseModel):
     name: str
+    recipe: str = ""
+    """The name of the recipe, the suite's workload or the data."""
+    swept: dict[str, Any] = {}
+    """Its value of each key that made several experiments of that recipe."""
+    study: str = ""
+    """The name without the budget."""
     objective: str
     curve: str | None = None
     """The objective's metric under the eval spec that scores its rows most often."""
@@ -133,14 +192,19 @@ class Experiment(BaseModel):
     """The keys of the data, the model, the trainer and the scheduler."""
     baselines: dict[str, float | None] = {}
     """The metric of the constant answer, and of boosting if it was asked for."""
-    target: float | None = None
-    """The best value of the objective that most of the optimizers reach on every seed."""
+    scores_last_weights: bool = False
+    """Whether the runs kept their last weights, for the sake of a speed-up, and not their best."""
     verdicts: dict[str, Verdict] = {}
     optimizers: dict[str, OptimizerResult]
     warnings: list[str] = []
 
     def against(self, label: str) -> str:
         return self.optimizers[label].against or next(iter(self.optimizers))
+
+    @property
+    def steps(self) -> int:
+        """The length of the winners' runs, or 0 if none finished."""
+        return max((s.pace.steps for s in self.optimizers.values() if s.pace), default=0)
 
     @property
     def curve_key(self) -> str:
@@ -160,6 +224,8 @@ class ComparisonRequest(BaseModel):
     """The suite's overrides by workload, as they were at the start."""
     suite_sets_optimizers: bool = False
     """False in a comparison that began by setting aside the suite's `optimizer.` keys."""
+    prepares_report: bool = False
+    """False in a comparison whose runs began without curves and labels of their own."""
 
 
 class Comparison(State):
@@ -170,6 +236,9 @@ class Comparison(State):
     """Each other optimizer's verdict, over all experiments."""
     against: dict[str, str] = Field(default_factory=dict)
     """Whom each was judged against: a variant's base if that was entered, or else the first."""
+    speedups: dict[str, Speedup] = Field(default_factory=dict)
+    """Each optimizer's speed-up, if it has one. Over several studies it is their geometric mean."""
+    studies: list[Study] = Field(default_factory=list)
     request: ComparisonRequest
     earlier_budgets: list[tuple[int, int]] = Field(default_factory=list)
     """The trials and the seeds that it had before each extension."""
@@ -180,6 +249,9 @@ class Comparison(State):
     accepted_code: list[str] = Field(default_factory=list)
     """The digests of earlier code, which --changed-code has allowed beside the later code."""
     experiments: list[Experiment] = Field(default_factory=list)
+
+    def clear_results(self) -> None:
+        self.verdicts, self.speedups, self.studies, self.experiments = {}, {}, [], []
 
     def judged_against(self, label: str) -> str:
         """Earlier releases stored no `against`, and judged all against the first."""

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.compare import tables
+from pipeline.compare import studies, tables
 from pipeline.compare.record import ComparedRun, Comparison, Experiment
 from pipeline.compare.tuning import RATE
 from pipeline.core.charts.kinds import Chart, Dot, Line
@@ -28,12 +28,7 @@ from pipeline.report.page import (
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import read_history
 
-LEGEND = (
-    "Bands span the seeds, and the dashed line is the target. Winners are ringed, and a cross is a "
-    "failed trial."
-)
-
-
+LEGEND = "Bands span the seeds. Winners are ringed, and a cross is a failed trial."
 TABLES, FIGURES = "tables", "figures"
 Row = dict[str, object]
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -57,14 +52,19 @@ def write_report(path: Path, comparison: Comparison) -> None:
     write_text(folder / "scores.csv", as_csv(score_rows(comparison)))
     write_text(folder / "runs.csv", as_csv(run_rows(comparison)))
     write_text(folder / "verdicts.tex", _as_latex(tables.overall_table(comparison)))
-    paragraphs = [*tables.method(comparison), *tables.warnings(comparison)]
+    paragraphs = [*_method(comparison), *tables.warnings(comparison)]
     write_text(folder / "protocol.tex", "\n\n".join(map(_escaped, paragraphs)) + "\n")
+    for name, table in studies.named_tables(comparison).items():
+        write_text(folder / f"{_file_name(name)}.tex", _as_latex(table))
+    charts = [*studies.score_charts(comparison), *studies.scaling_charts(comparison)]
+    for number, chart in enumerate(charts, 1):
+        save_chart(chart, path / FIGURES / f"study-{number}-{_file_name(chart.title)}.pdf")
     for number, experiment in enumerate(comparison.experiments, 1):
         stem = f"{number}-{_file_name(experiment.name)}"
         for name, table in (
             ("scores", tables.score_table(experiment)),
             ("tuning", tables.tuning_table(experiment)),
-            ("speed", tables.pace_table(experiment)),
+            ("settings", tables.settings_table(experiment)),
         ):
             write_text(folder / f"{stem}-{name}.tex", _as_latex(table))
         for name, chart in _charts(path, experiment).items():
@@ -74,10 +74,16 @@ def write_report(path: Path, comparison: Comparison) -> None:
 def score_rows(comparison: Comparison) -> list[Row]:
     """Returns a row for each optimizer on each experiment, with unrounded numbers."""
     rows = []
+    speedups = {
+        (budget.experiment, label): budget
+        for study in comparison.studies
+        for label, speedup in study.speedups.items()
+        for budget in speedup.budgets
+    }
     for experiment in comparison.experiments:
         for label, standing in experiment.optimizers.items():
             score, judged, pace = standing.test, standing.against_first, standing.pace
-            gap = judged and judged.difference
+            gap, speedup = judged and judged.difference, speedups.get((experiment.name, label))
             row: Row = {
                 "experiment": experiment.name,
                 "optimizer": label,
@@ -95,10 +101,14 @@ def score_rows(comparison: Comparison) -> list[Row]:
                 "seeds": len(standing.seeds),
                 "trials": len(standing.trials),
                 "extra_trials": len(standing.extra_trials),
-                "steps_to_target": pace and pace.steps_to_target,
+                "steps": pace and pace.steps,
+                "speedup": speedup and speedup.ratio,
+                "speedup_low": speedup and speedup.low,
+                "speedup_high": speedup and speedup.high,
                 "seconds_per_step": pace and pace.seconds_per_step,
+                "state_bytes": pace and pace.state_bytes,
             }
-            rows.append(row)
+            rows.append(row | experiment.swept)
     return rows
 
 
@@ -139,38 +149,37 @@ def comparison_page(path: Path, comparison: Comparison) -> Page:
         )
     request, experiments = comparison.request, comparison.experiments
     overall: list[Block] = [tables.overall_table(comparison)] if experiments[1:] else []
+    overall += [Paragraph(tables.sentence(comparison, label)) for label in comparison.verdicts]
     overall += [Paragraph(warning, "warning") for warning in tables.warnings(comparison)]
     results, details = [], []
     for experiment in experiments:
         first, second = _results(path, comparison, experiment)
         results.append(Section(experiment.name, first))
         details += [
-            Section(f"{experiment.name}: tuning and speed", second, is_detail=True),
+            Section(f"{experiment.name}: tuning", second, is_detail=True),
             Section(f"{experiment.name}: settings", _settings(experiment), is_folded=True),
             Section(f"{experiment.name}: every run", _runs(experiment), is_folded=True),
         ]
     versions = [[name, ", ".join(found)] for name, found in comparison.versions.items()]
-    method: list[Block] = [Paragraph(paragraph) for paragraph in tables.method(comparison)]
+    method: list[Block] = [Paragraph(paragraph) for paragraph in _method(comparison)]
     method += [Table(["software", "version"], versions)] if versions else []
-    sections = [Section("Over all experiments" if experiments[1:] else "Note", overall), *results]
+    sections = [Section("Verdicts", overall), *studies.sections(comparison), *results]
     sections += [Section("The protocol", method, is_detail=True), *details]
     facts = {"suite": request.suite, "trials in a tuning": request.trials, "seeds": request.seeds}
     return Page("Optimizer comparison", tables.title(comparison), facts, sections)
 
 
+def _method(comparison: Comparison) -> list[str]:
+    return [*tables.method(comparison), *studies.method(comparison)]
+
+
 def _results(
     path: Path, comparison: Comparison, experiment: Experiment
 ) -> tuple[list[Block], list[Block]]:
-    """Returns the blocks with the verdicts, and those about the tuning and the speed."""
+    """Returns the blocks with the verdicts, and those about the tuning."""
     charts = _charts(path, experiment)
     further = [charts.pop(name) for name in ("range", "training") if name in charts]
     notes = [experiment.budget and f"{experiment.budget} a run", tables.about(experiment)]
-    pace = (
-        f"{tables.about_target(experiment)} Steps and times are medians over the seeds. Times "
-        "include the evaluations, and depend on what else the machine was doing. The more trials "
-        f"on target, and the better the median trial's {experiment.objective}, the less tuning "
-        "matters."
-    )
     return [
         tables.score_table(experiment, with_other_metrics=True),
         Paragraph(
@@ -181,8 +190,8 @@ def _results(
         Paragraph(LEGEND, "caption"),
     ], [
         tables.tuning_table(experiment),
-        tables.pace_table(experiment),
-        Paragraph(pace, "caption"),
+        tables.settings_table(experiment),
+        Paragraph(tables.about_shared_settings(experiment), "caption"),
         Charts(further),
     ]
 
@@ -219,6 +228,10 @@ def _charts(path: Path, experiment: Experiment) -> dict[str, Chart]:
     charts["training"] = _curves(path, experiment, TRAINING_LOSS, TRAINING_LOSS)
     if any(standing.is_range_found for standing in experiment.optimizers.values()):
         charts["range"] = _range_finding(experiment)
+    # A run of a few steps may have logged only its last loss, which the tables show better.
+    for name in ("validation", "training"):
+        if all(len(line.points) < 2 for line in charts[name].lines):
+            del charts[name]
     return charts
 
 
@@ -229,9 +242,8 @@ def _curves(path: Path, experiment: Experiment, key: str, name: str) -> Chart:
         middle = [(step, statistics.median(values)) for step, values in by_step.items()]
         band = [(step, min(values), max(values)) for step, values in by_step.items()]
         lines += [Line(label, middle, colour, band)] if middle else []
-    level = None if key == TRAINING_LOSS else experiment.target
     title = f"{experiment.name}: the winners, median over the seeds"
-    return Chart(title, "step", lines, y_label=name, level=level, of_many_runs=True)
+    return Chart(title, "step", lines, y_label=name, of_many_runs=True)
 
 
 def _by_step(path: Path, runs: Sequence[ComparedRun], key: str) -> dict[int, list[float]]:

@@ -19,7 +19,11 @@ from pipeline.sweep.space import choices, read_arguments
 FOLDERS = (Path(__file__).with_name("suites"), Path("suites"))
 SHAPE = "A suite is `workloads: {NAME: [KEY=VALUE, ...]}`, with an optional list `shared`."
 TUNABLE = ("optimizer", "scheduler")
-BUDGETS = {"trainer.max_steps": "steps", "trainer.max_epochs": "epochs"}
+BUDGETS = {
+    "trainer.max_steps": "steps",
+    "trainer.max_epochs": "epochs",
+    "trainer.max_examples": "examples",
+}
 NAME_THE_CLASS = "name the class itself, as in `pipeline compare adamw torch.optim.RMSprop`."
 _NAME = re.compile(r"(?:(?P<label>\w[\w-]*):)?(?P<choice>\w[\w./-]*)(?P<modifiers>(\+\w[\w/-]*)*)")
 
@@ -74,7 +78,7 @@ class Arguments:
     experiments: list[str] = field(default_factory=list)
     """The override that chooses each experiment."""
     shared: list[str] = field(default_factory=list)
-    """The overrides for every optimizer. Only a budget may have several values."""
+    """The overrides for every optimizer. One with several values makes experiments."""
     launcher: list[str] = field(default_factory=list)
 
     def against(self) -> dict[str, str]:
@@ -212,11 +216,5 @@ def _share(arguments: Arguments, override: Override) -> None:
     elif key.partition(".")[0] in TUNABLE:
         for contender in arguments.contenders:
             contender.overrides.append(text)
-    elif override.is_sweep_override() and key not in BUDGETS:
-        hint = "Use --seeds K." if key == "seed" else "Write a recipe for each: experiment=a,b."
-        raise UserError(
-            f"'{text}' has several values, and only the optimizer and the scheduler are tuned. "
-            + hint
-        )
     else:
         arguments.shared.append(text)

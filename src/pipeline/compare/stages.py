@@ -86,11 +86,11 @@ class Stages:
                 [(contest, point) for point in points if contest.needs_run(point)]
                 for contest, points in zip(contests, asked, strict=True)
             ]
-            # The optimizers take turns, so that a change in the machine's load meets them all.
+            # All budgets go into one sweep, which trains the stretches that they share once.
             jobs = [job for turn in zip_longest(*wanted) for job in turn if job]
             if jobs:
                 say(f"\n{title}, round {number}.")
-                points = [contest.entry.overrides(point) for contest, point in jobs]
+                points = [[*c.entry.overrides(point), *c.entry.tags] for c, point in jobs]
                 # The comparison has checked the code of both stages together.
                 trials = run_points(
                     self.composer,

@@ -6,12 +6,15 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pipeline.compare import tables
+from pipeline.compare import studies, tables
+from pipeline.compare.caveats import caveats
 from pipeline.compare.command_line import check_budget
-from pipeline.compare.experiment_results import caveats, judge_experiment
+from pipeline.compare.curves import may_decay
+from pipeline.compare.experiment_results import judge_experiment
 from pipeline.compare.plan import Workload, plan
 from pipeline.compare.record import (
     ERROR_RATE,
+    MIN_BUDGETS,
     Comparison,
     ComparisonRequest,
     overall,
@@ -20,7 +23,9 @@ from pipeline.compare.record import (
 )
 from pipeline.compare.report import FIGURES, TABLES, write_report
 from pipeline.compare.request import sort_arguments
+from pipeline.compare.speedup import add_speedups
 from pipeline.compare.stages import Stages, TuningRuns, check_code, label_code, versions_used
+from pipeline.compare.timing import time_optimizers
 from pipeline.compare.tuning import RATE, SCAN_STEP, Budget, SingleTuning, Space, Tuning
 from pipeline.core.config.choices import new_folder_name
 from pipeline.core.config.compose import Composer
@@ -155,6 +160,7 @@ def _compare(
         # A comparison of format 2 began with the faster trainer even where that lost a setting.
         checks_settings=comparison.format > 2,
         suite_sets_optimizers=request.suite_sets_optimizers,
+        prepares_report=request.prepares_report,
     )
     budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]
     protocol = SingleTuning if is_old else Tuning
@@ -179,12 +185,23 @@ def _compare(
             label: overall(experiment.verdicts[label] for experiment in comparison.experiments)
             for label in comparison.experiments[0].verdicts
         }
+        _measure_speed(path, comparison, workloads)
         comparison.versions = versions_used(path, contests)
         comparison.end()
         write_comparison(path, comparison)
         comparison = read_comparison(path)  # The stored record has no credentials.
         write_report(path, comparison)
     _show_outcome(path, comparison)
+
+
+def _measure_speed(path: Path, comparison: Comparison, workloads: Sequence[Workload]) -> None:
+    say("")
+    by_name = {workload.name: workload for workload in workloads}
+    for study in dict.fromkeys(workload.study for workload in workloads):
+        experiments = [e for e in comparison.experiments if e.study == study]
+        longest = max(experiments, key=lambda experiment: experiment.steps)
+        time_optimizers(path, by_name[longest.name], experiments)
+    add_speedups(comparison)
 
 
 @contextlib.contextmanager
@@ -194,14 +211,14 @@ def _recorded(path: Path, comparison: Comparison, config: Config) -> Iterator[No
     with _owning(folder), Signals().handled():
         before = read_comparison(path) if folder.record_file else None
         comparison.start()
-        comparison.verdicts, comparison.experiments = {}, []
+        comparison.clear_results()
         write_comparison(path, comparison)
         with tracking.mirror_group(path, config.tracking, hide=config.hide) as mirror:
             try:
                 yield
             except BaseException as error:
                 comparison.fail(error, hide=config.hide)
-                comparison.verdicts, comparison.experiments = {}, []
+                comparison.clear_results()
                 if isinstance(error, UserError) and before and before.is_complete:
                     comparison = before  # A refused extension leaves the verdicts as they were.
                 if isinstance(error, KeyboardInterrupt):
@@ -248,8 +265,9 @@ def _show_plan(
     scanned = (2 * SCAN_STEP + 1) * sum(tuning.moves_range for tuning in tunings)
     more = f", and {scanned} or more to find the rates' ranges" * bool(scanned)
     say(f"Comparison {RunFolder(path)}: {runs} runs on {seeds} fresh seeds{more}.")
-    for workload in workloads:
-        config = workload.config
+    for name in dict.fromkeys(workload.study for workload in workloads):
+        study = [workload for workload in workloads if workload.study == name]
+        workload, config = study[0], study[0].config
         schedulers = " or ".join(
             dict.fromkeys(
                 entry.space.sweeps.get("scheduler", entry.config.scheduler.name)
@@ -257,13 +275,19 @@ def _show_plan(
             )
         )
         say(
-            f"\n{workload.name}: {workload.budget} a run, trainer {config.trainer.name}, scheduler "
-            f"{schedulers}, tuned on {config.objective}, early stopping off"
+            f"\n{name}: {', '.join(each.budget for each in study)} a run, trainer "
+            f"{config.trainer.name}, scheduler {schedulers}, tuned on {config.objective}, early "
+            "stopping off"
         )
         rows = [[entry.label, _searched(entry.space, trials)] for entry in workload.entries]
         show_table(["optimizer", "searched"], rows)
-        if keys := dict.fromkeys(key for entry in workload.entries for key in entry.set_aside):
+        keys = dict.fromkeys(key for entry in workload.entries for key in entry.dropped)
+        if keys:
             say(f"Each starts from its own defaults, not from the recipe's {', '.join(keys)}.")
+        if workload.scores_last_weights:
+            say("For the speed-up, each run is scored on its last weights, and not on its best.")
+        elif len(study) >= MIN_BUDGETS and not all(may_decay(e.config) for e in workload.entries):
+            warn(f"{name}: a speed-up needs a rate that decays fully, as with scheduler=wsd.")
     if seeds < FEW_SEEDS:
         warn(f"with {seeds} seeds, only a very large difference can be detected.")
 
@@ -281,15 +305,19 @@ def _show_outcome(path: Path, comparison: Comparison) -> None:
         _show(tables.score_table(experiment))
         say("")
         _show(tables.tuning_table(experiment))
-        say(f"\n{tables.about_target(experiment)}")
-        _show(tables.pace_table(experiment))
         for warning in experiment.warnings:
             warn(f"{experiment.name}: {warning}" if len(comparison.experiments) > 1 else warning)
     say(f"\n{tables.about_intervals(comparison)}\n{tables.coverage(comparison)}\n")
+    for name, table in studies.named_tables(comparison).items():
+        say(f"{name.capitalize()}:")
+        _show(table)
+        say("")
     for warning in tables.warnings(comparison):
         warn(warning)
     for label in comparison.verdicts:
         say(tables.sentence(comparison, label))
+    for sentence in studies.sentences(comparison):
+        say(sentence)
     say("")
     files = {"report": REPORT_FILE, "record": COMPARISON_FILE, "tables": TABLES, "charts": FIGURES}
     for name, file in files.items():

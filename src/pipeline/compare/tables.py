@@ -3,6 +3,8 @@
 import math
 import re
 import statistics
+from collections.abc import Mapping
+from typing import Any
 
 from pipeline.compare.record import (
     NO_DIFFERENCE,
@@ -47,7 +49,7 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
         if judged := standing.against_first:
             wins = f"{judged.wins} of {len(standing.seeds)}" if standing.seeds else ""
             against = [_difference(judged.difference, reach), wins, _verdict_cell(judged.verdict)]
-            if judged.verdict == NO_VERDICT:
+            if judged.verdict == NO_VERDICT or judged.reason:
                 against[:2] = ["", ""]
         if names_bases:
             against.insert(0, standing.against or "")
@@ -55,31 +57,6 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
     gap = ["against", "difference"] if names_bases else [f"minus {first}"]
     header = ["optimizer", "tuned", experiment.metric, *names, *gap, "seeds won", "verdict"]
     return Table(header, rows)
-
-
-def pace_table(experiment: Experiment) -> Table:
-    rows, is_timed = [], _is_timed(experiment)
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        pace, cells = standing.pace, [""] * (4 if is_timed else 2)
-        if pace:
-            steps = "not reached" if pace.steps_to_target is None else f"{pace.steps_to_target:,}"
-            cells = [
-                f"{steps} ({pace.seeds_on_target} of {len(standing.seeds)} seeds)",
-                f"{pace.trials_on_target} of {len(standing.trials)}",
-            ]
-        if pace and pace.seconds_per_step is not None:
-            cells += [
-                "" if pace.seconds_to_target is None else f"{pace.seconds_to_target:,.2f} s",
-                f"{1000 * pace.seconds_per_step:,.2f} ms",
-            ]
-        rows.append([Cell(label, colour=colour), *cells])
-    times = ["time to target", "time per step"] * is_timed
-    return Table(["optimizer", "steps to target", "trials on target", *times], rows)
-
-
-def _is_timed(experiment: Experiment) -> bool:
-    paces = [standing.pace for standing in experiment.optimizers.values()]
-    return any(pace and pace.seconds_per_step is not None for pace in paces)
 
 
 def tuning_table(experiment: Experiment) -> Table:
@@ -101,6 +78,51 @@ def tuning_table(experiment: Experiment) -> Table:
     return Table(["optimizer", *header], rows)
 
 
+def settings_table(experiment: Experiment) -> Table:
+    """Returns what each optimizer trained with, and what of that was left untuned."""
+    rows: list[list[object]] = []
+    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
+        searched = list(map(_short, standing.space)) if standing.trials_per_seed > 1 else []
+        fixed = {
+            key: value
+            for key, value in standing.settings.items()
+            if not (key in searched or key.rpartition(".")[2] == "name" or value in (None, []))
+        }
+        facts = [("tuned", ", ".join(searched) or "nothing"), ("not tuned", _listed(fixed))]
+        for group in standing.groups:
+            used = {key: value for key, value in group["settings"].items() if value is not None}
+            facts.append((f"{group['optimizer']} on {group['size']:,} weights", _listed(used)))
+        facts.append(("dropped from the recipe", _listed(standing.dropped)))
+        facts += [("code", f"{file} sha256:{d[:12]}") for file, d in standing.code.items()]
+        name = Cell(label, colour=colour)
+        for kind, text in facts:
+            if text:
+                rows.append([name, kind, text])
+                name = Cell("")
+    return Table(["optimizer", "", "settings"], rows)
+
+
+def about_shared_settings(experiment: Experiment) -> str:
+    """Names what all optimizers shared, which no tuning touched."""
+    searched = {key for standing in experiment.optimizers.values() for key in standing.space}
+    keys = ("scheduler.", "data.batch_size", "trainer.gradient_clip_val")
+    fixed = {
+        key: value
+        for key, value in experiment.settings.items()
+        if key.startswith(keys) and value is not None and key not in searched
+    }
+    if "scheduler" in searched:
+        fixed = {key: value for key, value in fixed.items() if not key.startswith("scheduler.")}
+    return (
+        "The groups are those of the winner with the median rate. The model and the data were not "
+        f"tuned{f', nor were {_listed(fixed)}' if fixed else ''}."
+    )
+
+
+def _listed(settings: Mapping[str, object]) -> str:
+    return ", ".join(f"{_short(key)}={value}" for key, value in settings.items())
+
+
 def overall_table(comparison: Comparison) -> Table:
     experiments, named = comparison.experiments, has_variants(comparison)
     rows = [
@@ -114,7 +136,10 @@ def overall_table(comparison: Comparison) -> Table:
     ]
     names = [experiment.name for experiment in experiments]
     lead = ["optimizer", "against"] if named else [f"against {comparison.baseline}"]
-    return Table([*lead, *names, "overall"], rows)
+    header: list[Any] = [*lead, *names, "overall"]
+    if any(experiment.swept for experiment in experiments):  # These are too many for one row.
+        header, *rows = map(list, zip(header, *rows, strict=True))
+    return Table(header, rows)
 
 
 def has_variants(comparison: Comparison) -> bool:
@@ -139,27 +164,31 @@ def about(experiment: Experiment) -> str:
     return f"{experiment.metric} on {experiment.test_rows:,} rows; {better} is better{baselines}"
 
 
-def about_target(experiment: Experiment) -> str:
-    if experiment.target is None:
-        return "There is no target, since no optimizer finished on every seed."
-    untimed = " Stacked runs have no times of their own: trainer=lightning gives them."
-    target = f"The target is a {experiment.objective} of {experiment.target:.4g}."
-    return target if _is_timed(experiment) else target + untimed
-
-
 def sentence(comparison: Comparison, label: str) -> str:
     """Returns the verdict as a sentence that names both optimizers."""
     verdict, first = comparison.verdicts[label], comparison.judged_against(label)
     if verdict == NO_DIFFERENCE:
         return f"{label}: no detectable difference from {first}."
-    if len(comparison.experiments) == 1 and verdict != NO_VERDICT:
-        return f"{label} is {verdict} than {first}."
+    judgements = (e.optimizers[label].against_first for e in comparison.experiments)
+    # Earlier releases stored no reason, and had only this one.
+    reasons = dict.fromkeys(
+        judged.reason or "a best rate was not found"
+        for judged in judgements
+        if judged and judged.verdict == NO_VERDICT
+    )
+    no_verdict = f"{label}: no verdict against {first}, since {' or '.join(reasons)}"
+    if len(comparison.experiments) == 1:
+        return f"{no_verdict}." if reasons else f"{label} is {verdict} than {first}."
     where: dict[str, list[str]] = {"better": [], "worse": [], NO_DIFFERENCE: [], NO_VERDICT: []}
     for experiment in comparison.experiments:
         where[experiment.verdicts[label]].append(experiment.name)
     parts = "; ".join(f"{found} on {', '.join(names)}" for found, names in where.items() if names)
+    if any(experiment.swept for experiment in comparison.experiments):
+        # These names are long, and have commas of their own.
+        counts = ", ".join(f"{found} in {len(names)}" for found, names in where.items() if names)
+        parts = f"{counts} of {len(comparison.experiments)} experiments"
     if verdict == NO_VERDICT:
-        return f"{label}: no verdict against {first}, since a best rate was not found ({parts})."
+        return f"{no_verdict} ({parts})."
     lead = "is mixed against" if verdict == "mixed" else f"is {verdict} than"
     return f"{label} {lead} {first} ({parts})."
 
@@ -220,6 +249,8 @@ def method(comparison: Comparison) -> list[str]:
         "Each optimizer started from its own defaults, and had the same steps, with early stopping "
         "off. A seed gives every optimizer the same initial weights and batch order."
     ]
+    if any(experiment.scores_last_weights for experiment in comparison.experiments):
+        paragraphs[0] += " Runs for a speed-up were scored on their last weights, after the decay."
     if has_variants(comparison):
         paragraphs.append(
             "A variant with modifiers had its base's settings and a tuning of its own, and was "

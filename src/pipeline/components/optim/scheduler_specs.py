@@ -12,7 +12,7 @@ from pydantic import Field
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.custom import Custom, call, locate
 from pipeline.core.plugin.hooks import hookimpl
-from pipeline.core.plugin.optimizer import SchedulerContext, SchedulerSpec
+from pipeline.core.plugin.optimizer import DECAYED, SchedulerContext, SchedulerSpec
 
 if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -51,6 +51,19 @@ class Curve(WarmedUp):
     @abstractmethod
     def factor(self, updates: int, context: SchedulerContext) -> float:
         """The fraction of the rate to use, this many updates after the warm-up."""
+
+    def ends_decayed(self, total_steps: int) -> bool | None:
+        no_optimizer: Any = None
+        context, length = (
+            SchedulerContext(no_optimizer, total_steps),
+            total_steps - self.warmup_steps,
+        )
+        if length < 1 or not self.spans_run():
+            return False
+        # The last update comes one step before the end, and must have had a lower rate too.
+        return (
+            self.factor(length - 1, context) < 1 and self.factor(length, context) < DECAYED + 1e-9
+        )
 
     def build(self, context: SchedulerContext) -> LRScheduler | None:
         from pipeline.components.optim.schedules import Schedule
@@ -193,6 +206,12 @@ class Plateau(WarmedUp):
 
 class CustomScheduler(Custom, WarmedUp):
     """Any scheduler class, by its import path. It is stepped after each update."""
+
+    def ends_decayed(self, total_steps: int) -> bool | None:
+        typed = [self.arguments[key] for key in (*_LENGTHS, "total_iters") if key in self.arguments]
+        # A length that was typed for one budget is not planned for the others.
+        fits = all(length in (total_steps, total_steps - self.warmup_steps) for length in typed)
+        return super().ends_decayed(total_steps) if fits else False
 
     def spans_run(self) -> bool:
         accepted = inspect.signature(locate(self.import_path, "scheduler._target_")).parameters

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 _SEARCH_SPAN = 30
+DECAYED = 0.1
+"""A schedule that ends at this fraction of its rate, or below, has decayed fully."""
 Role = Literal["embedding", "hidden", "head", "vector"]
 
 
@@ -220,6 +222,11 @@ class SchedulerSpec(Spec):
         """Returns whether the schedule is planned for the whole run, in which case early stopping
         is off by default. Return False if the run may end at any step."""
         return True
+
+    def ends_decayed(self, total_steps: int) -> bool | None:
+        """Returns whether a run of this length ends with a full decay that was planned for it, as
+        a speed-up needs. With None, the last rate that the run logged decides."""
+        return None if self.spans_run() else False
 
     def shared_steps(self, total_steps: int) -> int:
         """Returns how many of the first updates have the same rates in every longer run. A sweep

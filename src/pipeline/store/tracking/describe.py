@@ -174,6 +174,11 @@ def tags(folder: TrackedFolder) -> dict[str, str]:
         values[f"mlflow.source.git.{key}"] = facts.get("git", {}).get(key)
     values |= {f"version.{name}": facts.get("packages", {}).get(name) for name in TAGGED_PACKAGES}
     values |= {f"plugin.{name}": origin for name, origin in facts.get("plugins", {}).items()}
+    for label, verdict in record.get("verdicts", {}).items():
+        values[f"verdict.{_plain(label)}"] = verdict
+        values[f"against.{_plain(label)}"] = record.get("against", {}).get(
+            label, record["baseline"]
+        )
     if record.get("code"):
         # One tag for all files, since MLflow's store takes a transaction for each.
         values["code.sha256"] = json.dumps(record["code"])
@@ -206,4 +211,24 @@ def summary(record: Mapping[str, Any]) -> dict[str, float]:
     values = {"objective": record.get("objective"), "best/step": record.get("best_step")}
     for spec, metrics in record.get("metrics", {}).items():
         values |= {f"best/{spec}/{name}": value for name, value in metrics.items()}
+    values |= _comparison_scores(record)
     return {key: float(value) for key, value in values.items() if value is not None}
+
+
+def _comparison_scores(record: Mapping[str, Any]) -> dict[str, float | None]:
+    """Returns each optimizer's mean test score on each experiment, and its speed-ups."""
+    values = {}
+    for experiment in record.get("experiments", []):
+        for label, standing in experiment["optimizers"].items():
+            key = f"{_plain(experiment['name'])}/{_plain(label)}/{experiment['metric']}"
+            values[key] = (standing.get("test") or {}).get("mean")
+    for label, speedup in record.get("speedups", {}).items():
+        for name, found in (("speedup", speedup), ("speedup_in_time", speedup["time"] or {})):
+            for end in ("ratio", "low", "high"):
+                values[f"{name}/{_plain(label)}/{end}"] = found.get(end)
+    return values
+
+
+def _plain(name: str) -> str:
+    """Spells out the signs in a comparison's names that MLflow refuses in a key."""
+    return name.replace(", ", "/").replace("=", " ").replace("+", " plus ")
