@@ -3,7 +3,8 @@
     python benchmarks/stacks.py [--repeats 3] [--accelerator gpu] [--widths 32 128 ...]
 
 The network has two hidden layers on Adult's 107 inputs, with batch 128 and AdamW, on one thread.
-The peak is the best rate that a product of two large float32 matrices reaches on that thread.
+The peak is the best rate that a product of two large float32 matrices reaches on that thread,
+with torch's default kernel or with oneDNN's, whichever is faster.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import functools
 import itertools
 import statistics
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -38,14 +39,18 @@ def operations(width: int) -> int:
     return 2 * BATCH * (2 * INPUTS * width + 3 * later)
 
 
-def peak_rate(device: str) -> float:
+def peak_rates(device: str) -> dict[str, float]:
     size = 512 if device == "cpu" else 8192
-    matrix, times = torch.randn(size, size, device=device), []
-    for _ in range(50):
-        began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+    matrix = torch.randn(size, size, device=device)
+    kernels = {"default": lambda: matrix @ matrix}
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        linear = torch.ops.mkldnn._linear_pointwise
+        kernels["oneDNN"] = lambda: linear(matrix, matrix, None, "none", [], "")
+
+    def best_rate(product) -> float:
+        return 2 * size**3 / min(timeit.repeat(lambda: product()[0, 0].item(), repeat=50, number=1))
+
+    return {name: best_rate(product) for name, product in kernels.items()}
 
 
 def step_seconds(overrides: list[str], width: int, trials: int) -> float:
@@ -69,8 +74,9 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    peak = peak_rate(Stacked(accelerator=options.accelerator).device_type())
-    print(f"\nA trial's step in a stack of {TRIALS}; the peak is {peak / 1e9:.0f} GFLOP/s")
+    rates = peak_rates(Stacked(accelerator=options.accelerator).device_type())
+    peak, shown = max(rates.values()), [f"{name} {rate / 1e9:.0f}" for name, rate in rates.items()]
+    print(f"\nA trial's step in a stack of {TRIALS}; peaks in GFLOP/s: {', '.join(shown)}")
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),

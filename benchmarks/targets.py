@@ -87,14 +87,16 @@ def one_run(table: Path, accelerator: str, repeats: int) -> None:
     show_ratio(peaks, "pipeline", "stock", at_most=1)
 
 
-def sweep(table: Path, accelerator: str, repeats: int, scratch: Path, narrow: bool) -> None:
+def sweep(
+    table: Path, accelerator: str, repeats: int, scratch: Path, memory: bool, narrow: bool
+) -> None:
+    """Ours names no trainer, as a user's first sweep would."""
     seeds, width = (16, 32) if narrow else (8, 128)
     # Stock's workers crash on a new store, so it gets a ready one. Ours makes its own.
     store = f"sqlite:///{scratch}/stock.db"
     seconds("-c", f"import mlflow; mlflow.MlflowClient({store!r})", folder=scratch)
     listed = ",".join(map(str, range(seeds)))
     sides = commands(table, accelerator, RATES, listed, width, baselines_of_width(width, scratch))
-    sides["stacked"] = [*sides["pipeline"], "trainer=stacked", "-m"]
     sides["pipeline"] += ["-m"]
     cores = len(os.sched_getaffinity(0))
     sides["stock"] += [
@@ -105,14 +107,14 @@ def sweep(table: Path, accelerator: str, repeats: int, scratch: Path, narrow: bo
     ]
     if accelerator == "gpu":
         sides["4 trials a GPU"] = [*sides["pipeline"], "hydra.launcher.trials_per_gpu=4"]
+        sides["lightning"] = [*sides["pipeline"], "trainer=lightning"]
     times = measure(f"A sweep of {4 * seeds} trials, 2x{width}", sides, repeats)
-    show_ratio(times, "stock", "pipeline", at_least=None if narrow else 2.5)
-    show_ratio(times, "pipeline", "plain")
-    show_ratio(times, "stock", "stacked", at_least=10 if narrow else 4.5)
-    show_ratio(times, "stacked", "plain", at_most=1 if narrow else 1.05)
-    peaks = {name: [megabytes(*command)] for name, command in sides.items()}
-    show("Its peak memory", peaks, "MB")
-    show_ratio(peaks, "stacked", "stock", at_most=0.5)
+    show_ratio(times, "stock", "pipeline", at_least=13 if narrow else 6)
+    show_ratio(times, "pipeline", "plain", at_most=0.7 if narrow else 0.9)
+    if memory:
+        peaks = {name: [megabytes(*command)] for name, command in sides.items()}
+        show("Its peak memory", peaks, "MB")
+        show_ratio(peaks, "pipeline", "stock", at_most=0.5)
 
 
 def main() -> None:
@@ -120,6 +122,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", metavar="ADULT.csv | accelerator=gpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--no-memory", action="store_true", help="skip the sweeps' peak memory")
     options = parser.parse_args()
     accelerator = "gpu" if "accelerator=gpu" in options.words else "cpu"
     paths = [word for word in options.words if word != f"accelerator={accelerator}"]
@@ -137,11 +140,14 @@ def main() -> None:
             """In a process of its own, since it imports torch."""
             subprocess.run([sys.executable, HERE / name, f"--repeats={rounds}", device], check=True)
 
+        a_sweep = functools.partial(
+            sweep, table, accelerator, repeats, Path(scratch), not options.no_memory
+        )
         parts = {
             "startup": lambda: startup(repeats),
             "run": lambda: one_run(table, accelerator, repeats),
-            "sweep": lambda: sweep(table, accelerator, repeats, Path(scratch), narrow=False),
-            "narrow": lambda: sweep(table, accelerator, repeats, Path(scratch), narrow=True),
+            "sweep": lambda: a_sweep(narrow=False),
+            "narrow": lambda: a_sweep(narrow=True),
             "steps": lambda: script("steps.py", 2 * repeats + 1),
             "stacks": lambda: script("stacks.py", repeats),
             "predict": lambda: predict.compare(2 * repeats + 1),
