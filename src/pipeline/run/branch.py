@@ -42,13 +42,20 @@ _OF_TRAINING = (
 
 
 def branch(
-    source: RunFolder, step: int, config: Config, path: Path, *, keep_ending: bool | None = None
+    source: RunFolder,
+    step: int,
+    config: Config,
+    path: Path,
+    *,
+    keep_ending: bool | None = None,
+    **fields: Any,
 ) -> None:
     """Makes `path` an interrupted run that stands where `source` stood at `step`.
 
     The source must have a checkpoint there, unless the step is 0. If its training ended there,
     `keep_ending` says whether the new run's has ended too. By default it has, unless the config
     trains in another way. A kill leaves no run in the folder, and the call can be repeated.
+    `fields` go into its result.json.
     """
     folder, theirs = RunFolder(path), source.read_result()
     if not config.picked("objective"):  # The data or the model may have decided it.
@@ -57,7 +64,7 @@ def branch(
     has_ended = False
     if checkpoint and has_ended_at(source, checkpoint):
         has_ended = ends_alike(source, config) if keep_ending is None else keep_ending
-    result = _first_result(source, step, config)
+    result = _first_result(source, step, config).model_copy(update=fields)
     folder.require_vacant()
     folder.make()
     with folder.owned():

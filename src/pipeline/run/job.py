@@ -146,7 +146,7 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     """Opens the run at its newest whole checkpoint. Returns None if nothing is left to do."""
     folder = RunFolder(job.path)
     config = folder.read_config(job.overrides)
-    config = config.with_lineage(kept_steps=job.config.lineage.kept_steps)
+    config = config.with_lineage(keeps_trunk=job.config.lineage.keeps_trunk)
     is_owner = not is_follower(config)
     if is_owner:
         stack.enter_context(folder.owned())

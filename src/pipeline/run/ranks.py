@@ -50,8 +50,8 @@ def fit_on_ranks(run: ActiveRun) -> None:
         shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
     # The ranks also need the passwords, which config.yaml leaves out.
     stored = to_stored(run.parts.config) | run.parts.config.as_dict()
-    kept_steps = run.parts.config.lineage.kept_steps
-    work = with_pins(functools.partial(_fit_rank, run.folder, stored, kept_steps, run.pruner))
+    keeps_trunk = run.parts.config.lineage.keeps_trunk
+    work = with_pins(functools.partial(_fit_rank, run.folder, stored, keeps_trunk, run.pruner))
     with ExitStack() as stack, run.signals.held():
         environments = [shared | {"RANK": n, "LOCAL_RANK": n} for n in map(str, range(count))]
         ranks = [stack.enter_context(Child(work, env=env, fork=False)) for env in environments]
@@ -97,14 +97,14 @@ def _failure(number: int, rank: Child) -> tuple[float, BaseException] | None:
 def _fit_rank(
     folder: RunFolder,
     stored: Stored,
-    kept_steps: tuple[int, ...],
+    keeps_trunk: bool,
     pruner: MonitorSpec | None,
     owner: Connection,
 ) -> None:
     code = 0
     try:
         config = from_stored(stored, folder.path, folder.read_result())
-        config = config.with_lineage(kept_steps=kept_steps)
+        config = config.with_lineage(keeps_trunk=keeps_trunk)
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         data = load_data(config, folder.read_schema())
         parts = build(config, data, read_checkpoint(folder, quiet=True))

@@ -140,6 +140,10 @@ def checkpoint_steps(folder: RunFolder) -> list[int]:
     return sorted(int(number) for number in numbers if number.isdecimal())
 
 
+def discard_checkpoint(folder: RunFolder, step: int) -> None:
+    folder.inventory.discard(_file_of(folder, step))
+
+
 def nearest_checkpoint(folder: RunFolder, step: int) -> int:
     """Returns the last step up to this one that has a whole checkpoint, or else 0."""
     earlier = (saved for saved in reversed(checkpoint_steps(folder)) if saved <= step)

@@ -122,6 +122,10 @@ class Result(State):
     optimizer_groups: list[dict[str, Any]] = Field(default_factory=list)
     """The groups when training began, each as {"optimizer", "parameters", "size", "settings"}."""
     training_seconds: float = 0.0
+    shared_steps: int = 0
+    """How many of its steps so far the schedule shares with every run of a larger budget."""
+    trunk: dict[str, Any] | None = None
+    """The shorter trial of its sweep that trained its first steps, as {"trial", "step"}."""
     overrides: list[str] = Field(default_factory=list)
     changes: list[dict[str, Any]] = Field(default_factory=list)
     """Settings changed on a resume, each as {"key", "old", "new", "step"}."""

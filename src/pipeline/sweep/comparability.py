@@ -46,7 +46,7 @@ def check_config(folder: SweepFolder, maker: JobMaker, is_resume: bool) -> None:
                 f"its value has changed since {folder} began. Set it back, or choose another "
                 f"folder. If it is only a new password, go on with `pipeline resume {folder}`."
             )
-        if key := next(_edited_keys(folder.run(trial), config), None):
+        if key := next(edited_keys(folder.run(trial), config), None):
             problem = f"the config of {folder} has been edited since it began"
             point = label(trial.overrides, maker.varying) or f"trial {trial.folder}"
             raise UserError(
@@ -249,7 +249,7 @@ def _with_configs(
         yield trial, config
 
 
-def _edited_keys(run: RunFolder, config: Config) -> Iterator[str]:
+def edited_keys(run: RunFolder, config: Config) -> Iterator[str]:
     """Yields the keys that the user has edited since the run began.
 
     Keys that the sweep, the run's start or a resume of that one trial has set are left out.

@@ -37,6 +37,7 @@ from pipeline.sweep.preload import DataCache, one_thread
 from pipeline.sweep.ranking import key_of, label, show_ranking, varying_keys
 from pipeline.sweep.schedule import create_executor, execute, hints
 from pipeline.sweep.task import TrialTask, uri_override
+from pipeline.sweep.trunks import Trunks
 
 
 @dataclasses.dataclass
@@ -53,18 +54,19 @@ class Driver:
 
     def run(self, sweeper: Sweeper, changed_code: bool = False) -> None:
         folder, config = self.folder, sweeper.examples[0].config
-        data = DataCache()
+        # The user may edit the project from now on, and every trial still gets today's code.
+        code.pin_code_of(job.config for job in sweeper.examples)
+        data, trunks = DataCache(), Trunks(folder, self.maker, sweeper)
         task = dataclasses.replace(
             self.task,
             varying=self.maker.varying,
             export=sweeper.export == "all",
             pruner=sweeper.pruner,
+            trunks=trunks.sources,
         )
         executor = create_executor(task, self.maker, sweeper.total, sweeper.batch_size, data)
         if self.maker.pins.trainer and not executor.stacks_unasked:
             task = dataclasses.replace(task, may_stack=False)
-        # The user may edit the project from now on, and every trial still gets today's code.
-        code.pin_code_of(job.config for job in sweeper.examples)
         if sweeper.remaining or changed_code:
             check_code(folder, changed_code, self.changed_code_hint)
         self._check(sweeper, executor, data)
@@ -74,10 +76,11 @@ class Driver:
             if sweeper.remaining:
                 with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
                     board = Board(folder, task.varying, sweeper.remaining, draw)
-                    self._train(sweeper, executor, task, board)
+                    self._train(sweeper, executor, task, board, trunks)
             folder.rank()
             is_exported = export_winner(folder, config.tracking, sweeper.export)
             if all(trial.has_ended for trial in sweeper.trials):
+                trunks.remove_checkpoints()
                 folder.summary.close(is_exported and sweeper.has_succeeded())
                 problem = mixed_data(folder, self.maker) or mixed_splits(folder)
                 if problem:
@@ -121,7 +124,9 @@ class Driver:
             for hint in hints(self.maker.composer.registry, sweeper.examples, count):
                 say(hint)
 
-    def _train(self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board) -> None:
+    def _train(
+        self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board, trunks: Trunks
+    ) -> None:
         folder = self.folder
 
         def ask(count: int) -> list[TrialJob]:
@@ -130,13 +135,13 @@ class Driver:
                 if trial.status == "failed":
                     folder.reopen(trial)
             folder.save()  # A resume must know of every trial that may have a folder.
-            return jobs
+            return trunks.ready(jobs)
 
         def start(job: TrialJob) -> None:
             board.started(folder.trials[job.folder])
 
         like = sweeper.examples[0].config
-        ending = execute(executor, task, ask, like, self.signals, start, board.tick)
+        ending = execute(executor, task, ask, like, self.signals, start, board.tick, trunks.after)
         with contextlib.closing(ending):
             for job in ending:
                 trial = folder.trials[job.folder]

@@ -1,6 +1,7 @@
 """The interface of a sweeper, and the sweeper whose points are all known at the start."""
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -88,6 +89,11 @@ class Grid(Sweeper):
     def ask(self, count: int) -> list[TrialJob]:
         jobs, self._ready = self._ready, []
         return jobs + self._plan(max(count, CHUNK) - len(jobs), is_late=True)
+
+    def plan_all(self) -> list[TrialJob]:
+        """Composes the remaining points now, and returns the jobs that `ask` will hand out."""
+        self._ready += self._plan(sys.maxsize, is_late=True)
+        return list(self._ready)
 
     def tell(self, trial: TrialRecord) -> None:
         """The points do not depend on the results."""

@@ -72,14 +72,18 @@ def execute(
     signals: Signals,
     start: Callable[[TrialJob], None] = lambda job: None,
     tick: Callable[[], None] = lambda: None,
+    after: Callable[[list[TrialJob]], list[TrialJob]] = lambda ended: [],
 ) -> Generator[TrialJob]:
     """Trains the jobs that `ask` returns, and yields each as it ends.
 
     It asks as late as it can, so that a search knows the most results. `like` is a config that
-    stands for the jobs not yet asked for.
+    stands for the jobs not yet asked for. `after` returns the jobs that had to wait for these.
     """
     waiting: deque[list[TrialJob]] = deque()
     running, has_more = 0, True
+
+    def enqueue(jobs: Sequence[TrialJob], slots: int) -> None:
+        waiting.extend(stack(jobs, slots) if task.may_stack else ([job] for job in jobs))
 
     def record(exits: Iterable[Exit]) -> None:
         for jobs, error in exits:
@@ -99,8 +103,7 @@ def execute(
                 running += 1
             elif has_more and not waiting and executor.has_room(like):
                 slots, size = executor.capacity(like), like.trainer.stack_size
-                jobs = ask(slots * size if size > 1 and task.may_stack else 1)
-                waiting.extend(stack(jobs, slots) if task.may_stack else ([job] for job in jobs))
+                enqueue(ask(slots * size if size > 1 and task.may_stack else 1), slots)
                 has_more = bool(waiting)
             else:
                 tick()
@@ -111,5 +114,6 @@ def execute(
                     ended = [job for job in ending.jobs if job not in again]
                     record([Exit(ended, ending.error)])
                     yield from ended
+                    enqueue(after(ended), slots=1)  # They take the place of the ended process.
     finally:
         record(executor.cancel())

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hydra.core.utils import run_job
 from hydra.types import HydraContext
@@ -38,6 +38,10 @@ from pipeline.sweep.folder import TrialJob
 from pipeline.sweep.preload import DataCache, Portable
 from pipeline.sweep.pruning import PrunerSpec
 from pipeline.sweep.ranking import key_of, label, point_of
+from pipeline.sweep.trunks import start_from_trunk
+
+if TYPE_CHECKING:
+    from pipeline.run import RunJob
 
 VARIABLE = "PIPELINE_URL_CREDENTIALS"
 _MARK = re.compile(rf"{re.escape(HIDDEN)}(\d+){re.escape(HIDDEN)}")
@@ -69,6 +73,8 @@ class TrialTask:
     """They are applied again in each job, since Hydra's launchers compose its config anew."""
     trusted: Path | None = field(default_factory=trusted_folder)
     """What --trust allowed. A launcher's processes may not inherit the environment."""
+    trunks: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each trial that shares its first steps, the shorter trials that it may go on from."""
 
     def folder(self, job: TrialJob) -> RunFolder:
         return RunFolder(self.path / job.folder)
@@ -141,6 +147,7 @@ class TrialTask:
             )
             for job in jobs
         ]
+        runs = [self._on_trunk(job, each) for job, each in zip(jobs, runs, strict=True)]
         if len(runs) > 1:
             with trusting(self.trusted):
                 list(run.train_together(runs))
@@ -153,6 +160,13 @@ class TrialTask:
             text = f"error: {error}" if is_explained else traceback.format_exc()
             print(jobs[0].config.hide(text), flush=True)
             self.record_failure(jobs[0], error)
+
+    def _on_trunk(self, job: TrialJob, run: "RunJob") -> "RunJob":
+        if job.folder not in self.trunks:
+            return run
+        with trusting(self.trusted):
+            start_from_trunk(run.config, self.path, job.folder, self.trunks[job.folder])
+        return replace(run, config=run.config.with_lineage(keeps_trunk=True))
 
     def record_failure(self, job: TrialJob, error: BaseException) -> None:
         """Marks a trial as failed, if its own process could not."""

@@ -127,8 +127,8 @@ class Lineage(NamedTuple):
     fork: Fork | None = None
     fork_source: Path | None = None
     """For a fork that has no folder yet, a run that has a checkpoint of the fork's step."""
-    kept_steps: tuple[int, ...] = ()
-    """Further steps whose checkpoints this process keeps. They are not stored."""
+    keeps_trunk: bool = False
+    """Whether to keep the checkpoint from which a sweep's longer trials go on. It is not stored."""
 
 
 class Config(TopLevelOptions):
@@ -160,7 +160,7 @@ class Config(TopLevelOptions):
         """The steps whose checkpoints stay. A fork keeps its first, so that it can be rerun."""
         fork = self.lineage.fork
         first = [fork.step] if fork else []
-        return {*self.checkpoint.keep_steps, *self.lineage.kept_steps, *first}
+        return {*self.checkpoint.keep_steps, *first}
 
     def picked(self, key: str) -> bool:
         """Returns whether the user set this key or one below it."""

@@ -71,6 +71,10 @@ class Spec(Options):
     equivalents: ClassVar[dict[str, str]] = {}
     """Advice for keys that people type from habit but that this spec lacks."""
 
+    ignores_budget: ClassVar[bool] = False
+    """Set it if what the plugin does in training never depends on the trainer's limits, survives a
+    resume, and writes no file. Trials can then share steps. A subclass must set it again."""
+
     name: str = ""
 
     def check(self, config: Config) -> None:
