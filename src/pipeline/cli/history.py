@@ -14,6 +14,7 @@ from pipeline.store.history.listing import (
     column_name,
     format_runs,
     list_runs,
+    newest_runs,
     printable,
     require_column,
 )
@@ -58,7 +59,16 @@ def runs_command(argv: list[str]) -> None:
     root = Path(arguments.root or RUNS).expanduser()
     if arguments.root and not root.is_dir():
         root = find_folder(arguments.root)
-    rows = list_runs(root, arguments.filters, arguments.sort, arguments.trials, arguments.reverse)
+    is_terminal = sys.stdout.isatty()
+    if limit is None and is_terminal and not (arguments.json or arguments.csv):
+        limit = SCREENFUL
+    if limit and not (arguments.filters or arguments.sort or arguments.reverse or arguments.show):
+        rows, total = newest_runs(root, arguments.trials, limit)
+    else:
+        rows = list_runs(
+            root, arguments.filters, arguments.sort, arguments.trials, arguments.reverse
+        )
+        total = len(rows)
     if arguments.json:
         say("[" + ",\n ".join(json.dumps(row, default=str) for row in rows[: limit or None]) + "]")
     elif arguments.csv:
@@ -68,16 +78,15 @@ def runs_command(argv: list[str]) -> None:
     elif not rows:
         say(f"There is no run under {root}/ yet. Start one with `pipeline train`.")
     else:
-        is_terminal = sys.stdout.isatty()
-        shown = rows[: SCREENFUL if limit is None and is_terminal else limit or None]
+        shown = rows[: limit or None]
         columns = [require_column(key, rows) for key in arguments.show]
         columns += [column_name(arguments.sort)] if arguments.sort else []
         columns += [key for key, *_ in map(Condition.parse, arguments.filters) if "/" in key]
         columns = [key for key in columns if key not in ("objective", "folder")]
         width = shutil.get_terminal_size().columns if is_terminal else None
         say("\n".join(format_runs(shown, columns, width)))
-        if len(shown) < len(rows):
-            say(f"These are {len(shown)} of {len(rows):,}. To see all, add -n 0.")
+        if len(shown) < total:
+            say(f"These are {len(shown)} of {total:,}. To see all, add -n 0.")
     for row in rows:
         if row["status"] == "damaged":
             warn(printable(f"{row['folder']} cannot be read: {row['error'][:200]}"))

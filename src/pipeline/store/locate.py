@@ -1,6 +1,7 @@
 """Finds what a RUN argument means: a folder, a name, an MLflow run ID, `latest` or a model."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from pipeline.store.folder import COMPARISON_FILE as COMPARISON_FILE
 from pipeline.store.folder import NOTES_FILE, RESULT_FILE, RunFolder
 from pipeline.store.folder import SWEEP_FILE as SWEEP_FILE
 from pipeline.store.inventory import RECORD_FILES
-from pipeline.store.result import State
+from pipeline.store.result import State, read_record
 
 RUNS = Path("runs")
 REGISTRY = "models:/"
@@ -24,7 +25,7 @@ RUN_ID = re.compile(r"[0-9a-f]{32}")
 def all_folders(root: Path, members: bool = True) -> Iterator[Path]:
     """Yields every run, sweep and comparison at or below `root`, each before its members."""
     try:
-        names = sorted(child.name for child in root.iterdir())
+        names = sorted(os.listdir(root))  # noqa: PTH208 (A Path for each name is slow.)
     except OSError:
         return
     if any(record in names for record in RECORD_FILES):
@@ -49,7 +50,7 @@ def members_of(path: Path) -> list[Path]:
         stages = [file.parent for file in sorted(path.glob(f"*/{SWEEP_FILE}"))]
         inner = [stage for stage in stages if stage.name in _STAGES]
     elif (path / SWEEP_FILE).is_file():
-        inner = [path / trial["folder"] for trial in getattr(_state(path), "trials", ())]
+        inner = [path / trial["folder"] for trial in getattr(peek_state(path), "trials", ())]
     else:
         return [path]
     real = path.resolve()
@@ -79,14 +80,14 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
         if RunFolder(candidate).record_file:
             return candidate
     if str(name) == "latest":
-        states = {child: _state(child) for child in all_folders(RUNS, members=False)}
+        states = {child: peek_state(child) for child in all_folders(RUNS, members=False)}
         found = [child for child in states if not (ended and states[child].status == "running")]
         if not found:
             raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
         return max(found, key=lambda child: states[child].started_at)
     if RUN_ID.fullmatch(str(name)):
         for child in all_folders(RUNS):
-            if _state(child).run_id == str(name):
+            if peek_state(child).run_id == str(name):
                 return child
         raise UserError(f"No folder under runs/ has the MLflow run ID {name}. Give its folder.")
     return _find_by_name(str(name))
@@ -118,7 +119,7 @@ def _find_by_name(name: str) -> Path:
     if matches:
         lines = [f"{len(matches)} runs are named '{name}'. Give one's folder:"]
         for path in matches:
-            state = _state(path)
+            state = peek_state(path)
             started = datetime.fromtimestamp(state.started_at)
             lines.append(f"  {RunFolder(path)}  {started:%Y-%m-%d %H:%M}  {state.status}")
         raise UserError("\n".join(lines))
@@ -143,10 +144,11 @@ def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
     return folder
 
 
-def _state(path: Path) -> State:
+def peek_state(path: Path) -> State:
     """Reads the record. A damaged one counts as a failure that began when it was last written."""
-    folder = RunFolder(path)
+    # This runs for every folder of a project, and making a RunFolder takes as long as the reading.
+    file = next(filter(Path.is_file, map(path.joinpath, RECORD_FILES)), None)
     try:
-        return folder.read_state()
+        return read_record(file or path / RESULT_FILE, State, "run folder")
     except UserError:
-        return State(status="failed", started_at=(folder.record_file or path).stat().st_mtime)
+        return State(status="failed", started_at=(file or path).stat().st_mtime)

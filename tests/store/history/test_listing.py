@@ -188,3 +188,17 @@ def test_diff_shows_each_kind_of_difference(stored_run, cli):
     new.update(data_fingerprint="a" * 64)  # Only scores on the same data have a difference.
     assert cli("diff", "old", "faster").out.split()[-1] == "-0.25"
     assert cli("diff", "old", "old").out.count("the same") == 5
+
+
+@pytest.mark.parametrize("flags", [[], ["--trials"]])
+def test_the_newest_rows_are_the_first_of_all_rows(runs, cli, flags):
+    def listed(limit):
+        rows = json.loads(cli("runs", "--json", "-n", limit, *flags).out)
+        return [row | {"age": None} for row in rows]
+
+    Path("runs/d/config.yaml").write_text("[")
+    everything = listed(0)
+    assert everything[-1]["status"] == "damaged"
+    for limit in range(1, 8):
+        assert listed(limit) == everything[:limit]
+    assert f"These are 2 of {len(everything)}." in cli("runs", "-n", 2, *flags).out

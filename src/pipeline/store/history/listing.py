@@ -25,7 +25,7 @@ from pipeline.core.plugin.config import LIST_KINDS, flatten, is_within
 from pipeline.core.plugin.registry import KINDS
 from pipeline.core.processes import Killed
 from pipeline.store.folder import KILLED, RESULT_FILE, RunFolder
-from pipeline.store.locate import RUNS, all_folders, name_of, run_folders
+from pipeline.store.locate import RUNS, all_folders, name_of, peek_state, run_folders
 from pipeline.store.sweep import stopped_early
 
 Row = dict[str, Any]
@@ -61,10 +61,8 @@ def list_runs(
     """Returns the rows, newest first. With `trials`, or in a group's folder, each is one run."""
     root = Path(root).expanduser()
     conditions = [Condition.parse(text) for text in ([where] if isinstance(where, str) else where)]
-    trials = trials or RunFolder(root).record_file is not None
-    paths = all_folders(root, members=trials)
     now = time.time()
-    rows = [_read_row(path, now) for path in paths if not trials or (path / RESULT_FILE).is_file()]
+    rows = [_read_row(path, now) for path in _listed_folders(root, trials)]
     if not rows:
         return rows
     for condition in conditions:
@@ -75,6 +73,25 @@ def list_runs(
     present = [row for row in rows if row.get(key) is not None]
     present.sort(key=lambda row: _sort_key(row, key), reverse=reverse)
     return present + [row for row in rows if row.get(key) is None]
+
+
+def newest_runs(root: Path, trials: bool, count: int) -> tuple[list[Row], int]:
+    """Returns the first rows of `list_runs`, and the number of all. It reads no other's config."""
+    paths = _listed_folders(root, trials)
+    if len(paths) > count:
+        paths.sort(key=lambda path: -peek_state(path).started_at)
+    rows, readable, now = [], 0, time.time()
+    for path in paths:
+        if readable < count:
+            rows.append(_read_row(path, now))
+            readable += rows[-1]["age"] is not None
+    return sorted(rows, key=lambda row: _sort_key(row, "age")), len(paths)
+
+
+def _listed_folders(root: Path, trials: bool) -> list[Path]:
+    trials = trials or RunFolder(root).record_file is not None
+    paths = all_folders(root, members=trials)
+    return [path for path in paths if not trials or (path / RESULT_FILE).is_file()]
 
 
 def _read_row(path: Path, now: float) -> Row:

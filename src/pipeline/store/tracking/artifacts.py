@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -65,12 +65,15 @@ class _Export:
         return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
 
 
+_NamedExport = tuple[str, str, _Export]
+
+
 def upload_files(
     client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
 ) -> None:
     """Sends each file that is new or has changed, and adds its digest to `delivered`."""
     models = _models_as_artifacts(client, run, folder)
-    wanted = dict(_uploads(folder, models))
+    wanted = dict(_uploads(folder, _models(folder), models))
     # A file that only the model's earlier export had would change what the new one loads.
     model_folders = tuple(f"{place}/" for place in models)
     for name in sorted(delivered.keys() - wanted.keys()):
@@ -109,10 +112,38 @@ def _delete_exports_set_aside(
             del delivered[earlier]
 
 
-def lacking_files(client: MlflowClient, run: Run, folder: TrackedFolder) -> set[str]:
-    """Returns the folder's files that the artifact store lacks, or has at another size."""
-    uploads = _uploads(folder, _models_as_artifacts(client, run, folder))
-    wanted = {name: file.stat().st_size for name, file in uploads}
+def check(client: MlflowClient, run: Run, folder: TrackedFolder) -> tuple[set[str], bool]:
+    """Returns the files that the store lacks, and whether it has all the logged models.
+
+    `sync` calls this for every run, so it reads the folder and asks for the models only once.
+    """
+    exports = list(_models(folder))
+    by_digest = {export.digest(): export for _, _, export in exports}
+    models = _linked_models(client, run) or (logged_models(client, run) if exports else [])
+    _separate_from_folder(client, run, models or [], by_digest)
+    has_models = models is None or all(
+        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
+        for key, export in by_digest.items()
+    )
+    uploads = _uploads(folder, exports, _by_artifact_folder(exports) if models is None else {})
+    return _lacking_files(client, run, dict(uploads)), has_models
+
+
+def _linked_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
+    """Returns the run's outputs by their IDs. A search would scan all the store's models."""
+    models = []
+    for output in run.outputs.model_outputs if run.outputs else []:
+        try:
+            models.append(client.get_logged_model(output.model_id))
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+    return [model for model in models if model.source_run_id == run.info.run_id]
+
+
+def _lacking_files(client: MlflowClient, run: Run, files: dict[str, Path]) -> set[str]:
+    """Returns the files that the artifact store lacks, or has at another size."""
+    wanted = {name: file.stat().st_size for name, file in files.items()}
     # The client's own listing also searches for logged models, which a 2.x server refuses.
     store = get_artifact_repository(run.info.artifact_uri, client.tracking_uri)
     stored = _stored_sizes(run.info.artifact_uri, store.list_artifacts, wanted)
@@ -127,15 +158,6 @@ def _stored_sizes(
         return {name: (home / name).stat().st_size for name in names if (home / name).is_file()}
     parents = {name.rpartition("/")[0] or None for name in names}
     return {item.path: item.file_size or 0 for parent in parents for item in listing(parent)}
-
-
-def has_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> bool:
-    wanted = {export.digest(): export for _, _, export in _models(folder)}
-    models = logged_models(client, run) if wanted else []
-    return models is None or all(
-        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
-        for key, export in wanted.items()
-    )
 
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
@@ -165,13 +187,14 @@ def _models_as_artifacts(
     client: MlflowClient, run: Run, folder: TrackedFolder
 ) -> dict[str, _Export]:
     """Returns the exports by their artifact folders, if the server has no logged models."""
-    exports = {
-        name if name == MAIN_MODEL else f"models/{name}": export
-        for name, _, export in _models(folder)
-    }
+    exports = _by_artifact_folder(_models(folder))
     if not exports or logged_models(client, run) is not None:
         return {}
     return exports
+
+
+def _by_artifact_folder(exports: Iterable[_NamedExport]) -> dict[str, _Export]:
+    return {name if name == MAIN_MODEL else f"models/{name}": export for name, _, export in exports}
 
 
 def _list_in_history(client: MlflowClient, run: Run, exports: dict[str, _Export]) -> None:
@@ -218,10 +241,10 @@ def _delete_local(location: str, owner_id: str) -> None:
         shutil.rmtree(home.parent)
 
 
-def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) -> None:
+def _separate_from_folder(
+    client: MlflowClient, run: Run, models: list[LoggedModel], exports: dict[str, _Export]
+) -> None:
     """Replaces an earlier release's hard links by copies, which no edit of the run can reach."""
-    models = logged_models(client, run) or []
-    exports = {export.digest(): export for _, _, export in _models(folder)}
     for model in models:
         export = exports.get(model.tags.get("pipeline.digest", ""))
         if export and CONTENT_TAG not in model.tags:
@@ -233,7 +256,7 @@ def separate_from_folder(client: MlflowClient, run: Run, folder: TrackedFolder) 
                 copy_file(file, file)
 
 
-def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
+def _models(folder: TrackedFolder) -> Iterator[_NamedExport]:
     """Yields each export in MLflow's format, with its name in MLflow and its exporter."""
     taken: set[str] = set()
     for export, paths in folder.record().get("exports", {}).items():
@@ -251,9 +274,11 @@ def _models(folder: TrackedFolder) -> Iterator[tuple[str, str, _Export]]:
                 yield name, exporter, _Export(root, names, may_lack)
 
 
-def _uploads(folder: TrackedFolder, as_artifacts: dict[str, _Export]) -> Iterator[tuple[str, Path]]:
+def _uploads(
+    folder: TrackedFolder, exports: Iterable[_NamedExport], as_artifacts: dict[str, _Export]
+) -> Iterator[tuple[str, Path]]:
     """Yields the name and the path of each artifact. Logged models are uploaded separately."""
-    models = [export.path for _, _, export in _models(folder)]
+    models = [export.path for _, _, export in exports]
     inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
     sends_diff = folder.notes().upload_git_diff
     files = sorted(folder.inventory.files())

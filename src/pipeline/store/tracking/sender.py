@@ -70,9 +70,8 @@ class Sender:
                 _require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
                 client.restore_run(run.info.run_id)
-            artifacts.separate_from_folder(client, run, folder)
-            lacking = artifacts.lacking_files(client, run, folder)
-            if is_deleted or lacking or not self._is_complete(run):
+            lacking, has_models = artifacts.check(client, run, folder)
+            if is_deleted or lacking or not (has_models and self._is_complete(run)):
                 delivered = folder.notes().delivered
                 kept = {name: value for name, value in delivered.items() if name not in lacking}
                 folder.note(delivered_record=None, delivered=kept)
@@ -95,7 +94,6 @@ class Sender:
             and (not state.ended_at or run.info.end_time == _milliseconds(state.ended_at))
             and {describe.legal_key(name) for name in names} <= run.data.metrics.keys()
             and self._parent_tag().items() <= run.data.tags.items()
-            and artifacts.has_models(self._client, run, self.folder)
         )
 
     def _with_run(self, *steps: Callable[[], None], running: bool = True) -> None:
