@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -53,6 +54,16 @@ def test_closing_a_child_ends_what_it_started(fork):
     with Child(child_work.start_a_sleeper, fork=fork) as child:
         sleeper = child.connection.recv()
     assert is_gone(sleeper)
+
+
+def test_a_child_beside_users_code_is_not_one_for_it_to_wait_for():
+    with Child(child_work.start_a_sleeper, fork=True, beside_users_code=True) as child:
+        sleeper = child.connection.recv()
+        assert child.pid not in [other.pid for other in multiprocessing.active_children()]
+    assert is_gone(sleeper)
+    assert is_gone(child.pid)
+    with Child(functools.partial(child_work.die, 9), fork=True, beside_users_code=True) as child:
+        assert type(ended(child)) is Killed
 
 
 @pytest.mark.parametrize("starter", ["start", "start_from_a_thread"])

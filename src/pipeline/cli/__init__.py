@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Sequence
 
 from pipeline.core.errors import Interrupted, RunError, UserError, suggest
-from pipeline.core.machine import tune_process
+from pipeline.core.machine import importing, is_command, tune_process
 
 COMMANDS = {
     "train": "Train, evaluate, export and track one run, or a sweep with -m",
@@ -89,6 +89,11 @@ def _dispatch(argv: list[str]) -> int:
         return 0
     for module, commands in _MODULES.items():
         if argv[0] in commands:
-            home = importlib.import_module(f"pipeline.cli.{module}")
+            with importing():
+                home = importlib.import_module(f"pipeline.cli.{module}")
+            if is_command() and (module == "training" or argv[0] == "sync"):
+                from pipeline.store.tracking import fork_sender
+
+                fork_sender()
             return getattr(home, f"{argv[0]}_command")(argv[1:]) or 0
     raise UserError(f"There is no command '{argv[0]}'. {suggest(argv[0], COMMANDS)}")

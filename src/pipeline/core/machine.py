@@ -9,7 +9,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -20,6 +20,8 @@ _NO_MEMORY = re.compile(
 )
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 """With this set to 1, torch.cuda.is_available() does not start CUDA, so a fork can use it."""
+_YOUNG_OBJECTS = 10_000
+_NEVER = 2**30
 
 
 _is_command = False
@@ -32,6 +34,8 @@ def tune_process() -> None:
     # By default idle OpenMP threads spin for milliseconds, which slows a busy machine down.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     os.environ.setdefault(NVML_CHECK, "1")  # This must precede the import of any plugin.
+    # Arrow's own allocator keeps 30 MB after a table is read, which nothing else can use.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     atexit.register(gc.freeze)  # Collecting torch's objects at exit would take a second.
 
 
@@ -106,22 +110,30 @@ def die_with_parent(parent: int | None = None) -> None:
 
 
 def import_modules(names: Iterable[str]) -> None:
-    """Imports modules with the garbage collector off, since it would only slow them down."""
     new = [name for name in names if name not in sys.modules]
-    if not new:
-        return
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if new:
+        with importing():
+            for name in new:
+                importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Has the garbage collector look at each new object only once, since most of them will stay.
+
+    Its usual passes take a second of a large import. With none, 20 MB of garbage would be left.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS, _NEVER, _NEVER)
     try:
-        for name in new:
-            importlib.import_module(name)
+        yield
     finally:
-        # This moves the new objects to the oldest generation, which is rarely collected.
-        if _is_command:
+        # This moves the new objects to the oldest generation, which is rarely collected. A fork
+        # keeps its parent's objects frozen, so that their pages stay shared.
+        if _is_command and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 def launched_ranks() -> tuple[int, int]:

@@ -66,7 +66,8 @@ class Child:
     """Calls `work(connection)` in a process that dies with this one.
 
     It has a process group of its own, so Ctrl-C reaches it once, by way of its parent. Unless it
-    is forked, `work` is pickled and sent to a fresh interpreter.
+    is forked, `work` is pickled and sent to a fresh interpreter. `beside_users_code` keeps a fork
+    out of multiprocessing's sight, for a parent that goes on to run a user's code.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Child:
         log: Path | None = None,
         env: Mapping[str, str] = {},
         fork: bool | None = None,
+        beside_users_code: bool = False,
     ) -> None:
         self.connection, theirs = multiprocessing.connection.Pipe()
         self._code: int | None = None
@@ -84,18 +86,20 @@ class Child:
         setup = (log, os.getpid(), threading.current_thread() is threading.main_thread())
         with theirs:
             if fork_is_safe() if fork is None else fork:
-                self._fork(work, theirs, setup, env)
+                self._fork(work, theirs, setup, env, beside_users_code)
             else:
                 self._spawn(pickle.dumps(work), theirs, setup, env)
 
-    def _fork(self, work: Work, theirs: Connection, setup: Any, env: Mapping[str, str]) -> None:
+    def _fork(
+        self, work: Work, theirs: Connection, setup: Any, env: Mapping[str, str], is_bare: bool
+    ) -> None:
         def main() -> None:
             self.connection.close()
             os.setpgid(0, 0)
             os.environ.update(env)
             _run_in_child(work, theirs, *setup)
 
-        process = multiprocessing.get_context("fork").Process(target=main)
+        process = _BareFork(main) if is_bare else _ForkedProcess(main)
         # Signals are blocked until the child has replaced the parent's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         was_frozen = gc.get_freeze_count()
@@ -104,13 +108,12 @@ class Child:
             with warnings.catch_warnings():
                 # Python warns if there is any thread, even an idle one of Arrow or BLAS.
                 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-                process.start()
+                self.pid: int = process.start()
         finally:
             if not was_frozen:
                 gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self.pid: int = process.pid or 0
-        self._poll: Callable[[], int | None] = lambda: _forked_exit_code(process)
+        self._poll: Callable[[], int | None] = process.poll
         self._join: Callable[[], object] = process.join
 
     def _spawn(self, work: bytes, theirs: Connection, setup: Any, env: Mapping[str, str]) -> None:
@@ -197,16 +200,59 @@ def is_running(pid: int | None) -> bool:
         return False
 
 
-def _forked_exit_code(process: multiprocessing.process.BaseProcess) -> int | None:
-    """Returns the exit code, even where multiprocessing has lost it.
+class _ForkedProcess:
+    """A fork by multiprocessing, in which its pools and queues work as usual."""
 
-    If Ctrl-C arrives just as multiprocessing reaps a child, it reports that child as alive forever.
-    """
-    try:
-        os.waitid(os.P_PID, process.pid or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return -signal.SIGINT if process.exitcode is None else process.exitcode
-    return process.exitcode
+    def __init__(self, main: Callable[[], None]) -> None:
+        self._process = multiprocessing.get_context("fork").Process(target=main)
+        self.join = self._process.join
+
+    def start(self) -> int:
+        self._process.start()
+        return self._process.pid or 0
+
+    def poll(self) -> int | None:
+        """Returns the exit code, even where multiprocessing has lost it.
+
+        If Ctrl-C arrives just as multiprocessing reaps a child, it reports it as alive forever.
+        """
+        process = self._process
+        try:
+            os.waitid(os.P_PID, process.pid or 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return -signal.SIGINT if process.exitcode is None else process.exitcode
+        return process.exitcode
+
+
+class _BareFork:
+    """A fork that is not among `multiprocessing.active_children()`, which a user may wait for."""
+
+    def __init__(self, main: Callable[[], None]) -> None:
+        self._main = main
+        self._code: int | None = None
+
+    def start(self) -> int:
+        self._pid = os.fork()
+        if self._pid:
+            return self._pid
+        code = 1
+        try:
+            self._main()
+            code = 0
+        finally:
+            os._exit(code)  # It must never return into its parent's code.
+
+    def poll(self, block: bool = False) -> int | None:
+        if self._code is None:
+            try:
+                ended, status = os.waitpid(self._pid, 0 if block else os.WNOHANG)
+                self._code = os.waitstatus_to_exitcode(status) if ended else None
+            except ChildProcessError:  # Other code has reaped it.
+                self._code = 1
+        return self._code
+
+    def join(self) -> None:
+        self.poll(block=True)
 
 
 def _run_spawned() -> None:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from pipeline.components.data.randomness import RandomState, isolated_randomness
 from pipeline.components.evaluation.baseline import check_baseline
 from pipeline.components.evaluation.evaluator import Evaluator, build_evaluators
+from pipeline.components.export.ahead import ExportsAhead
 from pipeline.components.models.build import (
     build_model,
     calibrate,
@@ -64,6 +65,8 @@ class RunParts:
     undo: Callable[[], bool] | None = None
     """Restores a complete run if resuming it fails before a save. Returns whether it did."""
 
+    exports: ExportsAhead = field(default_factory=ExportsAhead)
+
     @property
     def direction(self) -> Literal["min", "max"]:
         return direction_of(self.config.objective, self.config, self.evaluators)
@@ -81,7 +84,12 @@ def is_small(parts: RunParts) -> bool:
     return is_flat and weights * parts.config.data.batch_size <= SMALL_MULTIPLICATIONS
 
 
-def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> RunParts:
+def build(
+    config: Config,
+    data: Data,
+    checkpoint: Checkpoint | None = None,
+    exports: ExportsAhead | None = None,
+) -> RunParts:
     """Builds the model from the seed, and checks that all the parts fit together."""
     config = _fitted_to_data(config, data)
     check_baseline(config, data)
@@ -102,6 +110,8 @@ def build(config: Config, data: Data, checkpoint: Checkpoint | None = None) -> R
         if weight_bytes(model) > size:  # Lazy layers have only now been made.
             _require_room_to_train(config, model)
     with isolated_randomness(config.seed), explaining_lack_of_memory(model):
+        if exports and weight_bytes(model) < LARGE_BYTES:
+            exports.start(config, data, model)  # The next line may take seconds, for imports.
         config.trainer.check_fit(config, data, model)
         config = with_declared_objective(config, data, model)
         evaluators = config.trainer.evaluators(

@@ -246,7 +246,9 @@ def _export(
     for spec in [None, *(name for name in further_exports(config) if name in parts.evaluators)]:
         name = f"{config.export_name}_{spec}" if spec else config.export_name
         load_kept(model, folder, spec)
-        exports[name], errors = write_exports(folder, config, parts.data.schema, served, name)
+        exports[name], errors = write_exports(
+            folder, config, parts.data.schema, served, name, parts.exports.write
+        )
         for key, why in errors.items():
             cause = why.partition("\nTraceback")[0]
             if is_out_of_memory(cause):

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from sklearn.utils.class_weight import compute_sample_weight
 
 from pipeline import DataContext, UserError
+from pipeline.components.data.arrays import sources
 from pipeline.components.data.arrays.specs import Arrays, Digits
 from pipeline.components.data.partition import partition
 from pipeline.components.data.splits import TensorSplit
@@ -102,3 +104,11 @@ def test_rows_without_a_target_or_a_weight_are_skipped_with_a_count(tmp_path):
 def test_bad_arrays(tmp_path, arrays, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, **arrays)
+
+
+@pytest.mark.parametrize("file", [sources.DIGITS_FILE, "moved.csv"])
+def test_the_digits_are_those_that_scikit_learn_loads(monkeypatch, file):
+    monkeypatch.setattr(sources, "DIGITS_FILE", file)
+    (images, labels), expected = sources.read_digits(), load_digits()
+    np.testing.assert_array_equal(images, expected.images, strict=True)
+    np.testing.assert_array_equal(labels, expected.target, strict=True)

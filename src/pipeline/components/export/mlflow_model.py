@@ -79,6 +79,12 @@ def write(context: ExportContext) -> Path:
     return path
 
 
+def warm_up(scratch: Path) -> None:
+    """Saves an empty model, since MLflow's first save lists every installed package's files."""
+    with _contained():
+        mlflow.pyfunc.save_model(scratch, loader_module="none", pip_requirements=["mlflow"])
+
+
 def reload(path: Path, schema: Schema) -> Reloaded:
     path = path.absolute()
     with _contained(), tempfile.TemporaryDirectory() as scratch:

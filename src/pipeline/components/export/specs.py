@@ -9,6 +9,7 @@ from pydantic import Field
 
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
 from pipeline.core.errors import UserError
+from pipeline.core.machine import importing
 from pipeline.core.plugin.exporter import ExportContext, ExporterSpec, Reloaded
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.spec import Spec
@@ -42,7 +43,8 @@ class Onnx(ExporterSpec):
     onnx_file: ClassVar[str | None] = "."
 
     def export(self, context: ExportContext) -> Path:
-        from pipeline.components.export import onnx_graph
+        with importing():
+            from pipeline.components.export import onnx_graph
 
         return onnx_graph.write(context, context.path)
 
@@ -66,7 +68,8 @@ class Mlflow(ExporterSpec):
     """Also register it under this name in MLflow's model registry."""
 
     def export(self, context: ExportContext) -> Path:
-        from pipeline.components.export import mlflow_model
+        with importing():
+            from pipeline.components.export import mlflow_model
 
         return mlflow_model.write(context)
 

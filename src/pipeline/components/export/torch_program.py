@@ -25,6 +25,7 @@ from pipeline.components.export.standalone import ABOUT_FILE, ENCODER_FILE, TORC
 from pipeline.components.export.verify import Answering, require_sample, to_feeds, to_tensor
 from pipeline.components.tasks import task_of
 from pipeline.core.errors import RunError
+from pipeline.core.machine import importing
 from pipeline.core.plugin.data import TOKENIZER_FILE, Schema
 from pipeline.core.plugin.exporter import ExportContext, Reloaded
 
@@ -63,7 +64,8 @@ def once(convert: Callable[[ExportContext], Value]) -> Callable[[ExportContext],
 
 def to_onnx(program: ExportedProgram, opset: int, **names: Any) -> ModelProto:
     """Converts a program without the usual rewrites, which take `x + 1e-8` for `x + 0`."""
-    import onnxscript.optimizer
+    with importing():
+        import onnxscript.optimizer
 
     converted = torch.onnx.export(
         program, opset_version=opset, dynamo=True, optimize=False, verbose=False, **names

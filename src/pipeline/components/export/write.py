@@ -8,8 +8,9 @@ import shutil
 import tempfile
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -40,10 +41,30 @@ from pipeline.store.tensors import read_sample
 from pipeline.store.tracking.tracked import TrackedFolder
 
 CHECKPOINT_EXPORTER = "lightning"
+Writer = Callable[[ExporterSpec, ExportContext], Path]
+
+
+def write_checked(spec: ExporterSpec, context: ExportContext) -> Path:
+    """Writes one format under `context.path`, and compares its answers with the model's."""
+    written = spec.export(context)
+    if not (isinstance(written, Path | str) and _lies_in(Path(written), context.path)):
+        raise RunError(
+            f"its `export` must return a file or folder that it wrote under context.path, "
+            f"and returned {written!r}."
+        )
+    reloaded = spec.reload(Path(written), context)
+    if reloaded:
+        verify(reloaded, context)
+    return Path(written)
 
 
 def write_exports(
-    folder: RunFolder, config: Config, schema: Schema, model: nn.Module, name: str
+    folder: RunFolder,
+    config: Config,
+    schema: Schema,
+    model: nn.Module,
+    name: str,
+    write: Writer = write_checked,
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the written paths, relative to the run folder, and the errors, by exporter.
 
@@ -67,7 +88,7 @@ def write_exports(
     for key, spec, own_context in _with_contexts(specs, context):
         taken = {folder.path / p: other for other, p in (earlier | paths).items() if other != key}
         try:
-            written = _export(spec, own_context, taken, folder.inventory)
+            written = _export(partial(write, spec), own_context, taken, folder.inventory)
             paths[key] = written.relative_to(folder.path).as_posix()
         except Exception as error:  # An exporter is a plugin, and runs the user's model.
             is_explained = isinstance(error, RunError | UserError)
@@ -157,20 +178,14 @@ def export_context(
 
 
 def _export(
-    spec: ExporterSpec, context: ExportContext, taken: dict[Path, str], inventory: Inventory
+    write: Callable[[ExportContext], Path],
+    context: ExportContext,
+    taken: dict[Path, str],
+    inventory: Inventory,
 ) -> Path:
     home = context.path
     with _staging(home) as (new, old):
-        context = dataclasses.replace(context, path=new)
-        written = spec.export(context)
-        if not (isinstance(written, Path | str) and _lies_in(Path(written), new)):
-            raise RunError(
-                f"its `export` must return a file or folder that it wrote under context.path, "
-                f"and returned {written!r}."
-            )
-        reloaded = spec.reload(Path(written), context)
-        if reloaded:
-            verify(reloaded, context)
+        written = write(dataclasses.replace(context, path=new))
         entries = sorted(new.iterdir())
         for entry in entries:
             other = taken.get(home / entry.name)
@@ -180,7 +195,7 @@ def _export(
         for entry in entries:
             _flush(entry)
             inventory.move_in(entry, home / entry.name, displaced=old / entry.name)
-        return home / Path(written).resolve().relative_to(new.resolve())
+        return home / written.resolve().relative_to(new.resolve())
 
 
 @contextmanager

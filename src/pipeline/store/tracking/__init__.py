@@ -1,5 +1,6 @@
 """Mirrors run folders into MLflow from a separate process, so the caller never imports MLflow."""
 
+from pipeline.store.tracking.mirroring import fork_sender as fork_sender
 from pipeline.store.tracking.mirroring import mirror as mirror
 from pipeline.store.tracking.mirroring import mirror_group as mirror_group
 from pipeline.store.tracking.mirroring import preload as preload

@@ -16,7 +16,7 @@ from contextlib import (
     suppress,
 )
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
 from multiprocessing.util import Finalize
@@ -30,7 +30,7 @@ from pipeline.core.credentials import hide_credentials, without_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.files import unshare_hard_links
 from pipeline.core.plugin.config import TrackingOptions
-from pipeline.core.processes import Child
+from pipeline.core.processes import Child, fork_is_safe
 from pipeline.store.folder import RunFolder
 from pipeline.store.locate import run_folders
 from pipeline.store.tracking import address, describe
@@ -340,6 +340,16 @@ def _saved_options(folder: TrackedFolder) -> TrackingOptions:
     return TrackingOptions(**saved)
 
 
+def fork_sender() -> None:
+    """Starts the sender as a fork, which shares this process's memory and waits until it is needed.
+
+    Call this before any of the user's code has run, whose settings the sender must not inherit.
+    """
+    if fork_is_safe() and SHARED not in os.environ and not _senders:
+        with suppress(OSError):
+            _senders.append(_SenderProcess(fork=True))
+
+
 def warm_up(options: TrackingOptions) -> None:
     """Has the sender import MLflow and open the store on another core. It writes nothing."""
     if _needs_own_sender(options):
@@ -361,15 +371,17 @@ def _needs_own_sender(options: TrackingOptions) -> bool:
 
 
 class _SenderProcess:
-    def __init__(self) -> None:
+    def __init__(self, fork: bool = False) -> None:
         self._key, self._owner = secrets.token_hex(), os.getpid()
-        self._child = Child(partial(serve, self._key), Path(os.devnull), fork=False)
+        self._child = Child(
+            partial(serve, self._key), Path(os.devnull), fork=fork, beside_users_code=True
+        )
         # Unlike atexit, this also fires in a worker of multiprocessing.
         Finalize(None, self.stop, exitpriority=0)
 
     def warm_up(self, uri: str) -> None:
         if self._owner == os.getpid():
-            self._child.connection.send(uri)
+            self._child.connection.send((uri, dict(os.environ)))
 
     @cached_property
     def endpoint(self) -> str:
@@ -384,10 +396,14 @@ class _SenderProcess:
             self._child.close()
 
 
-@cache
+_senders: list[_SenderProcess] = []
+
+
 def sender_process() -> _SenderProcess:
     """Returns this process's sender, which later runs reuse since MLflow is slow to import."""
-    return _SenderProcess()
+    if not _senders:
+        _senders.append(_SenderProcess())
+    return _senders[0]
 
 
 @contextmanager
@@ -423,7 +439,7 @@ class _SenderLink:
             self._connection = _connect(sender_process().endpoint)
         except _UNREACHABLE:
             sender_process().stop()
-            sender_process.cache_clear()
+            _senders.clear()
             self._connection = _connect(sender_process().endpoint)
 
     def tell(self, action: Action) -> None:

@@ -3,6 +3,7 @@
 It shares no GIL, imports or settings with training, so MLflow cannot slow or hang a run.
 """
 
+import functools
 import gc
 import os
 import secrets
@@ -22,6 +23,7 @@ from typing import Any, Literal, NoReturn
 from pipeline.core.compat.mlflow import system_monitors
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError
+from pipeline.core.machine import importing
 from pipeline.store.inventory import Inventory
 from pipeline.store.journal import Journal, read_journal
 from pipeline.store.tracking.address import adopt, is_http, sqlite_file
@@ -59,7 +61,7 @@ class SenderRequest:
     """The name of a function in `versions`, and its arguments."""
 
 
-def serve(key: str, parent: "Connection[str, str]") -> NoReturn:
+def serve(key: str, parent: "Connection[str, tuple[str, dict[str, str]]]") -> NoReturn:
     """Tells the parent where it listens, and then warms up each store that the parent names."""
     # Schedulers signal every process of a job, and the run's last status is still to be sent.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
@@ -69,12 +71,10 @@ def serve(key: str, parent: "Connection[str, str]") -> NoReturn:
     address = f"\0pipeline-{secrets.token_hex(8)}" if sys.platform == "linux" else None
     listener = Listener(address, backlog=128, authkey=key.encode())
     parent.send(os.fsdecode(str(address or listener.address)))
-    adopt(dict(os.environ))
-    _warm_ups.submit(_import_mlflow)
     threading.Thread(target=_accept, args=(listener,)).start()
     with suppress(OSError, EOFError):
         while True:
-            _warm_ups.submit(_warm_up, parent.recv())
+            _warm_ups.submit(_warm_up, *parent.recv())
     os._exit(0)
 
 
@@ -84,23 +84,31 @@ def _accept(listener: Listener) -> NoReturn:
             threading.Thread(target=_answer, args=(listener.accept(),)).start()
 
 
+def _prepare(environment: dict[str, str], long_timeout: bool = False) -> None:
+    adopt(environment, long_timeout)
+    with suppress(Exception):  # `_answer` imports it again, and reports the error.
+        _import_mlflow()
+
+
+@functools.cache
 def _import_mlflow() -> None:
-    gc.disable()
     hidden = [name for name in UNUSED_PACKAGES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        import pipeline.store.tracking.sender  # noqa: F401
+        with importing():
+            import pipeline.store.tracking.sender  # noqa: F401
     finally:
         for name in hidden:
             del sys.modules[name]
         gc.freeze()
-        gc.enable()
 
 
-def _warm_up(uri: str) -> None:
+def _warm_up(uri: str, environment: dict[str, str]) -> None:
+    _prepare(environment)
     from pipeline.store.tracking.sender import warm_up
 
-    _attempt(uri, lambda: warm_up(uri), pauses=(0,))
+    with importing():  # A store brings as many modules again.
+        _attempt(uri, lambda: warm_up(uri), pauses=(0,))
 
 
 def _answer(connection: "Connection[Any, SenderRequest]") -> None:
@@ -108,7 +116,7 @@ def _answer(connection: "Connection[Any, SenderRequest]") -> None:
     with connection, suppress(OSError, EOFError):
         request = connection.recv()
         # Waits for MLflow's import, and for a warm-up to find out whether the store answers.
-        _warm_ups.submit(adopt, request.environment, request.long_timeout).result()
+        _warm_ups.submit(_prepare, request.environment, request.long_timeout).result()
         try:
             from pipeline.store.tracking.sender import Sender
         except Exception as fault:  # A broken installation can raise anything on import.

@@ -4,6 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,11 +16,24 @@ from pipeline.core.plugin.data import Schema
 
 Examples = tuple[NDArray[Any], NDArray[Any]]
 GENERATED_CLASSES = 10
+DIGITS_FILE = "sklearn/datasets/data/digits.csv.gz"
 ROLES = {
     "x": ("x", "inputs", "features", "data", "images", "arr_0"),
     "y": ("y", "targets", "target", "labels", "arr_1"),
 }
 _SPLITS = {"": ("", "train"), "_validation": ("validation", "valid", "val"), "_test": ("test",)}
+
+
+def read_digits() -> Examples:
+    """Returns scikit-learn's digits from its file, since importing it takes seconds."""
+    file = Path(str(distribution("scikit-learn").locate_file(DIGITS_FILE)))
+    if not file.is_file():  # A later release may keep it elsewhere.
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return digits.images, digits.target
+    table = np.loadtxt(file, delimiter=",")
+    return table[:, :-1].reshape(-1, 8, 8), table[:, -1].astype(int)
 
 
 def read_npz(

@@ -45,10 +45,10 @@ class Digits(ArrayDataSpec):
     """1,797 handwritten digits of 8x8 pixels, bundled with scikit-learn."""
 
     def arrays(self) -> Mapping[str, Any]:
-        from sklearn.datasets import load_digits
+        from pipeline.components.data.arrays.sources import read_digits
 
-        digits = load_digits()
-        return {"x": digits.images[:, None], "y": digits.target}
+        images, labels = read_digits()
+        return {"x": images[:, None], "y": labels}
 
 
 class Arrays(ArrayDataSpec):
