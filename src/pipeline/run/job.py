@@ -1,13 +1,14 @@
 """Opens a run for training: in a new folder, or from a stored run's checkpoint."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.components.data.input_files import changed_input, way_around
 from pipeline.components.evaluation.specs import changed_eval_file
+from pipeline.components.export.ahead import ExportsAhead
 from pipeline.components.export.write import try_exports
 from pipeline.components.models.build import load_data
 from pipeline.components.models.warm_start import pin_source
@@ -133,8 +134,11 @@ def open_new(job: RunJob, stack: ExitStack) -> RunParts | None:
             stack.enter_context(trusting(job.path))
         return open_stored(replace(job, overrides=job.config.overrides_with_credentials()), stack)
     config = pin_source(job.config)
-    parts = build(config, job.data or load_data(config))
-    if job.export and not job.is_trial:
+    exports_alone = job.export and not job.is_trial
+    exports = stack.enter_context(closing(ExportsAhead())) if exports_alone else None
+    parts = build(config, job.data or load_data(config), exports=exports)
+    if exports:
+        parts.exports = exports
         with explaining_lack_of_memory(parts.model):
             try_exports(parts.config, parts.data, parts.model)
     if not is_follower(config):
