@@ -91,7 +91,8 @@ def test_a_trial_that_fails_before_it_begins_is_recorded_and_retried(cli, sweep,
         ("optimizer.lr=0.1,-1", "at the point optimizer.lr=-1"),
         ("optimizer=sgd,adagard", "Did you mean 'adagrad'?"),
         ("optimizer.lrr=0.1,1", "Did you mean 'optimizer.lr'?"),
-        ("optimizer=sgd,adamw optimizer.momentum=0.5", "at the point optimizer=adamw"),
+        ("optimizer=adam,adamw optimizer.momentum=0.5", "a key of optimizer=sgd"),
+        ("optimizer=adamw,sgd optimizer.momentum=0.5,-1", "optimizer=sgd optimizer.momentum=-1"),
         ("optimizer=sgd,lbfgs trainer.accumulate_grad_batches=2", "at the point optimizer=lbfgs"),
         ("objective=validation/loss,validation/nope", "validation/nope"),
         ("data.test=0.1,missing.npz", "missing.npz"),
@@ -234,3 +235,16 @@ def test_parents_that_would_hold_out_different_rows_are_never_ranked(cli, sweep,
     monkeypatch.setattr(driver, "check_splits", lambda *_: None)
     late = swept("extended", "jan")
     assert (late.code, "were scored on different rows" in late.err) == (1, True)
+
+
+def test_a_key_is_swept_only_for_the_choices_that_have_it(cli, sweep):
+    swept = ["optimizer=adamw,sgd", "optimizer.momentum=0.1,0.5", "optimizer.nesterov=true"]
+    done = cli(*sweep.command(*swept, "trainer.max_steps=1", "hydra.launcher.n_jobs=1"))
+    assert done.code == 0, done
+    assert "optimizer.momentum is set only with optimizer=sgd." in done.out
+    assert cli("resume", "sweep", "optimizer.momentum=0.1,0.5,0.9").code == 0
+    with_sgd = {"optimizer": "sgd", "optimizer.nesterov": True}
+    assert [trial["settings"] for trial in sweep.summary["trials"]] == [
+        {"optimizer": "adamw"},
+        *(with_sgd | {"optimizer.momentum": value} for value in (0.1, 0.5, 0.9)),
+    ]

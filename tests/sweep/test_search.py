@@ -78,3 +78,17 @@ def test_a_mistake_in_the_space_is_reported_first(cli, sweep, overrides, message
     assert done.code == 2
     assert message in done.err
     assert not sweep.path.exists()
+
+
+def test_a_key_is_drawn_only_for_the_choices_that_have_it(cli, sweep):
+    space = [*SEARCH, "optimizer=adamw,sgd", "trainer.max_steps=1"]
+    assert cli(*sweep.command(*space, "optimizer.momentum=interval(-1,0.5)")).code == 2
+    assert cli(*sweep.command(*space, "optimizer.momentun=interval(0,0.5)")).code == 2
+    options = ["hydra.sweeper.n_trials=2", "hydra.sweeper.n_startup_trials=2"]
+    assert cli(*sweep.command(*space, "optimizer.momentum=0.1,0.2,0.3", *options)).code == 0
+    done = cli("resume", "sweep", "hydra.sweeper.n_trials=9")
+    assert (done.code, "skipping" in done.err) == (0, False)
+    assert "Every point of the space has been tried" in done.out
+    settings = [trial["settings"] for trial in sweep.summary["trials"]]
+    points = [(each["optimizer"], each.get("optimizer.momentum", 0)) for each in settings]
+    assert sorted(points) == [("adamw", 0), ("sgd", 0.1), ("sgd", 0.2), ("sgd", 0.3)]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.core.charts.kinds import Chart, Dot, Line
 from pipeline.core.console import format_value
+from pipeline.report.importance import importance_blocks
 from pipeline.report.page import (
     Block,
     Cell,
@@ -35,7 +36,7 @@ MAX_ROWS = 200
 MAX_CURVES = 100
 MAX_DOTS = 2000
 COLOURED = 6
-UNSET = "(default)"
+UNSET = "(not set)"
 RATE = "optimizer.lr"
 
 
@@ -52,6 +53,7 @@ def sweep_page(path: Path) -> Page:
     sections = [
         Section("Ranking", [*_ranking(summary), *_baselines(path, summary)]),
         Section("The best rate for each value", _best_rates(summary)),
+        Section("Which keys mattered", importance_blocks(summary)),
         Section("Learning curves", _curves(path, summary)),
         Section("The objective against each setting", _effects(summary), is_detail=True),
         Section("Failures", _failures(summary)),
@@ -203,6 +205,8 @@ def _effects(summary: SweepSummary) -> list[Block]:
 
 
 def _effect(key: str, trials: list[TrialRecord], summary: SweepSummary) -> Chart:
+    if summary.kind == "search":  # A trial without the key has a choice that lacks it.
+        trials = [trial for trial in trials if key in trial.settings]
     values = [trial.settings.get(key, UNSET) for trial in trials]
     is_number = key not in REPEATS and all(type(value) in (int, float) for value in values)
     names = [] if is_number else list(dict.fromkeys(map(str, values)))

@@ -24,7 +24,7 @@ from pipeline.core.config.stored import (
 from pipeline.core.config.validate import parse
 from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.config import Config, TopLevelOptions
+from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.spec import Options
 from pipeline.store.folder import LOG_FILE, NAMES_OF_A_RUN, RunFolder
@@ -39,7 +39,15 @@ from pipeline.store.sweep import (
     stopped_early,
     write_summary,
 )
-from pipeline.sweep.ranking import key_of, label, rank, varied_settings, varying_keys
+from pipeline.sweep.conditions import ConditionalKeys
+from pipeline.sweep.ranking import (
+    key_of,
+    label,
+    may_choose_group,
+    rank,
+    varied_settings,
+    varying_keys,
+)
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 SAVE_SECONDS = 2
@@ -89,6 +97,13 @@ class JobMaker:
             config = config.model_copy(update={"origin": origin})
         return TrialJob(number, list(overrides), self.pins.apply(config), path.as_posix())
 
+    def conditional_keys(self, points: Sequence[Sequence[str]]) -> ConditionalKeys:
+        def compose(choices: Sequence[str]) -> DictConfig:
+            with self.composer.explained(list(choices)):
+                return self._trials.compose(choices, 0, "0")
+
+        return ConditionalKeys(compose, points)
+
     def choose_trainer(self, points: Sequence[Sequence[str]]) -> None:
         """Pins a faster trainer for a new sweep, if one can train all of these points."""
         config_dir = self.composer.config_dir
@@ -96,9 +111,7 @@ class JobMaker:
             return  # A sweep around a stored run keeps that run's trainer.
         # One point stands for all with the same choices and keys. `pins.apply` checks each again.
         kinds = {
-            tuple(
-                text if _may_choose_group(key_of(text)) else key_of(text) for text in point
-            ): point
+            tuple(text if may_choose_group(key_of(text)) else key_of(text) for text in point): point
             for point in reversed(points)
         }
 
@@ -148,11 +161,7 @@ def _older_directions(sweep: Path) -> dict[str, Literal["min", "max"]] | None:
 
 
 def _may_set_folds(key: str) -> bool:
-    return key in (FOLD, "data.folds") or _may_choose_group(key)
-
-
-def _may_choose_group(key: str) -> bool:
-    return not ("." in key or key in TopLevelOptions.model_fields)
+    return key in (FOLD, "data.folds") or may_choose_group(key)
 
 
 def read_options(options: type[SomeOptions], master: DictConfig, key: str) -> SomeOptions:

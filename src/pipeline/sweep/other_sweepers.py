@@ -36,7 +36,7 @@ def run_other_sweeper(driver: Driver, arguments: list[str]) -> None:
     task = dataclasses.replace(driver.task, varying=tuple(swept))
     source = OmegaConf.select(master, "model.init_from", throw_on_resolution_failure=False)
     if source:  # Another package's launcher composes its jobs in other processes.
-        task.pins.pin(str(source))
+        task.pins.pin(str(source), options.uri)
     executor = BatchExecutor(task, master, MAX_TRIALS, None)
     concealer = executor.concealer
     concealed = [concealer.conceal(text) for text in arguments]

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.core.config.overrides import parse_override
 from pipeline.core.console import say, show_table, warn
+from pipeline.core.plugin.config import TopLevelOptions
 from pipeline.report.sweep import ranking_table
 from pipeline.store.sweep import REPEATS, Rank, SweepSummary, TrialRecord, as_stored
 
@@ -15,6 +16,10 @@ SHOWN_RANKS = 20
 def key_of(override: str) -> str:
     """Returns an override's key. Hydra's parser would take a millisecond for each."""
     return override.lstrip("+~").partition("=")[0].partition("@")[0].strip()
+
+
+def may_choose_group(key: str) -> bool:
+    return not ("." in key or key in TopLevelOptions.model_fields)
 
 
 def varied_settings(

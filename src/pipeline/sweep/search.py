@@ -15,9 +15,10 @@ from pipeline.core.console import say, warn
 from pipeline.core.errors import UserError
 from pipeline.store.sweep import FOLD, REPEATS, SEED, TrialRecord, as_stored
 from pipeline.sweep import pruning
+from pipeline.sweep.conditions import ConditionalKeys
 from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
 from pipeline.sweep.grid import Sweeper
-from pipeline.sweep.ranking import by_point, point_of, varying_keys
+from pipeline.sweep.ranking import by_point, key_of, point_of, varying_keys
 from pipeline.sweep.space import Choice, Span, choices, dimension, sobol
 
 if TYPE_CHECKING:
@@ -32,8 +33,16 @@ ATTEMPTS = 300
 class Sampler:
     """Chooses points from the seed and the trials alone, so that a resume needs no state."""
 
-    def __init__(self, space: Sequence[Choice | Span], options: SearchOptions) -> None:
-        self._space, self._options = space, options
+    def __init__(
+        self,
+        space: Sequence[Choice | Span],
+        options: SearchOptions,
+        conditional: ConditionalKeys | None = None,
+        fixed: Sequence[str] = (),
+    ) -> None:
+        """`fixed` are the overrides that every point has, which may choose components too."""
+        self._space, self._options, self._fixed = space, options, fixed
+        self._conditional = conditional if conditional and conditional.keys else None
         self._distributions = {dimension.key: _distribution(dimension) for dimension in space}
 
     def candidates(self, trials: Iterable[TrialRecord]) -> Iterator[list[str]]:
@@ -42,6 +51,8 @@ class Sampler:
         known = {point_of(self._own(repeats[0].overrides)) for repeats in points}
         for attempt in range(ATTEMPTS):
             point = self._draw(points, attempt)
+            if self._conditional:
+                point = self._own(self._conditional.applied_to([*self._fixed, *point]))
             if point_of(point) not in known:
                 known.add(point_of(point))
                 yield point
@@ -66,6 +77,7 @@ class Sampler:
                     n_startup_trials=options.n_startup_trials,
                     seed=seed,
                     multivariate=True,
+                    group=self._conditional is not None,
                     constant_liar=True,
                 )
                 study = optuna.create_study(sampler=sampler)
@@ -99,14 +111,17 @@ class Sampler:
         else:
             outcome = {"value": statistics.fmean(scores)}
         texts = {text.partition("=")[0]: text for text in repeats[0].overrides}
+        optional = self._conditional.keys if self._conditional else ()
+        space = [d for d in self._space if d.key in texts or key_of(d.key) not in optional]
         try:
             params = {
                 d.key: texts[d.key]
                 if isinstance(d, Choice)
                 else parse_override(texts[d.key]).value()
-                for d in self._space
+                for d in space
             }
-            return create_trial(params=params, distributions=self._distributions, **outcome)
+            distributions = {key: self._distributions[key] for key in params}
+            return create_trial(params=params, distributions=distributions, **outcome)
         except (KeyError, ValueError):  # The space has changed since, and has lost this point.
             return None
 
@@ -148,6 +163,9 @@ class Search(Sweeper):
         )
 
         probes = [[*self._fixed, *point, *seeds[:1], *folds[:1]] for point in _probes(space)]
+        self._conditional = conditional = maker.conditional_keys(probes)
+        probes = [*probes, *_conditional_probes(probes, space, conditional)]
+        probes = [list(p) for p in dict.fromkeys(tuple(conditional.applied_to(p)) for p in probes)]
         maker.varying = varying_keys(probes)
         every_fold = maker.folds(probes[0])
         if any(maker.folds(probe) != every_fold for probe in probes):
@@ -162,7 +180,8 @@ class Search(Sweeper):
             for seed in _seeds(seeds, config.seed, options.n_seeds)
             for fold in [[text] for text in folds] or every_fold
         ]
-        self._sampler, self._new_points = Sampler(space, options), options.n_trials
+        self._sampler = Sampler(space, options, conditional, self._fixed)
+        self._new_points = options.n_trials
         if options.pruner not in (None, "none"):
             self.pruner = pruning.PrunerSpec(
                 rule=options.pruner,
@@ -219,13 +238,14 @@ class Search(Sweeper):
         return self._folder.summary.winner is not None
 
     def _next_point(self) -> list[TrialJob]:
-        for point in self._sampler.candidates(self._known.values()):
+        for drawn in self._sampler.candidates(self._known.values()):
+            point = self._conditional.applied_to([*self._fixed, *drawn])
             try:
-                self._maker.job([*self._fixed, *point, *self._repeats[0]])
+                self._maker.job([*point, *self._repeats[0]])
             except UserError as error:  # Valid values can make an invalid combination.
                 warn(f"skipping a point. {error}")
             else:
-                return [self._add([*self._fixed, *point, *repeat]) for repeat in self._repeats]
+                return [self._add([*point, *repeat]) for repeat in self._repeats]
         say("Every point of the space has been tried.")
         self._new_points = 0
         return []
@@ -239,13 +259,28 @@ class Search(Sweeper):
 
 def _probes(space: Sequence[Choice | Span]) -> list[list[str]]:
     """Returns points with each choice and each span's ends, to find mistakes before training."""
-    values = [d.options if isinstance(d, Choice) else [d.at(0.001), d.at(0.999)] for d in space]
+    values = list(map(_probed_values, space))
     first = [options[0] for options in values]
     return [first] + [
         [*first[:index], value, *first[index + 1 :]]
         for index, options in enumerate(values)
         for value in options[1:]
     ]
+
+
+def _probed_values(dimension: Choice | Span) -> list[str]:
+    if isinstance(dimension, Choice):
+        return dimension.options
+    return [dimension.at(0.001), dimension.at(0.999)]
+
+
+def _conditional_probes(
+    probes: list[list[str]], space: Sequence[Choice | Span], conditional: ConditionalKeys
+) -> Iterator[list[str]]:
+    """Yields points with each value of a conditional key, which the first choice may lack."""
+    for values in (_probed_values(d) for d in space if key_of(d.key) in conditional.keys):
+        probe = next(probe for probe in probes if values[0] in conditional.applied_to(probe))
+        yield from ([value if text == values[0] else text for text in probe] for value in values)
 
 
 def _seeds(listed: list[str], first: int, count: int) -> list[list[str]]:

@@ -16,12 +16,13 @@ from pipeline.core.console import short_path
 from pipeline.core.credentials import has_hidden_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import flatten
-from pipeline.core.plugin.registry import project_on_path
+from pipeline.core.plugin.registry import KINDS, project_on_path
 from pipeline.store.code import pinned_code
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 from pipeline.store.lineage import SweepPins, find_parent
 from pipeline.store.sweep import SweepSummary, TrialRecord, as_stored, read_summary
 from pipeline.sweep.comparability import changed_code_command, check_frame
+from pipeline.sweep.conditions import has_key, settings_of
 from pipeline.sweep.driver import Driver, show_outcome
 from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
 from pipeline.sweep.grid import Grid, Sweeper
@@ -58,13 +59,10 @@ def run_sweep(
 ) -> Path:
     """Runs a sweep and returns its folder, whether or not trials failed."""
     master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
-    target = master.hydra.sweeper._target_
-    # Our grid replaces Hydra's own. It has the same points, and is checked and resumable.
-    is_grid = target == GRID or target.endswith("core_plugins.basic_sweeper.BasicSweeper")
-    kind = "grid" if is_grid else "search" if target == SEARCH else "other"
+    kind = _kind_of(master)
     with _opened(composer, master, overrides, kind, is_resume) as driver:
         variants = _variants(driver.maker, overrides)
-        _require_one_sweeper(variants, arguments, is_grid)
+        _require_one_sweeper(variants, arguments, kind == "grid")
         if kind == "other":
             run_other_sweeper(driver, arguments)
         else:
@@ -136,6 +134,10 @@ def _create_sweeper(driver: Driver, arguments: list[str], variants: list[Variant
         for pinned, settings in variants:
             texts = [pinned.get(text, text) for text in arguments]
             points += grid(read_arguments(settings.get("params"), texts, loader))
+        conditional = maker.conditional_keys(points)
+        if conditional.keys:  # Points that differed only in such a key are now one.
+            kept = (tuple(conditional.applied_to(point)) for point in points)
+            points = list(map(list, dict.fromkeys(kept)))
         maker.varying = varying_keys(points)
         if not folder.trials:
             maker.choose_trainer([points[index] for index in sample(points)])
@@ -213,7 +215,26 @@ def _compose_master(composer: Composer, overrides: Sequence[str]) -> DictConfig:
     The group's default would not do, since it may lack keys that the other overrides set.
     """
     pinned = [_group_choices(composer, text)[0] for text in overrides]
-    return composer.compose(pinned, RunMode.MULTIRUN)
+    try:
+        return composer.compose(pinned, RunMode.MULTIRUN)
+    except UserError:
+        # Only a later choice may have one of the keys. If none has, the trials report it.
+        choosing = [text for text in pinned if key_of(text).partition(".")[0] not in KINDS]
+        choosing += [text for text in pinned if key_of(text) in KINDS]
+        with contextlib.suppress(UserError):
+            settings = settings_of(composer.compose(choosing, RunMode.MULTIRUN))
+            own = [text for text in pinned if has_key(settings, text)]
+            master = composer.compose(own, RunMode.MULTIRUN)
+            if _kind_of(master) != "other":
+                return master
+        raise
+
+
+def _kind_of(master: DictConfig) -> str:
+    target = master.hydra.sweeper._target_
+    # Our grid replaces Hydra's own. It has the same points, and is checked and resumable.
+    is_grid = target == GRID or target.endswith("core_plugins.basic_sweeper.BasicSweeper")
+    return "grid" if is_grid else "search" if target == SEARCH else "other"
 
 
 def _group_choices(composer: Composer, text: str) -> list[str]:

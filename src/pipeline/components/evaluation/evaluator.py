@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from pipeline.components.data.custom.specs import CustomOptions
 from pipeline.components.tasks import task_of
 from pipeline.core.charts.kinds import Chart, Dot, Heatmap
 from pipeline.core.console import warn
@@ -267,6 +268,8 @@ def find_split(config: Config, data: Data, name: str) -> Split | None:
     spec = config.eval[name]
     if spec.path is not None:
         return config.data.load_split(spec.path, data.schema)
+    if spec.own_set and isinstance(config.data, CustomOptions):
+        return config.data.load_own_set(spec.own_set, data.schema)
     split = data.splits.get(str(spec.split))
     if split is not None and split.rows != 0:
         return split

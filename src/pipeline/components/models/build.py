@@ -178,8 +178,12 @@ def load_data(config: Config, schema: Schema | None = None) -> Data:
     """Loads the data. Given a stored run's schema, it reuses that preprocessing and labels."""
     context = DataContext(schema) if schema else data_context(config)
     inherited, warnings = inherited_rows(config)
+    own_sets = [] if schema else [spec.own_set for spec in config.eval.values()]
     context = dataclasses.replace(
-        context, split_version=config.lineage.split_version, inherited=inherited
+        context,
+        split_version=config.lineage.split_version,
+        inherited=inherited,
+        own_sets=tuple(filter(None, own_sets)),
     )
     # Data that a user's code draws at random is then the same for every seed and on a resume.
     with RandomState(config.data.split_seed), watching_load(config.data) as files_read:

@@ -247,6 +247,8 @@ class DataContext:
     """A stored run or sweep keeps the version that it began with."""
     inherited: RowSplits | None = None
     """With a warm start, the rows of the runs that the weights come from."""
+    own_sets: tuple[str, ...] = ()
+    """The sets of a user's own data, besides the three splits, that eval specs name."""
 
     def require_form(self, form: str) -> None:
         if self.schema is not None and self.schema.form != form:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from pipeline.core.errors import UserError
+from pipeline.core.errors import UserError, suggest
+from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.spec import InputPath, Spec
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from pipeline.core.plugin.data import Schema
 
 MetricEntry = str | dict[str, Any]
+_SPLITS = ("train", "validation", "test")
 
 
 def metric_key(entry: MetricEntry) -> str:
@@ -39,8 +41,8 @@ class EvalSpec(Spec):
 
     kind: ClassVar[str] = "eval"
 
-    split: Literal["train", "validation", "test"] | None = None
-    """The split to score, unless `path` is set."""
+    split: Literal["train", "validation", "test"] | str | None = None
+    """The split to score, unless `path` is set. With data=custom, it may be a set of your own."""
     path: InputPath | None = None
     """A file of labelled rows to score, in the training data's form."""
     metrics: list[MetricEntry] | None = None
@@ -56,6 +58,11 @@ class EvalSpec(Spec):
     def held_out(self) -> bool:
         """A held-out spec is scored once, on the kept weights, and selects nothing."""
         return self.split == "test"
+
+    @property
+    def own_set(self) -> str | None:
+        """The name of the set to score, if it is one that only a user's own data has."""
+        return self.split if self.path is None and self.split not in _SPLITS else None
 
     def build_metrics(self, context: EvalContext) -> dict[str, torchmetrics.Metric]:
         """Returns a plugin's own metrics by name. They are reported beside those in `metrics`.
@@ -96,6 +103,9 @@ class EvalSpec(Spec):
             )
         if self.split is None and self.path is None:
             raise UserError(f"{key} has no rows. Add +{key}.path=FILE or +{key}.split=validation.")
+        if self.own_set and not isinstance(config.data, Custom):
+            hint = suggest(self.own_set, _SPLITS)
+            raise UserError(f"{key}.split: there is no split '{self.own_set}'. {hint}")
         for option in ("every_n_steps", "export"):
             if self.held_out and getattr(self, option):
                 raise UserError(

@@ -5,6 +5,7 @@ This happens outside Lightning's loops. A user's LightningModule trains on an in
 
 import functools
 import hashlib
+import inspect
 import itertools
 import random
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from pipeline.components.data.custom.loaders import LoaderSplit
 from pipeline.components.data.custom.specs import CustomOptions
 from pipeline.components.data.custom.splits import DatasetSplit, OrderWatch, StreamSplit, UserSplit
 from pipeline.components.data.partition import HELD_BACK, fractions, partition
+from pipeline.components.data.randomness import RandomState
 from pipeline.core.compat.lightning import (
     idle_trainer,
     is_instance,
@@ -29,7 +31,7 @@ from pipeline.core.compat.lightning import (
 from pipeline.core.compat.torch import tree_leaves
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.custom import call, locate
-from pipeline.core.plugin.data import Data, DataContext, DataSpec, Plan, Schema, Split
+from pipeline.core.plugin.data import Data, DataContext, Plan, Schema, Split
 
 LOADER_METHODS = {
     "train": "train_dataloader",
@@ -51,6 +53,13 @@ def load_custom(spec: CustomOptions, context: DataContext) -> Data:
         if isinstance(getattr(spec, name), str):
             raise UserError(f"data.{name}: data=custom takes a fraction here, not a path.")
     source = build_source(spec)
+    unknown = set(source) - {*SPLITS, *context.own_sets} if isinstance(source, Mapping) else ()
+    if unknown and context.schema is None:  # It may be a split under another name, such as val.
+        name = min(map(str, unknown))
+        raise UserError(
+            f"A dict of data takes train, validation and test, not {name}. To score it as a set "
+            f"of its own, add +eval.{name}.split={name}."
+        )
     splits = splits_of(source, spec)
     if "train" not in splits:
         raise UserError(f"{spec.import_path} gives no training data.")
@@ -63,11 +72,56 @@ def load_custom(spec: CustomOptions, context: DataContext) -> Data:
     if context.schema and not context.new_targets:
         schema = context.schema
     for split in splits.values():
-        split.convert = functools.partial(convert, schema) if schema.task else split.convert
+        _converting(split, schema)
     sizes = [split.rows for split in splits.values()]
     digest = fingerprint(sizes, surveyed)
     datamodule = source if is_instance(source, "LightningDataModule") else None
     return Data(schema, dict(splits), digest, sample, spec.import_path, datamodule=datamodule)
+
+
+def load_file(spec: CustomOptions, path: str, schema: Schema) -> Split:
+    """Gives the user's class another path. If it divides the rows, its test split is scored."""
+    target, key = locate(spec.import_path, "data._target_"), spec.path_argument
+    arguments = spec.source_arguments()
+    if key not in arguments and key not in inspect.signature(target).parameters:
+        raise UserError(
+            f"{spec.import_path} has no argument '{key}' in which to be given '{path}'. Name the "
+            "right one with data.path_argument=NAME."
+        )
+    with RandomState(spec.split_seed):
+        source = call(target, "data", arguments | {key: path})
+        if isinstance(source, Mapping) or hasattr(source, "train_dataloader"):
+            return _converting(_named_set(source, spec, "test"), schema)
+        return _converting(_undivided(source, spec), schema)
+
+
+def load_own_set(spec: CustomOptions, name: str, schema: Schema) -> Split:
+    with RandomState(spec.split_seed):
+        return _converting(_named_set(build_source(spec), spec, name), schema)
+
+
+def _named_set(source: Any, spec: CustomOptions, name: str) -> UserSplit:
+    method = f"{name}_dataloader"
+    if isinstance(source, Mapping) and name in source:
+        return _undivided(source[name], spec)
+    if hasattr(source, "train_dataloader") and hasattr(source, method):
+        found = _module_splits(source, {name: method})
+        if found:
+            return found[name]
+    raise UserError(
+        f"{spec.import_path} gives no set '{name}'. Return a dict with that key, or a DataModule "
+        f"with a method {method}."
+    )
+
+
+def _undivided(source: Any, spec: CustomOptions) -> UserSplit:
+    return splits_of(source, spec.model_copy(update=dict.fromkeys(HELD_BACK, 0.0)))["train"]
+
+
+def _converting(split: UserSplit, schema: Schema) -> UserSplit:
+    if schema.task:
+        split.convert = functools.partial(convert, schema)
+    return split
 
 
 def undescribed(spec: CustomOptions, why: str) -> Data:
@@ -85,14 +139,13 @@ def undescribed(spec: CustomOptions, why: str) -> Data:
 
 def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
     if hasattr(source, "train_dataloader"):
-        return _module_splits(source, spec)
+        used = {
+            n: method for n, method in LOADER_METHODS.items() if n == "train" or getattr(spec, n)
+        }
+        return _module_splits(source, used)
     if isinstance(source, Mapping):
-        unknown = set(source) - set(SPLITS)
-        if unknown:
-            raise UserError(f"A dict of data takes train, validation and test, not {min(unknown)}.")
-        whole = spec.model_copy(update=dict.fromkeys(HELD_BACK, 0.0))
         rest = spec.model_copy(update=dict.fromkeys(set(HELD_BACK) & set(source), 0.0))
-        given = {n: splits_of(source[n], whole)["train"] for n in HELD_BACK if n in source}
+        given = {n: _undivided(source[n], spec) for n in HELD_BACK if n in source}
         return (splits_of(source["train"], rest) if "train" in source else {}) | given
     if isinstance(source, DataLoader):
         return {"train": LoaderSplit(source)}
@@ -107,7 +160,7 @@ def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
     )
 
 
-def _module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
+def _module_splits(module: Any, methods: Mapping[str, str]) -> dict[str, UserSplit]:
     pl = package_of(module)
     module.trainer = trainer = idle_trainer(pl, module)
     # A LightningModule's own hooks are called by Lightning.
@@ -116,11 +169,13 @@ def _module_splits(module: Any, spec: DataSpec) -> dict[str, UserSplit]:
     if overrides(module, "prepare_data"):
         module.prepare_data()
     splits: dict[str, UserSplit] = {}
-    for name, method in LOADER_METHODS.items():
-        if not overrides(module, method) or (name != "train" and not getattr(spec, name)):
+    if overrides(module, "setup"):
+        module.setup("fit")
+    for name, method in methods.items():
+        if name in LOADER_METHODS and not overrides(module, method):
             continue
-        if name != "validation" and overrides(module, "setup"):
-            module.setup("fit" if name == "train" else "test")
+        if name not in ("train", "validation") and overrides(module, "setup"):
+            module.setup("test")
         try:
             loaders = as_list(pl, getattr(module, method)(), name)
         except NotImplementedError:

@@ -9,7 +9,7 @@ import dataclasses
 import inspect
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -119,8 +119,12 @@ class LoopEvaluator:
         self.is_own = is_instance(model, "LightningModule")
         is_limited = isinstance(usual.split, _Limited)
         self.limit: float = usual.split.limit if is_limited else 1.0
-        self.reads_users_loaders = lightning_reads_loaders(config, data, model)
+        self.is_split = usual.spec.path is None and not usual.spec.own_set
+        """Whether its rows are one of the three splits. Other rows always come through a feed."""
         self.splits = loaders_of(usual.split.split if is_limited else usual.split)
+        # Other rows need the run's own DataModule only for its batch hooks.
+        needs_data = self.is_split or bool(getattr(self.splits[0], "hooks", None))
+        self.reads_users_loaders = needs_data and lightning_reads_loaders(config, data, model)
         self.stage = self._stage(model)
         """The loop that scores these rows, or None if the module has no step for them."""
         self.loggers: list[Any] = []
@@ -164,7 +168,7 @@ class LoopEvaluator:
     ) -> dict[str, float]:
         """Returns the usual metrics by calling `forward`, without any step of a user's module."""
         usual = copy.copy(self.usual)
-        if self.reads_users_loaders:
+        if self.reads_users_loaders and self.is_split:
             split = session_of(model).open_data(self.config).splits(self.spec.split, model)[0]
             assert isinstance(self.splits[0], LoaderSplit)
             split.convert = self.splits[0].convert
@@ -190,13 +194,17 @@ class LoopEvaluator:
 
     @property
     def reads_whole_split(self) -> bool:
-        return bool(self.spec.split != "train" and self.spec.sample_1_of_n == 1)
+        return bool(self.is_split and self.spec.split != "train" and self.spec.sample_1_of_n == 1)
 
     def loaders(self, module: Any, device: torch.device, data: UserData | None) -> Any:
         """Returns the user's own loaders if they hold the right rows, or else feeds."""
         if data and self.reads_whole_split:
             return data.loader(self.spec.split)
-        splits = data.splits(self.spec.split, module) if data else self.splits
+        splits: Sequence[Split] = self.splits
+        if data and self.is_split:
+            splits = data.splits(self.spec.split, module)
+        elif data:  # Lightning calls the batch hooks, which must not run twice.
+            splits = [LoaderSplit(s.loader) if isinstance(s, LoaderSplit) else s for s in splits]
         plan = Plan(self.config.data.batch_size, every_nth=self.spec.sample_1_of_n, device=device)
         feeds = [Feed(split, plan, raw=self.is_own) for split in splits]
         return feeds[0] if len(feeds) == 1 else feeds

@@ -22,7 +22,8 @@ def lightning_reads_loaders(config: Config, data: Data, model: Any) -> bool:
     if not is_instance(model, "LightningModule") or not isinstance(config.data, CustomOptions):
         return False
     validation = config.eval.get("validation")
-    if validation and (validation.split, validation.sample_1_of_n) != ("validation", 1):
+    rows = validation and (validation.split, validation.path, validation.sample_1_of_n)
+    if rows not in (None, ("validation", None, 1)):
         return False  # Only a feed can give Lightning's validation loop other rows.
     return all(isinstance(split, LoaderSplit) for split in data.splits.values())
 
