@@ -9,6 +9,7 @@ from hydra.types import RunMode
 
 from pipeline.core.config.compose import Composer
 from pipeline.store.folder import RunFolder
+from pipeline.sweep import dry_run
 from pipeline.sweep.folder import JobMaker
 from pipeline.sweep.search import Search
 
@@ -123,3 +124,19 @@ def test_tpe_draws_only_its_random_points_together(cli, sweep, monkeypatch):
     assert cli(*sweep.command(*search, "monitor=[]")).code == 0
     assert list(map(len, sizes)) == [3, 1, 1, 0]
     assert stored_trainers(sweep) == ["stacked"] * 5
+
+
+@pytest.mark.parametrize(
+    ("axis", "is_needed"),
+    [("seed=0,1", False), ("model.hidden=[8],[300]", True), ("optimizer=adam,adagrad", True)],
+)
+def test_torchs_compiler_is_imported_before_the_forks_if_any_trial_needs_it(
+    cli, sweep, monkeypatch, axis, is_needed
+):
+    imported = []
+    monkeypatch.setattr(
+        "pipeline.components.trainers.stacked.specs.import_modules", imported.extend
+    )
+    monkeypatch.setattr(dry_run, "_build_in_child", lambda jobs, *_: (jobs[0], "Far enough."))
+    assert "Far enough." in cli(*sweep.command("monitor=[]", axis)).err
+    assert ("torch._dynamo" in imported) == is_needed

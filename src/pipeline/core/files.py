@@ -19,13 +19,17 @@ _FICLONE = 0x40049409  # This is fcntl.FICLONE, which Python has only from 3.12 
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+def replacing(path: Path, *, durably: bool = True) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if the block succeeds.
+
+    Without `durably` it does not wait for the disk, and a power cut may leave the file short.
+    """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
+        if durably:
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -48,10 +52,10 @@ def _sha256(file: Path, *_version: int) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-def copy_file(source: Path, target: Path) -> None:
+def copy_file(source: Path, target: Path, *, durably: bool = True) -> None:
     """Copies a file. A hard link would not do, since an edit of the source would change it."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as partial:
+    with replacing(target, durably=durably) as partial:
         if not _clone(source, partial):
             shutil.copyfile(source, partial)
 

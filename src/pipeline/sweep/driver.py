@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from pipeline.core.config.overrides import parse_override
 from pipeline.core.console import say, short_path, warn
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
@@ -28,7 +29,7 @@ from pipeline.sweep.comparability import (
     mixed_splits,
 )
 from pipeline.sweep.dry_run import find_mistake
-from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob
+from pipeline.sweep.folder import JobMaker, SweepFolder, TrialJob, read_options
 from pipeline.sweep.grid import Sweeper
 from pipeline.sweep.launchers.executor import Executor
 from pipeline.sweep.launchers.hydra import recall_jobs
@@ -51,6 +52,15 @@ class Driver:
     changed_code_hint: str
     """What the user should type to go on although the code has changed."""
     signals: Signals = dataclasses.field(default_factory=Signals)
+
+    def __post_init__(self) -> None:
+        """Has MLflow imported on another core while the trials are composed. They wait for it."""
+        master, overrides = self.maker.master, self.folder.summary.overrides
+        if any(parse_override(t).is_sweep_override() for t in overrides if "tracking.uri" in t):
+            return
+        # The check of the trials reports a mistake, and names the point.
+        with contextlib.suppress(UserError), self.maker.composer.explained([]):
+            tracking.warm_up(read_options(TrackingOptions, master, "tracking"))
 
     def run(self, sweeper: Sweeper, changed_code: bool = False) -> None:
         folder, config = self.folder, sweeper.examples[0].config

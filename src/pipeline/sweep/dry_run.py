@@ -32,6 +32,8 @@ def find_mistake(
     by_data: dict[str, list[TrialJob]] = {}
     for job in distinct_jobs(jobs):
         by_data.setdefault(data_key(job.config), []).append(job)
+        if job.config.trainer.stack_key(job.config):  # What a stack imports depends on its trials.
+            job.config.trainer.preload(job.config)
     remarks: dict[str, None] = {}
     for group in by_data.values():
         try:

@@ -19,6 +19,7 @@ from pipeline.sweep.ranking import label
 BEST_ROWS = 5
 REDRAW_SECONDS = 0.25
 SECONDS_PER_TRIAL = 0.02
+LONGEST_PAUSE = 2
 """A redraw reads the records of all running trials, so with many it comes less often."""
 
 
@@ -65,8 +66,8 @@ class Board:
             say("  ".join(filter(None, parts)))
 
     def tick(self) -> None:
-        pause = max(REDRAW_SECONDS, min(2, SECONDS_PER_TRIAL * len(self._under_way)))
-        if time.monotonic() - self._drawn_at < pause:
+        pause = max(REDRAW_SECONDS, min(LONGEST_PAUSE, SECONDS_PER_TRIAL * len(self._under_way)))
+        if time.monotonic() - self._drawn_at < (pause if self._draw else LONGEST_PAUSE):
             return
         for trial in list(self._under_way.values()):
             self._folder.refresh(trial)

@@ -20,7 +20,7 @@ from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import AnyNode, DictConfig, OmegaConf
 
 from hydra._internal.core_plugins.file_config_source import (  # isort: skip
     FileConfigSource as FileConfigSource,
@@ -137,8 +137,16 @@ class Loader(ConfigLoaderImpl):
 
 def with_values(base: DictConfig, values: list[Override]) -> DictConfig:
     """Returns a copy with the values overridden. The large `hydra` node is shared, not copied."""
-    composed = copy.deepcopy(base, {id(base.hydra): base.hydra})
-    composed.hydra._set_parent(composed)
+    content = vars(base)["_content"]
+    hydra, content["hydra"] = content["hydra"], AnyNode()
+    try:
+        composed: DictConfig = pickle.loads(pickle.dumps(base))
+    except (pickle.PicklingError, AttributeError, TypeError):  # It holds a user's local class.
+        composed = copy.deepcopy(base)
+    finally:
+        content["hydra"] = hydra
+    vars(composed)["_content"]["hydra"] = hydra
+    hydra._set_parent(composed)
     ConfigLoaderImpl._apply_overrides_to_config(values, composed)
     return composed
 

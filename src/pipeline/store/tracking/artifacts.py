@@ -83,15 +83,18 @@ def upload_files(
     for name, file in wanted.items():
         current = digest(file)
         if delivered.get(name) != current:
-            _upload_file(client, run, name, file)
+            # After a power cut, `sync` finds a short copy by its size and sends the file again.
+            _upload_file(client, run, name, file, durably=False)
             delivered[name] = current
     _delete_exports_set_aside(client, run, folder, delivered)
 
 
-def _upload_file(client: MlflowClient, run: Run, name: str, file: Path) -> None:
+def _upload_file(
+    client: MlflowClient, run: Run, name: str, file: Path, durably: bool = True
+) -> None:
     home = local_path(run.info.artifact_uri)
     if home:
-        copy_file(file, home / name)
+        copy_file(file, home / name, durably=durably)
         return
     with upload_timeout(file.stat().st_size):
         client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)

@@ -68,7 +68,9 @@ class Stacked(GradientTrainer):
 
     def preload(self, config: Config) -> None:
         # Creating a torch optimizer imports torch's compiler. A batched rule does not need it.
-        has_rule = _is_narrow(config) and isinstance(config.optimizer, UpdateRuleSpec)
+        is_batched = self.batched is not False and _is_narrow(config)
+        is_plain_rule = isinstance(config.optimizer, UpdateRuleSpec) and not config.modifier
+        has_rule = is_batched and is_plain_rule
         import_modules(
             ["pipeline.components.trainers.stacked.fit", *([] if has_rule else ["torch._dynamo"])]
         )
