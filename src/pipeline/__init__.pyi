@@ -58,3 +58,5 @@ from .core.plugin.trainer import Supervisor as Supervisor
 from .core.plugin.trainer import TrainerSpec as TrainerSpec
 from .run.promotion import Promotion as Promotion
 from .run.promotion import promote as promote
+from .workflow.command import Workflow as Workflow
+from .workflow.command import run_workflow as run_workflow

@@ -30,6 +30,7 @@ COMMANDS = {
     "new": "Write a working plugin",
     "check": "Test a plugin against its contract",
     "compare": "Compare optimizers fairly",
+    "workflow": "Run a workflow's stages, and reuse those that have not changed",
     "report": "Write one HTML page for a run, a sweep, a comparison or several runs",
     "ui": "Open MLflow's UI on this project's store",
     "sync": "Send MLflow what it missed",
@@ -43,6 +44,7 @@ _MODULES = {
     "tracking": ("sync", "ui"),
     "report": ("report",),
     "completion": ("completion",),
+    ".workflow.command": ("workflow",),  # Its stages are the other commands, so it lies above them.
 }
 RUN_HELP = "a run's folder, its name, its MLflow run ID, `latest` or models:/NAME@ALIAS"
 
@@ -90,8 +92,8 @@ def _dispatch(argv: list[str]) -> int:
     for module, commands in _MODULES.items():
         if argv[0] in commands:
             with importing():
-                home = importlib.import_module(f"pipeline.cli.{module}")
-            if is_command() and (module == "training" or argv[0] == "sync"):
+                home = importlib.import_module(f".{module}", __name__)
+            if is_command() and (module == "training" or argv[0] in ("sync", "workflow")):
                 from pipeline.store.tracking import fork_sender
 
                 fork_sender()

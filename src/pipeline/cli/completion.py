@@ -8,6 +8,7 @@ import shlex
 import typing
 from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
 from pipeline.cli import COMMANDS, command_parser, main
@@ -101,6 +102,8 @@ def _candidates(words: list[str], word: str) -> list[str]:
         return _runs(word)
     if command == "promote" and len(plain) == 1:
         return _aliases()
+    if command == "workflow":
+        return _workflow_words(plain, last)
     if command == "runs":
         return _filters(word, as_key=last in ("--sort", "--show"))
     if command in WITH_OVERRIDES:
@@ -147,6 +150,29 @@ def _saved_steps(run: str) -> list[str]:
         file.stem.removeprefix("step-").lstrip("0")
         for file in sorted(find_run(run).checkpoints.glob("step-*"))
     ]
+
+
+def _workflow_words(given: list[str], last: str) -> list[str]:
+    """Returns the workflows' names, or else the stages and the keys that the named one sets."""
+    import yaml
+
+    files = {file.stem: file for file in sorted(Path("workflows").glob("*.y*ml"))}
+    if not given:
+        return list(files)
+    # A file that is being written may have any shape.
+    with suppress(OSError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        stages = yaml.safe_load(files[given[0]].read_bytes())
+        if last == "--force":
+            return list(map(str, stages))
+        found = ["hydra/launcher="]
+        for name, stage in stages.items():
+            words = stage.get("train") or stage.get("compare") or []
+            words = [str(word) for word in (words.split() if isinstance(words, str) else words)]
+            keys = _overrides(words, "", False, False) if {"train", "compare"} & {*stage} else []
+            keys += [f"{key}=" for key in stage.get("arguments") or ()]
+            found += [f"{name}.{key}" for key in keys]
+        return found
+    return []
 
 
 def _filters(word: str, as_key: bool) -> list[str]:

@@ -111,7 +111,7 @@ REMOVE_EXAMPLES = """\
 def remove_command(argv: list[str]) -> int:
     parser = command_parser("remove", REMOVE_EXAMPLES)
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help=f"a sweep, a comparison, {RUN_HELP}")
+    add("runs", nargs="+", metavar="RUN", help=f"a sweep, a comparison, a workflow, {RUN_HELP}")
     add("-y", "--yes", action="store_true", help="do not ask")
     add("--checkpoints", action="store_true", help="delete only the checkpoints")
     add("--keep-mlflow", action="store_true", help="leave the MLflow run as it is")
@@ -120,6 +120,7 @@ def remove_command(argv: list[str]) -> int:
     from rich.filesize import decimal
 
     from pipeline.store.history.removal import Dependents, Removal
+    from pipeline.store.workflow import shared_stages
 
     for name in arguments.runs:
         refuse_registered(name, "Delete it in MLflow. To delete its run, name the run's folder.")
@@ -128,10 +129,13 @@ def remove_command(argv: list[str]) -> int:
     outermost = [path for path in paths if path not in inner]
     # A run that was put inside another goes first, so that the outer folder can go too.
     outermost.sort(key=lambda path: -sum(parent in paths for parent in path.parents))
-    removals = [Removal(path, arguments.checkpoints) for path in outermost]
+    shared = {} if arguments.checkpoints else shared_stages(outermost)
+    for stage, user in shared.items():
+        say(printable(f"It keeps {short_path(stage)}, which {short_path(user)} uses."))
+    removals = [Removal(path, arguments.checkpoints, shared) for path in outermost]
     removals = [removal for removal in removals if removal.paths]
     if not removals:
-        say("There are no checkpoints to delete.")
+        say("There is nothing else to delete." if shared else "There are no checkpoints to delete.")
         return 0
 
     sizes = [removal.size() for removal in removals]

@@ -6,7 +6,7 @@ from pipeline.cli import RUN_HELP, command_parser
 from pipeline.core.console import say, short_path
 from pipeline.core.errors import UserError
 from pipeline.report.page import REPORT_FILE, Page, write_page
-from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
+from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, WORKFLOW_FILE, RunFolder
 from pipeline.store.inputs import require_not_read
 from pipeline.store.locate import RUNS, find_folder, find_run, members_of
 
@@ -24,8 +24,8 @@ def report_command(argv: list[str]) -> None:
         "folders",
         metavar="DIR",
         nargs="+",
-        help=f"a sweep, a comparison, {RUN_HELP}. Several runs are put side by side, and a sweep "
-        "then stands for its winner",
+        help=f"a sweep, a comparison, a workflow, {RUN_HELP}. Several runs are put side by side, "
+        "and a sweep then stands for its winner",
     )
     parser.add_argument(
         "-o",
@@ -83,6 +83,11 @@ def _page(path: Path) -> Page:
         from pipeline.compare.report import comparison_page
 
         return comparison_page(path, read_comparison(path))
+    if (path / WORKFLOW_FILE).is_file():
+        from pipeline.report.workflow import workflow_page
+        from pipeline.store.workflow import read_workflow
+
+        return workflow_page(path, read_workflow(path))
     if (path / SWEEP_FILE).is_file():
         from pipeline.report.sweep import sweep_page
 

@@ -54,7 +54,23 @@ class Picture:
     png_base64: str
 
 
-Block = Table | Paragraph | Charts | Picture
+@dataclass(frozen=True)
+class Box:
+    lines: Sequence[str]
+    """A title, and up to two lines below it."""
+    column: int
+    row: int
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Graph:
+    boxes: Sequence[Box]
+    arrows: Sequence[tuple[Box, Box]]
+    """Each leads to a box further right."""
+
+
+Block = Table | Paragraph | Charts | Picture | Graph
 
 
 @dataclass(frozen=True)

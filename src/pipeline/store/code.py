@@ -150,6 +150,11 @@ def _words(content: bytes) -> frozenset[bytes]:
     return frozenset(re.findall(rb"\w+", content))
 
 
+def general_plugins() -> list[str]:
+    """Returns the plugin modules that act on every run, whatever its settings choose."""
+    return sorted(module for module, names in _components_by_plugin().items() if not names)
+
+
 def _components_by_plugin() -> dict[str, list[str]]:
     """Returns the names of each plugin module's components, or [] if it acts on every run."""
     manager, found = discover().manager, {}

@@ -20,7 +20,7 @@ import yaml
 from pipeline.core.console import short_path
 from pipeline.core.errors import UserError
 
-RECORD_FILES = ("result.json", "sweep.json", "comparison.json")
+RECORD_FILES = ("result.json", "sweep.json", "comparison.json", "workflow.json")
 INVENTORY_FILE = ".inventory"
 # Each line of the file is one of these marks, then a name as a JSON string.
 _ADDED, _REMOVED = b"+", b"-"
@@ -79,6 +79,10 @@ class Inventory:
         if not self.owns(path) and not self.is_working_file(path):
             self._append(_ADDED, [self._name(path)])
         return path
+
+    def adopt(self, paths: Iterable[Path]) -> None:
+        """Lists what exists already, and is known to be the owner's."""
+        self._append(_ADDED, sorted(set(map(self._name, paths)) - self._names()))
 
     def discard(self, path: Path) -> None:
         """Deletes a listed file and frees its name. A user's file is left alone."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from pipeline.core.errors import UserError
 from pipeline.store.folder import COMPARISON_FILE as COMPARISON_FILE
-from pipeline.store.folder import NOTES_FILE, RESULT_FILE, RunFolder
+from pipeline.store.folder import NOTES_FILE, RESULT_FILE, STAGE_RECORDS, WORKFLOW_FILE, RunFolder
 from pipeline.store.folder import SWEEP_FILE as SWEEP_FILE
 from pipeline.store.inventory import RECORD_FILES
 from pipeline.store.result import State, read_record
@@ -32,11 +33,23 @@ def all_folders(root: Path, members: bool = True) -> Iterator[Path]:
         yield root
         if RESULT_FILE in names or not members:
             return
+    if WORKFLOW_FILE in names:  # A stage's function may write a result.json of its own.
+        names = [stage.name for stage in trained_stages(root)]
     for name in names:
         # MLflow keeps its copies of the records in artifacts/RUN_ID/artifacts.
         is_copy = name == "artifacts" and (root.name == RUNS.name or RUN_ID.fullmatch(root.name))
         if not (name.startswith(".") or is_copy):
             yield from all_folders(root / name, members)
+
+
+def trained_stages(workflow: Path) -> list[Path]:
+    """Returns the folders of the runs, sweeps and comparisons that a workflow started."""
+    names = set()
+    for file in workflow.glob(f"{STAGE_RECORDS}/*.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads(file.read_bytes())["kind"] in ("train", "compare"):
+                names.add(file.stem.rpartition(".")[0])
+    return [workflow / name for name in sorted(names)]
 
 
 def run_folders(root: Path) -> Iterator[RunFolder]:
@@ -51,6 +64,8 @@ def members_of(path: Path) -> list[Path]:
         inner = [stage for stage in stages if stage.name in _STAGES]
     elif (path / SWEEP_FILE).is_file():
         inner = [path / trial["folder"] for trial in getattr(peek_state(path), "trials", ())]
+    elif (path / WORKFLOW_FILE).is_file():
+        inner = trained_stages(path)
     else:
         return [path]
     real = path.resolve()
@@ -80,11 +95,7 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
         if RunFolder(candidate).record_file:
             return candidate
     if str(name) == "latest":
-        states = {child: peek_state(child) for child in all_folders(RUNS, members=False)}
-        found = [child for child in states if not (ended and states[child].status == "running")]
-        if not found:
-            raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
-        return max(found, key=lambda child: states[child].started_at)
+        return find_latest(ended=ended)
     if RUN_ID.fullmatch(str(name)):
         for child in all_folders(RUNS):
             if peek_state(child).run_id == str(name):
@@ -93,11 +104,28 @@ def find_folder(name: str | Path, *, ended: bool = False) -> Path:
     return _find_by_name(str(name))
 
 
+def find_latest(*, ended: bool = False, with_workflows: bool = True) -> Path:
+    states = {
+        child: peek_state(child)
+        for child in all_folders(RUNS, members=False)
+        if with_workflows or not (child / WORKFLOW_FILE).is_file()
+    }
+    found = [child for child in states if not (ended and states[child].status == "running")]
+    if not found:
+        raise UserError("There is no run under runs/ yet. Start one with `pipeline train`.")
+    return max(found, key=lambda child: states[child].started_at)
+
+
 def find_resumable(name: str | Path) -> Path:
     refuse_registered(
         name, f"Train on from it with model.init_from={name}, or resume its run's own folder."
     )
-    return find_folder(name)
+    path = find_folder(name)
+    if (path / WORKFLOW_FILE).is_file():
+        record = dict(RunFolder(path).read_state())
+        command = shlex.join(["pipeline", "workflow", record["name"], *record["overrides"]])
+        raise UserError(f"{RunFolder(path)} is a workflow. Its own command goes on: {command}")
+    return path
 
 
 def name_of(path: Path) -> str | None:
@@ -132,8 +160,15 @@ def _find_by_name(name: str) -> Path:
 
 
 def find_run(name: str | Path, *, ended: bool = False) -> RunFolder:
-    """Finds a single run. A sweep stands for its winner."""
+    """Finds a single run. A sweep stands for its winner, and a workflow for its last model."""
     path = find_folder(name, ended=ended)
+    if (path / WORKFLOW_FILE).is_file():
+        model = getattr(RunFolder(path).read_state(), "model", None)
+        if not model:
+            raise UserError(
+                f"The workflow {path} has no single last model. Name one of its stages' folders."
+            )
+        path = path.parent / Path(model).relative_to(RUNS)
     if (path / SWEEP_FILE).is_file():
         winner = getattr(RunFolder(path).read_state(), "winner", None)
         if not winner:

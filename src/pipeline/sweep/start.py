@@ -15,7 +15,7 @@ from pipeline.core.config.overrides import parse_override, quote, quote_plain_te
 from pipeline.core.console import short_path
 from pipeline.core.credentials import has_hidden_credentials
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.plugin.config import flatten
+from pipeline.core.plugin.config import Config, flatten
 from pipeline.core.plugin.registry import KINDS, project_on_path
 from pipeline.store.code import pinned_code
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
@@ -66,10 +66,36 @@ def run_sweep(
         if kind == "other":
             run_other_sweeper(driver, arguments)
         else:
-            sweeper = _create_sweeper(driver, arguments, variants)
+            sweeper = _create_sweeper(driver.folder, driver.maker, arguments, variants, is_resume)
             driver.run(sweeper, changed_code)
             show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
     return driver.folder.path
+
+
+class Preview(NamedTuple):
+    configs: list[Config]
+    is_sample: bool
+    """Whether the sweep has further trials, which `configs` only stand for."""
+    sweeper: list[dict[str, Any]]
+    """Its `hydra.sweeper` nodes."""
+
+
+def preview_sweep(composer: Composer, overrides: Sequence[str], path: Path) -> Preview:
+    """Composes and validates a sweep's trials. It reads no data, and does not create `path`."""
+    overrides = [*overrides, f"hydra.sweep.dir={quote(str(path))}"]
+    master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
+    folder, maker = SweepFolder(path), JobMaker(composer, master)
+    kind = _kind_of(master)
+    folder.summary = folder.summary.model_copy(update={"kind": kind})
+    variants = _variants(maker, overrides)
+    _require_one_sweeper(variants, arguments, kind == "grid")
+    nodes = [variant.settings for variant in variants]
+    if kind == "other":  # Only that sweeper knows what its expressions mean.
+        fixed = [text for text in arguments if not parse_override(text).is_sweep_override()]
+        return Preview([maker.job(fixed).config], True, nodes)
+    sweeper = _create_sweeper(folder, maker, arguments, variants, is_resume=False)
+    is_sample = kind == "search" or sweeper.total > len(sweeper.examples)
+    return Preview([job.config for job in sweeper.examples], is_sample, nodes)
 
 
 def _variants(maker: JobMaker, overrides: Sequence[str]) -> list[Variant]:
@@ -120,8 +146,13 @@ def _require_one_sweeper(variants: list[Variant], arguments: list[str], is_grid:
             )
 
 
-def _create_sweeper(driver: Driver, arguments: list[str], variants: list[Variant]) -> Sweeper:
-    folder, maker = driver.folder, driver.maker
+def _create_sweeper(
+    folder: SweepFolder,
+    maker: JobMaker,
+    arguments: list[str],
+    variants: list[Variant],
+    is_resume: bool,
+) -> Sweeper:
     schema = SearchOptions if folder.summary.kind == "search" else GridOptions
     options = read_options(schema, maker.master, "hydra.sweeper")
     loader = maker.composer.loader
@@ -129,7 +160,7 @@ def _create_sweeper(driver: Driver, arguments: list[str], variants: list[Variant
     if isinstance(options, SearchOptions):
         sweeper = Search(folder, maker, options, read_arguments(options.params, arguments, loader))
     else:
-        retried = ("error", "diverged") if driver.is_resume else ()
+        retried = ("error", "diverged") if is_resume else ()
         points = []
         for pinned, settings in variants:
             texts = [pinned.get(text, text) for text in arguments]

@@ -33,6 +33,7 @@ from pipeline.store import tracking
 from pipeline.store.folder import LOG_FILE, RunFolder
 from pipeline.store.lineage import SweepPins
 from pipeline.store.result import Result
+from pipeline.store.trace import Trace, current_trace
 from pipeline.store.trust import trusted_folder, trusting
 from pipeline.sweep.folder import TrialJob
 from pipeline.sweep.preload import DataCache, Portable
@@ -75,6 +76,8 @@ class TrialTask:
     """What --trust allowed. A launcher's processes may not inherit the environment."""
     trunks: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each trial that shares its first steps, the shorter trials that it may go on from."""
+    trace: Trace | None = field(default_factory=current_trace)
+    """Where a workflow's stage notes what its processes read and import."""
 
     def folder(self, job: TrialJob) -> RunFolder:
         return RunFolder(self.path / job.folder)
@@ -131,6 +134,8 @@ class TrialTask:
         """Trains the jobs in this process. `cores` is its share of the machine."""
         from pipeline import run
 
+        if self.trace:
+            self.trace.follow()
         jobs = [replace(job, config=self.pins.apply(job.config)) for job in jobs]
         if data is None and len(jobs) > 1:  # Only trials with the same Data object are batched.
             with contextlib.suppress(UserError):  # Each trial meets the error, and records it.

@@ -25,6 +25,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pipeline.core.console import short_path, warn
+from pipeline.core.files import PARTIAL_SUFFIX
 
 ON_REQUEST = "<on request>"
 """The importer recorded for a plugin or a `_target_`, which only some runs of a process use."""
@@ -186,7 +187,9 @@ def _record_unwatched(name: str) -> None:
 
 def _is_library(file: str) -> bool:
     is_installed = f"{os.sep}site-packages{os.sep}" in file or "dist-packages" in file
-    return is_installed or file.startswith(_LIBRARY_FOLDERS)
+    # An export's own reader is imported from its staging folder, to check the export.
+    is_staged = f"{PARTIAL_SUFFIX}{os.sep}" in file
+    return is_installed or is_staged or file.startswith(_LIBRARY_FOLDERS)
 
 
 def current_pins() -> PinnedSources | None:

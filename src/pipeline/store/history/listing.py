@@ -35,7 +35,7 @@ FACTS = (
     "stopped_early",
 )
 """The keys that every row has. Metrics have a slash in theirs, and the rest are settings."""
-_KINDS = {"result": "run", "sweep": "sweep", "comparison": "comparison"}
+_KINDS = {"result": "run", "sweep": "sweep", "comparison": "comparison", "workflow": "workflow"}
 _TOP_LEVEL_KEY = re.compile(rb"\n(?=\w)")
 _CONDITION = re.compile(r"\s*([^=<>!]+?)\s*(!=|<=|>=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
@@ -126,7 +126,17 @@ def _read(folder: RunFolder, kind: str, now: float) -> Row:
     if kind == "run":
         row["stopped_early"] = stopped_early(state.status, record["stopped"])
         return row | metrics(record) | settings(folder)
-    return row | (_sweep if kind == "sweep" else _comparison)(folder, record)
+    readers = {"sweep": _sweep, "comparison": _comparison, "workflow": _workflow}
+    return row | readers[kind](folder, record)
+
+
+def _workflow(folder: RunFolder, record: Row) -> Row:
+    """Returns the metrics of its last model, and its overrides as settings."""
+    results = (stage["result"] for stage in record["stages"] if stage["result"])
+    scores = next((each["scores"] for each in results if each["path"] == record["model"]), {})
+    typed = (text.lstrip("+").partition("=") for text in record["overrides"])
+    settings = {key.replace("/", "."): value for key, _, value in typed}
+    return {"name": record["name"], **scores, **settings}
 
 
 def _sweep(folder: RunFolder, record: Row) -> Row:

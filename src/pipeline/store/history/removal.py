@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,12 +17,16 @@ from pipeline.store.locate import RUN_ID, RUNS, members_of
 from pipeline.store.tracking import address
 from pipeline.store.tracking.mirroring import request
 from pipeline.store.tracking.tracked import TrackedFolder
+from pipeline.store.workflow import attempts_in, keep_only
 
 
 class Removal:
     """Plans the removal of one run or group, and raises if it must not be removed."""
 
-    def __init__(self, path: Path, only_checkpoints: bool = False) -> None:
+    def __init__(
+        self, path: Path, only_checkpoints: bool = False, shared: Collection[Path] = ()
+    ) -> None:
+        """`shared` has the folders of workflows' stages that other workflows still use."""
         self.folder = TrackedFolder(path.resolve())
         self.only_checkpoints = only_checkpoints
         project = self._require_run()
@@ -32,6 +36,8 @@ class Removal:
         """The files to delete."""
         self.kept: list[Path] = []
         """What lies in the folder, but was not written by the run."""
+        self.shared = [stage for stage in shared if stage.parent == self.folder.path]
+        """With any of these the workflow stays, and only its other stages go."""
         self._require_idle()
         if only_checkpoints:
             for run in self.members:
@@ -39,6 +45,18 @@ class Removal:
         else:
             self._require_removable(project)
             self.paths, _, self.kept = _sort_out(self.folder.path)
+            self.paths = list(filter(self._goes, self.paths))
+            self.members = [member for member in self.members if self._goes(member.path)]
+
+    def _goes(self, path: Path) -> bool:
+        if not self.shared:
+            return True
+        top = self.folder.path.joinpath(*path.relative_to(self.folder.path).parts[:1])
+        return top not in self.shared and top in self._stages
+
+    @functools.cached_property
+    def _stages(self) -> set[Path]:
+        return {self.folder.path / Path(each.folder).name for each in attempts_in(self.folder.path)}
 
     def size(self) -> int:
         """Returns the bytes that would be freed. A file with several hard links counts once."""
@@ -53,7 +71,9 @@ class Removal:
             if in_mlflow:
                 self._delete_in_mlflow()
             # The folder may have changed while the user was being asked, so this looks again.
-            delete_own_files(self.folder.path)
+            delete_own_files(self.folder.path, only=self._goes)
+            if self.shared:
+                keep_only(self.folder.path, self.shared)
 
     def _delete_checkpoints(self) -> None:
         with self.folder.owned():
@@ -111,16 +131,18 @@ class Removal:
                 )
 
 
-def delete_own_files(path: Path, keep_folder: bool = False) -> None:
+def delete_own_files(
+    path: Path, keep_folder: bool = False, only: Callable[[Path], bool] = lambda path: True
+) -> None:
     """Deletes the files of a folder that the caller owns, and each record after its members."""
     files, folders, _ = _sort_out(path)
     last: list[Path | None] = []
     for member in map(RunFolder, reversed(members_of(path))):
         last += [member.record_file, member.inventory.file, member.path / ".owner.lock"]
     rank = {file: place for place, file in enumerate(last)}
-    for file in sorted(files, key=lambda file: rank.get(file, -1)):
+    for file in sorted(filter(only, files), key=lambda file: rank.get(file, -1)):
         file.unlink(missing_ok=True)
-    for folder in folders:
+    for folder in filter(only, folders):
         if not (keep_folder and folder == path):
             with suppress(OSError):  # It holds something that is kept.
                 folder.rmdir()

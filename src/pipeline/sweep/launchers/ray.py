@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.core import processes
 from pipeline.core.config.choices import RayOptions
@@ -37,6 +37,7 @@ from pipeline.sweep.task import TrialTask
 PROBE_SECONDS = 120
 WAIT_SECONDS = 0.25
 NODES_SECONDS = 2
+Value = TypeVar("Value")
 
 
 class RayExecutor(Executor):
@@ -63,11 +64,7 @@ class RayExecutor(Executor):
 
     def _require_room(self, config: Config) -> None:
         if not self._fitting(config):
-            cpus, gpus = self._request(config)
-            raise UserError(
-                f"A trial asks for {cpus:g} CPU(s) and {gpus:g} GPU(s), and no Ray node has that "
-                "many. Lower hydra.launcher.cpus_per_trial or gpus_per_trial, or add a node."
-            )
+            raise _too_large(*self._request(config))
 
     def capacity(self, config: Config) -> int:
         return max(1, self._fitting(config))
@@ -145,6 +142,48 @@ class RayExecutor(Executor):
             self._nodes = [node["Resources"] for node in _live_nodes()]
             self._nodes_read_at = time.monotonic()
         return self._nodes
+
+
+def call_on_ray(
+    options: RayOptions,
+    function: Callable[[], Value],
+    marker: Path,
+    variables: Sequence[str],
+    uses_gpu: bool,
+) -> Value:
+    """Calls the function as one task, on a node that has the project and the file `marker`."""
+    _connect(options.address)
+    import ray
+
+    names = [*variables, *["HOME"] * (options.address is None)]
+    environment = {k: v for k, v in os.environ.items() if k in names or k.startswith("MLFLOW_")}
+
+    def call() -> Value:
+        os.environ.update(environment)
+        return function()
+
+    try:
+        _check_nodes(Path.cwd(), marker)
+        nodes = [node["Resources"] for node in _live_nodes()]
+        cpus, gpus = options.cpus_per_trial or 1, options.gpus_per_trial
+        if gpus is None:
+            gpus = int(uses_gpu and any(node.get("GPU") for node in nodes))
+        if not any(node["CPU"] >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+            raise _too_large(cpus, gpus)
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=options.max_retries)(call)
+        value: Value = ray.get(task.remote())
+    except ray.exceptions.RayError as lost:
+        raise processes.Killed(f"Ray lost its worker: {str(lost).splitlines()[0]}") from lost
+    finally:
+        ray.shutdown()
+    return value
+
+
+def _too_large(cpus: float, gpus: float) -> UserError:
+    return UserError(
+        f"A trial asks for {cpus:g} CPU(s) and {gpus:g} GPU(s), and no Ray node has that "
+        "many. Lower hydra.launcher.cpus_per_trial or gpus_per_trial, or add a node."
+    )
 
 
 def _task_variables(jobs: Sequence[TrialJob], is_local: bool) -> dict[str, str]:

@@ -1,0 +1,254 @@
+"""Notes what the processes of a workflow's stage read, list, write and import.
+
+An audit hook appends each path to one file when it is first seen, with its size and dates. Forks
+inherit the hook, trials in other processes join the trace, and a kill loses nothing.
+"""
+
+# The hook runs for every file that is opened, so this module works on text.
+# ruff: noqa: PTH100, PTH113, PTH116, PTH118, PTH119, PTH208
+
+import hashlib
+import itertools
+import json
+import os
+import shlex
+import shutil
+import stat
+import sys
+import sysconfig
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any, Literal
+
+from pipeline.store.locate import RUNS
+
+Kind = Literal["read", "wrote", "listed", "config", "code", "package", "program"]
+"""A `config` was read by Hydra. A `package` is the top-level name of an installed module.
+A `program` is a script or a module that another Python process was started with."""
+ABSENT = "absent"
+EDITED = "edited"
+"""Stands for the state of a file that changed while it was in use, and equals no later state."""
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/share/", _STDLIB)
+_OWN_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_IMPORTERS = ("importlib._bootstrap", "importlib.metadata", "_frozen_importlib", "linecache")
+_COMPOSERS = ("pipeline.core.config.", "hydra._internal.")
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_EVENTS = frozenset(
+    {"open", "exec", "import", "os.listdir", "os.scandir", "os.rename", "os.system"}
+    | {"subprocess.Popen", "sqlite3.connect"}
+)
+_PROCESS_BEGAN_NS = time.time_ns() - time.process_time_ns()
+
+
+def stamp(path: str) -> str:
+    """Returns a text that changes with any write to the file. No program can set ctime back."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ABSENT
+    if not stat.S_ISREG(status.st_mode):
+        return "no file"
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def changed_at_ns(stamp: str) -> int:
+    return int(stamp.split()[-1]) if stamp[0].isdigit() else 0
+
+
+def listing(folder: str) -> str:
+    """Returns a digest of the names in a folder, apart from those that running a stage adds."""
+    try:
+        names = set(os.listdir(folder)) - {"__pycache__", RUNS.name}
+    except (OSError, ValueError):
+        return ABSENT
+    shown = sorted(name for name in names if not name.startswith("."))
+    return hashlib.sha256(json.dumps(shown).encode()).hexdigest()[:32]
+
+
+def installed_name(file: str) -> str | None:
+    """Returns the top-level name under which a file is installed, or None if it is not."""
+    for folder in ("site-packages", "dist-packages"):
+        _, found, rest = file.rpartition(f"{os.sep}{folder}{os.sep}")
+        if found:
+            return rest.partition(os.sep)[0].partition(".")[0]
+    return None
+
+
+def spellings(path: Path | str) -> tuple[str, str]:
+    """Returns the prefixes of what lies below a path, with and without its links resolved."""
+    return os.path.abspath(path) + os.sep, os.path.realpath(path) + os.sep
+
+
+@dataclass(frozen=True)
+class Trace:
+    file: Path
+    project: Path
+    ignored: tuple[str, ...] = ()
+    """The prefixes of paths that are accounted for otherwise, such as upstream results."""
+
+    def follow(self) -> None:
+        """Traces this process for the rest of its life, unless it is traced already."""
+        global _tracer
+        if _tracer is None:
+            _tracer = _Tracer(self)
+            _tracer.note_loaded_modules()
+            sys.addaudithook(_tracer.on_event)
+
+    def read(self) -> dict[tuple[Kind, str], str]:
+        """Returns the state in which each path was first seen, in the order of seeing them.
+
+        The file has paths from the project's folder, so that the project may move meanwhile.
+        """
+        seen: dict[tuple[Kind, str], str] = {}
+        with suppress(FileNotFoundError), self.file.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):  # A kill may have cut a line short.
+                    kind, name, state = json.loads(line)
+                    is_path = kind not in ("package", "program")
+                    place = os.path.normpath(os.path.join(self.project, name))
+                    seen.setdefault((kind, place if is_path else name), state)
+        return seen
+
+    def append(self, kind: Kind, name: str, state: str) -> None:
+        name = name.removeprefix(f"{self.project}{os.sep}") if name != str(self.project) else "."
+        with self.file.open("ab") as file:
+            file.write(f"\n{json.dumps([kind, name, state])}".encode())
+
+
+def current_trace() -> Trace | None:
+    return _tracer.trace if _tracer else None
+
+
+def end_trace() -> None:
+    """Makes the hook idle, since Python cannot remove it."""
+    if _tracer:
+        _tracer.has_ended = True
+
+
+class _Tracer:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.has_ended = trace, False
+        self._seen: set[tuple[Kind, str]] = set()
+        self._project, self._runs = spellings(trace.project), spellings(trace.project / RUNS)
+        self._this_thread = threading.local()
+
+    def note_loaded_modules(self) -> None:
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), ModuleType):
+                # `vars` would load a lazy module.
+                file = object.__getattribute__(module, "__dict__").get("__file__")
+                if isinstance(file, str):
+                    self._note_code(file, loaded_after_ns=_PROCESS_BEGAN_NS)
+
+    def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS or self.has_ended or getattr(self._this_thread, "is_busy", False):
+            return
+        self._this_thread.is_busy = True
+        try:
+            self._handle(event, arguments)
+        finally:
+            self._this_thread.is_busy = False
+
+    def _handle(self, event: str, arguments: tuple[Any, ...]) -> None:
+        subject = arguments[0]
+        if event == "exec":
+            self._note_code(getattr(subject, "co_filename", ""))
+        elif event == "import":  # Only a compiled module comes with its file.
+            self._note_code(arguments[1] or "")
+        elif event == "open":
+            self._note_path("wrote" if arguments[2] & _WRITING else "read", subject)
+        elif event == "os.rename":
+            self._note_path("wrote", arguments[1])
+        elif event == "sqlite3.connect":
+            self._note_database(subject)
+        elif event in ("os.listdir", "os.scandir"):
+            self._note_path("listed", "." if subject is None else subject)
+        elif _caller(sys._getframe(2)) == "user":
+            self._note_command(subject if event == "os.system" else arguments[1])
+
+    def _note_code(self, file: str, loaded_after_ns: int | None = None) -> None:
+        package = installed_name(file)
+        if package:
+            self._note("package", package, "")
+        elif file and not file.startswith(("<", _STDLIB)):
+            path = os.path.abspath(file)
+            state = stamp(path)
+            if loaded_after_ns and changed_at_ns(state) > loaded_after_ns:
+                state = EDITED  # The module may hold the file's earlier content.
+            if state != ABSENT:
+                self._note("code", path, state)
+
+    def _note_database(self, name: Any) -> None:
+        path = os.path.abspath(os.fsdecode(name).removeprefix("file:").partition("?")[0])
+        if not path.startswith(self._runs) and stamp(path) != ABSENT:  # MLflow's store is there.
+            self._note_path("read", path)
+
+    def _note_command(self, command: Any) -> None:
+        """Notes the files that a program's words name, since what it reads is not seen."""
+        given = [command] if isinstance(command, str | bytes | os.PathLike) else command
+        words = list(map(os.fsdecode, given))
+        for word in list(words):
+            with suppress(ValueError):  # A shell gets its whole command as one word.
+                words += shlex.split(word)
+        for word in [*words, shutil.which(words[0]) or ""]:
+            if os.path.isfile(word):
+                self._note_path("read", word)
+        # Its other words are not kept, since they may be secret.
+        if any(
+            os.path.basename(word).startswith("python") or word.endswith(".py") for word in words
+        ):
+            modules = [word for flag, word in itertools.pairwise(words) if flag == "-m"]
+            scripts = [word for word in words if word.endswith(".py") and os.path.isfile(word)]
+            for name in ["", *modules, *scripts]:
+                self._note("program", name, "")
+
+    def _note_path(self, kind: Kind, given: Any) -> None:
+        if isinstance(given, int):
+            return
+        path = os.path.abspath(os.fsdecode(given))
+        if (kind, path) in self._seen or "__pycache__" in path or installed_name(path):
+            return
+        if (path + os.sep).startswith(self.trace.ignored):
+            return
+        if path.startswith(_SYSTEM) and not path.startswith(self._project):
+            return
+        if kind == "wrote":
+            return self._note(kind, path, "")
+        caller = _caller(sys._getframe(2))
+        is_in_runs = (path + os.sep).startswith(self._runs)
+        if caller == "composer" and kind == "read":
+            self._note("config", path, stamp(path))
+        elif is_in_runs and (caller != "user" or kind == "listed"):
+            return
+        elif caller in ("user", "data") or (caller is None and path.startswith(self._project)):
+            self._note(kind, path, listing(path) if kind == "listed" else stamp(path))
+
+    def _note(self, kind: Kind, name: str, state: str) -> None:
+        if (kind, name) not in self._seen:
+            self._seen.add((kind, name))
+            self.trace.append(kind, name, state)
+
+
+def _caller(frame: FrameType | None) -> Literal["user", "data", "composer", "other"] | None:
+    """Says for whom a library acts, or returns None in a thread that runs only libraries' code."""
+    while frame:
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if module.startswith(_IMPORTERS):
+            return "other"
+        if module.startswith(_COMPOSERS):
+            return "composer"
+        if file.startswith(_OWN_PACKAGE):
+            if module != __name__:
+                return "data" if module.startswith("pipeline.components.data.") else "other"
+        elif not (file.startswith(("<", _STDLIB)) or installed_name(file)):
+            return "user"
+        frame = frame.f_back
+    return None
+
+
+_tracer: _Tracer | None = None

@@ -1,0 +1,113 @@
+"""Turns the trace of a stage into the inputs of its record."""
+
+import ast
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.core.plugin import imports
+from pipeline.store import trace
+from pipeline.store.trace import ABSENT, EDITED, Kind
+from pipeline.workflow.states import States, path_name, providers
+
+Seen = Mapping[tuple[Kind, str], str]
+_OWN_PACKAGES = trace.spellings(Path(__file__).parents[1])
+
+
+def written_names(seen: Seen) -> set[str]:
+    return {path_name(path) for kind, path in seen if kind == "wrote"}
+
+
+def traced_inputs(
+    seen: Seen, states: States, folder: Path, began_ns: int, with_configs: bool
+) -> dict[str, str]:
+    """Returns the state in which the stage found each input, or EDITED if that is now unknown."""
+    own = trace.spellings(folder)
+    stamps: dict[str, str] = {}
+    inputs: dict[str, str] = {}
+    written: set[str] = set()
+    for (kind, path), state in seen.items():
+        if kind == "wrote":
+            written.add(path)
+        elif (path + os.sep).startswith(own) or path in written:
+            continue
+        elif kind == "listed":
+            if not _is_scratch(path):
+                inputs[path_name(path, "listing")] = state
+        elif kind in ("read", "code") or (kind == "config" and with_configs):
+            stamps.setdefault(path, state)
+    for path, before in list(stamps.items()):
+        is_own_cache = before == ABSENT and ("wrote", path) in seen
+        # A compiled library writes a temporary file unseen, and Python then reads it.
+        was_temporary = trace.changed_at_ns(before) >= began_ns and _is_scratch(path)
+        if is_own_cache or was_temporary or before == "no file":
+            del stamps[path]
+    code = [path for kind, path in seen if kind == "code" and not path.startswith(_OWN_PACKAGES)]
+    names = [*map(path_name, stamps), *_packages(seen, code), *_imported_names(code)]
+    programs = [name for kind, name in seen if kind == "program"]
+    for path in _reachable_files(programs):
+        is_older = trace.changed_at_ns(trace.stamp(path)) < began_ns
+        stamps.setdefault(path, trace.stamp(path) if is_older else EDITED)
+        names.append(path_name(path))
+    names += ["packages"] if programs else []
+    inputs |= states.of_all(["python", *names])
+    # The dates are looked at after the content, so that no edit can slip in between.
+    return inputs | {path_name(p): EDITED for p, old in stamps.items() if trace.stamp(p) != old}
+
+
+def _is_scratch(path: str) -> bool:
+    is_temporary = path.startswith(trace.spellings(tempfile.gettempdir()))
+    return is_temporary and not os.path.lexists(path) and not Path(path).is_relative_to(Path.cwd())
+
+
+def _packages(seen: Seen, code: Iterable[str]) -> Iterator[str]:
+    """Yields the distributions in use. An installed module that has none counts by its files."""
+    installed = {name for kind, name in seen if kind == "package"}
+    editable = {name for path in code for name in _top_level_names(path)}
+    found = providers(installed | editable)
+    yield from sorted({f"package {name}" for names in found.values() for name in names})
+    yield from (f"module {name}" for name in sorted(editable))
+    for name in sorted(installed - found.keys()):
+        for entry in sys.path:
+            places = [Path(entry, name), Path(entry, f"{name}.py")]
+            yield from (path_name(place) for place in places if entry and place.exists())
+
+
+def _top_level_names(file: str) -> Iterator[str]:
+    """Yields the name under which a file outside the project is imported."""
+    for entry in filter(None, sys.path):
+        if Path(file).is_relative_to(entry) and not Path(file).is_relative_to(Path.cwd()):
+            name = Path(file).relative_to(entry).parts[0].removesuffix(".py")
+            if name in sys.modules:
+                yield name
+
+
+def _imported_names(code: Iterable[str]) -> list[str]:
+    """Returns the project's modules and their imports, which may later be found elsewhere."""
+    names = set()
+    for file in map(Path, code):
+        if file.is_relative_to(Path.cwd()):
+            names.add(file.relative_to(Path.cwd()).parts[0])
+            with suppress(OSError, SyntaxError, ValueError):
+                for node in ast.walk(ast.parse(file.read_bytes())):
+                    if isinstance(node, ast.Import):
+                        names.update(alias.name for alias in node.names)
+                    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                        names.add(node.module)
+    tops = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"", "__main__"}
+    return [f"module {name}" for name in sorted(tops)]
+
+
+def _reachable_files(programs: list[str]) -> list[str]:
+    """Returns the project's files that these scripts and modules may import."""
+    scripts = [Path(name).absolute() for name in programs if name.endswith(".py")]
+    sources = {script: script.read_bytes() for script in scripts if script.is_file()}
+    names = [*programs, *(f"{name}.__main__" for name in programs)]
+    pins = imports.PinnedSources(sources, ())
+    with imports.pinned(pins):
+        for root in {Path.cwd(), *(script.parent for script in scripts)} if programs else ():
+            imports.pin_reachable(root, names)
+    return list(map(str, pins.files))
