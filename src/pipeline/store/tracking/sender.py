@@ -22,9 +22,11 @@ from pipeline.core.compat import mlflow as compat
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError
 from pipeline.core.files import as_csv, replacing, write_text
+from pipeline.store.folder import WORKFLOW_FILE
 from pipeline.store.journal import JournalEntry, read_journal
 from pipeline.store.tracking import address, artifacts, describe
 from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
+from pipeline.store.workflow import WorkflowRecord, read_workflow
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "pruned": "KILLED"}
 ENTRIES_PER_BATCH = 1000
@@ -279,9 +281,26 @@ class Sender:
         finally:
             self.folder.note(delivered=delivered, delivered_record=sent)
 
+    def _send_stages(self, workflow: WorkflowRecord) -> None:
+        """Logs each stage's inputs as datasets, with the stage as their context."""
+        inputs = []
+        for label, path, digest in workflow.datasets():
+            name, source = f"{label}: {path}"[-describe.MAX_KEY :], json.dumps({"uri": path})
+            context = InputTag("mlflow.data.context", label[: describe.MAX_KEY])
+            inputs.append(DatasetInput(Dataset(name, digest, "local", source), [context]))
+        if inputs:
+            self._client.log_inputs(self._run_id, inputs)
+        states = {
+            f"stage.{stage.label}": f"{stage.status} {stage.result.path if stage.result else ''}"
+            for stage in workflow.stages
+        }
+        self._add_tags(describe.fitted({key: text.strip() for key, text in states.items()}))
+
     def _send_everything(self, delivered: dict[str, str]) -> None:
         folder, record = self.folder, self.folder.record()
         self._send_journal()
+        if (folder.path / WORKFLOW_FILE).is_file():
+            self._send_stages(read_workflow(folder.path))
         ranking, ranking_file = describe.ranking(record), folder.path / RANKING_FILE
         if ranking and not folder.inventory.is_foreign(ranking_file):
             write_text(folder.inventory.add(ranking_file), as_csv(ranking))
