@@ -28,7 +28,6 @@ from pipeline.store import code
 from pipeline.store.folder import RunFolder
 from pipeline.store.forks import fork_at, history, last_step
 from pipeline.store.locate import find_run
-from pipeline.store.tracking.tracked import TrackedFolder
 from pipeline.store.trust import trusting
 
 
@@ -80,12 +79,6 @@ def run_fork(
     parent: RunFolder, record: Fork, overrides: Sequence[str], is_sweep: bool, changed_code: bool
 ) -> Path:
     """Trains a run or a sweep from the parent's state at `record.step`, and returns its folder."""
-    version = TrackedFolder(parent.path).fetched_version()
-    if version:
-        raise UserError(
-            f"{version.uri} holds a run's model, without its checkpoints and code. Fork the run's "
-            f"own folder, or give `pipeline train` the override model.init_from={version.uri}."
-        )
     if launched_ranks()[1] > 1:
         raise UserError("A fork starts its own ranks. Start it as one process, on one machine.")
     composer = Composer(str(parent.path))

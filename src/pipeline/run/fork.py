@@ -38,6 +38,8 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.forks import history
 from pipeline.store.journal import read_journal
 from pipeline.store.lineage import require_same_parent
+from pipeline.store.tensors import write_sample
+from pipeline.store.tracking.tracked import TrackedFolder
 from pipeline.store.trust import trusting
 
 Logged = dict[tuple[int, str], float]
@@ -58,6 +60,9 @@ def prepare_fork(
     current = _as_found(parent.read_stored(), configs[0], parent)
     data = load_data(current, parent.read_schema())
     require_same_data(parent, current, data, parent.read_result())
+    if TrackedFolder(parent.path).fetched_version():  # It came without the rows that a fork takes.
+        with parent.inventory.recording():
+            write_sample(parent, data.sample)
     first = nearest_checkpoint(parent, step)
     if first == 0:
         require_same_parent(parent)

@@ -10,10 +10,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import mlflow
+import numpy as np
 import pytest
 from mlflow import MlflowClient
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+import pipeline
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store import tracking
@@ -135,3 +137,40 @@ def test_a_path_that_sqlalchemy_2_0_would_misread_is_refused(project, monkeypatc
     with pytest.raises(RunError, match=r"needs SQLAlchemy 2\.1"):
         sender.connect(address.sqlite_uri(project / "100%/mlflow.db"))
     assert list(project.iterdir()) == []
+
+
+@pytest.mark.service
+@pytest.mark.parametrize("kind", ["old_server", "network"])
+def test_a_promoted_model_works_on_a_machine_that_has_only_the_server(
+    kind, request, cli, monkeypatch, tmp_path_factory
+):
+    request.getfixturevalue(kind)
+    quick = ["trainer=stacked", "exporter=[]", "model.hidden=[8]", "optimizer.lr=0.02"]
+    poor, good = (pipeline.train([*quick, f"trainer.max_steps={steps}"]) for steps in (1, 30))
+    assert pipeline.promote(poor, "digits@champion").version == 1
+    assert pipeline.promote(good, "digits@champion").comparison.rows == 180
+    rows = np.load(good.path / "sample.npy")
+    expected = good.predict(rows)
+
+    monkeypatch.chdir(tmp_path_factory.mktemp("empty"))
+    model = "models:/digits@champion"
+    served = mlflow.pyfunc.load_model(model).predict(rows)
+    assert served["prediction"].tolist() == expected["prediction"].tolist()
+    assert pipeline.load(model).predict(rows).equals(expected)
+    assert cli("promote", "models:/digits/1", "digits@champion").code == 1
+    for command in (
+        ["eval", model],
+        ["export", model, "exporter=[torch]"],
+        ["report", model],
+        ["rerun", model, "hydra.run.dir=runs/again"],
+        ["fork", model, "--at", "20", "hydra.run.dir=runs/fork"],
+        ["sync"],
+    ):
+        outcome = cli(*command)
+        assert (outcome.code, "behind" in outcome.err) == (0, False), outcome
+    for name in ("again", "fork"):
+        assert pipeline.load(name).metrics["test"] == pytest.approx(good.metrics["test"])
+    client = MlflowClient()
+    experiment = client.get_run(good.run_id).info.experiment_id
+    (scored,) = client.search_runs([experiment], f"tags.`mlflow.parentRunId` = '{good.run_id}'")
+    assert scored.data.metrics["test/accuracy"] == good.metrics["test"]["accuracy"]
