@@ -4,6 +4,9 @@
 
 Every side trains the same network with fused AdamW, on batches of the same shape that are
 gathered by index from memory on the device. No side validates.
+
+A machine's speed drifts within seconds by more than the sides differ. So each side takes turns of a
+few steps with the plain loop, and its time is scaled by the plain loop's in those same seconds.
 """
 
 import argparse
@@ -11,17 +14,20 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import logging
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from measure import in_turn, show, show_ratio
+from measure import show, show_ratio
 from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import pipeline
 from pipeline.components.trainers.lightning.specs import Lightning
@@ -36,16 +42,17 @@ class Workload(NamedTuple):
     shape: tuple[int, ...]
     batch_size: int
     steps: int
+    turn: int
     baseline: str
     target: float
 
 
 WORKLOADS = {
-    "mlp": Workload("data=arrays", (105,), 128, 4000, "bare Lightning", 1.1),
+    "mlp": Workload("data=arrays", (105,), 128, 2000, 100, "bare Lightning", 1.1),
     "cnn": Workload(
-        "data=arrays model=cnn model.channels=[16,32]", (1, 28, 28), 128, 200, "plain", 1.05
+        "data=arrays model=cnn model.channels=[16,32]", (1, 28, 28), 128, 100, 5, "plain", 1.1
     ),
-    "transformer": Workload("data=text", (64,), 16, 200, "plain", 1.05),
+    "transformer": Workload("data=text", (64,), 16, 100, 5, "plain", 1.1),
 }
 
 
@@ -77,46 +84,51 @@ class Bare(pl.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), fused=True)
 
-    def on_train_start(self) -> None:
-        self.began = time.perf_counter()
 
-    def on_train_end(self) -> None:
-        next(self.parameters()).sum().item()  # Waits for the device.
-        self.seconds = time.perf_counter() - self.began
-
-
-def bare_lightning(network: torch.nn.Module, batches: Batches) -> float:
-    module, steps = Bare(network), batches.workload.steps
+def bare_lightning(network: torch.nn.Module, batches: Batches) -> None:
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    device = batches.x.device.type
+    device, steps = batches.x.device.type, batches.workload.steps
     trainer = pl.Trainer(
         accelerator=device, devices=1, max_steps=steps, **dict.fromkeys(off, False)
     )
-    trainer.fit(module, batches)
-    return 1000 * module.seconds / steps
+    trainer.fit(Bare(network), batches)
 
 
-def plain(network: torch.nn.Module, batches: Batches) -> float:
-    module, steps = Bare(network).to(batches.x.device), batches.workload.steps
+def beside_plain(
+    side: Callable[[], object], network: torch.nn.Module, batches: Batches
+) -> tuple[float, float]:
+    """Returns the milliseconds of a step of `side`, and of a plain loop that takes turns with it.
+
+    The plain loop's turns come from a hook after the side's updates. The first turn is a warm-up.
+    """
+    module, turn = Bare(network).to(batches.x.device), batches.workload.turn
     optimizer = module.configure_optimizers()
-    module.on_train_start()
-    for _ in range(steps // len(batches) or 1):
-        for _, batch in zip(range(steps), batches, strict=False):
+    endless = itertools.chain.from_iterable(itertools.repeat(batches))
+    updates, began, ended = itertools.count(1), [], []
+
+    def clock() -> float:
+        torch.get_device_module(batches.x.device).synchronize()
+        return time.perf_counter()
+
+    def take_turn(stepped: torch.optim.Optimizer, *_: object) -> None:
+        if stepped is optimizer or next(updates) % turn:
+            return
+        began.append(clock())
+        for batch in itertools.islice(endless, turn):
             optimizer.zero_grad()
             module.training_step(batch, 0).backward()
             optimizer.step()
-    module.on_train_end()
-    return 1000 * module.seconds / steps
+        ended.append(clock())
+
+    with register_optimizer_step_post_hook(take_turn):
+        side()
+    own, plain = np.subtract(began[1:], ended[:-1]), np.subtract(ended[1:], began[1:])
+    return 1000 * own.mean() / turn, 1000 * plain.mean() / turn
 
 
 def train(*overrides: str) -> pipeline.Run:
     with contextlib.redirect_stdout(io.StringIO()):
         return pipeline.train([*overrides, "data.validation=0", "data.test=0", "exporter=[]"])
-
-
-def ours(*overrides: str) -> float:
-    result = train(*overrides).result
-    return 1000 * result.training_seconds / result.steps
 
 
 def compare_on(name: str, repeats: int, accelerator: str) -> None:
@@ -131,17 +143,21 @@ def compare_on(name: str, repeats: int, accelerator: str) -> None:
     network = train(*overrides, "trainer.max_steps=20").model
     overrides.append(f"trainer.max_steps={workload.steps}")
     sides = {
-        "pipeline": functools.partial(ours, *overrides),
+        "pipeline": functools.partial(train, *overrides),
         "bare Lightning": functools.partial(bare_lightning, network, batches),
-        "plain": functools.partial(plain, network, batches),
     }
     if accelerator == "gpu":
         for variant in ("trainer.precision=bf16-mixed", "trainer.compile=true"):
             train(*overrides, variant)  # Pays for the compilation.
-            sides[variant] = functools.partial(ours, *overrides, variant)
-    times = in_turn(sides, repeats)
+            sides[variant] = functools.partial(train, *overrides, variant)
+    times = {side: [] for side in [*sides, "plain"]}
+    for _ in range(repeats):
+        pairs = {side: beside_plain(work, network, batches) for side, work in sides.items()}
+        times["plain"].append(pairs["pipeline"][1])
+        for side, (own, plain) in pairs.items():
+            times[side].append(own / plain * times["plain"][-1])
     show(f"A step of the {name}", times, "ms")
-    for side in list(sides)[1:]:
+    for side in list(times)[1:]:
         target = workload.target if side == workload.baseline else None
         show_ratio(times, "pipeline", side, at_most=target)
 

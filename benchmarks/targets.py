@@ -19,7 +19,7 @@ import predict
 import scaling
 from measure import HERE, PIPELINE, in_turn, megabytes, seconds, show, show_ratio
 
-PARTS = ("startup", "run", "sweep", "narrow", "steps", "stacks", "predict", "scaling")
+PARTS = ("startup", "default", "run", "sweep", "narrow", "steps", "stacks", "predict", "scaling")
 ADULT_ROWS = 32_561
 RATES = "0.0003,0.001,0.003,0.01"
 BASELINES = HERE / "baselines"
@@ -77,11 +77,17 @@ def startup(repeats: int) -> None:
         show_ratio(times, name, "import torch", at_most=0.5)
 
 
+def default_run(repeats: int) -> None:
+    sides = {"pipeline": [*PIPELINE, "train"], "import": ["-c", "import pytorch_lightning"]}
+    times = measure("`pipeline train`, and importing Lightning", sides, 2 * repeats + 1)
+    show_ratio(times, "pipeline", "import", at_most=1.6)
+
+
 def one_run(table: Path, accelerator: str, repeats: int) -> None:
     sides = commands(table, accelerator, "0.001", "0")
     peaks = {name: [megabytes(*command)] for name, command in sides.items()}
     times = measure("One run, on a new store", sides, 2 * repeats + 1)
-    show_ratio(times, "stock", "pipeline", at_least=1.4)
+    show_ratio(times, "stock", "pipeline", at_least=2.3)
     show_ratio(times, "pipeline", "plain")
     show("Its peak memory", peaks, "MB")
     show_ratio(peaks, "pipeline", "stock", at_most=1)
@@ -145,6 +151,7 @@ def main() -> None:
         )
         parts = {
             "startup": lambda: startup(repeats),
+            "default": lambda: default_run(repeats),
             "run": lambda: one_run(table, accelerator, repeats),
             "sweep": lambda: a_sweep(narrow=False),
             "narrow": lambda: a_sweep(narrow=True),

@@ -105,6 +105,7 @@ def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bo
     ):
         before, model = folder.read_result(), _kept_model(folder, parts)
         require_whole_state(folder, parts.config, model)
+        parts.exports.convert(model)
         scores = _score(folder, parts, model, before.steps, plots=export and plots)
         parts.config.trainer.set_progress(model, before.best_epoch or 0, before.best_step or 0)
         judged = _against_baselines(parts, scores["metrics"])

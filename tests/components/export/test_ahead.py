@@ -39,8 +39,11 @@ def test_the_other_process_writes_the_weights_that_it_is_given(project, monkeypa
     with closing(ahead.ExportsAhead()) as exports:
         exports.fork(run.config, run.data, run.model)
         monkeypatch.setattr(ahead, "write_checked", None)  # So this process cannot.
-        for _ in range(2):
+        for changes_afterwards in (False, True):
             train_a_little(run.model)
+            exports.convert(run.model)
+            if changes_afterwards:
+                train_a_little(run.model)
             assert export(run, exports) == ({"torch": "export/final/model.pt2"}, {})
             written = TorchModel(run.path / "export/final/model.pt2")({"input": x})
             np.testing.assert_allclose(written["logits"], run.outputs(x), atol=1e-5)

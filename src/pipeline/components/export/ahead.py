@@ -71,15 +71,21 @@ class ExportsAhead:
         child = Child(work, Path(devnull), fork=True, beside_users_code=True)
         self._child = self._cleanup.enter_context(child)
 
+    def convert(self, model: nn.Module) -> None:
+        """Has the other process convert the trained model, while this one scores it."""
+        if self._child:
+            with suppress(OSError):  # `write` finds out that it has ended.
+                self._child.connection.send_bytes(pickle.dumps((None, None, model)))
+
     def write(self, spec: ExporterSpec, context: ExportContext) -> Path:
         """Does what `write_checked` does, in the other process if it can."""
         if not self._child or type(spec) not in FORMATS:
             return write_checked(spec, context)
         is_known, self._shared = context.shared is self._shared, context.shared
         try:
-            trained = None if is_known else (context.model, context.sample, context.inputs)
+            model = None if is_known else context.model
             # The connection's own pickler would move the tensors to shared memory.
-            self._child.connection.send_bytes(pickle.dumps((spec, context.path, trained)))
+            self._child.connection.send_bytes(pickle.dumps((spec, context.path, model)))
             return Path(self._child.connection.recv())
         except (OSError, EOFError):
             self.close()
@@ -96,28 +102,45 @@ class ExportsAhead:
 
 
 def _serve(scratch: Path, config: Config, data: Data, model: nn.Module, run: Connection) -> None:
-    """Warms up, and then answers each request with the path that it wrote. Any error ends it."""
+    """Warms up, and then answers each request to write with the path. Any error ends it."""
     torch.set_num_threads(1)  # OpenMP's other threads did not survive the fork.
     hide_gpus()
-    context = export_context(scratch, config, data.schema, model, data.sample)
+    context_of = partial(export_context, scratch, config, data.schema, sample=data.sample)
+    context = context_of(model)
     with importing():
         _warm_up(context)
         shutil.rmtree(scratch)
         while run.poll(PATIENCE_SECONDS):
             spec, path, trained = pickle.loads(run.recv_bytes())
-            if trained:
-                context = ExportContext(path, config, data.schema, *trained)
-            run.send(write_checked(spec, dataclasses.replace(context, path=path)))
+            if trained is not None and not (spec and _are_equal(trained, context.model)):
+                context = context_of(trained)
+            if spec:
+                run.send(write_checked(spec, dataclasses.replace(context, path=path)))
+            elif _needs_onnx(config):
+                from pipeline.components.export import onnx_graph
+
+                onnx_graph.convert(context)
+
+
+def _are_equal(first: nn.Module, second: nn.Module) -> bool:
+    """Returns whether two models of one run have the same weights and buffers."""
+    pairs = zip(
+        *([*model.parameters(), *model.buffers()] for model in (first, second)), strict=True
+    )
+    return all(torch.equal(one, other) for one, other in pairs)
+
+
+def _needs_onnx(config: Config) -> bool:
+    return any(type(spec) in (Onnx, Mlflow) for spec in config.exporter.values())
 
 
 def _warm_up(untrained: ExportContext) -> None:
     """Does what is slow only the first time. A conversion to ONNX is about as slow every time."""
-    formats = {type(spec) for spec in untrained.config.exporter.values()}
     write_checked(Torch(name="torch"), untrained)
-    if formats & {Onnx, Mlflow}:
+    if _needs_onnx(untrained.config):
         with suppress(ImportError):  # The export itself finds what a later release has moved.
             import_modules(_ONNX_MODULES)
-    if Mlflow in formats:
+    if Mlflow in map(type, untrained.config.exporter.values()):
         from pipeline.components.export import mlflow_model
 
         mlflow_model.warm_up(untrained.path / "mlflow")

@@ -36,7 +36,7 @@ _FIX = "Leave this format out with '~exporter.onnx'."
 
 
 def write(context: ExportContext, folder: Path) -> Path:
-    converted = _convert(context)
+    converted = convert(context)
     converted.seek(0)
     with (folder / ONNX_FILE).open("wb") as file:
         shutil.copyfileobj(converted, file)
@@ -66,7 +66,7 @@ def without_front(path: Path) -> bytes:
 
 
 @once
-def _convert(context: ExportContext) -> IO[bytes]:
+def convert(context: ExportContext) -> IO[bytes]:
     """Returns the ONNX model in a temporary file, to keep a copy of the weights out of memory."""
     program = trace(context)
     if sum(v.nbytes for v in program.state_dict.values()) > onnx.checker.MAXIMUM_PROTOBUF:

@@ -235,7 +235,8 @@ def choose_package(*users_objects: object) -> Any:
         )
     imported = [name for name in PACKAGES if sys.modules.get(name)]
     name = next(filter(None, [*users, *imported]), PACKAGES[0])
-    import_modules([name, "torch._dynamo"])
+    # The compiler goes first, since its import looks up the file of every module that is loaded.
+    import_modules(["torch._dynamo", name])
     return import_package(name)
 
 
