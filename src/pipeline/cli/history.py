@@ -157,6 +157,8 @@ def remove_command(argv: list[str]) -> int:
         say(printable(f"It keeps {short_path(path)}, which the run did not write."))
     for child, parent in dependents.children() if removed else ():
         say(printable(f"{child} was started from {parent}. It stays, but cannot then be rerun."))
+    for child, parent in dependents.forks() if removed else ():
+        say(printable(f"{child} is a fork of {parent}. It stays, and needs nothing from it."))
     if arguments.checkpoints:
         say("A finished run can then not be trained on, and any other resumes from its start.")
     elif not arguments.keep_mlflow:

@@ -149,7 +149,9 @@ def _copy_journal(source: RunFolder, folder: RunFolder, size: int) -> None:
 
 def _forget_saved_files(state: dict[str, Any]) -> None:
     """Keeps a Lightning ModelCheckpoint from deleting, or pointing to, the source's files."""
-    callbacks = state.get("checkpoint", {}).get("callbacks") or state.get("parts", {})
+    if "callback_metrics" not in state:  # Another trainer has saved it.
+        return
+    callbacks = state["parts"] if "parts" in state else state["checkpoint"]["callbacks"]
     for saved in callbacks.values():
         if isinstance(saved, dict) and "best_k_models" in saved:
             saved.pop("dirpath", None)

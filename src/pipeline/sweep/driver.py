@@ -216,6 +216,8 @@ def _reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
     summary = sweep.summary
     words = ["pipeline", "train"]
     words += ["--config-dir", summary.config_dir] if summary.config_dir else []
+    if summary.pins and summary.pins.fork:
+        words = ["pipeline", "fork", str(summary.config_dir), "--at", str(summary.pins.fork.step)]
     words += ["--config-name", summary.config_name] if summary.config_name else []
     words += map(as_stored, trial.overrides)
     # The run also lists the overrides by which the sweep chose its trainer.

@@ -1,6 +1,7 @@
 """Starts a sweep for `pipeline train -m`, for `pipeline resume`, or from a list of points."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -15,7 +16,7 @@ from pipeline.core.config.overrides import parse_override, quote, quote_plain_te
 from pipeline.core.console import short_path
 from pipeline.core.credentials import has_hidden_credentials
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.plugin.config import Config, flatten
+from pipeline.core.plugin.config import Config, Fork, flatten
 from pipeline.core.plugin.registry import KINDS, project_on_path
 from pipeline.store.code import pinned_code
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
@@ -25,6 +26,7 @@ from pipeline.sweep.comparability import changed_code_command, check_frame
 from pipeline.sweep.conditions import has_key, settings_of
 from pipeline.sweep.driver import Driver, show_outcome
 from pipeline.sweep.folder import JobMaker, SweepFolder, open_folder, read_options
+from pipeline.sweep.forks import fork_source, pin_fork
 from pipeline.sweep.grid import Grid, Sweeper
 from pipeline.sweep.other_sweepers import run_other_sweeper
 from pipeline.sweep.ranking import key_of, varied_settings, varying_keys
@@ -56,18 +58,25 @@ def run_sweep(
     *,
     is_resume: bool = False,
     changed_code: bool = False,
+    fork: Fork | None = None,
 ) -> Path:
-    """Runs a sweep and returns its folder, whether or not trials failed."""
+    """Runs a sweep and returns its folder, whether or not trials failed.
+
+    With `fork`, each trial is a fork of the run from which the composer takes its defaults.
+    """
     master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
     kind = _kind_of(master)
-    with _opened(composer, master, overrides, kind, is_resume) as driver:
+    if fork and kind == "other":
+        raise UserError("hydra/sweeper: a sweep of forks is a grid, or hydra/sweeper=search.")
+    with _opened(composer, master, overrides, kind, is_resume, fork) as driver:
         variants = _variants(driver.maker, overrides)
         _require_one_sweeper(variants, arguments, kind == "grid")
         if kind == "other":
             run_other_sweeper(driver, arguments)
         else:
             sweeper = _create_sweeper(driver.folder, driver.maker, arguments, variants, is_resume)
-            driver.run(sweeper, changed_code)
+            with fork_source(driver.folder, driver.maker, sweeper, changed_code):
+                driver.run(sweeper, changed_code)
             show_outcome(driver.folder, sweeper.trials, sweeper.examples[0].config.tracking)
     return driver.folder.path
 
@@ -280,7 +289,12 @@ def _group_choices(composer: Composer, text: str) -> list[str]:
 
 @contextlib.contextmanager
 def _opened(
-    composer: Composer, master: DictConfig, overrides: Sequence[str], kind: str, is_resume: bool
+    composer: Composer,
+    master: DictConfig,
+    overrides: Sequence[str],
+    kind: str,
+    is_resume: bool,
+    fork: Fork | None = None,
 ) -> Iterator[Driver]:
     with composer.explained(list(overrides), RunMode.MULTIRUN), as_current(master):
         path = Path(master.hydra.sweep.dir).expanduser().absolute()
@@ -297,6 +311,7 @@ def _opened(
         check_frame(folder, kept)
         hint = _changed_code_hint(folder, kept)
         pins = pins_of(path, folder.summary)
+        pin_fork(pins, folder, fork, composer.config_dir, is_resume)
         folder.summary = folder.summary.model_copy(
             update={
                 "pins": pins,
@@ -316,6 +331,8 @@ def _opened(
         may_stack = not needs_run_job(master)
         project = composer.registry.project
         task = TrialTask(project, path, context, name and str(name), may_stack, pins=pins)
+        if fork and not folder.trials:  # Every checkpoint here will be this sweep's own work.
+            task = dataclasses.replace(task, trusted=path)
         yield Driver(folder, JobMaker(composer, master, pins), task, is_resume, hint)
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 

@@ -155,7 +155,7 @@ def data_key(config: Config) -> str:
     is_custom = isinstance(config.data, Custom)
     # A user's DataModule is given the batch size when it is built.
     unused = set() if is_custom else {"batch_size", "shuffle"}
-    asked = {"init_from", "new_head", *config.model.preprocessing_options}
+    asked = {"init_from", "init_layers", "new_head", *config.model.preprocessing_options}
     return json.dumps(
         [
             config.data.model_dump(mode="json", exclude=unused),

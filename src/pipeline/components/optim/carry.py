@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pipeline.components.optim.combined import Combined
 from pipeline.components.optim.schedules import Schedule, WarmPlateau, after_update
 
 State = dict[str, Any]
@@ -29,8 +30,21 @@ def carried_state(saved: State, old: Optimizer, new: Optimizer, keeps_cuts: bool
     """
     as_built = copy.deepcopy(old.state_dict())
     old.load_state_dict(saved)  # This also converts the states of earlier formats.
-    merged: State = _merged(old.state_dict(), as_built, new.state_dict(), keeps_cuts)
-    return merged
+    saved = old.state_dict()
+    if not (isinstance(old, Combined) or isinstance(new, Combined)):
+        merged: State = _Merge(old, new, keeps_cuts).of(saved, as_built, new.state_dict())
+        return merged
+    if not (isinstance(old, Combined) and isinstance(new, Combined)):
+        raise ValueError("a group would get an optimizer of its own, or lose it")
+    if len(old.parts) != len(new.parts):
+        raise ValueError("the groups would have another number of optimizers")
+    parts = zip(old.parts, new.parts, saved["parts"], as_built["parts"], strict=True)
+    return {
+        "parts": [
+            _Merge(before, now, keeps_cuts).of(learnt, first, now.state_dict())
+            for before, now, learnt, first in parts
+        ]
+    }
 
 
 def cut_rate(saved: Any, old: Any, new: Any) -> Any:
@@ -40,52 +54,63 @@ def cut_rate(saved: Any, old: Any, new: Any) -> Any:
     return new * (saved / old) if old else new
 
 
-def _merged(saved: Any, old: Any, new: Any, keeps_cuts: bool) -> Any:
-    """Returns `saved`, with the values of `new` wherever those differ from `old`."""
-    if isinstance(new, list) and new and isinstance(new[0], dict):
-        return [_merged(*each, keeps_cuts) for each in zip(saved, old, new, strict=True)]
-    if not all(isinstance(each, dict) for each in (saved, old, new)):
-        return saved if _are_equal(old, new) else new
-    merged = {key: value for key, value in saved.items() if key in new or key not in old}
-    grouped = _by_group(saved, old, new, keeps_cuts) if "param_groups" in new else {}
-    for key in new.keys() - grouped.keys():
-        if key not in old or key not in saved:
-            merged[key] = new[key]
-        elif key == "lr" and keeps_cuts:
-            merged[key] = cut_rate(saved[key], old[key], new[key])
-        else:
-            merged[key] = _merged(saved[key], old[key], new[key], keeps_cuts)
-    return merged | grouped
+class _Merge:
+    """Merges three states: the saved one, and those of the old and the new optimizer as built."""
 
+    def __init__(self, old: Optimizer, new: Optimizer, keeps_cuts: bool) -> None:
+        self._keeps_cuts = keeps_cuts
+        self._old_groups, self._new_groups = (
+            [list(map(id, group["params"])) for group in each.param_groups] for each in (old, new)
+        )
 
-def _by_group(saved: State, old: State, new: State, keeps_cuts: bool) -> State:
-    """Merges the groups. Each parameter keeps its state, even if it is now in another group."""
+    def of(self, saved: Any, old: Any, new: Any) -> Any:
+        """Returns `saved`, with the values of `new` wherever those differ from `old`."""
+        if isinstance(new, list) and new and isinstance(new[0], dict):
+            return [self.of(*each) for each in zip(saved, old, new, strict=True)]
+        if not all(isinstance(each, dict) for each in (saved, old, new)):
+            return saved if _are_equal(old, new) else new
+        merged = {key: value for key, value in saved.items() if key in new or key not in old}
+        grouped = self._by_group(saved, old, new) if {"param_groups", "state"} <= set(new) else {}
+        for key in new.keys() - grouped.keys():
+            if key not in old or key not in saved:
+                merged[key] = new[key]
+            elif key == "lr" and self._keeps_cuts:
+                merged[key] = cut_rate(saved[key], old[key], new[key])
+            else:
+                merged[key] = self.of(saved[key], old[key], new[key])
+        return merged | grouped
 
-    def members(state: State) -> dict[Any, tuple[int, Any]]:
-        return {
-            name: (place, number)
-            for place, group in enumerate(state["param_groups"])
-            for name, number in zip(
-                group.get("param_names", group["params"]), group["params"], strict=True
+    def _by_group(self, saved: State, old: State, new: State) -> State:
+        """Merges the groups. Each parameter keeps its state, even if it is in another group now."""
+        sources, numbers = {}, {}
+        if self._old_groups != self._new_groups:
+            before, now = _places(old, self._old_groups), _places(new, self._new_groups)
+            if before.keys() != now.keys():
+                raise ValueError("it would train other parameters")
+            sources = {now[param][0]: before[param][0] for param in now}
+            numbers = {before[param][1]: now[param][1] for param in now}
+        groups = []
+        for place, group in enumerate(new["param_groups"]):
+            source = sources.get(place, place)
+            groups.append(
+                self.of(saved["param_groups"][source], old["param_groups"][source], group)
             )
-        }
+        state = dict(new["state"])
+        for key, learnt in saved["state"].items():
+            number = numbers.get(key, key)
+            # A new setting, such as a momentum above zero, may bring a new kind of state.
+            state[number] = state.get(number, {}) | learnt if isinstance(learnt, dict) else learnt
+        return {"param_groups": groups, "state": state}
 
-    before, now = members(old), members(new)
-    if before.keys() != now.keys():
-        raise ValueError("it would train other parameters")
-    sources = {now[name][0]: before[name][0] for name in now}
-    groups = []
-    for place, group in enumerate(new["param_groups"]):
-        source = sources.get(place, place)
-        earlier = saved["param_groups"][source], old["param_groups"][source]
-        groups.append(_merged(*earlier, group, keeps_cuts))
-    numbers = {before[name][1]: now[name][1] for name in now}
-    state = dict(new["state"])
-    for key, learnt in saved["state"].items():
-        number = numbers.get(key, key)
-        # A new setting, such as a momentum above zero, may bring a new kind of state.
-        state[number] = state.get(number, {}) | learnt if isinstance(learnt, dict) else learnt
-    return {"param_groups": groups, "state": state}
+
+def _places(state: State, groups: list[list[int]]) -> dict[int, tuple[int, Any]]:
+    """Returns each parameter's group, and its number in the state."""
+    pairs = enumerate(zip(groups, state["param_groups"], strict=True))
+    return {
+        param: (place, number)
+        for place, (params, group) in pairs
+        for param, number in zip(params, group["params"], strict=True)
+    }
 
 
 def _are_equal(first: Any, second: Any) -> bool:

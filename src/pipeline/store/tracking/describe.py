@@ -182,6 +182,12 @@ def tags(folder: TrackedFolder) -> dict[str, str]:
     if record.get("code"):
         # One tag for all files, since MLflow's store takes a transaction for each.
         values["code.sha256"] = json.dumps(record["code"])
+    fork = record.get("fork") or (record.get("pins") or {}).get("fork")
+    if fork:
+        values |= {"fork.parent": fork["path"], "fork.parent_run_id": fork["run_id"]}
+        values["fork.step"] = fork["step"]
+        for change in fork["changes"]:
+            values[f"fork.changed.{change['key']}"] = f"{change['old']} -> {change['new']}"
     for change in record.get("changes", []):
         key = f"changed.{change['key']}"
         values[key] = f"{values.get(key, change['old'])} -> {change['new']} (step {change['step']})"
