@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from mlflow import MlflowClient
+from PIL import Image
 from sklearn import metrics
 
 import pipeline
@@ -180,6 +181,32 @@ def test_what_the_records_cannot_show_is_refused():
     ]:
         with pytest.raises(NotComparable, match=message):
             compare_runs(*runs, path, None)
+
+
+@pytest.mark.parametrize("kind", ["fixed arrays", "groups", "images", "text"])
+def test_each_kind_of_data_gives_the_runs_own_test_scores(kind):
+    frame, metric = table(), "accuracy"
+    x, y = frame[list("abc")].to_numpy(), frame.y.to_numpy(str)
+    model, data = QUICK, [*TABLE, "data.group=shop"]
+    if kind == "groups":
+        frame.assign(shop=frame.index // 4).to_csv("t.csv", index=False)
+    elif kind == "fixed arrays":
+        np.savez("t.npz", x=x[:300], y=y[:300], x_test=x[300:], y_test=y[300:])
+        data = ["data=arrays", "data.path=t.npz"]
+    elif kind == "images":
+        for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(80, 4, 4))):
+            Path("photos", y[number]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(f"photos/{y[number]}/{number}.png")
+        data = ["data=images", "data.path=photos", "data.test=0.4"]
+    else:
+        Path("t.txt").write_text(frame.to_csv()[:4000])
+        model, metric = ["exporter=[]", "baseline=none"], "bits_per_byte"
+        data = ["data=text", "data.path=t.txt", "data.context_length=8", "data.batch_size=8"]
+    runs = [RunFolder(pipeline.train([*model, *data, *POOR, f"seed={n}"]).path) for n in (0, 1)]
+    found = compare_runs(*runs, None, None if kind == "text" else metric)
+    first, second = (run.read_result().metrics["test"] for run in runs)
+    assert (found.metric, found.rows) == (metric, first["rows"])
+    assert (found.candidate, found.holder) == pytest.approx((first[metric], second[metric]))
 
 
 OWN_CODE = """
