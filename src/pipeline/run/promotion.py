@@ -137,7 +137,9 @@ def _register(folder: RunFolder, given: Version | None, store: str, name: str) -
     """Returns the model's version under this name. MLflow first gets what it lacks of the run."""
     version: Version
     if given:
-        version = given if given.name == name else ask_store(store, "register_copy", given, name)
+        if given.name == name:
+            return given
+        version = ask_store(store, "register_copy", given, name)
         return version
     tracked = TrackedFolder(folder.path)
     if tracked.mlflow_export() is None:

@@ -35,7 +35,7 @@ def has_key(settings: dict[str, Any], override: str) -> bool:
         return override.startswith("+") or path[0] in node
     if path[0] in node:
         return True
-    component = discover().components[kind].get(node.get("name"))
+    component = discover().components[kind].get(str(node.get("name")))
     if component is None:
         return True
     # A user's own class is given any key that is added with a plus sign.

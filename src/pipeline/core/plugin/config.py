@@ -80,7 +80,7 @@ class TrackingOptions(Options):
     git_diff: bool = True
     """Record the uncommitted diff of tracked files, in the run's folder."""
     upload_git_diff: bool = False
-    """Send that diff to MLflow too. It may hold whatever you have not yet committed."""
+    """Send MLflow that diff, and a registered run's code/. They may hold uncommitted work."""
     log_every_n_steps: int = Field(50, ge=1)
     """`train/loss` is the weighted mean over this many updates."""
     system_metrics: bool = False

@@ -447,7 +447,7 @@ def _register(
     # A SQL registry looks the model up in the global store, not in this client's.
     mlflow.set_tracking_uri(client.tracking_uri)
     return client.create_model_version(
-        name, sources[0], run.info.run_id, tags, model_id=model and model.model_id
+        name, sources[0], run.info.run_id, tags, model_id=model.model_id if model else None
     )
 
 
