@@ -19,7 +19,8 @@ from pipeline.sweep.preload import DataCache
 
 NEVER = 10**9
 """With this many steps between evaluations, only the last weights are scored."""
-CURVE_POINTS = 5
+CURVE_POINTS, MAX_CURVE_POINTS = 5, 32
+"""The usual and the most scores that are added along the longest run."""
 
 
 def curve_spec(config: Config) -> str:
@@ -50,21 +51,30 @@ def may_give_speedup(budgets: Sequence[Sequence[Config]]) -> bool:
 
 
 def evaluation_overrides(budgets: Sequence[Config], last_only: bool) -> list[list[str]]:
-    """Returns each budget's overrides. All budgets get the same steps between two scores, since
-    runs can share a trunk only if they log alike."""
-    lengths = [steps for steps in map(_short_length, budgets) if steps]
-    every = max(1, min(min(lengths) // 2, max(lengths) // CURVE_POINTS)) if lengths else None
-    return [_overrides(config, last_only, every, min(lengths, default=NEVER)) for config in budgets]
+    """Returns each budget's overrides.
+
+    Runs can share a trunk only if they log alike. So all budgets get the same steps between two
+    scores, except those that are too short for that beside the longest.
+    """
+    lengths = _lengths(budgets)
+    longest = max(filter(None, lengths), default=0)
+    alike = [steps for steps in lengths if steps and steps * MAX_CURVE_POINTS >= 2 * longest]
+    overrides = []
+    for config, steps in zip(budgets, lengths, strict=True):
+        shortest = min(steps, *alike) if steps else NEVER
+        every = max(1, min(shortest // 2, longest // CURVE_POINTS)) if steps else None
+        overrides.append(_overrides(config, last_only, every, shortest))
+    return overrides
 
 
-def _short_length(config: Config) -> int | None:
-    """Returns a run's steps, or None if it has several epochs, whose scores make a curve."""
-    steps = _planned_steps(config)
-    if config.trainer.epoch_limit != 1:
-        return steps
-    data = DataCache().get(config)
-    batches = data and data.splits["train"].batch_count(Plan(config.data.batch_size))
-    return min(filter(None, [steps, batches]), default=None)
+def _lengths(budgets: Sequence[Config]) -> list[int | None]:
+    """Returns each run's steps, or None for a number of epochs whose scores make a curve."""
+    if all(config.trainer.epoch_limit != 1 for config in budgets):
+        return list(map(_planned_steps, budgets))
+    data = DataCache().get(budgets[0])
+    batches = data and data.splits["train"].batch_count(Plan(budgets[0].data.batch_size))
+    limits = [(_planned_steps(c), (batches or 0) * (c.trainer.epoch_limit or 0)) for c in budgets]
+    return [min(filter(None, pair), default=None) for pair in limits]
 
 
 def _overrides(config: Config, last_only: bool, every: int | None, shortest: int) -> list[str]:
