@@ -122,10 +122,10 @@ WORLDS = {
 
 
 def show_simulation(repeats: int) -> None:
-    header = ["true speed-up", "3 seeds", "5 seeds", "10 seeds", "worst budget", "median interval"]
+    header = ["true speed-up", "3 seeds", "5 seeds", "worst budget", "median interval"]
     print(f"| {' | '.join(header)} |\n{'| --- ' * len(header)}|")
     for name, world in WORLDS.items():
-        found = {seeds: simulate(world, seeds, repeats) for seeds in (3, 5, 10)}
+        found = {seeds: simulate(world, seeds, repeats) for seeds in (3, 5)}
         shares = [each["overall"] for each in found.values()]
         shares.append(min(each["worst budget"] for each in found.values()))
         interval = f"{found[5]['low']:.2f} to {found[5]['high']:.2f}"
@@ -169,7 +169,7 @@ def show_twins(blocks: int, keep: Path | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=400)
+    parser.add_argument("--repeats", type=int, default=300)
     parser.add_argument("--twins", type=int, metavar="BLOCKS", help="train real twins instead")
     parser.add_argument("--keep", type=Path, help="train here, and go on from what it holds")
     arguments = parser.parse_args()

@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.compare.curves import may_give_speedup
 from pipeline.compare.plan import plan
 from pipeline.compare.request import read_suite, sort_arguments
 from pipeline.core.config.compose import Composer
@@ -189,25 +190,35 @@ def test_what_a_recipes_preset_sets_is_named_as_dropped(project):
 
 
 @pytest.mark.parametrize(
-    ("words", "objective", "curve"),
+    ("words", "objective", "curves"),
     [
-        ("trainer.max_epochs=3", None, None),
-        ("trainer.max_epochs=1", None, 2),  # An epoch of the digits has 12 steps.
-        ("trainer.max_steps=100 eval.validation.every_n_steps=30", 30, 30),
-        ("trainer.max_steps=100 eval.validation.every_n_steps=150", 150, 20),
-        ("trainer.max_steps=100,200,400", None, 50),
-        ("trainer.max_steps=100,200,400 scheduler=wsd", 10**9, 50),
-        ("trainer.max_epochs=2,4,8 scheduler=wsd", 10**9, None),
-        ("trainer.max_epochs=2,4,8 scheduler=wsd trainer.check_val_every_n_epoch=2", None, None),
+        ("trainer.max_epochs=3", None, [None]),
+        ("trainer.max_epochs=1", None, [2]),  # An epoch of the digits has 12 steps.
+        ("trainer.max_steps=100 eval.validation.every_n_steps=30", 30, [30]),
+        ("trainer.max_steps=100 eval.validation.every_n_steps=150", 150, [20]),
+        ("trainer.max_steps=10,200,400 scheduler=wsd", 10**9, [5, 80, 80]),
+        ("trainer.max_epochs=2,4,8 scheduler=wsd", 10**9, [None] * 3),
     ],
 )
-def test_curves_have_several_points_and_a_speedup_scores_the_last(project, words, objective, curve):
-    for workload in planned(f"adamw sgd eval.validation.sample_1_of_n=2 {words}"):
+def test_curves_have_several_points_and_a_speedup_scores_the_last(
+    project, words, objective, curves
+):
+    workloads = planned(f"adamw sgd eval.validation.sample_1_of_n=2 {words}")
+    for workload, curve in zip(workloads, curves, strict=True):
         specs = workload.entries[1].config.eval
         own, other = specs["validation"], specs[workload.curve_spec]
         assert (own.every_n_steps, other.every_n_steps) == (objective, curve)
         assert (other.split, other.sample_1_of_n) == ("validation", 2)
         assert workload.scores_last_weights == (objective == 10**9)
+
+
+def test_a_schedule_that_reads_the_scores_keeps_them(project):
+    wsd, constant, plateau = (
+        Composer().config([f"scheduler={name}"]) for name in ("wsd", "constant", "plateau")
+    )
+    assert may_give_speedup([[wsd, wsd, constant]] * 3)
+    assert not may_give_speedup([[wsd, wsd, plateau]] * 3)
+    assert not may_give_speedup([[wsd, constant]] * 3)
 
 
 def test_a_suite_sets_every_optimizer_unless_the_comparison_began_without(project):

@@ -11,6 +11,7 @@ from scipy import stats
 from pipeline.compare.curves import why_not_decayed
 from pipeline.compare.record import Pace, Ratio, read_comparison
 from pipeline.compare.report import comparison_page
+from pipeline.compare.results import ComparisonResults
 from pipeline.compare.speedup import ScoreCurves, add_speedups, in_time
 from pipeline.compare.studies import format_ratio, sentences
 from pipeline.core.config.compose import Composer
@@ -156,6 +157,7 @@ def test_an_optimizer_that_skips_half_of_its_steps_is_half_as_fast(
     assert outcome.code == 0, outcome
     record = json.loads((project / "c/comparison.json").read_text())
     found = record["speedups"]["lazy"]
+    assert ComparisonResults(project / "c").speedups == {"lazy": found}
     assert found["ratio"] == pytest.approx(0.5, rel=0.15)
     assert found["low"] < 0.5 < found["high"] < 1
     assert [at["ratio"] is None for at in found["budgets"][::2]] == [True, False]

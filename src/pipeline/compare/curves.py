@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from pipeline.compare.record import MIN_BUDGETS
+from pipeline.components.optim.scheduler_specs import Curve
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.data import Plan
 from pipeline.core.plugin.optimizer import DECAYED, SchedulerSpec
@@ -47,6 +48,9 @@ def may_decay(config: Config) -> bool:
 
 def may_give_speedup(budgets: Sequence[Sequence[Config]]) -> bool:
     """`budgets` has each optimizer's config at each budget."""
+    schedulers = (config.scheduler for configs in budgets for config in configs)
+    if not all(s.spans_run() or isinstance(s, Curve) for s in schedulers):
+        return False  # Such a schedule may need the scores along the way, as `plateau` does.
     return sum(sum(map(may_decay, configs)) > 1 for configs in budgets) >= MIN_BUDGETS
 
 
@@ -117,5 +121,8 @@ def why_not_decayed(scheduler: SchedulerSpec, run: RunFolder, result: Result) ->
             "the run's own length, as scheduler=wsd does"
         )
     if result.best_step != result.steps:
-        return "kept weights from before the end of the decay"
+        return (
+            "kept weights from before the end of the decay, which "
+            f"eval.{result.objective_name.partition('/')[0]}.every_n_steps={NEVER} prevents"
+        )
     return None

@@ -214,7 +214,9 @@ def _workload(recipe: str, swept: Sequence[str], entries: list[OptimizerPlan]) -
 def _prepared_for_report(composer: Composer, study: list[Workload]) -> list[Workload]:
     """Labels the runs of one study, and has them scored as its curves and its speed-up need."""
     configs = [[entry.config for entry in workload.entries] for workload in study]
-    last_only = may_give_speedup(configs)
+    # Where the kind of schedule is tuned, a config shows only one of them.
+    has_one_schedule = all("scheduler" not in entry.space.sweeps for entry in study[0].entries)
+    last_only = has_one_schedule and may_give_speedup(configs)
     overrides = evaluation_overrides([workload.config for workload in study], last_only)
     prepared = []
     for workload, texts in zip(study, overrides, strict=True):

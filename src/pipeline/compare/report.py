@@ -54,6 +54,10 @@ def write_report(path: Path, comparison: Comparison) -> None:
     write_text(folder / "verdicts.tex", _as_latex(tables.overall_table(comparison)))
     paragraphs = [*_method(comparison), *tables.warnings(comparison)]
     write_text(folder / "protocol.tex", "\n\n".join(map(_escaped, paragraphs)) + "\n")
+    # An extension may lose a speed-up or a chart, and their old files must not outlive them.
+    inventory = RunFolder(path).inventory
+    for file in [folder / "speed-ups.tex", *path.glob(f"{FIGURES}/study-*.pdf")]:
+        inventory.discard(file)
     for name, table in studies.named_tables(comparison).items():
         write_text(folder / f"{_file_name(name)}.tex", _as_latex(table))
     charts = [*studies.score_charts(comparison), *studies.scaling_charts(comparison)]

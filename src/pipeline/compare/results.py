@@ -6,7 +6,7 @@ import argparse
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pipeline.compare.command_line import parse_arguments
 from pipeline.compare.record import ComparisonRequest, read_comparison
@@ -28,6 +28,12 @@ class ComparisonResults:
     def verdicts(self) -> dict[str, str]:
         """Each other optimizer against its base or else the first, over all experiments."""
         return dict(read_comparison(self.path).verdicts)
+
+    @property
+    def speedups(self) -> dict[str, dict[str, Any]]:
+        """Each optimizer's `ratio`, `low` and `high`, with `time` and `budgets`, if it has them."""
+        found = read_comparison(self.path).speedups
+        return {label: speedup.model_dump() for label, speedup in found.items()}
 
     @property
     def table(self) -> pd.DataFrame:

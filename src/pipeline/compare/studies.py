@@ -95,6 +95,8 @@ def _cost_table(comparison: Comparison) -> Table:
 
 def sentences(comparison: Comparison) -> list[str]:
     """Returns each speed-up as a sentence, or says why there is none."""
+    if not any(experiment.study for experiment in comparison.experiments):
+        return ["This comparison was stored by a release that measured no speed-ups."]
     if not comparison.studies:
         return [
             f"A speed-up takes {MIN_BUDGETS} budgets or more and a rate that decays, as with "

@@ -69,7 +69,8 @@ def time_optimizers(path: Path, workload: Workload, experiments: Sequence[Experi
         found = dict.fromkeys(configs, "the runs trained on another machine")
     else:
         say(f"Timing each optimizer alone on {workload.study}.")
-        found = _time_in_child(configs, min(max(timed.steps, MIN_STEPS), MAX_STEPS))
+        steps = max(timed.steps - UNTIMED_STEPS, MIN_STEPS)
+        found = _time_in_child(configs, min(steps, MAX_STEPS))
     for experiment, (label, outcome) in itertools.product(experiments, found.items()):
         standing = experiment.optimizers[label]
         if isinstance(outcome, str):
