@@ -18,6 +18,7 @@ SHORTER = {
     "train": ["trainer.max_epochs=2", "exporter=[]"],
     "compare": ["trainer.max_steps=6", "--trials=2", "--seeds=2"],
 }
+SHORTER_STUDY = ["trainer.max_steps=10,15,20", "model.width=8", "optimizer.lr=0.03,0.1"]
 
 
 def blocks(page):
@@ -25,10 +26,11 @@ def blocks(page):
 
 
 def run_commands(cli, text):
-    for line in text.splitlines():
+    for line in text.replace("\\\n", "").splitlines():
         program, command, *words = shlex.split(line, comments=True)
         if program == "pipeline":
-            outcome = cli(command, *words, *SHORTER.get(command, []))
+            shorter = SHORTER.get(command, []) + SHORTER_STUDY * ("scheduler=wsd" in words)
+            outcome = cli(command, *words, *shorter)
             assert outcome.code == 0, (line, outcome)
         else:
             assert program == "make"
@@ -60,9 +62,10 @@ def test_the_tutorial(cli):
             edited, count = re.subn(r"return param - .*\n", text, file.read_text())
             assert count == 1
             file.write_text(edited)
-    (record,) = Path("runs").glob("*/comparison.json")
-    comparison = json.loads(record.read_text())
-    assert (list(comparison["verdicts"]), len(comparison["experiments"])) == (["mine"], 4)
+    records = sorted(Path("runs").glob("*/comparison.json"), key=lambda file: file.stat().st_mtime)
+    suite, study = (json.loads(record.read_text()) for record in records)
+    assert (list(suite["verdicts"]), len(suite["experiments"])) == (["mine"], 4)
+    assert [at["steps"] for at in study["speedups"]["muon"]["budgets"]] == [10, 15, 20]
 
 
 def test_the_option_reference_is_current():

@@ -195,7 +195,7 @@ def test_what_a_recipes_preset_sets_is_named_as_dropped(project):
         ("trainer.max_epochs=3", None, [None]),
         ("trainer.max_epochs=1", None, [2]),  # An epoch of the digits has 12 steps.
         ("trainer.max_steps=100 eval.validation.every_n_steps=30", 30, [30]),
-        ("trainer.max_steps=100 eval.validation.every_n_steps=150", 150, [20]),
+        ("trainer.max_epochs=5 eval.validation.every_n_steps=150", 150, [12]),
         ("trainer.max_steps=10,200,400 scheduler=wsd", 10**9, [5, 80, 80]),
         ("trainer.max_epochs=2,4,8 scheduler=wsd", 10**9, [None] * 3),
     ],

@@ -73,7 +73,12 @@ def evaluation_overrides(budgets: Sequence[Config], last_only: bool) -> list[lis
 
 def _lengths(budgets: Sequence[Config]) -> list[int | None]:
     """Returns each run's steps, or None for a number of epochs whose scores make a curve."""
-    if all(config.trainer.epoch_limit != 1 for config in budgets):
+
+    def needs_data(config: Config) -> bool:
+        counts_steps = config.eval[curve_spec(config)].every_n_steps
+        return config.trainer.epoch_limit == 1 or bool(counts_steps and not _planned_steps(config))
+
+    if not any(map(needs_data, budgets)):
         return list(map(_planned_steps, budgets))
     data = DataCache().get(budgets[0])
     batches = data and data.splits["train"].batch_count(Plan(budgets[0].data.batch_size))
