@@ -1,5 +1,7 @@
 """Serves the promoted model with MLflow on this machine, and keeps its answers to a few rows."""
 
+import csv
+import json
 import os
 import socket
 import subprocess
@@ -21,13 +23,16 @@ def ask_server(out: Path, model: str, rows: Path):
     defaults = {
         "MLFLOW_TRACKING_URI": "sqlite:///runs/mlflow.db",
         "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     }
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     server = psutil.Popen(command, env=defaults | dict(os.environ) | {"PATH": path})
     try:
         wait_for(server, port)
         address = f"http://127.0.0.1:{port}/invocations"
-        request = urllib.request.Request(address, rows.read_bytes(), {"Content-Type": "text/csv"})
+        with rows.open(newline="") as file:
+            body = json.dumps({"dataframe_records": list(csv.DictReader(file))}).encode()
+        request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with without_proxy.open(request) as response:
             answers = response.read().decode()
