@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from pipeline.core.charts.kinds import Chart, Dot, Heatmap
@@ -41,7 +43,6 @@ STYLE = {
     "grid.color": GREY,
     "grid.alpha": 0.2,
     "legend.frameon": False,
-    "figure.constrained_layout.use": True,
     "savefig.dpi": 130,
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "svg.fonttype": "none",
@@ -56,14 +57,14 @@ def save_chart(chart: Chart | Heatmap, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with drawn(chart) as (axes, _), replacing(path) as partial:
         axes.set_title(chart.title)
-        axes.figure.figure.savefig(partial, format=path.suffix[1:])
+        _save(axes, partial, format=path.suffix[1:])
 
 
 def as_svg(chart: Chart) -> str:
     """Returns SVG to embed in an HTML page. The title is left to the page."""
     text = io.StringIO()
     with drawn(chart) as (axes, tooltips):
-        axes.figure.figure.savefig(text, format="svg", transparent=True)
+        _save(axes, text, format="svg", transparent=True)
     root = ElementTree.fromstring(text.getvalue())
     for element in list(root.iter()):
         # HTML knows SVG without namespaces, and a <style> would apply to the whole page.
@@ -79,6 +80,12 @@ def as_svg(chart: Chart) -> str:
                 ElementTree.SubElement(part, "title").text = _label(tooltip, 300)
     root.attrib = {"class": "chart", "role": "img", "viewBox": root.attrib["viewBox"]}
     return ElementTree.tostring(root, encoding="unicode")
+
+
+def _save(axes: Axes, target: Path | io.StringIO, **options: Any) -> None:
+    # A figure that has a layout engine of its own is drawn twice when it is saved.
+    ConstrainedLayoutEngine().execute(axes.figure.figure)
+    axes.figure.figure.savefig(target, **options)
 
 
 @contextmanager

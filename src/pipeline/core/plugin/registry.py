@@ -211,7 +211,8 @@ def _python_files(folder: Path) -> Iterator[Path]:
 
 def _reset_folder_package(folder: Path) -> None:
     """Makes plugins/ a fresh package, so that its files can import each other relatively."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == FOLDER_PACKAGE]:
+    prefix = f"{FOLDER_PACKAGE}."
+    for name in [name for name in sys.modules if name.startswith(prefix)]:
         del sys.modules[name]
     package = sys.modules[FOLDER_PACKAGE] = types.ModuleType(FOLDER_PACKAGE)
     package.__path__ = [str(folder)]

@@ -193,13 +193,16 @@ def parse_numbers(text: pa.Array, column: "Column", notation: "Notation") -> Flo
 def parse_dates(text: pa.Array, *formats: str | None, any_time: bool = True) -> Floats:
     """Returns days since 1970. With `any_time`, a time may follow a day in any of the formats."""
     days = np.full(len(text), np.nan)
+    if not len(text):
+        return days
     text = pc.replace_substring_regex(text, NOT_IN_STRPTIME, r"\1\2")
     if TIME_OF_DAY in formats:
         text = pc.replace_substring_regex(text, f"^{TIME}$", rf"{FIRST_DAY} \0")
     for form in dict.fromkeys(filter(None, (*formats, "ISO8601"))):
         wanted = np.isnan(days) & matches(text, f"^{ISO_DATE}$" if form == "ISO8601" else ".")
-        days[wanted] = _read_dates(text.filter(wanted), form)
-    if any_time:
+        if wanted.any():
+            days[wanted] = _read_dates(text.filter(wanted), form)
+    if any_time and np.isnan(days).any():
         wanted = np.isnan(days) & matches(text, DAY_AND_TIME)
         day = pc.replace_substring_regex(text.filter(wanted), DAY_AND_TIME, r"\1")
         time = pc.replace_substring_regex(text.filter(wanted), DAY_AND_TIME, rf"{FIRST_DAY} \2")

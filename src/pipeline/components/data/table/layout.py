@@ -242,4 +242,6 @@ def _marked_numbers(rows: pa.Table) -> pa.Array:
     cells = pa.chunked_array([part for column in text for part in column.chunks], pa.string())
     cells = cells.unique().drop_null()
     bare = bare_numbers(pc.utf8_trim_whitespace(cells.filter(matches(cells, r"\d[.,]|[.,]\d"))))
+    if not matches(bare, r"[^-+.,\d]").any():  # The pattern below takes milliseconds to compile.
+        return bare
     return pc.replace_substring_regex(bare, r"\s*\pL[\pL/]*$", "")  # A unit.
