@@ -22,11 +22,26 @@ from pipeline.cli import main
 from pipeline.store.tracking import shared_sender
 
 TESTS = Path(__file__).parent
-WITH_PLOTS = ("components/evaluation", "report", "test_docs.py", "test_plots.py")
+# Drawing and delivery to MLflow would take most of a tiny run's time. So charts are drawn only
+# under these paths,
+WITH_PLOTS = (
+    *("components/evaluation", "compare", "report"),
+    *("api/test_notebook.py", "test_docs.py", "test_plots.py"),
+)
+# and under these, runs reach MLflow only in tests that are marked `tracked`.
+UNTRACKED = (
+    *("api/online", "components", "core", "plugins", "testing", "test_plots.py", "run/saved"),
+    *("run/on_simulated_device.py", "run/test_devices.py", "run/test_every_moment.py"),
+    *("run/test_together.py", "run/test_train.py", "run/test_trust.py"),
+)
+ELSEWHERE = "SLURM_SUBMIT_HOST"
+"""A run leaves a SQLite store to the host that this variable names."""
 
 
 def pytest_configure(config):
-    """Hides NVIDIA's GPUs from all tests but those of `make test-gpu`, and from their children."""
+    gc.set_threshold(50_000)  # From here on, so that it holds while the libraries are imported.
+    config.addinivalue_line("markers", "tracked: its runs reach MLflow, whatever its folder")
+    # Hides NVIDIA's GPUs from all tests but those of `make test-gpu`, and from their children.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -41,21 +56,33 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="module", autouse=True)
 def _small_collections():
     """Keeps the garbage collector off the libraries' objects, which took an eighth of the time."""
-    gc.set_threshold(50_000)
     gc.collect()
     gc.freeze()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _undrawn_plots(request):
-    """Skips drawing, which takes much of a tiny run's time, except under the paths WITH_PLOTS."""
-    places = [TESTS / name for name in WITH_PLOTS]
+def _is_under(path, names):
+    places = [TESTS / name for name in names]
     assert all(place.exists() for place in places)
+    return any(path.is_relative_to(place) for place in places)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _undrawn_and_untracked(request):
     with pytest.MonkeyPatch.context() as patch:
-        if not any(request.path.is_relative_to(place) for place in places):
-            patch.setattr("pipeline.components.evaluation.evaluator._save", lambda *_: None)
+        if not _is_under(request.path, WITH_PLOTS):
+            patch.setattr("pipeline.core.charts.draw.save_chart", lambda *_: None)
+            patch.setattr("pipeline.core.charts.draw.as_svg", lambda _: "")
             patch.setenv(processes.NO_PLOTS, "1")
+        if _is_under(request.path, UNTRACKED):
+            patch.setenv(ELSEWHERE, "no-such-host")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _tracked(request, monkeypatch):
+    """The tests that `make test` leaves out have the time for it too."""
+    if any(map(request.node.get_closest_marker, ("tracked", "slow", "service", "gpu"))):
+        monkeypatch.delenv(ELSEWHERE, raising=False)
 
 
 @dataclass

@@ -113,6 +113,7 @@ def test_a_signal_saves_every_run_and_they_resume_together(options):
     assert_same_run("a", pipeline.train([*options, "seed=1"]).path)
 
 
+@pytest.mark.tracked
 def test_a_plugins_monitor_draws_and_logs_within_its_own_run(options):
     Path("plugins/noisy.py").write_text(
         "import mlflow, torch\n"

@@ -77,6 +77,7 @@ def assert_same_weights(run, expected):
     torch.testing.assert_close(list(run.model.parameters()), expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.tracked
 def test_a_stream_equals_a_plain_loop_and_leaves_a_whole_tracked_run(capsys, shared_store, cli):
     x, y, weights = examples(1234)
     overrides = ["model.hidden=[6]", "optimizer=sgd", "optimizer.lr=0.3", "optimizer.momentum=0.5"]

@@ -68,6 +68,7 @@ def chances(run, x):
     return run.predict(x).iloc[:, 1:].to_numpy()
 
 
+@pytest.mark.tracked
 def test_each_spec_has_its_own_rows_metrics_cadence_and_export(rows):
     run = pipeline.train(
         [

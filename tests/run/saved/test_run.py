@@ -104,6 +104,7 @@ def test_the_weights_of_an_unfinished_run_come_with_a_warning(cli):
     assert (outcome.code, "best weights so far" in outcome.err) == (0, True)
 
 
+@pytest.mark.tracked
 def test_a_trained_run_is_scored_as_before_and_registered_later(cli, shared_store):
     Path("drawn.py").write_text(
         "import torch\n"
