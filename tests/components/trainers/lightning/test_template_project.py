@@ -16,7 +16,7 @@ from repository import ROOT
 
 import pipeline
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.filterwarnings("ignore:::lightning"), pytest.mark.tracked]
 MOVE = ["--config-dir", "configs", "--config-name", "train"]
 SMALL = ["data.sizes=[300,97,1400]", "data.batch_size=100"]
 WITHOUT_THE_OTHER_PACKAGE = (
