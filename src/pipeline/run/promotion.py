@@ -135,12 +135,11 @@ def _is_same_model(holder: Version, folder: RunFolder, store: str) -> bool:
 
 def _register(folder: RunFolder, given: Version | None, store: str, name: str) -> Version:
     """Returns the model's version under this name. MLflow first gets what it lacks of the run."""
-    version: Version
     if given:
         if given.name == name:
             return given
-        version = ask_store(store, "register_copy", given, name)
-        return version
+        copy: Version = ask_store(store, "register_copy", given, name)
+        return copy
     tracked = TrackedFolder(folder.path)
     if tracked.mlflow_export() is None:
         export_run(folder, ["exporter=[mlflow]"])
@@ -151,7 +150,7 @@ def _register(folder: RunFolder, given: Version | None, store: str, name: str) -
     if report.errors or report.live:
         cause = next(iter(report.errors.values()), f"{folder} is in use.")
         raise RunError(f"{cause}\nNothing was promoted.")
-    version = ask_store(store, "register_run", tracked.path, name)
+    version: Version = ask_store(store, "register_run", tracked.path, name)
     return version
 
 
