@@ -20,7 +20,7 @@ from pipeline.sweep.trunks import obstacle
 PLUGIN = """
 import os, signal
 from pathlib import Path
-from pipeline import Monitor, MonitorSpec, hookimpl
+from pipeline import Monitor, MonitorSpec, OptimizerSpec, hookimpl
 from pipeline.components.optim.scheduler_specs import Constant
 
 class Counting(Monitor):
@@ -32,20 +32,33 @@ class Counting(Monitor):
             os.kill(os.getpid(), signal.SIGKILL)
 
 class Count(MonitorSpec):
-    ignores_budget = True
+    does: str = ""
 
     def build(self, context):
-        return Counting()
+        return Busy(context, self.does) if self.does else Counting()
 
-class Silent(Count):
-    pass
+class Busy(Counting):
+    def __init__(self, context, does):
+        self.context, self.does = context, does
+
+    def on_step(self, report):
+        super().on_step(report)
+        if self.does == "reads":
+            self.context.log({"progress": report.step / self.context.total_steps})
+        if self.does == "writes":
+            (self.context.path / "notes.txt").write_text("a note")
+        if self.does == "remembers":
+            self.last = report.step
+
+class Told(OptimizerSpec):
+    def build(self, params, context): ...
 
 class Bent(Constant):
     pass
 
 @hookimpl
 def pipeline_components():
-    return {"count": Count, "silent": Silent, "bent": Bent}
+    return {"count": Count, "told": Told, "bent": Bent}
 """
 OWN = """
 import pytorch_lightning as pl, torch
@@ -68,6 +81,29 @@ class Own(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.05)
+
+class Net(torch.nn.Sequential):
+    def __init__(self, warms_up=False):
+        super().__init__(torch.nn.Linear(6, 3))
+        self.scale, self.growth = torch.ones(()), 1.1 if warms_up else 1
+
+    def forward(self, x):
+        self.scale = self.scale * (self.growth if self.training else 1)
+        return super().forward(x) * (self.scale if self.training else 1)
+
+class Descent(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1, counts=False):
+        super().__init__(params, {"lr": lr})
+        self.count, self.counts = 1, counts
+
+    def step(self, closure):
+        closure()
+        self.count += self.counts
+        for group in self.param_groups:
+            for param in group["params"]:
+                state = self.state[param]
+                state["mean"] = 0.5 * state.get("mean", 0) + param.grad
+                param.data -= group["lr"] * state["mean"] / self.count
 """
 # 81 training rows make 6 batches, the last of one row.
 COMMON = "data.batch_size=16 tracking.log_every_n_steps=3 trainer.threads=1 +monitor=count"
@@ -165,6 +201,48 @@ def test_a_longer_trial_goes_on_from_a_shorter_one(lab, settings, steps):
     lab.assert_as_alone(1)
 
 
+@pytest.mark.slow
+def test_a_comparison_shares_the_steps_of_its_budgets(lab):
+    settings = f"{COMMON} model.hidden=[8] scheduler=wsd trainer.max_steps=5,10"
+    tuned = "adamw sgd -o compared --trials 2 --seeds 2 adamw.lr=0.01,0.03 sgd.lr=0.03,0.1"
+    steps = lab.steps_of("compare", *tuned.split(), *lab.data, *settings.split())
+    results = [RunFolder(file.parent).read_result() for file in Path().glob("*/*/*/result.json")]
+    longer = [result for result in results if result.steps == 10]
+    assert sum(result.trunk is not None for result in longer) >= 4
+    assert steps == sum(result.steps - (4 if result.trunk else 0) for result in results)
+
+
+USERS = "model=custom model._target_=own.Net optimizer=custom optimizer._target_=own.Descent"
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        (USERS, None),
+        (f"{USERS} +optimizer.counts=true", "Descent, keeps state"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (f"{USERS} +model.warms_up=true", "the model keeps state"),
+                (f"{NET} monitor.count.does=nothing trainer=stacked", None),
+                (f"{NET} monitor.count.does=reads", "reads context.total_steps"),
+                (f"{NET} monitor.count.does=writes", "writes files"),
+                (f"{NET} monitor.count.does=remembers trainer=stacked", "count keeps state"),
+            ]
+        ),
+    ],
+    ids=lambda value: str(value).split()[-1],
+)
+def test_users_code_shares_steps_unless_it_is_seen_to_prevent_that(lab, settings, reason):
+    steps = lab.sweep(f"{settings} scheduler=wsd trainer.max_steps=5,10")
+    assert steps == (15 if reason else 11), lab.out
+    if reason:
+        assert reason in lab.out
+        assert lab.checkpoints(2) == [[5], [10]]
+    else:
+        lab.assert_as_alone(1)
+
+
 def test_budgets_that_end_with_one_update_both_finish(lab):
     lab.sweep(f"{NET} trainer.max_examples=20,21")
     lab.assert_as_alone(1)
@@ -212,12 +290,13 @@ def test_a_sweep_says_what_keeps_its_trials_apart(lab):
         ("+monitor=count +modifier=lookahead model.loss=torch.nn.CrossEntropyLoss", None),
         ("optimizer=custom optimizer._target_=torch.optim.RMSprop scheduler=plateau", None),
         ("optimizer.groups=[{role:hidden,optimizer:muon}]", None),
-        ("+monitor=silent", "monitor=silent"),
+        ("optimizer=told", "optimizer=told"),
+        ("optimizer.groups=[{role:hidden,optimizer:told}]", "told"),
+        ("model=custom model._target_=run.users_project.Classifier", "Classifier"),
+        ("model.loss=fractions.Fraction", "fractions.Fraction"),
         ("+monitor=tensorboard", "monitor=tensorboard"),
         ("scheduler=bent", "scheduler=bent"),
         ("scheduler=step", "scheduler=step"),
-        ("model=custom model._target_=components.optim.plain.Net", "plain.Net"),
-        ("optimizer.groups=[{role:hidden,optimizer:fractions.Fraction}]", "fractions.Fraction"),
         ("trainer.callbacks=[{_target_:pytorch_lightning.callbacks.Timer}]", "trainer.callbacks"),
     ],
 )

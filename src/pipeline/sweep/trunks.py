@@ -5,28 +5,27 @@ the last step that its schedule shares with longer runs, and the next one goes o
 trial that finds no such checkpoint trains from its start, with the same result.
 """
 
+import inspect
 import json
 import math
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.components.models.specs import CNN, MLP, Linear, Transformer
-from pipeline.components.monitors import specs as monitors
-from pipeline.components.optim import specs as optimizers
-from pipeline.components.optim.rule_spec import UpdateRuleSpec
-from pipeline.components.trainers.lightning.specs import Lightning
-from pipeline.components.trainers.stacked.specs import Stacked
+from pipeline.components.monitors.specs import TensorBoard
+from pipeline.core.compat.lightning import is_subclass
 from pipeline.core.config.references import texts
 from pipeline.core.config.stored import settings_of, to_stored
 from pipeline.core.console import say
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import launched_ranks
 from pipeline.core.plugin.config import Config, flatten, is_within
-from pipeline.core.plugin.custom import Custom, locate
+from pipeline.core.plugin.custom import locate
+from pipeline.core.plugin.optimizer import OptimizerSpec
 from pipeline.core.plugin.registry import discover
 from pipeline.core.plugin.spec import Spec
 from pipeline.core.plugin.trainer import LIMITS
@@ -41,15 +40,10 @@ from pipeline.sweep.grid import Grid, Sweeper
 Budget = tuple[float, ...]
 """The limits of steps, epochs and examples, with infinity for one that is not set."""
 _MAY_DIFFER = (*LIMITS, "tracking.run_name", "tracking.tags", "tracking.uri")
-# TensorBoard's monitor is missing, since its event files would stay with the shorter trial.
-_BUILT_INS = {
-    *(Lightning, Stacked, MLP, Linear, CNN, Transformer),
-    *(optimizers.Adagrad, optimizers.LBFGS, optimizers.Muon),
-    *(monitors.Progress, monitors.EarlyStopping, monitors.TimeLimit),
-    *(monitors.Phase, monitors.Summaries, monitors.Sharpness),
-}
-# By their contracts, these kinds get no budget and hide no state, or act only after training.
-_KINDS_WITHOUT_BUDGET = ("data", "eval", "modifier", "exporter")
+# These keys may name code that the run cannot watch: a module, a loss, data or an optimizer plugin.
+_NAMES_OF_CODE = re.compile(
+    r"(model|data)\._target_|model\.loss(\._target_)?|optimizer\.groups\.\d+\.optimizer(\.name)?"
+)
 _LIBRARIES = ("torch.", "torchmetrics.")
 
 
@@ -65,41 +59,42 @@ def obstacle(config: Config) -> str | None:
     for key in ("callbacks", "loggers", "profiler", "fast_dev_run"):
         if getattr(config.trainer, key, None):
             return f"trainer.{key} is set"
-    for key, spec in config.specs():
-        is_class = isinstance(spec, Custom)  # Its class is looked at below.
-        if not (spec is scheduler or is_class or _ignores_budget(type(spec))):
-            return f"{key.partition('.')[0]}={spec.name} does not declare ignores_budget"
-    for key, name in _named_code(config):
-        if not name.startswith(_LIBRARIES) and not _is_declared(key, name):
+    if any(isinstance(monitor, TensorBoard) for monitor in config.monitor.values()):
+        return "monitor=tensorboard writes files in each run's folder"
+    for spec in (config.trainer, config.optimizer):
+        if _is_given_budget(type(spec)):
+            return f"{spec.kind}={spec.name} does not declare ignores_budget"
+    for key, name in texts(config.as_dict()).items():
+        if _must_declare(key, name) and not _is_declared(key, name):
             return f"{name} does not declare ignores_budget"
     return None
 
 
-def _ignores_budget(spec: type[Spec]) -> bool:
-    if "ignores_budget" in vars(spec):
-        return spec.ignores_budget
-    if issubclass(spec, UpdateRuleSpec):
-        return spec.builds_its_rule() and spec.after_update is UpdateRuleSpec.after_update
-    return spec in _BUILT_INS or spec.kind in _KINDS_WITHOUT_BUDGET
+def _is_given_budget(spec: type[Spec]) -> bool:
+    """Returns whether a plugin can read the budget unseen. The run watches all the others."""
+    if spec.__module__.startswith("pipeline.") or vars(spec).get("ignores_budget"):
+        return False
+    if not issubclass(spec, OptimizerSpec):
+        return True
+    takes_context = "context" in inspect.signature(spec.build).parameters
+    return takes_context or spec.after_update is not OptimizerSpec.after_update
 
 
-def _named_code(config: Config) -> Iterator[tuple[str, str]]:
-    """Yields each key that names a class or a group's optimizer, with that name."""
-    for key, text in texts(config.as_dict() | {"exporter": {}}).items():
-        place, _, last = key.removesuffix(".name").rpartition(".")
-        is_group = place.rpartition(".")[0] == "optimizer.groups" and last == "optimizer"
-        is_path = last in ("_target_", "class_path") or (key == "model.loss" and "." in text)
-        if is_path or (is_group and text != "custom"):
-            yield key, text
+def _must_declare(key: str, name: str) -> bool:
+    return bool(_NAMES_OF_CODE.fullmatch(key)) and not name.startswith(_LIBRARIES)
 
 
 def _is_declared(key: str, name: str) -> bool:
     try:
-        if "." not in name:
-            return _ignores_budget(discover().find("optimizer", name).spec)
-        return vars(locate(name, key)).get("ignores_budget") is True
+        if key.startswith("optimizer."):
+            return "." in name or not _is_given_budget(discover().find("optimizer", name).spec)
+        found = locate(name, key)
     except Exception:  # The user's import may raise anything, and its trial will record that.
         return False
+    if key == "model._target_" and not is_subclass(found, "LightningModule"):
+        return True
+    is_loss_function = key.startswith("model.loss") and inspect.isfunction(found)
+    return is_loss_function or getattr(found, "__dict__", {}).get("ignores_budget") is True
 
 
 def _budget(config: Config) -> Budget:
@@ -134,6 +129,7 @@ class Trunks:
         """The shorter trials of its family, for each trial that is to share its steps."""
         self._families: dict[str, dict[str, Budget]] = defaultdict(dict)
         self._unended: set[str] = set()
+        self._explained: set[str] = set()
         self._held: dict[str, TrialJob] = {}
         self._longer: dict[str, list[str]] = defaultdict(list)
         # A search draws new points for each budget, and its pruner reads the budget.
@@ -163,7 +159,7 @@ class Trunks:
             else:
                 self._families[_family(job.config)][name] = budget
         for reason in dict.fromkeys(reason for (reason, _), each in apart.items() if len(each) > 1):
-            say(f"note: the budgets share no steps, since {reason}.")
+            self._explain(reason)
         if all(len(family) == 1 for family in self._families.values()):
             return
         for family in self._families.values():
@@ -171,6 +167,11 @@ class Trunks:
                 self.sources[name] = [n for n in family if _is_shorter(family[n], family[name])]
                 for source in self.sources[name]:
                     self._longer[source].append(name)
+
+    def _explain(self, reason: str) -> None:
+        if reason not in self._explained:
+            self._explained.add(reason)
+            say(f"note: the budgets share no steps, since {reason}.")
 
     def _shared_steps(self, trial: TrialRecord) -> int:
         return self._folder.run(trial).read_result().shared_steps
@@ -183,7 +184,11 @@ class Trunks:
     def after(self, ended: Sequence[TrialJob]) -> list[TrialJob]:
         """Returns the jobs that were waiting only for these, however they have ended."""
         self._unended -= {job.folder for job in ended}
-        longer = dict.fromkeys(name for job in ended for name in self._longer[job.folder])
+        for run in (RunFolder(self._folder.path / job.folder) for job in ended):
+            reason = self._longer and run.holds_run() and run.read_result().trunk_obstacle
+            if reason:
+                self._explain(reason)
+        longer = dict.fromkeys(name for job in ended for name in self._longer.get(job.folder, ()))
         free = [name for name in longer if name in self._held and not self._must_wait(name)]
         return [self._held.pop(name) for name in free]
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -29,10 +28,10 @@ from pipeline.components.trainers.selection import (
     detached_from,
     direction_of,
 )
+from pipeline.components.trainers.trunk import Trunk
 from pipeline.core.console import warn
 from pipeline.core.errors import Interrupted, UserError
 from pipeline.core.plugin.config import TRAINING_LOSS, Config
-from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.monitor import (
     EvalReport,
@@ -41,7 +40,7 @@ from pipeline.core.plugin.monitor import (
     MonitorSpec,
     StepReport,
 )
-from pipeline.core.plugin.trainer import LIMITS, Supervisor
+from pipeline.core.plugin.trainer import Supervisor
 from pipeline.core.processes import Signals
 from pipeline.store.checkpoints import TRAINED_UNDER, Checkpoint, write_checkpoint
 from pipeline.store.code import update_code
@@ -118,13 +117,17 @@ class RunSupervisor(Supervisor):
         self._evaluating, self._optimizers = evaluating, tuple(optimizers)
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
-        self._plan_trunk(total_steps, bool(own_evaluations))
+        config, folder = self._config, self._folder
+        self._trunk = Trunk(folder, config, self._model, total_steps, bool(own_evaluations))
+        if config.lineage.keeps_trunk:
+            self._kept_steps = {*self._kept_steps, self._trunk.end}
         if self._ranks.rank == 0:
             self._journal = Journal(self._folder.journal_file, self._saved.get("journal", 0))
             if self._optimizers and (not self._saved or TRAINED_UNDER in self._saved):
                 self._record_groups()
             for name, spec in self._monitor_specs.items():
                 self._start_monitor(name, spec, total_steps)
+            self._trunk.begin(self.steps, self._optimizers)
         if self._ranks.rank < len(self._saved.get("random", [])):
             with self.random:
                 set_random_state(self._saved["random"][self._ranks.rank])
@@ -222,25 +225,6 @@ class RunSupervisor(Supervisor):
         if self._journal:
             self._journal.close()
 
-    def _plan_trunk(self, total_steps: int | None, has_own_evaluations: bool) -> None:
-        """Finds the last step from which a run with a larger budget could go on."""
-        total = total_steps or sys.maxsize
-        # A limit ends training before a trainer's own evaluation or a user's hook could, and the
-        # last checkpoint would not tell that they had asked for a stop too.
-        self._shares_last_step = not (has_own_evaluations or isinstance(self._config.model, Custom))
-        last = total if self._shares_last_step else total - 1
-        self._trunk_end = min(self._config.scheduler.shared_steps(total), last)
-        if self._config.lineage.keeps_trunk:
-            self._kept_steps = {*self._kept_steps, self._trunk_end}
-
-    def _shared_steps(self) -> int:
-        by = self._stopped["by"] if self._stopped else None
-        is_at_limit = f"trainer.{by}" in LIMITS
-        has_last = (
-            by is None or by in self._config.monitor or (is_at_limit and self._shares_last_step)
-        )
-        return max(0, min(self._trunk_end, self.steps if has_last else self.steps - 1))
-
     def _record_groups(self) -> None:
         groups = describe_groups(self._optimizers, self._model)
         self._folder.update(optimizer_groups=groups)
@@ -258,7 +242,7 @@ class RunSupervisor(Supervisor):
             optimizers=self._optimizers,
             data=self._data,
         )
-        monitor = self._monitors[name] = spec.build(context)
+        monitor = self._monitors[name] = self._trunk.build_monitor(name, spec.build, context)
         if name in self._saved.get("monitors", {}):
             monitor.load_state_dict(self._saved["monitors"][name])
         monitor.on_start(self.steps)
@@ -337,6 +321,10 @@ class RunSupervisor(Supervisor):
         return checkpoint_weights(self._config, self._model)
 
     def _snapshot(self) -> Checkpoint:
+        if self._ranks.rank == 0:
+            self._trunk.check(self.steps)
+            if not self._trunk.end:
+                self._kept_steps = self._config.kept_steps
         with self.random:
             random = get_random_state()
         return {
@@ -380,7 +368,8 @@ class RunSupervisor(Supervisor):
                 steps=self.steps,
                 best_step=best["step"],
                 best_epoch=max(0, best["epoch"]),
-                shared_steps=self._shared_steps(),
+                shared_steps=self._trunk.shared_steps(self.steps, self._stopped),
+                trunk_obstacle=None if self._trunk.end else self._trunk.obstacle,
                 training_seconds=round(checkpoint["seconds"], 3),
                 **outcome,
             )

@@ -73,7 +73,7 @@ class Spec(Options):
 
     ignores_budget: ClassVar[bool] = False
     """Set it if what the plugin does in training never depends on the trainer's limits, survives a
-    resume, and writes no file. Trials can then share steps. A subclass must set it again."""
+    resume, and writes no file. A sweep then shares its steps unwatched. It is not inherited."""
 
     name: str = ""
 
