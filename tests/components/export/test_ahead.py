@@ -16,7 +16,7 @@ import torch
 from stored_runs import array_run
 
 from pipeline.components.export import ahead
-from pipeline.components.export.standalone import OnnxModel, TorchModel
+from pipeline.components.export.standalone import OnnxModel
 from pipeline.components.export.write import write_exports
 from pipeline.core.processes import is_running
 
@@ -35,31 +35,31 @@ def train_a_little(model):
 
 
 def test_the_other_process_writes_the_weights_that_it_is_given(project, monkeypatch):
-    run, x = array_run(LABELS, "model=linear", "exporter=[torch]")
+    run, x = array_run(LABELS, "model=linear", "exporter=[onnx]")
     with closing(ahead.ExportsAhead()) as exports:
         exports.fork(run.config, run.data, run.model)
         monkeypatch.setattr(ahead, "write_checked", None)  # So this process cannot.
+        train_a_little(run.model)
+        exports.convert(run.model)
         for changes_afterwards in (False, True):
-            train_a_little(run.model)
-            exports.convert(run.model)
             if changes_afterwards:
                 train_a_little(run.model)
-            assert export(run, exports) == ({"torch": "export/final/model.pt2"}, {})
-            written = TorchModel(run.path / "export/final/model.pt2")({"input": x})
+            assert export(run, exports) == ({"onnx": "export/final/model.onnx"}, {})
+            written = OnnxModel(run.path / "export/final/model.onnx")({"input": x})
             np.testing.assert_allclose(written["logits"], run.outputs(x), atol=1e-5)
 
 
-@pytest.mark.parametrize("fault", ["killed", "wrong"])
+@pytest.mark.parametrize("fault", ["killed", pytest.param("wrong", marks=pytest.mark.slow)])
 def test_this_process_takes_over_and_reports_its_own_errors(project, fault):
-    run, _ = array_run(LABELS, "model=linear", "exporter=[torch]")
+    run, _ = array_run(LABELS, "model=linear", "exporter=[onnx]")
     with closing(ahead.ExportsAhead()) as exports:
         exports.fork(run.config, run.data, run.model)
         if fault == "killed":
             os.kill(exports._child.pid, signal.SIGKILL)
-            assert export(run, exports) == ({"torch": "export/final/model.pt2"}, {})
+            assert export(run, exports) == ({"onnx": "export/final/model.onnx"}, {})
         else:
             next(run.model.parameters()).data.fill_(torch.nan)
-            assert "answers NaN" in export(run, exports)[1]["torch"]
+            assert "answers NaN" in export(run, exports)[1]["onnx"]
             assert not list(run.folder.exports.rglob("*"))
 
 

@@ -1,4 +1,4 @@
-"""Gets the built-in formats ready in a second process, while a built-in model trains.
+"""Gets the `onnx` and `mlflow` formats ready in a second process, while a built-in model trains.
 
 Most of an export's time goes into imports, and into tables that the libraries build once. The
 process pays for those on a spare core, and later writes and checks the files. It only saves time:
@@ -35,7 +35,8 @@ from pipeline.core.plugin.data import Data
 from pipeline.core.plugin.exporter import ExportContext, ExporterSpec
 from pipeline.core.processes import Child, Connection, fork_is_safe
 
-FORMATS = (Torch, Onnx, Mlflow)
+FORMATS = (Onnx, Mlflow)
+"""The run writes the `torch` format itself, while it would otherwise wait for these."""
 _ONNX_MODULES = (
     *("pipeline.components.export.onnx_graph", "onnxruntime", "onnxscript.optimizer"),
     "onnxscript.function_libs.torch_lib.ops",
@@ -79,6 +80,9 @@ class ExportsAhead:
 
     def write(self, spec: ExporterSpec, context: ExportContext) -> Path:
         """Does what `write_checked` does, in the other process if it can."""
+        if self._child and type(spec) is Torch:
+            with importing():  # A small model's first trace is mostly imports.
+                return write_checked(spec, context)
         if not self._child or type(spec) not in FORMATS:
             return write_checked(spec, context)
         is_known, self._shared = context.shared is self._shared, context.shared
@@ -108,7 +112,7 @@ def _serve(scratch: Path, config: Config, data: Data, model: nn.Module, run: Con
     context_of = partial(export_context, scratch, config, data.schema, sample=data.sample)
     context = context_of(model)
     with importing():
-        _warm_up(context)
+        _warm_up(context, run)
         shutil.rmtree(scratch)
         while run.poll(PATIENCE_SECONDS):
             spec, path, trained = pickle.loads(run.recv_bytes())
@@ -116,7 +120,7 @@ def _serve(scratch: Path, config: Config, data: Data, model: nn.Module, run: Con
                 context = context_of(trained)
             if spec:
                 run.send(write_checked(spec, dataclasses.replace(context, path=path)))
-            elif _needs_onnx(config):
+            else:
                 from pipeline.components.export import onnx_graph
 
                 onnx_graph.convert(context)
@@ -130,17 +134,15 @@ def _are_equal(first: nn.Module, second: nn.Module) -> bool:
     return all(torch.equal(one, other) for one, other in pairs)
 
 
-def _needs_onnx(config: Config) -> bool:
-    return any(type(spec) in (Onnx, Mlflow) for spec in config.exporter.values())
-
-
-def _warm_up(untrained: ExportContext) -> None:
+def _warm_up(untrained: ExportContext, run: Connection) -> None:
     """Does what is slow only the first time. A conversion to ONNX is about as slow every time."""
-    write_checked(Torch(name="torch"), untrained)
-    if _needs_onnx(untrained.config):
-        with suppress(ImportError):  # The export itself finds what a later release has moved.
-            import_modules(_ONNX_MODULES)
+    with suppress(ImportError):  # The export itself finds what a later release has moved.
+        import_modules(_ONNX_MODULES)
     if Mlflow in map(type, untrained.config.exporter.values()):
         from pipeline.components.export import mlflow_model
 
         mlflow_model.warm_up(untrained.path / "mlflow")
+    if not run.poll():
+        from pipeline.components.export.torch_program import trace
+
+        trace(untrained)
