@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rich.filesize import decimal
 
-from pipeline.compare.record import MIN_BUDGETS, Comparison, Experiment, Ratio, Speedup
+from pipeline.compare.record import MIN_BUDGETS, Comparison, Experiment, Interval, Ratio, Speedup
 from pipeline.compare.request import BUDGETS
 from pipeline.compare.tuning import RATE
 from pipeline.core.charts.kinds import Chart, Line
@@ -160,7 +160,7 @@ def score_charts(comparison: Comparison) -> list[Chart]:
         lines = []
         for colour, label in enumerate([comparison.baseline, *comparison.verdicts]):
             scores = [experiment.optimizers[label].test for experiment in experiments]
-            lines += _line(label, colour, steps, [s and (s.mean, s.low, s.high) for s in scores])
+            lines += _line(label, colour, steps, list(map(_band, scores)))
         if lines:
             title, metric = f"{study.name}: the score against the budget", experiments[0].metric
             charts.append(Chart(title, "steps", lines, y_label=metric, x_values=steps))
@@ -202,8 +202,7 @@ def _against(key: str, name: str, experiments: Sequence[Experiment]) -> list[Cha
     for colour, label in enumerate(first.optimizers):
         rates += _line(label, colour, places, [_best_rate(e, label) for e in experiments])
         tests = [experiment.optimizers[label].against_first for experiment in experiments]
-        differences = [judged.difference if judged else None for judged in tests]
-        bands = [gap and (gap.mean, gap.low, gap.high) for gap in differences]
+        bands = [_band(judged.difference) if judged else None for judged in tests]
         gaps += _line(f"{label} minus {first.against(label)}", colour, places, bands)
     if len({experiment.metric for experiment in experiments}) > 1:
         gaps = []  # Gaps in different metrics have no common axis.
@@ -234,6 +233,10 @@ def _best_rate(experiment: Experiment, label: str) -> Band | None:
     if standing.problem or standing.trials_per_seed < 2 or not positive:
         return None
     return statistics.geometric_mean(positive), min(positive), max(positive)
+
+
+def _band(interval: Interval | None) -> Band | None:
+    return (interval.mean, interval.low, interval.high) if interval else None
 
 
 def _line(

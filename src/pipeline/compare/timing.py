@@ -178,6 +178,11 @@ class Stopwatch(Supervisor):
         self._since = _clock()  # The trainer's own validation is no part of the next update.
         return False
 
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        """Stands for the calls that would record or save something."""
+
+    save_if_due = complete_best = log = stop = end_training = finish = _ignore
+
 
 def _clock() -> float:
     """Returns seconds of wall time, less those that this thread has waited for a free core."""
