@@ -26,6 +26,7 @@ os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
 import fault_setups  # First, since it puts the tests' helpers on the path.
 
 # isort: split
+import fault_workflow
 import numpy as np
 import psutil
 from mlflow import MlflowClient
@@ -121,6 +122,7 @@ class Scenario:
         assert runs == [path.relative_to(self.whole) for path in _runs(self.whole)]
         assert _outcome(folder) == _outcome(self.whole)
         groups = [*folder.rglob("sweep.json"), *folder.glob("comparison.json")]
+        groups += folder.glob("workflow.json")
         tracked = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
         assert [run.info.status for run in tracked] == ["FINISHED"] * (len(runs) + len(groups))
         for place in runs:
@@ -132,6 +134,44 @@ class Scenario:
             for key, points in whole.history.items():
                 logged = client.get_metric_history(run.run_id, key)
                 assert sorted((metric.step, metric.value) for metric in logged) == points
+
+
+class WorkflowScenario(Scenario):
+    """The same command takes the place of `resume`, and a move is that of the whole project."""
+
+    def __init__(self, name: str) -> None:
+        self._project = fault_workflow.make_project(Path("whole", name))
+        with contextlib.chdir(self._project):
+            super().__init__(name)
+        self.whole = fault_workflow.folder_in(self._project)
+
+    def suffer(self, fault: Fault, name: str, line: fault_setups.Line | None) -> str:
+        project = fault_workflow.make_project(Path("cut", name))
+        settings = {"MLFLOW_EXPERIMENT_NAME": name}
+        if line := line if fault.event == "lost server" else None:
+            settings["MLFLOW_TRACKING_URI"] = line.uri
+        with contextlib.chdir(project):
+            is_late = self._kill(fault, Path(), settings)
+            folder = fault_workflow.folder_in(project)
+            place = "after the end" if is_late else self._place(folder)
+            saved = sum(map(_saved_steps, _runs(project)))
+            if fault.event == "sync" and folder:
+                _complete(f"sync {folder}", **settings)
+        if fault.event == "moved folder":
+            project = project.rename(project.with_name(f"moved-{name}"))
+        with contextlib.chdir(project):
+            if line:
+                line.is_cut = True
+            _complete(self._command, **settings)
+            assert _steps() == self._steps - saved, f"{_steps()} steps after {saved} saved ones"
+            folder = fault_workflow.folder_in(project)
+            if line:
+                line.is_cut = False
+                _complete(f"sync {folder}", **settings)
+            self._compare(folder, MlflowClient(line.uri if line else None), name)
+        assert fault_workflow.results_of(project) == fault_workflow.results_of(self._project)
+        shutil.rmtree(project)
+        return place
 
 
 def _start(words: str, **settings: str) -> Command:
@@ -200,7 +240,8 @@ def campaign(faults: Sequence[Fault]) -> list[str]:
         needs_server = any(fault.event == "lost server" for fault in faults)
         line = stack.enter_context(fault_setups.server()) if needs_server else None
         for number, fault in enumerate(faults):
-            scenario = scenarios[fault.setup] = scenarios.get(fault.setup) or Scenario(fault.setup)
+            kind = WorkflowScenario if fault.setup == "workflow" else Scenario
+            scenario = scenarios[fault.setup] = scenarios.get(fault.setup) or kind(fault.setup)
             print(f"{number:>3}  {fault.setup}, {fault.event}: ", end="", flush=True)
             for attempt in range(100):  # A kill that comes too late is made earlier.
                 earlier = fault._replace(moment=fault.moment / 2**attempt)

@@ -39,6 +39,7 @@ _RUN = f"train hydra.run.dir={{}} {_COMMON} trainer.max_steps=120 checkpoint.eve
 _TRIALS = f"{_COMMON} {_ARRAYS} trainer.max_steps=70 checkpoint.every_n_steps=13"
 _SWEEP = f"train -m hydra.sweep.dir={{}} {_TRIALS}"
 SETUPS = {
+    "workflow": Setup("workflow chain hydra.launcher.n_jobs=2", 6),
     "accumulation": Setup(
         f"{_RUN} {_ARRAYS} trainer.accumulate_grad_batches=3 model.batch_norm=true "
         "scheduler=cosine scheduler.warmup_steps=20",
@@ -99,6 +100,11 @@ class Spec(MonitorSpec):
 def pipeline_components():
     return {"counter": Spec}
 '''
+
+
+def stage_words() -> str:
+    """What each of the workflow's stages trains with, apart from its rows."""
+    return _TRIALS.replace(" data.path=rows.npz", "")
 
 
 def make_project() -> None:

@@ -45,7 +45,8 @@ def traced_inputs(
         was_temporary = trace.changed_at_ns(before) >= began_ns and _is_scratch(path)
         if is_own_cache or was_temporary or before == "no file":
             del stamps[path]
-    code = [path for kind, path in seen if kind == "code" and not path.startswith(_OWN_PACKAGES)]
+    code = [path for kind, path in seen if kind == "code"]
+    code = [path for path in code if not path.startswith((*_OWN_PACKAGES, *own))]
     names = [*map(path_name, stamps), *_packages(seen, code), *_imported_names(code)]
     programs = [name for kind, name in seen if kind == "program"]
     for path in _reachable_files(programs):
