@@ -23,7 +23,7 @@ from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import tune_process
 from pipeline.core.plugin import imports
-from pipeline.core.plugin.registry import _discover, project_on_path
+from pipeline.core.plugin.registry import forget_plugins, project_on_path
 from pipeline.core.processes import Connection, Signals
 from pipeline.store import trace
 from pipeline.store.inventory import Inventory
@@ -276,5 +276,5 @@ def forget_project_code() -> None:
     """Makes a forked process import the project's files as they are now."""
     project = Path.cwd()
     imports.forget(project, [source.path for source in imports.imported(project).values()])
-    _discover.cache_clear()
+    forget_plugins()
     sys.path_importer_cache.clear()

@@ -143,6 +143,11 @@ def discover() -> Registry:
     return _discover(project, files, tuple(main_hooks.items()), versions)
 
 
+def forget_plugins() -> None:
+    """Makes `discover` load the plugins again, along with the modules that they import."""
+    _discover.cache_clear()
+
+
 def plugin_files(project: Path) -> tuple[tuple[Path, bytes], ...]:
     """Returns the files of plugins/ with their content, as pinned if a run is under way."""
     pins = imports.current_pins()
