@@ -86,7 +86,7 @@ def branch(
         if checkpoint:
             if not has_ended:
                 checkpoint.pop("closed_journal", None)
-            _copy_journal(source, folder, checkpoint.get("closed_journal", checkpoint["journal"]))
+            _copy_journal(source, folder, checkpoint["closed_journal" if has_ended else "journal"])
             result.training_seconds = round(checkpoint["seconds"], 3)
             write_checkpoint(folder, checkpoint, keep=1)
         folder.begin(config, result)
