@@ -20,17 +20,14 @@ from pipeline.store.result import Diverged
 # 81 training rows make 11 batches of 8, the last with a single row.
 SMALL = ["data.batch_size=8", "model.hidden=[8]", "tracking.log_every_n_steps=3", "baseline=none"]
 NOISY = ["model.dropout=0.2", "optimizer.lr=0.05", "eval.validation.every_n_steps=2"]
-TRAINERS = ["trainer=lightning", "trainer=stacked"]
+TRAINERS = ["trainer=lightning", pytest.param("trainer=stacked", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(autouse=True)
 def _untracked(request, project, monkeypatch):
     """Most of these runs are too small to be worth MLflow's time."""
     if "mlflow" not in request.node.name:
-        monkeypatch.setattr("pipeline.store.tracking.warm_up", lambda _: None)
-        monkeypatch.setattr(
-            "pipeline.store.tracking.tracked.TrackedFolder.must_wait_for_sync", lambda _: True
-        )
+        monkeypatch.setenv("SLURM_SUBMIT_HOST", "no-such-host")
 
 
 def train(*overrides, name="parent"):
@@ -89,7 +86,7 @@ def test_a_fork_of_any_step_ends_as_its_parent_did(trainer, capsys):
     assert_same_run(fork(parent, last).path, f"at{last}")
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("trainer", ["trainer=lightning", "trainer=stacked"])
 def test_changed_settings_train_as_a_plain_loop_does(trainer):
     parent = train(trainer, "data.shuffle=false", "trainer.max_steps=7", "optimizer.lr=0.01")
 
@@ -258,6 +255,7 @@ class Net(pl.LightningModule):
 """
 
 
+@pytest.mark.slow
 def test_a_users_module_on_its_own_loaders(cli):
     Path("mine.py").write_text(MODULE)
     own = ["model=custom", "model._target_=mine.Net", "data=custom", "data._target_=mine.Rows"]
@@ -291,6 +289,7 @@ def test_a_users_module_on_its_own_loaders(cli):
     assert "The replay differs" in cli(*command[:3], "--changed-code").err
 
 
+@pytest.mark.slow
 def test_a_killed_fork_resumes_and_mlflow_shows_its_lineage(cli, spawn):
     plan_fault("never", "raise")
     parent = train("trainer=stacked", *NOISY, "trainer.max_steps=9", "monitor=[fault]")

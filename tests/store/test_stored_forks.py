@@ -13,6 +13,7 @@ import pipeline
 LONGER = ["trainer.max_steps=6"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "run", "step", "overrides", "expected"),
     [

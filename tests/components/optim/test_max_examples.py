@@ -96,7 +96,7 @@ def test_the_planned_last_step_is_the_one_that_counting_finds():
         last = next(step for step, count in enumerate(seen) if count >= budget)
         done = draw.randrange(last)
         place = SimpleNamespace(
-            steps=done, examples=seen[done], position=done % len(updates) * window
+            steps=done, examples=seen[done], position=done % len(updates) * window, resumed=None
         )
         epoch = EpochSize(*epoch_size(split, plan, pads)[:2], window)
         assert last_step_by_examples(SimpleNamespace(max_examples=budget), epoch, place) == last
