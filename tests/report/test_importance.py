@@ -2,9 +2,11 @@
 
 import math
 import random
+import re
 
 from pipeline.report.importance import importance_blocks
-from pipeline.store.sweep import Rank, SweepSummary
+from pipeline.report.sweep import sweep_html
+from pipeline.store.sweep import Rank, SweepSummary, write_summary
 
 
 def search(count):
@@ -29,3 +31,8 @@ def test_the_keys_that_decide_the_score_come_first():
 def test_too_few_points_say_so_and_a_grid_has_no_such_section():
     assert "takes 8 points" in importance_blocks(search(5))[0].text
     assert not importance_blocks(search(20).model_copy(update={"kind": "grid"}))
+
+
+def test_the_page_shows_the_table(tmp_path):
+    write_summary(tmp_path, search(10))
+    assert re.search(r"(?s)Which keys mattered.*lr.*\d%.*fANOVA on 10 points", sweep_html(tmp_path))
