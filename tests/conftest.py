@@ -40,7 +40,6 @@ ELSEWHERE = "SLURM_SUBMIT_HOST"
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # From here on, so that it holds while the libraries are imported.
-    config.addinivalue_line("markers", "tracked: its runs reach MLflow, whatever its folder")
     # Hides NVIDIA's GPUs from all tests but those of `make test-gpu`, and from their children.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
