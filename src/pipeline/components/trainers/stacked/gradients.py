@@ -225,7 +225,7 @@ def _losses_and_gradient(
     outputs.requires_grad_()
     pair = loss.task.loss_inputs(loss.criterion, outputs.flatten(0, 1), targets.flatten(0, 1))
     each: Tensor = loss.per_row(*pair)
-    if has_classes:
+    if has_classes and loss.ignored is not None:
         losses = each.reshape(targets.shape).sum(1) / (targets != loss.ignored).sum(1)
     elif weights is None:
         losses = each.reshape(len(outputs), -1).mean(1)
