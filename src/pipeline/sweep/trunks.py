@@ -239,8 +239,8 @@ def start_from_trunk(config: Config, sweep: Path, trial: str, sources: Sequence[
             if _trains_alike(source, result, config) and _has_steps_left(source, step, config):
                 has_stopped = (result.stopped or {}).get("by") in config.monitor
                 trunk = {"trial": source.path.relative_to(sweep).as_posix(), "step": step}
-                fields = {"trunk": trunk, "optimizer_groups": result.optimizer_groups}
-                fields["shared_steps"] = step
+                fields: dict[str, Any] = {"trunk": trunk, "shared_steps": step}
+                fields["optimizer_groups"] = result.optimizer_groups
                 branch(source, step, pin_source(config), path, keep_ending=has_stopped, **fields)
                 return
 

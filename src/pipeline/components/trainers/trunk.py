@@ -54,6 +54,7 @@ class Trunk:
         has_own_evaluations: bool,
     ) -> None:
         self._folder, self._config, self._model = folder, config, model
+        self._step = 0
         self.obstacle: str | None = None
         """What the user's code has done that keeps the steps from being shared."""
         is_module = is_instance(model, "LightningModule")
@@ -68,7 +69,6 @@ class Trunk:
         self._monitors: dict[str, Monitor] = {}
         self._optimizers: Sequence[Optimizer] = ()
         self._first_states: dict[str, bytes | None] | None = None
-        self._step = 0
         self._first_files = self._files() if config.lineage.keeps_trunk else set()
 
     def build_monitor(
