@@ -137,8 +137,10 @@ def test_inputs_that_python_does_not_open_and_variables(flow, monkeypatch):
     steps = """
         import subprocess
         from pathlib import Path
+        import psutil
 
         def read(out, folder, token):
+            psutil.pids()  # This lists /proc, which is no input.
             with open("calls.log", "a") as log:
                 log.write(token[0])
             subprocess.run(f"cat listed.txt > {out}/copy", shell=True, check=True)

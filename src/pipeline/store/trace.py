@@ -33,7 +33,7 @@ ABSENT = "absent"
 EDITED = "edited"
 """Stands for the state of a file that changed while it was in use, and equals no later state."""
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-_SYSTEM = ("/proc/", "/sys/", "/etc/", "/usr/share/", _STDLIB)
+_SYSTEM = ("/proc/", "/sys/", "/dev/fd/", "/etc/", "/usr/share/", _STDLIB)
 _OWN_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _IMPORTERS = ("importlib._bootstrap", "importlib.metadata", "_frozen_importlib", "linecache")
 _COMPOSERS = ("pipeline.core.config.", "hydra._internal.")
@@ -215,7 +215,7 @@ class _Tracer:
             return
         if (path + os.sep).startswith(self.trace.ignored):
             return
-        if path.startswith(_SYSTEM) and not path.startswith(self._project):
+        if (path + os.sep).startswith(_SYSTEM) and not path.startswith(self._project):
             return
         if kind == "wrote":
             return self._note(kind, path, "")
