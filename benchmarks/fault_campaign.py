@@ -1,10 +1,13 @@
-"""Kills runs, sweeps and comparisons at seeded moments, resumes them, and compares each with an
-unbroken one. Between the kill and the resume may come a sync, a move or the loss of the server.
+"""Kills runs, forks, sweeps and comparisons at seeded moments, and resumes them.
+
+Each is compared with an unbroken one. Between the kill and the resume may come a sync, a move or
+the loss of the server.
 
     python benchmarks/fault_campaign.py [--faults 300] [--seed 0] [--only grid search]
 
 The weights, every metric, the ranking, the exports' answers and MLflow's copy must be the same,
-bit for bit. No saved step may be trained again, and no process may outlive the kill.
+bit for bit. No saved step may be trained again, and no process may outlive the kill. A fork
+must leave its parent as it was.
 """
 
 import argparse
@@ -31,7 +34,7 @@ import numpy as np
 import psutil
 from mlflow import MlflowClient
 from plain_training import assert_same_run
-from processes import Command
+from processes import NO_CHARTS, Command
 
 import pipeline
 from pipeline.store.folder import RunFolder
@@ -39,7 +42,7 @@ from pipeline.store.tracking import shared_sender
 
 EVENTS = ("nothing", "sync", "moved folder", "lost server")
 PHASES = {"start": 1, "training": 7, "end": 2}
-STEPS = Path("steps")
+STEPS, PARENT = Path("steps"), Path("parent")
 TIMEOUT_SECONDS = 1500
 HOLD_STEPS = 8
 """How far training may run on past the chosen step, however late the kill is."""
@@ -55,7 +58,10 @@ class Fault(NamedTuple):
 
 class Scenario:
     def __init__(self, name: str) -> None:
-        self._command = fault_setups.SETUPS[name].command
+        self._command, _, parent = fault_setups.SETUPS[name]
+        if parent and not PARENT.exists():
+            _complete(parent)
+        self._parent_files = _parent_files() if parent else None
         self.whole = Path("whole", name.replace(" ", "-"))
         began = time.time()
         command = _start(self._command.format(self.whole))
@@ -63,10 +69,14 @@ class Scenario:
         self._seconds_to_start = time.time() - began
         assert command.wait(TIMEOUT_SECONDS) == 0, command.output
         self._steps, self._seconds_to_end = _steps(), time.time() - STEPS.stat().st_mtime
+        self._own_steps = sum(map(_saved_steps, _runs(self.whole)))
+        """Those of the runs themselves, without the replay that may come before a fork."""
 
     def suffer(self, fault: Fault, name: str, line: fault_setups.Line | None) -> str:
         """Returns where the kill fell, which is `after the end` if it came too late."""
         folder, settings = Path("cut", name), {"MLFLOW_EXPERIMENT_NAME": name}
+        if fault.phase != "end":  # Only then can a kill fall on a chart, and drawing is slow.
+            settings[NO_CHARTS] = "1"
         if line := line if fault.event == "lost server" else None:
             settings["MLFLOW_TRACKING_URI"] = line.uri
         is_late = self._kill(fault, folder, settings)
@@ -81,7 +91,9 @@ class Scenario:
         if line:
             line.is_cut = True
         _complete(f"resume {folder}" if exists else self._command.format(folder), **settings)
-        assert _steps() == self._steps - saved, f"{_steps()} steps after {saved} saved ones"
+        left = self._own_steps - saved if exists else self._steps
+        assert _steps() == left, f"{_steps()} steps after {saved} saved ones"
+        assert self._parent_files is None or self._parent_files == _parent_files()
         if line:
             line.is_cut = False
             _complete(f"sync {folder}", **settings)
@@ -194,7 +206,15 @@ def _runs(folder: Path) -> list[Path]:
 
 
 def _saved_steps(run: Path) -> int:
-    return max((int(f.stem.removeprefix("step-")) for f in run.glob("*/step-*.ckpt")), default=0)
+    """Counts those that the run trained itself, and did not take from a parent or a trunk."""
+    result = RunFolder(run).read_result()
+    first = result.fork.step if result.fork else (result.trunk or {}).get("step", 0)
+    saved = [int(file.stem.removeprefix("step-")) for file in run.glob("*/step-*.ckpt")]
+    return max(saved, default=first) - first
+
+
+def _parent_files() -> dict[Path, bytes]:
+    return {file: file.read_bytes() for file in PARENT.rglob("[!.]*") if file.is_file()}
 
 
 def _outcome(folder: Path) -> list[object]:

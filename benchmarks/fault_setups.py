@@ -28,6 +28,8 @@ class Setup(NamedTuple):
     """With {} for the folder."""
     share: int
     """Of 100 faults. Those that cost the most time get the fewest."""
+    parent: str = ""
+    """Trains the run `parent` that the command forks. It is never killed."""
 
 
 _COMMON = (
@@ -38,17 +40,19 @@ _ARRAYS = "data=arrays data.path=rows.npz model.hidden=[16]"
 _RUN = f"train hydra.run.dir={{}} {_COMMON} trainer.max_steps=120 checkpoint.every_n_steps=17"
 _TRIALS = f"{_COMMON} {_ARRAYS} trainer.max_steps=70 checkpoint.every_n_steps=13"
 _SWEEP = f"train -m hydra.sweep.dir={{}} {_TRIALS}"
+_TRUNKS = _SWEEP.replace("max_steps=70", "max_steps=20,40,80 scheduler=wsd")
+_PARENT = f"{_RUN} {_ARRAYS} scheduler=wsd checkpoint.keep_steps=[40]".format("parent")
 SETUPS = {
     "workflow": Setup("workflow chain hydra.launcher.n_jobs=2", 6),
     "accumulation": Setup(
         f"{_RUN} {_ARRAYS} trainer.accumulate_grad_batches=3 model.batch_norm=true "
         "scheduler=cosine scheduler.warmup_steps=20",
-        8,
+        6,
     ),
     "early stopping": Setup(
         f"{_RUN} {_ARRAYS} scheduler=plateau eval.validation.every_n_steps=7 optimizer.lr=0.05 "
         "monitor.early_stopping.patience=8",
-        8,
+        7,
     ),
     "augmentation": Setup(
         f"{_RUN} data=images data.path=images data.crop=2 data.flip=true model=cnn", 5
@@ -61,23 +65,38 @@ SETUPS = {
         "data.shuffle_pool=100",
         6,
     ),
+    "own module": Setup(
+        f"{_RUN.replace('model.dropout', '+model.dropout')} model=custom "
+        "model._target_=mine.Classifier data=custom data._target_=mine.Loaders "
+        "+data.augmented=true".replace(" data.batch_size=8", ""),
+        8,
+    ),
     "exports": Setup(f"{_RUN} {_ARRAYS} exporter=[torch,onnx]", 2),
     "two ranks": Setup(f"{_RUN} {_ARRAYS} trainer.devices=2 scheduler=one_cycle", 1),
-    "grid": Setup(f"{_SWEEP} optimizer.lr=0.01,0.1,0.03 hydra.launcher.n_jobs=2", 20),
+    "grid": Setup(f"{_SWEEP} optimizer.lr=0.01,0.1,0.03 hydra.launcher.n_jobs=2", 10),
     "stacked grid": Setup(
-        f"{_SWEEP} trainer=stacked optimizer.lr=0.01,0.1 seed=0,1 hydra.launcher.n_jobs=1", 17
+        f"{_SWEEP} trainer=stacked optimizer.lr=0.01,0.1 seed=0,1 hydra.launcher.n_jobs=1", 11
     ),
     # One trial at a time, since what a search asks next depends on what has ended.
     "search": Setup(
         f"{_SWEEP} hydra/sweeper=search hydra.sweeper.n_trials=3 hydra.launcher.n_jobs=1 "
         "optimizer.lr=tag(log,interval(1e-3,1e-1))",
-        20,
+        9,
     ),
     "comparison": Setup(
         f"compare adamw sgd -o {{}} --trials 2 --seeds 2 {_TRIALS} hydra.launcher.n_jobs=2 "
         "adamw.lr=0.01,0.03 sgd.lr=0.03,0.1",
-        8,
+        4,
     ),
+    # The fork replays 12 steps first. The sweep of forks starts from a kept checkpoint.
+    "fork": Setup("fork parent --at 52 hydra.run.dir={} optimizer.lr=0.01", 7, _PARENT),
+    "forks": Setup(
+        "fork parent --at 40 -m hydra.sweep.dir={} trainer.max_steps=70,90 hydra.launcher.n_jobs=2",
+        5,
+        _PARENT,
+    ),
+    "trunks": Setup(f"{_TRUNKS} trainer=lightning hydra.launcher.n_jobs=2", 7),
+    "stacked trunks": Setup(f"{_TRUNKS} trainer=stacked seed=0,1 hydra.launcher.n_jobs=1", 7),
 }
 COUNTER = '''
 """Counts the steps of all of a command's runs in one file, and waits once they pass a limit."""

@@ -9,6 +9,8 @@ import sys
 import time
 
 NO_PLOTS = "TESTS_DRAW_NO_PLOTS"
+NO_CHARTS = "TESTS_DRAW_NO_CHARTS"
+"""Also leaves out the charts of reports."""
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
@@ -24,6 +26,11 @@ _forks.set_forkserver_preload(
         "pipeline.compare.start",
         "pipeline.components.trainers.lightning.fit",
         "pipeline.run.saved",
+        "pipeline.run.fork",
+        "pipeline.cli.training",
+        "pipeline.components.monitors.progress",
+        "pipeline.components.trainers.stacked.fit",
+        "optuna",
     ]
 )
 
@@ -31,6 +38,7 @@ _forks.set_forkserver_preload(
 def _run(argv, output, folder, environment):
     from pipeline.cli import main
     from pipeline.components.evaluation import evaluator as plots
+    from pipeline.core.charts import draw
 
     gc.freeze()  # A collection would copy every page that this shares with the fork server.
     os.setsid()
@@ -44,6 +52,8 @@ def _run(argv, output, folder, environment):
         os.dup2(file.fileno(), 2)
     if NO_PLOTS in environment:
         plots._save = lambda chart, path: None
+    if NO_CHARTS in environment:
+        draw.save_chart, draw.as_svg = lambda chart, path: None, lambda chart: ""
     sys.exit(main(argv))
 
 
