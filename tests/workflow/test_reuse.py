@@ -82,6 +82,7 @@ def test_each_kind_of_input_counts_by_its_content(chain, monkeypatch):
     assert chain.why("first.times=1") == {}
 
 
+@pytest.mark.slow
 def test_the_same_content_stops_a_change_and_old_settings_find_their_result(chain, cli):
     first, second = chain["first"], chain["second"]
     chain.write({RAW: "ABC"})
@@ -99,6 +100,7 @@ def test_the_same_content_stops_a_change_and_old_settings_find_their_result(chai
     assert not listing.err
 
 
+@pytest.mark.slow
 def test_an_output_that_was_edited_or_deleted_is_made_again_elsewhere(chain):
     edited = chain["first"] / "rows.txt"
     edited.write_text("mine")
@@ -178,6 +180,7 @@ def test_an_edit_while_the_stage_runs_is_not_forgotten_when_it_is_undone(flow):
     assert flow.why() == {"read": "raw.txt changed while it ran"}
 
 
+@pytest.mark.slow
 def test_a_stage_that_spoils_its_upstream_fails(chain):
     chain.edit("steps.py", "    return {", "    rows.write_text('spoilt')\n    return {")
     chain.run(code=1)
@@ -185,6 +188,7 @@ def test_a_stage_that_spoils_its_upstream_fails(chain):
     assert "first" in chain.why()
 
 
+@pytest.mark.slow
 def test_removal_keeps_what_a_later_workflow_uses_and_the_users_files(chain, cli):
     old, first, second = chain.folder, chain["first"], chain["second"]
     chain.run("--force", "second")

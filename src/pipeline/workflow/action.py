@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from pipeline.core.config.references import REFERENCE, checksum, map_text, texts
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.config import flatten
+from pipeline.core.plugin.config import Config, flatten
 from pipeline.store.workflow import StageRecord, StageResult
 from pipeline.workflow.stage import Stage
 from pipeline.workflow.states import States, digest_of
@@ -95,6 +95,8 @@ class Action(ABC):
     """It hands its own trials to the launcher, so its process stays on this machine."""
     counts_config_files = False
     """Its description has only a sample of its configs, so the files that make them count."""
+    configs: Sequence[Config] = ()
+    """Those of the runs that it trains, or a sample of them, once it has been described."""
 
     def __init__(self, request: Request, states: States) -> None:
         self.request, self.stage, self.states = request, request.stage, states

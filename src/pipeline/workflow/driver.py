@@ -26,6 +26,7 @@ from pipeline.store.workflow import (
     StageOutcome,
     StageRecord,
     StageResult,
+    StageStatus,
     WorkflowRecord,
     are_comparable,
     attempts_in,
@@ -242,7 +243,7 @@ class Driver:
                 self._end(self.outcomes[label], ending)
                 write_workflow(folder, self.record)
 
-    def _must_run(self, stage: Stage, upstream_statuses: set[str]) -> bool:
+    def _must_run(self, stage: Stage, upstream_statuses: set[StageStatus]) -> bool:
         outcome = self.outcomes[stage.label]
         try:
             if not upstream_statuses <= {"reused", "finished"}:
@@ -262,7 +263,7 @@ class Driver:
         action, outcome = self.actions[stage.label], self.outcomes[stage.label]
         say(_line(outcome))
         outcome.status = "running"
-        outputs = {}
+        outputs: dict[str, str] = {}
         for label in _upstream_labels(stage):
             outputs |= {n: s for n, s in self.results[label].outputs.items() if "alias " not in n}
         pool.start(

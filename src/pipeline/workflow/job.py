@@ -153,7 +153,11 @@ class Job:
 
     def _run(self, action: Action, record: StageRecord, stamps: dict[str, Stamps]) -> None:
         folder, states = Path(record.folder), action.states
-        ignored = [*self.request.paths.values(), SHARED, *([folder] if action.can_resume else [])]
+        ignored: list[Path | str] = [
+            *self.request.paths.values(),
+            SHARED,
+            *([folder] if action.can_resume else []),
+        ]
         prefixes = tuple(prefix for path in ignored for prefix in trace.spellings(path))
         traced = Trace(Inventory(folder.parent).add(_trace_file(record)), self.project, prefixes)
         if not action.can_resume:

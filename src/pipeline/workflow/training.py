@@ -92,8 +92,6 @@ def named_paths(settings: dict[str, Any]) -> list[str]:
 
 class _Training(Action):
     can_resume = True
-    configs: list[Config]
-    """Those of its runs, or a sample of them, once it has been described."""
 
     @functools.cached_property
     def words(self) -> list[str]:

@@ -133,7 +133,7 @@ def _read(folder: RunFolder, kind: str, now: float) -> Row:
 def _workflow(folder: RunFolder, record: Row) -> Row:
     """Returns the metrics of its last model, and its overrides as settings."""
     results = (stage["result"] for stage in record["stages"] if stage["result"])
-    scores = next((each["scores"] for each in results if each["path"] == record["model"]), {})
+    scores: Row = next((each["scores"] for each in results if each["path"] == record["model"]), {})
     typed = (text.lstrip("+").partition("=") for text in record["overrides"])
     settings = {key.replace("/", "."): value for key, _, value in typed}
     return {"name": record["name"], **scores, **settings}
