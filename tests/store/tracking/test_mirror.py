@@ -18,7 +18,7 @@ from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store import tracking
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import Journal
-from pipeline.store.tracking import mirroring as link
+from pipeline.store.tracking import link
 from pipeline.store.tracking.describe import legal_key
 
 DEFAULTS = TrackingOptions()

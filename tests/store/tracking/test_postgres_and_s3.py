@@ -17,7 +17,7 @@ import pytest
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store import tracking
 from pipeline.store.journal import Journal
-from pipeline.store.tracking import mirroring as link
+from pipeline.store.tracking import link
 
 pytestmark = pytest.mark.service
 PASSWORD, SECRET_KEY = "made-up-password", "made-up-secret-key"

@@ -23,7 +23,7 @@ DEFAULT_CHOICES: dict[str, str | list[str]] = {
 
 
 def default_values(options: type[BaseModel]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, field in options.model_fields.items():
         if field.default_factory in (list, dict):  # Pydantic would parse their signatures, slowly.
             values[field.alias or name] = [] if field.default_factory is list else {}
