@@ -19,7 +19,7 @@ import pipeline
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store import tracking
-from pipeline.store.tracking import address, artifacts, sender
+from pipeline.store.tracking import address, artifacts, sender, versions
 from pipeline.store.tracking.tracked import TrackedFolder
 
 REGISTERED = {"exporter": {"mlflow": {"register_as": "doubler"}}}
@@ -100,6 +100,8 @@ def test_models_are_logged_and_registered_once_with_no_filter_on_a_run(
     run_id = store.create_run(experiment).info.run_id
     models = [artifacts.log_models(store, store.get_run(run_id), tracked) for _ in range(2)]
     assert models[0].model_id == models[1].model_id
+    for model in models:
+        versions.register_if_asked(store, store.get_run(run_id), tracked, model)
     assert len(store.search_model_versions("name = 'main.models.doubler'")) == 1
     monkeypatch.setattr(store, "_registry_uri", "databricks-uc")
     artifacts.delete_copies(store, store.get_run(run_id))

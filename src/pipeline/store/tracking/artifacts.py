@@ -14,27 +14,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import mlflow
 import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import FileInfo, LoggedModel, LoggedModelOutput, Run
-from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from pipeline.core.compat.mlflow import local_path, uses_unity_catalog
 from pipeline.core.errors import RunError
-from pipeline.core.files import copy_file, file_sha256
+from pipeline.core.files import copy_file
 from pipeline.store.folder import NOTES_FILE
 from pipeline.store.tracking import describe
 from pipeline.store.tracking.address import is_databricks, upload_timeout
-from pipeline.store.tracking.tracked import MODEL_FILE, SCORES_FILE, TrackedFolder, digest
+from pipeline.store.tracking.tracked import MODEL_FILE, TrackedFolder, digest
 
 MAIN_MODEL = "model"
 TOP_LEVEL_SUFFIXES = (".json", ".yaml", ".txt", ".safetensors", ".html", ".csv", ".md")
 RUN_FOLDERS = (describe.FOLDER, "plots", "export", "files")
 GROUP_FOLDERS = (describe.FOLDER, "tables", "figures")
-VERSION_SUFFIXES = (".json", ".jsonl", ".yaml", ".safetensors", ".state", ".npz")
-VERSION_FOLDERS = (describe.FOLDER, "plots", "files")
 REGISTERED = "registered"
 FILES_TAG = "pipeline.run_files"
 """Names the folder among the run's artifacts that has a version's copy of the run."""
@@ -47,7 +43,7 @@ HISTORY_TAG = "mlflow.log-model.history"
 
 
 @dataclass(frozen=True)
-class _Export:
+class Export:
     """An export in MLflow's format."""
 
     path: Path
@@ -65,7 +61,7 @@ class _Export:
         return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
 
 
-_NamedExport = tuple[str, str, _Export]
+_NamedExport = tuple[str, str, Export]
 
 
 def upload_files(
@@ -84,12 +80,12 @@ def upload_files(
         current = digest(file)
         if delivered.get(name) != current:
             # After a power cut, `sync` finds a short copy by its size and sends the file again.
-            _upload_file(client, run, name, file, durably=False)
+            upload_file(client, run, name, file, durably=False)
             delivered[name] = current
     _delete_exports_set_aside(client, run, folder, delivered)
 
 
-def _upload_file(
+def upload_file(
     client: MlflowClient, run: Run, name: str, file: Path, durably: bool = True
 ) -> None:
     home = local_path(run.info.artifact_uri)
@@ -164,31 +160,30 @@ def _stored_sizes(
 
 
 def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
-    """Logs and registers what MLflow lacks of the models, and returns that of the kept weights."""
+    """Logs what MLflow lacks of the models, and returns that of the kept weights."""
     as_artifacts = _models_as_artifacts(client, run, folder)
     if as_artifacts:
         _list_in_history(client, run, as_artifacts)
     main = None
-    for name, exporter, export in _models(folder):
-        model = None if as_artifacts else _log_model(client, run, name, export)
+    for name, _, export in _models(folder):
+        model = None if as_artifacts else log_model(client, run, name, export)
         outputs = run.outputs.model_outputs if run.outputs else []
         if model and model.model_id not in [output.model_id for output in outputs]:
             step = folder.record().get("best_step") or 0
             client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
-        # Another eval spec's weights would become the registry's latest version.
-        if name != MAIN_MODEL:
-            continue
-        main = model
-        configured = folder.read_settings().get("exporter", {}).get(exporter, {}).get("register_as")
-        wanted = folder.notes().register_as.get(exporter, configured)
-        if wanted:
-            _register(client, run, folder, export, model, wanted)
+        if name == MAIN_MODEL:
+            main = model
     return main
+
+
+def main_export(folder: TrackedFolder) -> tuple[str, Export] | None:
+    """Returns the export of the kept weights, and its exporter's name."""
+    return next(((by, export) for name, by, export in _models(folder) if name == MAIN_MODEL), None)
 
 
 def _models_as_artifacts(
     client: MlflowClient, run: Run, folder: TrackedFolder
-) -> dict[str, _Export]:
+) -> dict[str, Export]:
     """Returns the exports by their artifact folders, if the server has no logged models."""
     exports = _by_artifact_folder(_models(folder))
     if not exports or logged_models(client, run) is not None:
@@ -196,11 +191,11 @@ def _models_as_artifacts(
     return exports
 
 
-def _by_artifact_folder(exports: Iterable[_NamedExport]) -> dict[str, _Export]:
+def _by_artifact_folder(exports: Iterable[_NamedExport]) -> dict[str, Export]:
     return {name if name == MAIN_MODEL else f"models/{name}": export for name, _, export in exports}
 
 
-def _list_in_history(client: MlflowClient, run: Run, exports: dict[str, _Export]) -> None:
+def _list_in_history(client: MlflowClient, run: Run, exports: dict[str, Export]) -> None:
     run_id = run.info.run_id
     listed = json.loads(client.get_run(run_id).data.tags.get(HISTORY_TAG, "[]"))
     history = [entry for entry in listed if entry.get("artifact_path") not in exports]
@@ -216,7 +211,7 @@ def delete_copies(client: MlflowClient, run: Run) -> None:
     """Deletes the run's evaluations, its logged models and its files in a local store, except
     what a registered version needs."""
     query = f"tags.`mlflow.parentRunId` = '{run.info.run_id}'"
-    for child in _all_pages(partial(client.search_runs, [run.info.experiment_id], query)):
+    for child in all_pages(partial(client.search_runs, [run.info.experiment_id], query)):
         if EVALUATION_TAG in child.data.tags:
             client.delete_run(child.info.run_id)
     if uses_unity_catalog(client):  # It cannot say which versions come from a run.
@@ -245,7 +240,7 @@ def _delete_local(location: str, owner_id: str) -> None:
 
 
 def _separate_from_folder(
-    client: MlflowClient, run: Run, models: list[LoggedModel], exports: dict[str, _Export]
+    client: MlflowClient, run: Run, models: list[LoggedModel], exports: dict[str, Export]
 ) -> None:
     """Replaces an earlier release's hard links by copies, which no edit of the run can reach."""
     for model in models:
@@ -274,11 +269,11 @@ def _models(folder: TrackedFolder) -> Iterator[_NamedExport]:
                 name = MAIN_MODEL if export == folder.read_settings().get("export_name") else export
                 name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in taken else name)
                 taken.add(name)
-                yield name, exporter, _Export(root, names, may_lack)
+                yield name, exporter, Export(root, names, may_lack)
 
 
 def _uploads(
-    folder: TrackedFolder, exports: Iterable[_NamedExport], as_artifacts: dict[str, _Export]
+    folder: TrackedFolder, exports: Iterable[_NamedExport], as_artifacts: dict[str, Export]
 ) -> Iterator[tuple[str, Path]]:
     """Yields the name and the path of each artifact. Logged models are uploaded separately."""
     models = [export.path for _, _, export in exports]
@@ -306,7 +301,7 @@ def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
     # Databricks takes no filter on the run.
     query = None if is_databricks(client.tracking_uri) else f"source_run_id = '{run_id}'"
     try:
-        found = _all_pages(partial(client.search_logged_models, [run.info.experiment_id], query))
+        found = all_pages(partial(client.search_logged_models, [run.info.experiment_id], query))
     except MlflowException as error:
         if error.error_code != "ENDPOINT_NOT_FOUND":
             raise
@@ -314,7 +309,7 @@ def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
     return [model for model in found if model.source_run_id == run_id]
 
 
-def _all_pages(search: Callable[..., Any]) -> list[Any]:
+def all_pages(search: Callable[..., Any]) -> list[Any]:
     page = search()
     found = list(page)
     while page.token:
@@ -323,7 +318,7 @@ def _all_pages(search: Callable[..., Any]) -> list[Any]:
     return found
 
 
-def _is_whole(client: MlflowClient, model: LoggedModel, export: _Export) -> bool:
+def _is_whole(client: MlflowClient, model: LoggedModel, export: Export) -> bool:
     if model.status != "READY":
         return False
     wanted = {name: file.stat().st_size for name, file in export.files.items()}
@@ -335,12 +330,12 @@ def _is_whole(client: MlflowClient, model: LoggedModel, export: _Export) -> bool
     return wanted.items() <= stored.items() or _was_edited(model, export)
 
 
-def _was_edited(model: LoggedModel, export: _Export) -> bool:
+def _was_edited(model: LoggedModel, export: Export) -> bool:
     """Returns whether the export has changed since it was logged, so cannot repair the model."""
     return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != export.content_digest()
 
 
-def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> LoggedModel:
+def log_model(client: MlflowClient, run: Run, name: str, export: Export) -> LoggedModel:
     run_id, experiment = run.info.run_id, run.info.experiment_id
     tags = {"pipeline.digest": export.digest()}
     earlier = logged_models(client, run) or []
@@ -364,7 +359,7 @@ def _log_model(client: MlflowClient, run: Run, name: str, export: _Export) -> Lo
     return model
 
 
-def _require_all_files(export: _Export) -> None:
+def _require_all_files(export: Export) -> None:
     if export.may_lack_files:
         raise RunError(
             f"{export.path} holds files that may not be the exporter's. Move yours out of it, "
@@ -385,83 +380,3 @@ def _upload_model_files(client: MlflowClient, model: LoggedModel, files: dict[st
             Path(scratch, name).symlink_to(file)
         with upload_timeout(max(file.stat().st_size for file in files.values())):
             client.log_model_artifacts(model.model_id, scratch)
-
-
-def versions_of(client: MlflowClient, name: str) -> list[ModelVersion]:
-    """Returns a registered model's versions, and creates the model if it is new."""
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
-            raise
-    # Unity Catalog takes no other filter than the name, and a filter cannot hold a quote.
-    query = None if "'" in name else f"name='{name}'"
-    found = _all_pages(partial(client.search_model_versions, query))
-    return [version for version in found if version.name == name]
-
-
-def register_main_model(
-    client: MlflowClient, run: Run, folder: TrackedFolder, name: str
-) -> ModelVersion:
-    """Registers the export of the kept weights, which must have been delivered."""
-    export = next(export for found, _, export in _models(folder) if found == MAIN_MODEL)
-    is_logged = logged_models(client, run) is not None
-    model = _log_model(client, run, MAIN_MODEL, export) if is_logged else None
-    return _register(client, run, folder, export, model, name)
-
-
-def _register(
-    client: MlflowClient,
-    run: Run,
-    folder: TrackedFolder,
-    export: _Export,
-    model: LoggedModel | None,
-    name: str,
-) -> ModelVersion:
-    """Returns the export's version, and adds it if it is new.
-
-    A resume replaces the run's artifacts, so each version gets its own copy of the run's files. On
-    a 2.x server, it needs a copy of the model too.
-    """
-    place = f"{REGISTERED}/{export.digest()}"
-    # For some of Databricks' registries, MLflow gives the model's location as the source.
-    own_place = (f"{run.info.artifact_uri}/{place}",)
-    sources = (model.model_uri, model.artifact_location) if model else own_place
-    found = next((v for v in versions_of(client, name) if v.source in sources), None)
-    # A search leaves the tags out in some registries.
-    version = found and client.get_model_version(name, found.version)
-    if version and FILES_TAG in version.tags:
-        return version
-    files = {f"{place}.run/{inner}": file for inner, file in _files_of_version(folder)}
-    if not (model or version):
-        files |= {f"{place}/{inner}": file for inner, file in export.files.items()}
-    for inner, file in files.items():
-        _upload_file(client, run, inner, file)
-    weights = folder.weights_file()
-    tags = {WEIGHTS_TAG: file_sha256(weights)} if weights.is_file() else {}
-    tags[FILES_TAG] = f"{place}.run"
-    if version:
-        for key, value in tags.items():
-            client.set_model_version_tag(name, version.version, key, value)
-        return client.get_model_version(name, version.version)
-    # A SQL registry looks the model up in the global store, not in this client's.
-    mlflow.set_tracking_uri(client.tracking_uri)
-    return client.create_model_version(
-        name, sources[0], run.info.run_id, tags, model_id=model.model_id if model else None
-    )
-
-
-def _files_of_version(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
-    """Yields what another machine needs to work with the run. No row of the data is among it."""
-    sends_code = folder.notes().upload_git_diff
-    for file in folder.inventory.files():
-        name = file.relative_to(folder.path).as_posix()
-        top, *below = name.split("/")
-        if "/." in f"/{name}" or file.is_symlink() or name in (NOTES_FILE, SCORES_FILE):
-            continue
-        if top == "code" or file.name == describe.DIFF_FILE:
-            is_wanted = sends_code
-        else:
-            is_wanted = top in VERSION_FOLDERS if below else file.suffix in VERSION_SUFFIXES
-        if is_wanted:
-            yield name, file

@@ -24,7 +24,7 @@ from pipeline.core.errors import RunError
 from pipeline.core.files import as_csv, replacing, write_text
 from pipeline.store.folder import WORKFLOW_FILE
 from pipeline.store.journal import JournalEntry, read_journal
-from pipeline.store.tracking import address, artifacts, describe
+from pipeline.store.tracking import address, artifacts, describe, versions
 from pipeline.store.tracking.tracked import TrackedFolder, tracked_folders
 from pipeline.store.workflow import WorkflowRecord, read_workflow
 
@@ -308,6 +308,7 @@ class Sender:
         try:
             artifacts.upload_files(self._client, self._run, folder, delivered)
             model = artifacts.log_models(self._client, self._run, folder)
+            versions.register_if_asked(self._client, self._run, folder, model)
         except Exception as error:  # Each artifact store has its own errors. It is raised below.
             if isinstance(cause(error), TimeoutError):
                 raise

@@ -1,11 +1,12 @@
 """What the sender does in MLflow's registry, and how it logs the scores of `pipeline eval`.
 
-`ask_store` calls these functions by name, with a client. Each may be cut short and repeated.
+`ask_store` calls the public functions by name, with a client. Each may be cut short and repeated.
 """
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,6 +18,7 @@ from mlflow.entities import (
     Dataset,
     DatasetInput,
     InputTag,
+    LoggedModel,
     LoggedModelInput,
     Metric,
     Param,
@@ -27,9 +29,13 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from pipeline.core.errors import RunError
+from pipeline.core.files import file_sha256
+from pipeline.store.folder import NOTES_FILE
 from pipeline.store.tracking import artifacts, describe
-from pipeline.store.tracking.tracked import Evaluation, TrackedFolder, Version
+from pipeline.store.tracking.tracked import SCORES_FILE, Evaluation, TrackedFolder, Version
 
+VERSION_SUFFIXES = (".json", ".jsonl", ".yaml", ".safetensors", ".state", ".npz")
+VERSION_FOLDERS = (describe.FOLDER, "plots", "files")
 # The outputs belong to the sample rows, which never leave the run's own folder.
 _NOT_FETCHED = ("export", "model", "models", artifacts.REGISTERED, "sample_outputs.safetensors")
 
@@ -72,13 +78,99 @@ def register_run(client: MlflowClient, path: Path, name: str) -> Version:
     """Returns the version of the run's model, which is added unless it exists."""
     folder = TrackedFolder(path)
     run = client.get_run(str(folder.notes().run_id))
-    return _as_version(artifacts.register_main_model(client, run, folder, name))
+    found = artifacts.main_export(folder)
+    assert found is not None
+    export = found[1]
+    is_logged = artifacts.logged_models(client, run) is not None
+    model = artifacts.log_model(client, run, artifacts.MAIN_MODEL, export) if is_logged else None
+    return _as_version(_register(client, run, folder, export, model, name))
+
+
+def _versions_of(client: MlflowClient, name: str) -> list[ModelVersion]:
+    """Returns a registered model's versions, and creates the model if it is new."""
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS"):
+            raise
+    # Unity Catalog takes no other filter than the name, and a filter cannot hold a quote.
+    query = None if "'" in name else f"name='{name}'"
+    found = artifacts.all_pages(partial(client.search_model_versions, query))
+    return [version for version in found if version.name == name]
+
+
+def register_if_asked(
+    client: MlflowClient, run: Run, folder: TrackedFolder, model: LoggedModel | None
+) -> None:
+    """Follows `register_as`, for the kept weights alone: others would become the latest version."""
+    if found := artifacts.main_export(folder):
+        exporter, export = found
+        configured = folder.read_settings().get("exporter", {}).get(exporter, {}).get("register_as")
+        if name := folder.notes().register_as.get(exporter, configured):
+            _register(client, run, folder, export, model, name)
+
+
+def _register(
+    client: MlflowClient,
+    run: Run,
+    folder: TrackedFolder,
+    export: artifacts.Export,
+    model: LoggedModel | None,
+    name: str,
+) -> ModelVersion:
+    """Returns the export's version, and adds it if it is new.
+
+    A resume replaces the run's artifacts, so each version gets its own copy of the run's files. On
+    a 2.x server, it needs a copy of the model too.
+    """
+    place = f"{artifacts.REGISTERED}/{export.digest()}"
+    # For some of Databricks' registries, MLflow gives the model's location as the source.
+    own_place = (f"{run.info.artifact_uri}/{place}",)
+    sources = (model.model_uri, model.artifact_location) if model else own_place
+    found = next((v for v in _versions_of(client, name) if v.source in sources), None)
+    # A search leaves the tags out in some registries.
+    version = found and client.get_model_version(name, found.version)
+    if version and artifacts.FILES_TAG in version.tags:
+        return version
+    files = {f"{place}.run/{inner}": file for inner, file in _files_of_version(folder)}
+    if not (model or version):
+        files |= {f"{place}/{inner}": file for inner, file in export.files.items()}
+    for inner, file in files.items():
+        artifacts.upload_file(client, run, inner, file)
+    weights = folder.weights_file()
+    tags = {artifacts.WEIGHTS_TAG: file_sha256(weights)} if weights.is_file() else {}
+    tags[artifacts.FILES_TAG] = f"{place}.run"
+    if version:
+        for key, value in tags.items():
+            client.set_model_version_tag(name, version.version, key, value)
+        return client.get_model_version(name, version.version)
+    # A SQL registry looks the model up in the global store, not in this client's.
+    mlflow.set_tracking_uri(client.tracking_uri)
+    return client.create_model_version(
+        name, sources[0], run.info.run_id, tags, model_id=model.model_id if model else None
+    )
+
+
+def _files_of_version(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
+    """Yields what another machine needs to work with the run. No row of the data is among it."""
+    sends_code = folder.notes().upload_git_diff
+    for file in folder.inventory.files():
+        name = file.relative_to(folder.path).as_posix()
+        top, *below = name.split("/")
+        if "/." in f"/{name}" or file.is_symlink() or name in (NOTES_FILE, SCORES_FILE):
+            continue
+        if top == "code" or file.name == describe.DIFF_FILE:
+            is_wanted = sends_code
+        else:
+            is_wanted = top in VERSION_FOLDERS if below else file.suffix in VERSION_SUFFIXES
+        if is_wanted:
+            yield name, file
 
 
 def register_copy(client: MlflowClient, version: Version, name: str) -> Version:
     """Returns the version of another name that has the same model, and adds it if need be."""
     tags = {artifacts.FILES_TAG: version.files, artifacts.WEIGHTS_TAG: version.weights_sha256}
-    for found in artifacts.versions_of(client, name):
+    for found in _versions_of(client, name):
         if found.source == version.source:
             return _as_version(found)
     mlflow.set_tracking_uri(client.tracking_uri)
