@@ -183,6 +183,40 @@ def test_what_the_records_cannot_show_is_refused():
             compare_runs(*runs, path, None)
 
 
+@pytest.mark.parametrize("kind", ["file", "eval set", "parent", "array", "earlier release"])
+def test_validation_rows_count_as_seen_after_their_file_is_gone(kind):
+    frame, other = table(), table(100, seed=1)
+    chosen_on = frame[:200]
+    if kind == "array":
+        (x, y), (x_given, y_given), (x_all, y_all) = (
+            (rows[list("abc")].to_numpy(), rows.y.to_numpy(str))
+            for rows in (other, chosen_on, frame)
+        )
+        np.savez("old.npz", x=x, y=y, x_validation=x_given, y_validation=y_given)
+        np.savez("t.npz", x=x_all, y=y_all)
+        data, old = ["data=arrays", "data.path=t.npz", "data.test=0.4"], ["data.path=old.npz"]
+    else:
+        for file, rows in {"t.csv": frame, "old.csv": other, "old_v.csv": chosen_on}.items():
+            rows.to_csv(file, index=False)
+        data, old = TABLE, ["data.path=old.csv", "data.validation=old_v.csv"]
+    if kind == "eval set":
+        old[1:] = ["+eval.march.path=old_v.csv", "objective=march/loss"]
+    holder, candidate = trained("holder", *data, *POOR, *old), trained("new", *data, *POOR)
+    if kind == "parent":
+        table(100, seed=2).to_csv("old.csv", index=False)
+        holder = trained("child", *data, *POOR, old[0], "model.init_from=holder")
+        shutil.rmtree("runs/holder")
+    for file in Path().glob("old*"):
+        file.unlink()
+    if kind == "earlier release":
+        np.savez(holder.path / "rows.npz", **read_row_splits(holder)._asdict())
+        with pytest.raises(NotComparable, match=r"the holder validated on.*--data"):
+            compare_runs(candidate, holder, None, None)
+        return
+    unseen = held_out(candidate, frame).drop(chosen_on.index, errors="ignore")
+    assert compare_runs(candidate, holder, None, None).rows == len(unseen) < 160
+
+
 @pytest.mark.parametrize("kind", ["fixed arrays", "groups", "images", "text"])
 def test_each_kind_of_data_gives_the_runs_own_test_scores(kind):
     frame, metric = table(), "accuracy"

@@ -149,7 +149,7 @@ def new_folder(folder: RunFolder, parts: RunParts) -> Iterator[None]:
         folder.discard_checkpoints()  # A fork may have been killed here before it began.
         folder.write_schema(parts.data.schema)
         write_sample(folder, parts.data.sample)
-        write_row_splits(folder, parts.data)
+        write_row_splits(folder, parts.config, parts.data)
         result = Result(
             direction=parts.direction,
             project=str(discover().project),

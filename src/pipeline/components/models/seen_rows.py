@@ -12,18 +12,24 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from pipeline.components.data.copies import with_ancestors
+from pipeline.components.data.arrays.specs import ArrayDataSpec
+from pipeline.components.data.copies import VALIDATION, KeyedRows, with_ancestors
+from pipeline.components.data.images.specs import ImageOptions
 from pipeline.components.data.partition import HELD_BACK, CrossValidated, fractions
+from pipeline.components.data.table.options import TableOptions
 from pipeline.core.errors import UserError
 from pipeline.core.files import replacing
 from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.data import Data, DataContext, DataSpec, RowSplits
+from pipeline.core.plugin.data import Data, DataContext, DataSpec, RowSplits, Schema
 from pipeline.store.folder import RunFolder
 from pipeline.store.inputs import ROWS_FILE
 from pipeline.store.lineage import parent_path, trained_by
 from pipeline.store.tensors import read_sample
 
+KEYED_DATA = (TableOptions, ArrayDataSpec, ImageOptions)
+"""The kinds of data that know each row by a hash."""
 UNRECORDED = -1
 """One row with this split stands for those of an ancestor that left no record."""
 FEWEST_SAMPLE_ROWS = 32
@@ -32,15 +38,75 @@ _DIVIDING_KEYS = ("split_seed", "validation", "test", "folds", "fold", "group", 
 _LINE_FORMATS = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".data")
 
 
-def write_row_splits(folder: RunFolder, data: Data) -> None:
+def write_row_splits(folder: RunFolder, config: Config, data: Data) -> None:
     """Stores each row's split, and the parent runs' too, since those may be deleted."""
     if data.row_splits is None:
         return
     arrays = data.row_splits._asdict()
-    if data.inherited is not None:
-        arrays |= {f"inherited_{name}": value for name, value in data.inherited._asdict().items()}
+    others = {"inherited_": data.inherited, "validated_": _given_validation(config, data)}
+    for prefix, rows in others.items():
+        if rows is not None:
+            arrays |= {prefix + name: value for name, value in rows._asdict().items()}
     with replacing(folder.path / ROWS_FILE) as partial, partial.open("wb") as file:
         np.savez(file, **arrays)
+
+
+def _given_validation(config: Config, data: Data) -> RowSplits:
+    """Returns the rows from outside the main data that choose the weights, or chose a parent's."""
+    own = [data.validation_keys]
+    chooser = config.eval.get(config.objective.partition("/")[0])
+    is_keyed = isinstance(config.data, KEYED_DATA)
+    path = chooser.path if chooser else None
+    if path and is_keyed:
+        own.append(read_keyed_rows(config.data, data.schema, path).keys.keys)
+    parts = [_as_validation(keys) for keys in own if keys is not None] or [_as_validation([])]
+    source, stored_in = config.model.init_from, config.lineage.stored_in
+    if source and (parent := RunFolder(stored_in) if stored_in else trained_by(source)):
+        parts.append(validation_behind(parent))
+    rows = RowSplits(*(np.concatenate([part[field] for part in parts]) for field in (0, 1)))
+    is_given = isinstance(config.data.validation, str) and data.validation_keys is None
+    return _marked(rows, has_gap=not is_keyed and bool(path or is_given))
+
+
+def _as_validation(keys: ArrayLike) -> RowSplits:
+    keys = np.asarray(keys, np.uint64)
+    return RowSplits(keys, np.full(len(keys), VALIDATION, np.int8))
+
+
+def validation_behind(run: RunFolder) -> RowSplits:
+    """Returns the validation rows of a run and its parents that were not cut from their data."""
+    has_record = (run.path / ROWS_FILE).is_file()
+    if has_record and (recorded := read_row_splits(run, "validated_")):
+        return recorded
+    # Earlier releases did not record them, so all that is known is whether there were any.
+    settings, result = run.read_settings(), run.read_result()
+    chooser = settings.get("eval", {}).get(settings.get("objective", "").partition("/")[0], {})
+    own = read_row_splits(run) if has_record else None
+    has_given = (
+        bool(chooser.get("path"))
+        or isinstance(settings.get("data", {}).get("validation"), str)
+        or (own is not None and "validation" in result.metrics and VALIDATION not in own.splits)
+    )
+    parent = _earlier_parent(run)
+    return _marked(validation_behind(parent) if parent else _as_validation([]), has_given)
+
+
+def read_keyed_rows(spec: DataSpec, schema: Schema, path: str | None, part: str = "") -> KeyedRows:
+    """Reads a file, or else the spec's main rows or the fixed split `part`, without dividing."""
+    if isinstance(spec, TableOptions):
+        from pipeline.components.data.table import load as table
+
+        if part:
+            raise UserError(f"'{spec.path}' has no {part} rows.")
+        return table.read_keyed_rows(spec, path or spec.path, schema)
+    if isinstance(spec, ImageOptions):
+        from pipeline.components.data.images import load as images
+
+        return images.read_keyed_rows(spec, path, part, schema)
+    from pipeline.components.data.arrays import load as arrays
+
+    assert isinstance(spec, ArrayDataSpec)
+    return arrays.read_keyed_rows(spec, path, part, schema)
 
 
 def read_row_splits(folder: RunFolder, prefix: str = "") -> RowSplits | None:

@@ -199,6 +199,8 @@ class Data:
     """The row splits of the runs that this one descends from. The run sets it, not a plugin."""
     files_read: FilesRead | None = None
     """The files that `data=custom` read. The run sets this too."""
+    validation_keys: NDArray[np.uint64] | None = None
+    """The hashes of validation rows that were given apart, and so are not in `row_splits`."""
 
 
 @dataclass(frozen=True)

@@ -14,21 +14,23 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from pipeline.components.data.arrays import load as arrays
-from pipeline.components.data.arrays.specs import ArrayDataSpec
 from pipeline.components.data.copies import (
     NO_SPLIT,
     TEST,
     TRAIN,
     VALIDATION,
     Codes,
-    KeyedRows,
     RowKeys,
     earlier_splits,
 )
-from pipeline.components.data.images.specs import ImageOptions
-from pipeline.components.data.table.options import TableOptions
-from pipeline.components.models.seen_rows import UNRECORDED, read_row_splits, rows_behind
+from pipeline.components.models.seen_rows import (
+    KEYED_DATA,
+    UNRECORDED,
+    read_keyed_rows,
+    read_row_splits,
+    rows_behind,
+    validation_behind,
+)
 from pipeline.components.trainers.lightning.kept import session_of
 from pipeline.components.trainers.lightning.user_data import lightning_reads_loaders
 from pipeline.core.compat.torch import tree_leaves
@@ -70,7 +72,7 @@ def shared_rows(runs: list[Contestant], path: str | None) -> SharedRows:
     Raises UserError if the records cannot show which rows are unseen.
     """
     spec = runs[0].config.data
-    if isinstance(spec, TableOptions | ArrayDataSpec | ImageOptions):
+    if isinstance(spec, KEYED_DATA):
         return _rows_by_keys(runs, spec, path)
     if path is None:
         return _same_test_splits(runs)
@@ -108,22 +110,6 @@ def _rows_by_keys(runs: list[Contestant], spec: DataSpec, path: str | None) -> S
     return SharedRows(data, file or f"the test split of {runs[0].name}", groups)
 
 
-def read_keyed_rows(spec: DataSpec, schema: Schema, path: str | None, part: str = "") -> KeyedRows:
-    """Reads a file, or else the spec's main rows or the fixed split `part`, without dividing."""
-    if isinstance(spec, TableOptions):
-        from pipeline.components.data.table import load as table
-
-        if part:
-            raise UserError(f"'{spec.path}' has no {part} rows.")
-        return table.read_keyed_rows(spec, path or spec.path, schema)
-    if isinstance(spec, ImageOptions):
-        from pipeline.components.data.images import load as images
-
-        return images.read_keyed_rows(spec, path, part, schema)
-    assert isinstance(spec, ArrayDataSpec)
-    return arrays.read_keyed_rows(spec, path, part, schema)
-
-
 def _splits_in(record: RowSplits, rows: RowKeys, is_training_data: bool) -> Codes:
     """Returns the split that each row had in a run.
 
@@ -140,26 +126,15 @@ def _records(run: Contestant, spec: DataSpec, must_be_whole: bool) -> list[RowSp
     """Returns what is known of the rows that a run and its ancestors read, its own first."""
     folder = run.folder
     found = [rows_behind(folder, spec)[0]]
-    if must_be_whole and (found[0] is None or UNRECORDED in found[0].splits):
-        whose = (
-            f"{run.name}, or the weights that it began from," if parent_path(folder) else run.name
-        )
-        raise UserError(f"There is no record of the rows that {whose} trained on.")
+    validated = validation_behind(folder)
+    whose = f"{run.name}, or the weights that it began from," if parent_path(folder) else run.name
+    for record, verb in ((found[0], "trained"), (validated, "validated")):
+        if must_be_whole and (record is None or UNRECORDED in record.splits):
+            raise UserError(f"There is no record of the rows that {whose} {verb} on.")
     if found[0] and (folder.path / ROWS_FILE).is_file():
         # Joined, they would not show a test row that was an ancestor's validation row.
         found = [read_row_splits(folder), read_row_splits(folder, "inherited_")]
-    return [*(record for record in found if record is not None), *_fixed_validation(run, spec)]
-
-
-def _fixed_validation(run: Contestant, other: DataSpec) -> Iterator[RowSplits]:
-    """Yields the rows of the files that chose the run's weights, which rows.npz does not list."""
-    config = run.config
-    chooser = config.eval.get(config.objective.partition("/")[0])
-    spec = config.data if type(config.data) is type(other) else other
-    for path in {config.data.validation, chooser and chooser.path}:
-        if isinstance(path, str) and is_present(Path(path)):
-            keys = read_keyed_rows(spec, run.schema, path).keys.keys
-            yield RowSplits(keys, np.full(len(keys), VALIDATION, np.int8))
+    return [record for record in (*found, validated) if record is not None]
 
 
 class _Picked(Split):

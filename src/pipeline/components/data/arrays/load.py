@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.components.data.copies import KeyedRows, Placement, RowKeys, as_splits, keys_of_arrays
+from pipeline.components.data.copies import (
+    KeyedRows,
+    Keys,
+    Placement,
+    RowKeys,
+    as_splits,
+    keys_of_arrays,
+)
 from pipeline.components.data.partition import HELD_BACK, class_weights_by_row
 from pipeline.components.data.splits import TensorSplit
 from pipeline.components.tasks import TARGET_FIELDS, fit_targets, infer_task, task_of, task_type
@@ -38,6 +45,7 @@ class Divided(NamedTuple):
     row_splits: RowSplits
     notes: list[str]
     warnings: list[str]
+    validation_keys: Keys | None
 
 
 def divide(
@@ -53,11 +61,14 @@ def divide(
     placement = Placement(spec, context, keys_of(main.x, main.y), classes)
     row_splits = placement.place()
     parts = {name: main.pick(rows) for name, rows in as_splits(row_splits.splits).items()}
+    given = {}
     for name, rows in fixed.items():
         if name not in parts:  # With folds, the fold is the validation split.
             parts[name] = rows
-            placement.check_given_split(name, keys_of(rows.x, rows.y), row_splits)
-    return Divided(parts, row_splits, placement.notes, placement.warnings)
+            keys = keys_of(rows.x, rows.y)
+            placement.check_given_split(name, keys, row_splits)
+            given[name] = keys.keys
+    return Divided(parts, row_splits, placement.notes, placement.warnings, given.get("validation"))
 
 
 def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
@@ -75,7 +86,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     reused = None if context.new_targets else context.schema
     task = (reused.task if reused else None) or infer_task(main.y, spec.task)
     classes = main.y if task_type(task).has_classes and main.y.ndim == 1 else None
-    parts, row_splits, notes, warnings = divide(spec, context, main, fixed, classes)
+    parts, row_splits, notes, warnings, given = divide(spec, context, main, fixed, classes)
     train = parts["train"]
     schema = reused
     if schema is None:
@@ -100,6 +111,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
         notes=[note, *notes] if skipped else notes,
         warnings=warnings,
         row_splits=row_splits,
+        validation_keys=given,
     )
 
 

@@ -154,6 +154,7 @@ def _assemble(
         notes=[summary, *notes, *divided.notes],
         warnings=divided.warnings,
         row_splits=divided.row_splits,
+        validation_keys=divided.validation_keys,
     )
 
 

@@ -87,6 +87,7 @@ def _load(spec: TableOptions, context: DataContext) -> Data:
     notes = found.lines(schema, spec.targets) + source.notes() + division.notes
     notes += division.placement.notes
     splits, held, paths = built.splits, built.held_rows, file.paths
+    given = {}
     for name in HELD_BACK:
         path = getattr(spec, name)
         if isinstance(path, str):
@@ -95,12 +96,16 @@ def _load(spec: TableOptions, context: DataContext) -> Data:
             notes += remarks + [f"{Path(path).name}, {line}" for line in splits[name].warnings]
             held += other.held_rows
             paths += other.source.file.paths
-            if context.inherited is not None:
-                division.placement.check_given_split(name, row_keys(other.source, columns))
+            if name == "validation" or context.inherited is not None:
+                keys = row_keys(other.source, columns)
+                division.placement.check_given_split(name, keys)
+                given[name] = keys.keys
     warnings += division.placement.warnings + find_leaks(spec, columns, train, held)
     splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
     data = Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
-    return dataclasses.replace(data, row_splits=division.row_splits)
+    return dataclasses.replace(
+        data, row_splits=division.row_splits, validation_keys=given.get("validation")
+    )
 
 
 def _fit(
