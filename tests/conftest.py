@@ -33,6 +33,9 @@ UNTRACKED = (
     *("api/online", "components", "core", "plugins", "testing", "test_plots.py", "run/saved"),
     *("run/on_simulated_device.py", "run/test_devices.py", "run/test_every_moment.py"),
     *("run/test_together.py", "run/test_train.py", "run/test_trust.py"),
+    *("store/test_code.py", "sweep/test_default_trainer.py", "sweep/test_folds.py"),
+    *("sweep/test_grid.py", "sweep/test_pruning.py", "sweep/test_recipes.py"),
+    *("sweep/test_search.py", "sweep/test_stacks.py"),
 )
 ELSEWHERE = "SLURM_SUBMIT_HOST"
 """A run leaves a SQLite store to the host that this variable names."""
@@ -50,6 +53,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "server_port" in item.fixturenames:
             item.add_marker("service")
+        if "children" in item.fixturenames:
+            item.add_marker("tracked")
 
 
 @pytest.fixture(scope="module", autouse=True)

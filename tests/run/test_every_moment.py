@@ -19,7 +19,9 @@ def copies_before_each_rename(folder):
     copies, replace = [], Path.replace
 
     def copy_and_replace(source, target):
-        if folder.absolute() in Path(target).absolute().parents:
+        # The copies leave tracking.json out, so one made before its rename would be a repeat.
+        is_kept = Path(target).name != "tracking.json"
+        if is_kept and folder.absolute() in Path(target).absolute().parents:
             copy = Path(f"moment-{len(copies)}")
             ignore = shutil.ignore_patterns("*tracking.json*")
             copies.append(shutil.copytree(folder, copy, ignore=ignore))

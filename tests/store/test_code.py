@@ -119,6 +119,7 @@ def _own_project(project, monkeypatch):
     forget_modules()
 
 
+@pytest.mark.tracked
 def test_a_run_keeps_what_it_imported_and_can_train_with_it_again(cli, shared_store):
     from mlflow import MlflowClient
 
