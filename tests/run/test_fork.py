@@ -110,6 +110,21 @@ def test_changed_settings_train_as_a_plain_loop_does(trainer):
     groups = "optimizer.groups=[{role:vector,lr:0.1}]"
     loop.assert_equals(fork(parent, 7, "trainer.max_steps=13", groups, name="groups"))
 
+    # A group with its own betas has its own optimizer, which a later fork joins to the rest again.
+    loop, adamw = at_step_7()
+    vectors = [param for param in loop.model.parameters() if param.ndim == 1]
+    adamw.param_groups[0]["params"] = [p for p in loop.model.parameters() if p.ndim > 1]
+    adamw.add_param_group({"params": vectors, "betas": (0.5, 0.9)})
+    loop.train(adamw, 3)
+    groups = "optimizer.groups=[{role:vector,betas:[0.5,0.9]}]"
+    split = fork(parent, 7, "trainer.max_steps=10", groups, name="split")
+    loop.assert_equals(split)
+    adamw.param_groups[1]["betas"] = (0.9, 0.999)
+    loop.train(adamw, 3)
+    loop.assert_equals(
+        fork(split, 10, "trainer.max_steps=13", "optimizer.groups=[]", name="joined")
+    )
+
     # A stack cannot batch this scheduler, so the state moves into a torch optimizer.
     loop, adamw = at_step_7()
     loop.train(adamw, 6, rates=[0.01 * 0.9**step for step in range(7, 13)])
@@ -152,6 +167,22 @@ def test_a_new_rate_is_scheduled_and_a_dropped_schedule_leaves_no_trace(trainer)
     assert rates("optimizer.lr=0.4", "scheduler.factor=0.1", name="cuts", of=cut) == pytest.approx(
         [0.1, 0.1, 0.1, 0.05, 0.2, 0.02, 0.02, 0.002]
     )
+
+
+def test_a_fork_into_a_decay_that_is_under_way_warns(cli):
+    wsd = ["scheduler=wsd", "scheduler.decay_fraction=0.5", "trainer.max_steps=8"]
+    train("trainer=stacked", *wsd, "tracking.run_name=trunk", "checkpoint.keep_steps=[4,5]")
+
+    def shown(at, steps):
+        place = f"hydra.run.dir=at{at}to{steps}"
+        outcome = cli("fork", "parent", "--at", at, f"trainer.max_steps={steps}", place)
+        assert outcome.code == 0
+        return outcome.out + outcome.err
+
+    assert "For a whole decay, fork at step 3 " in shown(4, 6)
+    assert "the rate jumps at step 5. To avoid that, fork at step 4." in shown(5, 12)
+    assert "fork at step" not in shown(4, 12) + shown(5, 8)
+    assert RunFolder("at5to8").read_result().fork.changes == []
 
 
 def test_each_parameter_keeps_its_state_in_a_class_that_is_given_no_names():

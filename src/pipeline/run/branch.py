@@ -130,7 +130,8 @@ def _first_result(source: RunFolder, step: int, config: Config) -> Result:
     result.unused_code = sorted(set(theirs.unused_code) - code.used_files(config.as_dict()))
     if config.lineage.fork:
         trained_under = history(source, step)[-1].config if step else stored
-        changes = differences(trained_under, config)
+        # A name is no setting of the steps, and a fork of a sweep's trial always has another.
+        changes = [c for c in differences(trained_under, config) if c["key"] != "tracking.run_name"]
         result.fork = config.lineage.fork.model_copy(update={"changes": changes})
     if isinstance(config.data, Custom) and stored["data"]["batch_size"] != config.data.batch_size:
         # The fingerprint of a user's loader is that of its first batches.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pipeline.components.models.build import load_data
 from pipeline.components.monitors.specs import TimeLimit
+from pipeline.components.optim.scheduler_specs import WarmupStableDecay
 from pipeline.core.compat.mlflow import active_run
 from pipeline.core.config.overrides import override_key, quote
 from pipeline.core.config.stored import Stored, differences, from_stored
@@ -75,7 +76,36 @@ def prepare_fork(
         # A user's loaders are made with the batch size.
         is_shared = not isinstance(config.data, Custom)
         build(config, data if is_shared else load_data(config, parent.read_schema()), checkpoint)
+    if step:
+        _warn_of_decay_under_way(parent, step, configs)
     return source
+
+
+def _warn_of_decay_under_way(parent: RunFolder, step: int, configs: Sequence[Config]) -> None:
+    """Warns if `wsd` decays before the step, in the parent or in a fork, but not alike in both."""
+
+    def plan(config: Config) -> tuple[int, int] | None:
+        scheduler, total = config.scheduler, config.trainer.max_steps
+        is_wsd = isinstance(scheduler, WarmupStableDecay)
+        return (scheduler.shared_steps(total), total) if is_wsd and total else None
+
+    plans = sorted(set(filter(None, map(plan, configs))))
+    if not plans:
+        return
+    theirs = plan(_as_found(history(parent, step)[-1].config, configs[0], parent))
+    for start, total in (each for each in plans if each != theirs):
+        if start < min(step, theirs[0] if theirs else step):
+            warn(
+                f"with trainer.max_steps={total} the decay begins after step {start:,}, so this "
+                f"fork enters it midway. For a whole decay, fork at step {start:,} or change "
+                "scheduler.decay_fraction."
+            )
+        elif theirs and theirs[0] < step:
+            warn(
+                f"{parent} began its decay after step {theirs[0]:,}, so with trainer.max_steps="
+                f"{total} the rate jumps at step {step:,}. To avoid that, fork at step "
+                f"{theirs[0]:,}."
+            )
 
 
 def require_changeable(parent: RunFolder, config: Config) -> None:
@@ -143,7 +173,8 @@ def _replay(parent: RunFolder, first: int, step: int, fork: Config, scratch: Pat
     # It goes on to the next logged loss, which vouches for the steps before it.
     losses = [at for at, name in logged if name == TRAINING_LOSS]
     last = min((at for at in losses if at >= step), default=step)
-    say(f"Replaying steps {first + 1:,} to {last:,} of {parent}.")
+    check = f" The loss that it logged at step {last:,} checks the replay." if last > step else ""
+    say(f"Replaying steps {first + 1:,} to {last:,} of {parent}, for step {step:,}.{check}")
     source = found = parent
     for stretch in history(parent, last):
         if stretch.last_step <= first:

@@ -6,14 +6,15 @@ So the optimizer is built under both configs: whatever differs between the two i
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from pipeline.components.optim.combined import Combined
+from pipeline.components.optim.combined import Adopted, Combined
+from pipeline.components.optim.rule import RuleOptimizer
 from pipeline.components.optim.schedules import Schedule, WarmPlateau, after_update
 
 State = dict[str, Any]
@@ -30,21 +31,81 @@ def carried_state(saved: State, old: Optimizer, new: Optimizer, keeps_cuts: bool
     """
     as_built = copy.deepcopy(old.state_dict())
     old.load_state_dict(saved)  # This also converts the states of earlier formats.
-    saved = old.state_dict()
-    if not (isinstance(old, Combined) or isinstance(new, Combined)):
-        merged: State = _Merge(old, new, keeps_cuts).of(saved, as_built, new.state_dict())
+    sources = list(_sources(old, old.state_dict(), as_built))
+    if _members(old) != _members(new):
+        raise ValueError("it would train other parameters")
+
+    def carried(part: Optimizer) -> State:
+        if isinstance(part, Combined):
+            return {"parts": [carried(each) for each in part.parts]}
+        members = _members(part)
+        own = [source for source in sources if _members(source.optimizer) & members]
+        if any(_kind(source.optimizer) is not _kind(part) for source in own):
+            raise ValueError("a parameter would go to another kind of optimizer")
+        if len(own) == 1 and _members(own[0].optimizer) == members:
+            groups, learnt, first = _group_ids(own[0].optimizer), own[0].saved, own[0].as_built
+        else:
+            groups, learnt, first = _gathered(own, part)
+        merged: State = _Merge(groups, part, keeps_cuts).of(learnt, first, part.state_dict())
         return merged
-    if not (isinstance(old, Combined) and isinstance(new, Combined)):
-        raise ValueError("a group would get an optimizer of its own, or lose it")
-    if len(old.parts) != len(new.parts):
-        raise ValueError("the groups would have another number of optimizers")
-    parts = zip(old.parts, new.parts, saved["parts"], as_built["parts"], strict=True)
-    return {
-        "parts": [
-            _Merge(before, now, keeps_cuts).of(learnt, first, now.state_dict())
-            for before, now, learnt, first in parts
-        ]
-    }
+
+    return carried(new)
+
+
+class _Source(NamedTuple):
+    """One of the optimizers that trained the parent, with its state now and as it was built."""
+
+    optimizer: Optimizer
+    saved: State
+    as_built: State
+
+
+def _sources(optimizer: Optimizer, saved: State, as_built: State) -> Iterator[_Source]:
+    if isinstance(optimizer, Combined):
+        for each in zip(optimizer.parts, saved["parts"], as_built["parts"], strict=True):
+            yield from _sources(*each)
+    else:
+        yield _Source(optimizer, saved, as_built)
+
+
+def _gathered(sources: list[_Source], new: Optimizer) -> tuple[list[list[int]], State, State]:
+    """Returns the groups and both states of one optimizer that held just the parameters of `new`.
+
+    A group with a setting of its own has an optimizer of its own, so a fork may split or join them.
+    """
+    for state in (new.state_dict(), *(source.saved for source in sources)):
+        is_plain = set(state) == {"state", "param_groups"}
+        if not (is_plain and all(isinstance(key, int) for key in state["state"])):
+            raise ValueError("it is not kept by parameter, so it cannot be divided among groups")
+    places = _places(new.state_dict(), _group_ids(new))
+    groups: list[list[int]] = []
+    saved: State = {"state": {}, "param_groups": []}
+    as_built: State = {"state": {}, "param_groups": []}
+    for source in sources:
+        for place, params in enumerate(_group_ids(source.optimizer)):
+            keys = zip(params, source.saved["param_groups"][place]["params"], strict=True)
+            numbers = {key: places[param][1] for param, key in keys if param in places}
+            groups.append([param for param in params if param in places])
+            for theirs, ours in ((source.saved, saved), (source.as_built, as_built)):
+                group = theirs["param_groups"][place] | {"params": list(numbers.values())}
+                # Two optimizers must not share a tensor that each changes in place.
+                ours["param_groups"].append(copy.deepcopy(group))
+                ours["state"] |= {numbers[k]: v for k, v in theirs["state"].items() if k in numbers}
+    return groups, saved, as_built
+
+
+def _group_ids(optimizer: Optimizer) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in optimizer.param_groups]
+
+
+def _members(optimizer: Optimizer) -> set[int]:
+    return {param for group in _group_ids(optimizer) for param in group}
+
+
+def _kind(optimizer: Optimizer) -> type:
+    if isinstance(optimizer, RuleOptimizer):
+        return type(optimizer.rule)
+    return type(optimizer.inner if isinstance(optimizer, Adopted) else optimizer)
 
 
 def cut_rate(saved: Any, old: Any, new: Any) -> Any:
@@ -57,11 +118,9 @@ def cut_rate(saved: Any, old: Any, new: Any) -> Any:
 class _Merge:
     """Merges three states: the saved one, and those of the old and the new optimizer as built."""
 
-    def __init__(self, old: Optimizer, new: Optimizer, keeps_cuts: bool) -> None:
+    def __init__(self, old_groups: list[list[int]], new: Optimizer, keeps_cuts: bool) -> None:
         self._keeps_cuts = keeps_cuts
-        self._old_groups, self._new_groups = (
-            [list(map(id, group["params"])) for group in each.param_groups] for each in (old, new)
-        )
+        self._old_groups, self._new_groups = old_groups, _group_ids(new)
 
     def of(self, saved: Any, old: Any, new: Any) -> Any:
         """Returns `saved`, with the values of `new` wherever those differ from `old`."""
@@ -85,8 +144,6 @@ class _Merge:
         sources, numbers = {}, {}
         if self._old_groups != self._new_groups:
             before, now = _places(old, self._old_groups), _places(new, self._new_groups)
-            if before.keys() != now.keys():
-                raise ValueError("it would train other parameters")
             sources = {now[param][0]: before[param][0] for param in now}
             numbers = {before[param][1]: now[param][1] for param in now}
         groups = []
