@@ -87,6 +87,8 @@ class Preview(NamedTuple):
     """Whether the sweep has further trials, which `configs` only stand for."""
     sweeper: list[dict[str, Any]]
     """Its `hydra.sweeper` nodes."""
+    sources: list[str]
+    """The values of `model.init_from` as they were given. `configs` have them pinned."""
 
 
 def preview_sweep(composer: Composer, overrides: Sequence[str], path: Path) -> Preview:
@@ -101,10 +103,11 @@ def preview_sweep(composer: Composer, overrides: Sequence[str], path: Path) -> P
     nodes = [variant.settings for variant in variants]
     if kind == "other":  # Only that sweeper knows what its expressions mean.
         fixed = [text for text in arguments if not parse_override(text).is_sweep_override()]
-        return Preview([maker.job(fixed).config], True, nodes)
+        return Preview([maker.job(fixed).config], True, nodes, list(maker.pins.parents))
     sweeper = _create_sweeper(folder, maker, arguments, variants, is_resume=False)
     is_sample = kind == "search" or sweeper.total > len(sweeper.examples)
-    return Preview([job.config for job in sweeper.examples], is_sample, nodes)
+    configs = [job.config for job in sweeper.examples]
+    return Preview(configs, is_sample, nodes, list(maker.pins.parents))
 
 
 def _variants(maker: JobMaker, overrides: Sequence[str]) -> list[Variant]:

@@ -3,10 +3,11 @@
 import argparse
 import functools
 import glob
+import io
 import os
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -92,6 +93,8 @@ def named_paths(settings: dict[str, Any]) -> list[str]:
 
 class _Training(Action):
     can_resume = True
+    _sources: Sequence[str | None] = ()
+    """What a sweep was given as `model.init_from`, before it put folders in place of names."""
 
     @functools.cached_property
     def words(self) -> list[str]:
@@ -111,7 +114,7 @@ class _Training(Action):
 
     def describe(self) -> Description:
         others = self.compose()
-        sources = {config.model.init_from for config in self.configs}
+        sources = {*self._sources} or {config.model.init_from for config in self.configs}
         if any(source and pinned_run(source, self._store) != source for source in sources):
             if len(sources) > 1:
                 raise UserError("model.init_from: sweep over folders or versions, which stay.")
@@ -197,7 +200,9 @@ class Train(_Training):
             return []
         from pipeline.sweep.start import preview_sweep
 
-        preview = preview_sweep(composer, [*overrides, *self.launcher], Path(PENDING))
+        with redirect_stdout(io.StringIO()):  # The sweep says the same again if it runs.
+            preview = preview_sweep(composer, [*overrides, *self.launcher], Path(PENDING))
+        self._sources = preview.sources
         self.configs, self.counts_config_files = preview.configs, preview.is_sample
         return [preview.sweeper, overrides if preview.is_sample else []]
 
