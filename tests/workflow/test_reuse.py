@@ -165,6 +165,38 @@ def test_inputs_that_python_does_not_open_and_variables(flow, monkeypatch):
     assert not [p for p in Path("runs").rglob("*") if p.is_file() and b"secret" in p.read_bytes()]
 
 
+def test_what_workers_and_compiled_readers_use_and_optional_files_beside_others(flow):
+    steps = """
+        from pathlib import Path
+        from joblib import Parallel, delayed
+        from pyarrow import csv
+
+        DATA = Path("tables")
+
+        def factor():
+            import late
+            return late.FACTOR
+
+        def read(out, raw):
+            rows = sum(len(csv.read_csv(file)) for file in Path("parts").iterdir())
+            rows += (raw.parent / "fixes.csv").exists() + (DATA / "more.csv").exists()
+            return {"rows": rows * Parallel(2)([delayed(factor)()])[0]}
+    """
+    stage = 'read: {call: steps.read, arguments: {raw: "${file:in/raw.txt}"}}'
+    files = {"in/raw.txt": "", "tables/old": "", "parts/a": "x\n1\n", "late.py": "FACTOR = 1"}
+    flow.write(files | {"steps.py": steps, "flow": stage})
+    flow.run()
+    flow.write({"in/notes.txt": "", "unused.py": ""})
+    assert flow.why() == {}
+    for file in ("parts/a", "late.py"):
+        with edited_in_secret(file, files[file].replace("1", "2")):
+            assert flow.why() == {"read": f"{file} changed"}
+    for file in ("in/fixes.csv", "tables/more.csv"):
+        Path(file).touch()
+        assert flow.why() == {"read": f"{file} is new"}
+        Path(file).unlink()
+
+
 def test_an_edit_while_the_stage_runs_is_not_forgotten_when_it_is_undone(flow):
     steps = """
         import subprocess

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import multiprocessing
 import numbers
 import os
 import re
@@ -20,6 +21,7 @@ from pipeline.core.plugin.custom import locate
 from pipeline.core.plugin.registry import NOTEBOOK, project_on_path
 from pipeline.core.processes import Child, Connection
 from pipeline.store.result import describe
+from pipeline.store.trace import current_trace
 from pipeline.store.workflow import StageResult
 from pipeline.workflow.action import Action, Description, Product, Request
 from pipeline.workflow.job import forget_project_code
@@ -90,12 +92,16 @@ class Call(Action):
 
     def run(self, folder: Path) -> Product:
         project, self._function = Path.cwd(), self.load()
-        self._named = self.states.of_all(map(path_name, _mentioned_files(self._function)))
+        self._named, workers = self._mentioned(), _next_process_number()
         try:
             arguments = map_text(self.stage.arguments, self._value)
             returned = self._function(**{OUT: folder.absolute()}, **arguments)
         finally:
             os.chdir(project)
+        trace = current_trace()
+        if trace and _next_process_number() > workers + 1:
+            # A spawned worker is not traced, so all that it may import counts.
+            trace.append("program", self.stage.words[0].rpartition(".")[0], "")
         if inspect.isgenerator(returned) or inspect.isawaitable(returned):
             raise UserError(f"{self.stage.words[0]} did not run: it is a generator, or async.")
         items = returned.items() if isinstance(returned, Mapping) else ()
@@ -115,15 +121,25 @@ class Call(Action):
         """
         places = [str(folder), *self.request.paths.values()]
         made = {Path(file).name for place in places for file in files_at(place)}
-        late = self.states.of_all(map(path_name, _mentioned_files(self._function)))
         found: dict[str, str | None] = {}
-        for name, state in (late | self._named).items():
+        for name, state in (self._mentioned() | self._named).items():
             path = Path(name.partition(" ")[2])
             if name in written or self.request.is_upstream(str(path)):
                 continue
             if path.exists() or path.name not in made:
                 found[name] = state
         return found
+
+    def _mentioned(self) -> dict[str, str]:
+        beside = [path for path in self.identify()[2] if os.path.exists(path)]  # noqa: PTH110
+        beside += [str(source.path) for source in imports.imported(Path.cwd()).values()]
+        folders = {str(Path(path).parent) for path in beside}
+        return self.states.of_all(map(path_name, _mentioned_files(self._function, folders)))
+
+
+def _next_process_number() -> int:
+    """Each process that multiprocessing or joblib makes takes a number, and so does this call."""
+    return int(re.split("[-:]", multiprocessing.Process().name)[-1])
 
 
 def _send_mistake(request: Request, connection: Connection) -> None:
@@ -145,14 +161,18 @@ def _names_files(path: str) -> bool:
     return os.path.exists(path) and not Path.cwd().is_relative_to(Path(path).resolve())  # noqa: PTH110
 
 
-def _mentioned_files(function: object) -> set[str]:
-    """Returns the paths among the constants of the function, and of the project's that it uses."""
+def _mentioned_files(function: object, folders: set[str]) -> set[str]:
+    """Returns the paths among the constants of the function, and of the project's that it uses.
+
+    A file's name may be meant within any of `folders`, or of the folders among the constants.
+    """
     constants = set(_constants(function))
-    folders = [text for text in constants if _names_files(text) and Path(text).is_dir()]
+    folders = folders | {text for text in constants if _names_files(text) and Path(text).is_dir()}
     names = {text for text in constants if _FILE_NAME.fullmatch(text)}
     joined = {str(Path(folder, name)) for folder in folders for name in names}
-    files = {text for text in constants | joined if os.path.isfile(text)}  # noqa: PTH113
-    return files | names | {text for text in constants if "*" in text and _names_files(text)}
+    files = {text for text in constants if os.path.isfile(text)}  # noqa: PTH113
+    patterns = {text for text in constants if "*" in text and _names_files(text)}
+    return files | names | joined | patterns
 
 
 def _constants(function: object) -> Iterator[str]:

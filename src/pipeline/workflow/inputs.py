@@ -22,7 +22,7 @@ def written_names(seen: Seen) -> set[str]:
 
 
 def traced_inputs(
-    seen: Seen, states: States, folder: Path, began_ns: int, with_configs: bool
+    seen: Seen, states: States, folder: Path, began_ns: int, with_configs: bool, with_listed: bool
 ) -> dict[str, str]:
     """Returns the state in which the stage found each input, or EDITED if that is now unknown."""
     own = trace.spellings(folder)
@@ -49,7 +49,8 @@ def traced_inputs(
     code = [path for path in code if not path.startswith((*_OWN_PACKAGES, *own))]
     names = [*map(path_name, stamps), *_packages(seen, code), *_imported_names(code)]
     programs = [name for kind, name in seen if kind == "program"]
-    for path in _reachable_files(programs):
+    listed = _listed_files(seen, own) if with_listed else []
+    for path in [*_reachable_files(programs), *listed]:
         is_older = trace.changed_at_ns(trace.stamp(path)) < began_ns
         stamps.setdefault(path, trace.stamp(path) if is_older else EDITED)
         names.append(path_name(path))
@@ -59,8 +60,21 @@ def traced_inputs(
     return inputs | {path_name(p): EDITED for p, old in stamps.items() if trace.stamp(p) != old}
 
 
+def _listed_files(seen: Seen, own: tuple[str, ...]) -> list[str]:
+    """Returns the files in the folders that were listed, which a worker or Arrow reads unseen.
+
+    The project's top folder holds too much else, and libraries list folders outside it.
+    """
+    project = trace.spellings(Path.cwd())
+    folders = [path for kind, path in seen if kind == "listed" and path.startswith(project)]
+    files = (
+        str(file) for folder in folders for file in Path(folder).glob("[!.]*") if file.is_file()
+    )
+    return [file for file in files if not file.startswith(own) and ("wrote", file) not in seen]
+
+
 def _is_scratch(path: str) -> bool:
-    is_temporary = path.startswith(trace.spellings(tempfile.gettempdir()))
+    is_temporary = path.startswith((*trace.spellings(tempfile.gettempdir()), "/dev/shm/"))
     return is_temporary and not os.path.lexists(path) and not Path(path).is_relative_to(Path.cwd())
 
 

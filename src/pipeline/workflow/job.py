@@ -33,6 +33,7 @@ from pipeline.store.workflow import SHARED, StageRecord, attempts, attempts_in
 from pipeline.workflow.action import Action, Request, action_for
 from pipeline.workflow.cache import find_result
 from pipeline.workflow.inputs import Seen, traced_inputs, written_names
+from pipeline.workflow.stage import CALL
 from pipeline.workflow.states import Stamps, States, distributions, files_at, path_name, stamps_at
 
 SHORTEST_SECRET = 4
@@ -196,7 +197,8 @@ class Job:
 
 def _inputs(action: Action, record: StageRecord, seen: Seen) -> dict[str, str]:
     folder, began_ns = Path(record.folder), int(record.started_at * 1e9)
-    traced = traced_inputs(seen, action.states, folder, began_ns, action.counts_config_files)
+    with_configs, with_listed = action.counts_config_files, action.stage.kind == CALL
+    traced = traced_inputs(seen, action.states, folder, began_ns, with_configs, with_listed)
     for name in traced.keys() & record.inputs.keys():
         if name.startswith("package "):
             traced[name] = record.inputs[name]

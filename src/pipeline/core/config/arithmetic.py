@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
-from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException, UnsupportedInterpolationType
 
 from pipeline.core.config.references import map_text
 from pipeline.core.errors import UserError
@@ -101,7 +101,10 @@ def _parse(text: str) -> ast.expr:
 def explain(error: OmegaConfBaseException) -> str:
     """Returns the key that could not be resolved, and why, without OmegaConf's preamble."""
     problem = re.sub(r"^(ValueError raised while resolving interpolation: )+", "", str(error))
-    return f"{error.full_key}: {problem.splitlines()[0]}"
+    problem = problem.splitlines()[0]
+    if isinstance(error, UnsupportedInterpolationType) and problem.endswith((" stage", " file")):
+        problem = f"${{{problem.split()[-1]}:...}} works only in the words of a workflow's stage."
+    return f"{error.full_key}: {problem}"
 
 
 def with_results(settings: dict[str, Any], typed: Sequence[str]) -> dict[str, Any]:
