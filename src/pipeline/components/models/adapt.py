@@ -93,6 +93,8 @@ def has_batch_hooks(owner: object) -> bool:
 
 def with_loaded_inputs(data: Data, config: Config, keeps_schema: bool) -> Data:
     """Returns the data with sample rows from before the batch hooks, as a model is served them."""
+    if not has_batch_hooks(data.datamodule):  # The data then loads without the model's code.
+        return data
     if not names_class(config.model, "LightningModule"):
         fields, sample = loaded_inputs(data) if serves_through_hooks(config, data) else ({}, None)
         # A plain network is built from the schema, which must stay as the hooks give the rows.
