@@ -1,4 +1,5 @@
 import hashlib
+import re
 import shutil
 import signal
 import sys
@@ -192,13 +193,14 @@ def test_each_parameter_keeps_its_state_in_a_class_that_is_given_no_names():
     torch.testing.assert_close(last_weights(regrouped.path), last_weights(parent.path))
 
 
-def test_the_best_weights_are_those_up_to_the_step():
+def test_the_best_weights_are_those_up_to_the_step(capsys):
     options = ["trainer=stacked", "optimizer.lr=0.01", "eval.validation.every_n_steps=2"]
     parent = train(*options, "trainer.max_steps=20")
     assert parent.result.best_step > 6
     spoilt = fork(parent, 6, "optimizer=sgd", "optimizer.lr=30", "trainer.max_steps=8")
     short = train(*options, "trainer.max_steps=6", name="short")
     assert (spoilt.result.best_step, spoilt.metrics) == (short.result.best_step, short.metrics)
+    assert capsys.readouterr().out.count("these are the parent's weights and scores") == 1
 
 
 def test_a_diverged_run_is_forked_from_before_it_diverged():
@@ -356,4 +358,6 @@ def test_a_sweep_of_forks_replays_once(cli):
 
     assert cli("resume", "sweep", "optimizer.lr=0.05,0.2,0.3").code == 0
     assert pipeline.load("sweep/2").result.fork.step == 4
+    spoilt = cli("resume", "sweep", "optimizer.lr=0.05,0.2,0.3,30")
+    assert re.search(r"their scores are the parent's: (\d, )*3\.", spoilt.err)
     assert "holds a sweep from step 4" in cli(*command, "optimizer.lr=1,2", "--at=5").err

@@ -30,10 +30,10 @@ from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import LIST_KINDS, Config, flatten, is_within
 from pipeline.core.plugin.monitor import MonitorSpec
 from pipeline.store.folder import RunFolder
+from pipeline.sweep.ranking import LABEL_KEY
 from pipeline.sweep.space import choices, read_arguments
 
 MAX_EXPERIMENTS = 200
-LABEL_TAG = "optimizer_label"
 _OWN_DEFAULTS = "own_defaults"
 
 
@@ -221,7 +221,7 @@ def _prepared_for_report(composer: Composer, study: list[Workload]) -> list[Work
     prepared = []
     for workload, texts in zip(study, overrides, strict=True):
         entries = [
-            replace(entry, tags=(f"++tracking.tags.{LABEL_TAG}={quote(entry.label)}",))
+            replace(entry, tags=(f"++{LABEL_KEY}={quote(entry.label)}",))
             for entry in workload.entries
         ]
         is_changed = False

@@ -115,6 +115,8 @@ def _show_end(folder: RunFolder, config: Config, briefly: bool = False) -> None:
     if result.metrics:
         say(f"The weights of step {result.best_step or result.steps:,} are kept:\n")
         _show_scores(result)
+    if result.keeps_parents_weights:
+        say("warning: these are the parent's weights and scores. The fork found no better ones.")
     for warning in result.warnings:
         say(f"warning: {warning}")
     places = [("weights", short_path(folder.weights_file()))]

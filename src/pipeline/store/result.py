@@ -151,6 +151,11 @@ class Result(State):
     """Files that differed on a resume, each as {"file", "old", "new", "step"}."""
 
     @property
+    def keeps_parents_weights(self) -> bool:
+        """Whether this is a fork that trained on, and whose best step is still its parent's."""
+        return bool(self.fork and self.best_step and self.best_step <= self.fork.step < self.steps)
+
+    @property
     def used_code(self) -> dict[str, str]:
         return {file: digest for file, digest in self.code.items() if file not in self.unused_code}
 

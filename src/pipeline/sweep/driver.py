@@ -284,6 +284,14 @@ def show_outcome(
             say("\n".join(f"    {line}" for line in (trial.error or "").splitlines()))
     say("")
     _show_baselines(sweep)
+    if summary.pins and summary.pins.fork:
+        finished = (trial for trial in trials if trial.status == "finished")
+        unchanged = [t.folder for t in finished if sweep.run(t).read_result().keeps_parents_weights]
+        if unchanged:
+            warn(
+                "these trials found no better weights than the parent had, so their scores are "
+                f"the parent's: {', '.join(unchanged)}."
+            )
     if summary.winner:
         winner = RunFolder(sweep.path / summary.winner)
         exports = winner.read_result().exports

@@ -11,6 +11,8 @@ from pipeline.report.sweep import ranking_table
 from pipeline.store.sweep import REPEATS, Rank, SweepSummary, TrialRecord, as_stored
 
 SHOWN_RANKS = 20
+LABEL_KEY = "tracking.tags.optimizer_label"
+"""A comparison tags each of its trials with this key, which is no setting to show."""
 
 
 def key_of(override: str) -> str:
@@ -48,7 +50,8 @@ def varying_keys(points: Iterable[Sequence[str]]) -> tuple[str, ...]:
 
 
 def label(overrides: Iterable[str], keys: Collection[str]) -> str:
-    return " ".join(as_stored(text) for text in overrides if key_of(text) in keys)
+    shown = set(keys) - {LABEL_KEY}
+    return " ".join(as_stored(text) for text in overrides if key_of(text) in shown)
 
 
 def point_of(overrides: Iterable[str]) -> str:
