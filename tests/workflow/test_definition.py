@@ -26,6 +26,7 @@ MODEL = TRAIN % ""
         (TRAIN % ", optimizer.lrr=1", [], "Did you mean 'optimizer.lr'?"),
         (TRAIN % ', "optimizer.lr=0.1,-1"', [], "optimizer.lr=-1"),
         (TRAIN % ", hydra.run.dir=x", [], "the workflow chooses a stage's folder"),
+        ("a: {train: [experiment=r]}", [], "data.path: ${stage:...} works only in the words"),
         (MODEL, ["a.model.hiden=[1]"], "Did you mean 'model.hidden'?"),
         (MODEL, ["a.seed=0,-1"], "a [a.seed=-1]: seed"),
         (MODEL + 'b: {eval: ["${stage:a}", eval.test.metrix=f1]}', [], "b: eval.test.metrix"),
@@ -46,6 +47,8 @@ MODEL = TRAIN % ""
 )
 def test_a_mistake_in_any_stage_stops_all(flow, stages, words, message):
     flow.write({"steps.py": "def make(out, size=1): ...", "flow": GOOD + stages, "mine.csv": "x"})
+    recipe = "{defaults: [override /data: table], data: {path: '${stage:good}', target: y}}"
+    flow.write({"experiments/r.yaml": recipe})
     flow.run(*words, code=2)
     assert message in flow.outcome.err
     assert not Path("runs").exists()

@@ -6,6 +6,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from typing import Any
 
 import mlflow
 import yaml
+from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import (
     Dataset,
@@ -31,7 +33,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from pipeline.core.errors import RunError
 from pipeline.core.files import file_sha256
 from pipeline.store.folder import NOTES_FILE
-from pipeline.store.tracking import artifacts, describe
+from pipeline.store.tracking import address, artifacts, describe
 from pipeline.store.tracking.tracked import SCORES_FILE, Evaluation, TrackedFolder, Version
 
 VERSION_SUFFIXES = (".json", ".jsonl", ".yaml", ".safetensors", ".state", ".npz")
@@ -194,10 +196,13 @@ def record_evidence(
 
 def move_alias(client: MlflowClient, version: Version, alias: str, holder: int | None) -> bool:
     """Returns False, and moves nothing, if another version has taken the alias from `holder`."""
-    now = (aliases(client, version.name) or {}).get(alias)
-    if (int(now) if now else None) not in (holder, version.number):
-        return False
-    client.set_registered_model_alias(version.name, alias, str(version.number))
+    # MLflow cannot look and move in one step, and only a file's users can be made to take turns.
+    database = address.sqlite_file(client.tracking_uri)
+    with FileLock(database.with_name(f".{database.name}.lock")) if database else nullcontext():
+        now = (aliases(client, version.name) or {}).get(alias)
+        if (int(now) if now else None) not in (holder, version.number):
+            return False
+        client.set_registered_model_alias(version.name, alias, str(version.number))
     return True
 
 
