@@ -197,6 +197,20 @@ def test_what_workers_and_compiled_readers_use_and_optional_files_beside_others(
         Path(file).unlink()
 
 
+def test_code_that_is_tried_out_while_an_export_is_put_together_is_no_input(flow):
+    steps = """
+        import runpy, shutil, subprocess
+
+        def export(out):
+            subprocess.run("mkdir .final.partial; echo 1 > .final.partial/reader.p''y", shell=True)
+            runpy.run_path(".final.partial/reader" + ".py".lower())
+            shutil.rmtree(".final.partial")
+    """
+    flow.write({"steps.py": steps, "flow": "export: {call: steps.export}"})
+    flow.run()
+    assert flow.why() == {}
+
+
 def test_an_edit_while_the_stage_runs_is_not_forgotten_when_it_is_undone(flow):
     steps = """
         import subprocess

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from pipeline.core.files import PARTIAL_SUFFIX
 from pipeline.core.plugin import imports
 from pipeline.store import trace
 from pipeline.store.trace import ABSENT, EDITED, Kind
@@ -75,7 +76,10 @@ def _listed_files(seen: Seen, own: tuple[str, ...]) -> list[str]:
 
 def _is_scratch(path: str) -> bool:
     is_temporary = path.startswith((*trace.spellings(tempfile.gettempdir()), "/dev/shm/"))
-    return is_temporary and not os.path.lexists(path) and not Path(path).is_relative_to(Path.cwd())
+    # An export is tried out, with its code, in the folder in which it is put together.
+    is_staged = any(folder.name.endswith(PARTIAL_SUFFIX) for folder in Path(path).parents)
+    is_outside = not Path(path).is_relative_to(Path.cwd())
+    return (is_staged or (is_temporary and is_outside)) and not os.path.lexists(path)
 
 
 def _packages(seen: Seen, code: Iterable[str]) -> Iterator[str]:

@@ -59,11 +59,12 @@ def _given_validation(config: Config, data: Data) -> RowSplits:
     path = chooser.path if chooser else None
     if path and is_keyed:
         own.append(read_keyed_rows(config.data, data.schema, path).keys.keys)
-    parts = [_as_validation(keys) for keys in own if keys is not None] or [_as_validation([])]
+    parts = [_as_validation(each) for each in own if each is not None] or [_as_validation([])]
     source, stored_in = config.model.init_from, config.lineage.stored_in
     if source and (parent := RunFolder(stored_in) if stored_in else trained_by(source)):
         parts.append(validation_behind(parent))
-    rows = RowSplits(*(np.concatenate([part[field] for part in parts]) for field in (0, 1)))
+    keys = np.concatenate([part.keys for part in parts])
+    rows = RowSplits(keys, np.concatenate([part.splits for part in parts]))
     is_given = isinstance(config.data.validation, str) and data.validation_keys is None
     return _marked(rows, has_gap=not is_keyed and bool(path or is_given))
 
