@@ -243,6 +243,10 @@ def test_users_code_shares_steps_unless_it_is_seen_to_prevent_that(lab, settings
         lab.assert_as_alone(1)
 
 
+def test_a_users_optimizer_that_began_from_a_trunk_passes_it_on(lab):
+    assert lab.sweep(f"{USERS} scheduler=wsd trainer.max_steps=5,10,20") == 5 + 6 + 12, lab.out
+
+
 def test_budgets_that_end_with_one_update_both_finish(lab):
     lab.sweep(f"{NET} trainer.max_examples=20,21")
     lab.assert_as_alone(1)

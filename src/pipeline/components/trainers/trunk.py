@@ -158,6 +158,8 @@ class Trunk:
         for number, part in enumerate(filter(_is_users, parts)):
             if getattr(type(part), "state_dict", None) is Optimizer.state_dict:
                 held = {key: v for key, v in vars(part).items() if key not in _TORCH_NOTES}
+                # Loading adds this default, and Lightning loads only after the first look.
+                held["defaults"] = {**held.get("defaults", {}), "differentiable": None}
                 yield f"optimizer {number + 1}, {type(part).__name__},", (held, _recast(part))
 
     def _states(self) -> dict[str, bytes | None]:
