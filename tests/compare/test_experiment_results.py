@@ -150,6 +150,16 @@ def test_one_that_learns_at_no_rate_is_worse(analyse, costs, start, constant, ve
     }
 
 
+def test_ascent_is_worse_than_one_whose_loss_falls_at_every_higher_rate(analyse):
+    ascent = (lambda power: 10.0**power, [[2.4]] * 2)
+    endless = (lambda power: -power / 20, [[1.0]] * 2)
+    found = analyse(constant=2.3, a=endless, b=ascent)
+    assert found.optimizers["a"].problem
+    assert found.verdicts == {"b": "worse"}
+    idle = (lambda power: 0, [[2.2]] * 2)
+    assert analyse(constant=2.3, a=idle, b=ascent).verdicts == {"b": "no verdict"}
+
+
 def test_only_a_tuned_optimizer_counts_for_a_speedup(analyse):
     seeds = [[1.0], [1.1]]
     found = analyse(

@@ -58,7 +58,7 @@ def _tuning_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
         yield f"{len(crashed)} of {label}'s {len(runs)} trials crashed: {_cause(crashed[0].error)}"
     if standing.problem:
         yield (
-            f"There is no verdict with {label}: {standing.problem}. To judge it all the same, type "
+            f"{label} could not be tuned: {standing.problem}. To score it all the same, type "
             f"its rate or its range, as in {label}.lr=0.001."
         )
     elif standing.winner is None:

@@ -253,9 +253,16 @@ def _learns_at_no_rate(contest: TuningRuns) -> bool:
 def _is_ahead_of_all(experiment: Experiment, contest: TuningRuns, other: TuningRuns) -> bool:
     """Returns whether an optimizer learned, and beat the other's best run on every seed."""
     standing = experiment.optimizers[contest.entry.label]
-    if standing.problem or not standing.test or not _may_beat_constant(experiment, contest):
-        return False
     best = min(score.objective for score in other.tuning.scores.values())
+    if standing.problem:
+        # On separable data the loss falls without end as the rate grows, so only the scan has run.
+        scores = contest.tuning.scores
+        lowest = scores[min(scores, key=lambda point: point.position)].loss
+        gains = min(score.loss for score in scores.values()) < lowest - TIE * abs(lowest)
+        is_ahead = min(score.objective for score in scores.values()) < best
+        return gains and is_ahead and not _learns_at_no_rate(contest)
+    if not standing.test or not _may_beat_constant(experiment, contest):
+        return False
     winners = contest.tuning.winners()
     return all(point and contest.tuning.scores[point].objective < best for point in winners)
 
