@@ -176,9 +176,9 @@ def sentence(comparison: Comparison, label: str) -> str:
         for judged in judgements
         if judged and judged.verdict == NO_VERDICT
     )
-    no_verdict = f"{label}: no verdict against {first}, since {' or '.join(reasons)}"
+    no_verdict, why = f"{label}: no verdict against {first}", " or ".join(reasons)
     if len(comparison.experiments) == 1:
-        return f"{no_verdict}." if reasons else f"{label} is {verdict} than {first}."
+        return f"{no_verdict}, since {why}." if reasons else f"{label} is {verdict} than {first}."
     where: dict[str, list[str]] = {"better": [], "worse": [], NO_DIFFERENCE: [], NO_VERDICT: []}
     for experiment in comparison.experiments:
         where[experiment.verdicts[label]].append(experiment.name)
@@ -188,7 +188,7 @@ def sentence(comparison: Comparison, label: str) -> str:
         counts = ", ".join(f"{found} in {len(names)}" for found, names in where.items() if names)
         parts = f"{counts} of {len(comparison.experiments)} experiments"
     if verdict == NO_VERDICT:
-        return f"{no_verdict} ({parts})."
+        return f"{no_verdict}, since in at least one experiment {why} ({parts})."
     lead = "is mixed against" if verdict == "mixed" else f"is {verdict} than"
     return f"{label} {lead} {first} ({parts})."
 
