@@ -3,7 +3,6 @@
 import json
 import random
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -16,6 +15,7 @@ from pipeline import UserError
 from pipeline.core.config.compose import Composer, TrialComposer, resolve
 from pipeline.core.config.stored import differences, from_stored, to_stored
 from pipeline.core.plugin.custom import call, locate
+from pipeline.store.result import Result
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -48,7 +48,7 @@ def stored_text(config):
 
 
 def reopened(config, *overrides, folder="moved", **options):
-    start = SimpleNamespace(overrides=[], project=".", parent=None, split_version=2)
+    start = Result(project=".", split_version=2)
     stored = yaml.safe_load(stored_text(config))
     return from_stored(stored, Path(folder).absolute(), start, overrides, **options)
 
@@ -206,9 +206,7 @@ def test_a_changed_variable_is_refused_and_a_number_from_one_is_kept(monkeypatch
     stored = to_stored(first)
     monkeypatch.setenv("RATE", "0.5")
     monkeypatch.setenv("KIND", "narrow")
-    later = from_stored(
-        stored, Path.cwd(), SimpleNamespace(overrides=[], project=".", parent=None, split_version=2)
-    )
+    later = from_stored(stored, Path.cwd(), Result(project=".", split_version=2))
     with pytest.raises(UserError, match=r"model\.kind is read from KIND.*PIPELINE_RENEWED=KIND"):
         differences(stored, later)
     monkeypatch.setenv("PIPELINE_RENEWED", "OTHER,KIND")
