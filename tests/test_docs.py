@@ -18,7 +18,7 @@ SHORTER = {
     "train": ["trainer.max_epochs=2", "exporter=[]"],
     "compare": ["trainer.max_steps=6", "--trials=2", "--seeds=2"],
 }
-SHORTER_STUDY = ["trainer.max_steps=10,15,20", "model.width=8", "optimizer.lr=0.03,0.1"]
+SHORTER_STUDY = ["trainer.max_steps=60,80,100", "model.width=32", "optimizer.lr=0.01,0.02"]
 
 
 def blocks(page):
@@ -65,7 +65,7 @@ def test_the_tutorial(cli):
     records = sorted(Path("runs").glob("*/comparison.json"), key=lambda file: file.stat().st_mtime)
     suite, study = (json.loads(record.read_text()) for record in records)
     assert (list(suite["verdicts"]), len(suite["experiments"])) == (["mine"], 4)
-    assert [at["steps"] for at in study["speedups"]["muon"]["budgets"]] == [10, 15, 20]
+    assert [at["steps"] for at in study["speedups"]["muon"]["budgets"]] == [60, 80, 100]
 
 
 def test_the_option_reference_is_current():
