@@ -254,17 +254,19 @@ def test_random_edits_give_the_weights_of_a_run_from_nothing(churn, tmp_path_fac
 
 
 @pytest.mark.service
-def test_the_example_ends_in_a_served_model_and_then_needs_no_torch(project, spawn, monkeypatch):
+def test_the_example_ends_in_a_served_model_and_then_needs_no_torch(project, monkeypatch):
     shutil.copytree(ROOT / "examples/churn", project, dirs_exist_ok=True)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    command = spawn("workflow", "churn")
-    assert command.wait(900) == 0, command.output
+    # Under `spawn`, the tests' own modules would be among the code that the stages imported.
+    words = ["-m", "pipeline", "workflow", "churn"]
+    first = subprocess.run([sys.executable, *words], capture_output=True, text=True)
+    assert first.returncode == 0, first.stdout + first.stderr
     (file,) = Path("runs").glob("*/serve/answers.json")
     served = [row["prediction"] for row in json.loads(file.read_text())["predictions"]]
     assert served == list(pipeline.load("latest").predict("new.csv")["prediction"])
     assert served[:2] == ["yes", "no"]
 
-    again = [sys.executable, "-X", "importtime", "-m", "pipeline", "workflow", "churn"]
+    again = [sys.executable, "-X", "importtime", *words]
     done = subprocess.run(again, capture_output=True, text=True, check=True)
     assert done.stdout.count(": reused") == 5
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -53,7 +53,7 @@ def test_a_run_trains_and_exports_in_an_outage_and_sync_registers_its_model(
     network, server, history, cli
 ):
     network.down()
-    outcome = cli("train", *SMALL, "exporter=[mlflow]", "exporter.mlflow.register_as=digits")
+    outcome = cli("train", *SMALL, "exporter=[mlflow]", "exporter.mlflow.register_as=delayed")
     assert outcome.code == 0
     (warning,) = outcome.err.splitlines()
     assert "pipeline sync" in warning
@@ -61,7 +61,7 @@ def test_a_run_trains_and_exports_in_an_outage_and_sync_registers_its_model(
     assert cli("sync").code == 0
     folder = find_run("latest")
     assert_mirrored(server, folder, history)
-    model = mlflow.pyfunc.load_model("models:/digits/1")
+    model = mlflow.pyfunc.load_model("models:/delayed/1")
     assert model.metadata.run_id == folder.read_result().run_id
 
 
