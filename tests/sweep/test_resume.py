@@ -223,7 +223,6 @@ def test_the_hints_and_the_reproduce_line_can_be_pasted(cli, sweep):
     assert """ "model._target_='net.Net'" """ in sweep.summary["reproduce"]
 
     Path("net.py").write_text(net.replace("64, 10", "64, 10, bias=False"))
-    del sys.modules["net"]  # A new command would not have the old code imported.
     hint = "pipeline resume sweep seed=0,1,2 --changed-code"
     assert hint in cli("resume", "sweep", "seed=0,1,2").err
     assert hint in cli(*command, "seed=0,1,2").err
