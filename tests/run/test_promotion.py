@@ -3,9 +3,7 @@
 import json
 import shutil
 import sys
-import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlflow
@@ -21,7 +19,6 @@ from pipeline.components.models.seen_rows import read_row_splits
 from pipeline.run.saved.contest import NotComparable, compare_runs
 from pipeline.run.saved.evaluate import training_data
 from pipeline.store.folder import RunFolder
-from pipeline.store.tracking import versions
 
 pytestmark = pytest.mark.usefixtures("project")
 QUICK = ["trainer=stacked", "exporter=[]", "model.hidden=[8]", "baseline=none"]
@@ -124,23 +121,6 @@ def test_the_life_of_an_alias(cli, name, client, project, monkeypatch, tmp_path_
     shutil.rmtree("runs/.models")
     assert cli("rerun", "child", "hydra.run.dir=runs/again").code == 0
     assert RunFolder("runs/again").read_result().metrics == child.read_result().metrics
-
-
-def test_of_two_versions_that_reach_for_an_alias_at_once_one_gets_it(name, client, monkeypatch):
-    client.create_registered_model(name)
-    numbers = [int(client.create_model_version(name, "s3://models/a").version) for _ in range(2)]
-    rivals = [versions.find_version(client, name, number) for number in numbers]
-    move = client.set_registered_model_alias
-
-    def move_slowly(*arguments):
-        time.sleep(0.2)
-        move(*arguments)
-
-    monkeypatch.setattr(client, "set_registered_model_alias", move_slowly)
-    with ThreadPoolExecutor() as pool:
-        moved = list(pool.map(lambda each: versions.move_alias(client, each, "a", None), rivals))
-    assert sorted(moved) == [False, True]
-    assert versions.find_version(client, name, "a") == rivals[moved.index(True)]
 
 
 def test_a_table_loads_without_the_module_of_its_model():

@@ -98,7 +98,7 @@ def read_state(path: Path, command: str) -> Any:
         with torch.serialization.safe_globals(_not_yet_allowed()):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise _needs_trust(path, ["objects"], command) from error
+        raise _trust_error(path, ["objects"], command) from error
 
 
 def write_checkpoint(
@@ -150,6 +150,12 @@ def nearest_checkpoint(folder: RunFolder, step: int) -> int:
     return next((saved for saved in earlier if _is_whole(_file_of(folder, saved))), 0)
 
 
+def needs_trust(folder: RunFolder, step: int) -> bool:
+    """Returns whether the checkpoint from which a fork of this step starts holds objects."""
+    first = nearest_checkpoint(folder, step)
+    return bool(first and _objects_in(_file_of(folder, first)))
+
+
 def read_checkpoint_at(folder: RunFolder, step: int) -> Checkpoint:
     path = _file_of(folder, step)
     if not _is_whole(path):
@@ -198,10 +204,10 @@ def _require_loadable(path: Path, command: str) -> None:
             "could not save. Delete the checkpoints to train this run from its start."
         )
     if objects and not is_trusted(path):
-        raise _needs_trust(path, objects, command)
+        raise _trust_error(path, objects, command)
 
 
-def _needs_trust(path: Path, objects: list[str], command: str) -> UserError:
+def _trust_error(path: Path, objects: list[str], command: str) -> UserError:
     return UserError(
         f"{short_path(path)} holds {', '.join(objects)}, which would run code on loading. "
         f"If you trust whoever made this folder, go on with: {command}"
