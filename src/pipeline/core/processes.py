@@ -70,6 +70,8 @@ class Child:
     out of multiprocessing's sight, for a parent that goes on to run a user's code.
     """
 
+    _stays_frozen = False
+
     def __init__(
         self,
         work: Work,
@@ -102,7 +104,8 @@ class Child:
         process = _BareFork(main) if is_bare else _ForkedProcess(main)
         # Signals are blocked until the child has replaced the parent's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        was_frozen = gc.get_freeze_count()
+        # Counting walks through all the frozen objects, so it stops once there have been some.
+        Child._stays_frozen = Child._stays_frozen or gc.get_freeze_count() > 0
         gc.freeze()  # Otherwise the child's garbage collector would copy every shared page.
         try:
             with warnings.catch_warnings():
@@ -110,7 +113,7 @@ class Child:
                 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
                 self.pid: int = process.start()
         finally:
-            if not was_frozen:
+            if not Child._stays_frozen:
                 gc.unfreeze()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._poll: Callable[[], int | None] = process.poll
