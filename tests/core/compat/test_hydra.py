@@ -6,8 +6,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from pipeline.core.compat import hydra as compat
+from pipeline.core.config.choices import PRIMARY_CONFIG
+from pipeline.core.config.compose import Composer
 
 VALUES = ["size.width=3", "+depth=${hydra:job.config_name}"]
 
@@ -44,6 +47,23 @@ def test_values_apply_to_a_copy_as_compose_applies_them(folder):
         assert changed.depth == "main"
         assert compat.override_dirname(changed, parsed[:1]) == "size.width=3"
     assert not HydraConfig.initialized()
+
+
+def test_remembered_choices_give_what_hydra_composes_anew(project, monkeypatch):
+    shared = ["hydra.run.dir=a", "optimizer=sgd", "hydra.sweep.dir=b", "+monitor=phase"]
+    cases = [("", "seed=1"), ("", "optimizer.lr=1,2 ~eval.test +a.b=1"), ("lr: 7", "seed=2")]
+    for number, (preset, values) in enumerate(cases):
+        (project / f"{number}/conf/optimizer").mkdir(parents=True)
+        monkeypatch.chdir(project / str(number))
+        if preset:
+            (project / f"{number}/conf/optimizer/sgd.yaml").write_text(preset)
+        composer, texts = Composer(), [*values.split(), *shared]
+        arguments = (PRIMARY_CONFIG, texts, RunMode.MULTIRUN)
+        with composer.explained(texts):
+            ours = composer.loader.load_configuration(*arguments)
+            theirs = compat.ConfigLoaderImpl.load_configuration(composer.loader, *arguments)
+        assert OmegaConf.to_container(ours) == OmegaConf.to_container(theirs)
+    assert ours.optimizer.lr == 7
 
 
 def test_a_jobs_error():

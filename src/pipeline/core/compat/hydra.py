@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,16 +11,20 @@ from typing import Any, NamedTuple
 from hydra._internal.callbacks import Callbacks as Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.defaults_list import Overrides
 from hydra._internal.hydra import Hydra as Hydra
 from hydra._internal.sources_registry import SourcesRegistry as SourcesRegistry
 from hydra._internal.utils import create_config_search_path
+from hydra.conf import ConfigSourceInfo
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from omegaconf import AnyNode, DictConfig, OmegaConf
 
 from hydra._internal.core_plugins.file_config_source import (  # isort: skip
@@ -33,8 +38,14 @@ _REMEMBERED_PROVIDERS = ("hydra", "pipeline")
 _MAX_MERGES = 100
 _loads: dict[str, tuple[ConfigNode | None, bytes]] = {}
 """By config path: its entry in the store, or None for a file of Hydra's, and the pickled result."""
-_merges: dict[tuple[tuple[str, str, bytes], ...], bytes] = {}
-"""The pickled result of each merge, by the path, package and content of all that went into it."""
+Contents = tuple[tuple[str, str, bytes], ...]
+"""The path, the package and the pickled content of each config in a defaults list."""
+_merges: dict[Contents, bytes] = {}
+"""The pickled result of each merge."""
+_choices: dict[tuple[str | None, ...], tuple[Contents, bytes]] = {}
+"""By the primary config and the overrides that choose from groups: the whole pickled config."""
+# Hydra reads its other keys, such as hydra.searchpath and hydra.job.env_copy, while it composes.
+_PLAIN_HYDRA_KEYS = ("hydra.run.", "hydra.sweep.", "hydra.sweeper.", "hydra.launcher.")
 
 
 def store_config(
@@ -99,10 +110,52 @@ class Loader(ConfigLoaderImpl):
         for source in sources:
             search_path.prepend("project", source, SearchPathQuery(provider="schema"))
         super().__init__(search_path)
-        self.repository = _Repository(search_path)
+        self.repository: _Repository = _Repository(search_path)
+        self._contents: Contents = ()
 
     def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
         pass
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        """Sets the values in a config that may have been composed before, with the same choices."""
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        keys = [item.key_or_group for item in parsed if item.key_or_group.startswith("hydra.")]
+        if not all(key.startswith(_PLAIN_HYDRA_KEYS) for key in keys):
+            flags = from_shell, validate_sweep_overrides
+            return super().load_configuration(config_name, overrides, run_mode, *flags)
+        if validate_sweep_overrides:
+            self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
+        values = Overrides(self.repository, parsed).config_overrides
+        choices = [item for item in parsed if not (item in values or item.is_sweep_override())]
+        composed = self._with_choices(config_name, [str(c.input_line) for c in choices], run_mode)
+        self._apply_overrides_to_config(values, composed)
+        task = [item for item in parsed if not item.is_hydra_override()]
+        composed.hydra.overrides.hydra = [item.input_line for item in parsed if item not in task]
+        composed.hydra.overrides.task = [item.input_line for item in task]
+        composed.hydra.job.override_dirname = override_dirname(composed, task)
+        return composed
+
+    def _with_choices(self, name: str | None, choices: list[str], mode: RunMode) -> DictConfig:
+        contents, pickled = _choices.get((name, *choices), ((), b""))
+        if pickled and all(self.repository.remembered(path) == old for path, _, old in contents):
+            composed = _unpickled(pickled)
+            composed.hydra.runtime.cwd = os.getcwd()  # noqa: PTH109
+            composed.hydra.runtime.config_sources = [
+                ConfigSourceInfo(source.path, source.scheme(), source.provider)
+                for source in self.get_sources()
+            ]
+            return composed
+        composed = super().load_configuration(name, choices, mode)
+        if self._contents in _merges:
+            _remember(_choices, (name, *choices), (self._contents, pickle.dumps(composed)))
+        return composed
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         files = []
@@ -119,20 +172,28 @@ class Loader(ConfigLoaderImpl):
         return composed
 
     def _merged(self, defaults: Any, repo: Any) -> DictConfig:
-        key = tuple(
+        self._contents = tuple(
             (item.config_path, item.package, repo.delegate.remembered(item.config_path))
             for item in defaults
         )
-        if key in _merges:
-            composed: DictConfig = pickle.loads(_merges[key])
-            OmegaConf.clear_cache(composed)  # It holds the ${now:...} of the first merge.
-            return composed
+        if self._contents in _merges:
+            return _unpickled(_merges[self._contents])
         composed = super()._compose_config_from_defaults_list(defaults, repo)
-        if all(content for _, _, content in key):
-            if len(_merges) >= _MAX_MERGES:
-                del _merges[next(iter(_merges))]
-            _merges[key] = pickle.dumps(composed)
+        if all(content for _, _, content in self._contents):
+            _remember(_merges, self._contents, pickle.dumps(composed))
         return composed
+
+
+def _remember(results: dict[Any, Any], key: object, result: object) -> None:
+    if len(results) >= _MAX_MERGES:
+        del results[next(iter(results))]
+    results[key] = result
+
+
+def _unpickled(pickled: bytes) -> DictConfig:
+    composed: DictConfig = pickle.loads(pickled)
+    OmegaConf.clear_cache(composed)  # It holds the ${now:...} of the first merge.
+    return composed
 
 
 def with_values(base: DictConfig, values: list[Override]) -> DictConfig:

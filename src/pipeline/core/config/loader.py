@@ -76,10 +76,14 @@ class ProjectLoader(Loader):
         super().__init__([*(f"file://{folder}" for folder in folders), f"experiments://{project}"])
         self._new_folder = f"runs/{new_folder_name()}"
 
-    def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
+    def load_configuration(self, *arguments: Any, **options: Any) -> DictConfig:
+        composed = super().load_configuration(*arguments, **options)
         for node in (composed.hydra.run, composed.hydra.sweep):
             if ("dir", NEW_FOLDER) in node.items_ex(resolve=False):
                 node.dir = self._new_folder
+        return composed
+
+    def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
         picked = list(OmegaConf.select(composed, _PICKED, default=()))
         for file in files:
             if file.provider not in ("pipeline", OVERLAID) and isinstance(file.content, dict):
