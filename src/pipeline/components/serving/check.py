@@ -70,7 +70,7 @@ def find_route(module: Any, data: Data) -> Route:
     try:
         with isolated_randomness(0):
             return _find_route(module, data)
-    except Exception as error:  # The user's loaders and hooks have run, and training has ended.
+    except Exception as error:  # A fault in the user's code must not lose a trained model.
         return Route(
             step="predict_step" if has_step else "forward",
             hooks=True,
@@ -114,7 +114,7 @@ def _route_through_hooks(network: Any, data: Data) -> Route:
                 summarise(scored)
             ):
                 raise _BadRoute("what they do depends on the targets, or on the stage of the run.")
-    except Exception as error:  # The user's hooks have run, and training has ended.
+    except Exception as error:  # A fault in the user's hooks must not lose a trained model.
         return Route(
             problem=f"the DataModule's batch hooks cannot be served: {_cause(error)} Move their "
             "work into the Dataset or the model, or train a LightningModule."
@@ -208,7 +208,7 @@ def _try_route(module: Any, data: Data, scored: _WatchedStep, route: Route) -> b
     try:
         with isolated_randomness(0), Watch(module) as watch:
             (outputs,) = step_outputs(served, [copy.deepcopy(batch)])
-    except Exception as error:  # It may be written for another kind of batch.
+    except Exception as error:  # The user's step may be written for another kind of batch.
         advice = advice if route.step == "forward" else "Let it take such a batch."
         raise _BadRoute(
             f"`{route.step}` fails on a batch like {scored.step}'s: {_cause(error)} {advice}"

@@ -5,7 +5,6 @@ Lightning's own loops make them.
 """
 
 import inspect
-import signal
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,10 +20,9 @@ from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.models.adapt import CHOSEN_INPUT
 from pipeline.components.models.check import is_lightning_module
 from pipeline.components.serving.targets import TargetWatch
-from pipeline.components.serving.watch import Watch, replaced
+from pipeline.components.serving.watch import Watch
 from pipeline.core.compat import lightning as compat
-from pipeline.core.compat.lightning import overrides
-from pipeline.core.errors import UserError
+from pipeline.core.compat.lightning import overrides, replaced
 from pipeline.core.plugin.data import NamedTensors, Schema
 
 Layout = dict[str, Any]
@@ -262,7 +260,7 @@ def watch_step(
     def validation_step(batch: Any, batch_idx: int) -> None:
         targets = TargetWatch(batch)
         given.append((targets, batch))
-        # The step may fail for want of a logger or an optimizer, once it has fed the network.
+        # The user's step may fail without a logger or an optimizer, after it has fed the network.
         with isolated_randomness(0), watch, targets, suppress(Exception):
             step(batch, *indices)
         raise _StopLoop
@@ -302,18 +300,9 @@ def _trainer(module: Any, device: str = "cpu", /, **hooks: Callable[..., None]) 
     compat.set_progress(trainer, module.current_epoch, module.global_step)
     trainer.callbacks.append(pl.callbacks.LambdaCallback())
     vars(trainer.callbacks[-1]).update(hooks)
-    on_ctrl_c = signal.getsignal(signal.SIGINT)
     try:
-        with compat.quiet(), torch.inference_mode(False):
+        with compat.plain_errors(pl), compat.quiet(), torch.inference_mode(False):
             yield trainer
-    except pl.utilities.exceptions.MisconfigurationException as error:
-        raise UserError(f"Lightning: {error}") from error
-    except SystemExit as stop:
-        if not isinstance(stop.__context__, KeyboardInterrupt):
-            raise
-        # Lightning answers Ctrl-C with exit(1), and ignores the next one.
-        signal.signal(signal.SIGINT, on_ctrl_c)
-        raise stop.__context__ from None
     finally:
         trainer.predicting = True
 
@@ -334,7 +323,6 @@ class _BatchLoader:
 @contextmanager
 def _with_batches(module: Any, datamodule: Any, loader: str, batches: list[Any]) -> Iterator[None]:
     """Has a loader method return these batches, and turns off data and layer set-up."""
-
     methods = dict.fromkeys(("prepare_data", "setup", "teardown"), _skip)
     with ExitStack() as stack:
         stack.enter_context(replaced(module, configure_model=_skip, configure_callbacks=_skip))

@@ -1,6 +1,6 @@
 """Tells whether a module's step compares its outputs with the batch's targets as they are.
 
-A step may rescale, shift or renumber the targets first. Its network then answers another question,
+A step may rescale, shift or renumber the targets first. Its network then predicts other values,
 and the usual metrics, which read the batch's own targets, would be wrong.
 """
 
@@ -70,19 +70,19 @@ def _has_values_of(tensor: torch.Tensor, original: torch.Tensor) -> bool:
     return bool(((given == wanted) | (given.isnan() & wanted.isnan())).all())
 
 
-class _Trail:
+class _TargetUse:
     """What a step has done with one tensor of its batch."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.original = tensor.detach().clone()
-        self.forms = [tensor]
+        self.same_values = [tensor]
         """The tensor, and what the step has made of it with the same values."""
-        self.partners: list[torch.Tensor] = []
+        self.compared_with: list[torch.Tensor] = []
         """Copies of the tensors of the same size that it was compared with."""
         self.was_compared = self.was_changed = False
 
     def is_among(self, tensors: list[torch.Tensor]) -> bool:
-        known = (tensor for tensor in tensors if any(tensor is form for form in self.forms))
+        known = (tensor for tensor in tensors if any(tensor is same for same in self.same_values))
         # The values are checked again, since the step may have changed them in place.
         return any(_has_values_of(tensor, self.original) for tensor in known)
 
@@ -90,15 +90,17 @@ class _Trail:
         size = self.original.numel()
         if function in _CONVERSIONS or not size:
             return
-        others = [t for t in tensors if not any(t is form for form in self.forms)]
+        others = [t for t in tensors if not any(t is same for same in self.same_values)]
         has_rows = any(other.numel() % size == 0 for other in others)
         self.was_compared |= has_rows or function is functional.one_hot
         if function not in _LOSSES_OF_LOGARITHMS:
-            self.partners += [other.detach().clone() for other in others if other.numel() == size]
+            self.compared_with += [
+                other.detach().clone() for other in others if other.numel() == size
+            ]
 
     def note_result(self, result: torch.Tensor) -> None:
         if _has_values_of(result, self.original):
-            self.forms.append(result)
+            self.same_values.append(result)
         else:
             self.was_changed = True
 
@@ -108,7 +110,7 @@ class TargetWatch(TorchFunctionMode):
 
     def __init__(self, batch: Any) -> None:
         super().__init__()
-        self._trails = [_Trail(targets) for targets in _candidates(batch)]
+        self._uses = [_TargetUse(targets) for targets in _candidates(batch)]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -117,24 +119,24 @@ class TargetWatch(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _is_dense(leaf)]
-        trails = [trail for trail in self._trails if trail.is_among(tensors)]
-        for trail in trails:
-            trail.note_call(func, tensors)
+        uses = [use for use in self._uses if use.is_among(tensors)]
+        for use in uses:
+            use.note_call(func, tensors)
         result = func(*args, **kwargs)
-        for trail in trails if _is_dense(result) else ():
-            trail.note_result(result)
+        for use in uses if _is_dense(result) else ():
+            use.note_result(result)
         return result
 
     def answered_by(self, schema: Schema, outputs: torch.Tensor) -> torch.Tensor | None:
         """Returns the targets as the metrics read them, if the outputs are answers to them."""
-        for trail in self._trails:
-            targets = _fitted(schema, outputs, trail.original)
+        for use in self._uses:
+            targets = _fitted(schema, outputs, use.original)
             if targets is None:
                 continue
             if task_of(schema).predicts_amounts:
-                # Either side may be rescaled, so the two must have met as they are.
-                holds = any(_has_values_of(partner, outputs) for partner in trail.partners)
+                # Either side may be rescaled, so one call must have got both unchanged.
+                holds = any(_has_values_of(other, outputs) for other in use.compared_with)
             else:
-                holds = trail.was_compared or not trail.was_changed
+                holds = use.was_compared or not use.was_changed
             return targets if holds else None
         return None

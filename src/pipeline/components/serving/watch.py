@@ -1,6 +1,6 @@
 """Records what a module's `forward` and its layers are given while one of its steps runs.
 
-`Observer` uses this to collect the network's outputs, from which the usual metrics are computed.
+`UsualMetrics` uses this to collect the network's outputs, and scores them.
 """
 
 import functools
@@ -19,7 +19,7 @@ from pipeline.components.data.custom.batches import inputs_and_targets
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.evaluation.evaluator import Evaluator, Tally
 from pipeline.components.serving.targets import TargetWatch
-from pipeline.core.compat.lightning import overrides
+from pipeline.core.compat.lightning import overrides, replaced
 from pipeline.core.compat.torch import tree_leaves
 from pipeline.core.plugin.data import Batch, Schema
 
@@ -151,35 +151,28 @@ def _copied(output: Any) -> torch.Tensor | None:
     return output.detach().clone() if isinstance(output, torch.Tensor) else None
 
 
-def replaced(owner: Any, **methods: Any) -> ExitStack:
-    """Gives one object other methods, until the returned context ends."""
-    undo, attributes = ExitStack(), vars(owner)
-    for name, method in methods.items():
-        if name in attributes:
-            undo.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            undo.callback(attributes.pop, name)
-        attributes[name] = method
-    return undo
+class UsualMetrics:
+    """Scores the outputs that a user's module gets from its network in one validation or test pass.
 
+    Call `start_step` and `finish_step` around each step, with the batch that the step gets.
+    """
 
-class Observer:
-    """Follows one validation or test pass. Call `start` and `finish` around each step."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+    def __init__(self, evaluator: Evaluator, schema: Schema, divides_rows: bool) -> None:
+        self._schema, self._divides_rows, self._has_rows = schema, divides_rows, False
+        self._tally = Tally(evaluator, torch.device("cpu"), draws=True)
         self._watching = ExitStack()
         self._watches: tuple[Watch, TargetWatch] | None = None
         self._head: nn.Module | None = None
         """The layer whose output `forward` returns, for steps that call the layers themselves."""
-        self.is_readable = True
-        """Whether each step so far gave answers to its targets. Metrics of only some mislead."""
+        self._is_readable = True
+        """Whether every step so far gave answers to its targets. If not, there are no scores."""
+        self._held: list[Batch] = []
+        """The batches that wait for those of other ranks, where the ranks' scores do not add up."""
 
-    def start(self, module: nn.Module, batch: Any) -> None:
-        """`batch` is what the step gets, after the batch hooks."""
+    def start_step(self, module: nn.Module, batch: Any) -> None:
         self.close()
         self._watches = None
-        if self.is_readable and self._schema.task and overrides(module, "forward"):
+        if self._is_readable and overrides(module, "forward"):
             self._watches = Watch(module, self._head), TargetWatch(batch)
             self._watching.enter_context(self._watches[0])
             self._watching.enter_context(self._watches[1])
@@ -187,20 +180,50 @@ class Observer:
     def close(self) -> None:
         self._watching.close()
 
-    def finish(self, module: nn.Module, batch: Any) -> Batch | None:
-        """Returns the step's batch with outputs in place of inputs, if they fit the task."""
+    def finish_step(self, module: nn.Module, batch: Any) -> None:
         self.close()
         if self._watches is None:
-            return None
+            return
         (step, used), self._watches = self._watches, None
         outputs = self._outputs(module, batch, step)
         if outputs is not None and len(outputs) == 0:  # A hook may drop every row.
-            return None
+            return
         targets = None if outputs is None else used.answered_by(self._schema, outputs)
         if outputs is None or targets is None:
-            self.is_readable = False
-            return None
-        return Batch(outputs.float().cpu(), targets.cpu(), None, len(targets), float(len(targets)))
+            self._is_readable = False
+            return
+        self._has_rows = True
+        scored = Batch(outputs.float().cpu(), targets.cpu(), None, len(targets), len(targets))
+        if self._divides_rows and not self._tally.adds_up_over_ranks:
+            self._held.append(scored)
+        else:
+            self._add(scored)
+
+    def scores(self) -> dict[str, float]:
+        if self._divides_rows:
+            self._join_ranks()
+        return self._tally.scores() if self._has_rows and self._is_readable else {}
+
+    def draw(self, path: Path | None) -> None:
+        if path and self._is_readable:
+            self._tally.draw(path)
+
+    def _add(self, batch: Batch) -> None:
+        with isolated_randomness(0):  # A user's loss or metric may draw numbers.
+            self._tally.add(batch, lambda outputs: outputs)
+
+    def _join_ranks(self) -> None:
+        parts: list[Any] = [None] * torch.distributed.get_world_size()
+        is_readable = self._has_rows and self._is_readable
+        torch.distributed.all_gather_object(parts, self._held if is_readable else None)
+        self._divides_rows, self._held = False, []
+        if None in parts:
+            self._is_readable = False
+        elif self._tally.adds_up_over_ranks:
+            self._tally.add_other_ranks()
+        else:
+            for batch in itertools.chain(*parts):
+                self._add(batch)
 
     def _outputs(self, module: nn.Module, batch: Any, step: Watch) -> torch.Tensor | None:
         inputs = inputs_and_targets(batch)[0]
@@ -232,53 +255,6 @@ class Observer:
         if self._head is not None and step.last_layer is self._head:
             return step.last_output if _have_same_inputs(step.layer_calls[self._head]) else None
         return None
-
-
-class UsualMetrics:
-    """Scores the outputs that a user's module gets from its network in one pass, step by step."""
-
-    def __init__(self, evaluator: Evaluator, schema: Schema, divides_rows: bool) -> None:
-        self.observer = Observer(schema)
-        self._tally = Tally(evaluator, torch.device("cpu"), draws=True)
-        self._divides_rows, self._has_rows = divides_rows, False
-        self._held: list[Batch] = []
-        """The batches that wait for those of other ranks, where the ranks' scores do not add up."""
-
-    def finish_step(self, module: Any, given: Any) -> None:
-        batch = self.observer.finish(module, given)
-        if batch is None:
-            return
-        self._has_rows = True
-        if self._divides_rows and not self._tally.adds_up_over_ranks:
-            self._held.append(batch)
-        else:
-            self._add(batch)
-
-    def scores(self) -> dict[str, float]:
-        if self._divides_rows:
-            self._join_ranks()
-        return self._tally.scores() if self._has_rows and self.observer.is_readable else {}
-
-    def draw(self, path: Path | None) -> None:
-        if path and self.observer.is_readable:
-            self._tally.draw(path)
-
-    def _add(self, batch: Batch) -> None:
-        with isolated_randomness(0):  # A user's loss or metric may draw numbers.
-            self._tally.add(batch, lambda outputs: outputs)
-
-    def _join_ranks(self) -> None:
-        parts: list[Any] = [None] * torch.distributed.get_world_size()
-        is_readable = self._has_rows and self.observer.is_readable
-        torch.distributed.all_gather_object(parts, self._held if is_readable else None)
-        self._divides_rows, self._held = False, []
-        if None in parts:
-            self.observer.is_readable = False
-        elif self._tally.adds_up_over_ranks:
-            self._tally.add_other_ranks()
-        else:
-            for batch in itertools.chain(*parts):
-                self._add(batch)
 
 
 def _have_same_inputs(calls: list[Call]) -> bool:

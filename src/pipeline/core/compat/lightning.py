@@ -10,10 +10,11 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import signal
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from packaging.specifiers import SpecifierSet
@@ -98,8 +99,7 @@ def quiet() -> Iterator[None]:
     asked_for = [f"{package}.{part}" for package in PACKAGES for part in ("callbacks", "profilers")]
     levels |= dict.fromkeys(asked_for, logging.INFO)
     before = {name: logging.getLogger(name).level for name in levels}
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
+    _set_levels(levels)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"pytorch_lightning|lightning[._]")
@@ -107,8 +107,49 @@ def quiet() -> Iterator[None]:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)`")
             yield
     finally:
-        for name, level in before.items():
-            logging.getLogger(name).setLevel(level)
+        _set_levels(before)
+
+
+def _set_levels(levels: dict[str, int]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).level = level
+    # `setLevel` clears the cache of each of thousands of loggers, so it is called only once.
+    logging.root.setLevel(logging.root.level)
+
+
+@contextmanager
+def plain_errors(pl: Any) -> Iterator[None]:
+    """Turns Lightning's refusals into UserErrors, and its exit on Ctrl-C back into an interrupt."""
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except pl.utilities.exceptions.MisconfigurationException as error:
+        raise UserError(f"Lightning: {error}") from error
+    except RuntimeError as error:
+        # This one refuses `optimizer_idx`, and several optimizers under automatic optimization.
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].name
+        if raised_in != "_validate_multiple_optimizers_support":
+            raise
+        raise UserError(f"Lightning: {error}") from error
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        # Lightning has set the process to ignore the next Ctrl-C.
+        if signal.getsignal(signal.SIGINT) != on_ctrl_c:
+            signal.signal(signal.SIGINT, on_ctrl_c)
+        raise stop.__context__ from None
+
+
+def replaced(owner: Any, **methods: Any) -> ExitStack:
+    """Gives one object other methods, until the returned context ends."""
+    undo, attributes = ExitStack(), vars(owner)
+    for name, method in methods.items():
+        if name in attributes:
+            undo.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            undo.callback(attributes.pop, name)
+        attributes[name] = method
+    return undo
 
 
 def idle_trainer(pl: Any, datamodule: Any = None, device: str = "cpu") -> Any:
@@ -312,12 +353,6 @@ def validate_during_fit(trainer: Any, loaders: Any) -> None:
     finally:
         epoch_loop.val_loop, trainer.training = usual, True
         vars(logs).update(logged)
-
-
-def refuses_optimizers(error: RuntimeError) -> bool:
-    """Whether this is Lightning's refusal of `optimizer_idx` or of several automatic optimizers."""
-    raised_in = traceback.extract_tb(error.__traceback__)[-1].name
-    return raised_in == "_validate_multiple_optimizers_support"
 
 
 def is_sequential(combined_loader: Any) -> bool:

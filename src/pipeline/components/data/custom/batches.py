@@ -1,5 +1,6 @@
 """Works out the inputs and the targets in a user's batches. Both reach the model unscaled."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,15 @@ import numpy as np
 import torch
 
 from pipeline.components.data import named_form
+from pipeline.components.data.copies import RowKeys, content_numbers, keys_of_arrays, keys_of_images
 from pipeline.components.data.custom.specs import CustomOptions
 from pipeline.components.tasks import MOST_CLASSES, fit_targets, task_type
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import NamedTensors, Schema
 
 SAMPLE_ROWS = 64
+SMALL_ROW = 1024
+"""A row of up to this many values may repeat by chance, as one of a table does."""
 TARGET_KEYS = ("labels", "label", "target", "targets", "y")
 
 
@@ -60,6 +64,23 @@ def convert(schema: Schema, batch: Any) -> tuple[Any, torch.Tensor]:
             f"{schema.outputs} classes. Set data.classes to their number."
         )
     return inputs, targets.long().flatten()
+
+
+def row_keys(batches: list[Any], schema: Schema) -> RowKeys:
+    """Returns a hash of each row, and whether it is one that repeats by chance."""
+    inputs, targets = zip(*map(inputs_and_targets, batches), strict=True)
+    shapes = {getattr(batch, "shape", (0, 0))[1:] for batch in inputs}
+    if shapes == {schema.input_shape} and 0 < math.prod(schema.input_shape) <= SMALL_ROW:
+        x = torch.cat(inputs).detach().cpu().float().numpy()
+        y = torch.cat(targets).detach().cpu().float().numpy() if schema.task else np.zeros(len(x))
+        return keys_of_arrays(x.reshape(len(x), -1), y)
+    contents = (
+        b"".join(tensor.detach().cpu().float().numpy().tobytes() for tensor in row)
+        for batch in inputs
+        for row in zip(*(batch.values() if isinstance(batch, dict) else [batch]), strict=True)
+    )
+    hashes = content_numbers(contents)
+    return keys_of_images(hashes, np.zeros(len(hashes)))
 
 
 def target_key(batch: Mapping[str, Any]) -> str | None:

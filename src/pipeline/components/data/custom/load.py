@@ -8,16 +8,24 @@ import hashlib
 import inspect
 import itertools
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from pipeline.components.data.custom.batches import SAMPLE_ROWS, convert, describe
+from pipeline.components.data.copies import SHARED_BY_CHANCE, input_part
+from pipeline.components.data.custom.batches import SAMPLE_ROWS, convert, describe, row_keys
 from pipeline.components.data.custom.loaders import LoaderSplit
 from pipeline.components.data.custom.specs import CustomOptions
-from pipeline.components.data.custom.splits import DatasetSplit, OrderWatch, StreamSplit, UserSplit
+from pipeline.components.data.custom.splits import (
+    DatasetSplit,
+    OrderWatch,
+    StreamSplit,
+    UserSplit,
+    row_count,
+)
 from pipeline.components.data.partition import HELD_BACK, fractions, partition
 from pipeline.components.data.randomness import RandomState
 from pipeline.core.compat.lightning import (
@@ -41,6 +49,7 @@ LOADER_METHODS = {
 BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 SPLITS = ("train", *HELD_BACK)
 _SURVEYED_ROWS = 2048
+_SEARCHED_ROWS = 512
 _STREAM_BLOCK = 100
 
 
@@ -76,7 +85,31 @@ def load_custom(spec: CustomOptions, context: DataContext) -> Data:
     sizes = [split.rows for split in splits.values()]
     digest = fingerprint(sizes, surveyed)
     datamodule = source if is_instance(source, "LightningDataModule") else None
-    return Data(schema, dict(splits), digest, sample, spec.import_path, datamodule=datamodule)
+    data = Data(schema, dict(splits), digest, sample, spec.import_path, datamodule=datamodule)
+    if sample is not None and context.split_version > 1:
+        data.warnings.extend(_copy_warnings(splits, surveyed, schema))
+    return data
+
+
+def _copy_warnings(
+    splits: Mapping[str, UserSplit], trained: list[Any], schema: Schema
+) -> Iterator[str]:
+    """Looks for held-out rows among some training rows. Reading all of them could take hours."""
+    plan = Plan(SAMPLE_ROWS, shuffle=splits["train"].rows is not None)
+    cut = [split for split in splits.values() if split.is_cut]
+    held = [batch for split in cut for batch in _first_rows(split, plan, _SEARCHED_ROWS)]
+    if not held:
+        return
+    keys, is_common = row_keys([*trained, *held], schema)
+    inputs, count = input_part(keys), sum(map(row_count, trained))
+    is_copy = np.isin(inputs[count:], inputs[:count]) & ~is_common[count:]
+    share_read = count / (splits["train"].rows or count)
+    if is_copy.mean() > SHARED_BY_CHANCE * share_read:
+        yield (
+            f"possible leak: {is_copy.sum():,} of {len(is_copy):,} held-out rows that were checked "
+            "are duplicates of training rows, since your Dataset is split by position. Remove the "
+            "duplicates, or return a dict with train, validation and test."
+        )
 
 
 def load_file(spec: CustomOptions, path: str, schema: Schema) -> Split:
@@ -151,13 +184,19 @@ def splits_of(source: Any, spec: CustomOptions) -> dict[str, UserSplit]:
         return {"train": LoaderSplit(source)}
     if hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
         cuts = partition(len(source), spec)
-        return {name: DatasetSplit(source, rows, spec.workers) for name, rows in cuts.items()}
-    if hasattr(source, "__iter__") and not hasattr(source, "__next__"):
-        return _stream_splits(source, spec)
-    raise UserError(
-        f"data._target_: {spec.import_path} gave a {type(source).__name__}. It must give a "
-        "Dataset, an IterableDataset, a LightningDataModule, or a dict of them by split."
-    )
+        splits: dict[str, UserSplit] = {
+            name: DatasetSplit(source, rows, spec.workers) for name, rows in cuts.items()
+        }
+    elif hasattr(source, "__iter__") and not hasattr(source, "__next__"):
+        splits = _stream_splits(source, spec)
+    else:
+        raise UserError(
+            f"data._target_: {spec.import_path} gave a {type(source).__name__}. It must give a "
+            "Dataset, an IterableDataset, a LightningDataModule, or a dict of them by split."
+        )
+    for name in splits.keys() - {"train"}:
+        splits[name].is_cut = True
+    return splits
 
 
 def _module_splits(module: Any, methods: Mapping[str, str]) -> dict[str, UserSplit]:

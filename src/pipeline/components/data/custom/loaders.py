@@ -27,7 +27,7 @@ Order = list[list[Any]]
 
 
 def _batch_of_rank(group: Sequence[Any], sizes: Sequence[int], plan: Plan) -> Raw:
-    """Returns this rank's batch of the group, or one that counts for nothing if none is left."""
+    """Returns this rank's batch of the group, or a dummy with a share of 0 if none is left."""
     if plan.rank >= len(group):
         return group[0], sum(sizes), 0.0
     return group[plan.rank], sum(sizes), sizes[plan.rank] / sum(sizes)

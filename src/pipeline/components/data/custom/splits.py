@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from pipeline.components.data.custom.batches import inputs_and_targets, target_key
+from pipeline.components.data.custom.hidden_state import StateWatch, warn_of_changes
 from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.data.splits import batch_seed, rank_part, row_order
 from pipeline.core.compat.torch import tree_leaves
@@ -46,6 +47,8 @@ def row_count(batch: Any) -> int:
 class UserSplit(Split):
     convert: Callable[[Any], tuple[Any, Any]] = staticmethod(lambda batch: (None, None))
     """Takes the model's inputs and targets out of a raw batch, once the schema is known."""
+    is_cut = False
+    """Whether these rows were held out of the Dataset that also gives the training rows."""
 
     def raw_batches(self, plan: Plan) -> Iterator[Raw]:
         raise NotImplementedError
@@ -59,15 +62,23 @@ class UserSplit(Split):
 class _SeededBatches(Dataset[Any]):
     """A Dataset of whole batches, each made under its own seed in whichever process loads it."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
-        self.dataset, self.collate = dataset, collate
+    def __init__(self, loader: DataLoader[Any], resumes_in_workers: bool) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate_fn = loader.collate_fn
+        self._checks_state = resumes_in_workers
 
     def __getitem__(self, job: tuple[int, Sequence[Any]]) -> Any:
+        if self._checks_state and getattr(get_worker_info(), "id", None) == 0:
+            # A worker changes its own copy of the Dataset, which no checkpoint has seen.
+            self._checks_state, watch = False, StateWatch(self)
+            batch = self[job]
+            warn_of_changes(watch.changes())
+            return batch
         seed, indices = job
         with isolated_randomness(seed):
             if getattr(self.dataset, "__getitems__", None):
-                return self.collate(self.dataset.__getitems__(indices))
-            return self.collate([self.dataset[index] for index in indices])
+                return self.collate_fn(self.dataset.__getitems__(indices))
+            return self.collate_fn([self.dataset[index] for index in indices])
 
 
 def load_indexed(
@@ -79,7 +90,7 @@ def load_indexed(
         for position in range(plan.start, len(parts))
     ]
     batches = DataLoader(
-        _SeededBatches(loader.dataset, loader.collate_fn),
+        _SeededBatches(loader, resumes_in_workers=bool(plan.start and loader.num_workers)),
         batch_size=None,
         sampler=jobs,
         collate_fn=_unchanged,

@@ -23,6 +23,7 @@ from pipeline.components.models.loss import build_loss
 from pipeline.components.serving.check import find_route, learns_given_targets
 from pipeline.components.serving.watch import UsualMetrics
 from pipeline.components.trainers.lightning.kept import Session, session_of
+from pipeline.components.trainers.lightning.logs import silent_logger
 from pipeline.components.trainers.lightning.module import (
     Feed,
     Supervised,
@@ -40,7 +41,6 @@ from pipeline.components.trainers.lightning.trainer import (
     build_trainer,
     precision_plugin,
     running,
-    silent_logger,
 )
 from pipeline.components.trainers.lightning.user_data import UserData, lightning_reads_loaders
 from pipeline.core.compat import lightning as compat
@@ -112,7 +112,7 @@ class _Limited(Split):
 
 
 class LoopEvaluator:
-    """An evaluator, with what one of Lightning's loops needs to go over the same rows."""
+    """Wraps an evaluator, so that Lightning's validation or test loop can score the same rows."""
 
     def __init__(self, usual: Any, config: Config, data: Data, model: torch.nn.Module) -> None:
         self.usual, self.config, self.data = usual, config, data
@@ -213,9 +213,6 @@ class LoopEvaluator:
 class Collector(compat.Callback):
     """Gathers what one validation or test loop logs and returns. It must be the first callback."""
 
-    trusts_returned_loss = False
-    """Set for runs that began when a returned number counted as the loss under any name."""
-
     divides_rows = False
     """Whether each rank of this pass gets only some of the rows."""
 
@@ -239,7 +236,7 @@ class Collector(compat.Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self.usual_metrics and dataloader_idx == 0:
-            self.usual_metrics.observer.start(pl_module, batch)
+            self.usual_metrics.start_step(pl_module, batch)
 
     def on_validation_batch_end(
         self,
@@ -262,7 +259,7 @@ class Collector(compat.Callback):
 
     def on_exception(self, *_: Any) -> None:
         if self.usual_metrics:
-            self.usual_metrics.observer.close()
+            self.usual_metrics.close()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self.logged = {
@@ -282,7 +279,9 @@ class Collector(compat.Callback):
         weight = sum(rows for _, rows in self._returned)
         if weight:
             returned = sum(float(loss) * rows for loss, rows in self._returned) / weight
-            if is_loss(returned, self.logged, trusts_unknown=self.trusts_returned_loss):
+            # In runs of format 2, a returned number counted as the loss under any name.
+            is_old = bool(self.evaluator and self.evaluator.config.origin.has_first_defaults)
+            if is_loss(returned, self.logged, trusts_unknown=is_old):
                 scores["loss"] = returned
         named = without_stage(self.logged, self._is_test, scores)
         first = {name.removesuffix(_FIRST_LOADER): value for name, value in named.items()}
@@ -316,9 +315,9 @@ def score(
     session = session_of(model)
     recorded = session.state.get("scores", {}).get(evaluator.name)
     if path is not None and recorded and not _code_has_changed(path, session.state["step"]):
-        observer = session.observers.get((evaluator.name, session.state["step"]))
-        if observer:
-            observer.draw(plot)
+        usual = session.usual_by_step.get((evaluator.name, session.state["step"]))
+        if usual:
+            usual.draw(plot)
         return dict(recorded)
     if is_test and session.trainer:
         return _test(spec, evaluator, session).scores(plot)
@@ -334,7 +333,7 @@ def _test(spec: TrainerOptions, evaluator: LoopEvaluator, session: Session) -> C
     """Does what `trainer.test(module, datamodule, ckpt_path="best")` does after `fit`."""
     trainer, module = session.trainer, session.module
     pl, checkpoint = compat.package_of(module), session.checkpoint()
-    ours = [_collector(pl, evaluator)]
+    ours = [compat.subclass(Collector, pl.Callback)(evaluator)]
     if checkpoint is None:
         ours.append(_keeping_weights(pl, module))
     elif "unswapped_weights" in session.state:
@@ -357,7 +356,7 @@ def _run_on_new_trainer(
     config, module, data = evaluator.config, model, None
     callbacks, loggers = (build_callbacks(spec), evaluator.loggers) if path else ([], [])
     pl = choose_package(model, evaluator.data.datamodule, *callbacks, *loggers)
-    collector = _collector(pl, evaluator)
+    collector = compat.subclass(Collector, pl.Callback)(evaluator)
     ours = [collector]
     if evaluator.is_own:
         ours.append(_keeping_weights(pl, module))
@@ -411,12 +410,6 @@ def _run_stage(trainer: Any, module: Any, evaluator: LoopEvaluator, data: UserDa
         getattr(trainer, str(evaluator.stage))(module, loaders, verbose=False)
 
 
-def _collector(pl: Any, evaluator: LoopEvaluator) -> Collector:
-    collector = compat.subclass(Collector, pl.Callback)(evaluator)
-    collector.trusts_returned_loss = evaluator.config.origin.has_first_defaults
-    return collector
-
-
 def _keeping_weights(pl: Any, module: Any) -> Any:
     """Returns a callback that restores the kept model, since `setup` may make layers anew."""
 
@@ -424,7 +417,7 @@ def _keeping_weights(pl: Any, module: Any) -> Any:
         if compat.makes_layers_late(module):
             session_of(module).restore()
         if not trainer.optimizers:
-            # Hooks may read the optimizers, but building them may fail without training data.
+            # Hooks may read the optimizers, but the user's code may fail to build them here.
             with suppress(Exception):
                 trainer.strategy.setup_optimizers(trainer)
 

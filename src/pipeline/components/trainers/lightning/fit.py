@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from pipeline.components.data.custom.hidden_state import warn_unless_fresh_each_epoch
 from pipeline.components.data.custom.loaders import LoaderSplit
+from pipeline.components.data.custom.splits import UserSplit
 from pipeline.components.data.randomness import get_random_state
 from pipeline.components.models.check import BROADCAST
 from pipeline.components.models.loss import build_loss
@@ -15,33 +17,33 @@ from pipeline.components.optim.roles import Setup
 from pipeline.components.trainers.budget import EpochSize, epoch_size, last_step_by_examples
 from pipeline.components.trainers.forking import skipped_rows
 from pipeline.components.trainers.lightning import state
-from pipeline.components.trainers.lightning.bridge import Bridge
+from pipeline.components.trainers.lightning.bridge import Bridge, counts_optimizer_steps
 from pipeline.components.trainers.lightning.evaluation import LoopEvaluator
 from pipeline.components.trainers.lightning.kept import Session
+from pipeline.components.trainers.lightning.logs import Logs, default_logger
 from pipeline.components.trainers.lightning.module import Supervised, TrainingFeed, configure_update
+from pipeline.components.trainers.lightning.optimization import Optimization
 from pipeline.components.trainers.lightning.options import (
     TrainerOptions,
     build_callbacks,
     build_loggers,
     choose_package,
 )
-from pipeline.components.trainers.lightning.replay import (
-    Replay,
-    from_format_2,
-    warn_if_state_is_hidden,
-)
+from pipeline.components.trainers.lightning.replay import Replay, from_format_2
 from pipeline.components.trainers.lightning.trainer import (
-    JournalTap,
     LoadedCheckpoint,
     ShardedStrategy,
     attached,
     build_trainer,
-    default_logger,
     precision_plugin,
     running,
 )
 from pipeline.components.trainers.lightning.user_data import UserData, lightning_reads_loaders
-from pipeline.components.trainers.lightning.validation import ValidationCallback, loop_evaluators
+from pipeline.components.trainers.lightning.validation import (
+    MAIN_SPEC,
+    ValidationCallback,
+    loop_evaluators,
+)
 from pipeline.core.compat import lightning as compat
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config
@@ -60,32 +62,28 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
     has_hooks = is_own or bool(callbacks)
 
     saved = supervisor.resumed and state.upgraded(supervisor.resumed, pl.__version__)
-    resume = state.Resume(saved, module, supervisor.epoch, has_hooks) if saved else None
+    resume = state.Resume(saved, module, supervisor, has_hooks) if saved else None
     user_data = _user_data(context, saved) if is_own else None
-    validation = None
-    if loop_evaluators(context):
-        validation = compat.subclass(ValidationCallback, pl.Callback)(context, user_data)
-    bridge = compat.subclass(Bridge, pl.Callback)(spec, context, validation, resume)
-    bridge.loggers = [] if is_own or spec.fast_dev_run else loggers
     for evaluator in context.evaluators.values():
         if isinstance(evaluator, LoopEvaluator) and not spec.fast_dev_run:
             evaluator.loggers = loggers
     session = Session(config, module, get_random_state(), user_data) if is_own else None
 
+    size, step_limit = None, spec.max_steps
     if spec.max_examples:
-        bridge.epoch_size = known_epoch_size(spec, config, data, user_data is not None, callbacks)
-        by_examples = last_step_by_examples(spec, bridge.epoch_size, supervisor)
-        bridge.step_limit = min(filter(None, [spec.max_steps, by_examples]), default=None)
+        size = _known_epoch_size(spec, config, data, user_data is not None, callbacks)
+        by_examples = last_step_by_examples(spec, size, supervisor)
+        step_limit = min(filter(None, [spec.max_steps, by_examples]), default=None)
 
-    options = _devices(pl, spec, module) | _loops(spec, context, module, bridge)
+    options = _devices(pl, spec, module) | _loops(spec, context, module, step_limit)
     reader = compat.subclass(LoadedCheckpoint, pl.plugins.TorchCheckpointIO)()
     options["plugins"].append(reader)
     with running(pl, spec, config.seed, shows_warnings=has_hooks):
-        trainer = bridge.trainer = build_trainer(
+        trainer = build_trainer(
             pl,
             spec,
             folder,
-            [bridge, *filter(None, [validation]), *callbacks],
+            callbacks,
             logger=loggers or (has_hooks and default_logger(pl, folder)),
             use_distributed_sampler=user_data is not None,
             **options,
@@ -93,10 +91,14 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
         # Hyperparameters may hold secrets, so only a logger that was asked for gets them.
         if not loggers:
             compat.withhold_hyperparameters(trainer)
+        logs = Logs(trainer, context, [] if spec.fast_dev_run else loggers)
+        validation = compat.subclass(ValidationCallback, pl.Callback)(context, user_data, logs)
+        optimization = Optimization(trainer, context, step_limit)
+        bridge = compat.subclass(Bridge, pl.Callback)(
+            spec, context, trainer, optimization, validation, resume
+        )
+        bridge.epoch_size = size
         compat.watch_epoch_loop(trainer, bridge.begin_pass, bridge.between_batches)
-        if trainer.logger and (has_hooks or loggers):
-            bridge.journal = JournalTap(trainer.logger, supervisor, list(context.evaluators))
-            bridge.journal.is_muted = resume is not None
         if saved:
             _require_steps_left(trainer, saved["checkpoint"]["global_step"])
             compat.set_progress(trainer, supervisor.epoch, saved["checkpoint"]["global_step"])
@@ -109,17 +111,16 @@ def fit(spec: TrainerOptions, context: FitContext) -> None:
             _fit_on_users_loaders(bridge, runnable, user_data, saved)
         random_state = get_random_state()
         bridge.finish()
-    if bridge.journal:
-        bridge.journal.close()
+    logs.close()
     if spec.rank_count() > 1:
         torch.distributed.destroy_process_group()
     elif session:
         trainer.callbacks = [other for other in trainer.callbacks if other not in bridge.ours]
         session.trainer, session.random = trainer, random_state
-        session.observers = validation.observers if validation else {}
+        session.usual_by_step = validation.usual_by_step
 
 
-def known_epoch_size(
+def _known_epoch_size(
     spec: TrainerOptions, config: Config, data: Data, on_loaders: bool, callbacks: list[Any]
 ) -> EpochSize | None:
     """Returns None unless every epoch has batches and updates of the same, known sizes."""
@@ -149,10 +150,13 @@ def _fit_on_users_loaders(
     if saved and not loaders_state:
         assert data.legacy_split
         loaders_state = from_format_2(saved["order"], data.legacy_split, bridge.supervisor.position)
-    bridge.replay = Replay(trainer, loaders_state)
-    if bridge.validation:
-        bridge.validation.leaving_no_trace = bridge.replay.leaving_no_trace
-    compat.prepare_loaders(trainer, bridge.replay.on_loader_taken)
+    replay = bridge.replay = compat.subclass(Replay, compat.package_of(trainer).Callback)(
+        trainer, loaders_state, bridge.supervisor.position, bridge.data_watch
+    )
+    bridge.ours.append(replay)
+    trainer.callbacks = [*bridge.ours, *trainer.callbacks]
+    bridge.validation.leaving_no_trace = replay.leaving_no_trace
+    compat.prepare_loaders(trainer, replay.on_loader_taken)
     if data.owner is not None:
         trainer.fit(module, datamodule=data.datamodule)
         return
@@ -163,7 +167,11 @@ def _fit_on_users_loaders(
 def _fit_on_feeds(bridge: Bridge, module: Any) -> None:
     trainer, context = bridge.trainer, bridge.context
     bridge.feed = _training_feed(bridge.spec, context, trainer, bridge.is_own)
-    main = bridge.validation.main if bridge.validation else None
+    trainer.callbacks = [*bridge.ours, *trainer.callbacks]
+    for split in context.data.splits.values():
+        if isinstance(split, UserSplit):
+            bridge.data_watch.add(getattr(split, "loader", split))
+    main = bridge.validation.main
     validation_feeds = main.loaders(module, trainer.strategy.root_device, None) if main else None
     if bridge.is_own and not isinstance(context.config.data, Custom):
         # A module that expects targets of another shape would silently train on a wrong loss.
@@ -217,7 +225,7 @@ def _training_feed(
     if spec.overfit_batches and isinstance(split, LoaderSplit):
         split = split.unshuffled()
     if context.supervisor.resumed and isinstance(split, LoaderSplit):
-        warn_if_state_is_hidden(getattr(split.loader, "flattened", [split.loader]))
+        warn_unless_fresh_each_epoch(getattr(split.loader, "flattened", [split.loader]))
     plan = Plan(
         config.data.batch_size,
         training=True,
@@ -262,18 +270,17 @@ def _devices(pl: Any, spec: TrainerOptions, module: Any) -> dict[str, Any]:
 
 
 def _loops(
-    spec: TrainerOptions, context: FitContext, module: Any, bridge: Bridge
+    spec: TrainerOptions, context: FitContext, module: Any, step_limit: int | None
 ) -> dict[str, Any]:
     """Returns the Trainer's arguments for the training and validation loops."""
-    main, sanity_steps = bridge.validation and bridge.validation.main, spec.num_sanity_val_steps
+    main, sanity_steps = loop_evaluators(context).get(MAIN_SPEC), spec.num_sanity_val_steps
     if sanity_steps is None:
-        is_all_own = bridge.is_own and isinstance(context.config.data, Custom)
+        is_all_own = module is context.model and isinstance(context.config.data, Custom)
         sanity_steps = 2 if is_all_own else 0
-    max_steps = bridge.step_limit
     if not module.automatic_optimization:  # Lightning then counts each optimizer's steps.
-        max_steps = spec.max_steps if bridge.counts_optimizer_steps else None
+        step_limit = spec.max_steps if counts_optimizer_steps(context) else None
     options = {
-        "max_steps": max_steps or -1,
+        "max_steps": step_limit or -1,
         "min_epochs": spec.min_epochs,
         "reload_dataloaders_every_n_epochs": spec.reload_dataloaders_every_n_epochs,
         "accumulate_grad_batches": spec.accumulate_grad_batches,

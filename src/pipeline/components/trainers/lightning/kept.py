@@ -50,8 +50,8 @@ class Session:
     data: UserData | None = None
     trainer: Any = None
     """The Trainer that trained it, if that was in this process and on one rank."""
-    observers: dict[tuple[str, int], Any] = field(default_factory=dict)
-    """By eval spec and step, the passes behind the kept scores, to draw the plots from."""
+    usual_by_step: dict[tuple[str, int], Any] = field(default_factory=dict)
+    """By eval spec and step, the usual metrics behind the kept scores, to draw the plots from."""
     state: dict[str, Any] = field(default_factory=dict)
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
     unread: UserError | None = None
@@ -164,8 +164,8 @@ def set_up_stored(module: Any, config: Config, folder: RunFolder, spec: str | No
     compat.set_progress(trainer, result.best_epoch or 0, result.best_step or 0)
     if not compat.makes_layers_late(module):
         return
-    # The module may need the data, which may be gone, or a Trainer that runs. If a layer is
-    # missing for that reason, loading the weights reports it.
+    # The user's code may need data that is gone, or a Trainer that runs, and can then raise
+    # anything. If a layer is missing for that reason, loading the weights reports it.
     with suppress(Exception):
         session.open_data()
     with suppress(Exception):

@@ -176,7 +176,7 @@ def _logged_directions(model: Any, data: Data) -> dict[str, Direction]:
         with quiet(), torch.no_grad():
             module.validation_step(rows, 0)
             module.on_validation_epoch_end()
-    except Exception:  # The user's code needs more than this, so the user is asked instead.
+    except Exception:  # The user's step may need a running Trainer. The user is then asked.
         return {}
     directions = {}
     for name, value in without_stage(logged, False, {}).items():

@@ -9,13 +9,16 @@ from typing import Any, TypeGuard
 
 import torch
 
+from pipeline.components.data.custom.hidden_state import StateWatch
+from pipeline.components.data.randomness import get_random_state, set_random_state
 from pipeline.components.models.build import take_waiting_weights
 from pipeline.components.trainers.forking import BATCH_KEYS, adapt_state
+from pipeline.components.trainers.lightning.optimization import Optimization, has_own_schedule
 from pipeline.components.trainers.lightning.options import choose_package
 from pipeline.components.trainers.ranks import map_tensors
 from pipeline.core.compat import lightning as compat
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.trainer import ForkContext
+from pipeline.core.plugin.trainer import ForkContext, Supervisor
 
 # Fine-tuning callbacks set these flags once, so a resume must bring them back.
 _LAYER_FLAGS = ("training", "track_running_stats")
@@ -141,6 +144,8 @@ def adapt_to_fork(fork: ForkContext) -> None:
     checkpoint, position = saved["checkpoint"], fork.checkpoint["position"]
     first, *others = checkpoint["optimizer_states"] or [{}]
     carried = adapt_state(fork, first)
+    if carried is not None and checkpoint["lr_schedulers"] and fork.changed("scheduler"):
+        raise has_own_schedule(fork.model)
     if carried is None:
         checkpoint |= {"optimizer_states": [], "lr_schedulers": []}
     elif first:
@@ -169,9 +174,14 @@ def _resize_batches(loaders: dict[str, Any], moved_by: int) -> None:
 
 
 class Resume:
-    def __init__(self, saved: dict[str, Any], module: Any, epoch: int, has_hooks: bool) -> None:
+    """Takes a Trainer back to a checkpoint. Its methods stand in the order of their calls."""
+
+    def __init__(
+        self, saved: dict[str, Any], module: Any, supervisor: Supervisor, has_hooks: bool
+    ) -> None:
         self.saved, self.module, self.has_hooks = saved, module, has_hooks
-        self.checkpoint: dict[str, Any] = {"epoch": epoch} | saved["checkpoint"]
+        self.position, self.steps = supervisor.position, supervisor.steps
+        self.checkpoint: dict[str, Any] = {"epoch": supervisor.epoch} | saved["checkpoint"]
         self._given: dict[str, Any] = {}
         self.checkpoint["callbacks"] = loadable_states(self.checkpoint["callbacks"])
         if has_hooks:
@@ -187,7 +197,41 @@ class Resume:
         """Keeps Lightning from loading the optimizers before all parameter groups are there."""
         self._given |= {"optimizer_states": [], "lr_schedulers": []}
 
-    def add_groups(self, trainer: Any, *, as_epoch_began: bool = False) -> None:
+    def on_train_start(self, trainer: Any) -> None:
+        """Call it when the supervisor has set the random state, which repeated hooks may use up."""
+        self._random_state = get_random_state()
+        self._add_groups(trainer, as_epoch_began=self.position > 0)
+
+    def restore(self, trainer: Any, optimization: Optimization, data: StateWatch) -> None:
+        saved = self.saved
+        if "by_rank" in saved:  # Format 2 held these only for a single rank.
+            saved |= saved["by_rank"][trainer.global_rank]
+        if self.has_hooks:
+            self._undo_repeated_hooks(trainer)
+        _load_buffers(self.module, saved.get("buffers", {}))
+        self._add_groups(trainer)
+        # Optimizers load first, so that a schedule has the last word on the rate.
+        trainer.strategy.load_optimizer_state_dict(self.checkpoint)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for part, state in [
+            *zip(schedulers, self.checkpoint["lr_schedulers"], strict=False),
+            (trainer.precision_plugin, saved["precision"]),
+        ]:
+            if state:
+                part.load_state_dict(state)
+        optimization.load_state_dict(saved)
+        trainer.callback_metrics.update(saved["callback_metrics"])
+        trainer.should_stop = saved.get("should_stop", False)
+        if trainer.is_global_zero:
+            data.warn_if_lost(saved.get("data_changes", ()))
+        set_random_state(self._random_state)
+
+    def skip_batches(self, trainer: Any) -> None:
+        """Counts the batches from before the checkpoint as done, once the epoch has begun."""
+        total = self.saved.get("batches", self.position)
+        compat.skip_batches(trainer, self.position, total, self.steps)
+
+    def _add_groups(self, trainer: Any, *, as_epoch_began: bool = False) -> None:
         """Adds the parameter groups that came during training, unless a hook has done so."""
         parameters = dict(self.module.named_parameters())
         for index, groups in enumerate(self.saved.get("groups", ())):
@@ -196,29 +240,8 @@ class Resume:
             for names in groups[len(optimizer.param_groups) : count]:
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
 
-    def restore(self, trainer: Any, scheduler: Any, mid_epoch: bool) -> None:
-        saved = self.saved
-        if "by_rank" in saved:  # Format 2 held these only for a single rank.
-            saved |= saved["by_rank"][trainer.global_rank]
-        if self.has_hooks:
-            self._undo_repeated_hooks(trainer, mid_epoch)
-        _load_buffers(self.module, saved.get("buffers", {}))
-        self.add_groups(trainer)
-        # Optimizers load first, so that a schedule has the last word on the rate.
-        trainer.strategy.load_optimizer_state_dict(self.checkpoint)
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        for part, state in [
-            *zip(schedulers, self.checkpoint["lr_schedulers"], strict=False),
-            (scheduler, saved["scheduler"]),
-            (trainer.precision_plugin, saved["precision"]),
-        ]:
-            if state:
-                part.load_state_dict(state)
-        trainer.callback_metrics.update(saved["callback_metrics"])
-        trainer.should_stop = saved.get("should_stop", False)
-
-    def _undo_repeated_hooks(self, trainer: Any, mid_epoch: bool) -> None:
-        if mid_epoch:  # on_train_epoch_start has run a second time, and may have counted.
+    def _undo_repeated_hooks(self, trainer: Any) -> None:
+        if self.position:  # on_train_epoch_start has run a second time, and may have counted.
             checkpoint = self._copy()
             self.module.on_load_checkpoint(checkpoint)
             data_state = checkpoint.get(type(trainer.datamodule).__qualname__)

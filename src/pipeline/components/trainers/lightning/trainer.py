@@ -1,13 +1,9 @@
-"""Builds and runs a Lightning Trainer, with our plugins, loggers and FSDP strategy."""
+"""Builds and runs a Lightning Trainer, with our plugins and our FSDP strategy."""
 
 import os
-import shutil
-import signal
-import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +14,6 @@ from pipeline.components.optim.update import Update
 from pipeline.components.trainers.lightning.options import TrainerOptions
 from pipeline.core.compat import lightning as compat
 from pipeline.core.console import warn
-from pipeline.core.errors import UserError
-from pipeline.core.plugin.config import TRAINING_LOSS
 
 _NOTHING = nullcontext()
 _DATA_HOOKS = ("prepare_data", "setup", "teardown")
@@ -64,25 +58,11 @@ def running(pl: Any, spec: TrainerOptions, seed: int, *, shows_warnings: bool) -
     os.environ["PL_GLOBAL_SEED"] = str(seed % 2**32)
     if spec.seed_workers:
         os.environ["PL_SEED_WORKERS"] = "1"
-    on_ctrl_c = signal.getsignal(signal.SIGINT)
     try:
-        with compat.quiet():
+        with compat.plain_errors(pl), compat.quiet():
             if shows_warnings:
                 _show_warnings(pl)
             yield
-    except pl.utilities.exceptions.MisconfigurationException as error:
-        raise UserError(f"Lightning: {error}") from error
-    except RuntimeError as error:
-        if not compat.refuses_optimizers(error):
-            raise
-        raise UserError(f"Lightning: {error}") from error
-    except SystemExit as stop:
-        if not isinstance(stop.__context__, KeyboardInterrupt):
-            raise
-        # Lightning answers an interruption with exit(1), and ignores the next one.
-        if signal.getsignal(signal.SIGINT) != on_ctrl_c:
-            signal.signal(signal.SIGINT, on_ctrl_c)
-        raise stop.__context__ from None
     finally:
         if _determinism() != (deterministic, warn_only):  # The call imports torch's compiler.
             torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
@@ -130,13 +110,11 @@ def attached(trainer: Any, datamodule: Any, *, with_batch_hooks: bool) -> Iterat
     if with_batch_hooks:
         done["setup"] = lambda stage: compat.use_batch_hooks(trainer, datamodule)
     before, datamodule.trainer, trainer.datamodule = datamodule.trainer, trainer, datamodule
-    vars(datamodule).update(done)
     try:
-        yield
+        with compat.replaced(datamodule, **done):
+            yield
     finally:
         datamodule.trainer = before
-        for name in done:
-            del vars(datamodule)[name]
 
 
 def precision_plugin(pl: Any, precision: str, device: str) -> Any:
@@ -202,74 +180,6 @@ class NoProfiler(compat.PassThroughProfiler):
 
     def profile(self, action_name: str) -> Any:
         return _NOTHING
-
-
-def default_logger(pl: Any, folder: Path) -> Any:
-    """Returns Lightning's default kind of logger, in a folder that a resume uses again."""
-    try:
-        return pl.loggers.TensorBoardLogger(folder, name="", version="")
-    except ModuleNotFoundError:
-        return pl.loggers.CSVLogger(folder, name="", version="")
-
-
-class _WithFolder:
-    """Gives Lightning's DummyLogger a folder, since users' hooks save pictures and tables there."""
-
-    log_dir = save_dir = ""
-
-
-@contextmanager
-def silent_logger(pl: Any, usual: Any) -> Iterator[Any]:
-    """A logger for a pass that Lightning alone would not run. What the pass writes is dropped.
-
-    Its folder has the subfolders of the usual logger's, which the user's code may count on.
-    """
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = getattr(usual, "log_dir", None)
-        if folder and Path(folder).is_dir():
-            shutil.copytree(folder, scratch, copy_function=lambda *_: None, dirs_exist_ok=True)
-        logger = compat.subclass(_WithFolder, pl.loggers.logger.DummyLogger)()
-        logger.log_dir = logger.save_dir = scratch
-        yield logger
-
-
-class JournalTap:
-    """Copies what the first logger is given into the run's journal.
-
-    A logger of our own would show up in `self.loggers`, where users' code expects only theirs.
-    """
-
-    def __init__(self, logger: Any, supervisor: Any, eval_specs: Collection[str]) -> None:
-        self._logger, self._supervisor = logger, supervisor
-        self._reported = tuple(f"{name}/" for name in eval_specs)
-        self._logged: dict[str, int] = {}
-        self.is_muted = False
-        log_metrics = logger.log_metrics
-
-        def log_to_both(metrics: Mapping[str, float], *args: Any, **kwargs: Any) -> None:
-            self.log(metrics)
-            log_metrics(metrics, *args, **kwargs)
-
-        logger.log_metrics = log_to_both
-
-    def close(self) -> None:
-        del self._logger.log_metrics
-
-    def log(self, metrics: Mapping[str, Any]) -> None:
-        now, taken = self._supervisor.steps, (TRAINING_LOSS, "train/lr")
-        fresh = {
-            f"own/{key}" if key in taken else key: value
-            for key, value in metrics.items()
-            if key != "epoch" and not key.startswith(self._reported) and _is_number(value)
-        }
-        fresh = {key: value for key, value in fresh.items() if self._logged.get(key) != now}
-        if not self.is_muted:
-            self._logged |= dict.fromkeys(fresh, now)
-            self._supervisor.log(fresh)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) or getattr(value, "shape", None) == ()
 
 
 class ShardedStrategy(compat.DDPStrategy):

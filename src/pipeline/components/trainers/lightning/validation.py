@@ -1,4 +1,4 @@
-"""Validation during training, by Lightning's own loop. The supervisor is given the scores."""
+"""Validation during training, by Lightning's own loop, and the model that it chooses to keep."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,17 @@ from typing import Any
 import torch
 
 from pipeline.components.data.randomness import isolated_randomness
+from pipeline.components.models.build import checkpoint_weights
+from pipeline.components.trainers.lightning import kept, state
 from pipeline.components.trainers.lightning.evaluation import Collector, LoopEvaluator
-from pipeline.components.trainers.lightning.trainer import silent_logger
+from pipeline.components.trainers.lightning.logs import Logs, silent_logger
+from pipeline.components.trainers.lightning.optimization import weights_to_score
 from pipeline.components.trainers.lightning.user_data import UserData
-from pipeline.components.trainers.selection import Weights, are_same_weights
+from pipeline.components.trainers.selection import Weights, are_same_weights, copy_weights
 from pipeline.core.compat import lightning as compat
 from pipeline.core.plugin.trainer import FitContext
 
-_MAIN_SPEC = "validation"
+MAIN_SPEC = "validation"
 """Lightning's loop validates on this one. Every other eval spec gets a pass of its own."""
 _NEVER = 2**62
 
@@ -31,24 +34,21 @@ def loop_evaluators(context: FitContext) -> dict[str, LoopEvaluator]:
 class ValidationCallback(Collector):
     """Reports the scores of Lightning's validation, and runs the passes of other eval specs."""
 
-    evaluating: Callable[[], AbstractContextManager[Any]]
-    on_scores: Callable[[str, dict[str, float], dict[str, torch.Tensor] | None], None]
-    copy_weights: Callable[[], dict[str, torch.Tensor]]
-    log_to_journal: Callable[[dict[str, float]], None]
+    on_scores: Callable[[str, dict[str, float], Weights | None], None]
 
-    def __init__(self, context: FitContext, data: UserData | None) -> None:
+    def __init__(self, context: FitContext, data: UserData | None, logs: Logs) -> None:
+        self.config, self.logs = context.config, logs
         self.evaluators = loop_evaluators(context)
-        self.main = self.evaluators.get(_MAIN_SPEC)
+        self.main = self.evaluators.get(MAIN_SPEC)
         super().__init__(self.main)
         self.model, self.supervisor, self.data = context.model, context.supervisor, data
-        self.trusts_returned_loss = context.config.origin.has_first_defaults
         self.leaving_no_trace: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.copies_weights = False
         """Whether a hook may swap in other weights, such as an average, to be scored."""
-        self.weights: dict[str, torch.Tensor] | None = None
+        self.weights: Weights | None = None
         """The weights that the latest pass scored."""
-        self.observers: dict[tuple[str, int], Any] = {}
-        """The passes that may have scored the kept model, by eval spec and step."""
+        self.usual_by_step: dict[tuple[str, int], Any] = {}
+        """The usual metrics of the passes that may have scored the kept model, for the plots."""
         self._scored_at = dict.fromkeys(self.evaluators, context.supervisor.steps)
         self._latest: dict[str, tuple[int, dict[str, float], Any]] = {}
         self._usual: dict[str, float] = {}
@@ -69,7 +69,7 @@ class ValidationCallback(Collector):
             self._contexts.enter_context(isolated_randomness(0))
         elif not self._is_extra:
             self.data.loaders["validation"] = trainer.val_dataloaders
-        self._contexts.enter_context(self.evaluating())
+        self._contexts.enter_context(weights_to_score(trainer))
         if not reads_loaders:
             self._unsync_metrics(trainer, module)
 
@@ -84,17 +84,17 @@ class ValidationCallback(Collector):
             # SWA validates other weights at the same step, and those scores are not reported.
             if self._scored_at[self.evaluator.name] == self.supervisor.steps:
                 self._latest.clear()
-            self.weights = self.copy_weights() if self.copies_weights else None
+            self.weights = copy_weights(self.current_weights()) if self.copies_weights else None
         super().on_validation_batch_start(trainer, module, batch, batch_idx, dataloader_idx)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         super().on_validation_end(trainer, module)
         if trainer.sanity_checking and self.main:  # Callbacks may read our names in any validation.
             scores = dict.fromkeys(self.main.directions, math.nan) | self.scores()
-            named = {f"{_MAIN_SPEC}/{key}": torch.tensor(value) for key, value in scores.items()}
+            named = {f"{MAIN_SPEC}/{key}": torch.tensor(value) for key, value in scores.items()}
             trainer.callback_metrics.update(named)
         elif not self._is_extra:
-            self._report(_MAIN_SPEC)
+            self._report(MAIN_SPEC)
 
     def leave(self) -> None:
         """Ends a pass. Call it when the module's last validation hook has run."""
@@ -102,6 +102,9 @@ class ValidationCallback(Collector):
             self._swapped_at = self.supervisor.steps
         self._is_running = False
         self._contexts.close()
+
+    def current_weights(self) -> Weights:
+        return checkpoint_weights(self.config, self.model)
 
     def swapped_weights(self) -> Weights | None:
         """Returns the weights that were scored at this step, if a hook has swapped them out."""
@@ -113,16 +116,16 @@ class ValidationCallback(Collector):
         if not self._were_scored(weights) or torch.distributed.is_initialized():
             return {}
         latest = {name: rest for name, (step, *rest) in self._latest.items() if step == steps}
-        self.observers = {(name, steps): observer for name, (_, observer) in latest.items()}
+        self.usual_by_step = {(name, steps): usual for name, (_, usual) in latest.items()}
         return {name: scores for name, (scores, _) in latest.items()}
 
     def after_batch(self, trainer: Any, stepped: bool, ends_epoch: bool) -> None:
         for name, evaluator in self.evaluators.items():
             every = evaluator.spec.every_n_steps
             is_due = stepped and (self.supervisor.steps % every == 0 if every else ends_epoch)
-            if name != _MAIN_SPEC and is_due:
+            if name != MAIN_SPEC and is_due:
                 self._extra_pass(trainer, name)
-            elif name == _MAIN_SPEC and every and not trainer.fast_dev_run:
+            elif name == MAIN_SPEC and every and not trainer.fast_dev_run:
                 # Lightning counts batches, and an update may take any number of them.
                 trainer.val_check_batch = 1 if is_due else _NEVER
 
@@ -133,7 +136,7 @@ class ValidationCallback(Collector):
             for saver in trainer.checkpoint_callbacks
         )
         for name in self.evaluators:
-            is_settled = name == _MAIN_SPEC and has_chosen and self.data is not None
+            is_settled = name == MAIN_SPEC and has_chosen and self.data is not None
             if self._scored_at[name] != self.supervisor.steps and not is_settled:
                 self._extra_pass(trainer, name)
 
@@ -169,8 +172,8 @@ class ValidationCallback(Collector):
                 self.leave()
                 trainer.callbacks, trainer.loggers, trainer.limit_val_batches = usual
                 self.evaluator, self._is_extra = self.main, False
-        if name == _MAIN_SPEC:
-            self.log_to_journal(self.logged)
+        if name == MAIN_SPEC:
+            self.logs.to_journal(self.logged)
         self._report(name, scores)
 
     def _pass_scores(self) -> dict[str, float]:
@@ -192,3 +195,41 @@ class ValidationCallback(Collector):
             if syncs:
                 part.distributed_available_fn = lambda: False
                 self._contexts.callback(setattr, part, "distributed_available_fn", syncs)
+
+
+class KeptModel:
+    """Gives the supervisor what to keep of a user's module, and notices weights that come late."""
+
+    def __init__(self, trainer: Any, validation: ValidationCallback) -> None:
+        self._trainer, self._validation = trainer, validation
+        self._supervisor = supervisor = validation.supervisor
+        self._is_legacy = state.is_legacy(supervisor.resumed)
+        self._last_weights: Weights | None = None
+        self.epoch = max(0, supervisor.epoch - (supervisor.position == 0))
+        """The epoch of the latest update."""
+
+    def best(self) -> tuple[Weights, dict[str, Any]]:
+        with weights_to_score(self._trainer):
+            swapped = self._validation.swapped_weights()
+            weights = swapped or copy_weights(self._validation.current_weights())
+            return weights, self._state(weights, was_swapped=swapped is not None)
+
+    def latest_state(self) -> dict[str, Any]:
+        return self._state(self._validation.current_weights(), was_swapped=False)
+
+    def note_last_weights(self) -> None:
+        self._last_weights = copy_weights(self._validation.current_weights())
+
+    def has_new_weights(self) -> bool:
+        """Whether the last hooks have put weights in place that nothing scored, such as SWA's."""
+        if self._last_weights is None:
+            return False
+        known = filter(None, [self._last_weights, self._validation.weights])
+        return not any(are_same_weights(self._validation.current_weights(), old) for old in known)
+
+    def _state(self, weights: Weights, was_swapped: bool) -> dict[str, Any]:
+        scores = self._validation.scores_of(weights)
+        with isolated_randomness(0):
+            dumped = kept.dump(self._trainer, self.epoch, was_swapped)
+        step = self._supervisor.steps
+        return dumped | {"scores": scores, "step": step, "is_legacy": self._is_legacy}
