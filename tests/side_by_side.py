@@ -2,14 +2,39 @@
 
 import json
 import re
+from pathlib import Path
 
 import torch
-from faults import plan_fault
 from plain_training import assert_same_run
 
+import pipeline
 from pipeline.core.plugin.custom import instantiate
 
 EPOCHS = 4
+COPYING = """
+import shutil
+from pathlib import Path
+from pipeline import Monitor, MonitorSpec, hookimpl
+
+
+class Copier(Monitor):
+    def __init__(self, context):
+        self.folder, self.step = context.path, context.config.checkpoint.every_n_steps + 1
+
+    def on_step(self, report):
+        if report.step == self.step and not Path("whole").exists():
+            shutil.copytree(self.folder, "killed")
+
+
+class Copying(MonitorSpec):
+    def build(self, context):
+        return Copier(context)
+
+
+@hookimpl
+def pipeline_components():
+    return {"copying": Copying}
+"""
 
 
 def callback(name, **arguments):
@@ -46,13 +71,20 @@ def assert_same_weights(run, module):
     torch.testing.assert_close(run.model.state_dict(), module.state_dict(), rtol=0, atol=0)
 
 
-def assert_resumes(cli, options, whole, saved_at):
-    """From the checkpoint of one step. An epoch has 5."""
-    plan_fault(saved_at + 1, "raise")
-    saving = f"checkpoint.every_n_steps={saved_at}"
-    cut = cli("train", *options, "+monitor=fault", saving, f"hydra.run.dir=cut{saved_at}")
-    assert "the planned fault" in cut.err, cut
-    resumed = cli("resume", f"cut{saved_at}")
-    assert f"from step {saved_at}" in resumed.out, resumed
-    assert resumed.code == 0, resumed
-    assert_same_run(f"cut{saved_at}", whole.path)
+def train(options, saved_at=None):
+    """Also copies the folder as a kill would leave it, after step `saved_at`. An epoch has 5."""
+    if saved_at:
+        Path("plugins").mkdir(exist_ok=True)
+        Path("plugins/copying.py").write_text(COPYING)
+        options = [*options, "+monitor=copying", f"checkpoint.every_n_steps={saved_at}"]
+    return pipeline.train(options)
+
+
+def assert_resumes(cli, run, saved_at):
+    """Puts the copy that `train` made in the run's place, and resumes it. Returns its warnings."""
+    run.path.rename("whole")
+    Path("killed").rename(run.path)
+    resumed = cli("resume", run.path)
+    assert (resumed.code, f"from step {saved_at}\n" in resumed.out) == (0, True), resumed
+    assert_same_run(run.path, "whole")
+    return resumed.err

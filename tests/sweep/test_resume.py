@@ -1,6 +1,5 @@
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import psutil

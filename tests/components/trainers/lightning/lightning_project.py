@@ -79,7 +79,7 @@ class Net(L.LightningModule):
         super().__init__()
         layers = nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(dropout)
         self.backbone, self.head = nn.Sequential(*layers), nn.Linear(width, 3)
-        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3, validate_args=False)
 
     def forward(self, x):
         return self.head(self.backbone(x))
@@ -595,3 +595,21 @@ class CountingReads(torch.utils.data.Dataset):
 class Hiding(Rows):
     def train_dataloader(self):
         return torch.utils.data.DataLoader(CountingReads(super().train_dataloader().dataset), 5)
+
+
+class SavingCount(Rows):
+    def setup(self, stage):
+        self.rows = CountingReads(super().train_dataloader().dataset)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(self.rows, 4)
+
+    def state_dict(self):
+        return dict(self.rows.reads)
+
+    def load_state_dict(self, state):
+        self.rows.reads.update(state)
+
+
+def counting_rows():
+    return CountingReads(loader(38, 0).dataset)

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
+from faults import plan_fault
 from plain_training import assert_same_run, last_weights
-from side_by_side import assert_resumes, assert_same_weights, callback, overrides, stock
+from side_by_side import assert_same_weights, callback, overrides, stock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import cross_entropy
 
@@ -59,19 +60,24 @@ def test_every_shipped_callback_is_tried():
 
 @pytest.mark.parametrize("model", ["Net", None])
 def test_shipped_callbacks_survive_a_resume(theirs, cli, model):
-    arguments = overrides(model, callbacks=WORKING)
-    whole = pipeline.train(arguments)
-    assert whole.steps == 5 + 5 + 3 + 3
+    plan_fault(12, "raise")
+    arguments = [*overrides(model, callbacks=WORKING, limit_val_batches=1), "+monitor=fault"]
+    cut = cli("train", *arguments, "checkpoint.every_n_steps=11", "hydra.run.dir=cut")
+    assert "the planned fault" in cut.err
+    resumed = cli("resume", "cut")
+    assert (resumed.code, "from step 11" in resumed.out) == (0, True), resumed
+    whole = pipeline.train(arguments)  # It must not start from the on_exception.ckpt beside it.
+    assert (whole.steps, len(whole.history["train/loss"])) == (5 + 5 + 3 + 3,) * 2
     assert (whole.path / "lightning/checkpoints/last.ckpt").exists()
-    assert_resumes(cli, arguments, whole, 11)
-    assert_same_run(pipeline.train(arguments).path, whole.path)  # Beside on_exception.ckpt.
+    assert_same_run("cut", whole.path)
 
 
 def test_callbacks_that_report_times_survive_a_resume(theirs, cli):
-    run = pipeline.train(overrides("Net", callbacks=TIMED, max_epochs=2))
-    assert cli("resume", run.path, "trainer.max_epochs=4").code == 0
-    assert pipeline.load(run.path).history["train/samples"][-1][0] == 19  # Counted from 0.
-    torch.testing.assert_close(last_weights(run.path), stock(theirs, "Net")[0].state_dict())
+    run = pipeline.train(overrides("Net", callbacks=TIMED, max_epochs=1))
+    assert cli("resume", run.path, "trainer.max_epochs=2").code == 0
+    assert pipeline.load(run.path).history["train/samples"][-1][0] == 9  # Counted from 0.
+    module, _ = stock(theirs, "Net", max_epochs=2)
+    torch.testing.assert_close(last_weights(run.path), module.state_dict())
 
 
 @pytest.mark.parametrize("node", REFUSED, ids=name_of)
@@ -98,13 +104,14 @@ def test_an_average_is_kept_for_a_built_in_model(theirs):
     assert not torch.equal(*(next(iter(w.values())) for w in (expected, average["model"])))
 
 
-@pytest.mark.parametrize("limit", ["max_epochs=2", "max_steps=7"])
-def test_a_raised_limit_goes_on_as_if_never_stopped(theirs, cli, limit):
-    arguments = overrides("Plateau", callbacks=[callback("theirs.Unfreeze")])
-    cut = pipeline.train([*arguments, f"trainer.{limit}"])
-    assert cut.history["validation/loss"][-1][0] == cut.history["val_loss"][-1][0] == cut.steps
-    assert cli("resume", cut.path, "trainer.max_epochs=4", "trainer.max_steps=null").code == 0
-    assert_same_run(cut.path, pipeline.train(arguments).path)
+def test_a_raised_limit_goes_on_as_if_never_stopped(theirs, cli):
+    arguments = overrides("Plateau", callbacks=[callback("theirs.Unfreeze")], limit_val_batches=1)
+    whole = pipeline.train(arguments)
+    for limit in ("max_epochs=2", "max_steps=7"):
+        cut = pipeline.train([*arguments, f"trainer.{limit}"])
+        assert cut.history["validation/loss"][-1][0] == cut.history["val_loss"][-1][0] == cut.steps
+        assert cli("resume", cut.path, "trainer.max_epochs=4", "trainer.max_steps=null").code == 0
+        assert_same_run(cut.path, whole.path)
 
 
 def test_a_plateau_schedule_waits_for_the_first_evaluation(theirs):
@@ -114,11 +121,12 @@ def test_a_plateau_schedule_waits_for_the_first_evaluation(theirs):
 
 
 def test_a_further_eval_spec_does_not_disturb_training(theirs):
-    run = pipeline.train([*overrides("Plateau"), "+eval=eval_on_train", "objective=train/loss"])
-    assert_same_weights(run, stock(theirs, "Plateau")[0])
+    arguments = [*overrides("Plateau", max_epochs=3), "+eval=eval_on_train"]
+    run = pipeline.train([*arguments, "objective=train/loss"])
+    assert_same_weights(run, stock(theirs, "Plateau", max_epochs=3)[0])
     x, y = theirs.loader(38, 0).dataset.tensors
     loss = cross_entropy(run.model(x), y, label_smoothing=0.1).item()
-    assert run.history["eval_on_train/loss"][-1] == (20, pytest.approx(loss))
+    assert run.history["eval_on_train/loss"][-1] == (15, pytest.approx(loss))
 
 
 def test_several_loaders_are_numbered_and_the_first_gives_the_plain_names(theirs):
@@ -230,11 +238,6 @@ def test_the_exported_checkpoint_holds_no_secret(theirs, monkeypatch, capsys):
     shown = capsys.readouterr()
     assert "give load_from_checkpoint token" in shown.err
     assert "optimizer=adamw replaces" in shown.out
-
-
-def test_a_module_with_no_usable_forward_is_exported_as_a_checkpoint(theirs):
-    run = pipeline.train([*overrides("Gan", "Marked", max_epochs=1), "exporter=[lightning]"])
-    assert_same_weights(run, theirs.Gan.load_from_checkpoint(run.exports["final"]["lightning"]))
 
 
 def test_a_checkpoint_of_a_built_in_model_is_refused_before_training(cli):

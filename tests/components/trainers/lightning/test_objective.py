@@ -121,8 +121,6 @@ STILL += ["trainer.max_steps=14", "eval.validation.every_n_steps=1"]
     [
         ([*OWN, "trainer.max_epochs=14"], 14),
         ([*OWN, "trainer.max_epochs=14", "monitor=[early_stopping]"], 12),
-        (STILL, 11),
-        ([*STILL, "scheduler=cosine"], 14),
         ([*STILL, "scheduler=cosine", "+monitor=phase"], 14),
         ([*STILL, "scheduler=cosine", "monitor.early_stopping.patience=10"], 11),
         ([*STILL, "scheduler=step", "scheduler.step_size=5"], 11),

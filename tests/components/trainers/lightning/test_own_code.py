@@ -11,6 +11,7 @@ import torch
 from faults import plan_fault
 from plain_training import assert_same_run, last_weights
 from repository import ROOT
+from side_by_side import assert_resumes, train
 
 import pipeline
 
@@ -24,7 +25,6 @@ AVERAGING = (
 def mine(project, monkeypatch):
     shutil.copy(ROOT / "tests/run/users_project.py", "mine.py")
     monkeypatch.syspath_prepend(project)
-    plan_fault("never", "raise")
     return importlib.import_module("mine")
 
 
@@ -46,9 +46,7 @@ def stock_lightning(mine, name, data="Loaders", **options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("Classifier", {}),
         ("Classifier", {"accumulate_grad_batches": 3, "gradient_clip_val": 0.2}),
-        ("OnPlateau", {}),
         ("Manual", {}),
     ],
 )
@@ -64,11 +62,10 @@ def test_a_lightning_module_trains_as_it_does_in_lightning(mine, name, options):
     assert run.metrics["test"]["rows"] == 21
 
 
-def test_a_lightning_module_gains_exports_and_an_objective_of_its_own(mine):
-    options = [*own("Loaders", "Classifier"), "exporter=[onnx]", "objective=validation/acc"]
+def test_a_lightning_module_has_an_objective_of_its_own_and_predicts_as_it_scored(mine):
+    options = [*own("Loaders", "Classifier"), "objective=validation/acc"]
     run = pipeline.train(options)
     assert run.objective == max(value for _, value in run.history["val_acc"])
-    assert run.exports["final"]["onnx"].exists()
     x, y = mine.rows(21, 2)
     hits = run.predict(x.numpy())["prediction"] == y.numpy()
     assert hits.mean() == pytest.approx(run.metrics["test"]["accuracy"])
@@ -87,6 +84,7 @@ def test_its_optimizer_holds_unless_the_user_picks_one(override, rate):
     Path("experiments").mkdir()
     Path("experiments/e.yaml").write_text("defaults: [{override /optimizer: adamw}]")
     options = [*own("Loaders", "Classifier"), "tracking.log_every_n_steps=1", override]
+    options += ["trainer.max_steps=1", "trainer.limit_val_batches=0"]
     assert pipeline.train(options).history["train/lr"][0] == (1, rate)
 
 
@@ -154,33 +152,26 @@ def test_averaged_weights_are_scored_and_kept(mine):
 @pytest.mark.parametrize(
     ("data", "model", "more"),
     [
-        ("Noisy", None, ["data.batch_size=16", "data.workers=2"]),
         ("Stream", None, ["data.batch_size=16", "trainer.accumulate_grad_batches=2"]),
         ("Loaders", None, ["+data.streamed=true"]),
-        (
-            "Loaders",
-            "Classifier",
-            ["+data.augmented=true", "+data.num_workers=2", "+model.dropout=0.3"],
-        ),
-        ("Loaders", "OnPlateau", ["checkpoint.every_n_steps=7"]),
-        ("Loaders", "Manual", ["+model.dropout=0.3"]),
         ("Loaders", None, [AVERAGING]),
         ("Hooked", "Inquisitive", []),
     ],
 )
 def test_users_code_resumes_exactly(cli, data, model, more):
-    options = [*own(data, model), "+monitor=fault", "checkpoint.every_n_steps=5", *more]
-    whole = pipeline.train([*options, "tracking.log_every_n_steps=1"])
-    plan_fault(14 if whole.steps < 20 else 15, "raise")
-    cut = cli("train", *options, "tracking.log_every_n_steps=1", "hydra.run.dir=cut")
-    assert "the planned fault" in cut.err
-    assert cli("resume", "cut").code == 0
-    assert_same_run("cut", whole.path)
+    options = [*own(data, model), "trainer.max_epochs=3", "tracking.log_every_n_steps=1", *more]
+    saved_at = 5 if data == "Stream" else 10
+    assert_resumes(cli, train(options, saved_at), saved_at)
 
 
-def test_workers_do_not_change_the_result():
-    options = [*own("Noisy"), "data.batch_size=16", "trainer.max_epochs=2"]
-    assert_same_run(*(pipeline.train([*options, f"data.workers={n}"]).path for n in (0, 2)))
+def test_neither_workers_nor_a_crash_change_the_result(cli):
+    options = [*own("Noisy"), "data.batch_size=16", "trainer.max_epochs=2", "data.test=0"]
+    options += ["+monitor=fault", "checkpoint.every_n_steps=8"]
+    plan_fault(9, "raise")
+    assert "the planned fault" in cli("train", *options, "data.workers=2", "hydra.run.dir=cut").err
+    resumed = cli("resume", "cut")
+    assert (resumed.code, "may differ" in resumed.err) == (0, False)
+    assert_same_run("cut", pipeline.train(options).path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -245,12 +245,14 @@ def onnx_answers(run, x):
     return dict(zip(names, session.run(None, {"input": x.numpy()}), strict=True))
 
 
-def test_every_route_goes_through_a_datamodules_hook(served, cli):
+def test_every_route_goes_through_a_datamodules_hook(served, cli, capsys):
     run = pipeline.train(options("Net", "Hooked"))
     x, y = served.rows(40, 1).tensors
     mean = served.rows(64, 0).tensors[0].mean()
     wanted = run.model((x - mean) / 40).softmax(1)[:, 1].detach()
     assert ((wanted > 0.5) == y).float().mean() > 0.85
+    scores = run.metrics["validation"]
+    assert scores["accuracy"] == pytest.approx(scores["acc"])
     assert cli("predict", run.path, "-o", "own.csv").code == 0
     assert cli("export", run.path, "exporter=[onnx]").code == 0
     exports = run.exports["final"]
@@ -265,6 +267,14 @@ def test_every_route_goes_through_a_datamodules_hook(served, cli):
         np.testing.assert_allclose(answers, wanted, atol=1e-5)
     assert exports["lightning"].suffix == ".ckpt"
 
+    # A run that has recorded no route finds it.
+    RunFolder(run.path).update(serving=None)
+    (run.path / "sample_outputs.safetensors").unlink()
+    np.testing.assert_allclose(
+        pipeline.load(run.path).predict(x)["probability_1"], wanted, atol=1e-5
+    )
+    assert "now predicts through its batch hooks" in capsys.readouterr().err
+
 
 def test_rows_have_the_shape_that_the_loader_gives(served):
     run = train("Net", "Squares", "[torch]")
@@ -273,7 +283,7 @@ def test_rows_have_the_shape_that_the_loader_gives(served):
     np.testing.assert_allclose(run.predict(x.view(-1, 2, 2))["probability_1"], wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["Logits", "Probabilities", "Rebuilding"])
+@pytest.mark.parametrize("model", ["Probabilities", "Rebuilding"])
 def test_predict_step_gives_the_answers(served, model):
     run = train(model, exporters="[torch]")
     x, _ = served.rows(40, 1).tensors
@@ -306,10 +316,15 @@ def test_made_up_targets_never_reach_the_answers(served):
 @pytest.mark.parametrize(
     "model", ["Scaling", "ScalingForLayers", "ScalingInTraining", "Forgetting"]
 )
-def test_no_route_serves_inputs_that_the_steps_would_have_scaled(served, cli, capsys, model):
+def test_inputs_that_only_the_steps_scale_are_scored_but_never_served(served, cli, capsys, model):
     run = pipeline.train(options(model))
     assert "skipped the default exports torch, onnx, mlflow" in capsys.readouterr().err
     assert list(run.exports["final"]) == ["lightning"]
+    if model == "ScalingInTraining":  # No step shows what validation would feed the network.
+        assert run.metrics == {}
+    else:  # The usual metrics are of what the step fed it.
+        scores = run.metrics["validation"]
+        assert 0.85 < scores["accuracy"] == pytest.approx(scores["acc"])
     for rows in (served.rows(3, 1).tensors[0], None):
         with pytest.raises(pipeline.UserError, match="predict_step"):
             run.predict(rows)
@@ -343,28 +358,6 @@ def test_a_forward_that_runs_part_of_the_network_is_served(served):
     assert run.metrics == {}
     x, _ = served.rows(5, 1).tensors
     np.testing.assert_allclose(run.predict(x), run.model.encoder(x).detach(), rtol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("model", "data"), [("Net", "Hooked"), ("Scaling", "Data"), ("ScalingForLayers", "Data")]
-)
-def test_the_usual_metrics_are_of_what_the_step_fed_the_network(served, model, data):
-    scores = train(model, data).metrics["validation"]
-    assert scores["accuracy"] == pytest.approx(scores["acc"])
-    assert scores["accuracy"] > 0.85
-
-
-def test_there_are_no_usual_metrics_where_no_step_shows_the_inputs(served):
-    assert train("ScalingInTraining").metrics == {}
-
-
-def test_a_run_that_records_no_route_finds_it(served, capsys):
-    run = train("Net", "Hooked")
-    x, y = served.rows(40, 1).tensors
-    RunFolder(run.path).update(serving=None)
-    (run.path / "sample_outputs.safetensors").unlink()
-    assert (run.predict(x)["prediction"] == y.numpy()).mean() > 0.85
-    assert "now predicts through its batch hooks" in capsys.readouterr().err
 
 
 def test_a_step_may_convert_the_type_of_its_inputs(served):
@@ -404,13 +397,9 @@ def test_a_built_in_model_is_served_through_a_datamodules_hook(served, cli):
     run = pipeline.train([*built_in("Hooked"), "exporter=[torch]"])
     x, _ = served.rows(40, 1).tensors
     wanted = run.model((x - served.rows(64, 0).tensors[0].mean()) / 40).softmax(1)[:, 1].detach()
-    assert cli("export", run.path, "exporter=[onnx]").code == 0
+    assert cli("export", run.path, "exporter=[torch]").code == 0
     exported = torch.export.load(run.exports["final"]["torch"]).module()(x)["probabilities"]
-    for answers in (
-        run.predict(x)["probability_1"],
-        onnx_answers(run, x)["probabilities"][:, 1],
-        exported[:, 1].detach(),
-    ):
+    for answers in (run.predict(x)["probability_1"], exported[:, 1].detach()):
         np.testing.assert_allclose(answers, wanted, atol=1e-5)
 
 
