@@ -194,5 +194,5 @@ def test_a_link_that_a_plugin_makes_does_not_upload_the_users_file(project):
     with folder.inventory.recording():
         (run.path / "rows.csv").symlink_to(project / "rows.csv")
         (run.path / "best.safetensors").symlink_to("model.safetensors")
-    names = dict(_uploads(folder, [], {}))
+    names = dict(_uploads(folder, [], with_models=False))
     assert ("rows.csv" in names, "best.safetensors" in names) == (False, True)

@@ -138,7 +138,7 @@ def _register(folder: RunFolder, given: Version | None, store: str, name: str) -
     if given:
         if given.name == name:
             return given
-        copy: Version = ask_store(store, "register_copy", given, name)
+        copy: Version = ask_store(store, "versions.register_copy", given, name)
         return copy
     tracked = TrackedFolder(folder.path)
     if tracked.mlflow_export() is None:
@@ -150,12 +150,12 @@ def _register(folder: RunFolder, given: Version | None, store: str, name: str) -
     if report.errors or report.live:
         cause = next(iter(report.errors.values()), f"{folder} is in use.")
         raise RunError(f"{cause}\nNothing was promoted.")
-    version: Version = ask_store(store, "register_run", tracked.path, name)
+    version: Version = ask_store(store, "versions.register_run", tracked.path, name)
     return version
 
 
 def _record(store: str, version: Version, alias: str, evidence: dict[str, object]) -> None:
-    ask_store(store, "record_evidence", version, f"promotion.{alias}.", evidence)
+    ask_store(store, "versions.record_evidence", version, f"promotion.{alias}.", evidence)
 
 
 def _move_alias(
@@ -163,9 +163,10 @@ def _move_alias(
 ) -> None:
     # The evidence goes first, so that no version holds an alias without it.
     _record(store, version, alias, evidence | {"outcome": "pending"})
-    if not ask_store(store, "move_alias", version, alias, holder and holder.number):
-        raise PromotionRefused(
-            f"Another version took {version.name}@{alias} meanwhile. Run this again, to compare "
-            "with that one."
-        )
+    now = ask_store(store, "versions.move_alias", version, alias, holder and holder.number)
+    if now != version.number:
+        change = f"Version {now} took" if now else "Someone deleted"
+        reason = f"{change} {version.name}@{alias} meanwhile, so {version.uri} did not get it."
+        _record(store, version, alias, evidence | {"outcome": "refused", "reason": reason})
+        raise PromotionRefused(f"{reason} Run this again, to be judged against the new holder.")
     _record(store, version, alias, evidence)

@@ -124,13 +124,10 @@ def write_checkpoint(
 def read_checkpoint(folder: RunFolder, quiet: bool = False) -> Checkpoint | None:
     """Returns the newest checkpoint that is not damaged."""
     for path in _newest_first(folder):
-        if not _is_whole(path):
-            if not quiet:
-                warn(f"{short_path(path)} is damaged; going back to the state before it.")
-            continue
-        checkpoint: Checkpoint = read_state(path, trusting_command(folder))
-        require_known_format(path, checkpoint["format"], FORMAT)
-        return checkpoint
+        if _is_whole(path):
+            return _read_known_format(path, trusting_command(folder))
+        if not quiet:
+            warn(f"{short_path(path)} is damaged; going back to the state before it.")
     return None
 
 
@@ -160,7 +157,11 @@ def read_checkpoint_at(folder: RunFolder, step: int) -> Checkpoint:
     path = _file_of(folder, step)
     if not _is_whole(path):
         raise UserError(f"{folder} has no whole checkpoint of step {step:,}.")
-    checkpoint: Checkpoint = read_state(path, "the same command and --trust")
+    return _read_known_format(path, "the same command and --trust")
+
+
+def _read_known_format(path: Path, command: str) -> Checkpoint:
+    checkpoint: Checkpoint = read_state(path, command)
     require_known_format(path, checkpoint["format"], FORMAT)
     return checkpoint
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from pipeline.core.files import replacing
+from pipeline.core.files import file_sha256, replacing
 
 FRAMES = Path("runs", "data")
 FRAME_NAME = re.compile(r"[0-9a-f]{16}\.parquet")
@@ -22,10 +22,8 @@ def store_frame(content: bytes) -> Path:
 
 def is_stored_frame(path: Path) -> bool:
     """Returns whether the file is named by its own digest, which a user's file is not."""
-    if not (FRAME_NAME.fullmatch(path.name) and path.is_file()):
-        return False
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().startswith(path.stem)
+    is_named = FRAME_NAME.fullmatch(path.name) is not None
+    return is_named and path.is_file() and file_sha256(path).startswith(path.stem)
 
 
 def note_reader(data_path: str, run: Path, started_at: float) -> None:

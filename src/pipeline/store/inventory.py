@@ -55,9 +55,14 @@ class Inventory:
 
     def files(self, within: Path | None = None) -> list[Path]:
         """Returns the listed files, or only those at or below the path `within`."""
+        return list(self.files_by_name(within).values())
+
+    def files_by_name(self, within: Path | None = None) -> dict[str, Path]:
+        """Returns the same files, by their names within the folder."""
         top = f"{self._name(within)}/" if within else ""
         names = sorted(name for name in self._names() if f"{name}/".startswith(top))
-        return [path for path in map(self.folder.joinpath, names) if path.is_file()]
+        paths = {name: self.folder / name for name in names}
+        return {name: path for name, path in paths.items() if path.is_file()}
 
     def owns(self, path: Path) -> bool:
         name, content = self._name(path), self._content()
@@ -124,7 +129,7 @@ class Inventory:
 
     def forget_missing(self) -> None:
         """Frees the names of deleted files, so that a user's file can take one."""
-        names = self._names() if self.file.is_file() else set()
+        names = self._names() if self.file.is_file() else ()
         missing = [name for name in names if not os.path.lexists(f"{self.folder}/{name}")]
         if missing:
             self._append(_REMOVED, missing)
@@ -208,16 +213,8 @@ class Inventory:
         except (FileNotFoundError, NotADirectoryError):
             return _older_content(older_files(self.folder)) if _has_record(self.folder) else b""
 
-    def _names(self) -> set[str]:
-        names: set[str] = set()
-        for line in self._content().splitlines():
-            with suppress(ValueError):  # A full disk may have cut a line short.
-                name = str(json.loads(line[1:]))
-                if line.startswith(_REMOVED):
-                    names.discard(name)
-                elif line.startswith(_ADDED) and _stays_inside(name):
-                    names.add(name)
-        return names
+    def _names(self) -> frozenset[str]:
+        return _listed_names(self._content())
 
     def _append(self, mark: bytes, names: Iterable[str], durably: bool = False) -> None:
         if not self.file.exists() and _has_record(self.folder):
@@ -239,6 +236,19 @@ def source_of(path: Path) -> Path:
     if path.parent.name == "__pycache__" and path.suffix == ".pyc":
         return path.parent.with_name(f"{path.name.partition('.')[0]}.py")
     return path
+
+
+@functools.lru_cache(maxsize=16)
+def _listed_names(content: bytes) -> frozenset[str]:
+    names: set[str] = set()
+    for line in content.splitlines():
+        with suppress(ValueError):  # A full disk may have cut a line short.
+            name = str(json.loads(line[1:]))
+            if line.startswith(_REMOVED):
+                names.discard(name)
+            elif line.startswith(_ADDED) and _stays_inside(name):
+                names.add(name)
+    return frozenset(names)
 
 
 def _line(mark: bytes, name: str) -> bytes:

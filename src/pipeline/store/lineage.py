@@ -107,8 +107,7 @@ def find_parent(source: str, *, announce: bool = False, uri: str | None = None) 
 
 def with_parent(config: Config, parent: Parent) -> Config:
     model = config.model.model_copy(update={"init_from": parent.path})
-    lineage = config.lineage._replace(parent=parent)
-    return config.model_copy(update={"model": model, "lineage": lineage})
+    return config.model_copy(update={"model": model}).with_lineage(parent=parent)
 
 
 class SweepPins(BaseModel):
@@ -133,9 +132,9 @@ class SweepPins(BaseModel):
             config = config.with_lineage(
                 fork=self.fork, fork_source=self.fork_source, stored_in=stored_in
             )
-        lineage = config.lineage._replace(split_version=self.split_version)
-        config, source = config.model_copy(update={"lineage": lineage}), config.model.init_from
-        if source is None or lineage.parent:
+        config = config.with_lineage(split_version=self.split_version)
+        source = config.model.init_from
+        if source is None or config.lineage.parent:
             return config
         self.pin(source, config.tracking.uri)
         return with_parent(config, self.parents[source]) if source in self.parents else config

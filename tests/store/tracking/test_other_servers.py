@@ -71,7 +71,8 @@ def test_a_2x_server_gets_the_model_and_keeps_each_registered_version(
     assert uuids[2:] == uuids[:2]
     assert uuids[0] != uuids[1]
 
-    artifacts._delete_artifact(old_server, old_server.get_run(run_id), "model/MLmodel")
+    location = old_server.get_run(run_id).info.artifact_uri
+    get_artifact_repository(location).delete_artifacts("model/MLmodel")
     assert "1 sent" in cli("sync").out
     assert "MLmodel" in stored("model")
     assert len(old_server.search_model_versions("name = 'doubler'")) == 2
@@ -98,7 +99,7 @@ def test_models_are_logged_and_registered_once_with_no_filter_on_a_run(
     tracked.note_destination(TrackingOptions())
     experiment = store.create_experiment("no filters", str(Path("theirs").absolute()))
     run_id = store.create_run(experiment).info.run_id
-    models = [artifacts.log_models(store, store.get_run(run_id), tracked) for _ in range(2)]
+    models = [artifacts.upload(store, store.get_run(run_id), tracked, {}) for _ in range(2)]
     assert models[0].model_id == models[1].model_id
     for model in models:
         versions.register_if_asked(store, store.get_run(run_id), tracked, model)

@@ -65,22 +65,19 @@ class Removal:
 
     def carry_out(self, in_mlflow: bool = True) -> None:
         """Deletes from MLflow first and the records last, so it can be repeated after a kill."""
-        if self.only_checkpoints:
-            return self._delete_checkpoints()
         with self.folder.owned():
+            if self.only_checkpoints:
+                for run in self.members:
+                    run.discard_checkpoints()
+                    with suppress(OSError):  # It holds a user's file.
+                        run.checkpoints.rmdir()
+                return
             if in_mlflow:
                 self._delete_in_mlflow()
             # The folder may have changed while the user was being asked, so this looks again.
             delete_own_files(self.folder.path, only=self._goes)
             if self.shared:
                 keep_only(self.folder.path, self.shared)
-
-    def _delete_checkpoints(self) -> None:
-        with self.folder.owned():
-            for run in self.members:
-                run.discard_checkpoints()
-                with suppress(OSError):  # It holds a user's file.
-                    run.checkpoints.rmdir()
 
     def _require_run(self) -> Path:
         """Returns the run's project, and refuses a folder with another program's result.json."""
@@ -120,15 +117,14 @@ class Removal:
         for member in reversed(self.members):
             if not (member.has_notes() and member.notes().run_id) or member.is_copy():
                 continue
-            database = address.sqlite_file(member.destination()["uri"])
-            if database and not database.is_file():
-                continue
-            error = request(member, "delete", long_timeout=True)
-            if error:
+            try:
+                if not address.is_missing(member.destination()["uri"]):
+                    request(member, "delete", long_timeout=True)
+            except RunError as error:
                 raise RunError(
                     f"{error}\n{short_path(self.folder.path)} is kept. Try again later, or "
                     "leave MLflow as it is with --keep-mlflow."
-                )
+                ) from error
 
 
 def delete_own_files(
@@ -186,7 +182,7 @@ class Dependents:
     def __init__(self, removed: Sequence[RunFolder]) -> None:
         """`removed` holds every run and group that is about to go, trials included."""
         self._removed = {folder.path: folder for folder in removed if folder.record_file}
-        self._starts = {path: _started_at(folder) for path, folder in self._removed.items()}
+        self._by_start = {_started_at(folder): folder for folder in self._removed.values()}
         self._projects = {path: _project_of(folder) for path, folder in self._removed.items()}
         self._frames = {
             self._projects[path] / FRAMES / name
@@ -194,33 +190,26 @@ class Dependents:
             for name in _frame_names(folder)
         }
 
-    def children(self) -> list[tuple[RunFolder, RunFolder]]:
-        """Returns each remaining run that was started from a removed one, with that parent."""
-        found = []
-        by_start = {start: path for path, start in self._starts.items()}
+    def children(self) -> Iterator[tuple[RunFolder, RunFolder]]:
+        """Yields each remaining run that was started from a removed one, with that parent."""
         for run in filter(RunFolder.holds_run, self._others):
-            with suppress(UserError, KeyError):  # A damaged run cannot say where it came from.
+            with suppress(UserError, KeyError):  # It is damaged, or its parent stays.
                 source, recorded = parent_path(run), run.read_result().parent
                 if source is None:
                     continue
                 place = (source.parent if source.is_file() else source).resolve()
-                if recorded and recorded.started_at:
-                    # Its start identifies a parent that has since been moved or replaced.
-                    is_there = _started_at(RunFolder(place)) == recorded.started_at
-                    place = place if is_there else by_start[recorded.started_at]
-                found.append((run, self._removed[place]))
-        return found
+                start = recorded.started_at if recorded else None
+                # Its start identifies a parent that has since been moved or replaced.
+                has_moved = start and _started_at(RunFolder(place)) != start
+                yield run, self._by_start[start] if has_moved else self._removed[place]
 
-    def forks(self) -> list[tuple[RunFolder, RunFolder]]:
-        """Returns each remaining fork of a removed run, with that parent."""
-        found = []
-        by_start = {start: self._removed[path] for path, start in self._starts.items()}
+    def forks(self) -> Iterator[tuple[RunFolder, RunFolder]]:
+        """Yields each remaining fork of a removed run, with that parent."""
         for run in filter(RunFolder.holds_run, self._others):
             with suppress(UserError):  # A damaged run cannot say where it came from.
                 fork = run.read_result().fork
-                if fork and fork.started_at in by_start:
-                    found.append((run, by_start[fork.started_at]))
-        return found
+                if fork and fork.started_at in self._by_start:
+                    yield run, self._by_start[fork.started_at]
 
     def unused_frames(self) -> list[Path]:
         """Returns the stored DataFrames that only the removed runs read."""
@@ -243,7 +232,7 @@ class Dependents:
 
     def _readers(self, frame: Path) -> list[Path]:
         """Returns the notes of the remaining runs. A missing run counts, as it may have moved."""
-        gone = {repr(start) for start in self._starts.values()}
+        gone = set(map(repr, self._by_start))
         staying = []
         for note in readers_folder(frame).glob("*"):
             run = RunFolder(Path(os.fsdecode(note.read_bytes())).resolve())
@@ -277,15 +266,11 @@ def delete_if_unused(frame: Path) -> None:
 
 def _walk(root: Path) -> Iterator[Path]:
     for folder, inner, files in os.walk(root):
-        if "pyvenv.cfg" in files:
-            inner.clear()
         # MLflow keeps its copies of the records in RUN_ID/artifacts.
         has_copies = RUN_ID.fullmatch(Path(folder).name) and inner == ["artifacts"]
-        inner[:] = (
-            []
-            if has_copies
-            else [name for name in inner if name != ".git" and not name.endswith(PARTIAL_SUFFIX)]
-        )
+        if has_copies or "pyvenv.cfg" in files:
+            inner.clear()
+        inner[:] = [name for name in inner if name != ".git" and not name.endswith(PARTIAL_SUFFIX)]
         if any(name in files for name in RECORD_FILES):
             yield Path(folder)
 

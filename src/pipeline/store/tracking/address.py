@@ -39,6 +39,12 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(unquote(uri.removeprefix(SQLITE).partition("?")[0]))
 
 
+def is_missing(uri: str) -> bool:
+    """Returns whether the URI names a SQLite file that does not exist, which asking would make."""
+    database = sqlite_file(uri)
+    return database is not None and not database.is_file()
+
+
 def sqlite_uri(database: Path) -> str:
     path = database.resolve().as_posix()
     # With its slashes quoted too, MLflow before 3.18 makes no folders from the quoted text.

@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,8 @@ FILES_TAG = "pipeline.run_files"
 """Names the folder among the run's artifacts that has a version's copy of the run."""
 WEIGHTS_TAG = "pipeline.weights_sha256"
 EVALUATION_TAG = "pipeline.evaluation"
+DIGEST_TAG = "pipeline.digest"
+"""The digest of the MLmodel file from which a model was logged."""
 CONTENT_TAG = "pipeline.content"
 """The digest of a logged model's files, as they were when it was first logged."""
 HISTORY_TAG = "mlflow.log-model.history"
@@ -46,11 +48,19 @@ HISTORY_TAG = "mlflow.log-model.history"
 class Export:
     """An export in MLflow's format."""
 
+    name: str
+    """Its name in MLflow, which for the kept weights is MAIN_MODEL."""
+    exporter: str
     path: Path
     files: dict[str, Path]
     """The files that the exporter wrote, by their names within it."""
     may_lack_files: bool
     """An earlier release did not record what a plugin's exporter wrote."""
+
+    @property
+    def artifact_folder(self) -> str:
+        """Where a 2.x server keeps it."""
+        return self.name if self.name == MAIN_MODEL else f"models/{self.name}"
 
     def digest(self) -> str:
         """Identifies the export by MLmodel, which gets a new UUID each time it is written."""
@@ -61,28 +71,51 @@ class Export:
         return hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
 
 
-_NamedExport = tuple[str, str, Export]
-
-
-def upload_files(
+def upload(
     client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
-) -> None:
-    """Sends each file that is new or has changed, and adds its digest to `delivered`."""
-    models = _models_as_artifacts(client, run, folder)
-    wanted = dict(_uploads(folder, _models(folder), models))
-    # A file that only the model's earlier export had would change what the new one loads.
-    model_folders = tuple(f"{place}/" for place in models)
-    for name in sorted(delivered.keys() - wanted.keys()):
-        if name.startswith(model_folders):
-            _delete_artifact(client, run, name)
-            del delivered[name]
+) -> LoggedModel | None:
+    """Sends what is new or has changed, and returns the logged model of the kept weights.
+
+    It adds the digest of each file that it sends to `delivered`.
+    """
+    exports = _exports(folder)
+    earlier = logged_models(client, run) if exports else []
+    among_files = exports if earlier is None else []
+    wanted = dict(_uploads(folder, exports, with_models=earlier is None))
     for name, file in wanted.items():
         current = digest(file)
         if delivered.get(name) != current:
             # After a power cut, `sync` finds a short copy by its size and sends the file again.
             upload_file(client, run, name, file, durably=False)
             delivered[name] = current
-    _delete_exports_set_aside(client, run, folder, delivered)
+    for name in _outdated(folder, among_files, wanted, delivered):
+        get_artifact_repository(run.info.artifact_uri, client.tracking_uri).delete_artifacts(name)
+        del delivered[name]
+    if earlier is None:
+        _list_in_history(client, run, exports)
+        return None
+    models = {export.name: log_model(client, run, export, earlier) for export in exports}
+    linked = [output.model_id for output in run.outputs.model_outputs] if run.outputs else []
+    for model in models.values():
+        if model.model_id not in linked:
+            step = folder.record().get("best_step") or 0
+            client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
+    return models.get(MAIN_MODEL)
+
+
+def _outdated(
+    folder: TrackedFolder, exports: list[Export], wanted: Collection[str], sent: Collection[str]
+) -> set[str]:
+    """Returns the artifacts that the store must not keep."""
+    # A file that only the model's earlier export had would change what the new one loads.
+    model_folders = tuple(f"{export.artifact_folder}/" for export in exports)
+    outdated = {name for name in sent if name not in wanted and name.startswith(model_folders)}
+    for name in sent:
+        # A resume moves the exports that it finds to such a name.
+        before = re.sub(r"^(export/[^/]+)\.before-step-\d+/", r"\1/", name)
+        if before != name and before in sent and not (folder.path / before).exists():
+            outdated.add(before)
+    return outdated
 
 
 def upload_file(
@@ -96,57 +129,27 @@ def upload_file(
         client.log_artifact(run.info.run_id, str(file), name.rpartition("/")[0] or None)
 
 
-def _delete_artifact(client: MlflowClient, run: Run, name: str) -> None:
-    get_artifact_repository(run.info.artifact_uri, client.tracking_uri).delete_artifacts(name)
+def check(
+    client: MlflowClient, run: Run, folder: TrackedFolder, models: list[LoggedModel] | None
+) -> tuple[set[str], bool]:
+    """Returns the files that the store lacks or has at another size, and whether it has each model.
 
-
-def _delete_exports_set_aside(
-    client: MlflowClient, run: Run, folder: TrackedFolder, delivered: dict[str, str]
-) -> None:
-    """Deletes MLflow's copies of the exports that a resume has moved to another name."""
-    for name in list(delivered):
-        earlier = re.sub(r"^(export/[^/]+)\.before-step-\d+/", r"\1/", name)
-        if earlier != name and earlier in delivered and not (folder.path / earlier).exists():
-            _delete_artifact(client, run, earlier)
-            del delivered[earlier]
-
-
-def check(client: MlflowClient, run: Run, folder: TrackedFolder) -> tuple[set[str], bool]:
-    """Returns the files that the store lacks, and whether it has all the logged models.
-
-    `sync` calls this for every run, so it reads the folder and asks for the models only once.
+    `models` is what `logged_models` returns for the run.
     """
-    exports = list(_models(folder))
-    by_digest = {export.digest(): export for _, _, export in exports}
-    models = _linked_models(client, run) or (logged_models(client, run) if exports else [])
-    _separate_from_folder(client, run, models or [], by_digest)
+    exports = _exports(folder, find_main=models is None)
+    by_digest = {export.digest(): export for export in exports}
+    if folder.inventory.is_incomplete():
+        _unshare_hard_links(client, run, models or [], by_digest)
     has_models = models is None or all(
-        any(m.tags.get("pipeline.digest") == key and _is_whole(client, m, export) for m in models)
+        any(m.tags.get(DIGEST_TAG) == key and _is_whole(client, m, export) for m in models)
         for key, export in by_digest.items()
     )
-    uploads = _uploads(folder, exports, _by_artifact_folder(exports) if models is None else {})
-    return _lacking_files(client, run, dict(uploads)), has_models
-
-
-def _linked_models(client: MlflowClient, run: Run) -> list[LoggedModel]:
-    """Returns the run's outputs by their IDs. A search would scan all the store's models."""
-    models = []
-    for output in run.outputs.model_outputs if run.outputs else []:
-        try:
-            models.append(client.get_logged_model(output.model_id))
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-    return [model for model in models if model.source_run_id == run.info.run_id]
-
-
-def _lacking_files(client: MlflowClient, run: Run, files: dict[str, Path]) -> set[str]:
-    """Returns the files that the artifact store lacks, or has at another size."""
-    wanted = {name: file.stat().st_size for name, file in files.items()}
+    uploads = _uploads(folder, exports, with_models=models is None)
+    wanted = {name: file.stat().st_size for name, file in uploads}
     # The client's own listing also searches for logged models, which a 2.x server refuses.
     store = get_artifact_repository(run.info.artifact_uri, client.tracking_uri)
     stored = _stored_sizes(run.info.artifact_uri, store.list_artifacts, wanted)
-    return {name for name, size in wanted.items() if stored.get(name) != size}
+    return {name for name, size in wanted.items() if stored.get(name) != size}, has_models
 
 
 def _stored_sizes(
@@ -159,47 +162,16 @@ def _stored_sizes(
     return {item.path: item.file_size or 0 for parent in parents for item in listing(parent)}
 
 
-def log_models(client: MlflowClient, run: Run, folder: TrackedFolder) -> LoggedModel | None:
-    """Logs what MLflow lacks of the models, and returns that of the kept weights."""
-    as_artifacts = _models_as_artifacts(client, run, folder)
-    if as_artifacts:
-        _list_in_history(client, run, as_artifacts)
-    main = None
-    for name, _, export in _models(folder):
-        model = None if as_artifacts else log_model(client, run, name, export)
-        outputs = run.outputs.model_outputs if run.outputs else []
-        if model and model.model_id not in [output.model_id for output in outputs]:
-            step = folder.record().get("best_step") or 0
-            client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
-        if name == MAIN_MODEL:
-            main = model
-    return main
+def main_export(folder: TrackedFolder) -> Export | None:
+    return next((export for export in _exports(folder) if export.name == MAIN_MODEL), None)
 
 
-def main_export(folder: TrackedFolder) -> tuple[str, Export] | None:
-    """Returns the export of the kept weights, and its exporter's name."""
-    return next(((by, export) for name, by, export in _models(folder) if name == MAIN_MODEL), None)
-
-
-def _models_as_artifacts(
-    client: MlflowClient, run: Run, folder: TrackedFolder
-) -> dict[str, Export]:
-    """Returns the exports by their artifact folders, if the server has no logged models."""
-    exports = _by_artifact_folder(_models(folder))
-    if not exports or logged_models(client, run) is not None:
-        return {}
-    return exports
-
-
-def _by_artifact_folder(exports: Iterable[_NamedExport]) -> dict[str, Export]:
-    return {name if name == MAIN_MODEL else f"models/{name}": export for name, _, export in exports}
-
-
-def _list_in_history(client: MlflowClient, run: Run, exports: dict[str, Export]) -> None:
+def _list_in_history(client: MlflowClient, run: Run, exports: list[Export]) -> None:
     run_id = run.info.run_id
     listed = json.loads(client.get_run(run_id).data.tags.get(HISTORY_TAG, "[]"))
-    history = [entry for entry in listed if entry.get("artifact_path") not in exports]
-    for place, export in exports.items():
+    places = {export.artifact_folder: export for export in exports}
+    history = [entry for entry in listed if entry.get("artifact_path") not in places]
+    for place, export in places.items():
         _require_all_files(export)
         fields = yaml.safe_load(export.files[MODEL_FILE].read_bytes())
         entry = {key: fields.get(key) for key in ("utc_time_created", "model_uuid", "flavors")}
@@ -239,12 +211,12 @@ def _delete_local(location: str, owner_id: str) -> None:
         shutil.rmtree(home.parent)
 
 
-def _separate_from_folder(
+def _unshare_hard_links(
     client: MlflowClient, run: Run, models: list[LoggedModel], exports: dict[str, Export]
 ) -> None:
     """Replaces an earlier release's hard links by copies, which no edit of the run can reach."""
     for model in models:
-        export = exports.get(model.tags.get("pipeline.digest", ""))
+        export = exports.get(model.tags.get(DIGEST_TAG, ""))
         if export and CONTENT_TAG not in model.tags:
             client.set_logged_model_tags(model.model_id, {CONTENT_TAG: export.content_digest()})
     for location in (run.info.artifact_uri, *(model.artifact_location for model in models)):
@@ -254,59 +226,73 @@ def _separate_from_folder(
                 copy_file(file, file)
 
 
-def _models(folder: TrackedFolder) -> Iterator[_NamedExport]:
-    """Yields each export in MLflow's format, with its name in MLflow and its exporter."""
-    taken: set[str] = set()
-    for export, paths in folder.record().get("exports", {}).items():
+def _exports(folder: TrackedFolder, find_main: bool = True) -> list[Export]:
+    """Without `find_main`, it saves reading the config, and no export is named MAIN_MODEL."""
+    exports: dict[str, Export] = {}
+    for export_name, paths in folder.record().get("exports", {}).items():
         for exporter, path in paths.items():
-            if folder.inventory.files(folder.path / path / MODEL_FILE):
-                root = folder.path / path
-                own = (file for file in folder.inventory.files(root) if file.suffix != ".pyc")
-                names = {file.relative_to(root).as_posix(): file for file in sorted(own)}
+            root = folder.path / path
+            own = (file for file in folder.inventory.files(root) if file.suffix != ".pyc")
+            files = {file.relative_to(root).as_posix(): file for file in sorted(own)}
+            if MODEL_FILE not in files:
+                continue
+            may_lack_files = False
+            if exporter != "mlflow" and folder.inventory.is_incomplete():
                 found = (file for file in root.rglob("*") if file.suffix != ".pyc")
-                is_unlisted = exporter != "mlflow" and folder.inventory.is_incomplete()
-                may_lack = is_unlisted and sum(map(Path.is_file, found)) > len(names)
-                name = MAIN_MODEL if export == folder.read_settings().get("export_name") else export
-                name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in taken else name)
-                taken.add(name)
-                yield name, exporter, Export(root, names, may_lack)
+                may_lack_files = sum(map(Path.is_file, found)) > len(files)
+            is_main = find_main and export_name == folder.read_settings().get("export_name")
+            name = MAIN_MODEL if is_main else export_name
+            name = re.sub(r"[^\w-]", "_", f"{name}-{exporter}" if name in exports else name)
+            exports[name] = Export(name, exporter, root, files, may_lack_files)
+    return list(exports.values())
 
 
 def _uploads(
-    folder: TrackedFolder, exports: Iterable[_NamedExport], as_artifacts: dict[str, Export]
+    folder: TrackedFolder, exports: list[Export], with_models: bool
 ) -> Iterator[tuple[str, Path]]:
-    """Yields the name and the path of each artifact. Logged models are uploaded separately."""
-    models = [export.path for _, _, export in exports]
+    """Yields the name and the path of each artifact. Only a 2.x server takes models among them."""
+    models = tuple(f"{export.path.relative_to(folder.path).as_posix()}/" for export in exports)
     inner = GROUP_FOLDERS if folder.is_group else RUN_FOLDERS
     sends_diff = folder.notes().upload_git_diff
-    files = sorted(folder.inventory.files())
-    own = {file.resolve() for file in files if not file.is_symlink()}
-    for file in files:
-        name = file.relative_to(folder.path).as_posix()
-        if name == NOTES_FILE or "/." in f"/{name}" or any(map(file.is_relative_to, models)):
-            continue
-        if file.is_symlink() and file.resolve() not in own:
-            continue  # The run owns the link, but not the user's file that it points to.
+    for name, file in folder.inventory.files_by_name().items():
         top, *below = name.split("/")
         is_wanted = top in inner if below else file.suffix in TOP_LEVEL_SUFFIXES
-        if is_wanted and (sends_diff or file.name != describe.DIFF_FILE):
+        if not is_wanted or name == NOTES_FILE or "/." in f"/{name}" or name.startswith(models):
+            continue
+        if file.is_symlink():
+            own = (other.resolve() for other in folder.inventory.files() if not other.is_symlink())
+            if file.resolve() not in own:
+                continue  # The run owns the link, but not the user's file that it points to.
+        if sends_diff or file.name != describe.DIFF_FILE:
             yield name, file
-    for place, export in as_artifacts.items():
-        yield from ((f"{place}/{name}", file) for name, file in export.files.items())
+    for export in exports if with_models else ():
+        for name, file in export.files.items():
+            yield f"{export.artifact_folder}/{name}", file
 
 
-def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
-    """Returns the run's logged models, or None if the server is too old to have any."""
-    run_id = run.info.run_id
+def logged_models(client: MlflowClient, *runs: Run) -> list[LoggedModel] | None:
+    """Returns the runs' logged models, or None if the server is too old to have any."""
+    ids, experiments = [run.info.run_id for run in runs], {run.info.experiment_id for run in runs}
+    query = f"source_run_id IN {tuple(ids)}" if ids[1:] else f"source_run_id = '{ids[0]}'"
     # Databricks takes no filter on the run.
-    query = None if is_databricks(client.tracking_uri) else f"source_run_id = '{run_id}'"
+    query_if_allowed = None if is_databricks(client.tracking_uri) else query
     try:
-        found = all_pages(partial(client.search_logged_models, [run.info.experiment_id], query))
+        found = all_pages(partial(client.search_logged_models, list(experiments), query_if_allowed))
     except MlflowException as error:
         if error.error_code != "ENDPOINT_NOT_FOUND":
             raise
         return None
-    return [model for model in found if model.source_run_id == run_id]
+    return [model for model in found if model.source_run_id in ids]
+
+
+def unless_missing(get: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns what a method of the client gets, or None if the store has no such thing."""
+    try:
+        return get(*arguments)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            raise
+        return None
 
 
 def all_pages(search: Callable[..., Any]) -> list[Any]:
@@ -335,27 +321,29 @@ def _was_edited(model: LoggedModel, export: Export) -> bool:
     return CONTENT_TAG in model.tags and model.tags[CONTENT_TAG] != export.content_digest()
 
 
-def log_model(client: MlflowClient, run: Run, name: str, export: Export) -> LoggedModel:
+def log_model(
+    client: MlflowClient, run: Run, export: Export, earlier: list[LoggedModel]
+) -> LoggedModel:
+    """Returns the export's logged model, which is added or completed unless `earlier` has it."""
     run_id, experiment = run.info.run_id, run.info.experiment_id
-    tags = {"pipeline.digest": export.digest()}
-    earlier = logged_models(client, run) or []
-    same = (m for m in earlier if m.name == name and tags.items() <= m.tags.items())
+    tags = {DIGEST_TAG: export.digest()}
+    same = (m for m in earlier if m.name == export.name and tags.items() <= m.tags.items())
     model = next(same, None)
-    if export.may_lack_files and not (model and _is_whole(client, model, export)):
-        _require_all_files(export)
+    if model and _is_whole(client, model, export):
+        return model
+    _require_all_files(export)
     if model is None:
-        content = {CONTENT_TAG: export.content_digest()}
-        model = client.create_logged_model(experiment, name, run_id, tags | content)
-    elif not _is_whole(client, model, export) and _was_edited(model, export):
+        tags[CONTENT_TAG] = export.content_digest()
+        model = client.create_logged_model(experiment, export.name, run_id, tags)
+    elif _was_edited(model, export):
         raise RunError(f"{export.path} was edited after it was logged. Run `pipeline export` again")
-    if not _is_whole(client, model, export):
-        _upload_model_files(client, model, export.files)
-        links = {"run_id": run_id, "model_id": model.model_id}
-        with TemporaryDirectory() as scratch:
-            fields = yaml.safe_load(export.files[MODEL_FILE].read_bytes()) | links
-            Path(scratch, MODEL_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
-            _upload_model_files(client, model, {MODEL_FILE: Path(scratch, MODEL_FILE)})
-        client.finalize_logged_model(model.model_id, "READY")
+    _upload_model_files(client, model, export.files)
+    links = {"run_id": run_id, "model_id": model.model_id}
+    with TemporaryDirectory() as scratch:
+        fields = yaml.safe_load(export.files[MODEL_FILE].read_bytes()) | links
+        Path(scratch, MODEL_FILE).write_text(yaml.safe_dump(fields), encoding="utf-8")
+        _upload_model_files(client, model, {MODEL_FILE: Path(scratch, MODEL_FILE)})
+    client.finalize_logged_model(model.model_id, "READY")
     return model
 
 

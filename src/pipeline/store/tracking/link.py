@@ -4,10 +4,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import (
-    contextmanager,
-    suppress,
-)
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection

@@ -25,12 +25,14 @@ from pipeline.core.files import unshare_hard_links
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store.folder import RunFolder
 from pipeline.store.locate import run_folders
+from pipeline.store.result import describe as describe_error
 from pipeline.store.tracking import address, describe
 from pipeline.store.tracking.link import SenderLink, shared_sender
 from pipeline.store.tracking.service import Action
 from pipeline.store.tracking.tracked import FETCHED, Evaluation, TrackedFolder, tracked_folders
 
 BEGIN_SECONDS = 60
+RUNS_PER_SEARCH = 100
 Hide = Callable[[str], str]
 """This is `Config.hide`, which keeps secrets out of the tags, the run's name and the git diff."""
 
@@ -105,13 +107,12 @@ def _send_evaluations(
     """Returns whether MLflow lacked any of them."""
     if not evaluations:
         return False
-    uri = address.with_credentials(folder.destination()["uri"], given)
-    run_id = folder.notes().run_id
-    return bool(ask_store(uri, "log_evaluations", run_id, evaluations, long_timeout=long_timeout))
+    call = ("versions.log_evaluations", folder.notes().run_id, evaluations)
+    return bool(ask_store(_store_of(folder, given), *call, long_timeout=long_timeout))
 
 
 def ask_store(uri: str, function: str, *arguments: Any, long_timeout: bool = True) -> Any:
-    """Has the sender call a function of `versions`, and returns its value or raises RunError."""
+    """Has the sender call MODULE.NAME of this package. Returns its value, or raises RunError."""
     try:
         with closing(SenderLink(Path.cwd(), uri, long_timeout)) as link:
             return link.call(function, *arguments)
@@ -204,7 +205,7 @@ class Mirror:
                         # The next trial need not wait: the group checks every delivery at its end.
                         return self._link.tell("finish")
                     return self._warn(self._link.ask("finish"))
-            self._warn(request(folder, "finish", self._options.uri))
+            request(folder, "finish", self._options.uri)
 
     def update(self, register_as: Mapping[str, str]) -> None:
         with self._warning():
@@ -218,7 +219,7 @@ class Mirror:
         try:
             yield
         except Exception as error:  # No fault in tracking may end a run.
-            self._warn(f"{type(error).__name__}: {error}")
+            self._warn(describe_error(error))
 
     def _warn(self, error: str | None) -> None:
         if not error or self._warned:
@@ -235,7 +236,7 @@ class Mirror:
 
 @dataclass
 class SyncOutcome:
-    sent: list[Path] = field(default_factory=list)
+    sent: set[Path] = field(default_factory=set)
     up_to_date: list[Path] = field(default_factory=list)
     live: list[Path] = field(default_factory=list)
     killed: list[Path] = field(default_factory=list)
@@ -256,67 +257,88 @@ def sync(
     `check`, the store is asked whether it still has what it was sent.
     """
     report = SyncOutcome()
-    fetched = tracked_folders(path / FETCHED.name) if check else ()
-    for folder in [*tracked_folders(path), *fetched]:
+    folders = list(tracked_folders(path))
+    intact = _find_intact(folders, uri, long_timeout) if check and not move else set()
+    for folder in [*folders, *(tracked_folders(path / FETCHED.name) if check else ())]:
         # Once a store has failed, do not wait for it again folder by folder.
         is_patient = long_timeout and not report.errors
         try:
-            if folder.fetched_version():  # Only its scores are news to MLflow.
-                if _send_evaluations(folder, folder.evaluations(), uri, is_patient):
-                    report.sent.append(folder.path)
-                else:
-                    report.up_to_date.append(folder.path)
-                continue
-            if folder.is_live():
-                report.live.append(folder.path)
-                continue
-            if folder.mark_if_killed():
-                report.killed.append(folder.path)
-            if check:  # Earlier releases made hard links between a run's exports.
-                unshare_hard_links(folder.inventory.files(within=folder.exports))
-            if not folder.has_notes():
-                folder.note_destination(_saved_options(folder))
-            if move:
-                target = folder.destination_at(address.resolve(uri, Path.cwd()), Path.cwd())
-                if target["uri"] != folder.destination()["uri"]:
-                    folder.note(**target, delivered_record=None)
-            given = uri or _configured_uri(folder)
-            error = None
-            if check and folder.notes().run_id:
-                error = request(folder, "check", given, is_patient)
-            is_behind = not folder.is_delivered()
-            if is_behind:
-                error = error or request(folder, "finish", given, is_patient)
-            if error:
-                report.errors[folder.path] = error
-                continue
+            is_behind = False
+            if not folder.fetched_version():  # Of such a copy, only the scores are news to MLflow.
+                if folder.is_live():
+                    report.live.append(folder.path)
+                    continue
+                if folder.mark_if_killed():
+                    report.killed.append(folder.path)
+                if check and folder.inventory.is_incomplete():
+                    # Earlier releases made hard links between a run's exports.
+                    unshare_hard_links(folder.inventory.files(within=folder.exports))
+                if not folder.has_notes():
+                    folder.note_destination(_saved_options(folder))
+                if move:
+                    target = folder.destination_at(address.resolve(uri, Path.cwd()), Path.cwd())
+                    if target["uri"] != folder.destination()["uri"]:
+                        folder.note(**target, delivered_record=None)
+                # A group that was sent again may have a new ID, which its members must name.
+                is_intact = folder.path in intact and report.sent.isdisjoint(folder.path.parents)
+                if check and not is_intact and folder.notes().run_id:
+                    request(folder, "check", uri, is_patient)
+                is_behind = not folder.is_delivered()
+                if is_behind:
+                    request(folder, "finish", uri, is_patient)
             if check or is_behind:
-                is_behind |= _send_evaluations(folder, folder.evaluations(), given, is_patient)
-            (report.sent if is_behind else report.up_to_date).append(folder.path)
+                is_behind |= _send_evaluations(folder, folder.evaluations(), uri, is_patient)
+            if is_behind:
+                report.sent.add(folder.path)
+            else:
+                report.up_to_date.append(folder.path)
         except (UserError, RunError, OSError, EOFError, ValueError, TypeError) as error:
             report.errors[folder.path] = str(error) or type(error).__name__
     return report
 
 
+def _find_intact(folders: list[TrackedFolder], given: str | None, long_timeout: bool) -> set[Path]:
+    """Returns the folders that their stores still have whole, and asks about many at a time.
+
+    It hides each error, since the check of a single folder then meets it again and reports it.
+    """
+    by_store: dict[str, list[Path]] = {}
+    for folder in folders:
+        with suppress(OSError, ValueError, TypeError):
+            if folder.is_delivered() and folder.destination()["uri"] == folder.notes().uri:
+                by_store.setdefault(folder.notes().uri, []).append(folder.path)
+    intact: set[Path] = set()
+    for paths in by_store.values():
+        with suppress(RunError):
+            store = _store_of(TrackedFolder(paths[0]), given)
+            for start in range(0, len(paths), RUNS_PER_SEARCH):
+                call = ("sender.find_intact", paths[start : start + RUNS_PER_SEARCH])
+                intact.update(ask_store(store, *call, long_timeout=long_timeout))
+    return intact
+
+
 def request(
     folder: TrackedFolder, action: Action, given_uri: str | None = None, long_timeout: bool = False
-) -> str | None:
-    """Has the sender do one thing, and returns what went wrong, if anything."""
+) -> None:
+    """Has the sender do one thing, and raises RunError if that fails."""
     if action == "finish" and folder.is_copy():
         folder.leave_original()
     destination = folder.destination()
     if destination["uri"] != folder.notes().uri:
         folder.note(**destination)
-    uri = address.with_credentials(destination["uri"], given_uri)
-    with closing(SenderLink(folder.path, uri, long_timeout)) as link:
-        return link.ask(action)
+    with closing(SenderLink(folder.path, _store_of(folder, given_uri), long_timeout)) as link:
+        error = link.ask(action)
+    if error:
+        raise RunError(error)
 
 
-def _configured_uri(folder: TrackedFolder) -> str | None:
-    """Returns the config's URI, which has credentials if it refers to environment variables."""
-    with suppress(UserError):
-        return None if address.sqlite_file(folder.notes().uri) else _saved_options(folder).uri
-    return None
+def _store_of(folder: TrackedFolder, given: str | None) -> str:
+    """Returns the folder's store, with the credentials of the given URI or else of its config."""
+    stored = folder.destination()["uri"]
+    if not (given or address.sqlite_file(stored)):
+        with suppress(UserError):  # The variable that the config names may not be set.
+            given = _saved_options(folder).uri
+    return address.with_credentials(stored, given)
 
 
 def _saved_options(folder: TrackedFolder) -> TrackingOptions:

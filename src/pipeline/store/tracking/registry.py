@@ -21,13 +21,7 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.locate import REGISTRY, RUNS, run_folders
 from pipeline.store.tracking import address
 from pipeline.store.tracking.mirroring import ask_store
-from pipeline.store.tracking.tracked import (
-    FETCHED,
-    VERSION_FILE,
-    Home,
-    TrackedFolder,
-    Version,
-)
+from pipeline.store.tracking.tracked import FETCHED, VERSION_FILE, Home, TrackedFolder, Version
 
 MAX_NAME = 255
 _ALIAS = re.compile(r"[A-Za-z0-9_-]+")
@@ -90,10 +84,9 @@ def project_store(uri: str | None = None) -> str:
 
 def find_version(store: str, name: str, which: str | int) -> Version | None:
     """Returns the version with this alias or number, as the store has it now."""
-    database = address.sqlite_file(store)
-    if database and not database.is_file():
+    if address.is_missing(store):
         return None
-    version: Version | None = ask_store(store, "find_version", name, which)
+    version: Version | None = ask_store(store, "versions.find_version", name, which)
     return version
 
 
@@ -103,8 +96,7 @@ def require_version(reference: str, store: str) -> Version:
     if version:
         return version
     problem = f"There is no {reference} in MLflow at {without_credentials(store)}."
-    database = address.sqlite_file(store)
-    aliases = None if database and not database.is_file() else ask_store(store, "aliases", name)
+    aliases = None if address.is_missing(store) else ask_store(store, "versions.aliases", name)
     if aliases is None:
         raise UserError(
             f"{problem} It has no model of that name. Name another store in MLFLOW_TRACKING_URI, "
@@ -141,14 +133,12 @@ def run_of(version: Version, store: str) -> RunFolder:
     for run in run_folders(RUNS):
         # Reading the text first is faster than validating every record.
         is_named = version.run_id and version.run_id.encode() in run.result_file.read_bytes()
-        if is_named and is_run_of(version, run, weights):
-            return run
+        if is_named:
+            result = run.read_result()
+            is_its_run = result.run_id == version.run_id and result.is_complete
+            if is_its_run and weights_digest(run) == weights:
+                return run
     return fetch(version, store)
-
-
-def is_run_of(version: Version, run: RunFolder, weights: str) -> bool:
-    result = run.read_result()
-    return result.run_id == version.run_id and result.is_complete and weights_digest(run) == weights
 
 
 def weights_digest(run: RunFolder) -> str:
@@ -199,7 +189,7 @@ def _download_run(version: Version, store: str, copy: TrackedFolder) -> None:
         staged.make()
         staged.inventory.file.touch()
         downloads = Path(scratch, "downloads")
-        facts = ask_store(store, "download_run", version, downloads)
+        facts = ask_store(store, "versions.download_run", version, downloads)
         for file in sorted(filter(Path.is_file, downloads.rglob("*"))):
             file.replace(staged.inventory.add(staged.path / file.relative_to(downloads)))
         if facts is None or not (staged.holds_run() and staged.weights_file().is_file()):

@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -17,10 +19,11 @@ from pathlib import Path
 from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, Experiment, InputTag, Metric, Param, Run, RunTag
+from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from pipeline.core.compat import mlflow as compat
 from pipeline.core.credentials import without_credentials
-from pipeline.core.errors import RunError
+from pipeline.core.errors import RunError, UserError
 from pipeline.core.files import as_csv, replacing, write_text
 from pipeline.store.folder import WORKFLOW_FILE
 from pipeline.store.journal import JournalEntry, read_journal
@@ -72,8 +75,9 @@ class Sender:
                 _require_active(client, client.get_experiment(run.info.experiment_id))
                 folder.note(delivered_record=None)
                 client.restore_run(run.info.run_id)
-            lacking, has_models = artifacts.check(client, run, folder)
-            if is_deleted or lacking or not (has_models and self._is_complete(run)):
+            models = artifacts.logged_models(client, run)
+            lacking, has_models = artifacts.check(client, run, folder, models)
+            if is_deleted or lacking or not (has_models and self.matches(run)):
                 delivered = folder.notes().delivered
                 kept = {name: value for name, value in delivered.items() if name not in lacking}
                 folder.note(delivered_record=None, delivered=kept)
@@ -87,14 +91,16 @@ class Sender:
             if run.info.lifecycle_stage != "deleted":
                 client.delete_run(run.info.run_id)
 
-    def _is_complete(self, run: Run) -> bool:
-        state = self.folder.read_state()
-        entries = (entry for journal in self._journals() for entry in read_journal(journal))
-        names = {name for entry in entries for name in entry.metrics}
+    def matches(self, run: Run) -> bool:
+        """Returns whether the run has the folder's status, end time, metric names and parent."""
+        state, keys = self.folder.read_state(), self.folder.notes().delivered_metrics
+        if not keys:  # Formats 1 and 2 did not note them.
+            entries = (entry for journal in self._journals() for entry in read_journal(journal))
+            keys = list({describe.legal_key(name) for entry in entries for name in entry.metrics})
         return (
             run.info.status == STATUSES.get(state.status, "FAILED")
             and (not state.ended_at or run.info.end_time == _milliseconds(state.ended_at))
-            and {describe.legal_key(name) for name in names} <= run.data.metrics.keys()
+            and run.data.metrics.keys() >= set(keys)
             and self._parent_tag().items() <= run.data.tags.items()
         )
 
@@ -136,9 +142,12 @@ class Sender:
         if running and run.info.status != "RUNNING" and run.info.lifecycle_stage != "deleted":
             self._client.update_run(self._run_id, "RUNNING")
 
+    def _get_run(self, run_id: str | None) -> Run | None:
+        return artifacts.unless_missing(self._client.get_run, run_id) if run_id else None
+
     def _find(self) -> Run | None:
         notes = self.folder.notes()
-        run = _get_run(self._client, notes.run_id)
+        run = self._get_run(notes.run_id)
         if run or not notes.experiment_id:
             return run
         experiment = _experiment_id(self._client, notes.experiment)
@@ -169,7 +178,7 @@ class Sender:
 
     def _create(self) -> Run:
         tags = describe.tags(self.folder) | self._parent_tag()
-        outer = _get_run(self._client, self.folder.notes().outer_run_id)
+        outer = self._get_run(self.folder.notes().outer_run_id)
         if outer and outer.info.lifecycle_stage != "deleted":
             tags["mlflow.parentRunId"] = outer.info.run_id
             if self.folder.notes().joins_outer_experiment:
@@ -279,7 +288,9 @@ class Sender:
                 self._send_everything(delivered)
             sent = record_digest
         finally:
-            self.folder.note(delivered=delivered, delivered_record=sent)
+            self.folder.note(
+                delivered=delivered, delivered_metrics=sorted(self._steps), delivered_record=sent
+            )
 
     def _send_stages(self, workflow: WorkflowRecord) -> None:
         """Logs each stage's inputs as datasets, with the stage as their context."""
@@ -306,10 +317,9 @@ class Sender:
             write_text(folder.inventory.add(ranking_file), as_csv(ranking))
         model, refusal = None, None
         try:
-            artifacts.upload_files(self._client, self._run, folder, delivered)
-            model = artifacts.log_models(self._client, self._run, folder)
+            model = artifacts.upload(self._client, self._run, folder, delivered)
             versions.register_if_asked(self._client, self._run, folder, model)
-        except Exception as error:  # Each artifact store has its own errors. It is raised below.
+        except Exception as error:  # Each artifact store has its own errors. This is raised below.
             if isinstance(cause(error), TimeoutError):
                 raise
             # An artifact store or a registry that refuses must not leave the run RUNNING.
@@ -340,13 +350,27 @@ def _milliseconds(seconds: float | None) -> int:
     return round((seconds or time.time()) * 1000)
 
 
-def _get_run(client: MlflowClient, run_id: str | None) -> Run | None:
-    try:
-        return client.get_run(run_id) if run_id else None
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
-        return None
+def find_intact(client: MlflowClient, paths: list[Path]) -> list[Path]:
+    """Returns the delivered folders of which the store still has everything.
+
+    Two searches cover them all. The others need `Sender.check`, which says what is wrong.
+    """
+    notes = {path: TrackedFolder(path).notes() for path in paths}
+    experiments = list({str(each.experiment_id) for each in notes.values()})
+    query = f"attributes.run_id IN ({', '.join(repr(each.run_id) for each in notes.values())})"
+    found = artifacts.all_pages(partial(client.search_runs, experiments, query))
+    runs = {run.info.run_id: run for run in found}
+    models = artifacts.logged_models(client, *found) if found else None
+    intact = []
+    for path, each in notes.items():
+        if each.run_id in runs:
+            run, folder = runs[each.run_id], TrackedFolder(path)
+            own = models and [model for model in models if model.source_run_id == each.run_id]
+            with suppress(UserError, OSError, ValueError):
+                lacking, has_models = artifacts.check(client, run, folder, own)
+                if has_models and not lacking and Sender(folder, client.tracking_uri).matches(run):
+                    intact.append(path)
+    return intact
 
 
 def warm_up(uri: str) -> None:
@@ -374,7 +398,10 @@ def connect(uri: str) -> MlflowClient:
             if _inodes.setdefault(database, inode) != inode:
                 compat.close_connections(uri, artifacts)
                 _inodes[database] = inode
-        client = MlflowClient(uri)
+        try:
+            client = MlflowClient(uri)
+        except UnsupportedModelRegistryStoreURIException as error:  # A tracking URI raises it too.
+            raise RunError("a store's URI must begin like https:// or sqlite:///") from error
         if database:
             compat.move_artifact_root(database, artifacts)
         return client
@@ -438,5 +465,5 @@ def _create_database(database: Path, artifacts: str) -> None:
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(database.with_name(f".{database.name}.lock")):
         if not _holds_data(database):
-            with replacing(database) as partial:
-                compat.write_database(partial, artifacts)
+            with replacing(database) as unfinished:
+                compat.write_database(unfinished, artifacts)

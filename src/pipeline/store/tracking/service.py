@@ -6,6 +6,7 @@ It shares no GIL, imports or settings with training, so MLflow cannot slow or ha
 import functools
 import gc
 import os
+import pkgutil
 import secrets
 import signal
 import sys
@@ -58,7 +59,7 @@ class SenderRequest:
     """Someone is waiting for this delivery alone, so give a slow store more time."""
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     call: tuple[Any, ...] = ()
-    """The name of a function in `versions`, and its arguments."""
+    """A function of this package as MODULE.NAME, and its arguments after the client."""
 
 
 def serve(key: str, parent: "Connection[str, tuple[str, dict[str, str]]]") -> NoReturn:
@@ -86,7 +87,8 @@ def _accept(listener: Listener) -> NoReturn:
 
 def _prepare(environment: dict[str, str], long_timeout: bool = False) -> None:
     adopt(environment, long_timeout)
-    with suppress(Exception):  # `_answer` imports it again, and reports the error.
+    # A broken installation can raise anything. `_answer` imports it again, and reports the error.
+    with suppress(Exception):
         _import_mlflow()
 
 
@@ -154,13 +156,13 @@ def _answer(connection: "Connection[Any, SenderRequest]") -> None:
 
 def _call(connection: "Connection[Any, SenderRequest]", request: SenderRequest) -> None:
     """Answers with an error, or else with None and then the function's value."""
-    from pipeline.store.tracking import sender, versions
+    from pipeline.store.tracking.sender import connect
 
     name, *arguments = request.call
-    values = []
+    function, values = pkgutil.resolve_name(f"{__package__}.{name}"), []
 
     def work() -> None:
-        values.append(getattr(versions, name)(sender.connect(request.uri), *arguments))
+        values.append(function(connect(request.uri), *arguments))
 
     with _turn(request.uri, is_urgent=False):
         error = _attempt(request.uri, work)
@@ -195,7 +197,7 @@ def _attempt(
             work()
         except RunError as error:
             return str(error)
-        except Exception as error:  # Each kind of store has its own errors.
+        except Exception as error:  # This is a thread's top, and each store has its own errors.
             found = cause(error)
             text = without_credentials(str(found) or type(found).__name__)
             message = " ".join(text.split())[:300]

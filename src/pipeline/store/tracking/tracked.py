@@ -30,10 +30,12 @@ SCORES_FILE = "evaluations.jsonl"
 _RECORD_KEYS = ("delivered_record", "settled")  # Format 1 used the second name.
 
 
-class Home(BaseModel):
-    """Where the folder was when it last wrote to MLflow. This tells the original from a copy."""
+class _Model(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # Most commands use few of these.
 
-    model_config = ConfigDict(defer_build=True)
+
+class Home(_Model):
+    """Where the folder was when it last wrote to MLflow. This tells the original from a copy."""
 
     host: str
     path: str
@@ -45,9 +47,7 @@ class Home(BaseModel):
     """The key of its sweep or comparison, and its path within that."""
 
 
-class DeliveryNotes(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class DeliveryNotes(_Model):
     key: str
     """Tags the MLflow run, so that one created just before a crash is found again."""
     home: Home | None = None
@@ -72,6 +72,8 @@ class DeliveryNotes(BaseModel):
     run_id: str | None = None
     delivered: dict[str, str] = {}
     """The digest of each file that MLflow has."""
+    delivered_metrics: list[str] = []
+    """The keys of the metrics that MLflow has, so that a check need not read the journal."""
     delivered_record: str | None = Field(None, validation_alias=AliasChoices(*_RECORD_KEYS))
     """The digest of the record when MLflow last had everything."""
 
@@ -79,10 +81,8 @@ class DeliveryNotes(BaseModel):
         return f"{server}/#/experiments/{self.experiment_id}/runs/{self.run_id}"
 
 
-class Version(BaseModel):
+class Version(_Model):
     """A version in MLflow's model registry."""
-
-    model_config = ConfigDict(defer_build=True)
 
     name: str
     number: int
@@ -98,17 +98,13 @@ class Version(BaseModel):
         return f"{REGISTRY}{self.name}/{self.number}"
 
 
-class ScoredRows(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
+class ScoredRows(_Model):
     source: str
     fingerprint: str
 
 
-class Evaluation(BaseModel):
+class Evaluation(_Model):
     """One use of `pipeline eval`, as a line of evaluations.jsonl."""
-
-    model_config = ConfigDict(defer_build=True)
 
     time: float
     overrides: list[str]

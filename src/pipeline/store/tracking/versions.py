@@ -4,17 +4,18 @@
 """
 
 import json
+import random
+import secrets
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import mlflow
 import yaml
-from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import (
     Dataset,
@@ -33,13 +34,17 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from pipeline.core.errors import RunError
 from pipeline.core.files import file_sha256
 from pipeline.store.folder import NOTES_FILE
-from pipeline.store.tracking import address, artifacts, describe
+from pipeline.store.tracking import artifacts, describe
+from pipeline.store.tracking.artifacts import unless_missing
 from pipeline.store.tracking.tracked import SCORES_FILE, Evaluation, TrackedFolder, Version
 
 VERSION_SUFFIXES = (".json", ".jsonl", ".yaml", ".safetensors", ".state", ".npz")
 VERSION_FOLDERS = (describe.FOLDER, "plots", "files")
 # The outputs belong to the sample rows, which never leave the run's own folder.
 _NOT_FETCHED = ("export", "model", "models", artifacts.REGISTERED, "sample_outputs.safetensors")
+CLAIM_TAG = "promotion.claim."
+ABANDONED_SECONDS = 60
+"""A claim lasts for a few requests, so one that stands for this long has lost its process."""
 
 
 def _as_version(found: ModelVersion) -> Version:
@@ -54,25 +59,16 @@ def _as_version(found: ModelVersion) -> Version:
     )
 
 
-def _unless_missing(call: Any, *arguments: Any) -> Any:
-    try:
-        return call(*arguments)
-    except MlflowException as error:
-        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
-            raise
-        return None
-
-
 def aliases(client: MlflowClient, name: str) -> dict[str, str] | None:
     """Returns the versions by alias, or None if there is no such model."""
-    model = _unless_missing(client.get_registered_model, name)
+    model = unless_missing(client.get_registered_model, name)
     return None if model is None else dict(model.aliases)
 
 
 def find_version(client: MlflowClient, name: str, which: str | int) -> Version | None:
     # Asking for an alias that nobody holds gives the same error as a malformed request.
     number = which if isinstance(which, int) else (aliases(client, name) or {}).get(which)
-    found = number and _unless_missing(client.get_model_version, name, str(number))
+    found = number and unless_missing(client.get_model_version, name, str(number))
     return _as_version(found) if found else None
 
 
@@ -80,11 +76,9 @@ def register_run(client: MlflowClient, path: Path, name: str) -> Version:
     """Returns the version of the run's model, which is added unless it exists."""
     folder = TrackedFolder(path)
     run = client.get_run(str(folder.notes().run_id))
-    found = artifacts.main_export(folder)
-    assert found is not None
-    export = found[1]
-    is_logged = artifacts.logged_models(client, run) is not None
-    model = artifacts.log_model(client, run, artifacts.MAIN_MODEL, export) if is_logged else None
+    export, earlier = artifacts.main_export(folder), artifacts.logged_models(client, run)
+    assert export is not None
+    model = None if earlier is None else artifacts.log_model(client, run, export, earlier)
     return _as_version(_register(client, run, folder, export, model, name))
 
 
@@ -105,10 +99,11 @@ def register_if_asked(
     client: MlflowClient, run: Run, folder: TrackedFolder, model: LoggedModel | None
 ) -> None:
     """Follows `register_as`, for the kept weights alone: others would become the latest version."""
-    if found := artifacts.main_export(folder):
-        exporter, export = found
-        configured = folder.read_settings().get("exporter", {}).get(exporter, {}).get("register_as")
-        if name := folder.notes().register_as.get(exporter, configured):
+    export = artifacts.main_export(folder)
+    if export:
+        options = folder.read_settings().get("exporter", {}).get(export.exporter, {})
+        name = folder.notes().register_as.get(export.exporter, options.get("register_as"))
+        if name:
             _register(client, run, folder, export, model, name)
 
 
@@ -156,8 +151,7 @@ def _register(
 def _files_of_version(folder: TrackedFolder) -> Iterator[tuple[str, Path]]:
     """Yields what another machine needs to work with the run. No row of the data is among it."""
     sends_code = folder.notes().upload_git_diff
-    for file in folder.inventory.files():
-        name = file.relative_to(folder.path).as_posix()
+    for name, file in folder.inventory.files_by_name().items():
         top, *below = name.split("/")
         if "/." in f"/{name}" or file.is_symlink() or name in (NOTES_FILE, SCORES_FILE):
             continue
@@ -194,22 +188,56 @@ def record_evidence(
         client.set_model_version_tag(name, number, key, value)
 
 
-def move_alias(client: MlflowClient, version: Version, alias: str, holder: int | None) -> bool:
-    """Returns False, and moves nothing, if another version has taken the alias from `holder`."""
-    # MLflow cannot look and move in one step, and only a file's users can be made to take turns.
-    database = address.sqlite_file(client.tracking_uri)
-    with FileLock(database.with_name(f".{database.name}.lock")) if database else nullcontext():
-        now = (aliases(client, version.name) or {}).get(alias)
-        if (int(now) if now else None) not in (holder, version.number):
-            return False
+def move_alias(
+    client: MlflowClient, version: Version, alias: str, holder: int | None
+) -> int | None:
+    """Gives the alias to the version if `holder` still has it. Returns who holds it afterwards."""
+    with _claimed(client, version.name):
+        found = find_version(client, version.name, alias)
+        now = found.number if found else None
+        if now != holder:
+            return now
         client.set_registered_model_alias(version.name, alias, str(version.number))
-    return True
+    return version.number
+
+
+@contextmanager
+def _claimed(client: MlflowClient, name: str) -> Iterator[None]:
+    """Keeps other promotions of the model out, since MLflow cannot look and move in one step.
+
+    Each sets a tag of its own and then reads the tags, so of two, at least one sees the other.
+    Whoever sees another's tag takes its own back, and tries again after a random pause.
+    """
+    own = CLAIM_TAG + secrets.token_hex(8)
+    first_seen: dict[tuple[str, str], float] = {}
+    try:
+        while True:
+            # The value differs at each attempt, which tells a waiting rival from a dead one.
+            client.set_registered_model_tag(name, own, str(time.time()))
+            tags = client.get_registered_model(name).tags
+            rivals = [tag for tag in tags.items() if tag[0].startswith(CLAIM_TAG) and tag[0] != own]
+            if not rivals:
+                break
+            client.delete_registered_model_tag(name, own)
+            now = time.monotonic()
+            for rival in rivals:
+                if now - first_seen.setdefault(rival, now) > ABANDONED_SECONDS:
+                    client.delete_registered_model_tag(name, rival[0])
+            time.sleep(random.uniform(0, 0.5))
+        yield
+        if own not in client.get_registered_model(name).tags:
+            raise RunError(
+                f"this promotion stalled for so long that another of {name} went ahead, and it may "
+                "have undone that one. See which version holds the alias, and promote again"
+            )
+    finally:
+        client.delete_registered_model_tag(name, own)
 
 
 def download_run(client: MlflowClient, version: Version, target: Path) -> dict[str, str] | None:
     """Downloads the run's files and the model. Returns the fields of tracking.json that name the
     run in MLflow, or None if the store does not have the run as it was when it was registered."""
-    run = version.run_id and _unless_missing(client.get_run, version.run_id)
+    run = version.run_id and unless_missing(client.get_run, version.run_id)
     if not run or not (version.files or _is_current_model(client, run, version)):
         return None
     _download(client, run.info.artifact_uri, version.files or "", target, skipped=_NOT_FETCHED)
@@ -262,7 +290,7 @@ def _is_current_model(client: MlflowClient, run: Run, version: Version) -> bool:
 
 def log_evaluations(client: MlflowClient, run_id: str, evaluations: Sequence[Evaluation]) -> int:
     """Gives each evaluation a child run, unless it has one. Returns how many were sent."""
-    run = _unless_missing(client.get_run, run_id)
+    run = unless_missing(client.get_run, run_id)
     if run is None:
         raise RunError("it no longer has the run that was scored")
     experiment, sent = run.info.experiment_id, 0
@@ -316,6 +344,6 @@ def _log_scores(client: MlflowClient, run: Run, child: Run, evaluation: Evaluati
 def _scored_model(client: MlflowClient, run: Run, evaluation: Evaluation) -> str | None:
     """Returns the ID of the logged model that has the scored weights, if there is one."""
     for model in artifacts.logged_models(client, run) or ():
-        if evaluation.model in (model.model_id, model.tags.get("pipeline.digest", "")):
+        if evaluation.model in (model.model_id, model.tags.get(artifacts.DIGEST_TAG, "")):
             return str(model.model_id)
     return None
