@@ -30,6 +30,8 @@ WITH_PLOTS = (
 )
 # and under these, runs reach MLflow only in tests that are marked `tracked`.
 UNTRACKED = (
+    *("store/history/test_rerun.py", "store/test_inventory.py", "store/test_stored_forks.py"),
+    *("store/test_stored_formats.py", "store/test_stored_loaders.py"),
     *("api/online", "components", "core", "plugins", "testing", "test_plots.py", "run/saved"),
     *("run/on_simulated_device.py", "run/test_devices.py", "run/test_every_moment.py"),
     *("run/test_together.py", "run/test_train.py", "run/test_trust.py"),

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import pytest
 from repository import ROOT
 
 PROGRAM = """
@@ -20,9 +19,7 @@ assert not heavy, heavy
 """
 
 
-@pytest.mark.parametrize("shipped_plugins", [False, True])
-def test_help_listings_and_config_errors_import_nothing_heavy(project, shipped_plugins):
-    if shipped_plugins:
-        (project / "plugins").symlink_to(ROOT / "plugins")
+def test_help_listings_and_config_errors_import_nothing_heavy(project):
+    (project / "plugins").symlink_to(ROOT / "plugins")  # They load beside the built-in ones.
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -79,7 +79,7 @@ def pipeline_run_finished(context):
     file = Path("layers/late.py")
     file.write_text(file.read_text().replace("relu", "tanh"))
 """
-TINY = ("trainer=stacked", "trainer.max_steps=4", "exporter=[]", "monitor=[]")
+TINY = ("trainer=stacked", "trainer.max_steps=4", "exporter=[]", "monitor=[]", "baseline=none")
 OWN = (*TINY, "model=custom", "model._target_=net.Net")
 SWEEP = ("train", "-m", *OWN, "hydra.sweep.dir=sweep", "trainer.trials_per_stack=1")
 
@@ -265,20 +265,18 @@ def test_an_edited_predict_step_is_noticed(cli):
     assert (refused.code, "net.py changed" in refused.err) == (2, True)
 
 
-def test_without_outputs_the_models_own_files_must_be_the_same(cli):
+def test_other_rounding_passes_and_without_outputs_the_models_files_must_be_the_same(cli):
     assert cli("train", *OWN, "optimizer=first", "hydra.run.dir=a").code == 0
+    edit("layers/late.py", "torch.relu", "lambda x: torch.relu(x) * (1 + 1e-5)")
+    assert cli("eval", "a").code == 0
+
+    edit("layers/late.py", "lambda x: torch.relu(x) * (1 + 1e-5)", "torch.relu")
     Path("a/sample_outputs.safetensors").unlink()
     edit("plugins/first_file.py", "momentum=0.0", "momentum=0.9")
     assert cli("eval", "a").code == 0
     edit("layers/late.py", "relu", "tanh")
     refused = cli("eval", "a")
     assert (refused.code, "layers/late.py changed" in refused.err) == (2, True)
-
-
-def test_other_rounding_is_not_refused(cli):
-    assert cli("train", *OWN, "hydra.run.dir=a").code == 0
-    edit("layers/late.py", "torch.relu", "lambda x: torch.relu(x) * (1 + 1e-5)")
-    assert cli("eval", "a").code == 0
 
 
 def test_a_sweep_is_extended_only_with_the_code_that_its_trials_used(cli):

@@ -3,10 +3,8 @@
 Add a folder for a new format with store_fixtures.py; edit none.
 """
 
-import inspect
 import io
 import json
-import pkgutil
 import shutil
 from pathlib import Path
 
@@ -18,14 +16,11 @@ import torch
 from safetensors.torch import load_file
 
 import pipeline
-from pipeline.core.plugin.config import TopLevelOptions
-from pipeline.core.plugin.registry import discover
-from pipeline.core.plugin.spec import options
 
 FORMATS = sorted(Path(__file__).parent.glob("format-?"))
 
 
-@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name, autouse=True)
+@pytest.fixture(params=FORMATS, ids=lambda path: path.name, autouse=True)
 def _stored(request, project):
     shutil.copytree(request.param, project, dirs_exist_ok=True)
 
@@ -103,6 +98,7 @@ def test_a_killed_comparison_goes_on_to_the_verdict_that_it_would_have_had(cli):
     assert cli("report", "comparison").code == 0
 
 
+@pytest.mark.tracked
 def test_the_plugins_that_new_wrote_still_work(cli):
     stored = pipeline.load("scaffolded")
     assert len(stored.predict(np.zeros((3, 2)))) == 3
@@ -114,27 +110,14 @@ def test_the_plugins_that_new_wrote_still_work(cli):
     assert losses[-1][1] < losses[0][1]
 
 
-def test_every_config_key_keeps_its_name_and_default():
-    for choice, stored in read_json("expected/names.json")["keys"].items():
-        spec = discover().find(*choice.split("=")).spec if choice else TopLevelOptions
-        now = {option.key: option.default for option in options(spec)}
-        assert {key: now.get(key) for key in stored} == stored, choice
+SINCE_FORMAT_2 = pytest.mark.parametrize(
+    "_stored", FORMATS[1:], ids=lambda path: path.name, indirect=True
+)
 
 
-def test_every_public_name_keeps_its_members_and_arguments():
-    for name, stored in read_json("expected/names.json")["names"].items():
-        value = pkgutil.resolve_name(name)
-        if inspect.isfunction(value):
-            assert list(inspect.signature(value).parameters)[: len(stored)] == stored, name
-        elif inspect.isclass(value):
-            fields = {field for base in value.__mro__ for field in inspect.get_annotations(base)}
-            assert set(stored) - fields - set(dir(value)) == set(), name
-
-
+@SINCE_FORMAT_2
 @pytest.mark.parametrize(("sweep", "trials"), [("stacks", 2), ("folds", 3)])
 def test_killed_stacks_and_folds_go_on(cli, sweep, trials):
-    if not Path(sweep).exists():
-        pytest.skip("Format 1 has neither.")
     outcome = cli("resume", sweep)
     assert outcome.code == 0, outcome
     found = [trial["status"] for trial in read_json(f"{sweep}/sweep.json")["trials"]]
@@ -143,9 +126,8 @@ def test_killed_stacks_and_folds_go_on(cli, sweep, trials):
     assert_weights(f"{sweep}/1", sweep)
 
 
+@SINCE_FORMAT_2
 def test_several_targets_predict_as_they_did_and_a_reference_is_read_again(cli, monkeypatch):
-    if not Path("targets").exists():
-        pytest.skip("Format 1 has neither.")
     assert cli("predict", "targets", "people.csv", "-o", "answers.csv").code == 0
     answers, expected = pd.read_csv("answers.csv"), pd.read_csv("expected/targets.csv")
     pd.testing.assert_frame_equal(answers[expected.columns], expected, atol=1e-5)

@@ -13,7 +13,7 @@ from mlflow.store.db import utils
 from pipeline.core.compat import mlflow as compat
 from pipeline.store.inventory import Inventory
 from pipeline.store.journal import read_history
-from pipeline.store.tracking.service import SystemSampler
+from pipeline.store.tracking.service import UNUSED_PACKAGES, SystemSampler
 
 
 def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store, monkeypatch):
@@ -31,6 +31,7 @@ def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store,
 def test_a_run_nests_though_mlflow_is_first_imported_during_ours(store):
     ours = store.create_run("0").info.run_id
     script = (
+        f"import sys; sys.modules.update(dict.fromkeys({UNUSED_PACKAGES}))\n"  # It is quicker so.
         "from pipeline.core.compat.mlflow import active_run\n"
         f"with active_run({store.tracking_uri!r}, {ours!r}):\n"
         "    from mlflow import start_run\n"

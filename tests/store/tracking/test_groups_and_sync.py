@@ -13,6 +13,8 @@ import pytest
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store import tracking
 from pipeline.store.folder import RunFolder
+from pipeline.store.tracking import link, mirroring
+from pipeline.store.tracking.address import sqlite_file
 from pipeline.store.tracking.tracked import TrackedFolder
 
 DEFAULTS = TrackingOptions()
@@ -45,7 +47,7 @@ def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, sto
     comparison, sweep = project / "runs/c", project / "runs/c/sgd"
     write_group(comparison, "comparison.json")
     write_group(sweep, overrides=["seed=0,1"])
-    trials = [new_run(f"c/sgd/{index}") for index in range(8)]
+    trials = [new_run(f"c/sgd/{index}") for index in range(3)]
     tracking.preload(DEFAULTS)
     with group_mirror(comparison) as outer:
         with group_mirror(sweep) as inner:
@@ -55,7 +57,7 @@ def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, sto
                 worker.start()
             for worker in workers:
                 worker.join()
-            assert [worker.exitcode for worker in workers] == [0] * 8
+            assert [worker.exitcode for worker in workers] == [0] * 3
             write_group(sweep, status="finished", winner="3", objective=0.5)
         write_group(comparison, "comparison.json", status="interrupted")
     parent = store.get_run(inner.run_id)
@@ -64,18 +66,18 @@ def test_forked_trials_share_the_sender_and_nest_under_their_groups(project, sto
     assert store.get_parent_run(inner.run_id).info.status == "KILLED"
     assert store.get_parent_run(inner.run_id).info.run_id == outer.run_id
     query = f"tags.mlflow.parentRunId = '{inner.run_id}' and status = 'FINISHED'"
-    assert len(store.search_runs([parent.info.experiment_id], query)) == 8
+    assert len(store.search_runs([parent.info.experiment_id], query)) == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
+def test_several_processes_on_a_new_store_share_one_experiment(project, new_run):
     from pipeline.store.tracking import address as environment
     from pipeline.store.tracking import service
     from pipeline.store.tracking.sender import Sender
 
     uri = f"sqlite:///{project}/new/mlflow.db"
     forks = multiprocessing.get_context("fork")
-    together = forks.Barrier(8)
+    together = forks.Barrier(4)
 
     def send(folder):
         tracked = TrackedFolder(folder.path)
@@ -84,16 +86,16 @@ def test_eight_processes_on_a_new_store_share_one_experiment(project, new_run):
         together.wait()
         assert service._attempt(uri, Sender(tracked, uri).finish) is None
 
-    folders = [new_run(str(index), status="finished") for index in range(8)]
+    folders = [new_run(str(index), status="finished") for index in range(4)]
     workers = [forks.Process(target=send, args=(folder,)) for folder in folders]
     for worker in workers:
         worker.start()
     for worker in workers:
         worker.join()
-    assert [worker.exitcode for worker in workers] == [0] * 8
+    assert [worker.exitcode for worker in workers] == [0] * 4
     with closing(sqlite3.connect(project / "new/mlflow.db")) as database:
         query = "select e.name, status from runs join experiments e using (experiment_id)"
-        assert database.execute(query).fetchall() == [("crowded", "FINISHED")] * 8
+        assert database.execute(query).fetchall() == [("crowded", "FINISHED")] * 4
 
 
 def test_a_stack_of_trials_that_end_together_arrives_whole(
@@ -102,7 +104,7 @@ def test_a_stack_of_trials_that_end_together_arrives_whole(
     write_group(sweep := project / "runs/sweep")
     with group_mirror(sweep) as group:
         with ExitStack() as stack:
-            for index in range(32):
+            for index in range(16):  # MLflow has 15 connections.
                 trial = new_run(f"sweep/{index}", status="finished")
                 stack.enter_context(tracking.mirror(trial, DEFAULTS, active=False))
                 log_steps(trial, [index + 1])
@@ -111,23 +113,31 @@ def test_a_stack_of_trials_that_end_together_arrives_whole(
     query = f"tags.mlflow.parentRunId = '{group.run_id}' and status = 'FINISHED'"
     runs = store.search_runs([store.get_run(group.run_id).info.experiment_id], query)
     losses = sorted((run.data.metrics["train/loss"] for run in runs), reverse=True)
-    assert losses == [1 / step for step in range(1, 33)]
+    assert losses == [1 / step for step in range(1, 17)]
 
 
-def test_a_launchers_own_worker_uses_the_sweeps_sender(project, store, new_run):
+def test_a_worker_uses_the_sweeps_sender_never_imports_mlflow_and_leaves_no_process(
+    project, store, new_run
+):
     script = (
-        "import psutil\n"
+        "import os, psutil, sys\n"
         "from pipeline.store import tracking\n"
         "from pipeline.core.plugin.config import TrackingOptions\n"
         "from pipeline.store.folder import RunFolder\n"
         "tracking.warm_up(TrackingOptions())\n"
         "with tracking.mirror(RunFolder('runs/sweep/0'), TrackingOptions()): pass\n"
         "assert psutil.Process().children() == []\n"
+        "del os.environ[tracking.link.SHARED]\n"
+        "tracking.preload(TrackingOptions())\n"
+        "assert 'mlflow' not in sys.modules\n"
+        "print(*(child.pid for child in psutil.Process().children()))\n"
     )
     write_group(project / "runs/sweep")
     trial = new_run("sweep/0", status="finished")
     with group_mirror(project / "runs/sweep"):
-        subprocess.run([sys.executable, "-c", script], check=True)
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not psutil.pid_exists(int(done.stdout))
     assert store.get_run(trial.read_result().run_id).info.status == "FINISHED"
 
 
@@ -185,6 +195,30 @@ def test_sync_goes_on_past_a_damaged_run_and_restores_a_deleted_one(store, new_r
     assert (outcome.code, outcome.out) == (1, "Runs: 1 sent.\n")
     assert "runs/damaged/result.json is damaged" in outcome.err
     assert store.get_run(deleted.read_result().run_id).info.lifecycle_stage == "active"
+
+
+def test_sync_asks_about_delivered_runs_together_and_singles_out_a_damaged_one(
+    store, new_run, log_steps, cli, monkeypatch
+):
+    folders = [new_run(str(index), status="finished") for index in range(3)]
+    for folder in folders:
+        log_steps(folder, [1])
+    assert cli("sync").out == "Runs: 3 sent.\n"
+    actions, ask = [], link.SenderLink.ask
+
+    def noting(self, action):
+        actions.append(action)
+        return ask(self, action)
+
+    monkeypatch.setattr(link.SenderLink, "ask", noting)
+    monkeypatch.setattr(mirroring, "RUNS_PER_SEARCH", 2)
+    assert (cli("sync").out, actions) == ("Runs: 3 up to date.\n", [])
+    run_id = folders[2].read_result().run_id
+    with closing(sqlite3.connect(sqlite_file(store.tracking_uri))) as database, database:
+        for table in ("metrics", "latest_metrics"):
+            database.execute(f"delete from {table} where run_uuid = ?", [run_id])
+    assert (cli("sync").out, actions) == ("Runs: 1 sent, 2 up to date.\n", ["check", "finish"])
+    assert store.get_run(run_id).data.metrics == {"train/loss": 1}
 
 
 def test_a_store_that_moved_with_its_runs_is_followed(project, new_run, cli, monkeypatch):

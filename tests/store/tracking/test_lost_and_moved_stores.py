@@ -5,6 +5,7 @@ import re
 import shutil
 import sqlite3
 import subprocess
+import sys
 import time
 from contextlib import closing
 from itertools import pairwise
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import mlflow
 import pytest
+from mlflow.experiments import commands as experiments
 
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store import tracking
@@ -21,6 +23,7 @@ from pipeline.store.tracking.address import sqlite_uri
 
 DEFAULTS = TrackingOptions(experiment="ours")
 WEIGHTS = b"w" * 100_000
+ECHO = """sh -c 'printf "%s\\n" "$MLFLOW_TRACKING_URI" "$@"' sh"""
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +125,15 @@ def test_the_hint_for_a_deleted_experiment_works_when_it_is_pasted(project, cli,
     client.delete_experiment(client.get_experiment_by_name("ours").experiment_id)
     outcome = cli("sync")
     assert outcome.code == 1
-    subprocess.run(re.search("`(.*)`", outcome.err)[1], shell=True, check=True, cwd=project)
+    # A shell reads the command. ECHO stands in for Python, which would import MLflow anew.
+    pasted = re.search("`(.*)`", outcome.err)[1].replace(f"{sys.executable} -m mlflow", ECHO)
+    uri, group, *words = subprocess.check_output(pasted, shell=True, text=True).splitlines()
+    with monkeypatch.context() as patch:
+        patch.chdir(project)
+        patch.setenv("MLFLOW_TRACKING_URI", uri)
+        patch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
+        assert group == experiments.name
+        experiments(words, standalone_mode=False)
     assert cli("sync").code == 0
     assert client.get_run(folder.read_result().run_id).info.lifecycle_stage == "active"
 
@@ -147,6 +158,8 @@ def test_a_copied_project_keeps_its_files_to_itself_whatever_its_name(
         (folder.path / "tracking.json").write_text(json.dumps(notes))
 
     homes = [first, project / "My%20Project", project / "deep/#1 é?"]
+    if format == 1:  # After one copy, its store is like any other.
+        del homes[1]
     for source, home in pairwise(homes):
         shutil.copytree(source, home)
         before = snapshot(source)
