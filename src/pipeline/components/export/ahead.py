@@ -2,7 +2,7 @@
 
 Most of an export's time goes into imports, and into tables that the libraries build once. The
 process pays for those on a spare core, and later writes and checks the files. It only saves time:
-whatever it fails to do, the run's own process does again.
+if it fails, the run's own process writes the export itself.
 """
 
 import dataclasses
@@ -20,8 +20,10 @@ from torch import nn
 
 from pipeline.components.data.splits import form_of
 from pipeline.components.export.specs import Mlflow, Onnx, Torch
+from pipeline.components.export.torch_program import OPSET, quiet, trace
 from pipeline.components.export.write import export_context, write_checked
 from pipeline.components.tasks import task_of
+from pipeline.core.compat.torch import onnx_operators
 from pipeline.core.machine import (
     allowed_cores,
     hide_gpus,
@@ -93,8 +95,8 @@ class ExportsAhead:
             return Path(self._child.connection.recv())
         except (OSError, EOFError):
             self.close()
-        except BaseException:
-            self.close()  # It must not write on while the caller cleans up.
+        except BaseException:  # After Ctrl-C it must not go on writing while the caller cleans up.
+            self.close()
             raise
         shutil.rmtree(context.path)
         context.path.mkdir()
@@ -135,14 +137,14 @@ def _are_equal(first: nn.Module, second: nn.Module) -> bool:
 
 
 def _warm_up(untrained: ExportContext, run: Connection) -> None:
-    """Does what is slow only the first time. A conversion to ONNX is about as slow every time."""
-    with suppress(ImportError):  # The export itself finds what a later release has moved.
+    """Does the parts of an export that are slow only the first time."""
+    # A later release may have moved a module, and then the export itself imports it.
+    with suppress(ImportError), quiet():
         import_modules(_ONNX_MODULES)
+        onnx_operators(OPSET)
     if Mlflow in map(type, untrained.config.exporter.values()):
         from pipeline.components.export import mlflow_model
 
         mlflow_model.warm_up(untrained.path / "mlflow")
     if not run.poll():
-        from pipeline.components.export.torch_program import trace
-
         trace(untrained)

@@ -74,7 +74,7 @@ def convert(context: ExportContext) -> IO[bytes]:
     names = list(program.call_spec.out_spec.context)
     inputs = list(context.inputs) if context.schema.named_inputs else ["input"]
     with explained("the model cannot be converted to ONNX", _FIX):
-        converted = to_onnx(program, OPSET, input_names=inputs)
+        converted = to_onnx(program, input_names=inputs)
     model = compose.add_prefix(converted, PREFIX, inplace=True)
     graph = model.graph
     _name_dimensions(graph)

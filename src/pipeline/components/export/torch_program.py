@@ -24,6 +24,7 @@ from pipeline.components.data.splits import form_of
 from pipeline.components.export.standalone import ABOUT_FILE, ENCODER_FILE, TORCH_FILE, TorchModel
 from pipeline.components.export.verify import Answering, require_sample, to_feeds, to_tensor
 from pipeline.components.tasks import task_of
+from pipeline.core.compat.torch import export_onnx
 from pipeline.core.errors import RunError
 from pipeline.core.machine import importing
 from pipeline.core.plugin.data import TOKENIZER_FILE, Schema
@@ -62,15 +63,12 @@ def once(convert: Callable[[ExportContext], Value]) -> Callable[[ExportContext],
     return shared
 
 
-def to_onnx(program: ExportedProgram, opset: int, **names: Any) -> ModelProto:
+def to_onnx(program: ExportedProgram, **names: Any) -> ModelProto:
     """Converts a program without the usual rewrites, which take `x + 1e-8` for `x + 0`."""
     with importing():
         import onnxscript.optimizer
 
-    converted = torch.onnx.export(
-        program, opset_version=opset, dynamo=True, optimize=False, verbose=False, **names
-    )
-    assert converted is not None
+    converted = export_onnx(program, OPSET, **names)
     onnxscript.optimizer.inline(converted.model)
     onnxscript.optimizer.fold_constants(converted.model)
     onnxscript.optimizer.remove_unused_nodes(converted.model)
@@ -129,15 +127,15 @@ def trace(context: ExportContext) -> torch.export.ExportedProgram:
         shapes = {n: shapes | ({1: Dim.AUTO} if v.ndim > 1 else {}) for n, v in example.items()}
     with explained("torch.export cannot trace the model", _FIX):
         model = Answering(context.model, context.schema).eval()
-        model(example)  # Lazy layers settle on their first call.
+        model(example)  # Lazy layers get their weights in their first call.
         export = functools.partial(torch.export.export, model, (example,), dynamic_shapes=(shapes,))
         try:
             program = export(strict=False)
-        except Exception as error:
+        except Exception as error:  # The user's `forward` may upset the tracer in any way.
             # Only the slower tracer, which reads bytecode, sees that len(x) is the batch size.
             try:
                 program = export(strict=True)
-            except Exception:
+            except Exception:  # The first tracer's error is the clearer one.
                 raise error from error.__cause__
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.

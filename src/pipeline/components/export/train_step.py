@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pipeline.components.data.randomness import isolated_randomness
-from pipeline.components.export.torch_program import OPSET, explained, to_onnx, write_encoder
+from pipeline.components.export.torch_program import explained, to_onnx, write_encoder
 from pipeline.components.export.verify import Answering, require_sample, to_tensor
 from pipeline.components.models.check import is_lightning_module
 from pipeline.components.models.loss import build_loss
@@ -122,10 +122,10 @@ def _trace(step: Step) -> torch.export.ExportedProgram:
     shapes = {name: None if name in (*step.state, "lr") else rows for name in given}
     program = torch.export.export(graph, (given,), dynamic_shapes=(shapes,), strict=False)
     # The ONNX converter takes batch norm to be in eval mode, and the rows that cross-entropy
-    # averages over to be one. So it gets the plain arithmetic of both.
-    table = decompositions(
-        ["_native_batch_norm_legit_functional", "nll_loss_forward", "nll_loss2d_forward"]
-    )
+    # averages over to be one. ONNX Runtime removes a dropout whose mask no gradient needs.
+    # So they get the plain arithmetic of all three.
+    losses = ["nll_loss_forward", "nll_loss2d_forward"]
+    table = decompositions(["_native_batch_norm_legit_functional", "native_dropout", *losses])
     plain: torch.export.ExportedProgram = program.run_decompositions(table)
     for node in plain.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.
@@ -176,7 +176,7 @@ def _write_onnx(program: torch.export.ExportedProgram, step: Step, path: Path) -
     outputs = list(program.call_spec.out_spec.context)
     with explained("the step cannot be converted to ONNX", "Set exporter.train_step.onnx=false."):
         inputs = [*step.state, *step.example(2)]
-        model = to_onnx(program, OPSET, input_names=inputs, output_names=outputs)
+        model = to_onnx(program, input_names=inputs, output_names=outputs)
         path.write_bytes(model.SerializeToString())
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 

@@ -37,6 +37,7 @@ from pipeline.core.plugin.exporter import ExportContext, ExporterSpec
 from pipeline.core.plugin.registry import discover
 from pipeline.store.folder import RunFolder
 from pipeline.store.inventory import Inventory
+from pipeline.store.result import describe
 from pipeline.store.tensors import read_sample
 from pipeline.store.tracking.tracked import TrackedFolder
 
@@ -91,11 +92,10 @@ def write_exports(
             written = _export(partial(write, spec), own_context, taken, folder.inventory)
             paths[key] = written.relative_to(folder.path).as_posix()
         except Exception as error:  # An exporter is a plugin, and runs the user's model.
-            is_explained = isinstance(error, RunError | UserError)
-            why = str(error) if is_explained else f"{type(error).__name__}: {error}"
+            why = describe(error)
             if not must_export and _may_skip(config, key, error):
                 skipped[why.partition("\n")[0]].append(key)
-            elif is_explained:
+            elif isinstance(error, RunError | UserError):
                 first = next((other for other, text in errors.items() if text == why), None)
                 errors[key] = f"for the same reason as {first}." if first else why
             else:

@@ -1,5 +1,7 @@
 """Every private name of torch that this package uses."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +26,25 @@ def decompositions(operators: Sequence[str]) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
     return get_decompositions([getattr(torch.ops.aten, name) for name in operators])
+
+
+@functools.cache
+def onnx_operators(opset: int) -> Any:
+    """Returns the ONNX converter's table of operators, which takes about a second to build."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return ONNXRegistry.from_torchlib(opset)
+
+
+def export_onnx(program: Any, opset: int, **names: Any) -> Any:
+    """Does what `torch.onnx.export` does, without building the table of operators each time."""
+    from torch.onnx._internal.exporter._core import export
+
+    options = {"opset_version": opset, "optimize": False, "verbose": False, **names}
+    # In earlier versions of torch, only the public function sets the opset.
+    if not options.keys() <= inspect.signature(export).parameters.keys():
+        return torch.onnx.export(program, dynamo=True, **options)
+    return export(program, registry=onnx_operators(opset), **options)
 
 
 def fused_adam(
