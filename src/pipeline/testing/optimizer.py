@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from pipeline.components.data.randomness import get_random_state, set_random_state
 from pipeline.components.optim.groups import parameter_groups
-from pipeline.components.optim.probe import observe
+from pipeline.components.optim.probe import are_identical, first_probe, observe
 from pipeline.components.optim.refusals import SparseOnly
 from pipeline.components.optim.rule_spec import UpdateRuleSpec
 from pipeline.components.optim.specs import AdamW
@@ -36,7 +36,7 @@ def optimizer_facts(spec: OptimizerSpec) -> dict[str, str]:
     }
     try:
         own, adamw = _Cost(spec), _Cost(AdamW())
-    except Exception as error:
+    except Exception as error:  # The plugin may fail on a wider network.
         return facts | {"step time": f"not measured: {explain(error).splitlines()[0]}"}
     passes = f", and {own.passes:.3g} passes over the batch" if own.passes != 1 else ""
     return facts | {
@@ -50,7 +50,7 @@ def optimizer_facts(spec: OptimizerSpec) -> dict[str, str]:
 def _support(spec: OptimizerSpec, **setting: Any) -> str:
     try:
         before, after = Problem(spec, **setting).losses_around(50)
-    except Exception as error:
+    except Exception as error:  # Any failure of the plugin's is the answer.
         return f"no: {str(error.__cause__ or error).strip().partition(chr(10))[0][:120]}"
     return "yes" if after < before else f"no: the loss went from {before:.3g} to {after:.3g}"
 
@@ -109,10 +109,6 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     return float((first - second).abs().max())
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
-
-
 class OptimizerChecks(Suite):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -154,7 +150,9 @@ class OptimizerChecks(Suite):
     def small_network(self) -> str:
         problem, change = self._learn("network")
         start = dict(Problem(self.spec).model.named_parameters())
-        still = [name for name, p in problem.model.named_parameters() if _same(p, start[name])]
+        still = [
+            name for name, p in problem.model.named_parameters() if are_identical(p, start[name])
+        ]
         require(not still, f"It never moved {', '.join(still)}.")
         return change
 
@@ -170,9 +168,12 @@ class OptimizerChecks(Suite):
             raise Skip("it needs the real model, so it cannot be tried on stand-ins")
         specs = [self.spec.model_copy(update={"weight_decay": decay}) for decay in (0.0, 0.5)]
         setup = Problem(specs[0]).setup
-        found = observe(specs[0], parameter_groups(specs[0], setup.model, setup))
+        probe = first_probe(specs[0], parameter_groups(specs[0], setup.model, setup))
+        if probe.error:
+            raise probe.error
+        found = observe(probe)
         # Decay is tested on the network, since it cannot flip the probe's large gradients.
-        if _same(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
+        if are_identical(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
             found = replace(found, applies_decay=False)
         # Declaring more than is needed only costs time.
         wrong = [
@@ -190,7 +191,7 @@ class OptimizerChecks(Suite):
     def deterministic(self) -> None:
         first, second = (Problem(self.spec).train(STEPS).weights() for _ in range(2))
         gap = _distance(first, second)
-        require(_same(first, second), f"Two runs from one seed end {gap:.3g} apart.")
+        require(are_identical(first, second), f"Two runs from one seed end {gap:.3g} apart.")
 
     @checks(
         "resumes exactly from its saved state",
@@ -207,7 +208,7 @@ class OptimizerChecks(Suite):
         set_random_state(random_state)
         found = resumed.train(RESUMED_STEPS).weights()
         gap = _distance(found, expected)
-        require(_same(found, expected), f"After a resume, a weight ends {gap:.3g} off.")
+        require(are_identical(found, expected), f"After a resume, a weight ends {gap:.3g} off.")
 
     @checks("follows each group's rate", READ_THE_RATE)
     def group_rates(self) -> None:
@@ -224,7 +225,7 @@ class OptimizerChecks(Suite):
 
         self._skip_if_it_sets_its_rate()
         (head, other), (slow_head, other_beside_slow) = moves(1), moves(0.01)
-        is_ignored = _same(head, slow_head) and _same(
+        is_ignored = are_identical(head, slow_head) and are_identical(
             *(moves(f, PAST_WARM_UP)[0] for f in (1, 0.01))
         )
         require(not is_ignored, "A hundredth of a group's rate gave the same weights.")
@@ -243,7 +244,7 @@ class OptimizerChecks(Suite):
 
         self._skip_if_it_sets_its_rate()
         is_ignored = all(
-            _same(scheduled(1.0, n), scheduled(0.5, n)) for n in (RATE_STEPS, PAST_WARM_UP)
+            are_identical(scheduled(1.0, n), scheduled(0.5, n)) for n in (RATE_STEPS, PAST_WARM_UP)
         )
         require(not is_ignored, "Halving the rate after each step gave the same weights.")
 
@@ -261,7 +262,7 @@ class OptimizerChecks(Suite):
         self._stays(never, "A layer that the loss does not use")
         before = once.weights("hidden")
         # This is only reported, since a line search or weight averaging rightly goes on moving.
-        stops = _same(before, once.train(STEPS).weights("hidden"))
+        stops = are_identical(before, once.train(STEPS).weights("hidden"))
         return "" if stops else "but one that had a gradient earlier goes on moving"
 
     @checks(
@@ -291,7 +292,7 @@ class OptimizerChecks(Suite):
         before = {name: value.clone() for name, value in given.items()}
         rate, step = torch.tensor([0.1, 1], dtype=torch.float64)
         self.spec.update(given["param"], given["grad"], dict(state), rate, step)
-        changed = [name for name in given if not _same(given[name], before[name])]
+        changed = [name for name in given if not are_identical(given[name], before[name])]
         require(not changed, f"`update` changed {', '.join(changed)} in place.")
 
     @checks(
@@ -328,7 +329,7 @@ class OptimizerChecks(Suite):
                 before, after = problem.losses_around(LEARNING_STEPS)
                 change = f"{before:.3g} to {after:.3g} in {LEARNING_STEPS} steps"
                 require(after < (1 - LEAST_GAIN) * before, f"The loss went from {change}.")
-            except Exception as error:  # Divergence may raise, as in an SVD.
+            except Exception as error:  # The plugin may raise as it diverges, as in an SVD.
                 first = first or error
                 continue
             self.stable = spec
@@ -350,9 +351,9 @@ class OptimizerChecks(Suite):
         # A plugin that has `compare` tune lr must use it. A class may have it for another mode.
         if isinstance(self.spec, Custom) or "lr" not in self.spec.search_space():
             specs = [self._at_rate(f).model_copy(update={"weight_decay": 0.0}) for f in (1, 0.1)]
-            if _same(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
+            if are_identical(*(Problem(spec).train(RATE_STEPS).weights() for spec in specs)):
                 return True
-        with suppress(Exception):  # A line search finds no end on a slope.
+        with suppress(Exception):  # A line search may raise, since a slope has no minimum.
             steps = [size for size in Problem(self.spec).steps_on_a_slope(LEARNING_STEPS) if size]
             return max(steps) > OWN_RATE_GROWTH * steps[0]
         return False
@@ -360,7 +361,7 @@ class OptimizerChecks(Suite):
     def _stays(self, problem: Problem, layer: str) -> None:
         before = problem.weights("hidden")
         after = problem.train(STEPS).weights("hidden")
-        require(_same(before, after), f"{layer} moved by {_distance(before, after):.3g}.")
+        require(are_identical(before, after), f"{layer} moved by {_distance(before, after):.3g}.")
 
     def _changed(self, **options: Any) -> OptimizerSpec:
         try:

@@ -22,13 +22,13 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.journal import read_history
 from pipeline.testing.suite import Skip, Subject, Suite, require
 
-# Two epochs and a half of the default data.
+# This is two and a half epochs of the default data.
 STEPS = 30
 GPU_TOLERANCE = 1e-4
 Watch = Callable[[StepReport, MonitorContext, Signals], None]
 
 
-class _Probe(MonitorSpec):
+class _StepWatcher(MonitorSpec):
     on_step: Callable[[StepReport, MonitorContext], None]
 
     def build(self, context: MonitorContext) -> Monitor:
@@ -53,7 +53,7 @@ class ShortRun:
             if watch:
                 watch(report, context, signals)
 
-        run = ActiveRun(self.folder, self.parts, signals, _Probe(on_step=on_step))
+        run = ActiveRun(self.folder, self.parts, signals, _StepWatcher(on_step=on_step))
         with signals.handled():
             run.fit()
         trained = self.parts.model
@@ -164,7 +164,7 @@ class RunSuite(Suite):
         require_same_weights(self.whole, resumed, f"After a resume at step {cut} weights differ")
         found, repeated = resumed.records(), self.again.records()
         for name, value in self.whole.records().items():
-            # What differs between two whole runs, such as a time, cannot be held to this.
+            # A value that differs between two uninterrupted runs, such as a time, is not compared.
             is_same = found.get(name) == value or repeated.get(name) != value
             require(is_same, f"After a resume at step {cut}, {name} differs.")
 

@@ -36,7 +36,7 @@ def check_model(
     """Raises UserError if the model or the loss does not fit the data.
 
     The trial also gives lazy layers their weights. A LightningModule is not tried, because it has
-    its own conventions. A resumed run is spared the checks that it began without.
+    its own conventions. A resume skips the checks that older releases did not make.
     """
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, torch.Tensor):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,17 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipeline.components.optim.classes import demands_closure
 from pipeline.components.optim.combined import Combined, is_schedule_free
 from pipeline.components.optim.groups import freeze as freeze
-from pipeline.components.optim.probe import construct, ignores_closure, with_decay
+from pipeline.components.optim.probe import construct, with_decay
 from pipeline.components.optim.refusals import check_optimizer as check_optimizer
-from pipeline.components.optim.refusals import needs_of, parts_of, shared_needs
+from pipeline.components.optim.refusals import (
+    needs_by_signature,
+    needs_of,
+    parts_of,
+    shared_needs,
+    typed_needs,
+)
 from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.specs import CustomOptimizer
 from pipeline.components.optim.update import Clip, Penalty, Update, running_statistics
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import Batch, NamedTensors
-from pipeline.core.plugin.optimizer import OptimizerNeeds, OptimizerSpec
+from pipeline.core.plugin.optimizer import OptimizerSpec
 
 _in_eval_mode: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 Built = tuple[OptimizerSpec, Optimizer]
@@ -38,8 +44,8 @@ def build_update(
     all_needs = []
     penalties: dict[str, dict[Tensor, float]] = {}
     for own, groups in parts:
-        needs = needs_of(own, groups, setup.is_legacy)
-        needs = needs or OptimizerNeeds(gradient_first=ignores_closure(own, groups))
+        found = needs_of(own, groups, setup.is_legacy)
+        needs = found or needs_by_signature(own)
         if not own.decoupled_decay and (own.regularization != "l2" or not needs.applies_decay):
             for group in groups:
                 if group.get("weight_decay"):
@@ -63,23 +69,18 @@ def build_update(
     update = Update(optimizer, shared_needs(parts, all_needs), penalty, clip)
     if isinstance(spec, CustomOptimizer) or any(group.optimizer for group in spec.groups):
         _mark_kinds_of_decay(built)
-    first = parts[0].spec
-    if len(built) == 1 and first.needs is None:
+    if len(built) == 1 and own.needs is None:
         update.checks_calls = not setup.is_legacy
-        if first.uses_model:
-            _follow_signature(update)
+        is_probed = found is not None and not own.uses_model
+        if is_probed and not needs.reads_loss:
+            update.withholds_loss = "reads_loss" not in typed_needs(own)
+        # An optimizer that was not probed is stepped as in a plain loop, where that is possible.
+        is_plain = needs.gradient_first and not (needs.repeats_closure or needs.reads_loss)
+        if is_plain and not is_probed and not demands_closure(optimizer):
+            update.takes_closure = False
     if any(own.has_after_update for own, _ in built):
         update.hook = functools.partial(_call_hooks, built, setup)
     return update
-
-
-def _follow_signature(update: Update[Optimizer]) -> None:
-    """Steps an optimizer that was not probed as a plain loop does, unless it demands a closure."""
-    needs = update.needs
-    closure = inspect.signature(update.optimizer.step).parameters.get("closure")
-    is_optional = closure is None or closure.default is not closure.empty
-    if is_optional and needs.gradient_first and not (needs.repeats_closure or needs.reads_loss):
-        update.takes_closure = False
 
 
 def _mark_kinds_of_decay(built: Sequence[Built]) -> None:
@@ -87,17 +88,13 @@ def _mark_kinds_of_decay(built: Sequence[Built]) -> None:
     for spec, optimizer in built:
         decoupled = spec.stated_decoupled_decay
         if isinstance(spec, CustomOptimizer):
-            decoupled = spec.typed_needs.get("decoupled_decay", _torchs_decay_is_decoupled(spec))
+            target = spec.targets[0]
+            # Of torch's classes only these two decouple it. Adam's groups say which they do.
+            is_torchs = target.__module__.startswith("torch.optim")
+            decoupled = target.__name__ in ("Muon", "Adafactor") if is_torchs else None
+            decoupled = spec.typed_needs.get("decoupled_decay", decoupled)
         for group in optimizer.param_groups:
             group["is_decay_decoupled"] = decoupled
-
-
-def _torchs_decay_is_decoupled(spec: CustomOptimizer) -> bool | None:
-    """Returns None for a class that is not torch's. Adam's groups say which kind they apply."""
-    target = spec.targets[0]
-    if not target.__module__.startswith("torch.optim"):
-        return None
-    return target.__name__ in ("Muon", "Adafactor")
 
 
 def _call_hooks(built: Sequence[Built], setup: Setup, batch: Batch, step: int) -> None:

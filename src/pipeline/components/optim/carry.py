@@ -69,7 +69,7 @@ def _sources(optimizer: Optimizer, saved: State, as_built: State) -> Iterator[_S
 
 
 def _gathered(sources: list[_Source], new: Optimizer) -> tuple[list[list[int]], State, State]:
-    """Returns the groups and both states of one optimizer that held just the parameters of `new`.
+    """Joins the sources' groups and states, as if one optimizer had held the parameters of `new`.
 
     A group with a setting of its own has an optimizer of its own, so a fork may split or join them.
     """

@@ -99,27 +99,14 @@ class Combined(Optimizer):
             getattr(part, mode)()
 
 
-def hidden_and_others(params: Groups, for_hidden: Builder, for_others: Builder) -> Combined:
+def hidden_and_others(groups: Groups, for_hidden: Builder, for_others: Builder) -> Combined:
     """Gives the groups that are marked `use_muon` to one optimizer, and the rest to another."""
-    groups = [half for group in params for half in _marked(group)]
     parts = []
     for is_hidden, build in ((False, for_others), (True, for_hidden)):
         own = [group for group in groups if group["use_muon"] == is_hidden]
         if own:
             parts.append(build(own))
     return Combined(parts, groups)
-
-
-def _marked(group: dict[str, Any]) -> Groups:
-    """Splits a group by `use_muon`. If it has no such mark, every matrix counts as hidden."""
-    if "use_muon" in group:
-        return [group]
-    settings = {key: value for key, value in group.items() if key != "param_names"}
-    halves = {
-        is_hidden: [param for param in group["params"] if (param.ndim == 2) == is_hidden]
-        for is_hidden in (True, False)
-    }
-    return [settings | {"params": own, "use_muon": mark} for mark, own in halves.items() if own]
 
 
 class Adopted(Optimizer):

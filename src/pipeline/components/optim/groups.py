@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
 from torch import Tensor, nn
 
 from pipeline.components.optim.fused import Groups
 from pipeline.components.optim.roles import EMBEDDINGS, Setup, matching, parameter_names
 from pipeline.core.compat.torch import Convolution
-from pipeline.core.errors import UserError, suggest
+from pipeline.core.config.validate import parse
+from pipeline.core.errors import UserError
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.optimizer import OptimizerSpec, ParameterGroup
 from pipeline.core.plugin.registry import discover
@@ -85,12 +85,12 @@ def _owner_and_settings(spec: OptimizerSpec, index: int) -> tuple[OptimizerSpec,
     if group.optimizer is not None:
         kind, values = _named_spec(group, key)
         scale = {"lr_scale": settings.pop("lr_scale")} if "lr_scale" in settings else {}
-        return _validated(kind, values | keys | settings, key), scale
+        return parse(kind, values | keys | settings, key), scale
     options = {name: value for name, value in keys.items() if name in type(spec).model_fields}
     if isinstance(spec, Custom) or not options:
         return spec, settings | keys
     # A plugin may read an option from its spec alone, so the group gets a spec of its own.
-    owner = _validated(type(spec), spec.model_dump() | options | {"groups": []}, key)
+    owner = parse(type(spec), spec.model_dump() | options | {"groups": []}, key)
     return owner, settings | keys | {name: getattr(owner, name) for name in options}
 
 
@@ -103,17 +103,6 @@ def _named_spec(group: ParameterGroup, key: str) -> tuple[Any, dict[str, Any]]:
     if kind.from_model:
         raise UserError(f"{key}.optimizer: {values['name']} cannot train a group.")
     return kind, values
-
-
-def _validated(kind: type[OptimizerSpec], values: dict[str, Any], key: str) -> OptimizerSpec:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place, problem = ".".join(map(str, first["loc"])), f"{first['msg']}."
-        if first["type"] == "extra_forbidden":
-            problem = f"{values['name']} has no such key. {suggest(place, kind.model_fields)}"
-        raise UserError(f"{key}.{place}".rstrip(".") + f": {problem}") from error
 
 
 def _assign(spec: OptimizerSpec, setup: Setup) -> dict[Tensor, int]:

@@ -6,7 +6,6 @@ decay, is then passed through the modifiers, and their result takes its place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,7 @@ from torch.optim import Optimizer
 
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.modifier import ModifierContext, ModifierSpec
-from pipeline.core.plugin.optimizer import OptimizerSpec
+from pipeline.core.plugin.modifier import ModifierContext
 
 Group = dict[str, Any]
 
@@ -45,19 +43,7 @@ def check_modifiers(config: Config) -> None:
 
 
 def build_modifiers(config: Config, optimizer: Optimizer) -> Modifiers | None:
-    if not config.modifier:
-        return None
-    return Modifiers(
-        config.modifier, optimizer, lambda group: is_decay_decoupled(config.optimizer, group)
-    )
-
-
-def is_decay_decoupled(spec: OptimizerSpec, group: Group) -> bool | None:
-    """Returns whether the group's decay shrinks the weights directly, or None if nothing says."""
-    declared = spec.stated_decoupled_decay
-    declared = group.get("is_decay_decoupled", declared)
-    decoupled: bool | None = group.get("decoupled_weight_decay", declared)
-    return decoupled
+    return Modifiers(config, optimizer) if config.modifier else None
 
 
 @dataclass
@@ -71,13 +57,9 @@ class _Start:
 class Modifiers:
     """Call `before_step`, then `after_backward` after each backward pass, then `after_step`."""
 
-    def __init__(
-        self,
-        specs: Mapping[str, ModifierSpec],
-        optimizer: Optimizer,
-        is_decoupled: Callable[[Group], bool | None],
-    ) -> None:
-        self._specs, self._optimizer, self._is_decoupled = specs, optimizer, is_decoupled
+    def __init__(self, config: Config, optimizer: Optimizer) -> None:
+        self._specs, self._optimizer = config.modifier, optimizer
+        self._is_decoupled = config.optimizer.stated_decoupled_decay
         self._counts: dict[Tensor, int] = {}
         self._states: dict[Tensor, dict[str, dict[str, Tensor]]] = {}
         """For each parameter, the state of each modifier."""
@@ -154,7 +136,8 @@ class Modifiers:
         decay = float(group.get("weight_decay") or 0.0)
         if not decay:
             return 0.0, 0.0
-        is_decoupled = self._is_decoupled(group)
+        declared = group.get("is_decay_decoupled", self._is_decoupled)
+        is_decoupled = group.get("decoupled_weight_decay", declared)  # torch's Adam has this key.
         if is_decoupled is None:
             raise UserError(
                 "A modifier must leave decoupled weight decay as it is, and this optimizer does "

@@ -1,25 +1,25 @@
-"""Learns how an optimizer behaves, from a few steps on small stand-ins for the parameters."""
+"""Learns how an optimizer must be stepped, from a few steps on small stand-ins for its parameters.
+
+`Update` holds the optimizer to the result in every step, so a wrong answer ends in an error.
+"""
 
 import io
-import random
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipeline.components.data.randomness import isolated_randomness
 from pipeline.components.optim import classes
 from pipeline.components.optim.combined import Combined, is_schedule_free
 from pipeline.components.optim.fused import Groups, unfuse_16_bit_sgd
 from pipeline.components.optim.groups import parameter_groups
 from pipeline.components.optim.roles import Setup
 from pipeline.components.optim.specs import CustomOptimizer
-from pipeline.components.optim.update import Update
+from pipeline.components.optim.update import Update, WithheldLoss
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.optimizer import OptimizerNeeds, OptimizerSpec
 
@@ -50,186 +50,40 @@ def with_decay(spec: OptimizerSpec, groups: Groups, decay: float) -> tuple[Optim
     return spec.model_copy(update=change), [group | change for group in groups]
 
 
-def implied_settings(spec: OptimizerSpec, groups: Groups, is_legacy: bool) -> dict[str, Any]:
-    """Returns the settings that the config leaves out, and without which a class would raise."""
-    if not isinstance(spec, CustomOptimizer) or spec.marks_hidden_matrices or spec.uses_model:
-        return {}
-    candidates: list[dict[str, Any]] = [{"use_muon": True}]
-    try:
-        _first_run(spec, groups)
-        return {}
-    except Exception as error:
-        if isinstance(error, ValueError | AssertionError):  # The class rejected its input.
-            candidates.append({"matrices_only": True})
-        # A wrapper that shares AdamW's state hides from it that a parameter is new.
-        if isinstance(error, KeyError) and (slot := spec.unnamed_wrapped()):
-            candidates.append({slot: "torch.optim.SGD"})
-    # The user's model may have no hidden matrix, and then `matrices_only` would hide any fault.
-    with _same_randomness(torch.device("cpu")):
-        layers = nn.Sequential(*(nn.Linear(LARGEST_SIDE, LARGEST_SIDE) for _ in range(2)))
-    setup = replace(Setup.without_data(layers, head="1"), is_legacy=is_legacy)
-    # If the class runs on these layers as it is, the fault lies in the user's groups or model.
-    for settings in candidates if is_legacy else [{}, *candidates]:
-        changed = spec.model_copy(update=settings | {"groups": []})
-        with suppress(Exception):
-            _first_run(changed, parameter_groups(changed, layers, setup))
-            return settings
-    # The class fails for another reason too, which the missing flag must not hide.
-    reads_flag = any("use_muon" in classes.words_of(target) for target in spec.targets)
-    return {"use_muon": True} if reads_flag else {}
-
-
-def _first_run(spec: OptimizerSpec, groups: Groups) -> "Probe":
-    """Runs a probe with plain gradients, or with their graph if it fails without that."""
-    try:
-        return Probe(spec, groups).run()
-    except Exception:
-        with suppress(Exception):
-            return Probe(spec, groups, gradient_graph=True).run()
-        raise
-
-
-def names_decay(target: Any) -> bool:
-    """Returns whether a class takes `weight_decay` as an argument, or reads it from its groups."""
-    return "weight_decay" in classes.arguments_of(target) | classes.words_of(target)
-
-
-def _takes_decay(spec: OptimizerSpec, groups: Groups) -> bool:
-    if isinstance(spec, CustomOptimizer):
-        if any("weight_decay" in classes.arguments_of(each) for each in spec.targets):
-            return True
-    elif "weight_decay" in classes.words_of(type(spec).build):
-        return True
-    optimizer = Probe(spec, groups).optimizer
-    if isinstance(optimizer, Combined):  # AdamW takes decay, but the question is about the class.
-        optimizer = optimizer.parts[-1]
-    # A plugin may pass bare parameters, and so drop the groups' decay.
-    has_decay = any(group.get("weight_decay", True) for group in optimizer.param_groups)
-    return has_decay and any(names_decay(type(each)) for each in classes.with_wrapped(optimizer))
-
-
-def observe(spec: OptimizerSpec, groups: Groups, is_legacy: bool = False) -> OptimizerNeeds:
-    """An optimizer that takes `weight_decay` applies it. A probe can only add to those that do."""
-
-    def settings(decay: float) -> tuple[OptimizerSpec, Groups]:
-        return with_decay(spec, groups, decay) if decayed else (spec, groups)
-
-    def matches(**how: Any) -> bool:
-        try:
-            return Probe(*settings(0.0), plain.gradient_graph).run(**how).ends_as(plain)
-        except Exception:
-            return False
-
-    def in_32_bits(decay: float, rate: dict[str, float]) -> Probe:
-        """In 16 bits a small decay is lost to rounding."""
-        changed, own = settings(decay)
-        return Probe(changed, [g | rate for g in own], plain.gradient_graph, widen=True).run()
-
-    def shows_decay() -> bool:
-        if not in_32_bits(0.5, {}).ends_as(in_32_bits(0.0, {})):
-            return True
-        # One that finds its own rate starts with tiny steps, which a low `lr` shrinks to nothing.
-        with suppress(Exception):
-            return not in_32_bits(0.5, {"lr": 1.0}).ends_as(in_32_bits(0.0, {"lr": 1.0}))
-        return False
-
-    decayed = any(group.get("weight_decay") for group in groups)
-    plain = _first_run(*settings(0.0))
-    if hasattr(plain.optimizer, "backward") and plain.ends_as(Probe(spec, groups)):
-        raise UserError(
-            f"{type(plain.optimizer).__name__} moves no weight unless it runs the backward pass "
-            "itself. Choose another class, or call it from your own LightningModule."
-        )
-    repeats = plain.evaluated_elsewhere or max(plain.calls) > 1
-    return OptimizerNeeds(
-        gradient_first=min(plain.calls) == 0 or (repeats and not matches(gradient_first=False)),
-        repeats_closure=repeats,
-        # The second comparison rules out an optimizer that is not deterministic.
-        reads_loss=not matches(true_loss=False) and matches(),
-        gradient_graph=plain.gradient_graph,
-        applies_decay=not decayed
-        or (not is_legacy and _takes_decay(spec, groups))
-        or shows_decay(),
-    )
-
-
-def ignores_closure(spec: OptimizerSpec, groups: Groups) -> bool:
-    """Returns whether `step` never calls the closure, and so needs its gradients beforehand."""
-    try:
-        return not any(Probe(spec, groups).run(gradient_first=False).calls)
-    except Exception:
-        return False
-
-
-@contextmanager
-def _same_randomness(device: torch.device) -> Iterator[None]:
-    """Restores the random state afterwards, so that each probe and training draw the same."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    try:
-        with (
-            torch.random.fork_rng(devices, device_type=device.type),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-def _stand_in(group: dict[str, Any], generator: torch.Generator, widen: bool) -> dict[str, Any]:
-    """Returns the group with one small tensor for each kind of parameter in it."""
-    kinds = {
-        (param.ndim, param.dtype, name in group.get("sparse", ())): (name, param)
-        for name, param in zip(group["param_names"], group["params"], strict=True)
-    }
-    params = []
-    for _, param in kinds.values():
-        shape = [min(side, LARGEST_SIDE) or LARGEST_SIDE for side in param.shape]
-        values = torch.randn(shape, generator=generator) / 4
-        dtype = torch.promote_types(param.dtype, torch.float32) if widen else param.dtype
-        params.append(nn.Parameter(values.to(param.device, dtype)))
-    group = group | {"params": params, "param_names": [name for name, _ in kinds.values()]}
-    # At an extreme rate every probe would end alike: unmoved, or as NaN.
-    return group | ({"lr": min(max(group["lr"], 1e-3), 1.0)} if "lr" in group else {})
-
-
 @dataclass
 class Probe:
-    """A few steps on a smooth convex loss."""
+    """Takes a few steps on a smooth convex loss as soon as it is made. `error` holds a failure."""
 
     spec: OptimizerSpec
     groups: Groups
+    steps: int = STEPS
     gradient_graph: bool = False
-    widen: bool = False
-    calls: list[int] = field(default_factory=list)
-    """How often each update called the closure."""
-    evaluated_elsewhere: bool = False
+    gradient_first: bool = True
+    withholds_loss: bool = False
+    in_32_bits: bool = False
+    resumes: bool = False
+    """A new optimizer takes over halfway, from the saved state."""
 
     def __post_init__(self) -> None:
-        generator = torch.Generator().manual_seed(0)
-        self.groups = [_stand_in(group, generator, self.widen) for group in self.groups]
-        self.params: list[Tensor] = [param for group in self.groups for param in group["params"]]
-        self._rebuild()
-
-    def run(
-        self, gradient_first: bool = True, true_loss: bool = True, resume: bool = False
-    ) -> Self:
-        """With `resume`, a new optimizer takes over halfway, from the saved state."""
-        with _same_randomness(self.params[0].device):
-            for step in range(STEPS):
-                if resume and step == STEPS // 2:
-                    state = torch.load(self.saved_state(), weights_only=True)
-                    weights = self._weights()
-                    self._rebuild()
-                    for param, saved in zip(self.params, weights, strict=True):
-                        param.detach().copy_(saved)
-                    self.optimizer.load_state_dict(state)
-                self._update(gradient_first, true_loss)
-        return self
+        self.error: Exception | None = None
+        self.calls: list[int] = []  # How often each `step` called the closure.
+        self.evaluates_elsewhere = False
+        with isolated_randomness(0), warnings.catch_warnings(action="ignore"):
+            self._stand_ins = [self._stand_in(group) for group in self.groups]
+            self.params: list[Tensor] = [p for group in self._stand_ins for p in group["params"]]
+            try:
+                self.optimizer = construct(self.spec, self._stand_ins)
+                for step in range(self.steps):
+                    if self.resumes and step == self.steps // 2:
+                        self._resume()
+                    self._update()
+            except UserError:
+                raise
+            except Exception as error:  # Another author's class may fail in any way.
+                self.error = error
 
     def ends_as(self, other: "Probe") -> bool:
-        return _equal(self.params, other.params)
+        return all(map(are_identical, self.params, other.params))
 
     def saved_state(self) -> io.BytesIO:
         file = io.BytesIO()
@@ -237,29 +91,47 @@ class Probe:
         file.seek(0)
         return file
 
-    def _rebuild(self) -> None:
-        with _same_randomness(self.params[0].device):
-            self.optimizer = construct(self.spec, self.groups)
+    def _stand_in(self, group: dict[str, Any]) -> dict[str, Any]:
+        """Returns the group with one small tensor for each kind of parameter in it."""
+        kinds = {
+            (param.ndim, param.dtype, name in group.get("sparse", ())): (name, param)
+            for name, param in zip(group["param_names"], group["params"], strict=True)
+        }
+        params = []
+        for _, param in kinds.values():
+            shape = [min(side, LARGEST_SIDE) or LARGEST_SIDE for side in param.shape]
+            wide = torch.promote_types(param.dtype, torch.float32)
+            values = torch.randn(shape).to(param.device, wide if self.in_32_bits else param.dtype)
+            params.append(nn.Parameter(values / 4))
+        group = group | {"params": params, "param_names": [name for name, _ in kinds.values()]}
+        # At an extreme rate every probe would end alike: unmoved, or as NaN.
+        return group | ({"lr": min(max(group["lr"], 1e-3), 1.0)} if "lr" in group else {})
 
-    def _weights(self) -> list[Tensor]:
-        return [param.detach().clone() for param in self.params]
+    def _resume(self) -> None:
+        state = torch.load(self.saved_state(), weights_only=True)
+        weights = [param.detach().clone() for param in self.params]
+        with isolated_randomness(0):
+            self.optimizer = construct(self.spec, self._stand_ins)
+        for param, saved in zip(self.params, weights, strict=True):
+            param.detach().copy_(saved)
+        self.optimizer.load_state_dict(state)
 
-    def _update(self, gradient_first: bool, true_loss: bool) -> None:
-        start = self._weights()
-        self.calls.append(-1 if gradient_first else 0)  # The step's own first call is not counted.
+    def _update(self) -> None:
+        start = [param.detach().clone() for param in self.params]
+        self.calls.append(-1 if self.gradient_first else 0)  # Our own first call is not counted.
 
         def closure() -> Tensor:
             self.calls[-1] += 1
-            self.evaluated_elsewhere |= not _equal(self.params, start)
-            loss = self._evaluate()
-            return loss if true_loss else torch.full_like(loss, 1e-4)
+            self.evaluates_elsewhere |= not all(map(are_identical, self.params, start))
+            loss = self._set_gradients()
+            return WithheldLoss() if self.withholds_loss else loss
 
         self.optimizer.zero_grad()
-        Update(self.optimizer, OptimizerNeeds(gradient_first=gradient_first)).apply(closure)
+        Update(self.optimizer, OptimizerNeeds(gradient_first=self.gradient_first)).apply(closure)
 
-    def _evaluate(self) -> Tensor:
+    def _set_gradients(self) -> Tensor:
         losses = []
-        for group in self.groups:
+        for group in self._stand_ins:
             for name, param in zip(group["param_names"], group["params"], strict=True):
                 offset = (param if self.gradient_graph else param.detach()) - 1
                 height = (1 + offset.abs().square()).sqrt()
@@ -269,6 +141,83 @@ class Probe:
         return torch.stack(losses).sum()
 
 
-def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    pairs = zip(first, second, strict=True)
-    return all(torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in pairs)
+def are_identical(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
+def first_probe(spec: OptimizerSpec, groups: Groups) -> Probe:
+    """Returns a probe with plain gradients, or with their graph if only that works."""
+    plain = Probe(spec, groups)
+    retried = replace(plain, gradient_graph=True) if plain.error else plain
+    return plain if retried.error else retried
+
+
+def observe(probe: Probe, is_legacy: bool = False) -> OptimizerNeeds:
+    """Returns the needs of an optimizer whose first probe has worked."""
+    repeats = probe.evaluates_elsewhere or max(probe.calls) > 1
+    uses_gradient = repeats and not replace(probe, gradient_first=False).ends_as(probe)
+    has_decay = any(group.get("weight_decay") for group in probe.groups)
+    # Runs of earlier releases went by the probe alone, and must go on as they began.
+    takes_decay = not is_legacy and _takes_decay(probe.spec, probe.optimizer)
+    return OptimizerNeeds(
+        gradient_first=min(probe.calls) == 0 or uses_gradient,
+        repeats_closure=repeats,
+        reads_loss=replace(probe, withholds_loss=True).error is not None,
+        gradient_graph=probe.gradient_graph,
+        applies_decay=not has_decay or takes_decay or _shows_decay(probe),
+    )
+
+
+def _takes_decay(spec: OptimizerSpec, optimizer: Optimizer) -> bool:
+    if isinstance(spec, CustomOptimizer):
+        if any("weight_decay" in classes.arguments_of(each) for each in spec.targets):
+            return True
+    elif "weight_decay" in classes.words_of(type(spec).build):
+        return True
+    if isinstance(optimizer, Combined):  # AdamW takes decay, but the question is about the class.
+        optimizer = optimizer.parts[-1]
+    # A plugin may pass bare parameters, and so drop the groups' decay.
+    has_decay = any(group.get("weight_decay", True) for group in optimizer.param_groups)
+    kinds = map(type, classes.with_wrapped(optimizer))
+    return has_decay and any(map(classes.names_decay, kinds))
+
+
+def _shows_decay(probe: Probe) -> bool:
+    """Returns whether decay changes the steps. In 16 bits it would be lost to rounding."""
+    # An optimizer that finds its own rate starts with tiny steps, which a low `lr` makes nothing.
+    for groups in (probe.groups, [group | {"lr": 1.0} for group in probe.groups]):
+        decayed, undecayed = (
+            Probe(*settings, gradient_graph=probe.gradient_graph, in_32_bits=True)
+            for settings in (with_decay(probe.spec, groups, decay) for decay in (0.5, 0.0))
+        )
+        if not decayed.ends_as(undecayed):
+            return True
+    return False
+
+
+def implied_settings(spec: CustomOptimizer, groups: Groups, is_legacy: bool) -> dict[str, Any]:
+    """Returns the settings that the config leaves out, and without which a class would raise."""
+    if spec.marks_hidden_matrices or spec.uses_model:
+        return {}
+    error = first_probe(spec, groups).error
+    if error is None:
+        return {}
+    candidates: list[dict[str, Any]] = [{"use_muon": True}]
+    if isinstance(error, ValueError | AssertionError):  # The class rejected its input.
+        candidates.append({"matrices_only": True})
+    slot = spec.unnamed_wrapped()
+    # A wrapper that shares AdamW's state hides from it that a parameter is new.
+    if slot and isinstance(error, KeyError):
+        candidates.append({slot: "torch.optim.SGD"})
+    # The user's model may have no hidden matrix, and then `matrices_only` would hide any fault.
+    with isolated_randomness(0):
+        layers = nn.Sequential(*(nn.Linear(LARGEST_SIDE, LARGEST_SIDE) for _ in range(2)))
+    setup = replace(Setup.without_data(layers, head="1"), is_legacy=is_legacy)
+    # If the class runs on these layers as it is, the fault lies in the user's groups or model.
+    for settings in candidates if is_legacy else [{}, *candidates]:
+        changed = spec.model_copy(update=settings | {"groups": []})
+        if not first_probe(changed, parameter_groups(changed, layers, setup)).error:
+            return settings
+    # The class fails for another reason too, which the missing flag must not hide.
+    reads_flag = any("use_muon" in classes.words_of(target) for target in spec.targets)
+    return {"use_muon": True} if reads_flag else {}

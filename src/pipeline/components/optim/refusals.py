@@ -1,25 +1,19 @@
 """Says before training, and in plain words, what an optimizer cannot do."""
 
-from __future__ import annotations
-
-import inspect
 import pickle
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import torch
 
 from pipeline.components.optim import classes
 from pipeline.components.optim.fused import Groups
 from pipeline.components.optim.groups import Part, divide, with_marks
 from pipeline.components.optim.probe import (
     Probe,
+    first_probe,
     implied_settings,
-    names_decay,
     observe,
     with_decay,
 )
@@ -28,11 +22,9 @@ from pipeline.components.optim.scheduler_specs import WarmedUp
 from pipeline.components.optim.specs import CustomOptimizer
 from pipeline.core.console import say, warn
 from pipeline.core.errors import UserError
+from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.optimizer import OptimizerNeeds, OptimizerSpec, SchedulerContext
-
-if TYPE_CHECKING:
-    from pipeline.core.plugin.config import Config
 
 
 class SparseOnly(UserError):
@@ -79,25 +71,26 @@ def check_optimizer(
 def parts_of(spec: OptimizerSpec, setup: Setup, explains: bool = False) -> list[Part]:
     """Returns each optimizer with the settings that it implies, and with its final groups."""
     parts = []
-    for given, groups in divide(spec, setup):
-        if isinstance(given, CustomOptimizer) and not setup.is_legacy:
-            classes.refuse_near_misses(given.node)
-            classes.refuse_extra_calls(given.node)
-        implied = implied_settings(given, groups, setup.is_legacy)
-        if explains and isinstance(given, CustomOptimizer):
-            _explain(given, implied)
-        own = given.model_copy(update=implied)
+    for own, groups in divide(spec, setup):
+        if isinstance(own, CustomOptimizer):
+            own = _completed(own, groups, setup.is_legacy, explains)
         parts.append(Part(own, with_marks(own, groups, setup)))
     return parts
 
 
-def _explain(spec: CustomOptimizer, implied: dict[str, object]) -> None:
-    if "matrices_only" in implied:
+def _completed(
+    spec: CustomOptimizer, groups: Groups, is_legacy: bool, explains: bool
+) -> OptimizerSpec:
+    if not is_legacy:
+        classes.refuse_near_misses(spec.node)
+        classes.refuse_extra_calls(spec.node)
+    implied, slot = implied_settings(spec, groups, is_legacy), spec.unnamed_wrapped()
+    if explains and "matrices_only" in implied:
         say(f"{label(spec)} takes only matrices, so AdamW trains the other parameters.")
-    slot = spec.unnamed_wrapped()
-    if slot:
+    if explains and slot:
         base = implied.get(slot, "AdamW")
         say(f"{label(spec)} wraps {base}. Name another with +optimizer.{slot}=module.Class.")
+    return spec.model_copy(update=implied)
 
 
 def shared_needs(parts: Sequence[Part], needs: Sequence[OptimizerNeeds]) -> OptimizerNeeds:
@@ -115,7 +108,8 @@ def shared_needs(parts: Sequence[Part], needs: Sequence[OptimizerNeeds]) -> Opti
 
 def _check_part(config: Config, spec: OptimizerSpec, groups: Groups, needs: OptimizerNeeds) -> None:
     trainer = config.trainer
-    if trainer.gradient_clipping() and (sparse := _sparse(groups)):
+    sparse = _sparse(groups)
+    if sparse and trainer.gradient_clipping():
         raise UserError(
             f"trainer.gradient_clip_val cannot clip the sparse gradients of {sparse[0]}. "
             "Leave it out, or build the embedding with sparse=False."
@@ -127,20 +121,25 @@ def _check_part(config: Config, spec: OptimizerSpec, groups: Groups, needs: Opti
         )
     if spec.marks_hidden_matrices and not any(group["use_muon"] for group in groups):
         warn(f"this model has no hidden matrices, so {label(spec)} is only its fallback, AdamW.")
-    if spec.uses_model or (isinstance(spec, CustomOptimizer) and spec.typed_needs):
+    if spec.uses_model or typed_needs(spec):
         return
     if spec.needs is None:
-        _check_state(spec, groups, needs)
-    if isinstance(config.scheduler, Custom) or (
+        _check_state(Probe(spec, groups, gradient_graph=needs.gradient_graph))
+    may_clash = isinstance(config.scheduler, Custom) or (
         isinstance(spec, Custom) and isinstance(config.scheduler, WarmedUp)
-    ):
-        config.scheduler.build(SchedulerContext(Probe(spec, groups).optimizer, total_steps=10**6))
-    elif any(group.has_own_keys for group in config.optimizer.groups):
-        Probe(spec, groups)  # Building it checks the groups' keys.
+    )
+    if may_clash or any(group.has_own_keys for group in config.optimizer.groups):
+        built = Probe(spec, groups, steps=0)  # Building it checks the groups' keys.
+        if may_clash and not built.error:
+            config.scheduler.build(SchedulerContext(built.optimizer, total_steps=10**6))
 
 
 def label(spec: OptimizerSpec) -> str:
     return f"optimizer={spec.name}" + (f" ({spec.import_path})" if isinstance(spec, Custom) else "")
+
+
+def typed_needs(spec: OptimizerSpec) -> dict[str, bool]:
+    return spec.typed_needs if isinstance(spec, CustomOptimizer) else {}
 
 
 def needs_of(spec: OptimizerSpec, groups: Groups, is_legacy: bool = False) -> OptimizerNeeds | None:
@@ -148,59 +147,50 @@ def needs_of(spec: OptimizerSpec, groups: Groups, is_legacy: bool = False) -> Op
 
     It returns None if the user's own code fails, so that training shows the traceback.
     """
-    typed = spec.typed_needs if isinstance(spec, CustomOptimizer) else {}
     if spec.uses_model:
-        return spec.needs or replace(_needs_by_signature(spec), **typed)
-    if not typed:
+        return spec.needs or needs_by_signature(spec)
+    if not typed_needs(spec):
         return _observed(spec, groups, is_legacy)
     found = None
-    with suppress(UserError):  # A declaration is the way in for a class that stand-ins upset.
+    with suppress(UserError):  # A class that fails on stand-ins can train if it declares its needs.
         found = _observed(spec, groups, is_legacy)
-    return replace(found or _needs_by_signature(spec), **typed)
+    return replace(found, **typed_needs(spec)) if found else needs_by_signature(spec)
 
 
-def _needs_by_signature(spec: OptimizerSpec) -> OptimizerNeeds:
+def needs_by_signature(spec: OptimizerSpec) -> OptimizerNeeds:
     """Returns the needs of a plain loop, unless the class's `step` demands a closure."""
     if not isinstance(spec, CustomOptimizer):
         return OptimizerNeeds(gradient_first=True)
-    step = getattr(spec.targets[0], "step", None)
-    closure = inspect.signature(step).parameters.get("closure") if step else None
-    is_demanded = closure is not None and closure.default is closure.empty
-    return OptimizerNeeds(
+    is_demanded = classes.demands_closure(spec.targets[0])
+    needs = OptimizerNeeds(
         gradient_first=not is_demanded,
         repeats_closure=is_demanded,
-        applies_decay=any(map(names_decay, spec.targets)),
+        applies_decay=any(map(classes.names_decay, spec.targets)),
     )
+    return replace(needs, **spec.typed_needs)
 
 
 def _observed(spec: OptimizerSpec, groups: Groups, is_legacy: bool) -> OptimizerNeeds | None:
     sparse = _sparse(groups)
     if spec.needs and not sparse:
         return spec.needs
-    if decayed := [g["sparse"][0] for g in groups if g.get("sparse") and g.get("weight_decay")]:
+    decayed = _sparse([group for group in groups if group.get("weight_decay")])
+    if decayed:
         needs_of(*with_decay(spec, groups, 0.0))  # Raises if it takes no sparse gradients at all.
         raise UserError(
             f"optimizer.weight_decay cannot apply to the sparse gradients of {decayed[0]}. Add "
             f"'optimizer.groups=[{{pattern: {decayed[0]}, weight_decay: 0}}]'."
         )
-    try:
-        needs = observe(spec, groups, is_legacy)
-    except UserError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-        if sparse and needs_of(spec, [group | {"sparse": []} for group in groups]):
-            raise UserError(
-                f"{label(spec)} cannot take the sparse gradients of {', '.join(sparse)} ({cause}). "
-                "Use optimizer=adagrad or optimizer=sgd, or build the embedding with sparse=False."
-            ) from error
-        if not _is_refusal(error, spec):
-            return None
-        problem = f"{label(spec)} cannot train this model with these settings. {cause}."
-        if _takes_sparse(spec, groups):
-            fix = "Every trained layer must be an embedding with sparse=True."
-            raise SparseOnly(f"{problem} {fix}") from error
-        raise UserError(f"{problem} {_fix(spec, error)}") from error
+    probe = first_probe(spec, groups)
+    if probe.error:
+        _refuse_failure(spec, groups, probe.error)
+        return None
+    if hasattr(probe.optimizer, "backward") and probe.ends_as(replace(probe, steps=0)):
+        raise UserError(
+            f"{type(probe.optimizer).__name__} moves no weight unless it runs the backward pass "
+            "itself. Choose another class, or call it from your own LightningModule."
+        )
+    needs = observe(probe, is_legacy)
     if spec.decoupled_decay and not needs.applies_decay:
         raise UserError(
             f"{label(spec)} declares decoupled_decay but ignores weight_decay. "
@@ -209,19 +199,36 @@ def _observed(spec: OptimizerSpec, groups: Groups, is_legacy: bool) -> Optimizer
     return spec.needs or needs
 
 
+def _refuse_failure(spec: OptimizerSpec, groups: Groups, error: Exception) -> None:
+    """Explains a probe's error, unless it is a fault in the user's own code."""
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+    sparse = _sparse(groups)
+    if sparse and needs_of(spec, [group | {"sparse": []} for group in groups]):
+        raise UserError(
+            f"{label(spec)} cannot take the sparse gradients of {', '.join(sparse)} ({cause}). "
+            "Use optimizer=adagrad or optimizer=sgd, or build the embedding with sparse=False."
+        ) from error
+    if not _is_refusal(error, spec):
+        return
+    problem = f"{label(spec)} cannot train this model with these settings. {cause}."
+    if not Probe(spec, [group | {"sparse": group["param_names"]} for group in groups]).error:
+        fix = "Every trained layer must be an embedding with sparse=True."
+        raise SparseOnly(f"{problem} {fix}") from error
+    slot = spec.unnamed_wrapped() if isinstance(spec, CustomOptimizer) else None
+    fix = "Change its arguments, or choose another optimizer."
+    if isinstance(error, ImportError):
+        fix = "Install what it names."
+    elif slot:
+        fix = f"It was given AdamW to wrap. Try +optimizer.{slot}=torch.optim.SGD."
+    raise UserError(f"{problem} {fix}") from error
+
+
 def _sparse(groups: Groups) -> list[str]:
     return [name for group in groups for name in group.get("sparse", ())]
 
 
-def _takes_sparse(spec: OptimizerSpec, groups: Groups) -> bool:
-    with suppress(Exception):
-        Probe(spec, [group | {"sparse": group["param_names"]} for group in groups]).run()
-        return True
-    return False
-
-
 def _is_refusal(error: Exception, spec: OptimizerSpec) -> bool:
-    """Whether an argument was rejected, or the error arose wholly inside installed libraries."""
+    """Returns whether an argument was rejected, or the error arose in installed libraries alone."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, ValueError) and frames[-1].f_code.co_name == "__init__":
         return True
@@ -235,14 +242,6 @@ def _is_refusal(error: Exception, spec: OptimizerSpec) -> bool:
         package != author and {"site-packages", "dist-packages"} & set(file.parts)
         for package, file in outside
     )
-
-
-def _fix(spec: OptimizerSpec, error: Exception) -> str:
-    if isinstance(error, ImportError):
-        return "Install what it names."
-    if isinstance(spec, CustomOptimizer) and (slot := spec.unnamed_wrapped()):
-        return f"It was given AdamW to wrap. Try +optimizer.{slot}=torch.optim.SGD."
-    return "Change its arguments, or choose another optimizer."
 
 
 def _check_closure(
@@ -266,23 +265,20 @@ def _check_closure(
         )
 
 
-def _check_state(spec: OptimizerSpec, groups: Groups, needs: OptimizerNeeds) -> None:
+def _check_state(probe: Probe) -> None:
     """Refuses state that no checkpoint can hold, and warns of state that does not come back."""
-    plain = Probe(spec, groups, needs.gradient_graph).run()
+    name = label(probe.spec)
     try:
-        saved = plain.saved_state()
-    except Exception as error:
+        probe.saved_state()
+    except Exception as error:  # This runs the class's `state_dict`, and pickles its objects.
         raise UserError(
-            f"{label(spec)} has state that a checkpoint cannot hold ({error}). "
+            f"{name} has state that a checkpoint cannot hold ({error}). "
             "Its state_dict must be tensors, numbers, text, and lists or dicts of them."
         ) from error
-    try:
-        torch.load(saved, weights_only=True)
-        exact = Probe(spec, groups, needs.gradient_graph).run(resume=True).ends_as(plain)
-    except pickle.UnpicklingError:
-        pass  # The first checkpoint warns of this, and names the objects.
-    except Exception as error:
-        warn(f"this run cannot be resumed: {label(spec)} fails on its own saved state ({error}).")
-    else:
-        if not exact:
-            warn(f"a resume will not be exact: {label(spec)} does not save all of its state.")
+    resumed = replace(probe, resumes=True)
+    if isinstance(resumed.error, pickle.UnpicklingError):
+        return  # The first checkpoint warns of this, and names the objects.
+    if resumed.error:
+        warn(f"this run cannot be resumed: {name} fails on its own saved state ({resumed.error}).")
+    elif not resumed.ends_as(probe):
+        warn(f"a resume will not be exact: {name} does not save all of its state.")

@@ -56,7 +56,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self.current_step += 1
-        # Double precision keeps 1 - 0.999**step accurate, and a scalar widens no other tensor.
+        # Double precision keeps 1 - 0.999**step accurate. As a scalar it changes no tensor's dtype.
         step = torch.tensor(self.current_step, dtype=torch.float64)
         for group in self.param_groups:
             lr = torch.as_tensor(group["lr"], dtype=torch.float64)

@@ -40,6 +40,17 @@ class Steppable(Protocol):
 Optimizer = TypeVar("Optimizer", bound=Steppable)
 
 
+class WithheldLoss(Tensor):
+    """Stands for the loss where an optimizer is thought to ignore it. Any use of it raises."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise RunError(
+            "The optimizer read the loss that its closure returned, unlike in its first steps. "
+            "Declare that with +optimizer.needs.reads_loss=true, or in a plugin's `needs`."
+        )
+
+
 @dataclass
 class Update(Generic[Optimizer]):
     optimizer: Optimizer
@@ -51,7 +62,9 @@ class Update(Generic[Optimizer]):
     hook: Callable[[Batch, int], None] | None = None
     """The spec's `after_update`. Trainers call it with the batch and the number of updates."""
     checks_calls: bool = False
-    """Whether `needs` was found out and not declared, so that each step must bear it out."""
+    """Whether to raise if the optimizer calls its closure more or less often than `needs` says."""
+    withholds_loss: bool = False
+    """Whether to raise, as part of that check, if the optimizer reads the loss."""
 
     def __post_init__(self) -> None:
         # This is read now, since torch's schedulers replace `step` and spoil its signature.
@@ -127,14 +140,14 @@ class Update(Generic[Optimizer]):
     def _step_with(self, closure: Callable[[], Any], least_calls: int) -> Any:
         if not self.checks_calls:
             return self.optimizer.step(closure)
-        calls = 0
+        losses = []
 
         def counted() -> Any:
-            nonlocal calls
-            calls += 1
-            return closure()
+            losses.append(closure())
+            return WithheldLoss() if self.withholds_loss and losses[-1] is not None else losses[-1]
 
         loss = self.optimizer.step(counted)
+        calls = len(losses)
         if calls < least_calls or (calls > 1 and not self.needs.repeats_closure):
             need = "repeats_closure" if calls else "gradient_first"
             raise RunError(
@@ -142,7 +155,7 @@ class Update(Generic[Optimizer]):
                 f"unlike in its first steps. Declare that with +optimizer.needs.{need}=true, or "
                 "in a plugin's `needs`."
             )
-        return loss
+        return losses[0] if isinstance(loss, WithheldLoss) else loss
 
     @property
     def rates(self) -> Rates:
