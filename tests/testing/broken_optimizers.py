@@ -10,9 +10,9 @@ CALLS = itertools.count()
 
 
 class Descent(torch.optim.Optimizer):
-    def __init__(self, params, flaw):
+    def __init__(self, params, flaws):
         super().__init__(params, {})
-        self.flaw, self.hidden_steps = flaw, 0
+        self.flaws, self.hidden_steps = flaws, 0
         self.first_rates = [group["lr"] for group in self.param_groups]
 
     @torch.no_grad()
@@ -20,17 +20,17 @@ class Descent(torch.optim.Optimizer):
         self.hidden_steps += 1
         for index, group in enumerate(self.param_groups):
             rate = group["lr"]
-            if self.flaw == "one_rate":
+            if "one_rate" in self.flaws:
                 rate = self.param_groups[0]["lr"]
-            if self.flaw == "last_rate":
+            if "last_rate" in self.flaws:
                 rate = self.param_groups[-1]["lr"]
-            if self.flaw == "fixed_rate":
+            if "fixed_rate" in self.flaws:
                 rate = 0.05
-            if self.flaw == "copied_rate":
+            if "copied_rate" in self.flaws:
                 rate = self.first_rates[index]
-            if self.flaw == "unsaved" and self.hidden_steps % 50 == 0:
+            if "unsaved" in self.flaws and self.hidden_steps % 50 == 0:
                 rate /= 2
-            if self.flaw == "shared_state":
+            if "shared_state" in self.flaws:
                 rate *= 1 + next(CALLS) * 1e-6
             for param in group["params"]:
                 self.update(param, rate, is_network=len(group["params"]) > 2)
@@ -38,31 +38,31 @@ class Descent(torch.optim.Optimizer):
     def update(self, param, rate, is_network):
         grad = param.grad
         if grad is None:
-            if self.flaw == ("decays_unused" if param.requires_grad else "decays_frozen"):
+            if ("decays_unused" if param.requires_grad else "decays_frozen") in self.flaws:
                 param.mul_(0.99)
             return
-        if self.flaw == "crash":
+        if "crash" in self.flaws:
             raise KeyError("momentum")
-        if self.flaw == ("climbs_networks" if is_network else "climbs"):
+        if ("climbs_networks" if is_network else "climbs") in self.flaws:
             grad = -grad
-        if self.flaw == "biases_only" and is_network and param.ndim > 1:
+        if "biases_only" in self.flaws and is_network and param.ndim > 1:
             return
-        if self.flaw == "no_eps":
+        if "no_eps" in self.flaws:
             grad = grad / grad.norm()
         param.sub_(grad, alpha=rate)
 
 
 class Flawed(OptimizerSpec):
-    """Gradient descent, but for the flaw."""
+    """Gradient descent, but for the flaws."""
 
     lr: float = 0.05
-    flaw: str = "none"
+    flaws: tuple[str, ...] = ()
 
     def build(self, params):
-        return Descent(params, self.flaw)
+        return Descent(params, self.flaws)
 
     def search_space(self):
-        return {"rate": "1,2"} if self.flaw == "space" else super().search_space()
+        return {"rate": "1,2"} if "space" in self.flaws else super().search_space()
 
 
 class InPlace(UpdateRuleSpec):

@@ -31,7 +31,9 @@ def test_a_new_plugin_passes_its_checks_and_trains(cli, kind):
     assert not report.failures, report
     assert all(outcome.status == "passed" for outcome in report.outcomes), report
     choice = f"{'+' * (kind in LIST_KINDS)}{kind}=my-own"
-    assert pipeline.train(["exporter=[]", choice, "trainer.max_steps=3"]).steps == 3
+    assert (
+        pipeline.train(["exporter=[]", "baseline=none", choice, "trainer.max_steps=3"]).steps == 3
+    )
 
 
 def test_all_that_it_writes_passes_ruff(cli):
@@ -43,7 +45,7 @@ def test_all_that_it_writes_passes_ruff(cli):
         tool("ruff", "format", "--no-cache", "--check", *rules, "plugins")
 
 
-def test_a_package_loads_by_its_entry_point(cli, project, monkeypatch):
+def test_a_package_loads_by_its_entry_point(cli, project, monkeypatch, only_checks):
     assert "pip install -e plugins/fancy" in cli("new", "optimizer", "Fancy", "--package").out
     assert "pip install -e plugins/fancy" in cli("check", "optimizer=Fancy").err
 
@@ -57,6 +59,7 @@ def test_a_package_loads_by_its_entry_point(cli, project, monkeypatch):
     monkeypatch.syspath_prepend(record.parent.absolute())
     monkeypatch.chdir("plugins/fancy")
     assert "[pipeline-fancy 0.1.0]" in cli("plugins", "optimizer").out
+    only_checks("builds and takes a step")
     tests = {}
     exec(Path("tests/test_fancy.py").read_text(), tests)
     tests["test_the_plugin_keeps_its_contract"]()
@@ -109,7 +112,10 @@ def test_refusals_write_nothing(cli, words, message):
         ("exporter", "model.load_state_dict", "dict", "reloads what it wrote"),
     ],
 )
-def test_a_spoiled_plugin_fails_the_check_for_its_fault(cli, kind, sound, spoiled, failure):
+def test_a_spoiled_plugin_fails_the_check_for_its_fault(
+    cli, only_checks, kind, sound, spoiled, failure
+):
+    only_checks(failure)
     assert cli("new", kind, "mine").code == 0
     file = Path("plugins/mine.py")
     assert sound in file.read_text()

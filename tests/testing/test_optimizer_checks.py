@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import torch
 
 from pipeline import OptimizerSpec
 from pipeline.components.optim.build import build_update
-from pipeline.components.optim.specs import CustomOptimizer
+from pipeline.components.optim.specs import SGD, Adam, CustomOptimizer
 from pipeline.testing import assert_passes, check
 from pipeline.testing.optimizer import OptimizerChecks, optimizer_facts
 from pipeline.testing.suite import Check
@@ -26,6 +27,15 @@ FLAWS = {
     "no_eps": "stays finite on zero gradients",
     "space": "declares a search space for `compare`",
 }
+# The flaws of one optimizer here neither hide each other nor share a check.
+TOGETHER = [
+    ["crash"],
+    ["climbs", "one_rate", "decays_frozen", "space"],
+    ["climbs_networks", "copied_rate", "decays_unused"],
+    ["biases_only", "unsaved", "last_rate", "no_eps"],
+    ["shared_state"],
+]
+RATE_CHECKS = [FLAWS["one_rate"], FLAWS["copied_rate"]]
 PURE = "has a pure update rule"
 NEEDS = "declares the needs that it has"
 
@@ -42,6 +52,13 @@ def _no_facts(monkeypatch):
     monkeypatch.setattr(OptimizerChecks, "facts", lambda _: {})
 
 
+@pytest.fixture
+def _few_steps(monkeypatch):
+    """Plain descent needs few steps to learn, and has no warm-up to get past."""
+    monkeypatch.setattr("pipeline.testing.optimizer.LEARNING_STEPS", 25)
+    monkeypatch.setattr("pipeline.testing.optimizer.PAST_WARM_UP", 25)
+
+
 def failed(report):
     return [outcome.name for outcome in report.failures]
 
@@ -49,30 +66,32 @@ def failed(report):
 def test_every_check_has_a_flaw_here():
     names = {found.name for found in vars(OptimizerChecks).values() if isinstance(found, Check)}
     assert names == {*FLAWS.values(), PURE, NEEDS}
+    assert {flaw for flaws in TOGETHER for flaw in flaws} == set(FLAWS)
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
-@pytest.mark.usefixtures("_no_facts")
-def test_each_flaw_fails_its_own_check(flaw):
-    names = failed(check("optimizer=flawed", [f"optimizer.flaw={flaw}"]))
+@pytest.mark.parametrize("flaws", TOGETHER, ids="+".join)
+@pytest.mark.usefixtures("_no_facts", "_few_steps")
+def test_each_flaw_fails_its_own_check(flaws):
+    names = failed(check("optimizer=flawed", [f"optimizer.flaws=[{','.join(flaws)}]"]))
     # What does not repeat itself cannot resume exactly either.
-    assert names == [FLAWS[flaw], *[FLAWS["unsaved"]] * (flaw == "shared_state")]
+    assert names == [FLAWS[flaw] for flaw in flaws + ["unsaved"] * ("shared_state" in flaws)]
 
 
-@pytest.mark.usefixtures("_no_facts")
+@pytest.mark.usefixtures("_no_facts", "_few_steps")
 def test_a_rule_that_works_in_place_fails():
-    assert failed(check("optimizer=in_place")) == [PURE]
-    with pytest.raises(AssertionError, match=r"changed state\['velocity'\] in place"):
+    with pytest.raises(AssertionError, match=r"changed state\['velocity'\] in place") as raised:
         assert_passes("optimizer=in_place")
+    assert re.findall("FAIL  (.*)", str(raised.value)) == [PURE]
 
 
-@pytest.mark.usefixtures("_no_facts")
-def test_a_wrong_declaration_fails():
-    outcome = next(o for o in check("optimizer=misdeclared").failures if o.name == NEEDS)
+def test_a_wrong_declaration_fails(only_checks):
+    only_checks(NEEDS)
+    (outcome,) = check("optimizer=misdeclared").failures
     assert "repeats_closure=True, reads_loss=True, applies_decay=False" in outcome.detail
     assert_passes("optimizer=signs")
 
 
+@pytest.mark.usefixtures("_few_steps")
 def test_the_command_shows_the_facts_and_leaves_no_run(cli):
     outcome = cli("check", "optimizer=flawed")
     assert outcome.code == 0, outcome.out
@@ -94,20 +113,26 @@ def test_torchs_unusual_classes_raise_no_false_alarm(name):
         ("pytorch_optimizer.AdaFactor", True),  # By default it ignores lr.
         ("pytorch_optimizer.AdaMod", False),  # It starts slowly.
         ("pytorch_optimizer.Gravity", False),  # It divides by lr.
-        ("pytorch_optimizer.SPlus", False),  # It has no average before its first step.
     ],
 )
-@pytest.mark.usefixtures("_no_facts")
-def test_a_correct_optimizer_is_not_blamed(target, skips_rates):
+def test_a_correct_optimizer_is_not_blamed_for_its_rate(only_checks, target, skips_rates):
+    only_checks(*RATE_CHECKS)
     report = check("optimizer=custom", [f"optimizer._target_={target}"])
     assert not report.failures, report
     assert ("it sets its own rate" in str(report)) == skips_rates
 
 
 @pytest.mark.usefixtures("_no_facts")
-def test_a_plugin_that_ignores_its_rate_does_not_pass_for_one_that_sets_it():
-    names = failed(check("optimizer=flawed", ["optimizer.flaw=fixed_rate"]))
-    assert names == [FLAWS["one_rate"], FLAWS["copied_rate"]]
+def test_an_optimizer_with_no_average_before_its_first_step_passes():
+    report = check("optimizer=custom", ["optimizer._target_=pytorch_optimizer.SPlus"])
+    assert not report.failures, report
+    assert "it sets its own rate" not in str(report)
+
+
+@pytest.mark.usefixtures("_few_steps")
+def test_a_plugin_that_ignores_its_rate_does_not_pass_for_one_that_sets_it(only_checks):
+    only_checks(*RATE_CHECKS)
+    assert failed(check("optimizer=flawed", ["optimizer.flaws=[fixed_rate]"])) == RATE_CHECKS
 
 
 def test_rounding_in_bf16_is_not_taken_for_an_ignored_decay():
@@ -123,19 +148,20 @@ def test_rounding_in_bf16_is_not_taken_for_an_ignored_decay():
 
 
 def test_the_facts_of_known_optimizers():
-    sgd, adam = check("optimizer=sgd").facts, check("optimizer=adam").facts
+    sgd, adam = optimizer_facts(SGD()), optimizer_facts(Adam())
     assert sgd["state size"] == "4.0 bytes a parameter, 0.50x AdamW's"
     assert (sgd["bf16 weights"], sgd["sparse gradients"]) == ("yes", "yes")
     assert adam["sparse gradients"].startswith("no: ")
 
 
 def test_a_failure_exits_1_with_the_line_and_the_fix(cli):
-    outcome = cli("check", "optimizer=flawed", "optimizer.flaw=crash")
+    crashing = ["optimizer=flawed", "optimizer.flaws=[crash]"]
+    outcome = cli("check", *crashing)
     assert outcome.code == 1
     assert "KeyError: 'momentum'" in outcome.out
     assert "plugins/broken_optimizers.py:" in outcome.out
     assert "Fix: " in outcome.out
-    assert "KeyError: 'momentum'" in cli("train", "optimizer=flawed", "optimizer.flaw=crash").err
+    assert "KeyError: 'momentum'" in cli("train", *crashing).err
 
 
 @pytest.mark.parametrize(

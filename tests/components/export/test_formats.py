@@ -1,5 +1,7 @@
 """Each format, read by its own library alone and held against plain PyTorch."""
 
+import csv
+import io
 import json
 import os
 import shutil
@@ -17,6 +19,8 @@ import pyarrow as pa
 import pytest
 import requests
 import torch
+from mlflow.exceptions import MlflowException
+from mlflow.pyfunc import scoring_server
 from packaging.version import Version
 from scipy.special import softmax
 from stored_runs import StoredRun, array_run, table_run
@@ -129,15 +133,33 @@ def test_the_mlflow_model_takes_columns_of_any_type(table, tmp_path):
 
 def test_gaps_reach_the_mlflow_model_as_gaps(table, tmp_path):
     model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri(), dst_path=tmp_path)
-    for column in table.rows:
-        for gap in (None, np.nan):
-            rows = table.rows[:3].astype({column: object})
-            rows.loc[: 0 if gap is None else 2, column] = gap
-            pd.testing.assert_frame_equal(
-                model.predict(rows.infer_objects()),
-                pipeline.Run(table.path).predict(rows),
-                atol=1e-5,
-            )
+    run = pipeline.Run(table.path)
+    # Each row lacks another column. Then half of the columns are empty, which makes them floats.
+    one_each = table.rows[:9].astype(object).mask(np.eye(9, dtype=bool), None)
+    halves = [table.rows.columns[start::2] for start in (0, 1)]
+    emptied = [table.rows[:3].assign(**dict.fromkeys(half, np.nan)) for half in halves]
+    for rows in (one_each.infer_objects(), *emptied):
+        pd.testing.assert_frame_equal(model.predict(rows), run.predict(rows), atol=1e-5)
+
+
+@pytest.mark.skipif(Version(mlflow.__version__) < Version("3.17"), reason="It has no signature.")
+def test_a_csv_file_reaches_mlflows_server_as_json_records_or_parquet(table, tmp_path):
+    model = mlflow.pyfunc.load_model(table.exports["mlflow"].as_uri(), dst_path=tmp_path)
+
+    def post(body, kind):
+        reply = scoring_server.invocations(body, kind, model, model.metadata.get_input_schema())
+        return pd.DataFrame(json.loads(reply.response)["predictions"]).drop(columns="prediction")
+
+    text = table.rows.to_csv(index=False)
+    records = json.dumps({"dataframe_records": list(csv.DictReader(io.StringIO(text)))})
+    for body, kind in [
+        (records, "application/json"),
+        (table.rows.to_parquet(), "application/vnd.apache.parquet"),
+    ]:
+        np.testing.assert_allclose(post(body, kind), table.chances, atol=1e-5)
+    # If MLflow ever takes this, it must keep cells such as 007 and NA, and the docs must say so.
+    with pytest.raises(MlflowException, match="not DataType"):
+        post(text, "text/csv")
 
 
 @pytest.mark.service
@@ -212,7 +234,7 @@ def test_array_exports_normalise_and_answer_in_labels(project, capfd, recwarn, l
 
 def test_regression_exports_answer_in_the_targets_units(project):
     y = np.random.default_rng(0).normal(1.7e9, 10, (80, 3))
-    run, x = array_run(y, "model=cnn", "model.channels=[4]", shape=(2, 6, 6))
+    run, x = array_run(y, "model=cnn", "model.channels=[4]", "model.hidden=[]", shape=(2, 7, 5))
     assert run.export() == {}
     expected = run.outputs(x) * np.array(run.schema.target_scale) + run.schema.target_mean
     for prediction in all_formats(run, x):
@@ -220,7 +242,7 @@ def test_regression_exports_answer_in_the_targets_units(project):
 
 
 def test_text_exports_give_the_next_byte_at_each_place(project):
-    run = StoredRun("data=text", "data.context_length=8", "model.layers=1")
+    run = StoredRun("data=text", "data.context_length=8", "model.layers=1", "model.width=8")
     assert run.export() == {}
     x = run.data.sample[:5]
     expected = run.model(torch.from_numpy(x)).argmax(-1)

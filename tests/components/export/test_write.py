@@ -170,10 +170,10 @@ def test_len_of_the_batch_is_traced_and_the_mlflow_model_falls_back_on_torch(run
     assert answers["prediction"].tolist() == ["ab"[i] for i in run.outputs(x).argmax(1)]
 
 
-def test_a_model_with_no_known_task_exports_its_forward(run):
+def test_a_model_with_no_known_task_exports_its_forward_with_its_small_constants(run):
     class TwoHeads(nn.Module):
         def forward(self, x):
-            return {"code": x[:, :3], "size": x.sum(1)}
+            return {"code": x[:, :3], "size": x.sum(1), "tiny": (x - x)[:, 0] + 1e-8}
 
     run.model = TwoHeads()
     run.schema = run.schema.model_copy(update={"task": None, "labels": (), "outputs": 0})
@@ -183,6 +183,7 @@ def test_a_model_with_no_known_task_exports_its_forward(run):
     inputs = (x - np.array(run.schema.input_mean)) / run.schema.input_scale
     np.testing.assert_allclose(answers["prediction"], inputs[:, :3], atol=1e-5)
     np.testing.assert_allclose(answers["output_1"], inputs.sum(1), atol=1e-5)
+    np.testing.assert_allclose(answers["output_2"], 1e-8)
 
 
 def test_a_model_that_cannot_be_exported_is_refused_before_training(cli, project):

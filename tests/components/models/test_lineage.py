@@ -21,6 +21,7 @@ from pipeline.store.lineage import SweepPins
 
 pytestmark = pytest.mark.usefixtures("project")
 QUICK = ["trainer=stacked", "trainer.max_steps=2", "exporter=[]", "model.hidden=[4]"]
+QUICK += ["baseline=none", "monitor=[]"]
 TABLE = ["data=table", "data.path=t.csv", "data.target=y", *QUICK]
 SWEEP = ["-m", "hydra.sweep.dir=runs/sweep", "hydra.launcher.n_jobs=1"]
 
@@ -73,14 +74,14 @@ def test_a_child_keeps_its_split_without_its_parent_and_a_rerun_needs_the_same_w
     assert cli("rerun", "runs/feb", "model.init_from=runs/jan").code == 0
 
 
-@pytest.mark.parametrize("decimals", [2, 6])
-def test_a_warm_start_is_refused_if_rounding_has_disguised_the_parents_rows(cli, decimals):
+def test_a_warm_start_is_refused_if_rounding_has_disguised_the_parents_rows(cli):
     write_table(500)
     trained("jan", *TABLE)
-    write_table(520)
-    pd.read_csv("t.csv").round(decimals).to_csv("t.csv", index=False)
-    refused = cli("train", *TABLE, "model.init_from=runs/jan")
-    assert (refused.code, "as after rounding" in refused.err) == (2, True)
+    for decimals in (2, 6):
+        write_table(520)
+        pd.read_csv("t.csv").round(decimals).to_csv("t.csv", index=False)
+        refused = cli("train", *TABLE, "model.init_from=runs/jan")
+        assert (refused.code, "as after rounding" in refused.err) == (2, True)
 
 
 def test_new_rows_that_lie_close_to_the_parents_by_chance_are_accepted():
@@ -124,13 +125,16 @@ def test_a_rerun_and_a_diff_say_when_an_older_run_held_out_other_rows(cli, copie
     assert ("  split " in cli("diff", "runs/old", "runs/new").out) == (copies > 1)
 
 
-@pytest.mark.parametrize("rows", [100, 130])
-def test_a_sweep_is_refused_if_its_parents_lead_to_different_splits(cli, rows):
+def test_a_sweep_is_refused_if_its_parents_lead_to_different_splits(cli):
     write_table(100)
     trained("jan", *TABLE)
-    write_table(rows)
-    done = cli("train", *SWEEP, *TABLE, "model.init_from=null,runs/jan")
-    assert (done.code, "scored on different rows" in done.err) == (2 * (rows > 100), rows > 100)
+    sweep = ["train", *SWEEP, *TABLE, "model.init_from=null,runs/jan"]
+    write_table(130)
+    refused = cli(*sweep)
+    assert (refused.code, "scored on different rows" in refused.err) == (2, True)
+    write_table(100)
+    done = cli(*sweep)
+    assert (done.code, "scored on different rows" in done.err) == (0, False)
 
 
 def test_an_older_sweep_is_extended_with_its_own_splits(cli, monkeypatch):

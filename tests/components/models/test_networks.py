@@ -5,6 +5,7 @@ import torch
 from pydantic import ValidationError
 from torch.nn import functional
 
+from pipeline.components.export.torch_program import to_onnx
 from pipeline.components.models.build import build_model
 from pipeline.components.models.networks import AsImage
 from pipeline.components.models.specs import CNN, MLP, Linear, Transformer
@@ -130,20 +131,19 @@ class Together(torch.nn.Module):
         return [model(rows) for model, rows in zip(self.models, inputs, strict=True)]
 
 
-def test_every_model_exports_with_a_free_batch_size():
+def test_the_models_export_with_a_free_batch_size():
+    """The tests of the formats export the transformer, and a CNN on images."""
     cases = [
         (MLP(hidden=[4], batch_norm=True, dropout=0.1), classes(3, categories=(30,))),
         (Linear(), classes(3, categories=(30,))),
         (Linear(), classes(1, categories=(30,))),
-        (CNN(channels=[2], hidden=[]), classes(1, 7, 5)),
         (CNN(channels=[2], hidden=[], global_pool=True), classes(11)),
-        (Transformer(layers=1, width=8), TEXT),
     ]
     model = Together([build(*case) for case in cases]).eval()
     batch = torch.export.Dim("batch")
     example = [random_rows(schema, 4) for _, schema in cases]
     program = torch.export.export(model, (example,), dynamic_shapes=([{0: batch}] * len(cases),))
-    graph = torch.onnx.export(program, verbose=False).model_proto
+    graph = to_onnx(program)
     session = onnxruntime.InferenceSession(graph.SerializeToString())
     for count in (1, 2, 37):
         inputs = [random_rows(schema, count) for _, schema in cases]

@@ -120,8 +120,7 @@ class Announces:
         return Path.touch, (Path("ran"),)
 
 
-@pytest.mark.parametrize("prefix", ["", "net.", "net._orig_mod."])
-def test_a_lightning_checkpoint_brings_its_weights_and_runs_no_code(prefix):
+def test_a_lightning_checkpoint_brings_its_weights_and_runs_no_code():
     source, _ = array_run(np.arange(60) % 3)
     settings = AttributeDict(
         config=OmegaConf.create({"sizes": [1, 2]}),
@@ -130,10 +129,11 @@ def test_a_lightning_checkpoint_brings_its_weights_and_runs_no_code(prefix):
         tags={"a"},
         other=Announces(),
     )
-    state = source.model.state_dict(prefix=prefix)
-    torch.save({"state_dict": state, "hyper_parameters": settings}, "last.ckpt")
-    parts = start(*ARRAYS, "seed=1", "model.init_from=last.ckpt")
-    assert changed(parts.model, source.model) == []
+    config = Composer().config([*ARRAYS, "seed=1", "model.init_from=last.ckpt"])
+    for prefix in ("", "net.", "net._orig_mod."):
+        state = source.model.state_dict(prefix=prefix)
+        torch.save({"state_dict": state, "hyper_parameters": settings}, "last.ckpt")
+        assert changed(build(config, load_data(config)).model, source.model) == []
     assert not Path("ran").exists()
 
 

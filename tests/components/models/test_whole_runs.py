@@ -73,10 +73,11 @@ def test_a_cnn_learns_a_folder_of_mixed_images_and_predicts_files(cli, project):
 
 @pytest.mark.usefixtures("recipes")
 def test_the_text_recipe_runs_with_no_file_and_reports_bits_per_byte(cli):
-    outcome = cli("train", "experiment=text", "trainer.max_steps=20", "exporter=[torch]")
+    recipe = ["experiment=text", "data.validation=0.002", "data.test=0.002"]
+    outcome = cli("train", *recipe, "trainer.max_steps=20", "exporter=[]")
     assert (outcome.code, outcome.err) == (0, "")
     run = pipeline.load("latest")
-    spec = Composer().config(["experiment=text"]).data
+    spec = Composer().config(recipe).data
     text = torch.tensor(spec.load(pipeline.DataContext()).splits["test"].text).long()
     inputs, targets = (part.unfold(0, 64, 64) for part in (text[:-1], text[1:]))
     chances = run.model(inputs).log_softmax(2).gather(2, targets[..., None])
@@ -86,10 +87,11 @@ def test_the_text_recipe_runs_with_no_file_and_reports_bits_per_byte(cli):
 
 
 @pytest.mark.usefixtures("recipes")
-@pytest.mark.parametrize("recipe", ["fashion_mnist", "mnist1d", "text"])
-def test_a_recipes_optimizer_settings_do_not_reach_another_optimizer(recipe):
+def test_a_recipes_optimizer_settings_do_not_reach_another_optimizer():
     composer = Composer()
-    tuned, other = (composer.config([f"experiment={recipe}", *o]) for o in ([], ["optimizer=sgd"]))
-    assert (tuned.data.name, tuned.optimizer.name) == (recipe, "adamw")
-    assert other.optimizer == composer.config(["optimizer=sgd"]).optimizer
-    assert other.model == tuned.model
+    plain_sgd = composer.config(["optimizer=sgd"]).optimizer
+    for recipe in ("fashion_mnist", "mnist1d", "text"):
+        tuned = composer.config([f"experiment={recipe}"])
+        other = composer.config([f"experiment={recipe}", "optimizer=sgd"])
+        assert (tuned.data.name, tuned.optimizer.name) == (recipe, "adamw")
+        assert (other.optimizer, other.model) == (plain_sgd, tuned.model)

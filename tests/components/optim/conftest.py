@@ -47,6 +47,7 @@ class Lab:
                 "model._target_=components.optim.plain.Net",
             ),
             *("trainer.max_steps=8", "objective=train/loss", "monitor=crash", "exporter=[]"),
+            "baseline=none",
             *("eval=validation", "tracking.log_every_n_steps=1", f"hydra.run.dir={self.path}"),
             *given,
         ]

@@ -1,10 +1,13 @@
 """Small networks, their data, and the plain PyTorch loop that runs are compared with."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
+from pipeline.components.optim.build import build_update, evaluating
 from pipeline.components.optim.roles import Roles, Setup
 
 ROWS = 41
@@ -67,6 +70,21 @@ def loop(net, optimizer, update=None, *, size=16, steps=8, weighted=False):
             closure()
             optimizer.step()
     return net
+
+
+def stepped(spec, steps=8, resume_at=None, sparse=False, **how):
+    """Returns the weights that our update step gives, with no run around it."""
+    net = Net(sparse=sparse)
+    update = build_update(spec, net, setup=setup_of(net, **how))
+    for step, rows in enumerate(batches(16, steps)):
+        if step == resume_at:
+            weights, state = copy.deepcopy((net.state_dict(), update.optimizer.state_dict()))
+            update = build_update(spec, net, setup=setup_of(net, **how))
+            net.load_state_dict(weights)
+            update.optimizer.load_state_dict(state)
+        update.step(lambda rows=rows: loss_of(net, rows))
+    with evaluating(update.optimizer):
+        return copy.deepcopy(dict(net.state_dict()))
 
 
 def assert_same(weights, net, tolerance=1e-6):

@@ -6,11 +6,11 @@ import pytest
 import pytorch_optimizer
 import schedulefree
 import torch
-from components.optim.plain import Net, assert_same, loop, loss_of, setup_of
+from components.optim.plain import Net, assert_same, loop, loss_of, setup_of, stepped
 
 from pipeline import UserError
 from pipeline.components.optim.build import build_update, check_optimizer
-from pipeline.components.optim.specs import LBFGS, Adagrad, AdamW, CustomOptimizer
+from pipeline.components.optim.specs import LBFGS, SGD, Adagrad, AdamW, CustomOptimizer
 from pipeline.components.trainers.lightning.specs import Lightning
 
 
@@ -81,19 +81,7 @@ def test_lbfgs_searches_along_the_penalised_loss(lab):
     assert lab.history("train/loss")[0] == pytest.approx(loss_of(Net(), slice(16)).item())
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        ["optimizer=sam"],
-        [
-            *custom("pytorch_optimizer.SAM", "optimizer.lr=0.03", "+optimizer.momentum=0.9"),
-            "+optimizer.base_optimizer=torch.optim.SGD",
-        ],
-    ],
-    ids=["calls the closure twice", "wants a gradient first and calls it once"],
-)
-def test_sam_steps_with_the_gradient_from_uphill(lab, overrides):
-    weights = lab.crash_and_resume(*overrides)
+def test_sam_steps_with_the_gradient_from_uphill(lab):
     net = Net()
     sgd = torch.optim.SGD(net.parameters(), 0.03, momentum=0.9)
 
@@ -107,13 +95,19 @@ def test_sam_steps_with_the_gradient_from_uphill(lab, overrides):
         torch.nn.utils.vector_to_parameters(start, net.parameters())
         sgd.step()
 
-    assert_same(weights, loop(net, sgd, update))
+    loop(net, sgd, update)
+    # The plugin calls the closure twice. The class wants a gradient first, and calls it once.
+    assert_same(lab.crash_and_resume("optimizer=sam"), net)
+    base = {"base_optimizer": "torch.optim.SGD", "lr": 0.03, "momentum": 0.9}
+    published = CustomOptimizer(_target_="pytorch_optimizer.SAM", **base)
+    assert_same(stepped(published, resume_at=4), net)
 
 
-@pytest.mark.parametrize("name", ["lbfgs", "sam"])
-def test_replaying_optimizers_refuse_accumulation(lab, name):
-    message = lab.refusal(f"optimizer={name}", "trainer.accumulate_grad_batches=2")
+def test_replaying_optimizers_refuse_accumulation(lab):
+    message = lab.refusal("optimizer=sam", "trainer.accumulate_grad_batches=2")
     assert "raise data.batch_size" in message
+    with pytest.raises(UserError, match=r"raise data\.batch_size"):
+        check(LBFGS(), accumulates=True)
 
 
 @pytest.mark.parametrize("spec", [LBFGS(), CustomOptimizer(_target_="pytorch_optimizer.SAM")])
@@ -127,31 +121,35 @@ def test_a_line_search_refuses_several_ranks():
         check(LBFGS(), ranks=2)
 
 
-@pytest.mark.parametrize("name", ["Deaf", "Bare"])
-def test_one_that_never_calls_the_closure_accumulates_and_decays(lab, own_classes, name):
+def test_one_that_never_calls_the_closure_accumulates_and_decays(lab, own_classes):
+    net = Net()
+    loop(net, torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1))
     accumulated = ["data.batch_size=8", "trainer.accumulate_grad_batches=2"]
-    weights = lab.crash_and_resume(
-        *custom(f"own.{name}", "optimizer.weight_decay=0.1"), *accumulated
-    )
-    net = Net()
-    assert_same(weights, loop(net, torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1)))
+    deaf = custom("own.Deaf", "optimizer.weight_decay=0.1")
+    assert_same(lab.crash_and_resume(*deaf, *accumulated), net)
+    assert_same(stepped(CustomOptimizer(_target_="own.Bare", weight_decay=0.1), resume_at=4), net)
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_schedule_free_optimizer_is_scored_and_kept_at_its_average(lab, wrapped):
+def averaged(build):
     net = Net()
-    if wrapped:
-        overrides = custom("schedulefree.ScheduleFreeWrapper")
-        optimizer = schedulefree.ScheduleFreeWrapper(torch.optim.SGD(net.parameters(), 0.05))
-    else:
-        overrides = custom("schedulefree.AdamWScheduleFree")
-        optimizer = schedulefree.AdamWScheduleFree(net.parameters(), 0.05)
-    weights = lab.crash_and_resume(*overrides, "optimizer.lr=0.05")
+    optimizer = build(net.parameters())
     optimizer.train()
     loop(net, optimizer)
     optimizer.eval()
+    return net
+
+
+def test_a_schedule_free_optimizer_is_scored_and_kept_at_its_average(lab):
+    weights = lab.crash_and_resume(*custom("schedulefree.AdamWScheduleFree", "optimizer.lr=0.05"))
+    net = averaged(lambda params: schedulefree.AdamWScheduleFree(params, 0.05))
     assert_same(weights, net)
     assert lab.history("validation/loss")[-1] == pytest.approx(loss_of(net, slice(9)).item())
+
+
+def test_a_schedule_free_wrapper_gets_sgd_and_is_kept_at_its_average():
+    spec = CustomOptimizer(_target_="schedulefree.ScheduleFreeWrapper", lr=0.05)
+    net = averaged(lambda params: schedulefree.ScheduleFreeWrapper(torch.optim.SGD(params, 0.05)))
+    assert_same(stepped(spec, resume_at=4), net)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -164,7 +162,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(lab, own):
         muon = torch.optim.Muon(hidden, 0.002, 0.01, adjust_lr_fn="match_rms_adamw")
         adamw = torch.optim.AdamW(rest, 0.002, fused=True)
     else:
-        weights = lab.crash_and_resume(*custom("torch.optim.Muon"))
+        weights = stepped(CustomOptimizer(_target_="torch.optim.Muon"), resume_at=4)
         muon, adamw = torch.optim.Muon(hidden), torch.optim.AdamW(rest, weight_decay=0)
 
     def update(closure):
@@ -184,14 +182,14 @@ def test_a_class_that_asks_for_use_muon_gets_marked_groups():
     assert [(g["use_muon"], g["lr"]) for g in (hidden, rest)] == [(True, 0.05), (False, 0.0007)]
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"), [("Adagrad", {"lr": 0.01}), ("SGD", {"lr": 0.03, "momentum": 0.9})]
-)
-def test_sparse_gradients_train(lab, name, arguments):
-    weights = lab.crash_and_resume(f"optimizer={name.lower()}", "+model.sparse=true")
-    net = Net(sparse=True)
-    net.table.sparse = False
-    assert_same(weights, loop(net, getattr(torch.optim, name)(net.parameters(), **arguments)))
+def test_sparse_gradients_train(lab):
+    nets = [Net(sparse=True), Net(sparse=True)]
+    for net in nets:
+        net.table.sparse = False
+    weights = lab.crash_and_resume("optimizer=adagrad", "+model.sparse=true")
+    assert_same(weights, loop(nets[0], torch.optim.Adagrad(nets[0].parameters(), 0.01)))
+    weights = stepped(SGD(), resume_at=4, sparse=True)
+    assert_same(weights, loop(nets[1], torch.optim.SGD(nets[1].parameters(), 0.03, momentum=0.9)))
 
 
 def test_what_sparse_gradients_do_not_allow_is_refused(lab):
@@ -204,10 +202,12 @@ def test_what_sparse_gradients_do_not_allow_is_refused(lab):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_a_hessian_estimate_gets_gradients_with_their_graph(lab, monkeypatch):
+def test_a_hessian_estimate_gets_gradients_with_their_graph(monkeypatch):
     # Its random signs would come from another place in the random stream.
     monkeypatch.setattr(torch, "randint_like", lambda like, *_: (like > 0).float())
-    weights = lab.crash_and_resume(*custom("pytorch_optimizer.AdaHessian", "optimizer.lr=0.01"))
+    weights = stepped(
+        CustomOptimizer(_target_="pytorch_optimizer.AdaHessian", lr=0.01), resume_at=4
+    )
     net = Net()
     optimizer = pytorch_optimizer.AdaHessian(net.parameters(), 0.01)
     loop(net, optimizer, lambda closure: optimizer.step(lambda: closure(create_graph=True)))
@@ -251,8 +251,8 @@ def test_a_class_that_cannot_train_gets_a_message(target, arguments, message):
         check(CustomOptimizer(_target_=target, **arguments))
 
 
-def test_state_outside_the_state_dict_gets_a_warning(lab, own_classes, capsys):
-    lab.train(*custom("own.Forgetful"))
+def test_state_outside_the_state_dict_gets_a_warning(own_classes, capsys):
+    check(CustomOptimizer(_target_="own.Forgetful"))
     assert "a resume will not be exact" in capsys.readouterr().err
 
 

@@ -163,7 +163,7 @@ def test_an_unknown_kind_of_decay_is_refused(project):
     )
     custom = ["optimizer=custom", "optimizer._target_=odd.Odd", "+modifier=cautious"]
     with pytest.raises(UserError, match="decoupled_decay"):
-        pipeline.train([*custom, "trainer=stacked", "trainer.max_steps=1", "exporter=[]"])
+        pipeline.train([*custom, *save_rows(), "trainer=stacked", "trainer.max_steps=1"])
 
 
 def test_the_trainers_agree_and_resume_exactly(cli):
@@ -239,7 +239,8 @@ class Net(pl.LightningModule):
 )
 def test_refusals(cli, overrides, message):
     Path("own.py").write_text(OWN_OPTIMIZER)
-    assert cli("new", "trainer", "mine").code == 0
+    if "mine" in overrides:
+        assert cli("new", "trainer", "mine").code == 0
     outcome = cli("train", "+modifier=graft", *overrides.split(), "hydra.run.dir=run")
     assert message in outcome.err
     assert not Path("run").exists()

@@ -8,7 +8,7 @@ from torch import nn
 from pipeline import UserError
 from pipeline.components.optim.build import build_update
 from pipeline.components.optim.groups import parameter_groups
-from pipeline.components.optim.probe import construct, observe
+from pipeline.components.optim.probe import Probe, construct, observe
 from pipeline.components.optim.specs import SGD, Adagrad, Adam, AdamW, CustomOptimizer, Muon
 from pipeline.core.plugin.optimizer import OptimizerNeeds
 
@@ -121,7 +121,7 @@ def test_a_last_batch_of_one_row_uses_the_running_statistics(lab):
 @pytest.mark.parametrize("spec", [SGD, Adam, AdamW, Adagrad])
 def test_the_plain_optimizers_are_fused_and_declare_what_a_probe_finds(spec):
     spec, net = spec(weight_decay=0.1), Net()
-    assert observe(spec, parameter_groups(spec, net)) == spec.needs == OptimizerNeeds()
+    assert observe(Probe(spec, parameter_groups(spec, net))) == spec.needs == OptimizerNeeds()
     assert build_update(spec, net).optimizer.param_groups[0]["fused"]
 
 

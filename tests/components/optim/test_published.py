@@ -8,7 +8,7 @@ import pytest
 import pytorch_optimizer
 import torch
 import yaml
-from components.optim.plain import Net, X, Y, assert_same, batches, loop, loss_of, setup_of
+from components.optim.plain import Net, X, Y, assert_same, batches, loop, loss_of, setup_of, stepped
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
@@ -63,6 +63,19 @@ class LateSecondPass(torch.optim.SGD):
         return super().step(closure)
 
 
+class LatePolyak(torch.optim.SGD):
+    """From its seventh step on, its rate is a tenth of the loss."""
+
+    count = 0
+
+    def step(self, closure):
+        self.count += 1
+        loss = closure()
+        if self.count > 6:
+            self.param_groups[0]["lr"] = loss.item() / 10
+        super().step()
+
+
 class Tied(nn.Module):
     """Its layers are defined in another order than they run, and its head is no layer."""
 
@@ -82,14 +95,6 @@ def custom(target, **settings):
     return CustomOptimizer(name="custom", _target_=path, **settings)
 
 
-def trained(spec, **how):
-    net = Net()
-    update = build_update(spec, net, setup=setup_of(net, **how))
-    for rows in batches(16, 8):
-        update.step(lambda rows=rows: loss_of(net, rows))
-    return dict(net.state_dict())
-
-
 def backwards():
     """Returns a Net whose head is the first layer defined."""
     net = Net()
@@ -99,9 +104,9 @@ def backwards():
 
 def test_a_class_that_takes_decay_applies_it_and_an_older_run_keeps_its_penalty():
     spec, net, older = custom(LateDecay, weight_decay=0.5), Net(), Net()
-    assert_same(trained(spec), loop(net, LateDecay(net.parameters(), weight_decay=0.5)))
+    assert_same(stepped(spec), loop(net, LateDecay(net.parameters(), weight_decay=0.5)))
     loop(older, torch.optim.SGD(older.parameters(), 0.1, weight_decay=0.5))
-    assert_same(trained(spec, is_legacy=True), older)
+    assert_same(stepped(spec, is_legacy=True), older)
 
 
 def test_a_step_without_a_closure_works_under_torchs_schedulers():
@@ -117,48 +122,61 @@ def test_a_class_gets_names_the_model_or_bare_groups():
     head = {"params": [net.head.weight], "lr": 0.05}
     rest = {"params": [*net.first.parameters(), *net.second.parameters()]}
     loop(net, torch.optim.SGD([rest, head], 0.1))
-    assert_same(trained(custom(ByName, groups=[{"role": "head", "lr_scale": 0.5}])), net)
+    assert_same(stepped(custom(ByName, groups=[{"role": "head", "lr_scale": 0.5}])), net)
 
     net = Net()
     loop(net, pytorch_optimizer.AdamMini(net, 0.01))
-    assert_same(trained(custom("pytorch_optimizer.AdamMini", lr=0.01)), net)
+    assert_same(stepped(custom("pytorch_optimizer.AdamMini", lr=0.01)), net)
 
     net = Net()
     hidden = [net.first.weight, net.second.weight]
     others = [net.first.bias, net.second.bias, *net.head.parameters()]
     loop(net, torch.optim.SGD([{"params": hidden, "lr": 0.2}, {"params": others}], 0.1))
-    assert_same(trained(custom(Strict)), net)
+    assert_same(stepped(custom(Strict)), net)
 
 
 def test_typing_a_default_changes_nothing():
-    typed = trained(custom("torch.optim.Muon", lr=0.001, weight_decay=0.1))
-    torch.testing.assert_close(typed, trained(custom("torch.optim.Muon")), atol=0, rtol=0)
+    typed = stepped(custom("torch.optim.Muon", lr=0.001, weight_decay=0.1))
+    torch.testing.assert_close(typed, stepped(custom("torch.optim.Muon")), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
         (custom(Stale), "after_update"),
-        (SGD(groups=[{"role": "head", "momentun": 0}]), "Did you mean 'momentum'"),
+        (
+            SGD(groups=[{"role": "head", "momentun": 0}]),
+            "Did you mean 'momentum'",
+        ),
         (custom("torch.optim.AdamW", groups=[{"role": "hidden", "rank": 2}]), "no 'rank'"),
-        (SGD(groups=[{"role": "head", "optimizer": "adam", "beta": 0}]), "0.beta: .*'betas'"),
+        (SGD(groups=[{"role": "head", "optimizer": "adam", "beta": 0}]), "0.beta: .*0.betas'"),
         (SGD(groups=[{"role": "head", "optimizer": "lbfgs"}]), "cannot share"),
         (SGD(groups=[{"role": "embedding", "lr": 1}]), "has the role embedding"),
     ],
 )
 def test_what_would_be_ignored_is_refused(spec, message):
     with pytest.raises(UserError, match=message):
-        trained(spec)
+        stepped(spec)
 
 
 def test_a_wrong_probe_ends_in_an_error_and_a_declaration_mends_it():
     with pytest.raises(RunError, match=r"needs\.repeats_closure=true"):
-        trained(custom(LateSecondPass))
+        stepped(custom(LateSecondPass))
     net = Net()
     loop(net, torch.optim.SGD(net.parameters()))
-    assert_same(trained(custom(LateSecondPass, needs={"repeats_closure": True})), net)
+    assert_same(stepped(custom(LateSecondPass, needs={"repeats_closure": True})), net)
     with pytest.raises(ValueError, match="repeats_closure"):
         custom(LateSecondPass, needs={"repeat_closure": True})
+
+
+def test_a_loss_that_is_read_only_after_the_probe_ends_in_an_error_too():
+    with pytest.raises(RunError, match=r"needs\.reads_loss=true"):
+        stepped(custom(LatePolyak))
+    net = Net()
+    optimizer = LatePolyak(net.parameters())
+    loop(net, optimizer, optimizer.step)
+    for is_read in (True, False):
+        assert_same(stepped(custom(LatePolyak, needs={"reads_loss": is_read})), net)
 
 
 def test_roles_come_from_a_forward_pass():

@@ -1,6 +1,7 @@
 """Each schedule's rates in a real run, under accumulation and through a resume."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from components.optim.plain import Net, assert_same, loop
 from torch.optim import lr_scheduler
 
 from pipeline.components.optim.scheduler_specs import Plateau
+from pipeline.components.optim.schedules import after_update
+from pipeline.core.config.compose import Composer
 from pipeline.core.plugin.optimizer import SchedulerContext
 
 # 41 rows make three updates an epoch, the last of them from a short window.
@@ -51,7 +54,28 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.split()[0])
+# These three stand for the three kinds of scheduler that a run steps and saves.
+IN_RUNS = [case for case in CASES if re.match("scheduler=(wsd|custom|plateau)", case)]
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case not in IN_RUNS], ids=lambda case: case.split()[0]
+)
+def test_rates_follow_the_curve_through_a_resume(project, case):
+    spec, rates, state = Composer().config(case.split()).scheduler, [], None
+    for steps in (4, 5):
+        optimizer = torch.optim.SGD(Net().parameters(), 0.1)
+        scheduler = spec.build(SchedulerContext(optimizer, 9))
+        if state:
+            scheduler.load_state_dict(state)
+        for _ in range(steps):
+            rates.append(optimizer.param_groups[0]["lr"])
+            after_update(scheduler)
+        state = scheduler.state_dict()
+    assert rates == pytest.approx(CASES[case], rel=1e-9)
+
+
+@pytest.mark.parametrize("case", IN_RUNS, ids=lambda case: case.split()[0])
 def test_rates_follow_the_updates(lab, case):
     weights = lab.crash_and_resume(*RUN, *case.split())
     assert lab.history("train/lr") == pytest.approx(CASES[case], rel=1e-9)
@@ -97,9 +121,9 @@ def test_a_plateaus_threshold_is_a_share_of_the_best_value(direction, gain, firs
     assert optimizer.param_groups[0]["lr"] == rate
 
 
-def test_a_preset_that_was_written_for_epochs_or_for_a_loss_gets_a_warning(cli):
+def test_a_preset_that_was_written_for_epochs_or_for_a_loss_gets_a_warning(lab):
     def warnings(preset):
-        return cli("train", "exporter=[]", "trainer.max_steps=4", *(CUSTOM + preset).split()).err
+        return lab.cli("train", *lab.overrides((CUSTOM + preset).split())).err
 
     assert "T_max=2 counts updates" in warnings("CosineAnnealingLR +scheduler.T_max=2")
     assert "T_max" not in warnings("CosineAnnealingLR")

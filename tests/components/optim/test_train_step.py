@@ -11,6 +11,7 @@ from torch.nn import functional
 import pipeline
 
 ROWS = 40
+FROZEN_BIAS = "optimizer.groups=[{pattern: bias, freeze: true}]"
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def export(file, *overrides):
     run = pipeline.train(
         [
             *("data=arrays", f"data.path={file}", "trainer.max_steps=2"),
-            *("monitor=[]", "exporter=train_step", *overrides),
+            *("monitor=[]", "baseline=none", "exporter=train_step", *overrides),
         ]
     )
     return run, run.exports["final"]["train_step"]
@@ -114,37 +115,18 @@ def test_a_hundred_steps_of_an_mlp_with_groups_batch_norm_and_clipping(data):
     assert_matches(loop_program(folder, batches), run.model, losses)
 
 
-def test_a_hundred_steps_of_sgd_on_classes_follow_the_mean_gradient(data):
-    run, folder = export("classes.npz", "model=linear", "optimizer=sgd")
-    batches = batches_of(100, [0.03], inputs=data, targets=np.load("classes.npz")["y"])
-    losses = loop_torch(run, torch.optim.SGD(run.model.parameters(), momentum=0.9), batches)
-    assert_matches(loop_onnx(folder, batches), run.model, losses)
-
-
-def test_adams_eps_survives_where_a_gradient_is_zero(data):
-    np.savez("padded.npz", x=np.pad(data, [(0, 0), (0, 1)]), y=np.load("classes.npz")["y"])
-    run, folder = export("padded.npz", "model=linear")
-    batches = batches_of(
-        5, [0.001], **dict(zip(("inputs", "targets"), np.load("padded.npz").values(), strict=True))
-    )
-    losses = loop_torch(run, torch.optim.AdamW(run.model.parameters()), batches)
-    assert_matches(loop_onnx(folder, batches), run.model, losses)
-
-
-def test_a_small_constant_survives_in_the_models_own_export(data, project):
-    (project / "unit.py").write_text(
-        "import torch\n"
-        "class Unit(torch.nn.Linear):\n"
-        "    def forward(self, x):\n"
-        "        return super().forward(x / (x.norm(dim=1, keepdim=True) + 1e-8))\n"
-    )
-    own = ["model=custom", "model._target_=unit.Unit", "data.standardize=false"]
-    run = pipeline.train(
-        [*own, "data=arrays", "data.path=classes.npz", "trainer.max_steps=2", "exporter=[onnx]"]
-    )
-    session = onnxruntime.InferenceSession(run.exports["final"]["onnx"])
-    (logits,) = session.run(["logits"], {"input": np.zeros((1, 5), np.float32)})
-    np.testing.assert_allclose(logits[0], run.model.bias.detach())
+def test_a_hundred_steps_of_adam_follow_the_mean_gradient_and_keep_eps_where_it_is_zero(data):
+    padded, labels = np.pad(data, [(0, 0), (0, 1)]), np.load("classes.npz")["y"]
+    np.savez("padded.npz", x=padded, y=labels)
+    run, folder = export("padded.npz", "model=linear", FROZEN_BIAS)
+    batches = batches_of(100, [0.001], inputs=padded, targets=labels)
+    adamw = torch.optim.AdamW([run.model.weight])
+    losses = loop_torch(run, adamw, batches)
+    outcome = loop_onnx(folder, batches)
+    assert_matches(outcome, run.model, losses)
+    # Adam's steps would hide a gradient of the wrong scale, but its average shows it.
+    average = adamw.state[run.model.weight]["exp_avg"]
+    np.testing.assert_allclose(outcome[0]["optimizer/weight/exp_avg"], average, atol=1e-5)
 
 
 def test_a_hundred_steps_of_weighted_linear_regression_with_l1_and_a_frozen_bias(data):
@@ -152,7 +134,7 @@ def test_a_hundred_steps_of_weighted_linear_regression_with_l1_and_a_frozen_bias
         "values.npz",
         *("model=linear", "exporter.train_step.row_weights=true", "optimizer=sgd"),
         *("optimizer.regularization=l1", "optimizer.weight_decay=0.001"),
-        "optimizer.groups=[{pattern: bias, freeze: true}]",
+        FROZEN_BIAS,
     )
     targets, weights = np.load("values.npz")["y"][:, None], np.linspace(1, 5, ROWS, dtype="f")
     batches = batches_of(100, [0.01], inputs=data, targets=targets, weights=weights)
@@ -163,7 +145,8 @@ def test_a_hundred_steps_of_weighted_linear_regression_with_l1_and_a_frozen_bias
 
 
 def test_dropout_draws_a_new_mask_at_each_step(data):
-    _, folder = export("classes.npz", "model.hidden=[32]", "model.dropout=0.5", "optimizer=sgd")
+    plain_descent = ["optimizer=sgd", "optimizer.momentum=0"]
+    _, folder = export("classes.npz", "model.hidden=[]", "model.dropout=0.5", *plain_descent)
     batch = {"inputs": data, "targets": np.load("classes.npz")["y"], "lr": np.float32([0])}
     for loop in (loop_onnx, loop_program):
         assert len(set(loop(folder, [batch] * 4)[1])) == 4

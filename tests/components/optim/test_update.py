@@ -6,7 +6,7 @@ from typing import ClassVar
 import pytest
 import torch
 import torch_optimizer
-from components.optim.plain import Net, X, Y, assert_same, batches, loop, loss_of
+from components.optim.plain import Net, X, Y, assert_same, batches, loop, loss_of, stepped
 from safetensors.torch import load_file
 
 import pipeline
@@ -15,20 +15,13 @@ from pipeline.components.optim.specs import SGD, AdamW, CustomOptimizer, FromMod
 from pipeline.core.compat import torch as compat
 from pipeline.core.plugin.optimizer import OptimizerNeeds
 from pipeline.testing import check
+from pipeline.testing.problems import Problem
 
 ADAHESSIAN = ["optimizer=custom", "optimizer._target_=torch_optimizer.Adahessian"]
 
 
-def trained(spec, steps=8):
-    net = Net()
-    update = build_update(spec, net)
-    for rows in batches(16, steps):
-        update.step(lambda rows=rows: loss_of(net, rows))
-    return dict(net.state_dict())
-
-
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_adahessian_trains_alike_offline_and_online_and_passes_the_check(lab, monkeypatch):
+def test_adahessian_trains_alike_offline_and_online_and_in_the_checks(lab, monkeypatch):
     # Its random signs would come from another place in the random stream.
     monkeypatch.setattr(torch, "randint_like", lambda like, **_: (like > 0).float())
     net = Net()
@@ -45,17 +38,18 @@ def test_adahessian_trains_alike_offline_and_online_and_passes_the_check(lab, mo
         for x, y in zip(X[:32], Y[:32], strict=True):
             online.train_on_example(x, y)
     assert_same(load_file(online.run.path / "model.safetensors"), net)
-    statuses = {o.name: o.status for o in check(ADAHESSIAN[0], ADAHESSIAN[1:]).outcomes}
-    assert statuses["lowers the loss on a small network"] == "passed"
+    spec = CustomOptimizer(_target_="torch_optimizer.Adahessian")
+    before, after = Problem(spec).losses_around(20)
+    assert after < 0.99 * before
 
 
 def test_the_step_changes_neither_the_optimizer_nor_the_warning_filters():
     spec = CustomOptimizer(
         _target_="torch_optimizer.Adahessian", regularization="l1", weight_decay=1
     )
-    trained(SGD(), 1)  # The first optimizer imports modules that add filters.
+    stepped(SGD(), 1)  # The first optimizer imports modules that add filters.
     filters = list(warnings.filters)
-    trained(spec, 1)
+    stepped(spec, 1)
     assert warnings.filters == filters
     assert "step" not in vars(build_update(spec, Net()).optimizer)
 
@@ -77,10 +71,10 @@ def test_declared_needs_replace_the_probe_until_build_is_overridden():
 
     net = Net()
     loop(net, torch.optim.SGD(net.parameters(), 0.03))
-    assert_same(trained(Declared()), net)
+    assert_same(stepped(Declared()), net)
     assert len(built) == 1
     assert Undeclared.needs is None
-    assert_same(trained(Undeclared()), net)
+    assert_same(stepped(Undeclared()), net)
 
 
 def test_a_new_rule_in_a_subclass_of_a_built_in_is_the_one_that_trains():
@@ -90,7 +84,7 @@ def test_a_new_rule_in_a_subclass_of_a_built_in_is_the_one_that_trains():
 
     net = Net()
     loop(net, torch.optim.SGD(net.parameters(), 0.1))
-    assert_same(trained(Plain(lr=0.1, weight_decay=0)), net)
+    assert_same(stepped(Plain(lr=0.1, weight_decay=0)), net)
 
 
 def test_under_loss_scaling_the_penalty_is_added_to_unscaled_gradients():
@@ -105,7 +99,7 @@ def test_under_loss_scaling_the_penalty_is_added_to_unscaled_gradients():
             return loss
 
         update.apply(gradients, scaler)
-    assert_same(trained(spec), net)
+    assert_same(stepped(spec), net)
 
 
 def test_from_model_has_no_keys_and_builds_nothing(project):
@@ -121,6 +115,13 @@ def test_from_model_has_no_keys_and_builds_nothing(project):
         pipeline.OnlineTrainer(["optimizer=from_model"], classes=3) as online,
     ):
         online.train_on_example(X[0], 0)
+
+
+def test_the_onnx_converter_gives_what_torchs_public_function_gives():
+    program = torch.export.export(torch.nn.Linear(4, 2), (torch.from_numpy(X),))
+    options = {"input_names": ["rows"], "optimize": False, "verbose": False}
+    public = torch.onnx.export(program, opset_version=20, **options).model_proto
+    assert compat.export_onnx(program, 20, input_names=["rows"]).model_proto == public
 
 
 def test_torchs_private_names_still_mean_what_they_did():
