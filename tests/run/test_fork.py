@@ -14,7 +14,8 @@ from plain_training import assert_same_run, last_weights, save_rows
 
 import pipeline
 from pipeline.components.models.build import build_model, load_data
-from pipeline.store.checkpoints import checkpoint_steps
+from pipeline.run import fork as forking
+from pipeline.store.checkpoints import checkpoint_steps, discard_checkpoint
 from pipeline.store.folder import RunFolder
 from pipeline.store.result import Diverged
 
@@ -22,13 +23,7 @@ from pipeline.store.result import Diverged
 SMALL = ["data.batch_size=8", "model.hidden=[8]", "tracking.log_every_n_steps=3", "baseline=none"]
 NOISY = ["model.dropout=0.2", "optimizer.lr=0.05", "eval.validation.every_n_steps=2"]
 TRAINERS = ["trainer=lightning", pytest.param("trainer=stacked", marks=pytest.mark.slow)]
-
-
-@pytest.fixture(autouse=True)
-def _untracked(request, project, monkeypatch):
-    """Most of these runs are too small to be worth MLflow's time."""
-    if "mlflow" not in request.node.name:
-        monkeypatch.setenv("SLURM_SUBMIT_HOST", "no-such-host")
+pytestmark = pytest.mark.usefixtures("project")
 
 
 def train(*overrides, name="parent"):
@@ -256,6 +251,20 @@ def test_what_cannot_apply_is_refused_before_anything_is_written(cli):
     assert fork("parent", 2, "data.path=moved.npz").steps == 6
 
 
+@pytest.mark.parametrize("moment", ["nearest_checkpoint", "build"])
+def test_the_parent_may_drop_the_checkpoint_once_it_is_found(monkeypatch, moment):
+    parent = train("trainer=stacked", *NOISY, "trainer.max_steps=6", "checkpoint.keep_steps=[3]")
+    usual = getattr(forking, moment)
+
+    def and_drop(*arguments):
+        found = usual(*arguments)
+        discard_checkpoint(RunFolder("parent"), 3)
+        return found
+
+    monkeypatch.setattr(forking, moment, and_drop)
+    assert_same_run(fork(parent, 3).path, "parent")
+
+
 MODULE = """
 import lightning.pytorch as pl, torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -286,16 +295,29 @@ class Net(pl.LightningModule):
         optimizer = torch.optim.Adam(self.parameters(), 0.05)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 """
+OWN = ["model=custom", "model._target_=mine.Net", "data=custom", "data._target_=mine.Rows"]
+
+
+@pytest.mark.tracked
+def test_a_fork_that_the_trainer_refuses_leaves_nothing(cli):
+    Path("mine.py").write_text(MODULE)
+    pipeline.train([*OWN, "trainer.max_steps=2", "exporter=[]", "hydra.run.dir=parent"])
+    for step in (0, 2):
+        changes = ["scheduler=wsd", "trainer.max_steps=4", "tracking.experiment=refused forks"]
+        outcome = cli("fork", "parent", "--at", step, *changes, "hydra.run.dir=fork")
+        assert (outcome.code, "has a schedule of its own" in outcome.err) == (2, True)
+        assert not Path("fork").exists()
+    client = MlflowClient()
+    assert not client.search_runs([client.get_experiment_by_name("refused forks").experiment_id])
 
 
 @pytest.mark.slow
 def test_a_users_module_on_its_own_loaders(cli):
     Path("mine.py").write_text(MODULE)
-    own = ["model=custom", "model._target_=mine.Net", "data=custom", "data._target_=mine.Rows"]
     saver = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,dirpath:shared,monitor:val_loss}"
     options = ["trainer.max_epochs=3", "exporter=[]", "data.batch_size=8", SMALL[2]]
     options += [f"trainer.callbacks=[{saver}]", "checkpoint.keep_steps=[8]"]
-    parent = pipeline.train([*own, *options, "hydra.run.dir=parent"])
+    parent = pipeline.train([*OWN, *options, "hydra.run.dir=parent"])
     import mine
 
     order = [row for batch in mine.Net.seen for row in batch]
@@ -356,8 +378,7 @@ def test_a_sweep_of_forks_replays_once(cli):
     assert_same_run("sweep/1", fork(parent, 4, "optimizer.lr=0.2").path)
     assert_same_run(fork("sweep/1", 7, name="of-trial").path, "fork")
 
-    assert cli("resume", "sweep", "optimizer.lr=0.05,0.2,0.3").code == 0
-    assert pipeline.load("sweep/2").result.fork.step == 4
-    spoilt = cli("resume", "sweep", "optimizer.lr=0.05,0.2,0.3,30")
-    assert re.search(r"their scores are the parent's: (\d, )*3\.", spoilt.err)
+    spoilt = cli("resume", "sweep", "optimizer.lr=0.05,0.2,30")
+    assert (spoilt.code, pipeline.load("sweep/2").result.fork.step) == (0, 4)
+    assert re.search(r"their scores are the parent's: (\d, )*2\.", spoilt.err)
     assert "holds a sweep from step 4" in cli(*command, "optimizer.lr=1,2", "--at=5").err

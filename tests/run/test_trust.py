@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from faults import plan_fault
-from plain_training import last_weights
+from plain_training import last_weights, save_rows
 
 import pipeline
+from pipeline.run.fork import needed_flags
+from pipeline.store.code import stored_code
+from pipeline.store.folder import RunFolder
 from pipeline.store.trust import trusting
 
 SOURCE = """
@@ -37,12 +40,14 @@ class Slowing(torch.optim.Optimizer):
                 parameter -= group["lr"] / counter.count * parameter.grad
         return loss
 """
-OPTIONS = ["optimizer=custom", "optimizer._target_=mine.Slowing", "model=linear", "exporter=[]"]
+OPTIONS = ["data=arrays", "data.path=rows.npz", "exporter=[]", "baseline=none"]
+OPTIONS += ["optimizer=custom", "optimizer._target_=mine.Slowing", "model=linear"]
 
 
 @pytest.fixture(autouse=True)
 def mine(project):
     Path("mine.py").write_text(SOURCE)
+    save_rows()
 
 
 def test_an_optimizers_objects_are_unpickled_only_with_trust(cli):
@@ -71,3 +76,16 @@ def test_a_sweep_asks_for_trust_before_any_trial_fails_for_it(cli):
     assert (refused.code, "pipeline resume sweep --trust" in refused.err) == (2, True)
     assert cli("resume", "sweep", "--trust").code == 0
     assert pipeline.load("sweep").steps == 4
+
+
+def test_the_command_that_repeats_a_fork_has_the_flags_that_it_needs(cli):
+    pipeline.train([*OPTIONS, "trainer=stacked", "trainer.max_steps=2", "hydra.run.dir=parent"])
+    outcome = cli("fork", "parent", "--at=2", "--trust", "-m", "trainer.max_steps=3")
+    assert "reproduce  pipeline fork parent --at 2 --trust trainer.max_steps=3" in outcome.out
+
+    parent = RunFolder("parent")
+    assert needed_flags(parent, 1) == []  # A replay from the start loads nothing of the parent's.
+    Path("mine.py").write_text(SOURCE.replace("lr=0.1", "lr=0.2"))
+    assert needed_flags(parent, 1) == ["--changed-code"]
+    with stored_code(parent):
+        assert needed_flags(parent, 2) == ["--trust", "--stored-code"]

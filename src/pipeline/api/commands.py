@@ -26,7 +26,7 @@ from pipeline.core.machine import import_modules, launched_ranks
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.registry import project_on_path
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
-from pipeline.store.frames import FRAME_NAME, FRAMES, store_frame
+from pipeline.store.frames import FRAMES, store_frame
 from pipeline.store.locate import find_resumable
 from pipeline.store.sweep import read_summary
 from pipeline.store.trust import trusting
@@ -40,38 +40,32 @@ if TYPE_CHECKING:
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
-def as_overrides(
-    overrides: Overrides, data: pd.DataFrame | None = None, *, sweeps: bool = False
-) -> list[str]:
+def as_overrides(overrides: Overrides, *, sweeps: bool = False) -> list[str]:
     """Returns command-line overrides. With `sweeps`, a tuple or a range in a mapping is swept."""
     if isinstance(overrides, str):
         raise UserError('Give the overrides as a list: ["optimizer=sgd", "seed=1"], or as a dict.')
     if isinstance(overrides, Mapping):
-        texts = [_override(key, value, sweeps) for key, value in overrides.items()]
-    else:
-        texts = list(overrides)
-    if data is None:
-        return texts
-    if "data.path" in map(override_key, texts):
-        raise UserError("Give either the DataFrame or data.path, not both.")
-    return ["data=table", f"data.path={quote(_store_frame(data))}", *texts]
+        return [_override(key, value, sweeps) for key, value in overrides.items()]
+    return list(overrides)
 
 
 @contextmanager
-def _with_frame(
-    overrides: Overrides, data: pd.DataFrame | None, sweeps: bool
-) -> Iterator[list[str]]:
-    """Yields the overrides. If the call is refused, a frame that was stored for it is deleted."""
+def _with_frame(overrides: list[str], frame: pd.DataFrame | None) -> Iterator[list[str]]:
+    """Yields overrides that name a stored copy of the frame. A refused call deletes a new copy."""
+    if frame is None:
+        yield overrides
+        return
+    if "data.path" in map(override_key, overrides):
+        raise UserError("Give either the DataFrame or data.path, not both.")
     earlier = set(FRAMES.glob("*.parquet"))
-    texts = as_overrides(overrides, data, sweeps=sweeps)
+    file = _store_frame(frame)
     try:
-        yield texts
+        yield ["data=table", f"data.path={quote(file.as_posix())}", *overrides]
     except UserError:
         from pipeline.store.history.removal import delete_if_unused
 
-        for name in FRAME_NAME.findall(" ".join(texts)) if data is not None else ():
-            if FRAMES / name not in earlier:
-                delete_if_unused(FRAMES / name)
+        if file not in earlier:
+            delete_if_unused(file)
         raise
 
 
@@ -110,7 +104,7 @@ def _typed(key: str, value: Any) -> str:
     )
 
 
-def _store_frame(frame: pd.DataFrame) -> str:
+def _store_frame(frame: pd.DataFrame) -> Path:
     import pandas as pd
 
     from pipeline.components.data.table.frames import storable
@@ -120,10 +114,10 @@ def _store_frame(frame: pd.DataFrame) -> str:
     frame = frame.rename(columns=str)
     if frame.columns.nlevels > 1 or frame.columns.has_duplicates:
         raise UserError("data: give each column of the DataFrame one name of its own.")
-    return store_frame(storable(frame).to_parquet(index=False)).as_posix()
+    return store_frame(storable(frame).to_parquet(index=False))
 
 
-def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
+def prepare(composed: DictConfig) -> tuple[Config, Path]:
     """Returns the checked config and the run's folder, and has MLflow start in the background."""
     config = resolve(composed)
     if composed.hydra.job.chdir:
@@ -140,7 +134,7 @@ def prepare(composer: Composer, composed: DictConfig) -> tuple[Config, Path]:
 
 def run_composed(composer: Composer, composed: DictConfig) -> Path:
     """Trains one run as a Hydra job, for the command and for Python, and returns its folder."""
-    return run_prepared(composer, composed, *prepare(composer, composed))
+    return run_prepared(composer, composed, *prepare(composed))
 
 
 def run_prepared(composer: Composer, composed: DictConfig, config: Config, path: Path) -> Path:
@@ -188,7 +182,7 @@ def train(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> Run
     with project_on_path(), preserve_hydra_state(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # From tqdm, which we never show.
         composer = Composer()
-        with _with_frame(overrides, data, sweeps=False) as texts:
+        with _with_frame(as_overrides(overrides), data) as texts:
             return Run(run_composed(composer, composer.compose(texts)))
 
 
@@ -199,7 +193,7 @@ def multirun(overrides: Overrides = (), *, data: pd.DataFrame | None = None) -> 
     """
     from pipeline.sweep import detached
 
-    with _with_frame(overrides, data, sweeps=True) as texts:
+    with _with_frame(as_overrides(overrides, sweeps=True), data) as texts:
         path = Path(detached.multirun(texts))
     return sweep_with_winner(path)
 
@@ -225,7 +219,7 @@ def resume(
     """
     path = find_resumable(folder.path if isinstance(folder, Run | Sweep) else folder).absolute()
     is_sweep = (path / SWEEP_FILE).is_file()
-    texts = [quote_plain_text(text) for text in as_overrides(overrides, None, sweeps=is_sweep)]
+    texts = [quote_plain_text(text) for text in as_overrides(overrides, sweeps=is_sweep)]
     with trusting(path if trust else None):
         if is_sweep or (path / COMPARISON_FILE).is_file():
             return _resume_group(path, texts, changed_code)
@@ -244,13 +238,10 @@ def _resume_group(
     from pipeline.sweep.detached import call_detached
     from pipeline.sweep.start import resume_sweep
 
-    if (path / COMPARISON_FILE).is_file():
-        call_detached(
-            functools.partial(resume_comparison, changed_code=changed_code), path, overrides
-        )
-        return ComparisonResults(path)
-    call_detached(functools.partial(resume_sweep, changed_code=changed_code), path, overrides)
-    return sweep_with_winner(path)
+    is_comparison = (path / COMPARISON_FILE).is_file()
+    resume_group = resume_comparison if is_comparison else resume_sweep
+    call_detached(functools.partial(resume_group, changed_code=changed_code), path, overrides)
+    return ComparisonResults(path) if is_comparison else sweep_with_winner(path)
 
 
 def list_runs(

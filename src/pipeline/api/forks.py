@@ -8,13 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.api.commands import (
-    Overrides,
-    as_overrides,
-    prepare,
-    run_prepared,
-    sweep_with_winner,
-)
+from pipeline.api.commands import Overrides, as_overrides, prepare, run_prepared, sweep_with_winner
 from pipeline.api.results import Run, Sweep
 from pipeline.core.config.choices import preserve_hydra_state
 from pipeline.core.config.compose import Composer
@@ -87,13 +81,13 @@ def run_fork(
 
         return run_sweep(composer, overrides, changed_code=changed_code, fork=record)
     composed = composer.compose(overrides)
-    config, path = prepare(composer, composed)
+    config, path = prepare(composed)
     import_modules(["pipeline.run.fork"])
     from pipeline.run.fork import prepare_fork
 
     theirs = parent.read_result()
     if record.started_at == theirs.started_at:  # A rerun of a fork has another run's record.
-        record = _past_later_changes(parent, record, config)
+        record = _after_last_change(parent, record, config)
     config = config.with_lineage(
         parent=theirs.parent,
         split_version=theirs.split_version,
@@ -103,12 +97,12 @@ def run_fork(
     with TemporaryDirectory() as name, code.pinned_code():
         scratch = Path(name)
         source = prepare_fork(parent, record.step, [config], scratch, changed_code)
-        with trusting(None if source is parent else scratch):
+        with trusting(scratch):
             config = config.with_lineage(fork_source=source.path)
             return run_prepared(composer, composed, config, path)
 
 
-def _past_later_changes(parent: RunFolder, record: Fork, config: Config) -> Fork:
+def _after_last_change(parent: RunFolder, record: Fork, config: Config) -> Fork:
     """Moves a fork that changes nothing to where the parent took on its present settings.
 
     From an earlier step, those settings would not lead to the parent's end.

@@ -190,19 +190,19 @@ class ActiveRun:
                 self._in_mlflow = nullcontext if alone else mirror.active
                 try:
                     list_inputs(folder, self.parts.data.files_read)
-                    self._fire(hooks.pipeline_run_started)
+                    self._call_hook(hooks.pipeline_run_started)
                     _show_start(folder, self.parts)
                     if self.parts.checkpoint:
                         self._show_changed_code()
                     yield
                     self._record_end(None)
-                except BaseException as error:
+                except BaseException as error:  # However the run ends, its record says so.
                     self._record_end(error)
                     raise
                 finally:
-                    self._fire(hooks.pipeline_run_finished)
-        except BaseException as error:
-            if folder.read_result().status == "running":  # A signal while MLflow was opening.
+                    self._call_hook(hooks.pipeline_run_finished)
+        except BaseException as error:  # A signal may also come while MLflow is opening.
+            if folder.read_result().status == "running":
                 self._record_end(error)
             self._say_how_to_go_on()
             raise
@@ -213,7 +213,7 @@ class ActiveRun:
         parts = self.parts
         monitors = {**parts.config.monitor, **({PRUNER: self.pruner} if self.pruner else {})}
         if self.log:
-            monitors = {name: self._kept_apart(spec) for name, spec in monitors.items()}
+            monitors = {name: self._isolated(spec) for name, spec in monitors.items()}
         supervisor = RunSupervisor(
             self.folder,
             parts.config,
@@ -278,21 +278,21 @@ class ActiveRun:
             score_and_export(self.folder, self.parts, export, plots)
 
     @contextmanager
-    def _as_own(self) -> Iterator[None]:
+    def _in_own_run(self) -> Iterator[None]:
         """Gives a plugin this run's random state and MLflow run, and not another in the stack."""
         with self.parts.random, self._in_mlflow():
             yield
 
-    def _kept_apart(self, spec: MonitorSpec) -> MonitorSpec:
+    def _isolated(self, spec: MonitorSpec) -> MonitorSpec:
         if not type(spec).__module__.startswith("pipeline."):  # Built-ins use no global state.
-            spec = _WrappedMonitor(enter=self._as_own, of=spec)
+            spec = _WrappedMonitor(enter=self._in_own_run, of=spec)
         to_log = redirect_stdout(self.log)  # It is entered at every step, and can be reused.
         return _WrappedMonitor(enter=lambda: to_log, of=spec)
 
-    def _fire(self, hook: HookCaller) -> None:
+    def _call_hook(self, hook: HookCaller) -> None:
         if hook.get_hookimpls():
             context = RunContext(self.folder.path, self.parts.config, self.folder.read_result())
-            with self._as_own():
+            with self._in_own_run():
                 hook(context=context)
 
     def _show_changed_code(self) -> None:
@@ -313,7 +313,7 @@ class ActiveRun:
                 return
             with self.folder.editing() as result:
                 result.fail(error, self.parts.config.hide)
-            if not self.parts.checkpoint:  # A resume's code counts only once it has saved.
+            if not self.parts.checkpoint:  # A resume records its code when it saves.
                 update_code(self.folder, self.parts.config)
             is_taken = self.folder.inventory.is_foreign(self.folder.traceback_file)
             if result.status == "failed" and not is_taken:

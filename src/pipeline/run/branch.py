@@ -28,13 +28,13 @@ from pipeline.store.forks import history, write_history
 from pipeline.store.inputs import INPUTS_FILE, ROWS_FILE
 from pipeline.store.result import Result
 
-_OF_THE_DATA = ("sample.npy", "sample.parquet", ROWS_FILE, INPUTS_FILE)
-_INHERITED = {
+_DATA_FILES = ("sample.npy", "sample.parquet", ROWS_FILE, INPUTS_FILE)
+_COPIED_FIELDS = {
     *("project", "direction", "data_fingerprint", "data_source", "eval_fingerprints", "parent"),
     *("split_version", "keeps_code", "code", "code_changes"),
 }
-_OF_THE_ENDING = ("best_step", "best_epoch", "objective", "stopped", "monitors", "optimizer_groups")
-_OF_TRAINING = (
+_ENDING_FIELDS = ("best_step", "best_epoch", "objective", "stopped", "monitors", "optimizer_groups")
+_TRAINING_KEYS = (
     *("optimizer", "scheduler", "modifier", "data.batch_size", *LIMITS),
     *("trainer.accumulate_grad_batches", "trainer.gradient_clip_val"),
     "trainer.gradient_clip_algorithm",
@@ -72,12 +72,12 @@ def branch(
         folder.remove_leftovers()
         folder.discard_checkpoints()
         folder.write_schema(source.read_schema())
-        files = [source.path / name for name in _OF_THE_DATA]
+        files = [source.path / name for name in _DATA_FILES]
         files += source.inventory.files(within=source.path / code.FOLDER)
         if has_ended:
             for spec in (None, *config.eval):
                 files += [source.weights_file(spec), source.state_file(spec)]
-            for field in _OF_THE_ENDING:
+            for field in _ENDING_FIELDS:
                 setattr(result, field, getattr(theirs, field))
         for file in filter(Path.is_file, files):
             copy_file(file, folder.path / file.relative_to(source.path))
@@ -120,17 +120,17 @@ def trains_alike(stored: Stored, config: Config, *further_keys: str) -> bool:
     """Returns whether two configs of one model and its data make the same updates."""
     keys = [change["key"] for change in differences(stored, config)]
     return not any(
-        is_within(key, group) for key in keys for group in (*_OF_TRAINING, *further_keys)
+        is_within(key, group) for key in keys for group in (*_TRAINING_KEYS, *further_keys)
     )
 
 
 def _first_result(source: RunFolder, step: int, config: Config) -> Result:
     theirs, stored = source.read_result(), source.read_stored()
-    result = Result(status="interrupted", steps=step, **theirs.model_dump(include=_INHERITED))
+    result = Result(status="interrupted", steps=step, **theirs.model_dump(include=_COPIED_FIELDS))
     result.unused_code = sorted(set(theirs.unused_code) - code.used_files(config.as_dict()))
     if config.lineage.fork:
         trained_under = history(source, step)[-1].config if step else stored
-        # A name is no setting of the steps, and a fork of a sweep's trial always has another.
+        # The run's name has no effect on training, and always differs from that of a trial.
         changes = [c for c in differences(trained_under, config) if c["key"] != "tracking.run_name"]
         result.fork = config.lineage.fork.model_copy(update={"changes": changes})
     if isinstance(config.data, Custom) and stored["data"]["batch_size"] != config.data.batch_size:
@@ -150,7 +150,7 @@ def _copy_journal(source: RunFolder, folder: RunFolder, size: int) -> None:
 
 def _forget_saved_files(state: dict[str, Any]) -> None:
     """Keeps a Lightning ModelCheckpoint from deleting, or pointing to, the source's files."""
-    if "callback_metrics" not in state:  # Another trainer has saved it.
+    if "callback_metrics" not in state:  # Only Lightning's state has this key.
         return
     callbacks = state["parts"] if "parts" in state else state["checkpoint"]["callbacks"]
     for saved in callbacks.values():

@@ -1,7 +1,7 @@
 """Checks that a fork can be made, and finds or replays its parent's state at the fork's step.
 
-A replay trains in a scratch folder, from the nearest earlier checkpoint and under the settings that
-the parent had at each step. It must log what the parent logged.
+The nearest checkpoint is first copied to a scratch folder. If that is of an earlier step, a replay
+trains on from it under the settings that the parent had, and must log what the parent logged.
 """
 
 import math
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import mkdtemp
 
 from pipeline.components.models.build import load_data
 from pipeline.components.monitors.specs import TimeLimit
@@ -18,8 +19,9 @@ from pipeline.core.config.overrides import override_key, quote
 from pipeline.core.config.stored import Stored, differences, from_stored
 from pipeline.core.console import say, warn
 from pipeline.core.errors import RunError, UserError
-from pipeline.core.plugin.config import TRAINING_LOSS, Config, Fork, flatten, is_within
+from pipeline.core.plugin.config import TRAINING_LOSS, Config, Fork, flatten
 from pipeline.core.plugin.custom import Custom
+from pipeline.core.plugin.imports import read_source
 from pipeline.core.plugin.monitor import Monitor, MonitorContext, MonitorSpec, StepReport
 from pipeline.core.processes import Signals
 from pipeline.run.active import ActiveRun
@@ -27,13 +29,15 @@ from pipeline.run.branch import branch, ends_alike, has_ended_at, starting_check
 from pipeline.run.job import (
     CHANGEABLE,
     RunJob,
+    describe_refused,
+    file_keys,
     open_stored,
     require_room_to_go_on,
     require_same_data,
 )
 from pipeline.run.parts import build, threads
 from pipeline.run.ranks import fit_on_ranks
-from pipeline.store.checkpoints import checkpoint_steps, nearest_checkpoint
+from pipeline.store.checkpoints import checkpoint_steps, nearest_checkpoint, needs_trust
 from pipeline.store.code import changed_files
 from pipeline.store.folder import RunFolder
 from pipeline.store.forks import history
@@ -50,26 +54,33 @@ Logged = dict[tuple[int, str], float]
 def prepare_fork(
     parent: RunFolder, step: int, configs: Sequence[Config], scratch: Path, changed_code: bool
 ) -> RunFolder:
-    """Returns a run with the parent's checkpoint of this step: the parent, or one in `scratch`.
+    """Returns a run in `scratch` that has the parent's checkpoint of this step.
 
     Raises UserError if a fork with any of these configs cannot start from there.
     """
     for config in configs:
         require_changeable(parent, config)
-    if not changed_code:
-        _require_same_code(parent)
-    current = _as_found(parent.read_stored(), configs[0], parent)
+    changed = [] if changed_code else changed_files(parent, parent.read_result().used_code)
+    if changed:
+        raise UserError(
+            f"{', '.join(changed)} changed since {parent} was trained. Add --stored-code to fork "
+            "with the run's own copy, or --changed-code to go on with the new code."
+        )
+    current = _earlier_config(parent.read_stored(), configs[0], parent, parent.path)
     data = load_data(current, parent.read_schema())
     require_same_data(parent, current, data, parent.read_result())
-    if TrackedFolder(parent.path).fetched_version():  # It came without the rows that a fork takes.
+    if TrackedFolder(parent.path).fetched_version():  # A registered version has no sample rows.
         with parent.inventory.recording():
             write_sample(parent, data.sample)
-    first = nearest_checkpoint(parent, step)
+    source = _copy_nearest(parent, step, current, scratch)
+    first = source.read_result().steps
     if first == 0:
         require_same_parent(parent)
-    source = parent if first == step else _replay(parent, first, step, configs[0], scratch)
+    if first < step:
+        with trusting(scratch):
+            source = _replay(parent, source, step, configs[0])
     for config in configs:
-        with trusting(None if source is parent else scratch):
+        with trusting(scratch):
             checkpoint = starting_checkpoint(source, step)
         if checkpoint and not (has_ended_at(source, checkpoint) and ends_alike(source, config)):
             require_room_to_go_on(config, checkpoint)
@@ -79,6 +90,36 @@ def prepare_fork(
     if step:
         _warn_of_decay_under_way(parent, step, configs)
     return source
+
+
+def needed_flags(parent: RunFolder, step: int) -> list[str]:
+    """Returns the flags with which `pipeline fork` repeats a fork that this process has made."""
+    flags = ["--trust"] if needs_trust(parent, step) else []
+    used = parent.read_result().used_code if parent.holds_run() else {}
+    if changed_files(parent, used):
+        return [*flags, "--changed-code"]
+    # This process runs the parent's code, which the project's files may no longer hold.
+    for file in (Path.cwd() / name for name in used):
+        if read_source(file) != (file.read_bytes() if file.is_file() else None):
+            return [*flags, "--stored-code"]
+    return flags
+
+
+def _copy_nearest(parent: RunFolder, step: int, config: Config, scratch: Path) -> RunFolder:
+    """Copies the parent's last saved state up to this step, which its training may delete."""
+    while True:
+        stopped, first = parent.read_result().stopped, nearest_checkpoint(parent, step)
+        copy = RunFolder(mkdtemp(dir=scratch))
+        config = config.with_lineage(fork=Fork(path=str(parent.path), step=first))
+        try:
+            branch(parent, first, config, copy.path, keep_ending=True)
+        except (UserError, FileNotFoundError):
+            if first == 0 or first in checkpoint_steps(parent):
+                raise
+        else:
+            # A resume that began meanwhile may have replaced the best weights that were copied.
+            if parent.read_result().stopped == stopped:
+                return copy
 
 
 def _warn_of_decay_under_way(parent: RunFolder, step: int, configs: Sequence[Config]) -> None:
@@ -92,7 +133,8 @@ def _warn_of_decay_under_way(parent: RunFolder, step: int, configs: Sequence[Con
     plans = sorted(set(filter(None, map(plan, configs))))
     if not plans:
         return
-    theirs = plan(_as_found(history(parent, step)[-1].config, configs[0], parent))
+    stored = history(parent, step)[-1].config
+    theirs = plan(_earlier_config(stored, configs[0], parent, parent.path))
     for start, total in (each for each in plans if each != theirs):
         if start < min(step, theirs[0] if theirs else step):
             warn(
@@ -110,18 +152,12 @@ def _warn_of_decay_under_way(parent: RunFolder, step: int, configs: Sequence[Con
 
 def require_changeable(parent: RunFolder, config: Config) -> None:
     stored = parent.read_stored()
-    changes = differences(stored, config)
-    allowed = (*CHANGEABLE, "tracking", *config.trainer.fork_keys)
-    refused = [
-        change
-        for change in changes
-        if not any(is_within(change["key"], key) for key in allowed) and not _is_harmless(change)
-    ]
+    intervals = [f"eval.{name}.every_n_steps" for name in config.eval]
+    keys = [*CHANGEABLE, "tracking", *config.trainer.fork_keys, *intervals]
+    refused = describe_refused(differences(stored, config), keys, file_keys(config.eval))
     if refused:
-        named = [change for change in refused if change["key"].endswith(".name")] or refused
-        listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
         raise UserError(
-            f"A fork cannot change {listed}. To start from the weights alone, give "
+            f"A fork cannot change {refused}. To start from the weights alone, give "
             f"`pipeline train` the override model.init_from={parent}."
         )
     typed = list(map(override_key, config.overrides))
@@ -133,60 +169,35 @@ def require_changeable(parent: RunFolder, config: Config) -> None:
         )
 
 
-def _is_harmless(change: dict[str, object]) -> bool:
-    """Returns whether it only moves a file, whose content is checked, or times an evaluation."""
-    key = str(change["key"])
-    is_moved = _is_path(key) and all(isinstance(change[side], str) for side in ("old", "new"))
-    return is_moved or (key.startswith("eval.") and key.endswith(".every_n_steps"))
-
-
-def _is_path(key: str) -> bool:
-    is_eval_path = key.startswith("eval.") and key.endswith(".path")
-    return is_eval_path or key in ("data.path", "data.validation", "data.test")
-
-
-def _require_same_code(parent: RunFolder) -> None:
-    changed = changed_files(parent, parent.read_result().used_code)
-    if changed:
-        raise UserError(
-            f"{', '.join(changed)} changed since {parent} was trained. Add --stored-code to fork "
-            "with the run's own copy, or --changed-code to go on with the new code."
-        )
-
-
-def _as_found(stored: Stored, fork: Config, parent: RunFolder, path: Path | None = None) -> Config:
-    """Returns an earlier config of the parent, with its files where the fork has found them."""
+def _earlier_config(stored: Stored, fork: Config, parent: RunFolder, path: Path) -> Config:
+    """Returns a config of the parent, with the fork's paths for data files that have moved."""
     old, new = flatten(stored), flatten(fork.as_dict())
-    references = fork.origin.references
-    moved = [
-        f"{key}={quote(references.get(key, value))}"
-        for key, value in new.items()
-        if _is_path(key) and isinstance(value, str) and references.get(key, value) != old.get(key)
-    ]
+    files = [key for key in file_keys(fork.eval) if isinstance(new.get(key), str)]
+    paths = {key: fork.origin.references.get(key, new[key]) for key in files}
+    moved = [f"{key}={quote(text)}" for key, text in paths.items() if text != old.get(key)]
     overrides = [*moved, *fork.overrides_with_credentials()]
-    return from_stored(stored, path or parent.path, parent.read_result(), overrides)
+    return from_stored(stored, path, parent.read_result(), overrides)
 
 
-def _replay(parent: RunFolder, first: int, step: int, fork: Config, scratch: Path) -> RunFolder:
-    """Trains from the checkpoint at `first`, and returns the run that has saved `step`."""
+def _replay(parent: RunFolder, source: RunFolder, step: int, fork: Config) -> RunFolder:
+    """Trains on from the copy `source`, and returns the run beside it that has saved `step`."""
+    first = source.read_result().steps
     logged = _read_logged(parent, first)
-    # It goes on to the next logged loss, which vouches for the steps before it.
+    # The replay goes on to the next logged loss, which checks the steps before it.
     losses = [at for at, name in logged if name == TRAINING_LOSS]
     last = min((at for at in losses if at >= step), default=step)
     check = f" The loss that it logged at step {last:,} checks the replay." if last > step else ""
     say(f"Replaying steps {first + 1:,} to {last:,} of {parent}, for step {step:,}.{check}")
-    source = found = parent
+    found = source
     for stretch in history(parent, last):
         if stretch.last_step <= first:
             continue
-        folder = RunFolder(scratch / f"from-step-{first}")
-        config = _as_found(stretch.config, fork, parent, folder.path)
+        folder = RunFolder(source.path.with_name(f"from-step-{first}"))
+        config = _earlier_config(stretch.config, fork, parent, folder.path)
         config = config.with_lineage(fork=Fork(path=str(parent.path), step=first))
         saved = [at for at in (step, stretch.last_step) if first < at <= stretch.last_step]
-        with trusting(None if source is parent else scratch):
-            branch(source, first, _for_replay(config, saved), folder.path, keep_ending=False)
-        with trusting(scratch):
-            _train_until(folder, stretch.last_step, fork.overrides_with_credentials())
+        branch(source, first, _for_replay(config, saved), folder.path, keep_ending=False)
+        _train_until(folder, stretch.last_step, fork.overrides_with_credentials())
         _require_same_journal(parent, logged, folder)
         if not set(saved) <= set(checkpoint_steps(folder)):
             stopped = folder.read_result().stopped or {"reason": "it saved no checkpoint there"}
@@ -202,7 +213,7 @@ def _replay(parent: RunFolder, first: int, step: int, fork: Config, scratch: Pat
 
 
 def _for_replay(config: Config, saved: list[int]) -> Config:
-    """Saves only at these steps, and lifts any limit on time, since a replay has another pace."""
+    """Returns a config that saves only at these steps, and that has no limit on time."""
     options = {"keep_steps": saved, "every_n_steps": None, "every_seconds": None}
     monitors = {
         name: spec.model_copy(update={"seconds": sys.float_info.max})
@@ -215,21 +226,16 @@ def _for_replay(config: Config, saved: list[int]) -> Config:
     )
 
 
-class _Until(MonitorSpec):
-    """Breaks training off after a step. Stopping it would run the hooks that end a run."""
+class _Until(MonitorSpec, Monitor):
+    """Ends training after a step by raising, since a stop would run the hooks that end a run."""
 
     step: int
 
     def build(self, context: MonitorContext) -> Monitor:
-        return _Breaker(self.step)
-
-
-class _Breaker(Monitor):
-    def __init__(self, last_step: int) -> None:
-        self._last_step = last_step
+        return self
 
     def on_step(self, report: StepReport) -> None:
-        if report.step > self._last_step:
+        if report.step > self.step:
             raise RunError("The replay has reached its last step.")
 
 
@@ -243,7 +249,7 @@ def _train_until(folder: RunFolder, step: int, overrides: list[str]) -> None:
         run = ActiveRun(folder, parts, signals, _Until(step=step))
         try:
             fit_on_ranks(run) if config.trainer.rank_count() > 1 else run.fit()
-        except Exception:  # The next step may also fail as the parent's did, which does no harm.
+        except Exception:  # The user's code may fail after the step, as it did in the parent.
             if step not in checkpoint_steps(folder):
                 raise
 

@@ -1,10 +1,9 @@
 """Opens a run for training: in a new folder, or from a stored run's checkpoint."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pipeline.components.data.input_files import changed_input, way_around
 from pipeline.components.evaluation.specs import changed_eval_file
@@ -14,7 +13,7 @@ from pipeline.components.models.build import load_data
 from pipeline.components.models.warm_start import pin_source
 from pipeline.core.config.stored import changed_variables, differences
 from pipeline.core.console import say
-from pipeline.core.errors import UserError
+from pipeline.core.errors import RunError, UserError
 from pipeline.core.files import replacing
 from pipeline.core.plugin.config import Config, is_within
 from pipeline.core.plugin.data import Data
@@ -32,43 +31,51 @@ from pipeline.store.checkpoints import (
     write_checkpoint,
 )
 from pipeline.store.folder import RunFolder
-from pipeline.store.forks import applied_changes
+from pipeline.store.forks import Change, applied_changes, last_step
 from pipeline.store.journal import Journal
 from pipeline.store.result import FORMAT, Result
 from pipeline.store.trust import trusting
 
-# A resume may change these keys and those below them. A data path may change because the data's
-# fingerprint is checked.
+# A resume or a fork may change these keys and those below them. The data's path may change because
+# its fingerprint is checked.
 CHANGEABLE = (
     *LIMITS,
     *("trainer.threads", "trainer.accelerator", "trainer.compile", "data.path"),
     *("checkpoint", "monitor", "exporter", "export_name", "baseline", "tracking.tags"),
 )
-_PATHS = ("data.validation", "data.test")
-Change = dict[str, Any]
 
 
-def allowed_changes(folder: RunFolder, config: Config) -> list[Change]:
+def file_keys(eval_specs: Iterable[str]) -> list[str]:
+    """Returns the keys that may name a data file."""
+    return ["data.path", "data.validation", "data.test", *(f"eval.{s}.path" for s in eval_specs)]
+
+
+def describe_refused(changes: list[Change], keys: Sequence[str], files: Sequence[str]) -> str:
+    """Lists the changes that neither lie within `keys` nor only move one of `files`."""
+
+    def is_allowed(change: Change) -> bool:
+        are_paths = isinstance(change["old"], str) and isinstance(change["new"], str)
+        is_moved = are_paths and change["key"] in files
+        return is_moved or any(is_within(change["key"], key) for key in keys)
+
+    refused = [change for change in changes if not is_allowed(change)]
+    # Another component differs in all its options too, so its name alone is listed.
+    named = [change for change in refused if change["key"].endswith(".name")] or refused
+    return ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
+
+
+def _allowed_changes(folder: RunFolder, config: Config, result: Result) -> list[Change]:
     """Returns how the config differs from the stored one. Refuses what a resume cannot change."""
     changes = differences(folder.read_stored(), config)
-    result = folder.read_result()
-    paths = [*_PATHS, *(f"eval.{name}.path" for name in result.eval_fingerprints)]
-    spelled_out = {"key": "direction", "old": None, "new": result.direction}
-    refused = [c for c in changes if not (_is_changeable(c, paths) or c == spelled_out)]
+    same_direction = {"key": "direction", "old": None, "new": result.direction}
+    checked = [change for change in changes if change != same_direction]
+    refused = describe_refused(checked, CHANGEABLE, file_keys(result.eval_fingerprints))
     if refused:
-        named = [change for change in refused if change["key"].endswith(".name")] or refused
-        listed = ", ".join(f"{c['key']} (from {c['old']} to {c['new']})" for c in named)
         raise UserError(
-            f"A resume cannot change {listed}. To train on with other settings, use `pipeline "
+            f"A resume cannot change {refused}. To train on with other settings, use `pipeline "
             f"fork`, or give `pipeline train` the override model.init_from={folder}."
         )
     return changes
-
-
-def _is_changeable(change: Change, paths: list[str]) -> bool:
-    if change["key"] in paths:
-        return isinstance(change["old"], str) and isinstance(change["new"], str)
-    return any(is_within(change["key"], key) for key in CHANGEABLE)
 
 
 def require_room_to_go_on(config: Config, checkpoint: Checkpoint | None) -> None:
@@ -90,22 +97,22 @@ def require_room_to_go_on(config: Config, checkpoint: Checkpoint | None) -> None
         raise UserError(f"{reached[0]} is reached already, at step {step:,}. Raise it to go on.")
 
 
-def goes_further(
+def _trains_further(
     result: Result, config: Config, changes: list[Change], checkpoint: Checkpoint | None
 ) -> bool:
-    """Returns whether the changes lift what ended training. Refuses a limit that is reached."""
+    """Returns whether the changes are to a limit, or to the monitor that stopped the run."""
     keys = [change["key"] for change in changes]
     stopper = f"monitor.{(result.stopped or {}).get('by')}."
-    lifted = any(key in LIMITS or key.startswith(stopper) for key in keys)
-    if lifted:
+    further = any(key in LIMITS or key.startswith(stopper) for key in keys)
+    if further:
         require_room_to_go_on(config, checkpoint)
-    if result.status in ("finished", "pruned") and keys and not lifted:
+    if result.status in ("finished", "pruned") and keys and not further:
         raise UserError(
             f"{keys[0]} cannot change, because the run has ended. Raise "
             f"{', '.join(LIMITS[:-1])} or {LIMITS[-1]} to train on, or use `pipeline export` for "
             "further formats."
         )
-    return lifted
+    return further
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +135,11 @@ def open_any(job: RunJob, stack: ExitStack) -> RunParts | None:
 def open_new(job: RunJob, stack: ExitStack) -> RunParts | None:
     """Builds the parts before it makes the folder, so that a mistake leaves no run behind."""
     fork, source = job.config.lineage.fork, job.config.lineage.fork_source
-    if fork and source:  # Whoever asked for the fork has looked for mistakes.
+    if fork and source:  # `prepare_fork` has checked the config.
         branch(RunFolder(source), fork.step, job.config, job.path)
-        if not job.is_trial:  # This process has just written the checkpoint, from its own memory.
+        if not job.is_trial:
+            stack.enter_context(_removed_if_refused(RunFolder(job.path), fork.step))
+            # This process has just written the checkpoint, from its own memory.
             stack.enter_context(trusting(job.path))
         return open_stored(replace(job, overrides=job.config.overrides_with_credentials()), stack)
     config = pin_source(job.config)
@@ -146,6 +155,23 @@ def open_new(job: RunJob, stack: ExitStack) -> RunParts | None:
     return parts
 
 
+@contextmanager
+def _removed_if_refused(fork: RunFolder, step: int) -> Iterator[None]:
+    """Removes a new fork that is refused before it has logged a step of its own.
+
+    Some mistakes show only once the trainer has set up the user's module.
+    """
+    try:
+        yield
+    except UserError:
+        from pipeline.store.history.removal import Removal
+
+        with suppress(UserError, RunError):  # The fork stays, and the user sees the first error.
+            if last_step(fork) == step:
+                Removal(fork.path).carry_out()
+        raise
+
+
 def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     """Opens the run at its newest whole checkpoint. Returns None if nothing is left to do."""
     folder = RunFolder(job.path)
@@ -155,13 +181,13 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     if is_owner:
         stack.enter_context(folder.owned())
     before = folder.read_result()
-    changes = allowed_changes(folder, config)
+    changes = _allowed_changes(folder, config, before)
     checkpoint = read_checkpoint(folder)
     step = checkpoint["step"] if checkpoint else 0
     earlier = applied_changes(folder, before)
     # An earlier resume may have stored its changes and been killed before it trained with them.
     untried = [change for change in earlier if change["step"] == step and not before.is_complete]
-    further = goes_further(before, config, [*untried, *changes], checkpoint)
+    further = _trains_further(before, config, [*untried, *changes], checkpoint)
     if before.is_complete and not further:
         if is_owner:  # It may have been killed while it was being uploaded.
             tracking.send_if_behind(folder, config.tracking, hide=config.hide)
@@ -185,7 +211,7 @@ def open_stored(job: RunJob, stack: ExitStack) -> RunParts | None:
     if checkpoint and not has_trained and add_best_weights(folder, checkpoint) and is_owner:
         # Training will replace the file of the best weights, so the checkpoint must hold them.
         write_checkpoint(folder, checkpoint, config.checkpoint.keep, config.kept_steps)
-    if checkpoint and has_trained and is_owner:  # Drops the scores of an earlier try.
+    if checkpoint and has_trained and is_owner:  # This drops the final scores of an earlier try.
         Journal(folder.journal_file, checkpoint["closed_journal"]).close()
     parts = build(config, data, checkpoint)
     parts.has_trained = has_trained

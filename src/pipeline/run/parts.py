@@ -64,7 +64,6 @@ class RunParts:
     """True if only scoring and exports are left."""
     undo: Callable[[], bool] | None = None
     """Restores a complete run if resuming it fails before a save. Returns whether it did."""
-
     exports: ExportsAhead = field(default_factory=ExportsAhead)
 
     @property
@@ -91,7 +90,7 @@ def build(
     exports: ExportsAhead | None = None,
 ) -> RunParts:
     """Builds the model from the seed, and checks that all the parts fit together."""
-    config = _fitted_to_data(config, data)
+    config = _with_possible_objective(config, data)
     check_baseline(config, data)
     random = RandomState(config.seed)
     with random:
@@ -100,7 +99,7 @@ def build(
             del checkpoint["model"]  # The model holds these weights now.
         config = choose_optimizer(config, model)
         check_modifiers(config)
-        _require_room_to_train(config, model)
+        _require_memory_to_train(config, model)
         with explaining_lack_of_memory(model):
             data = with_frozen_features(config, data, model)
             if not checkpoint:
@@ -108,7 +107,7 @@ def build(
         loss, size = build_loss(config.model, data.schema), weight_bytes(model)
         check_model(model, data, loss, is_resume=checkpoint is not None)
         if weight_bytes(model) > size:  # Lazy layers have only now been made.
-            _require_room_to_train(config, model)
+            _require_memory_to_train(config, model)
     with isolated_randomness(config.seed), explaining_lack_of_memory(model):
         if exports and weight_bytes(model) < LARGE_BYTES:
             exports.start(config, data, model)  # The next line may take seconds, for imports.
@@ -158,7 +157,7 @@ def _model(config: Config, data: Data, checkpoint: Checkpoint | None) -> nn.Modu
     return model
 
 
-def _fitted_to_data(config: Config, data: Data) -> Config:
+def _with_possible_objective(config: Config, data: Data) -> Config:
     """Makes the training loss the objective if a user's own data has no validation rows."""
     is_default = config.objective == DEFAULT_OBJECTIVE and config.eval["validation"].path is None
     if is_default and isinstance(config.data, Custom) and "validation" not in data.splits:
@@ -219,7 +218,7 @@ def _build_within_memory(build: Callable[[], nn.Module]) -> nn.Module:
         if not is_out_of_memory(error):
             raise
         size = sum(sizes.values())
-        # The meta device gives the whole size without memory, if the user's code can run on it.
+        # The meta device gives the size without memory. The user's code may fail there in any way.
         with suppress(Exception), torch.device("meta"):
             size = weight_bytes(build())
         if 2 * size > memory_limit():
@@ -228,7 +227,7 @@ def _build_within_memory(build: Callable[[], nn.Module]) -> nn.Module:
         raise UserError(lack_of_memory(size, error)) from error
 
 
-def _require_room_to_train(config: Config, model: nn.Module) -> None:
+def _require_memory_to_train(config: Config, model: nn.Module) -> None:
     """Counts each trained weight three times: itself, its gradient, and its best value so far."""
     size = weight_bytes(model)
     if size < LARGE_BYTES or config.optimizer.groups or config.trainer.device_type() != "cpu":

@@ -112,7 +112,7 @@ def _fit_rank(
             ActiveRun(folder, parts, signals, pruner).fit()
     except Interrupted as interruption:
         code = 128 + interruption.signal_number
-    except Exception as error:
+    except Exception as error:  # This is the top of the rank's process.
         code, trace = 1, traceback.format_exc().rstrip()
         # Only our own errors are sure to unpickle.
         kind = next((k for k in (Diverged, UserError, RunError) if isinstance(error, k)), None)

@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from pipeline.components.data.randomness import isolated_randomness
@@ -64,9 +63,7 @@ def _score_warnings(
             "the final scores and the exports are wrong. Keep all that `forward` needs in "
             "parameters and buffers, and swap in averaged weights by a callback."
         )
-    if parts.data.schema.task in ("classification", "multilabel") and _gives_probabilities(
-        parts, model
-    ):
+    if _gives_probabilities(parts, model):
         yield (
             "the model's outputs all lie between 0 and 1, but the usual metrics, `predict` and the "
             "exports read them as logits. If `forward` ends in a sigmoid or a softmax, remove it."
@@ -78,6 +75,8 @@ def _differ(first: float, second: float) -> bool:
 
 
 def _gives_probabilities(parts: RunParts, model: nn.Module) -> bool:
+    if parts.data.schema.task not in ("classification", "multilabel"):
+        return False
     # A LightningModule's `forward` may take other arguments, and then fail in any way.
     with suppress(Exception):
         batch = next(parts.data.splits["train"].batches(Plan(PROBED_ROWS)))
@@ -120,7 +119,7 @@ def score_and_export(folder: RunFolder, parts: RunParts, export: bool, plots: bo
                 _export(folder, parts, model, served)
 
 
-def _kept_model(folder: RunFolder, parts: RunParts) -> torch.nn.Module:
+def _kept_model(folder: RunFolder, parts: RunParts) -> nn.Module:
     """Returns a model with the kept weights.
 
     A user's LightningModule that trained in this process is reused, as Lightning would reuse it.
@@ -128,7 +127,7 @@ def _kept_model(folder: RunFolder, parts: RunParts) -> torch.nn.Module:
     """
     session, model = find_session(parts.model), parts.model
     if session is None or session.trainer is None:
-        parts.model = torch.nn.Module()
+        parts.model = nn.Module()
         model = build_model(parts.config, parts.data.schema, warm_start=False, set_up=False)
         if is_lightning_module(model):
             set_up_stored(model, parts.config, folder)
@@ -160,7 +159,7 @@ def rescore_best(folder: RunFolder, parts: RunParts) -> None:
         best["value"] = math.inf if math.isnan(value) else value
 
 
-def _record_route(folder: RunFolder, parts: RunParts, model: torch.nn.Module) -> torch.nn.Module:
+def _record_route(folder: RunFolder, parts: RunParts, model: nn.Module) -> nn.Module:
     """Returns the network that is served. For a user's module, the run records how."""
     if not (is_lightning_module(model) or serves_through_hooks(parts.config, parts.data)):
         return model
@@ -209,7 +208,7 @@ def _move_files(folder: RunFolder, files: list[Path], home: Path, aside: Path) -
 
 
 def _score(
-    folder: RunFolder, parts: RunParts, model: torch.nn.Module, steps: int, plots: bool
+    folder: RunFolder, parts: RunParts, model: nn.Module, steps: int, plots: bool
 ) -> dict[str, Any]:
     metrics, device = {}, parts.config.trainer.whole_model_device()
     if plots and parts.evaluators:
@@ -238,9 +237,7 @@ def _against_baselines(parts: RunParts, metrics: dict[str, dict[str, float]]) ->
     return {"baselines": baselines, "warnings": warnings}
 
 
-def _export(
-    folder: RunFolder, parts: RunParts, model: torch.nn.Module, served: torch.nn.Module
-) -> None:
+def _export(folder: RunFolder, parts: RunParts, model: nn.Module, served: nn.Module) -> None:
     config = parts.config
     exports: dict[str, dict[str, str]] = {}
     failures = []

@@ -44,11 +44,11 @@ def train_together(jobs: Sequence[RunJob]) -> Iterator[tuple[RunJob, Result]]:
                 _raise_if_out_of_memory(members)
             if training:
                 raise RunError(f"trainer={trainer.name} left this run unfinished.")
-        except Exception as error:
+        except Exception as error:  # A trainer plugin's failure is that of every open run.
             for member in members:
                 yield from member.close(error)
             _raise_if_out_of_memory(members)
-        except BaseException as error:
+        except BaseException as error:  # After a signal, each run still records how it ended.
             for member in members:
                 list(member.close(error))
             raise
@@ -66,7 +66,7 @@ class _Member:
 
     def open(self) -> None:
         self._is_open = True
-        with self._contained(), ExitStack() as stack, self._sharing_memory():
+        with self._logged(), ExitStack() as stack, self._interrupted_if_out_of_memory():
             parts = open_any(self.job, stack)
             if parts:
                 log = stack.enter_context(self._open_log())
@@ -81,7 +81,7 @@ class _Member:
             return
         run, self._run, self.context, self._is_open = self._run, None, None, False
         if run:
-            with self._contained(), self._owning, self._sharing_memory():
+            with self._logged(), self._owning, self._interrupted_if_out_of_memory():
                 with self._fitting:
                     if error:
                         raise error
@@ -95,11 +95,11 @@ class _Member:
         return log.open("a", 1, "utf-8", "backslashreplace")
 
     @contextmanager
-    def _sharing_memory(self) -> Iterator[None]:
+    def _interrupted_if_out_of_memory(self) -> Iterator[None]:
         """Interrupts the run if memory runs out, so that its sweep can resume it by itself."""
         try:
             yield
-        except Exception as error:  # It may also be our own error that explains the refusal.
+        except Exception as error:  # Any kind of error may report a lack of memory.
             if not is_out_of_memory(error):
                 raise
             self.ran_out_of_memory = True
@@ -107,7 +107,7 @@ class _Member:
             raise Interrupted from error
 
     @contextmanager
-    def _contained(self) -> Iterator[None]:
+    def _logged(self) -> Iterator[None]:
         """Records what the block prints or raises in this run's folder, so the stack goes on."""
         with self._open_log() as log, redirect_stdout(log), redirect_stderr(log):
             try:
@@ -115,7 +115,7 @@ class _Member:
             except KeyboardInterrupt:
                 if not (self._signals.received or self.ran_out_of_memory):
                     raise
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit) as error:  # The user's code may raise anything.
                 is_explained = isinstance(error, UserError | RunError)
                 text = f"error: {error}" if is_explained else traceback.format_exc()
                 config = self.job.config

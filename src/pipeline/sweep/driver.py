@@ -217,7 +217,11 @@ def _reproduce_command(sweep: SweepFolder, trial: TrialRecord) -> str:
     words = ["pipeline", "train"]
     words += ["--config-dir", summary.config_dir] if summary.config_dir else []
     if summary.pins and summary.pins.fork:
-        words = ["pipeline", "fork", str(summary.config_dir), "--at", str(summary.pins.fork.step)]
+        from pipeline.run.fork import needed_flags
+
+        parent, step = str(summary.config_dir), summary.pins.fork.step
+        words = ["pipeline", "fork", parent, "--at", str(step)]
+        words += needed_flags(RunFolder(parent), step)
     words += ["--config-name", summary.config_name] if summary.config_name else []
     words += map(as_stored, trial.overrides)
     # The run also lists the overrides by which the sweep chose its trainer.

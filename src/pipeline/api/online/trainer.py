@@ -48,6 +48,11 @@ from pipeline.run.parts import RunParts, threads
 from pipeline.store.folder import RunFolder
 from pipeline.store.tensors import write_sample
 
+TRAINER_KEYS = (
+    *("max_steps", "max_examples", "threads", "accelerator"),
+    *("gradient_clip_val", "gradient_clip_algorithm"),
+)
+
 
 class _Updates:
     """Makes one optimizer update for each minibatch, and reports it to the supervisor."""
@@ -92,16 +97,6 @@ class _Updates:
         return self._supervisor.step(report)
 
 
-TRAINER_KEYS = (
-    "max_steps",
-    "max_examples",
-    "threads",
-    "accelerator",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-)
-
-
 class OnlineTrainer:
     """Trains on examples as they come, in a `with` block, and leaves a normal tracked run.
 
@@ -118,11 +113,10 @@ class OnlineTrainer:
         if not any(text.startswith("monitor=") for text in overrides):
             ours.append("+monitor=[phase]")
         with project_on_path(), preserve_hydra_state():
-            composer = Composer()
-            config, path = prepare(composer, composer.compose([*ours, *overrides]))
+            config, path = prepare(Composer().compose([*ours, *overrides]))
         self._config, self._folder = pin_source(_for_a_stream(config)), RunFolder(path)
         self._examples = Examples(self._config, classes)
-        self._stack, self._callers_turn = ExitStack(), ExitStack()
+        self._stack, self._recording_paused = ExitStack(), ExitStack()
         self._random = RandomState(config.seed)
         self._is_open = self._was_opened = self._has_begun = self._stopped = False
 
@@ -191,17 +185,17 @@ class OnlineTrainer:
     @contextmanager
     def _own_work(self) -> Iterator[None]:
         """Keeps the caller's random state and ours apart. An error in the block ends the run."""
-        self._callers_turn.close()
+        self._recording_paused.close()
         try:
             with project_on_path(), self._random, torch.inference_mode(False):
                 yield
-        except BaseException:
+        except BaseException:  # Closing the stack records the error in the run.
             self._is_open = False
             with self._stack:
                 raise
         if self._is_open:
             # What the caller saves in the folder between two updates is the caller's.
-            self._callers_turn.enter_context(self._folder.inventory.paused())
+            self._recording_paused.enter_context(self._folder.inventory.paused())
 
     def _begin(self) -> None:
         config, schema = self._config, self._examples.schema

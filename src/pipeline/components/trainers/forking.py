@@ -74,7 +74,7 @@ def adapt_state(
     with _explaining_misfit(fork), isolated_randomness(0):
         if fork.config.optimizer.from_model:
             raise ValueError("the module builds this optimizer")
-        model = _stand_in(fork)
+        model = _scratch_model(fork)
         old, new = (build(each, _setup(fork, each, model)) for each in (fork.before, fork.config))
         earlier, places = _parameters(old), {p: n for n, p in enumerate(_parameters(new))}
         modifiers = saved.get("modifiers") or {}
@@ -124,7 +124,7 @@ def _require_same_frozen(fork: ForkContext) -> None:
         )
 
 
-def _stand_in(fork: ForkContext) -> nn.Module:
+def _scratch_model(fork: ForkContext) -> nn.Module:
     """Returns a model on which optimizers can be built and thrown away."""
     if makes_layers_late(fork.model):
         data = fork.data
@@ -135,7 +135,7 @@ def _stand_in(fork: ForkContext) -> nn.Module:
 
 def _setup(fork: ForkContext, config: Config, model: nn.Module) -> Setup:
     setup = Setup.of(config, model, fork.data.schema, fork.data.sample)
-    # Both optimizers are told one length, so that it is no difference between them.
+    # Both optimizers get the same number of steps, so that only their settings differ.
     return dataclasses.replace(setup, count_steps=lambda: fork.checkpoint["step"])
 
 
@@ -151,11 +151,8 @@ def _move_position(fork: ForkContext) -> int:
     keys, checkpoint = fork.changed(*BATCH_KEYS), fork.checkpoint
     if not keys:
         return 0
-    split, trainer, size = (
-        fork.data.splits["train"],
-        fork.config.trainer,
-        fork.config.data.batch_size,
-    )
+    split, trainer = fork.data.splits["train"], fork.config.trainer
+    size = fork.config.data.batch_size
     if "data.batch_size" in keys and isinstance(split, LoaderSplit):
         loader = split.loader
         is_plain = type(loader) is DataLoader and type(loader.batch_sampler) is BatchSampler

@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field
 from typing import Any, TextIO
 
 import torch
@@ -112,7 +111,7 @@ class RunSupervisor(Supervisor):
         optimizers: Sequence[torch.optim.Optimizer] = (),
     ) -> None:
         self._signals.install()  # Lightning has put its own handler in, which exits without saving.
-        self._trainer_state, self._notify = state, on_evaluation
+        self._trainer_state, self._tell_trainer = state, on_evaluation
         self._kept_state, self._applies_max_steps = kept_state, applies_max_steps
         self._evaluating, self._optimizers = evaluating, tuple(optimizers)
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
@@ -269,8 +268,8 @@ class RunSupervisor(Supervisor):
         if mean is not None:
             self._epoch_loss = mean
             epoch_report = EvalReport("train", report.step, report.epoch, {"loss": mean})
-            self._notify(epoch_report)
-            self._announce(epoch_report)
+            self._tell_trainer(epoch_report)
+            self._tell_monitors(epoch_report)
 
     def _is_due(self, name: str, report: StepReport) -> bool:
         every = self._evaluators[name].spec.every_n_steps
@@ -291,11 +290,11 @@ class RunSupervisor(Supervisor):
             scores = {key: v for key, v in self._ranks.gather(scores)[0].items() if key != "rows"}
             report = EvalReport(name, self.steps, epoch, scores)
             self._selection.consider(report, lambda: weights or copy_weights(self._weights()))
-            self._notify(report)
+            self._tell_trainer(report)
         self.log({f"{name}/{metric}": value for metric, value in scores.items()})
-        self._announce(report)
+        self._tell_monitors(report)
 
-    def _announce(self, report: EvalReport) -> None:
+    def _tell_monitors(self, report: EvalReport) -> None:
         for monitor in self._monitors.values():
             monitor.on_evaluation(report)
 
@@ -383,19 +382,14 @@ class RunSupervisor(Supervisor):
         self._saved_at = time.monotonic()
 
 
-@dataclass
-class _LossSums:
-    # Each is [weighted sum, weight]. Steps are added singly, so rounding ignores when we read.
-    window: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    epoch: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    non_finite_since: int | None = None
-
-
 class _TrainingLoss:
     """Averages the training loss and detects divergence, reading the device only rarely."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self._totals = _LossSums(**(state or {}))
+        state = state or {}
+        # Each is [weighted sum, weight]. Steps are added singly, so rounding is the same each time.
+        self._sums = {span: list(state.get(span, [0.0, 0.0])) for span in ("window", "epoch")}
+        self._non_finite_since: int | None = state.get("non_finite_since")
         self._unread: list[StepReport] = []
 
     def add(self, report: StepReport) -> None:
@@ -406,39 +400,39 @@ class _TrainingLoss:
     def take_mean(self, span: str) -> float | None:
         """Returns and resets the mean of the `window` or the `epoch`, or None if it is empty."""
         self._read()
-        total, weight = getattr(self._totals, span)
-        setattr(self._totals, span, [0.0, 0.0])
+        total, weight = self._sums[span]
+        self._sums[span] = [0.0, 0.0]
         return total / weight if weight else None
 
     def require_finite(self) -> None:
         self._read()
-        if self._totals.non_finite_since is not None:
+        if self._non_finite_since is not None:
             raise self._divergence()
 
     def state_dict(self) -> dict[str, Any]:
         self._read()
-        return asdict(self._totals)
+        return copy.deepcopy(self._sums) | {"non_finite_since": self._non_finite_since}
 
     def _read(self) -> None:
-        reports, self._unread, totals = self._unread, [], self._totals
+        reports, self._unread = self._unread, []
         if not reports:
             return
         raw = [report.raw_loss for report in reports]
         tensors = [loss for loss in raw if isinstance(loss, torch.Tensor)]
         losses = torch.stack(tensors).tolist() if len(tensors) == len(raw) else map(float, raw)
         for report, loss in zip(reports, losses, strict=True):
-            for span in (totals.window, totals.epoch):
+            for span in self._sums.values():
                 span[0] += loss * (report.weight or 1.0)
                 span[1] += report.weight or 1.0
             if math.isfinite(loss):
-                totals.non_finite_since = None
+                self._non_finite_since = None
                 continue
-            totals.non_finite_since = totals.non_finite_since or report.step
-            if report.step - totals.non_finite_since + 1 >= NON_FINITE_STEPS:
+            self._non_finite_since = self._non_finite_since or report.step
+            if report.step - self._non_finite_since + 1 >= NON_FINITE_STEPS:
                 raise self._divergence()
 
     def _divergence(self) -> Diverged:
         return Diverged(
-            f"Training diverged: the loss is not finite from step {self._totals.non_finite_since} "
+            f"Training diverged: the loss is not finite from step {self._non_finite_since} "
             "on. Lower optimizer.lr, or set trainer.gradient_clip_val."
         )

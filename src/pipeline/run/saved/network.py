@@ -1,4 +1,4 @@
-"""Rebuilds a stored run's network, and puts it on the route by which it is served.
+"""Rebuilds a stored run's network, with the batch hooks and the step that its answers go through.
 
 Where the code is gone or has changed, the run's ONNX export stands in for the network.
 """

@@ -47,6 +47,7 @@ from pipeline.store.inputs import ROWS_FILE
 from pipeline.store.lineage import parent_path, trained_by
 
 MOST_OF_A_TABLE = 0.99
+"""A file that holds this share of a run's rows counts as that run's table."""
 
 
 class Contestant(NamedTuple):
@@ -132,7 +133,7 @@ def _records(run: Contestant, spec: DataSpec, must_be_whole: bool) -> list[RowSp
         if must_be_whole and (record is None or UNRECORDED in record.splits):
             raise UserError(f"There is no record of the rows that {whose} {verb} on.")
     if found[0] and (folder.path / ROWS_FILE).is_file():
-        # Joined, they would not show a test row that was an ancestor's validation row.
+        # The records stay apart, since a test row may have been an ancestor's validation row.
         found = [read_row_splits(folder), read_row_splits(folder, "inherited_")]
     return [record for record in (*found, validated) if record is not None]
 
@@ -158,7 +159,7 @@ class _Picked(Split):
 
 
 def _same_test_splits(runs: list[Contestant]) -> SharedRows:
-    """Without a record of single rows, both runs and their ancestors must hold out the same."""
+    """Returns the test split, which both runs and all their ancestors must have held out."""
     data = [_own_data(run) for run in runs]
     wanted = _test_digest(runs[0], data[0])
     for run, own in zip(runs, data, strict=True):

@@ -40,16 +40,14 @@ Endings = Iterator[tuple[FitContext, BaseException | None]]
 
 def fit_together(contexts: Sequence[FitContext]) -> Endings:
     stacks: defaultdict[Hashable, list[tuple[FitContext, GradientMethod]]] = defaultdict(list)
-    alone: list[tuple[FitContext, GradientMethod]] = []
     for context in contexts:
         try:
             method = _method(context)
         except Exception as error:
             yield context, error
             continue
-        (stacks[_stack_key(context, method)] if method.gradients else alone).append(
-            (context, method)
-        )
+        stacks[_stack_key(context, method) if method.gradients else None].append((context, method))
+    alone = stacks.pop(None, [])
     for members in stacks.values():
         yield from _fit_stack(members)
     for context, method in alone:
@@ -182,7 +180,7 @@ class Stack:
         before = [tensor.clone() for tensor in self.written]
         try:
             losses = self.compute(self.whole, batches)
-        except Exception:
+        except Exception:  # Computing them singly shows which trial is at fault.
             _copy(before, self.written)
             return self._one_by_one(batches, ended)
         if not self._is_check_due(shape):

@@ -44,6 +44,7 @@ _SLOWER_BATCHED = ("conv", "attention")
 MOST_MULTIPLICATIONS = 12_000_000
 """Above this many in one trial's forward pass, batching is no faster on a CPU."""
 _DENSE_LAYERS = (nn.Linear, nn.ReLU, nn.Dropout, nn.Flatten, nn.Sequential, nn.ModuleList)
+_TOO_LARGE = "the model is too large to gain from batching on a CPU"
 _BYPASSED = "the model reaches a parameter or a buffer through a plain list, dict or the like"
 
 
@@ -64,16 +65,21 @@ def choose_method(
 ) -> GradientMethod:
     setup = Setup.of(config, model, data.schema, data.sample)
     freeze(config.optimizer, setup)
-    reason = (
-        "trainer.batched=false" if batched is False else _why_not_batchable(config, data, setup)
-    )
-    if reason:
-        return GradientMethod(why_alone=reason)
+    if batched is False:
+        return GradientMethod(why_alone="trainer.batched=false")
     checks_speed = not batched and config.trainer.device_type() == "cpu"
-    too_large = GradientMethod(why_alone="the model is too large to gain from batching on a CPU")
+    reason = _why_not_batchable(config, data, setup)
+    found = reason or _try_batching(config, data, model, checks_speed, resumed)
+    return GradientMethod(why_alone=found) if isinstance(found, str) else found
+
+
+def _try_batching(
+    config: Config, data: Data, model: nn.Module, checks_speed: bool, resumed: bool
+) -> GradientMethod | str:
+    """Runs a copy of the model on one batch. Returns how to batch it, or why not to."""
     # This early check avoids copying a large model below.
     if checks_speed and sum(p.numel() for p in model.parameters()) > MOST_MULTIPLICATIONS:
-        return too_large
+        return _TOO_LARGE
     batch = next(data.splits["train"].batches(Plan(config.data.batch_size, training=True)))
     try:
         with isolated_randomness(0):
@@ -83,30 +89,24 @@ def choose_method(
                 template(batch.inputs.cpu())
             writes_weights = write_counts(template) != writes
             if _python_state(template) != before:
-                return GradientMethod(
-                    why_alone="the model keeps or draws values outside its tensors"
-                )
+                return "the model keeps or draws values outside its tensors"
             if checks_speed and calls.is_slower_batched:
-                return GradientMethod(
-                    why_alone="convolutions and attention are slower batched on a CPU"
-                )
+                return "convolutions and attention are slower batched on a CPU"
             if checks_speed and calls.multiplications > MOST_MULTIPLICATIONS:
-                return too_large
+                return _TOO_LARGE
             if _is_dense(config, model):
                 return GradientMethod(dense_gradients, calls.dropout_rates)
             random_state = torch.get_rng_state()
             bypassed = _bypasses_vmap(config, data, template, batch, calls.dropout_rates)
             if not torch.equal(torch.get_rng_state(), random_state):
-                return GradientMethod(
-                    why_alone="the model draws random numbers other than for dropout"
-                )
+                return "the model draws random numbers other than for dropout"
     except Exception as error:  # The user's code may raise anything; the plain loop shows it.
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        return GradientMethod(why_alone=f"torch.vmap cannot batch the model or its loss ({cause})")
+        return f"torch.vmap cannot batch the model or its loss ({cause})"
     if bypassed or calls.hooks_a_gradient or has_gradient_hooks(model):
         reason = _BYPASSED if bypassed else "the model has hooks on its gradients"
         if not resumed:
-            return GradientMethod(why_alone=reason)
+            return reason
         warn(f"This run goes on batched, as it began, which is wrong since {reason}. Rerun it.")
     attributes = _attributes(model, calls.dropout_rates)
     return GradientMethod(vmapped_gradients, calls.dropout_rates, attributes, writes_weights)
@@ -157,21 +157,19 @@ def _bypasses_vmap(
         for tensors in (trained_parameters(model), untrained_tensors(model))
     )
     grads = {name: torch.empty_like(param) for name, param in params.items()}
-    loss, dropout = (
-        build_loss(config.model, data.schema),
-        TrialDropout(rates, 0, torch.device("cpu")),
-    )
+    dropout = TrialDropout(rates, 0, torch.device("cpu"))
     weights = None if batch.weights is None else batch.weights.cpu()[None]
+    loss = build_loss(config.model, data.schema)
     models = Models(model, loss, params, grads, untrained, [dropout])
     inputs, targets = batch.inputs.cpu()[None], batch.targets.cpu()[None]
-    uses = _TensorUseRecorder([*model.parameters(), *model.buffers()])
-    with uses:
+    calls = _CallRecorder([*model.parameters(), *model.buffers()])
+    with calls:
         vmapped_gradients(models, Batches(inputs, targets, weights, [batch.weight], False))
-    return uses.found
+    return calls.uses_watched
 
 
 def _attributes(model: nn.Module, dropout_rates: Sequence[float]) -> str:
-    """A digest of the values that the model holds outside its parameters and buffers."""
+    """Returns a digest of the values that the model holds outside its parameters and buffers."""
     digest, rates = hashlib.sha256(), {0, *dropout_rates}
     for layer in model.modules():
         for value in () if isinstance(layer, nn.Dropout) else vars(layer).values():
@@ -204,10 +202,11 @@ def _python_state(model: nn.Module) -> list[object]:
 
 
 class _CallRecorder(TorchFunctionMode):
-    """Records what a forward pass calls."""
+    """Records what a forward pass calls, and whether it computes from the `watched` tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, watched: Iterable[Tensor] = ()) -> None:
         super().__init__()
+        self._watched, self.uses_watched = set(map(id, watched)), False
         self.dropout_rates: list[float] = []
         self.multiplications = 0
         self.is_slower_batched = False
@@ -223,20 +222,6 @@ class _CallRecorder(TorchFunctionMode):
             self.multiplications += result.numel() * args[0].shape[-1]
         self.hooks_a_gradient |= name == "register_hook"
         self.is_slower_batched |= any(word in name for word in _SLOWER_BATCHED)
-        return result
-
-
-class _TensorUseRecorder(TorchFunctionMode):
-    """Records whether anything is computed from these very tensors."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.watched, self.found = set(map(id, tensors)), False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(isinstance(value, Tensor) for value in tree_leaves(result)):
-            self.found |= not self.watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
+        if self._watched and any(isinstance(value, Tensor) for value in tree_leaves(result)):
+            self.uses_watched |= not self._watched.isdisjoint(map(id, tree_leaves((args, kwargs))))
         return result

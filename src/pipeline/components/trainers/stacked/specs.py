@@ -64,7 +64,9 @@ class Stacked(GradientTrainer):
         return {"batched": False, "trials_per_stack": 1}
 
     def stack_key(self, config: Config) -> str | None:
-        return json.dumps([_shape_key(config), self.accelerator, self.threads, self.stack_size])
+        model = config.model.model_dump(mode="json", exclude={"dropout"})
+        shared = [config.data.model_dump(mode="json"), self.accelerator, self.threads]
+        return json.dumps([model, *shared, self.stack_size], sort_keys=True)
 
     def preload(self, config: Config) -> None:
         # Creating a torch optimizer imports torch's compiler. A batched rule does not need it.
@@ -114,11 +116,6 @@ class Stacked(GradientTrainer):
         from pipeline.components.trainers.stacked.fit import fit_together
 
         return fit_together(contexts)
-
-
-def _shape_key(config: Config) -> str:
-    model = config.model.model_dump(mode="json", exclude={"dropout"})
-    return json.dumps([model, config.data.model_dump(mode="json")], sort_keys=True)
 
 
 def _is_narrow(config: Config) -> bool:

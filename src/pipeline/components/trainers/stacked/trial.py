@@ -29,16 +29,10 @@ from pipeline.components.trainers.budget import (
     last_step_by_epochs,
     last_step_by_examples,
 )
-from pipeline.components.trainers.forking import (
-    FORKED,
-    skipped_rows,
-)
+from pipeline.components.trainers.forking import FORKED, skipped_rows
 from pipeline.components.trainers.raised_limit import RateWatch
 from pipeline.components.trainers.stacked.gradients import Layout, Tensors, TrialDropout
-from pipeline.components.trainers.stacked.method import (
-    GradientMethod,
-    trained_parameters,
-)
+from pipeline.components.trainers.stacked.method import GradientMethod, trained_parameters
 from pipeline.core.compat.torch import fused_adam, hook_count
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config
@@ -77,8 +71,8 @@ class StackedTrial:
         )
         self.update.scheduler = self._build_scheduler()
         self.dropout = TrialDropout(method.dropout_rates, config.seed, self.device)
-        if saved := self.supervisor.resumed:
-            self._load_state(saved)
+        if self.supervisor.resumed:
+            self._load_state(self.supervisor.resumed)
         self._rates = RateWatch(context)
         steps_left = total_steps and total_steps - self.supervisor.steps
         self._rates.require_length(self.update.scheduler, steps_left)
