@@ -23,15 +23,13 @@ pytestmark = pytest.mark.usefixtures("project")
 SHORT = {"trainer.max_steps": 3, "exporter": []}
 
 
-@pytest.mark.parametrize(
-    "value",
-    [None, True, 3, 1e-9, "001", "a,b", "null", "it's \\ [x]", [1, "2"], {"a": {"b": ["é"]}}],
-    ids=repr,
-)
-def test_a_value_in_a_dict_arrives_as_it_is(value):
-    overrides = {"model": "custom", "model._target_": Fraction, "+model.value": value}
+def test_the_values_in_a_dict_arrive_as_they_are():
+    plain = [None, True, 3, 1e-9, "001", "a,b", "null", "it's \\ [x]"]
+    values = {f"v{n}": value for n, value in enumerate([*plain, [1, "2"], {"a": {"b": ["é"]}}])}
+    overrides = {"model": "custom", "model._target_": Fraction}
+    overrides |= {f"+model.{key}": value for key, value in values.items()}
     model = Composer().config(as_overrides(overrides)).model
-    assert (model.import_path, model.arguments) == ("fractions.Fraction", {"value": value})
+    assert (model.import_path, model.arguments) == ("fractions.Fraction", values)
 
 
 def test_only_a_tuple_a_range_or_hydras_function_is_swept():
@@ -41,12 +39,13 @@ def test_only_a_tuple_a_range_or_hydras_function_is_swept():
         as_overrides({"data": object()})
 
 
+@pytest.mark.tracked
 def test_a_frame_trains_as_its_file_does_and_can_be_resumed(cli):
     draw = np.random.default_rng(0)
     frame = pd.DataFrame({0: draw.normal(size=60), "kind": draw.choice(["a", "b"], 60)})
     frame["y"] = np.where(frame[0] > 0, "up", "down")
     frame.to_csv("rows.csv", index=False)
-    settings = SHORT | {"data.target": "y"}
+    settings = SHORT | {"data.target": "y", "trainer": "stacked"}
     from_file = pipeline.train(settings | {"data": "table", "data.path": Path("rows.csv")})
     run = pipeline.train(settings, data=frame)
     assert run.metrics == from_file.metrics
@@ -74,6 +73,7 @@ def state_of_the_process():
     }
 
 
+@pytest.mark.tracked
 def test_train_leaves_the_process_as_it_found_it(monkeypatch):
     pipeline.train(SHORT)  # What libraries do as they are imported is not ours to undo.
     monkeypatch.setitem(ConfigStore.instance().repo, "model", {})

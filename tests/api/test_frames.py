@@ -10,7 +10,7 @@ import pytest
 import pipeline
 
 pytestmark = pytest.mark.usefixtures("project")
-SHORT = {"trainer.max_steps": 3, "exporter": []}
+SHORT = {"trainer": "stacked", "trainer.max_steps": 3, "exporter": []}
 KIND = np.arange(60) % 3
 
 
@@ -63,7 +63,7 @@ def test_held_out_rows_that_a_model_trained_on_are_named(cli):
 
 def test_a_refused_call_leaves_no_frame_and_takes_none_that_is_used(project):
     frame = pd.DataFrame({"x": np.sin(np.arange(60)), "y": KIND})
-    pipeline.train(SHORT | {"data.target": "y", "trainer": "stacked"}, data=frame)
+    pipeline.train(SHORT | {"data.target": "y"}, data=frame)
     (stored,) = project.glob("runs/data/*.parquet")
     for call, rows in [
         (pipeline.train, frame),

@@ -22,7 +22,6 @@ from pipeline.run import RunJob, train_together
 from pipeline.run.saved.evaluate import evaluate_run
 from pipeline.run.saved.predict import Predictor
 from pipeline.store.folder import RunFolder
-from pipeline.store.tracking import shared_sender
 from pipeline.testing import assert_passes
 from pipeline.testing.suite import Subject
 from pipeline.testing.training import TrainerChecks
@@ -44,12 +43,6 @@ SETTINGS = {
 def registered(kind):
     """Returns the plugins' names, but for the optimizers that a user's project brings along."""
     return sorted(discover().components[kind].keys() - {"from_model", "lightning_cli"})
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_sender_to_mlflow():
-    with shared_sender():
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +131,7 @@ def test_each_optimizer(steps, optimizer):
     for file in ROOT.glob("plugins/*.py"):
         shutil.copy(file, "plugins")
     options = [*save_rows(), *SHORT, *MLP, f"optimizer={optimizer}", *SETTINGS.get(optimizer, [])]
-    assert pipeline.train(options).steps == 6
+    assert pipeline.train([*options, "~eval.test", "baseline=none"]).steps == 6
     if optimizer != "lbfgs":  # It compares losses on the host, as it does in plain PyTorch.
         assert_stayed_on_device(steps)
 

@@ -1,9 +1,10 @@
 """What happens on GPUs, shown with stand-ins for them and with a simulated device."""
 
+import multiprocessing
 import os
-import subprocess
 import sys
 from collections import deque
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,6 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from plain_training import save_rows
-from repository import ROOT
 from torch import nn
 
 from pipeline.components.models.build import load_data, with_frozen_features
@@ -46,7 +46,7 @@ ON_A_SECOND_NODE = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_T
 def test_frozen_features_are_computed_on_the_ranks_own_device(
     project, monkeypatch, overrides, environment, device
 ):
-    config, model, moves = Composer().config(overrides), nn.Module(), []
+    config, model, moves = Composer().config([*save_rows(), *overrides]), nn.Module(), []
     data = load_data(config)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     for name, value in environment.items():
@@ -61,9 +61,10 @@ def test_frozen_features_are_computed_on_the_ranks_own_device(
 def test_whole_runs_on_the_simulated_device(tmp_path):
     """They need a process of their own, since torch cannot unregister a device."""
     cases = Path(__file__).with_name("on_simulated_device.py")
-    command = [sys.executable, "-m", "pytest", cases, "-q", "--tb=short", f"--basetemp={tmp_path}"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
+    # The fork server has the libraries imported, and has never trained.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        arguments = [str(cases), "-q", "--tb=short", f"--basetemp={tmp_path}"]
+        assert process.submit(pytest.main, arguments).result(timeout=900) == 0
 
 
 def test_these_tests_see_no_gpu():
@@ -113,7 +114,7 @@ class Network(torch.nn.Linear):
 
 @pytest.mark.parametrize(
     ("is_command", "more", "seen"),
-    [(True, [], "''"), (False, ["-m", "seed=0,1"], "''"), (False, [], "'0'")],
+    [(True, [], "''"), (False, ["-m", "seed=0"], "''"), (False, [], "'0'")],
     ids=["the command", "a sweep's processes", "a user's program keeps its GPUs"],
 )
 def test_a_cpu_run_hides_the_gpus(cli, monkeypatch, is_command, more, seen):

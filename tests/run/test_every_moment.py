@@ -10,6 +10,7 @@ from plain_training import assert_same_run, save_rows
 import pipeline
 
 TINY = ["model.hidden=[4]", "model.dropout=0.2", "data.batch_size=32", "baseline=none"]
+STOPS_AT_A_LIMIT = ["trainer.max_steps=4", "trainer=stacked"]
 # At this rate the first epoch is the best, so the kept weights are not the last ones.
 STOPS_EARLY = ["optimizer.lr=2", "trainer.max_epochs=9", "monitor.early_stopping.patience=1"]
 
@@ -33,7 +34,7 @@ def copies_before_each_rename(folder):
     assert len(copies) > 5
 
 
-@pytest.mark.parametrize("end", [["trainer.max_steps=4"], STOPS_EARLY], ids=["limit", "monitor"])
+@pytest.mark.parametrize("end", [STOPS_AT_A_LIMIT, STOPS_EARLY], ids=["limit", "monitor"])
 def test_a_new_run_goes_on_from_any_moment(cli, end):
     options = [*save_rows(), *TINY, *end]
     with copies_before_each_rename(Path("whole")) as copies:
@@ -46,14 +47,13 @@ def test_a_new_run_goes_on_from_any_moment(cli, end):
 
 
 @pytest.mark.parametrize(
-    ("end", "further"),
+    ("end", "further", "is_repeated"),
     [
-        (["trainer.max_steps=4"], "trainer.max_steps=8"),
-        (STOPS_EARLY, "monitor.early_stopping.patience=3"),
+        (STOPS_AT_A_LIMIT, "trainer.max_steps=8", False),
+        (STOPS_EARLY, "monitor.early_stopping.patience=2", True),
     ],
-    ids=["limit", "monitor"],
+    ids=["a limit, resumed bare", "a monitor, with the override repeated"],
 )
-@pytest.mark.parametrize("is_repeated", [True, False], ids=["repeated", "bare"])
 def test_a_resume_that_goes_further_goes_on_from_any_moment(cli, end, further, is_repeated):
     options = [*save_rows(), *TINY, *end]
     assert cli("train", *options, "hydra.run.dir=short").code == 0

@@ -61,6 +61,7 @@ def loss(run, rows):
     return -np.log([answers[f"probability_{y}"].iloc[n] for n, y in enumerate(rows.y)]).mean()
 
 
+@pytest.mark.tracked
 def test_the_life_of_an_alias(cli, name, client, project, monkeypatch, tmp_path_factory):
     frame, target = table(), f"{name}@champion"
     frame.to_csv("t.csv", index=False)
@@ -250,6 +251,7 @@ def test_each_kind_of_data_gives_the_runs_own_test_scores(kind):
         Path("t.txt").write_text(frame.to_csv()[:4000])
         model, metric = ["exporter=[]", "baseline=none"], "bits_per_byte"
         data = ["data=text", "data.path=t.txt", "data.context_length=8", "data.batch_size=8"]
+        data += ["model.layers=1", "model.width=8", "trainer=stacked"]
     runs = [RunFolder(pipeline.train([*model, *data, *POOR, f"seed={n}"]).path) for n in (0, 1)]
     found = compare_runs(*runs, None, None if kind == "text" else metric)
     first, second = (run.read_result().metrics["test"] for run in runs)
@@ -305,6 +307,7 @@ def test_own_modules_are_compared_only_if_they_hold_out_the_same_rows():
         compare_runs(first, reseeded, None, None)
 
 
+@pytest.mark.tracked
 def test_a_foreign_holder_another_store_and_bad_names(cli, name, client, monkeypatch, project):
     table().to_csv("t.csv", index=False)
     trained("ours", *TABLE, *POOR)
@@ -336,6 +339,7 @@ def test_a_foreign_holder_another_store_and_bad_names(cli, name, client, monkeyp
     assert pipeline.load(f"models:/{name} copy@a").metrics == copy.metrics
 
 
+@pytest.mark.tracked
 def test_eval_reaches_mlflow_with_its_model_and_data(cli, name, client, monkeypatch):
     table().to_csv("t.csv", index=False)
     table(50, seed=1).to_csv("march.csv", index=False)

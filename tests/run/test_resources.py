@@ -92,6 +92,7 @@ def test_a_finished_run_stores_its_best_weights_once_and_still_goes_on(cli):
     assert_same_run("short", pipeline.train([*options, "trainer.max_epochs=9"]).path)
 
 
+@pytest.mark.tracked
 def test_a_default_run_shares_no_bytes_and_takes_at_most_eleven_times_its_weights(
     project, monkeypatch
 ):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import resource
@@ -18,9 +19,9 @@ import pipeline
 AWKWARD = [
     *("data.batch_size=8", "trainer.accumulate_grad_batches=3", "model.hidden=[16]"),
     *("model.dropout=0.2", "model.batch_norm=true", "optimizer.lr=0.05"),
-    *("tracking.log_every_n_steps=3", "checkpoint.every_n_steps=5", "trainer.max_epochs=12"),
+    *("tracking.log_every_n_steps=3", "checkpoint.every_n_steps=5", "trainer.max_epochs=5"),
     *("monitor=[early_stopping,phase,fault]", "monitor.phase.minibatches_per_phase=7"),
-    "monitor.early_stopping.patience=4",
+    *("monitor.early_stopping.patience=4", "baseline=none"),
 ]
 
 
@@ -28,6 +29,27 @@ AWKWARD = [
 def options(project):
     plan_fault("never", "raise")
     return [*save_rows(), *AWKWARD]
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """A project with the unbroken run `whole`, and the same run `cut`, which failed at step 12."""
+    with contextlib.chdir(tmp_path_factory.mktemp("shared")):
+        options = [*save_rows(), *AWKWARD]
+        plan_fault(12, "raise")
+        with pytest.raises(RuntimeError, match="the planned fault"):
+            pipeline.train([*options, "hydra.run.dir=cut"])
+        return reference(options).parent
+
+
+@pytest.fixture
+def whole(shared):
+    return shared / "whole"
+
+
+@pytest.fixture
+def cut(shared, options):
+    return shutil.copytree(shared / "cut", Path("cut"))
 
 
 def reference(options):
@@ -53,8 +75,8 @@ def assert_mirrored(path, status="FINISHED"):
         (11, ["data.validation=0", "scheduler=one_cycle"]),
     ],
 )
-def test_a_failed_run_resumes_exactly(cli, options, step, more):
-    whole = reference([*options, *more])
+def test_a_failed_run_resumes_exactly(cli, options, whole, step, more):
+    whole = reference([*options, *more]) if more else whole
     plan_fault(step, "raise")
     assert cli("train", *options, *more, "hydra.run.dir=cut").code == 1
     assert cli("resume", "cut").code == 0
@@ -63,10 +85,10 @@ def test_a_failed_run_resumes_exactly(cli, options, step, more):
     assert len(list(Path("cut/checkpoints").iterdir())) == 2
 
 
+@pytest.mark.tracked
 @pytest.mark.parametrize("point", [3, 14, "export"])
-def test_a_killed_run_resumes_exactly_in_the_same_mlflow_run(cli, spawn, options, point):
+def test_a_killed_run_resumes_exactly_in_the_same_mlflow_run(cli, spawn, options, whole, point):
     options = [*options[:2], *options[3:], "exporter=[faulty]"]
-    whole = reference(options)
     plan_fault(point, "SIGKILL")
     assert spawn("train", *options, "hydra.run.dir=cut").wait() == -signal.SIGKILL
     assert cli("resume", "cut").code == 0
@@ -75,8 +97,9 @@ def test_a_killed_run_resumes_exactly_in_the_same_mlflow_run(cli, spawn, options
     assert [file.read_text() for file in Path("cut/export").rglob("*.txt")] == ["whole"]
 
 
+@pytest.mark.tracked
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_says_how_to_go_on(cli, spawn, options, number):
+def test_a_signal_saves_and_says_how_to_go_on(cli, spawn, options, whole, number):
     plan_fault(7, "wait")
     command = spawn("train", *options, "hydra.run.dir=cut")
     command.wait_until(Path("waiting").exists)
@@ -95,39 +118,33 @@ def test_a_signal_saves_and_says_how_to_go_on(cli, spawn, options, number):
 
     assert cli("resume", "cut").code == 0
     assert pipeline.load("cut").run_id == stopped.run_id
-    assert_same_run("cut", reference(options))
+    assert_same_run("cut", whole)
     assert_mirrored("cut")
 
 
-def test_a_raised_limit_goes_on_as_if_never_stopped(cli, options):
-    whole = reference([*options, "trainer.max_steps=15"])
+@pytest.mark.tracked
+def test_a_raised_limit_goes_on_as_if_never_stopped_even_after_a_resume_has_failed(cli, options):
+    whole = reference([*options, "trainer.max_steps=9"])
     short = pipeline.train([*options, "trainer.max_steps=6", "hydra.run.dir=short"])
-    before = (short.path / "result.json").read_text()
+    names = ["result.json", "config.yaml", "metrics.jsonl", "model.safetensors"]
+    before = [(short.path / name).read_bytes() for name in names]
     assert "Nothing is left to do" in cli("resume", "short").out
     assert cli("resume", "short", "trainer.max_steps=5").code == 2
-    assert (short.path / "result.json").read_text() == before
+    plan_fault(8, "raise")
+    outcome = cli("resume", "short", "trainer.max_steps=9")
+    assert (outcome.code, "the planned fault" in outcome.err) == (1, True)
+    assert "short stays finished" in outcome.out
+    assert [(short.path / name).read_bytes() for name in names] == before
+    assert MlflowClient().get_run(short.run_id).info.status == "FINISHED"
 
     shutil.move("short", "moved")
-    assert cli("resume", "moved", "trainer.max_steps=15").code == 0
+    assert cli("resume", "moved", "trainer.max_steps=9").code == 0
     assert_same_run("moved", whole)
-    change = {"key": "trainer.max_steps", "old": 6, "new": 15, "step": 6}
+    change = {"key": "trainer.max_steps", "old": 6, "new": 9, "step": 6}
     assert pipeline.load("moved").result.changes == [change]
 
 
-def test_a_failed_resume_leaves_a_finished_run_as_it_was(cli, options):
-    short = pipeline.train([*options, "trainer.max_steps=6", "hydra.run.dir=short"]).path
-    names = ["result.json", "config.yaml", "metrics.jsonl", "model.safetensors"]
-    before = [(short / name).read_bytes() for name in names]
-    plan_fault(8, "raise")
-    outcome = cli("resume", "short", "trainer.max_steps=15")
-    assert (outcome.code, "the planned fault" in outcome.err) == (1, True)
-    assert "short stays finished" in outcome.out
-    assert [(short / name).read_bytes() for name in names] == before
-    assert MlflowClient().get_run(pipeline.load(short).run_id).info.status == "FINISHED"
-    assert cli("resume", "short", "trainer.max_steps=15").code == 0
-    assert_same_run(short, reference([*options, "trainer.max_steps=15"]))
-
-
+@pytest.mark.tracked
 def test_a_run_that_is_killed_as_it_ends_reaches_mlflow_on_a_resume(cli, spawn, options):
     Path("plugins/late.py").write_text(
         "import os, pipeline\n"
@@ -135,11 +152,13 @@ def test_a_run_that_is_killed_as_it_ends_reaches_mlflow_on_a_resume(cli, spawn, 
         "def pipeline_run_finished():\n"
         "    os.kill(os.getpid(), 9)\n"
     )
-    assert spawn("train", *options, "hydra.run.dir=cut").wait() == -signal.SIGKILL
+    command = spawn("train", *options, "trainer.max_steps=3", "hydra.run.dir=cut")
+    assert command.wait() == -signal.SIGKILL
     assert "Nothing is left to do" in cli("resume", "cut").out
     assert_mirrored("cut")
 
 
+@pytest.mark.tracked
 def test_an_export_that_a_resume_does_not_write_again_is_set_aside(cli, options):
     run = pipeline.train([*options, "trainer.max_steps=2", "exporter=[faulty,torch]"])
     final, aside = run.path / "export/final", run.path / "export/final.before-step-4"
@@ -154,20 +173,13 @@ def test_an_export_that_a_resume_does_not_write_again_is_set_aside(cli, options)
         assert [Path(file.path).name for file in sent] == [name]
 
 
-@pytest.fixture
-def cut(cli, options):
-    plan_fault(12, "raise")
-    cli("train", *options, "hydra.run.dir=cut")
-    return Path("cut")
-
-
 def test_other_settings_are_applied_or_refused_by_name(cli, cut):
     for override in ["optimizer.lr=0.1", "seed=1", "data.batch_size=4", "optimizer=sgd"]:
         outcome = cli("resume", cut, override)
         assert outcome.code == 2
         assert f"cannot change {override.partition('=')[0]}" in outcome.err
     assert cli("resume", cut, "~monitor.early_stopping").code == 0
-    assert pipeline.load(cut).steps == 48
+    assert pipeline.load(cut).steps == 20
     assert "early_stopping" not in (cut / "config.yaml").read_text()
 
 
@@ -182,33 +194,24 @@ def test_changed_data_is_refused_and_moved_data_is_not(cli, cut):
     assert cli("resume", cut, "data.path=moved.npz").code == 0
 
 
-def test_a_changed_eval_file_is_refused(cli, options):
+def test_an_eval_file_may_move_but_not_change(cli, options):
     save_rows("extra.npz", seed=1)
-    extra = ["+eval.extra.path=extra.npz", "trainer.max_epochs=1"]
-    assert cli("train", *options, *extra, "hydra.run.dir=run").code == 0
-    save_rows("extra.npz", seed=2)
-    outcome = cli("resume", "run", "trainer.max_epochs=2")
-    assert (outcome.code, "has changed since run began (extra.npz)" in outcome.err) == (2, True)
+    extra = [*options, "+eval.extra.path=extra.npz"]
+    assert cli("train", *extra, "trainer.max_steps=2", "hydra.run.dir=whole").code == 0
+    assert cli("train", *extra, "trainer.max_steps=1", "hydra.run.dir=run").code == 0
+    Path("extra.npz").rename("moved.npz")
+    for file, override in {"extra.npz": [], "other.npz": ["eval.extra.path=other.npz"]}.items():
+        save_rows(file, seed=2)
+        outcome = cli("resume", "run", "trainer.max_steps=2", *override)
+        assert (outcome.code, f"has changed since run began ({file})" in outcome.err) == (2, True)
     assert "the data has changed" in cli("rerun", "run", "hydra.run.dir=again").err
     assert "eval.extra.fingerprint" in cli("diff", "run", "again").out
-
-
-def test_an_eval_file_may_move(cli, options):
-    save_rows("extra.npz", seed=1)
-    save_rows("other.npz", seed=2)
-    extra = [*options, "+eval.extra.path=extra.npz"]
-    assert cli("train", *extra, "trainer.max_epochs=2", "hydra.run.dir=whole").code == 0
-    assert cli("train", *extra, "trainer.max_epochs=1", "hydra.run.dir=run").code == 0
-    Path("extra.npz").rename("moved.npz")
-    outcome = cli("resume", "run", "trainer.max_epochs=2", "eval.extra.path=other.npz")
-    assert (outcome.code, "has changed since run began (other.npz)" in outcome.err) == (2, True)
-    assert cli("resume", "run", "trainer.max_epochs=2", "eval.extra.path=moved.npz").code == 0
-    resumed, whole = (json.loads(Path(run, "result.json").read_text()) for run in ("run", "whole"))
-    assert resumed["metrics"]["extra"] == whole["metrics"]["extra"]
+    assert cli("resume", "run", "trainer.max_steps=2", "eval.extra.path=moved.npz").code == 0
+    assert pipeline.load("run").metrics["extra"] == pipeline.load("whole").metrics["extra"]
 
 
 @pytest.mark.parametrize("damage", ["cut short", "one flipped bit"])
-def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
+def test_a_damaged_checkpoint_falls_back(cli, cut, whole, damage):
     newest = max((cut / "checkpoints").iterdir())
     content = bytearray(newest.read_bytes())
     content[content.index(b"optimizer_states")] ^= 1
@@ -216,7 +219,7 @@ def test_a_damaged_checkpoint_falls_back(cli, cut, options, damage):
     outcome = cli("resume", cut)
     assert f"{newest} is damaged" in outcome.err
     assert "from step 5" in outcome.out
-    assert_same_run(cut, reference(options))
+    assert_same_run(cut, whole)
 
 
 def test_a_newer_format_is_refused_by_name(cli, cut):
@@ -228,7 +231,7 @@ def test_a_newer_format_is_refused_by_name(cli, cut):
         assert "format 4" in outcome.err
 
 
-def test_a_full_disk_fails_visibly_and_harms_nothing(cli, spawn, cut, options):
+def test_a_full_disk_fails_visibly_and_harms_nothing(cli, spawn, cut, whole):
     saved = {file: file.read_bytes() for file in (cut / "checkpoints").iterdir()}
     plan_fault(13, "wait")
     command = spawn("resume", cut)
@@ -241,7 +244,7 @@ def test_a_full_disk_fails_visibly_and_harms_nothing(cli, spawn, cut, options):
     assert "Cannot write to cut" in command.output
     assert {file: file.read_bytes() for file in (cut / "checkpoints").iterdir()} == saved
     assert cli("resume", cut).code == 0
-    assert_same_run(cut, reference(options))
+    assert_same_run(cut, whole)
 
 
 @pytest.mark.parametrize("folder", ["rows.npz/run", "/proc/run"])

@@ -86,10 +86,12 @@ def test_half_precision_clips_unscaled_gradients(project):
     torch.testing.assert_close(last_weights(half.path), last_weights(full.path), rtol=0, atol=2e-3)
 
 
-def test_a_compiled_run_matches_and_keeps_plain_names(project):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_run_matches_and_keeps_plain_names(project, backend):
     common = [*save_rows(rows=80), "model=linear", "data.batch_size=32", "trainer.max_steps=4"]
     common += ["trainer.gradient_clip_val=0.1"]
-    compiled, eager = (pipeline.train([*common, f"trainer.compile={c}"]) for c in (True, False))
+    with torch.compiler.set_stance(force_backend=backend):
+        compiled, eager = (pipeline.train([*common, f"trainer.compile={c}"]) for c in (True, False))
     torch.testing.assert_close(last_weights(compiled.path), last_weights(eager.path))
 
 
@@ -113,10 +115,11 @@ def test_the_seed_decides_the_weights_and_not_the_split(project):
     assert (other.path / "schema.json").read_text() == (first.path / "schema.json").read_text()
 
 
-@pytest.mark.parametrize(("steps", "epochs", "taken"), [(4, 9, 4), (90, 2, 6), (400, "null", 400)])
+@pytest.mark.parametrize(("steps", "epochs", "taken"), [(4, 9, 4), (90, 2, 2), (102, "null", 102)])
 def test_the_first_limit_ends_training(project, steps, epochs, taken):
     limits = [f"trainer.max_steps={steps}", f"trainer.max_epochs={epochs}", "monitor=[]"]
-    assert pipeline.train([*save_rows(), "data.batch_size=32", *limits]).steps == taken
+    one_batch = [*save_rows(), "model=linear", "data.validation=0", "data.batch_size=101"]
+    assert pipeline.train([*one_batch, *limits]).steps == taken
 
 
 def test_train_never_overwrites_a_run(cli, project):
@@ -190,7 +193,8 @@ def test_a_small_dense_network_takes_one_thread(project, monkeypatch, override, 
     )
     torch.set_num_threads(2)
     try:
-        pipeline.train([override, "trainer.max_steps=1", "exporter=[]"])
+        unscored = ["data.validation=0", "data.test=0", "exporter=[]"]
+        pipeline.train([override, "trainer.max_steps=1", *unscored])
         assert (seen, torch.get_num_threads()) == ([threads], 2)
     finally:
         torch.set_num_threads(1)

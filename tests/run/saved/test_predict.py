@@ -30,7 +30,7 @@ def table_logits(run, rows):
 
 
 def test_a_table_in_any_container_gives_the_same_answers(project, monkeypatch):
-    monkeypatch.setattr(predicting, "CHUNK_VALUES", 2000)
+    monkeypatch.setattr(predicting, "CHUNK_VALUES", 10_000)
     stored, rows = table_run()
     logits, run = table_logits(stored, rows), pipeline.load("latest")
     for given in [
@@ -56,25 +56,23 @@ def test_a_table_in_any_container_gives_the_same_answers(project, monkeypatch):
         run.predict(rows.to_numpy())
 
 
-@pytest.mark.parametrize(
-    ("name", "read"),
-    [
-        ("out.csv", pd.read_csv),
-        ("new/out.TSV", lambda path: pd.read_csv(path, sep="\t")),
-        ("out.parquet", pd.read_parquet),
-        ("out.jsonl", lambda path: pd.read_json(path, lines=True)),
-    ],
-)
-def test_the_command_streams_from_a_moved_run(cli, name, read):
+def test_the_command_streams_from_a_moved_run_in_each_format(cli, monkeypatch):
+    monkeypatch.setattr(predicting, "CHUNK_VALUES", 25_000)  # This makes several chunks.
     stored, rows = table_run(labels=('say "a, b"', "zwölf", "two\nlines"))
     shutil.move(stored.path, "moved")
     Path("data.csv").unlink()
-    rows = pd.concat([rows] * 130, ignore_index=True)  # More than one chunk.
+    rows = pd.concat([rows] * 4, ignore_index=True)
     rows.to_csv("new.csv", index=False)
-    outcome = cli("predict", "moved", "new.csv", "-o", name)
-    unseen = "warning: column 'shop': 4,420 rows with a category that training did not have.\n"
-    assert (outcome.out, outcome.err) == (f"Wrote 39,000 predictions to {name}\n", unseen)
-    assert_answers(read(name), table_logits(stored, rows), stored.schema.labels)
+    unseen = "warning: column 'shop': 136 rows with a category that training did not have.\n"
+    for name, read in {
+        "out.csv": pd.read_csv,
+        "new/out.TSV": lambda path: pd.read_csv(path, sep="\t"),
+        "out.parquet": pd.read_parquet,
+        "out.jsonl": lambda path: pd.read_json(path, lines=True),
+    }.items():
+        outcome = cli("predict", "moved", "new.csv", "-o", name)
+        assert (outcome.out, outcome.err) == (f"Wrote 1,200 predictions to {name}\n", unseen)
+        assert_answers(read(name), table_logits(stored, rows), stored.schema.labels)
 
 
 def test_bad_input_late_in_a_file_leaves_the_old_output(cli):

@@ -60,7 +60,7 @@ def unseen(**counts):
     return "".join(line.format(*item) for item in counts.items())
 
 
-def test_the_record_is_read_without_torch_and_predicting_needs_little(project):
+def test_a_record_is_read_without_torch_and_predicting_or_a_stack_needs_little_more(project):
     stored, _ = table_run()
     stored.folder.update(steps=7, objective=0.25, objective_name="validation/loss")
     script = """
@@ -69,7 +69,12 @@ print(repr(pipeline.load("latest")), "torch" in sys.modules)
 from pipeline.cli import main
 main(["predict", "latest", "data.csv", "-o", "out.csv"])
 print(sys.modules.keys() & {"pytorch_lightning", "torchmetrics", "mlflow"})
-main(["eval", "latest"])
+import numpy
+numpy.savez("rows.npz", x=numpy.eye(20), y=numpy.arange(20) % 2)
+short = ["trainer=stacked", "trainer.max_steps=2", "exporter=[]", "hydra.run.dir=stacked"]
+pipeline.train(["data=arrays", "data.path=rows.npz", *short])
+print("heavy:", *{"pytorch_lightning", "lightning", "torch._dynamo"} & sys.modules.keys())
+main(["eval", "one"])
 print("pytorch_lightning" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -78,6 +83,7 @@ print("pytorch_lightning" in sys.modules)
     assert done.stderr == in_predict + unseen(validation=8, test=11)
     assert lines[0] == "<Run runs/one: finished, 7 steps, validation/loss 0.2500> False"
     assert (lines[2], lines[-1]) == ("set()", "False")
+    assert "heavy:" in lines
 
 
 def test_the_model_has_the_kept_weights_and_leaves_the_random_state(project):
@@ -202,21 +208,18 @@ def test_eval_with_data_that_has_moved_or_changed(cli):
     assert list(last_scores(stored)) == ["new"]
 
 
-@pytest.mark.parametrize(
-    ("command", "override", "problem"),
-    [
+def test_bad_overrides_are_named(cli):
+    array_run(np.arange(40) % 2)
+    for command, override, problem in [
         ("eval", "model.dropout=0.5", "Only these can change: eval, data."),
         ("eval", "eval.test.metric=[f1]", "Did you mean 'eval.test.metrics'?"),
         ("eval", "+eval.new.path=absent.npz", "no file 'absent.npz'"),
         ("export", "exporter=[onx]", "Did you mean 'onnx'?"),
         ("export", "export_name=../out", "export_name"),
         ("export", "exporter=[]", "has no exporter"),
-    ],
-)
-def test_bad_overrides_are_named(cli, command, override, problem):
-    array_run(np.arange(40) % 2)
-    outcome = cli(command, "latest", override)
-    assert (outcome.code, problem in outcome.err) == (2, True), outcome.err
+    ]:
+        outcome = cli(command, "latest", override)
+        assert (outcome.code, problem in outcome.err) == (2, True), outcome.err
 
 
 def test_export_adds_formats_and_names_for_each_set_of_weights(cli, monkeypatch):

@@ -14,7 +14,7 @@ from pipeline.core.config.compose import Composer
 
 # 81 training rows: two whole batches, and one of 17.
 COMMON = ["data=arrays", "data.path=rows.npz", "exporter=[]", "data.batch_size=32"]
-COMMON += ["trainer=stacked", "trainer.max_epochs=3", "monitor=[]", "~eval.test"]
+COMMON += ["trainer=stacked", "trainer.max_epochs=3", "monitor=[]", "~eval.test", "baseline=none"]
 _numbers = itertools.count()
 
 

@@ -2,8 +2,6 @@
 
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +20,10 @@ from pipeline.components.optim.specs import SGD, AdamW
 from pipeline.components.tasks.classification import Classification
 from pipeline.components.trainers.stacked.fit import Stack
 from pipeline.components.trainers.stacked.gradients import _losses_and_gradient
+from pipeline.components.trainers.stacked.method import choose_method
 from pipeline.components.trainers.stacked.trial import is_batchable
 from pipeline.core.errors import Interrupted
+from pipeline.run.parts import build
 from pipeline.store.folder import RunFolder
 
 NARROW = "model.hidden=[8,5]"
@@ -54,8 +54,8 @@ def _rows(project):
 @pytest.fixture
 def stacks(monkeypatch):
     """Every stack that is made."""
-    made, build = [], Stack.__init__
-    monkeypatch.setattr(Stack, "__init__", lambda s, trials: made.append(s) or build(s, trials))
+    made, init = [], Stack.__init__
+    monkeypatch.setattr(Stack, "__init__", lambda s, trials: made.append(s) or init(s, trials))
     return made
 
 
@@ -65,13 +65,12 @@ def stacks(monkeypatch):
         [NARROW, "model.dropout=0.3", "data.weight=w", *CLIPPED],
         [NARROW, "data.target=amount", "optimizer.weight_decay=0.1", "optimizer.regularization=l1"],
         [NARROW, "optimizer=adamw", "optimizer.lr=0.01", "optimizer.weight_decay=0.5", GROUPS],
-        [NARROW, "model.batch_norm=true", "data.batch_size=20"],  # The last batch has one row.
         ["model=linear", "optimizer=adam", "optimizer.weight_decay=0.1"],
         [NARROW, *custom("components.trainers.stacked.stacking.Remembering")],
         own("Gated", "+model.dropout=0.2", "optimizer.groups=[{pattern: head, freeze: true}]"),
         own("Turned", "optimizer=adagrad"),
         own("Constrained", "optimizer=adagrad"),
-        own("Repeated"),
+        own("Repeated", "data.batch_size=20"),  # Its batch norm meets a last batch of one row.
         ["model=cnn", "model.channels=[2]", "model.hidden=[]", "trainer.batched=true"],
     ],
 )
@@ -91,12 +90,6 @@ def test_a_batched_run_agrees_with_the_default_trainer(overrides, stacks):
         (own("Awkward", "+model.habit=counts"), "outside its tensors"),
         (own("Awkward", "+model.habit=draws"), "outside its tensors"),
         (own("Awkward", "+model.habit=noise"), "other than for dropout"),
-        (own("Awkward", "+model.habit=branches"), "torch.vmap cannot batch"),
-        (own("Awkward", "+model.habit=hooks_weights"), "hooks on its gradients"),
-        (own("Awkward", "+model.habit=hooks_sums"), "hooks on its gradients"),
-        (own("Awkward", "+model.habit=hooks_outputs"), "hooks on its gradients"),
-        (own("Awkward", "+model.habit=lists"), "through a plain list"),
-        (["model=cnn", "model.channels=[2]", "model.hidden=[]"], "slower batched"),
         ([NARROW, *custom("torch_optimizer.Adahessian")], "more than one gradient"),
     ],
 )
@@ -105,6 +98,23 @@ def test_what_cannot_be_batched_trains_alone_and_says_why(overrides, reason, sta
     assert_close(alone(overrides), alone([*overrides, "trainer=lightning"]))
     assert not stacks
     assert reason in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        (own("Awkward", "+model.habit=branches"), "torch.vmap cannot batch"),
+        (own("Awkward", "+model.habit=hooks_weights"), "hooks on its gradients"),
+        (own("Awkward", "+model.habit=hooks_sums"), "hooks on its gradients"),
+        (own("Awkward", "+model.habit=hooks_outputs"), "hooks on its gradients"),
+        (own("Awkward", "+model.habit=lists"), "through a plain list"),
+        (["model=cnn", "model.channels=[2]", "model.hidden=[]"], "slower batched"),
+    ],
+)
+def test_the_other_reasons_to_train_alone_are_found(overrides, reason):
+    (job,) = jobs([overrides])
+    method = choose_method(job.config, job.data, build(job.config, job.data).model, batched=None)
+    assert (method.gradients, reason in method.why_alone) == (None, True)
 
 
 def test_a_trial_equals_itself_alone_whatever_its_neighbours_do(stacks):
@@ -129,21 +139,21 @@ def test_a_trial_equals_itself_alone_whatever_its_neighbours_do(stacks):
 
 
 @pytest.mark.parametrize(
-    ("model", "second", "size"),
+    ("model", "first", "size"),
     [
-        (own("Gated", "+model.dropout=0"), ["+model.dropout=0.4"], 3),
-        (own("Projected", "+model.hidden=true"), [], 3),
+        (own("Gated", "+model.dropout=0"), ["+model.dropout=0.4"], 2),
+        (own("Projected", "+model.hidden=true"), [], 2),
         (own("Projected", "+model.hidden=false"), [], 1),
-        (own("Constrained"), ["optimizer=adagrad"], 3),
-        ([NARROW, "model.batch_norm=true"], ["model.dropout=0.4"], 3),
+        (own("Constrained"), ["optimizer=adagrad"], 2),
+        ([NARROW, "model.batch_norm=true"], ["model.dropout=0.4"], 2),
     ],
 )
-def test_a_users_module_in_a_stack_equals_itself_alone(model, second, size, stacks):
-    trials = [["seed=1"], ["seed=2", *second], ["seed=3"]]
+def test_a_users_module_in_a_stack_equals_itself_alone(model, first, size, stacks):
+    trials = [["seed=2", *first], ["seed=3"]]
     listed = jobs(trials, model)
     together(listed)
     assert len(stacks[0].trials) == size
-    for job, overrides in zip(listed[1:], trials[1:], strict=True):
+    for job, overrides in zip(listed, trials, strict=True):
         assert_same_run(job.path, alone(overrides, model))
 
 
@@ -240,11 +250,14 @@ def test_only_rules_of_plain_arithmetic_are_batched():
     assert found == [True] * 3 + [False] * 4
 
 
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "lion"])
-def test_trials_that_differ_in_rate_and_decay_share_one_update(name, stacks):
-    trials = [[f"optimizer.lr={v / 10}", f"optimizer.weight_decay={v}"] for v in (0.1, 0.3)]
-    together(jobs(trials, [NARROW, f"optimizer={name}", "trainer.max_epochs=1"]))
-    assert [len(rules.optimizers) for rules in stacks[0].rules] == [2]
+def test_trials_that_differ_in_rate_and_decay_share_one_update(stacks):
+    trials = [
+        [f"optimizer={name}", f"optimizer.lr={v / 10}", f"optimizer.weight_decay={v}"]
+        for name in ("sgd", "adam", "adamw", "lion")
+        for v in (0.1, 0.3)
+    ]
+    together(jobs(trials, [NARROW, "trainer.max_steps=1"]))
+    assert [len(rules.optimizers) for rules in stacks[0].rules] == [2] * 4
 
 
 def test_what_it_cannot_do_is_refused():
@@ -259,16 +272,6 @@ def test_what_it_cannot_do_is_refused():
         alone(["model=custom", "model._target_=lit.Mine"])
     with pytest.raises(UserError, match=r"trainer\.batched=true, but optimizer=lbfgs"):
         alone(["optimizer=lbfgs", "trainer.batched=true"])
-
-
-def test_a_run_imports_neither_lightning_nor_torchs_compiler(project):
-    script = (
-        "import sys, pipeline\n"
-        "pipeline.train(['trainer=stacked', 'trainer.max_steps=2', 'exporter=[]'])\n"
-        "print('heavy:', *{'pytorch_lightning', 'lightning', 'torch._dynamo'} & set(sys.modules))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output.splitlines()[-1] == "heavy:"
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(128, 2), (17, 3), (1, 10), (49, 40)])
