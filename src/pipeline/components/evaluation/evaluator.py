@@ -21,7 +21,7 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.config import TRAINING_LOSS, Config
 from pipeline.core.plugin.data import Batch, Data, Inputs, NamedTensors, Plan, Schema, Split
 from pipeline.core.plugin.evaluation import EvalContext, EvalSpec, MetricEntry, metric_key
-from pipeline.core.plugin.task import Direction, Task, to_double
+from pipeline.core.plugin.task import Direction, to_double
 
 if TYPE_CHECKING:
     from pipeline.components.evaluation.metrics import Metric
@@ -126,7 +126,9 @@ class Tally:
 
     def __init__(self, evaluator: Evaluator, device: torch.device, draws: bool) -> None:
         self._evaluator, self._task, self._device = evaluator, evaluator._task, device
-        self._sums = _Sums(self._task if evaluator._summed else None)
+        self._sums = torch.zeros(())
+        """The weighted sums of the loss and then of the task's terms. They stay on the device."""
+        self._rows, self._weight, self._loss_weight = 0, 0.0, 0.0
         plot_class = _PLOTS.get(self._task.plot) if draws else None
         self._picture = plot_class(evaluator._schema) if plot_class else None
         for metric in evaluator._metrics:
@@ -142,8 +144,14 @@ class Tally:
         outputs, targets = forward(batch.inputs).float(), batch.targets.to(self._device)
         weights = None if batch.weights is None else batch.weights.to(self._device)
         loss = loss_of(outputs, targets, weights)
-        self._sums.add(loss, outputs, targets, weights, batch.weight, loss_weight)
-        self._sums.rows += batch.rows
+        sums = [to_double(loss.reshape(1) if loss_weight else loss.new_zeros(1)) * loss_weight]
+        if self._evaluator._summed:
+            terms = to_double(self._task.terms(outputs, targets))
+            sums.append(terms.sum(0) if weights is None else to_double(weights) @ terms)
+        self._sums = self._sums + torch.cat(sums)
+        self._rows += batch.rows
+        self._weight += batch.weight
+        self._loss_weight += loss_weight
         readers: list[Metric | _Plot] = [*self._evaluator._metrics]
         if self._picture:
             readers.append(self._picture)
@@ -161,65 +169,30 @@ class Tally:
 
     def add_other_ranks(self) -> None:
         """Adds the other ranks' sums to this one's. Every rank must call it, once."""
-        self._sums.add_other_ranks()
+        parts: list[Any] = [None] * torch.distributed.get_world_size()
+        own = self._sums, self._rows, self._weight, self._loss_weight
+        torch.distributed.all_gather_object(parts, own)
+        totals: list[Any] = [sum(values) for values in zip(*parts, strict=True)]
+        self._sums, self._rows, self._weight, self._loss_weight = totals
 
     def scores(self) -> dict[str, float]:
-        evaluator, values = self._evaluator, self._sums.compute()
+        evaluator, values = self._evaluator, {"loss": self._mean_loss()}
         if not math.isfinite(values["loss"]):
-            return {"rows": self._sums.rows} | dict.fromkeys(evaluator.directions, math.nan)
-        values |= {key: values[name] for key, name in evaluator._summed.items()}
+            return {"rows": self._rows} | dict.fromkeys(evaluator.directions, math.nan)
+        if evaluator._summed:
+            summed = self._task.scores(self._sums.cpu()[1:] / self._weight) | values
+            values |= {key: summed[name] for key, name in evaluator._summed.items()}
         for metric in evaluator._metrics:
             values |= metric.compute()
         named = {key: values.get(key, math.nan) for key in evaluator.directions}
-        return {"rows": self._sums.rows} | named
+        return {"rows": self._rows} | named
 
     def draw(self, path: Path) -> None:
-        if self._picture and math.isfinite(self._sums.compute()["loss"]):
+        if self._picture and math.isfinite(self._mean_loss()):
             self._picture.save(path, self._evaluator.name)
 
-
-class _Sums:
-    """Sums the loss and the task's terms over one pass, on the device, with row weights."""
-
-    def __init__(self, task: Task | None) -> None:
-        self._task = task
-        self._total = torch.zeros(())
-        self._weight = self._loss_weight = 0.0
-        self.rows = 0
-
-    def add(
-        self,
-        loss: torch.Tensor,
-        outputs: torch.Tensor,
-        targets: torch.Tensor,
-        weights: torch.Tensor | None,
-        weight: float,
-        loss_weight: float,
-    ) -> None:
-        """`weight` is the sum of the batch's `weights`, and `loss` a mean over `loss_weight`."""
-        sums = to_double(loss.reshape(1) if loss_weight else loss.new_zeros(1)) * loss_weight
-        if self._task:
-            terms = to_double(self._task.terms(outputs, targets))
-            sums = torch.cat(
-                [sums, terms.sum(0) if weights is None else to_double(weights) @ terms]
-            )
-        self._total = self._total + sums
-        self._weight += weight
-        self._loss_weight += loss_weight
-
-    def add_other_ranks(self) -> None:
-        parts: list[Any] = [None] * torch.distributed.get_world_size()
-        own = self._total, self._weight, self._loss_weight, self.rows
-        torch.distributed.all_gather_object(parts, own)
-        totals: list[Any] = [sum(values) for values in zip(*parts, strict=True)]
-        self._total, self._weight, self._loss_weight, self.rows = totals
-
-    def compute(self) -> dict[str, float]:
-        if not self._loss_weight:
-            return {"loss": math.nan}
-        total = self._total.cpu()
-        scores = self._task.scores(total[1:] / self._weight) if self._task else {}
-        return {"loss": float(total[0] / self._loss_weight)} | scores
+    def _mean_loss(self) -> float:
+        return float(self._sums.cpu()[0] / self._loss_weight) if self._loss_weight else math.nan
 
 
 def _moved(inputs: Inputs, like: torch.Tensor) -> Any:
@@ -363,5 +336,5 @@ def _save(chart: Chart | Heatmap, path: Path) -> None:
         from pipeline.core.charts.draw import save_chart
 
         save_chart(chart, path)
-    except Exception as error:  # The run's results matter more than a picture of them.
+    except Exception as error:  # Matplotlib may fail in any way, and the scores matter more.
         warn(f"could not draw {path.name}: {type(error).__name__}: {error}")

@@ -254,9 +254,7 @@ def _find(name: str, schema: Schema, place: str) -> Callable[..., Any]:
     task = task_of(schema)
     own, other = reversed(modules) if task.predicts_amounts else modules
     classes = _classes(own)
-    found: dict[str, Callable[..., Any]] = {
-        _normalised(known): target for known, target in classes.items()
-    }
+    found = {_normalised(known): target for known, target in classes.items()}
     if _normalised(name) in found:
         return found[_normalised(name)]
     elsewhere = {*_classes(other), *TASK_METRICS} - set(task.directions)
@@ -270,7 +268,7 @@ def _find(name: str, schema: Schema, place: str) -> Callable[..., Any]:
     raise UserError(f"{place}: there is no metric '{name}'. {hint}")
 
 
-def _classes(module: Any) -> dict[str, Any]:
+def _classes(module: Any) -> dict[str, Callable[..., Any]]:
     """Returns the module's metric classes, by their short names and their snake-case names."""
     short = {name: own for name, own in SHORT_NAMES.items() if hasattr(module, own)}
     snake = {re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", own).lower(): own for own in module.__all__}
@@ -368,8 +366,7 @@ class _SklearnMetric:
         options = self._options | {"sample_weight": weights.astype(np.float64)}
         if self.average is None:  # A class with no row keeps its place.
             options |= self._all_labels | ({"average": None} if "average" in options else {})
-        value = self._function(targets, predictions, **options)
-        return np.asarray(value)
+        return np.asarray(self._function(targets, predictions, **options))
 
 
 def _weighted_equivalent(metric: Any, schema: Schema) -> _SklearnMetric | None:

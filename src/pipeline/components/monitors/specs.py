@@ -1,18 +1,16 @@
 """The options of the built-in monitors, and the two monitors that stop a run."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from pipeline.core.console import format_value
 from pipeline.core.errors import UserError, suggest
-from pipeline.core.plugin.config import TRAINING_LOSS
+from pipeline.core.plugin.config import TRAINING_LOSS, Config
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.monitor import (
     EvalReport,
@@ -21,9 +19,6 @@ from pipeline.core.plugin.monitor import (
     MonitorSpec,
     StepReport,
 )
-
-if TYPE_CHECKING:
-    from pipeline.core.plugin.config import Config
 
 
 class _Stackable(MonitorSpec):
@@ -83,10 +78,14 @@ class EarlyStopping(_Stackable):
             return Monitor()
         metric = self.metric or config.objective
         direction = self.direction or context.direction(metric)
-        return EarlyStoppingMonitor(context, metric, direction, self.patience, self.min_delta)
+        return EarlyStoppingMonitor(context, self, metric, direction)
 
     def _is_wanted(self, config: Config) -> bool:
-        """Returns whether to act. Solvers, full-run schedules and own optimizers must opt in."""
+        """Returns whether to stop early.
+
+        Unless the user asks for it, it leaves alone a solver, a schedule that spans the run and a
+        module's own optimizer.
+        """
         options = set(type(self).model_fields) - {"name"}
         if self.model_dump(exclude_defaults=True, include=options):
             return True
@@ -142,13 +141,8 @@ class Summaries(_Stackable):
     def build(self, context: MonitorContext) -> Monitor:
         from pipeline.components.monitors.summaries import SummariesMonitor
 
-        return SummariesMonitor(
-            context,
-            self.every_n_steps,
-            per_parameter=self.per_parameter,
-            optimizer_state=self.optimizer_state,
-            relative_updates=self.relative_updates,
-        )
+        options = self.per_parameter, self.optimizer_state, self.relative_updates
+        return SummariesMonitor(context, self.every_n_steps, *options)
 
 
 class Sharpness(_Stackable):
@@ -193,13 +187,10 @@ class TensorBoard(_Stackable):
 
 class EarlyStoppingMonitor(Monitor):
     def __init__(
-        self, context: MonitorContext, metric: str, direction: str, patience: int, min_delta: float
+        self, context: MonitorContext, spec: EarlyStopping, metric: str, direction: str
     ) -> None:
-        self._stop = context.stop
-        self._metric = metric
+        self._stop, self._spec, self._metric = context.stop, spec, metric
         self._sign = 1 if direction == "min" else -1
-        self._patience = patience
-        self._min_delta = min_delta
         self._best: float | None = None
         self._best_step: int | None = None
         # This lags the best by up to min_delta, so that small gains add up to an improvement.
@@ -214,11 +205,11 @@ class EarlyStoppingMonitor(Monitor):
         cost = self._sign * value if math.isfinite(value) else math.inf
         if cost < (math.inf if self._best is None else self._sign * self._best):
             self._best, self._best_step = value, report.step
-        if cost < self._to_beat - self._min_delta:
+        if cost < self._to_beat - self._spec.min_delta:
             self._to_beat, self._waited = cost, 0
             return
         self._waited += 1
-        if self._waited >= self._patience:
+        if self._waited >= self._spec.patience:
             evaluations = f"{self._waited} evaluation{'s' * (self._waited > 1)}"
             best = f"; the best was {format_value(self._best)} at step {self._best_step}"
             found = best if self._best is not None else "; it was never finite"

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 MOST_CLASSES = 10_000
 TARGET_FIELDS = ("task", "outputs", "target_names", "labels", "target_mean", "target_scale")
-# These are the names of torch's losses, in lower case and without `_` and `loss`.
-CLASS_LOSSES = ("crossentropy", "nll", "multimargin", "kldiv")
-LOGIT_LOSSES = ("bcewithlogits", "binarycrossentropywithlogits", "multilabelsoftmargin")
-PROBABILITY_LOSSES = ("bce", "binarycrossentropy")
-COUNT_LOSSES = ("poissonnll",)
-AMOUNT_LOSSES = ("mse", "l1", "huber", "smoothl1")
+# Torch's losses by what they compare, named in lower case and without `_` and `loss`.
+LOSSES = {
+    "classes": ("crossentropy", "nll", "multimargin", "kldiv"),
+    "logits": ("bcewithlogits", "binarycrossentropywithlogits", "multilabelsoftmargin"),
+    "probabilities": ("bce", "binarycrossentropy"),
+    "counts": ("poissonnll",),
+    "amounts": ("mse", "l1", "huber", "smoothl1"),
+}
 
 
 def task_type(name: str) -> type[Task]:
@@ -46,8 +48,9 @@ def fit_targets(values: NDArray[Any], task: str) -> dict[str, Any]:
     return {"task": task, **task_type(task).fit(values)}
 
 
-def refuse_loss(criterion: Criterion, unfit: tuple[str, ...], task: str, example: str) -> None:
-    """Refuses a torch loss that is among the `unfit`. Some would run, but teach nothing."""
+def check_loss(criterion: Criterion, kind: str, task: str, example: str) -> None:
+    """Refuses a torch loss that LOSSES lists under another kind. It may run, but teach nothing."""
+    unfit = [name for other, names in LOSSES.items() if other != kind for name in names]
     function = criterion.func if isinstance(criterion, functools.partial) else criterion
     source = function if inspect.isfunction(function) else type(function)
     name = source.__name__

@@ -5,14 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.components.tasks import (
-    AMOUNT_LOSSES,
-    COUNT_LOSSES,
-    LOGIT_LOSSES,
-    MOST_CLASSES,
-    PROBABILITY_LOSSES,
-    refuse_loss,
-)
+from pipeline.components.tasks import MOST_CLASSES, check_loss
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.task import Criterion, Direction, Task
@@ -95,8 +88,7 @@ class Classification(Task):
         )
         if takes_one_logit and self.schema.outputs == 2:
             return outputs[:, 1] - outputs[:, 0], targets.to(outputs.dtype)
-        unfit = LOGIT_LOSSES + PROBABILITY_LOSSES + COUNT_LOSSES + AMOUNT_LOSSES
-        refuse_loss(criterion, unfit, "one class for each row", "CrossEntropyLoss")
+        check_loss(criterion, "classes", "one class for each row", "CrossEntropyLoss")
         return outputs, targets
 
     def widen(self, column: Tensor) -> Tensor:

@@ -5,13 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.components.tasks import (
-    AMOUNT_LOSSES,
-    CLASS_LOSSES,
-    COUNT_LOSSES,
-    PROBABILITY_LOSSES,
-    refuse_loss,
-)
+from pipeline.components.tasks import check_loss
 from pipeline.components.tasks.classification import boosted_logits
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
@@ -65,8 +59,7 @@ class Multilabel(Task):
     def loss_inputs(
         self, criterion: Criterion, outputs: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        unfit = CLASS_LOSSES + PROBABILITY_LOSSES + COUNT_LOSSES + AMOUNT_LOSSES
-        refuse_loss(criterion, unfit, "a multilabel task", "BCEWithLogitsLoss")
+        check_loss(criterion, "logits", "a multilabel task", "BCEWithLogitsLoss")
         return outputs, targets
 
     @property

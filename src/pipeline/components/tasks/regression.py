@@ -6,13 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.components.tasks import (
-    CLASS_LOSSES,
-    COUNT_LOSSES,
-    LOGIT_LOSSES,
-    PROBABILITY_LOSSES,
-    refuse_loss,
-)
+from pipeline.components.tasks import check_loss
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.hooks import hookimpl
 from pipeline.core.plugin.task import Criterion, Direction, Task, to_double
@@ -38,15 +32,11 @@ class Regression(Task):
 
     @classmethod
     def fit(cls, values: NDArray[Any]) -> dict[str, Any]:
-        import numpy as np
-
         if values.dtype.kind not in "iufb":
             example = str(values.flat[0])
             raise UserError(f"data.task=regression needs numbers, but a target is {example!r}.")
         columns = values.reshape(len(values), -1).astype("float64")
-        # The squares of 1e155 overflow. Dividing by a power of two changes no digit.
-        unit = np.ldexp(0.5, np.frexp(np.abs(columns).max(0))[1])
-        mean, deviation = (columns / unit).mean(0) * unit, (columns / unit).std(0) * unit
+        mean, deviation = mean_and_deviation(columns)
         return {
             "outputs": columns.shape[1],
             "target_mean": tuple(mean.tolist()),
@@ -85,8 +75,7 @@ class Regression(Task):
     ) -> tuple[Tensor, Tensor]:
         # A user's own data is not scaled, so its targets may be probabilities or counts.
         if {*self.schema.target_mean} != {0} or {*self.schema.target_scale} != {1}:
-            unfit = CLASS_LOSSES + LOGIT_LOSSES + PROBABILITY_LOSSES + COUNT_LOSSES
-            refuse_loss(criterion, unfit, "regression on standardised targets", "L1Loss")
+            check_loss(criterion, "amounts", "regression on standardised targets", "L1Loss")
         return outputs, targets
 
     @property
@@ -148,6 +137,15 @@ class Regression(Task):
             return {}
         names = self.schema.target_names or range(self.schema.outputs)
         return {"prediction": [f"prediction_{name}" for name in names]}
+
+
+def mean_and_deviation(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns both for each column, even of values such as 1e155, whose squares overflow."""
+    import numpy as np
+
+    # Dividing by a power of two changes no digit.
+    unit = np.ldexp(0.5, np.frexp(np.abs(values).max(0))[1])
+    return (values / unit).mean(0) * unit, (values / unit).std(0) * unit
 
 
 @hookimpl
