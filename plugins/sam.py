@@ -19,6 +19,7 @@ class SAM(OptimizerSpec):
 
     decoupled_decay: ClassVar[bool] = False
     needs: ClassVar[OptimizerNeeds | None] = OptimizerNeeds(repeats_closure=True)
+    ignores_budget: ClassVar[bool] = True
 
     lr: float = 0.03
     """The learning rate."""
