@@ -9,7 +9,7 @@ Runs store these hashes and their splits depend on them, so a change here needs 
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from pipeline.components.data.partition import RowNumbers, fractions, partition
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.data import DataContext, DataSpec, RowSplits, Split
+from pipeline.core.plugin.data import Data, DataContext, DataSpec, RowSplits, Split
 
 Keys = NDArray[np.uint64]
 Cells = NDArray[np.float64]
@@ -199,8 +199,8 @@ def _keys(inputs: Cells, targets: Cells) -> Keys:
 
 
 def _hash_rows(cells: Cells) -> Keys:
-    salts = _mix(np.arange(1, cells.shape[1] + 1, dtype=np.uint64))
-    return np.asarray(_mix(_bits(cells) ^ salts).sum(axis=1, dtype=np.uint64))
+    salts = mix(np.arange(1, cells.shape[1] + 1, dtype=np.uint64))
+    return np.asarray(mix(_bits(cells) ^ salts).sum(axis=1, dtype=np.uint64))
 
 
 def _bits(cells: Cells) -> Keys:
@@ -208,7 +208,7 @@ def _bits(cells: Cells) -> Keys:
     return np.where(np.isnan(cells), np.nan, cells + 0.0).view(np.uint64)
 
 
-def _mix(values: Keys) -> Keys:
+def mix(values: Keys) -> Keys:
     """Applies SplitMix64's last step, after which each bit depends on all the others."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -239,14 +239,29 @@ class Placement:
     times: NDArray[Any] | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    validation_keys: Keys | None = None
 
-    def place(self, plain: Codes | None = None) -> RowSplits:
+    def place(self, plain: Codes | None = None) -> Codes:
         """Returns each row's final split. `plain` is the split that ignores copies and a parent."""
         count = len(self.rows.keys)
         if plain is None:
             plain = as_codes(partition(count, self.spec, self.classes), count)
-        if self.context.split_version < 2 or (plain == TRAIN).all():
-            return RowSplits(self.rows.keys, plain)
+        keeps_plain = self.context.split_version < 2 or (plain == TRAIN).all()
+        codes = plain if keeps_plain else self._moved(plain)
+        self._own = RowSplits(self.rows.keys, codes, has_moved=not np.array_equal(plain, codes))
+        return codes
+
+    def recorded_in(self, data: Data) -> Data:
+        """Returns the data with each row's split, and with the notes and warnings about them."""
+        return replace(
+            data,
+            notes=data.notes + self.notes,
+            warnings=self.warnings + data.warnings,
+            row_splits=self._own,
+            validation_keys=self.validation_keys,
+        )
+
+    def _moved(self, plain: Codes) -> Codes:
         # Rows with the same time are together already, and at another time a row is a new event.
         copies = _copy_sets(self.rows) if self.times is None else None
         codes, units = plain, self.groups
@@ -258,10 +273,13 @@ class Placement:
         if copies is not None and self.groups is not None:
             codes = self._without_held_out_copies(codes, copies)
         self._check_lost_splits(plain, codes)
-        return RowSplits(self.rows.keys, codes, has_moved=not np.array_equal(plain, codes))
+        return codes
 
-    def check_given_split(self, name: str, given: RowKeys, own: RowSplits | None = None) -> None:
+    def check_given_split(self, name: str, given: RowKeys, with_own: bool = True) -> None:
         """Warns if a split that the user gave has training rows. Its rows are never moved."""
+        if name == "validation":
+            self.validation_keys = given.keys
+        own = self._own if with_own else None
         records = [record for record in (own, self.context.inherited) if record is not None]
         if not records:
             return

@@ -181,8 +181,6 @@ def class_weights(
     setting: Literal["balanced"] | list[float], schema: Schema, totals: NDArray[Any]
 ) -> NDArray[np.float32]:
     """Returns a weight for each class, given the total weight of its training rows."""
-    if not task_of(schema).has_classes:
-        raise UserError(f"data.class_weights needs classes, but the task is {schema.task}.")
     if setting == "balanced":
         share = totals.sum() / np.count_nonzero(totals)
         weights: NDArray[np.float64] = share / np.where(totals > 0, totals, 1)
@@ -194,22 +192,9 @@ def class_weights(
 
 
 def class_totals(
-    schema: Schema, targets: NDArray[Any], row_weights: NDArray[np.float32] | None
+    schema: Schema, targets: NDArray[Any], row_weights: NDArray[np.float32] | None = None
 ) -> NDArray[Any]:
     """Returns the total weight of each class's rows."""
-    if not task_of(schema).has_classes:  # `class_weights` refuses such a task.
-        return np.zeros(schema.outputs)
+    if not task_of(schema).has_classes:
+        raise UserError(f"data.class_weights needs classes, but the task is {schema.task}.")
     return np.bincount(targets, row_weights, minlength=schema.outputs)
-
-
-def class_weights_by_row(
-    setting: Literal["balanced"] | list[float],
-    schema: Schema,
-    targets: NDArray[Any],
-    row_weights: NDArray[np.float32] | None = None,
-) -> NDArray[np.float32]:
-    """Returns the weight of each row's class."""
-    by_row: NDArray[np.float32] = class_weights(
-        setting, schema, class_totals(schema, targets, row_weights)
-    )[targets]
-    return by_row

@@ -37,9 +37,9 @@ def batch_seed(plan: Plan, position: int) -> int:
 
 def row_order(rows: int, plan: Plan) -> Indices:
     kept = np.arange(0, rows, plan.every_nth)
-    return (
-        np.random.default_rng([plan.seed, plan.epoch]).permutation(kept) if plan.shuffle else kept
-    )
+    if not plan.shuffle:
+        return kept
+    return np.random.default_rng([plan.seed, plan.epoch]).permutation(kept)
 
 
 def batch_spans(rows: int, plan: Plan) -> Iterator[tuple[int, slice]]:
@@ -60,15 +60,6 @@ def rank_part(rows: int, weights: Weights | None, plan: Plan) -> tuple[slice, fl
     part = slice(plan.rank, None, plan.world_size)
     own = len(range(rows)[part]) if weights is None else weights[part].sum(dtype=np.float64)
     return part, weight, float(own) / weight
-
-
-def share_batch(
-    inputs: torch.Tensor, targets: torch.Tensor, weights: Weights | None, plan: Plan
-) -> Batch:
-    """Returns this rank's part of a batch that was read whole, as from a stream."""
-    part, weight, share = rank_part(len(inputs), weights, plan)
-    own_weights = None if weights is None else torch.from_numpy(weights[part].copy())
-    return Batch(inputs[part], targets[part], own_weights, len(inputs), weight, share)
 
 
 class IndexedSplit(Split):

@@ -19,6 +19,7 @@ from pipeline.components.data.copies import VALIDATION, KeyedRows, with_ancestor
 from pipeline.components.data.images.specs import ImageOptions
 from pipeline.components.data.partition import HELD_BACK, CrossValidated, fractions
 from pipeline.components.data.table.options import TableOptions
+from pipeline.components.data.text.specs import TextData
 from pipeline.core.errors import UserError
 from pipeline.core.files import replacing
 from pipeline.core.plugin.config import Config
@@ -189,7 +190,9 @@ def _split_again(run: RunFolder, spec: DataSpec) -> RowSplits | None:
         theirs = run.read_config().data
     except UserError:  # Its plugins may be gone.
         return None
-    if not isinstance(theirs, CrossValidated) or (result.parent and result.split_version > 1):
+    if not isinstance(theirs, CrossValidated | TextData) or (
+        result.parent and result.split_version > 1
+    ):
         return None
     context = DataContext(run.read_schema(), split_version=result.split_version)
     likely = None

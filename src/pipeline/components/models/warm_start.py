@@ -15,6 +15,7 @@ from torch import nn
 
 from pipeline.components.data.partition import HELD_BACK, CrossValidated
 from pipeline.components.data.splits import encode_rows, form_of
+from pipeline.components.data.text.specs import TextData
 from pipeline.components.models.seen_rows import read_row_splits, rows_behind, seen_rows
 from pipeline.core.console import say, short_path, warn
 from pipeline.core.errors import UserError, suggest
@@ -70,7 +71,8 @@ def _reads_alike(theirs: Schema, config: Config) -> bool:
 def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
     """Returns the splits of the parent runs' rows, which this run keeps, and any warnings."""
     lineage, source = config.lineage, config.model.init_from
-    if source is None or lineage.split_version < 2 or not isinstance(config.data, CrossValidated):
+    has_hashes = isinstance(config.data, CrossValidated | TextData)
+    if source is None or lineage.split_version < 2 or not has_hashes:
         return None, []
     if lineage.stored_in:
         return read_row_splits(RunFolder(lineage.stored_in), "inherited_"), []

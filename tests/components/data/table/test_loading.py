@@ -97,6 +97,57 @@ def test_an_id_with_a_gap_is_ignored(table, name, first):
     assert list(kinds(load(path, validation=0, test=0))) == ["x"]
 
 
+@pytest.mark.parametrize(
+    ("unlabelled", "options"),
+    [(30, {}), (0, {"test": 0.6}), (0, {"skip_rows": 31, "names": ["n", "year", "label"]})],
+)
+def test_a_row_counter_is_ignored_whichever_of_its_rows_train(table, unlabelled, options):
+    labels = [None if n < unlabelled else n % 2 for n in range(100)]
+    path = table(n=range(100), year=range(1921, 2021), label=labels)
+    assert list(kinds(load(path, **options))) == ["year"]
+    stored_sweep = DataContext(split_version=1)
+    assert list(kinds(load(path, stored_sweep, **options))) == ["n", "year"]
+
+
+def sales(seed=0):
+    """Returns rows and their total, which has a mean, and a sum that was made before rounding."""
+    units, rate, amount = np.random.default_rng(seed).uniform(1, 99, (3, 40))
+    rows = [
+        {"shop": "abc"[n % 3], "units": int(units[n]), "rate": rate[n], "label": round(amount[n])}
+        for n in range(40)
+    ]
+    total = {"shop": "Yhteensä", "units": "", "rate": rate.mean(), "label": round(amount.sum())}
+    return rows, total
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_closing_row_of_totals_is_left_out(tmp_path, stream):
+    rows, total = sales()
+    clean = load(write(tmp_path / "clean.csv", rows), stream=stream)
+    path = write(tmp_path / "t.csv", [*rows, total, dict.fromkeys(total, "")])
+    data = load(path, stream=stream)
+    assert "Skipped data row 41 of t.csv, which holds the totals of the rows above." in data.notes
+    assert_same(data, clean)
+    assert_same(load(path, DataContext(data.schema), stream=stream), clean)
+    stored = load(path, DataContext(split_version=1), stream=stream)
+    assert sum(split.rows for split in stored.splits.values()) == 41
+
+
+def test_each_part_and_a_test_file_may_have_totals(tmp_path):
+    (tmp_path / "parts").mkdir()
+    for seed, name in enumerate(["parts/a.csv", "parts/b.csv", "test.csv"]):
+        rows, total = sales(seed)
+        write(tmp_path / name, [*rows, total | {"units": sum(row["units"] for row in rows)}])
+    data = load(tmp_path / "parts", validation=0, test=str(tmp_path / "test.csv"))
+    assert [split.rows for split in data.splits.values()] == [80, 40]
+
+
+def test_a_last_row_that_equals_the_sums_by_chance_is_data(table):
+    signs, rare = [1, -1] * 19 + [1, 1], [0] * 37 + [1, 1, 2]
+    data = load(table(shop=["a"] * 39 + ["Total"], signs=signs, rare=rare, label=[0, 1] * 20))
+    assert sum(split.rows for split in data.splits.values()) == 40
+
+
 def test_doubtful_columns_are_pointed_out(table):
     level = [f"<{row}" if row % 4 == 0 else row for row in range(20)] * 3
     data = load(table(level=level, sex=["male", "Male", "female"] * 20, label=["a", "a."] * 30))
@@ -228,7 +279,7 @@ def test_a_run_learns_a_table_and_answers_in_the_targets_units(project):
     rows = [row | {"label": 1000 + 50 * row["age"]} for row in people(300)]
     write(project / "t.csv", rows)
     data = ["data=table", "data.path=t.csv", "data.target=label", "exporter=[]"]
-    run = pipeline.train([*data, "model=linear", "optimizer=lbfgs"])
+    run = pipeline.train([*data, "model=linear", "optimizer=lbfgs", "trainer.max_epochs=2"])
     answers = run.predict(people(20, 1))["prediction"]
     np.testing.assert_allclose(answers, [1000 + 50 * row["age"] for row in people(20, 1)], atol=20)
 

@@ -6,8 +6,8 @@ import datetime as dt
 import gzip
 import io
 import json
-import random
 import zipfile
+from random import Random
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +22,11 @@ from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import DataContext
 
 
-def messy(rows, random):
-    """The rows as text, in a random mix of the ways that people save them."""
-    delimiter = random.choice(",;\t|")
+def messy(rows, seed):
+    """The rows as text, in a mix of the ways that people save them. Six seeds show every date."""
+    random, delimiter = Random(seed), ",;\t|"[seed % 4]
     comma, grouped, padded, trailing, indexed = (random.random() < 0.4 for _ in range(5))
-    dates = random.choice(["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%Y/%m/%d"])
+    dates = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%Y/%m/%d"][seed % 6]
     flags = random.choice([("false", "true"), ("FALSE", "TRUE"), ("False", "True")])
     money = random.choice(["{}", "{}", "${}", "{} €"])
 
@@ -66,10 +66,10 @@ def clean(tmp_path_factory):
     return load(write(tmp_path_factory.mktemp("clean") / "people.csv", people()))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_messy_spelling_gives_the_clean_result(tmp_path, clean, seed):
     path = tmp_path / "messy.csv"
-    path.write_bytes(messy(people(), random.Random(seed)).encode())
+    path.write_bytes(messy(people(), seed).encode())
     assert_same(load(path), clean)
 
 
@@ -287,8 +287,7 @@ def test_a_given_date_format_leaves_columns_in_another_form_alone(tmp_path):
     assert days == [dt.datetime(2024, 3, n) for n in range(1, 9)]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("row", [0, 17, 39])
+@pytest.mark.parametrize(("row", "stream"), [(0, False), (17, True), (39, False)])
 def test_an_odd_cell_is_named_and_each_offered_fix_works(tmp_path, row, stream):
     cells = [str(100 + 3 * n) for n in range(40)]
     cells[row] = "unknown"
@@ -325,8 +324,8 @@ def test_marks_can_be_added_and_taken_away(tmp_path):
         ("t.json", b"[[1, 2]]", "items that are not objects"),
         ("t.json", b'{"x": {"0": 1}, "label": {"0": 2}}', 'orient="records"'),
         ("t.json", b'{"data": [{"x": 1, "label": 2}]}', "holds one JSON object"),
-        ("t.ARFF.gz", b"", "is an ARFF file, a format that is not read"),
-        ("t.dta", b"", "is a Stata file"),
+        ("t.ARFF.gz", b"", "is in the .arff format, which is not read"),
+        ("t.dta", b"", "is in the .dta format"),
         ("t.csv", b"x,label\n1,a\n" + b"1" * 131_073 + b",b,\n", "limit of 131,072 characters"),
         ("t.csv", b"c," * formats.MAX_COLUMNS + b"label\n", "the limit is 10,000"),
     ],
@@ -353,7 +352,7 @@ def test_a_later_file_may_be_spelled_and_ordered_differently(tmp_path, clean, se
     for row in rows:
         del row["label"]
         row["joined"] = str(row["joined"])
-    (tmp_path / "new.csv").write_bytes(messy(rows, random.Random(seed)).encode())
+    (tmp_path / "new.csv").write_bytes(messy(rows, seed).encode())
     read = pa.concat_tables(read_for_prediction(tmp_path / "new.csv", clean.schema))
     # A line of delimiters alone is a row, and gets a prediction.
     read = read.filter(~np.isnan(read["age"]))

@@ -13,6 +13,9 @@ from pipeline.core.plugin.data import DataSpec
 from pipeline.core.plugin.form import Chunk, Form
 from pipeline.core.plugin.hooks import hookimpl
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 
 def is_array(source: Any) -> bool:
     """Returns whether the source is an array or an array file, and not other files or texts."""
@@ -22,15 +25,10 @@ def is_array(source: Any) -> bool:
     return not (is_list and all(isinstance(item, str | bytes | os.PathLike) for item in source))
 
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-
 class ArrayForm(Form):
     """A row is an array of one shape."""
 
     def read(self, source: Any, size: int, keep: Sequence[str] = ()) -> Iterator[Chunk]:
-
         from pipeline.components.data.arrays.sources import read_arrays
 
         if isinstance(source, Path) and not is_array(source):

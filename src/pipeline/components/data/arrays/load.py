@@ -9,19 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.components.data.copies import (
-    KeyedRows,
-    Keys,
-    Placement,
-    RowKeys,
-    as_splits,
-    keys_of_arrays,
-)
-from pipeline.components.data.partition import HELD_BACK, class_weights_by_row
+from pipeline.components.data.copies import KeyedRows, Placement, RowKeys, as_splits, keys_of_arrays
+from pipeline.components.data.partition import HELD_BACK, class_totals, class_weights
 from pipeline.components.data.splits import TensorSplit
 from pipeline.components.tasks import TARGET_FIELDS, fit_targets, infer_task, task_of, task_type
 from pipeline.core.errors import UserError
-from pipeline.core.plugin.data import Data, DataContext, DataSpec, RowSplits, Schema
+from pipeline.core.plugin.data import Data, DataContext, DataSpec, Schema
 
 if TYPE_CHECKING:
     from pipeline.components.data.arrays.specs import ArrayDataSpec
@@ -40,14 +33,6 @@ class ArrayRows(NamedTuple):
         return ArrayRows(self.x[which], self.y[which], weight)
 
 
-class Divided(NamedTuple):
-    parts: dict[str, ArrayRows]
-    row_splits: RowSplits
-    notes: list[str]
-    warnings: list[str]
-    validation_keys: Keys | None
-
-
 def divide(
     spec: DataSpec,
     context: DataContext,
@@ -55,20 +40,16 @@ def divide(
     fixed: dict[str, ArrayRows],
     classes: NDArray[Any] | None,
     keys_of: Callable[[NDArray[Any], NDArray[Any]], RowKeys] = keys_of_arrays,
-) -> Divided:
+) -> tuple[dict[str, ArrayRows], Placement]:
     """Cuts from `main` the splits that are not among the `fixed` ones."""
     spec = spec.model_copy(update=dict.fromkeys(fixed, 0.0))
     placement = Placement(spec, context, keys_of(main.x, main.y), classes)
-    row_splits = placement.place()
-    parts = {name: main.pick(rows) for name, rows in as_splits(row_splits.splits).items()}
-    given = {}
+    parts = {name: main.pick(rows) for name, rows in as_splits(placement.place()).items()}
     for name, rows in fixed.items():
         if name not in parts:  # With folds, the fold is the validation split.
             parts[name] = rows
-            keys = keys_of(rows.x, rows.y)
-            placement.check_given_split(name, keys, row_splits)
-            given[name] = keys.keys
-    return Divided(parts, row_splits, placement.notes, placement.warnings, given.get("validation"))
+            placement.check_given_split(name, keys_of(rows.x, rows.y))
+    return parts, placement
 
 
 def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
@@ -86,7 +67,7 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     reused = None if context.new_targets else context.schema
     task = (reused.task if reused else None) or infer_task(main.y, spec.task)
     classes = main.y if task_type(task).has_classes and main.y.ndim == 1 else None
-    parts, row_splits, notes, warnings, given = divide(spec, context, main, fixed, classes)
+    parts, placement = divide(spec, context, main, fixed, classes)
     train = parts["train"]
     schema = reused
     if schema is None:
@@ -99,20 +80,12 @@ def load_arrays(spec: ArrayDataSpec, context: DataContext) -> Data:
     splits = {name: encode_split(rows, schema, source) for name, rows in parts.items()}
     if spec.class_weights:
         labels = splits["train"].targets.numpy()
-        row_weights = train.weight if context.split_version > 1 else None
-        by_row = class_weights_by_row(spec.class_weights, schema, labels, row_weights)
+        totals = class_totals(schema, labels, train.weight if context.split_version > 1 else None)
+        by_row = class_weights(spec.class_weights, schema, totals)[labels]
         splits["train"] = TensorSplit(splits["train"].inputs.numpy(), labels, train.weight, by_row)
-    return Data(
-        schema,
-        dict(splits),
-        fingerprint(main, *fixed.values()),
-        sample=train.x[:: max(1, len(train.x) // SAMPLE_ROWS)][:SAMPLE_ROWS].astype(np.float32),
-        source=source,
-        notes=[note, *notes] if skipped else notes,
-        warnings=warnings,
-        row_splits=row_splits,
-        validation_keys=given,
-    )
+    sample = train.x[:: max(1, len(train.x) // SAMPLE_ROWS)][:SAMPLE_ROWS].astype(np.float32)
+    digest, notes = fingerprint(main, *fixed.values()), [note] if skipped else []
+    return placement.recorded_in(Data(schema, dict(splits), digest, sample, source, notes))
 
 
 def read_keyed_rows(spec: ArrayDataSpec, path: str | None, part: str, schema: Schema) -> KeyedRows:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from pipeline.components.data.arrays.load import (
     SAMPLE_ROWS,
     ArrayRows,
-    Divided,
     divide,
     fingerprint,
     take_rows,
@@ -31,7 +30,7 @@ from pipeline.components.data.images.read import (
     read_images,
 )
 from pipeline.components.data.images.specs import ImageDataSpec, ImageOptions, Images
-from pipeline.components.data.partition import HELD_BACK, class_weights_by_row
+from pipeline.components.data.partition import HELD_BACK, class_totals, class_weights
 from pipeline.components.data.splits import IndexedSplit, batch_seed
 from pipeline.components.tasks import fit_targets, task_of
 from pipeline.core.errors import UserError
@@ -49,10 +48,10 @@ def load_folder(spec: Images, context: DataContext) -> Data:
     notes: list[str] = []
     main = list_classes(spec.path, "data.path", notes)
     fixed = _fixed_folders(spec, notes)
-    divided = divide(spec, context, main, fixed, main.y, _keys)
+    parts, placement = divide(spec, context, main, fixed, main.y, _keys)
     known, asked = context.schema, context.preprocessing.image
     if known is None:
-        headers = [read_header(path) for path in divided.parts["train"].x]
+        headers = [read_header(path) for path in parts["train"].x]
         if asked:
             known = _as_the_model_asks(spec, asked)
         else:
@@ -65,7 +64,7 @@ def load_folder(spec: Images, context: DataContext) -> Data:
                 f"model.init_from: that run has data.size=[{height},{width}] and "
                 f"data.channels={channels}. Set the same, or leave both out."
             )
-    data = _assemble(spec, context, known, divided, notes)
+    data = placement.recorded_in(_assemble(spec, context, known, parts, notes))
     return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.path)
 
 
@@ -94,8 +93,8 @@ def load_arrays(spec: ImageDataSpec, context: DataContext) -> Data:
                 f"{source} has images of shape {list(x.shape[1:])}, "
                 f"but the model takes {list(known.input_shape)}."
             )
-    divided = divide(spec, context, main, fixed, main.y, _keys)
-    data = _assemble(spec, context, known, divided, notes)
+    parts, placement = divide(spec, context, main, fixed, main.y, _keys)
+    data = placement.recorded_in(_assemble(spec, context, known, parts, notes))
     return replace(data, fingerprint=_fingerprint(main, *fixed.values()), source=spec.name)
 
 
@@ -120,9 +119,13 @@ def _as_split(spec: ImageOptions, rows: ArrayRows, schema: Schema, source: str) 
 
 
 def _assemble(
-    spec: ImageOptions, context: DataContext, schema: Schema, divided: Divided, notes: list[str]
+    spec: ImageOptions,
+    context: DataContext,
+    schema: Schema,
+    parts: dict[str, ArrayRows],
+    notes: list[str],
 ) -> Data:
-    parts = divided.parts
+    """Decodes and scales the splits. The caller adds the fingerprint and the source."""
     schema = _with_depth(schema, 8, context)
     if context.schema is None or context.new_targets:
         schema = schema.model_copy(update=fit_targets(parts["train"].y, "classification"))
@@ -146,16 +149,7 @@ def _assemble(
         f"{'16-bit ' if is_deep(schema) else ''}{'grey' if channels == 1 else 'colour'}"
         f"{', decoded batch by batch' if train.dtype == object else ''}."
     )
-    return Data(
-        schema,
-        splits,
-        fingerprint="",
-        sample=sample.astype(np.float32),
-        notes=[summary, *notes, *divided.notes],
-        warnings=divided.warnings,
-        row_splits=divided.row_splits,
-        validation_keys=divided.validation_keys,
-    )
+    return Data(schema, splits, "", sample.astype(np.float32), notes=[summary, *notes])
 
 
 def _fixed_folders(spec: ImageOptions, notes: list[str]) -> dict[str, ArrayRows]:
@@ -265,7 +259,8 @@ class ImageSplit(IndexedSplit):
     ) -> None:
         by_row = None
         if spec.class_weights:
-            by_row = class_weights_by_row(spec.class_weights, schema, targets)
+            totals = class_totals(schema, targets)
+            by_row = class_weights(spec.class_weights, schema, totals)[targets]
         super().__init__(len(images), class_weights=by_row)
         self.images, self.targets = images, torch.from_numpy(targets)
         self.schema, self.crop, self.flip = schema, spec.crop, spec.flip

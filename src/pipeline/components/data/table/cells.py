@@ -95,6 +95,12 @@ class DistinctCells:
         return _normalize(pc.if_else(is_flag, pc.ascii_lower(text), text), "NFC")
 
 
+def row_categories(cells: pa.ChunkedArray, missing: Iterable[str]) -> pa.Array:
+    """Returns each row's category, and an empty string for a missing value."""
+    distinct = DistinctCells.of(cells, missing)
+    return distinct.categories().take(distinct.indices)
+
+
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring_regex(text, pattern), dtype=np.bool_)
 
@@ -202,8 +208,8 @@ def parse_dates(text: pa.Array, *formats: str | None, any_time: bool = True) -> 
         wanted = np.isnan(days) & matches(text, f"^{ISO_DATE}$" if form == "ISO8601" else ".")
         if wanted.any():
             days[wanted] = _read_dates(text.filter(wanted), form)
-    if any_time and np.isnan(days).any():
-        wanted = np.isnan(days) & matches(text, DAY_AND_TIME)
+    wanted = np.isnan(days) & matches(text, DAY_AND_TIME) if any_time else np.zeros(0, bool)
+    if wanted.any():
         day = pc.replace_substring_regex(text.filter(wanted), DAY_AND_TIME, r"\1")
         time = pc.replace_substring_regex(text.filter(wanted), DAY_AND_TIME, rf"{FIRST_DAY} \2")
         ends_day = matches(time, END_OF_DAY)

@@ -53,7 +53,8 @@ class Notation(Stored):
     targets: tuple[str, ...] = ()
     """Those of `names` that a file to predict on may lack."""
     version: int = 1
-    """Version 1 took a second header for data, an ID with gaps for a number, and 10³ for 103."""
+    """Version 1 took a second header and a row of totals for data, and 10³ for 103. It kept an ID
+    with gaps, and a row counter whose first rows were skipped."""
 
 
 class Column(Stored):
@@ -102,11 +103,7 @@ class Column(Stored):
         """Replaces each outlier by the nearer end of the training range."""
         least, most = self.limits(OUTLIER_RANGES)
         is_outlier = (values < least) | (values > most)
-        return (
-            np.where(is_outlier, values.clip(*self.limits(0)), values)
-            if is_outlier.any()
-            else values
-        )
+        return np.where(is_outlier, values.clip(*self.limits(0)), values)
 
     @property
     def embedded(self) -> bool:
@@ -201,9 +198,7 @@ class ColumnNotes:
 
     def lines(self, schema: Schema, targets: Sequence[str]) -> list[str]:
         columns = Preprocessing.of(schema).columns
-        groups: dict[str, list[str]] = {
-            "target": [*targets[:-1], f"{targets[-1]} ({_task(schema)})"]
-        }
+        groups = {"target": [*targets[:-1], f"{targets[-1]} ({_task(schema)})"]}
         for column in columns:
             details = ", ".join(_details(column))
             entry = f"{column.name} ({details})" if details else column.name

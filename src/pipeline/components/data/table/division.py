@@ -26,6 +26,7 @@ from pipeline.components.data.table.cells import (
     Floats,
     model_precision,
     read_values,
+    row_categories,
     timestamps,
 )
 from pipeline.components.data.table.columns import Column
@@ -46,13 +47,11 @@ class Division:
     def __init__(self, source: LabelledRows, task: str | None) -> None:
         """Divides the rows without regard to copies. `task` is that of a reused schema."""
         self._source, spec = source, source.spec
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
         self._groups: RowNumbers | None = None
         self._times: Floats | None = None
         if source.whole is None and not (spec.group or spec.time or spec.folds):
             codes: list[Codes] = []
-            self.train, targets = _survey(self._assigned(codes), spec)
+            self.train, targets = _survey(_assign(source.chunks(), spec, codes), spec)
             self._codes = np.concatenate(codes)
             self.targets = distinct_targets(targets, spec.targets)[0]
             self.task = task or infer_task(self.targets, spec.task)
@@ -80,8 +79,7 @@ class Division:
         self.placement = Placement(
             self._source.spec, context, rows, classes, self._groups, self._times
         )
-        self.row_splits = self.placement.place(self._codes)
-        plain, self._codes = self._codes, self.row_splits.splits
+        plain, self._codes = self._codes, self.placement.place(self._codes)
         if self._source.spec.folds or self._groups is not None or self._times is not None:
             self._describe()
         if np.array_equal(plain, self._codes):
@@ -99,12 +97,6 @@ class Division:
     def _has_classes(self) -> bool:
         return task_type(self.task).has_classes and self.targets.ndim == 1
 
-    def _assigned(self, codes: list[Codes]) -> Iterator[tuple[str, pa.Table]]:
-        """Makes the first pass over a streamed table, and adds each chunk's splits to `codes`."""
-        for rows, own in _assign(self._source.chunks(), self._source.spec):
-            codes.append(own)
-            yield from reversed(list(_by_split(rows, own)))
-
     def _training_rows(self) -> pa.Table:
         if self._source.whole is not None:
             return next(iter(self))[1]
@@ -115,20 +107,22 @@ class Division:
         spec = self._source.spec
         keys = rows.select(spec.targets)
         if spec.group:
-            keys = keys.append_column(spec.group, _group_names(self._source, rows))
+            groups = row_categories(rows[spec.group], self._source.file.notation.missing)
+            keys = keys.append_column(spec.group, groups)
         times = self._source.times(rows)
         return keys if times is None else keys.append_column("", pa.array(times))
 
     def _describe(self) -> None:
+        """Adds lines about the folds, the groups and the times to the placement's notes."""
         splits, groups, times = as_splits(self._codes), self._groups, self._times
-        spec, time = self._source.spec, self._source.time
+        spec, time, notes = self._source.spec, self._source.time, self.placement.notes
         if spec.folds:
-            self.notes.append(f"Validating on fold {spec.fold} of folds 0 to {spec.folds - 1}.")
+            notes.append(f"Validating on fold {spec.fold} of folds 0 to {spec.folds - 1}.")
         if groups is not None:
             counts = (f"{len(np.unique(groups[rows])):,} {name}" for name, rows in splits.items())
-            self.notes.append(f"Groups by {spec.group}: {', '.join(counts)}.")
+            notes.append(f"Groups by {spec.group}: {', '.join(counts)}.")
             if alone := int((groups < 0).sum()):
-                self.notes.append(f"Each of the {alone:,} rows with no {spec.group} is a group.")
+                notes.append(f"Each of the {alone:,} rows with no {spec.group} is a group.")
         held = {name: rows for name, rows in splits.items() if name != "train"}
         if time and times is not None and held:
             firsts = np.array([times[rows].min() for rows in held.values()])
@@ -136,9 +130,9 @@ class Division:
             if time.kind == "date":
                 shown = [str(moment).removesuffix(" 00:00:00") for moment in timestamps(firsts)]
             starts = (f"{name} from {first}" for name, first in zip(held, shown, strict=True))
-            self.notes.append(f"Split by {time.name}: {', '.join(starts)}.")
+            notes.append(f"Split by {time.name}: {', '.join(starts)}.")
             if later := int((times[splits["train"]] > firsts.min()).sum()):
-                self.warnings.append(
+                self.placement.warnings.append(
                     f"possible leak: the groups overlap in time, so {later:,} training rows are "
                     "later than a held-out row. For a split by time alone, leave data.group out."
                 )
@@ -176,14 +170,11 @@ def _by_split(rows: pa.Table, codes: Codes) -> Iterator[tuple[str, pa.Table]]:
 
 
 def row_groups(source: LabelledRows) -> NDArray[Any] | None:
-    if not source.spec.group:
+    name, missing = source.spec.group, source.file.notation.missing
+    if not name:
         return None
-    return _group_codes(pa.chunked_array([_group_names(source, rows) for rows in source.chunks()]))
-
-
-def _group_names(source: LabelledRows, rows: pa.Table) -> pa.Array:
-    distinct = DistinctCells.of(rows[source.spec.group], source.file.notation.missing)
-    return distinct.categories().take(distinct.indices)
+    names = [row_categories(rows[name], missing) for rows in source.chunks()]
+    return _group_codes(pa.chunked_array(names))
 
 
 def _group_codes(cells: pa.ChunkedArray) -> NDArray[Any]:
@@ -192,8 +183,10 @@ def _group_codes(cells: pa.ChunkedArray) -> NDArray[Any]:
     return np.where(pc.equal(cells, ""), -1 - np.arange(len(codes)), codes)
 
 
-def _assign(chunks: Iterable[pa.Table], spec: TableOptions) -> Iterator[tuple[pa.Table, Codes]]:
-    """Divides each chunk among the splits, with each target's rows shared out in proportion."""
+def _assign(
+    chunks: Iterable[pa.Table], spec: TableOptions, assigned: list[Codes]
+) -> Iterator[tuple[str, pa.Table]]:
+    """Divides each chunk among the splits, stratified by target, and adds those to `assigned`."""
     shares = dict(reversed(fractions(spec).items()))
     codes = np.array([SPLITS.index(name) for name in [*shares, "train"]], np.int8)
     bounds = np.cumsum(list(shares.values()))
@@ -204,7 +197,8 @@ def _assign(chunks: Iterable[pa.Table], spec: TableOptions) -> Iterator[tuple[pa
         # Any stretch of this sequence covers 0 to 1 evenly.
         places = np.empty(len(rows))
         places[by_class] = (random.random() + GOLDEN_RATIO * np.arange(len(rows))) % 1
-        yield rows, codes[np.searchsorted(bounds, places, "right")]
+        assigned.append(codes[np.searchsorted(bounds, places, "right")])
+        yield from reversed(list(_by_split(rows, assigned[-1])))
 
 
 def _survey(parts: Iterable[tuple[str, pa.Table]], spec: TableOptions) -> tuple[pa.Table, pa.Table]:

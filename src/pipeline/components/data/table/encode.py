@@ -34,6 +34,8 @@ from pipeline.core.errors import UserError, suggest
 from pipeline.core.plugin.data import Schema
 
 Inputs = NDArray[np.float32]
+Lookup = tuple[pa.Array, NDArray[np.int64]]
+"""A column's spellings, and the code of each, followed by 0 for any other."""
 FAR_RANGES = 0.5
 """A value is far if it lies this share of the training range outside that range."""
 UNSEEN = "with a category that training did not have"
@@ -59,11 +61,29 @@ def encode(schema: Schema, rows: pa.Table, unusual: UnusualCounts | None = None)
 
     Extra columns are ignored. `unusual` counts the cells that are unlike those of training.
     """
-    encoder = _encoder(json.dumps(schema.preprocessing))
-    try:
-        return encoder(rows, UnusualCounts() if unusual is None else unusual)
-    except BadCell as error:
-        raise UserError(describe_bad_cell(error)) from error
+    columns, notation, lookups = _prepared(json.dumps(schema.preprocessing))
+    unusual = UnusualCounts() if unusual is None else unusual
+    inputs = np.zeros((len(rows), sum(column.width for column in columns)), np.float32)
+    first = 0
+    for column, cells in zip(columns, _select(rows, columns), strict=True):
+        if column.kind == "category":
+            distinct = DistinctCells.of(cells, notation.missing)
+            codes = _codes(column, distinct, lookups[column.name], unusual)
+            if column.embedded:
+                inputs[:, first] = codes
+            else:
+                known = np.flatnonzero(codes)
+                inputs.reshape(-1)[known * inputs.shape[1] + codes[known] + (first - 1)] = 1
+        else:
+            try:
+                values = model_precision(column, read_values(cells, column, notation))
+            except BadCell as error:
+                raise UserError(describe_bad_cell(error)) from error
+            _count_unusual(column, values, unusual)
+            for offset, feature in enumerate(_features(column, values)):
+                inputs[:, first + offset] = feature
+        first += column.width
+    return inputs
 
 
 def onnx_feeds(schema: Schema, rows: pa.Table) -> dict[str, NDArray[Any]]:
@@ -118,53 +138,29 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold().replace("_", " ")
 
 
-class _Encoder:
-    """Holds the look-up tables, which take longer to build than a chunk takes to encode."""
-
-    def __init__(self, stored: str) -> None:
-        preprocessing = Preprocessing.model_validate_json(stored)
-        self.columns, self.notation = preprocessing.input_order, preprocessing.notation
-        self.spellings = {}
-        for column in self.columns:
-            if column.kind == "category":
-                codes = column.codes(self.notation.missing)
-                self.spellings[column.name] = pa.array(list(codes)), np.array([*codes.values(), 0])
-
-    def __call__(self, rows: pa.Table, unusual: UnusualCounts) -> Inputs:
-        width = sum(column.width for column in self.columns)
-        inputs = np.zeros((len(rows), width), np.float32)
-        first = 0
-        for column, cells in zip(self.columns, _select(rows, self.columns), strict=True):
-            if column.kind != "category":
-                values = model_precision(column, read_values(cells, column, self.notation))
-                _count_unusual(column, values, unusual)
-                for offset, feature in enumerate(_features(column, values)):
-                    inputs[:, first + offset] = feature
-            elif column.embedded:
-                inputs[:, first] = self._codes(column, cells, unusual)
-            else:
-                codes = self._codes(column, cells, unusual)
-                known = np.flatnonzero(codes)
-                inputs.reshape(-1)[known * width + codes[known] + (first - 1)] = 1
-            first += column.width
-        return inputs
-
-    def _codes(
-        self, column: Column, cells: pa.ChunkedArray, unusual: UnusualCounts
-    ) -> NDArray[np.int64]:
-        spellings, codes = self.spellings[column.name]
-        distinct = DistinctCells.of(cells, self.notation.missing)
-        found = pc.index_in(distinct.categories(), spellings).fill_null(len(spellings))
-        codes = codes[found.to_numpy()]
-        if not codes.all():
-            is_gap, counts = np.asarray(pc.equal(distinct.text, "")), distinct.counts * (codes == 0)
-            unseen = UNSEEN_OR_RARE if column.embedded else UNSEEN
-            unusual[column.name, unseen] += int(counts[~is_gap].sum())
-            unusual[column.name, NEW_GAP] += int(counts[is_gap].sum())
-        return np.asarray(codes[distinct.indices])
+@functools.lru_cache(maxsize=1)
+def _prepared(stored: str) -> tuple[list[Column], Notation, dict[str, Lookup]]:
+    """Caches the look-up tables, which take longer to build than a chunk takes to encode."""
+    preprocessing, lookups = Preprocessing.model_validate_json(stored), {}
+    for column in preprocessing.columns:
+        if column.kind == "category":
+            codes = column.codes(preprocessing.notation.missing)
+            lookups[column.name] = pa.array(list(codes)), np.array([*codes.values(), 0])
+    return preprocessing.input_order, preprocessing.notation, lookups
 
 
-_encoder = functools.lru_cache(maxsize=1)(_Encoder)
+def _codes(
+    column: Column, distinct: DistinctCells, lookup: Lookup, unusual: UnusualCounts
+) -> NDArray[np.int64]:
+    spellings, codes = lookup
+    found = pc.index_in(distinct.categories(), spellings).fill_null(len(spellings))
+    codes = codes[found.to_numpy()]
+    if not codes.all():
+        is_gap, counts = np.asarray(pc.equal(distinct.text, "")), distinct.counts * (codes == 0)
+        unseen = UNSEEN_OR_RARE if column.embedded else UNSEEN
+        unusual[column.name, unseen] += int(counts[~is_gap].sum())
+        unusual[column.name, NEW_GAP] += int(counts[is_gap].sum())
+    return np.asarray(codes[distinct.indices])
 
 
 def _select(rows: pa.Table, columns: Sequence[Column]) -> list[pa.ChunkedArray]:

@@ -27,11 +27,14 @@ from pipeline.components.data.table.columns import (
     Notation,
 )
 from pipeline.components.data.table.options import TableOptions
+from pipeline.components.tasks.regression import mean_and_deviation
 from pipeline.core.errors import UserError
 
 MAX_CATEGORIES = 50_000
 MIN_CATEGORY_ROWS = 3
 MIN_ID_ROWS = 20
+LATEST_COUNTER_START = 10
+"""A column that rises by one from a later start may hold years, ages or seconds."""
 DAYS_IN_A_YEAR = 365.2425
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)|^index|^row.?(no|num|number)?)$|[a-z]I[dD]$")
 # These scripts put no spaces between words, so two characters count as one.
@@ -78,9 +81,17 @@ class _UselessColumn(Exception):
 
 
 def fit_columns(
-    rows: pa.Table, spec: TableOptions, notation: Notation, notes: ColumnNotes, reads_text: bool
+    rows: pa.Table,
+    head: pa.Table,
+    spec: TableOptions,
+    notation: Notation,
+    notes: ColumnNotes,
+    reads_text: bool,
 ) -> list[Column]:
-    """Returns the columns to use. `notes` gets the reason why each other one is ignored."""
+    """Returns the columns to use. `notes` gets the reason why each other one is ignored.
+
+    `head` has the file's first rows, whether they are trained on, held out or skipped.
+    """
     columns, kinds = [], spec.chosen_kinds()
     texts = [name for name in rows.column_names if kinds.get(name) == "text"]
     if texts and not reads_text:
@@ -109,8 +120,8 @@ def fit_columns(
                 fitted = _fit_categories(DistinctCells.of(cells, notation.missing), bool(chosen))
             else:
                 values = read_values(cells, column, notation)
-                known = values[~np.isnan(values)] if notation.version > 1 else values
-                if not chosen and column.kind == "number" and _is_id(name, known, rows):
+                may_be_id = not chosen and column.kind == "number" and rows.num_columns > 1
+                if may_be_id and _is_id(column, values, head[name], spec, notation):
                     raise _UselessColumn("a row number or ID")
                 fitted = _fit_values(column, values, spec.numeric)
             columns.append(column.model_copy(update=fitted))
@@ -214,7 +225,13 @@ def _date_format(name: str, text: pa.Array, given: str | None) -> str | None:
         return given
     spread = text.take(np.arange(0, len(text), 1 + len(text) // 2000))
     untimed = pc.replace_substring_regex(spread, reading.DAY_AND_TIME, r"\1")
-    days = {form: reading.parse_dates(untimed, form, any_time=False) for form in DATE_FORMATS}
+    # Each try takes milliseconds, so a format is skipped if no cell has its marks or its month.
+    signs = set("".join(untimed.to_pylist()))
+    has_words = any(map(str.isalpha, signs))
+    days = dict.fromkeys(DATE_FORMATS, np.full(len(untimed), np.nan))
+    for form in days:
+        if set(form) & set("/-.,") <= signs and (has_words or "%b" not in form.lower()):
+            days[form] = reading.parse_dates(untimed, form, any_time=False)
     best, second, *_ = sorted(days, key=lambda form: np.isnan(days[form]).sum())
     if np.isnan(days[best]).all() and not matches(spread, LOOKS_LIKE_A_DATE).any():
         return given
@@ -251,15 +268,29 @@ def _find_texts(rows: pa.Table, notation: Notation, must_find: bool) -> list[str
     return found
 
 
-def _is_id(name: str, values: Floats, rows: pa.Table) -> bool:
+def _is_id(
+    column: Column, values: Floats, head: pa.ChunkedArray, spec: TableOptions, notation: Notation
+) -> bool:
     """Returns whether the values count the rows, or are named like an ID and hardly repeat."""
-    if len(values) < MIN_ID_ROWS or rows.num_columns == 1 or (values != np.rint(values)).any():
+    values = values[~np.isnan(values)] if notation.version > 1 else values
+    if len(values) < MIN_ID_ROWS or (values != np.rint(values)).any():
         return False
-    if ID_NAME.search(name):
+    if ID_NAME.search(column.name):
         return len(np.unique(values)) > 0.9 * len(values)
-    # Other splits and skipped rows leave holes in the count, but most steps are of one.
+    if notation.version > 1 and np.diff(values).min() >= 1:
+        # The training rows may lack the start of the count, and most of its steps.
+        first = read_values(head, column.model_copy(update={"lenient": True}), notation)
+        if _counts_rows(first[~np.isnan(first)], spec.skip_rows or 0):
+            return True
+    return _counts_rows(values, 0)
+
+
+def _counts_rows(values: Floats, rows_above: int) -> bool:
+    """Missing rows leave holes in the count, but most of its steps are of one."""
+    if len(values) < MIN_ID_ROWS or not 0 <= values[0] <= LATEST_COUNTER_START + rows_above:
+        return False
     steps = np.diff(values)
-    return bool(0 <= values[0] <= 10 and steps.min() == 1 and np.median(steps) == 1)
+    return bool(steps.min() == 1 and np.median(steps) == 1)
 
 
 def _fit_categories(distinct: DistinctCells, chosen: bool) -> dict[str, Any]:
@@ -338,6 +369,5 @@ def _fit_quantiles(values: Floats) -> dict[str, Any]:
 def _moments(values: Floats) -> tuple[float, float]:
     if values.min() == values.max():
         return float(values[0]), 0.0
-    # The squares of 1e155 overflow. Dividing by a power of two changes no digit.
-    unit = np.ldexp(0.5, np.frexp(np.abs(values).max())[1])
-    return float((values / unit).mean() * unit), float((values / unit).std() * unit)
+    mean, deviation = mean_and_deviation(values)
+    return float(mean), float(deviation)

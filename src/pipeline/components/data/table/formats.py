@@ -34,7 +34,6 @@ MAX_COLUMNS = 10_000
 CHUNK_CELLS = 2**18
 JSON_KEY_ROWS = 10_000
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-CellTest = Callable[[pa.ChunkedArray], Any]
 _JSON_FORMS = (
     "Save the rows as an array of objects, or as one object on each line. "
     'In pandas, that is to_json(orient="records").'
@@ -48,6 +47,8 @@ class TableFile(ABC):
         """`member` is the table's name inside a zip file."""
         self.path, self.notation, self.member = path, notation, member
         self.raw_names: list[str] = []
+        self.total_row = -1
+        """The number of a closing row of totals, from 0. `chunks` leaves that row out."""
         self._spellings: dict[str, str] = {}
 
     @property
@@ -60,8 +61,8 @@ class TableFile(ABC):
         return [pa.string()] * len(self.raw_names)
 
     @property
-    def paths(self) -> list[Path]:
-        return [self.path]
+    def parts(self) -> "list[TableFile]":
+        return [self]
 
     def accept_spellings(self, typed: Iterable[str | None]) -> None:
         """Lets `income` mean the column `Income`, unless another column matches it too."""
@@ -85,11 +86,18 @@ class TableFile(ABC):
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         """Yields the columns at these positions, in any number of rows at a time."""
 
+    def pieces_without_total(self, positions: list[int]) -> Iterator[pa.Table]:
+        place = self.total_row
+        for piece in self.pieces(positions):
+            has_total = 0 <= place < len(piece)
+            yield pa.concat_tables([piece[:place], piece[place + 1 :]]) if has_total else piece
+            place -= len(piece)
+
     def chunks(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """Yields chunks of a fixed size, so that no result depends on how the file was written."""
         positions = find_columns(names, self.names, f"'{self.path}'")
         held, size = None, self.chunk_rows
-        for piece in self.pieces(positions):
+        for piece in self.pieces_without_total(positions):
             piece = piece.rename_columns(list(names))
             held = piece if held is None else pa.concat_tables([held, piece])
             while len(held) >= size:
@@ -127,15 +135,17 @@ class TableFile(ABC):
         found = self.find_cell(error.column, is_bad)
         return found[0] if found else f"'{self.path}'"
 
-    def find_cell(self, name: str, test: CellTest) -> tuple[str, str] | None:
+    def find_cell(self, name: str, test: Callable[[Any], Any]) -> tuple[str, str] | None:
         """Returns the place and the text of the column's first cell that passes the test."""
-        passed = 0
-        for rows in self.chunks([name]):
-            found = np.flatnonzero(test(rows.column(0)))
-            if len(found):
-                place = f"'{self.path}', data row {passed + found[0] + 1}"
-                return place, str(rows.column(0)[int(found[0])].as_py()).strip()
-            passed += len(rows)
+        for part in self.parts:
+            passed = 0
+            # A part lacks the columns that its folders stand for.
+            for rows in part.chunks([name]) if name_key(name) in map(name_key, part.names) else ():
+                found = np.flatnonzero(test(rows.column(0)))
+                if len(found):
+                    place = f"'{part.path}', data row {passed + found[0] + 1}"
+                    return place, str(rows.column(0)[int(found[0])].as_py()).strip()
+                passed += len(rows)
         return None
 
     def _set_header(self, header: Header) -> None:

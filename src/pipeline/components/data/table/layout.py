@@ -167,7 +167,11 @@ def split_lines(lines: Iterable[str], delimiter: str) -> Any:
 def find_layout(
     lines: Sequence[str], delimiters: str, options: ReadOptions, notation: Notation
 ) -> TextLayout:
-    found = {mark: _with_delimiter(lines, mark, options, notation) for mark in delimiters}
+    # The delimiters that the text lacks would all give one column, so only the first is tried.
+    text = "".join(lines)
+    skipped = [mark for mark in dict.fromkeys(delimiters) if mark not in text + SPACES][1:]
+    tried = (mark for mark in delimiters if mark not in skipped)
+    found = {mark: _with_delimiter(lines, mark, options, notation) for mark in tried}
     spaced = found.pop(SPACES) if SPACES in found and len(found) > 1 else None
     best = max(
         found.values(),

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pipeline.components.data.table.cells import DistinctCells, matches, read_values
+from pipeline.components.data.copies import mix
+from pipeline.components.data.table.cells import DistinctCells, matches, read_values, row_categories
 from pipeline.components.data.table.columns import Column, Notation, key_override, list_override
 from pipeline.components.data.table.fit import ID_NAME
 from pipeline.components.data.table.options import TableOptions
@@ -30,7 +31,6 @@ _ENTITY = re.compile(
     r"|member|household|session|device|speaker|author|email)([\W_]?(name|no|nr|number|code|key))?"
 )
 _CODE = r"^[\pL#]*[-_ ]?\d{2,}\pL*$|^[0-9a-fA-F-]{8,}$|\S@\S"
-_MIXER = 0x9E3779B97F4A7C15  # An odd multiplier, which spreads a row's codes over 64 bits.
 Codes = NDArray[np.int64]
 
 
@@ -98,7 +98,7 @@ def _is_like_an_id(name: str, train: SplitRows) -> bool:
         is_text or pa.types.is_primitive(cells.type) or pa.types.is_dictionary(cells.type)
     ):
         return len(pc.unique(cells)) >= MIN_IDS
-    if not is_text or not matches(cells[:20].drop_null(), r"\pL").any():
+    if not is_text or not any(map(str.isalpha, "".join(cells[:20].drop_null().to_pylist()))):
         return False
     text = DistinctCells.of(cells, train.notation.missing).text
     return len(text) >= 2 * MIN_IDS and matches(text, _CODE).mean() > 0.9
@@ -165,7 +165,7 @@ class _AllRows:
         codes = [_numbered(values) for values in columns]
         keys = np.zeros(len(self.targets), np.uint64)
         for column in [*codes, *map(_numbered, self.targets.reshape(len(keys), -1).T)]:
-            keys = (keys ^ (keys >> np.uint64(29)) ^ column.astype(np.uint64)) * np.uint64(_MIXER)
+            keys = mix(keys ^ column.astype(np.uint64)) + np.uint64(1)
         train, held = np.split(_numbered(keys), [self.first_held])
         is_copy = held <= train.max()
         # A row's own copies must not make its values look common.
@@ -188,11 +188,8 @@ def _numbered(values: NDArray[Any]) -> Codes:
 
 def _codes(parts: list[SplitRows], name: str) -> Codes:
     """Returns a code for each row's cell, the same in all parts, and -1 for a gap."""
-    columns = [DistinctCells.of(part.cells[name], part.notation.missing) for part in parts]
-    text = pa.concat_arrays([column.categories() for column in columns])
-    codes = np.where(pc.equal(text, ""), -1, pc.dictionary_encode(text).indices)
-    starts = np.cumsum([0, *(len(column.text) for column in columns)])
-    return np.concatenate([codes[s + c.indices] for s, c in zip(starts, columns, strict=False)])
+    text = pa.concat_arrays([row_categories(p.cells[name], p.notation.missing) for p in parts])
+    return np.where(pc.equal(text, ""), -1, pc.dictionary_encode(text).indices)
 
 
 def _best_answers(which: Codes, targets: NDArray[Any]) -> NDArray[Any]:

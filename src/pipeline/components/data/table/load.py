@@ -1,6 +1,5 @@
 """Loads a table: checks its columns, divides its rows, fits the schema and encodes the splits."""
 
-import copy
 import dataclasses
 import hashlib
 from pathlib import Path
@@ -45,12 +44,6 @@ MAX_INPUTS = 50_000
 SAMPLE_ROWS = 64
 
 
-def load(spec: TableOptions, context: DataContext) -> Data:
-    data = _load(spec, context)
-    pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
-    return data
-
-
 def load_split(spec: TableOptions, path: str, schema: Schema) -> Split:
     return _read_split(spec, path, schema, "extra")[0].splits["extra"]
 
@@ -59,6 +52,12 @@ def read_keyed_rows(spec: TableOptions, path: str, schema: Schema) -> KeyedRows:
     built = _read_split(spec, path, schema, "extra")[0]
     keys = row_keys(built.source, built.stored.columns)
     return KeyedRows(built.splits["extra"], keys, row_groups(built.source))
+
+
+def load(spec: TableOptions, context: DataContext) -> Data:
+    data = _load(spec, context)
+    pa.default_memory_pool().release_unused()  # Arrow would hold on to the raw rows' memory.
+    return data
 
 
 def _load(spec: TableOptions, context: DataContext) -> Data:
@@ -83,11 +82,9 @@ def _load(spec: TableOptions, context: DataContext) -> Data:
         columns = built.stored.columns
         train = SplitRows(division.train, file.notation, built.targets("train", division.train))
         sample = _sample(typed_columns(division.train, columns, file.notation))
-        warnings = division.warnings + outlier_warnings(built, division.train)
-    notes = found.lines(schema, spec.targets) + source.notes() + division.notes
-    notes += division.placement.notes
-    splits, held, paths = built.splits, built.held_rows, file.paths
-    given = {}
+        outliers = outlier_warnings(built, division.train)
+    notes = found.lines(schema, spec.targets) + source.notes()
+    splits, held, parts, placement = built.splits, built.held_rows, file.parts, division.placement
     for name in HELD_BACK:
         path = getattr(spec, name)
         if isinstance(path, str):
@@ -95,17 +92,14 @@ def _load(spec: TableOptions, context: DataContext) -> Data:
             splits |= other.splits
             notes += remarks + [f"{Path(path).name}, {line}" for line in splits[name].warnings]
             held += other.held_rows
-            paths += other.source.file.paths
+            parts += other.source.file.parts
             if name == "validation" or context.inherited is not None:
-                keys = row_keys(other.source, columns)
-                division.placement.check_given_split(name, keys)
-                given[name] = keys.keys
-    warnings += division.placement.warnings + find_leaks(spec, columns, train, held)
+                # `find_leaks` compares these rows with this run's own.
+                placement.check_given_split(name, row_keys(other.source, columns), with_own=False)
     splits = {name: splits[name] for name in ("train", *HELD_BACK) if name in splits}
-    data = Data(schema, splits, _fingerprint(paths), sample, spec.path, notes, warnings=warnings)
-    return dataclasses.replace(
-        data, row_splits=division.row_splits, validation_keys=given.get("validation")
-    )
+    warnings = outliers + find_leaks(spec, columns, train, held)
+    data = Data(schema, splits, _fingerprint(parts), sample, spec.path, notes, warnings=warnings)
+    return placement.recorded_in(data)
 
 
 def _fit(
@@ -119,7 +113,7 @@ def _fit(
 
     Copies are found by the columns that the model reads, which only the first fit shows.
     """
-    second_notes = copy.deepcopy(notes)
+    second_notes = ColumnNotes(dict(notes.ignored))
     first = _fit_schema(source, division, features, context, notes)
     if not division.move_rows(Preprocessing.of(first).columns, context):
         return first, notes
@@ -177,7 +171,7 @@ def _fit_schema(
         inputs = context.schema.model_dump(exclude=set(TARGET_FIELDS))
     else:
         train, reads_text = division.train.select(features), bool(context.preprocessing.tokenizer)
-        inputs = _fit_inputs(source.spec, source.file, train, notes, reads_text)
+        inputs = _fit_inputs(source, train, notes, reads_text)
     about_targets = {"target_unit": source.targets[0].column.unit, "wild_targets": outliers}
     stored = Preprocessing.model_validate(inputs["preprocessing"] | about_targets)
     inputs["preprocessing"] = stored.model_dump(mode="json", exclude_defaults=True)
@@ -189,10 +183,11 @@ def _fit_schema(
 
 
 def _fit_inputs(
-    spec: TableOptions, file: TableFile, train: pa.Table, notes: ColumnNotes, reads_text: bool
+    source: LabelledRows, train: pa.Table, notes: ColumnNotes, reads_text: bool
 ) -> dict[str, Any]:
     """Returns the input fields of a Schema."""
-    columns = fit_columns(train, spec, file.notation, notes, reads_text)
+    file = source.file
+    columns = fit_columns(train, source.head, source.spec, file.notation, notes, reads_text)
     if not columns:
         reasons = ", ".join(f"'{name}' ({reason})" for name, reason in notes.ignored.items())
         fix = "Add one, or keep one with +data.columns.NAME=number or category."
@@ -296,9 +291,9 @@ def _sample(rows: pa.Table) -> pa.Table:
     return rows.take(list(picked)[:SAMPLE_ROWS]).combine_chunks()
 
 
-def _fingerprint(paths: list[Path]) -> str:
+def _fingerprint(parts: list[TableFile]) -> str:
     digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
+    for part in parts:
+        with part.path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

@@ -16,7 +16,6 @@ from pipeline.components.data.table.delimited import DelimitedFile
 from pipeline.components.data.table.encode import find_columns, name_key, typed_columns
 from pipeline.components.data.table.formats import (
     COMPRESSIONS,
-    CellTest,
     JsonFile,
     ParquetFile,
     TableFile,
@@ -34,25 +33,14 @@ FORMATS: dict[str, type[TableFile]] = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), Workbook),
 }
 PARQUET_SUFFIXES = tuple(suffix for suffix, kind in FORMATS.items() if kind is ParquetFile)
-OTHER_FORMATS = {
-    "an ARFF file": (".arff",),
-    "an Arrow file": (".feather", ".arrow"),
-    "an Avro file": (".avro",),
-    "an HDF5 file": (".h5", ".hdf5"),
-    "an ORC file": (".orc",),
-    "an R file": (".rds", ".rda", ".rdata"),
-    "an SPSS file": (".sav",),
-    "an XML or HTML file": (".xml", ".html", ".htm"),
-    "a database": (".db", ".sqlite", ".sqlite3", ".duckdb", ".mdb", ".accdb", ".dbf"),
-    "a document": (".pdf", ".docx", ".numbers"),
-    "a LIBSVM file": (".libsvm", ".svmlight"),
-    "a MATLAB file": (".mat",),
-    "a NumPy file": (".npy", ".npz"),
-    "a pickle": (".pkl", ".pickle"),
-    "a SAS file": (".sas7bdat", ".xpt"),
-    "a Stata file": (".dta",),
-    "an archive": (".xz", ".7z", ".rar", ".tar", ".tgz"),
-}
+OTHER_FORMATS = (
+    *(".arff", ".feather", ".arrow", ".avro", ".h5", ".hdf5", ".orc", ".libsvm", ".svmlight"),
+    *(".rds", ".rda", ".rdata", ".sav", ".mat", ".sas7bdat", ".xpt", ".dta"),
+    *(".npy", ".npz", ".pkl", ".pickle"),
+    *(".db", ".sqlite", ".sqlite3", ".duckdb", ".mdb", ".accdb", ".dbf"),
+    *(".xml", ".html", ".htm", ".pdf", ".docx", ".numbers"),
+    *(".xz", ".7z", ".rar", ".tar", ".tgz"),
+)
 
 
 def read_for_prediction(path: str | Path, schema: Schema) -> Iterator[pa.Table]:
@@ -138,12 +126,11 @@ def _open_file(path: Path, options: ReadOptions, notation: Notation) -> TableFil
     kind = FORMATS.get(suffix, DelimitedFile)
     if kind is ParquetFile and member:
         raise UserError(f"'{path}' holds a Parquet file. Unpack it first.")
-    for what, suffixes in OTHER_FORMATS.items():
-        if suffix in suffixes:
-            raise UserError(
-                f"'{path}' is {what}, a format that is not read. "
-                "Save it as CSV, Parquet, JSON or an Excel workbook."
-            )
+    if suffix in OTHER_FORMATS:
+        raise UserError(
+            f"'{path}' is in the {suffix} format, which is not read. "
+            "Save it as CSV, Parquet, JSON or an Excel workbook."
+        )
     if not options.like_training:
         if notation.sheet and kind is not Workbook:
             raise UserError(f"data.sheet: '{path}' is not a workbook. Leave data.sheet out.")
@@ -186,8 +173,8 @@ class PartitionedTable(TableFile):
         self._parts = parts
 
     @property
-    def paths(self) -> list[Path]:
-        return [file.path for file, _ in self._parts]
+    def parts(self) -> list[TableFile]:
+        return [file for file, _ in self._parts]
 
     def read_header(self, options: ReadOptions) -> None:
         types: dict[str, set[pa.DataType]] = {}
@@ -206,17 +193,14 @@ class PartitionedTable(TableFile):
         for file, from_folders in self._parts:
             constant = {n: v for n, v in from_folders.items() if n not in file.names}
             inside = [name for name in wanted if name not in constant]
+            places = find_columns(inside, file.names, f"'{file.path}'")
             with file.explaining():
-                for piece in file.pieces(find_columns(inside, file.names, f"'{file.path}'") or [0]):
+                for piece in file.pieces_without_total(places or [0]):
                     columns = dict(zip(inside, piece.columns, strict=False))
                     columns |= {n: pa.repeat(value, len(piece)) for n, value in constant.items()}
                     yield pa.table(
                         {name: columns[name].cast(kind) for name, kind in wanted.items()}
                     )
-
-    def find_cell(self, name: str, test: CellTest) -> tuple[str, str] | None:
-        files = (file for file, _ in self._parts if name_key(name) in map(name_key, file.names))
-        return next(filter(None, (file.find_cell(name, test) for file in files)), None)
 
 
 def _common_type(types: set[pa.DataType]) -> pa.DataType:

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.components.data.partition import class_totals, class_weights
-from pipeline.components.data.splits import TensorSplit, TokenSplit, Weights, share_batch
+from pipeline.components.data.splits import TensorSplit, TokenSplit, Weights, rank_part
 from pipeline.components.data.table.cells import DistinctCells, read_values
 from pipeline.components.data.table.columns import (
     OUTLIER_RANGES,
@@ -143,11 +143,15 @@ class StreamedSplit(Split):
         weights = records[:, -1] if self.weighted else None
         if plan.training and self.class_weights is not None:
             weights = records[:, -1] * self.class_weights[targets]
-        inputs = torch.from_numpy(records[:, : self.input_width].copy())
-        return share_batch(inputs, torch.from_numpy(targets), weights, plan)
+        part, weight, share = rank_part(len(records), weights, plan)
+        inputs = torch.from_numpy(records[part, : self.input_width].copy())
+        own = None if weights is None else torch.from_numpy(weights[part].copy())
+        return Batch(inputs, torch.from_numpy(targets[part]), own, len(records), weight, share)
 
 
 class SplitBuilder:
+    """Encodes the rows of each split. The result is in `splits`."""
+
     def __init__(
         self,
         source: LabelledRows,
@@ -185,16 +189,15 @@ class SplitBuilder:
         typed = typed_columns(rows, self.stored.columns, notation)
         inputs = encode(self.schema, typed, self.unusual[name])
         weights = np.array(rows[weight]) if weight else None
-        if name == "train":
+        if name == "train" and self.source.spec.class_weights:
             counted = weights if self._balances_weights else None
             self._class_totals += class_totals(self.schema, targets, counted)
         return inputs, targets, weights
 
     def _in_memory(self, name: str, rows: pa.Table) -> Split:
         inputs, targets, weights = self._encode(name, rows)
-        by_row, setting = None, self.source.spec.class_weights
-        if name == "train" and setting:
-            by_row = class_weights(setting, self.schema, self._class_totals)[targets]
+        by_class = self._class_weights() if name == "train" else None
+        by_row = None if by_class is None else by_class[targets]
         stored = self.stored
         if stored.texts:
             cells = (DistinctCells.of(rows[c.name], stored.notation.missing) for c in stored.texts)
@@ -210,24 +213,24 @@ class SplitBuilder:
                 streams[name] = StreamedSplit(self.schema, spec.shuffle_pool, bool(spec.weight))
             for first in range(0, len(rows), size):
                 streams[name].append(*self._encode(name, rows[first : first + size]))
-        if "train" in streams and spec.class_weights:
-            train = streams["train"]
-            train.class_weights = class_weights(spec.class_weights, self.schema, self._class_totals)
+        if "train" in streams:
+            streams["train"].class_weights = self._class_weights()
         return streams
+
+    def _class_weights(self) -> Weights | None:
+        setting = self.source.spec.class_weights
+        return class_weights(setting, self.schema, self._class_totals) if setting else None
 
 
 def outlier_warnings(built: SplitBuilder, train: pa.Table) -> list[str]:
     """Warns of the first few columns with outliers. Each warning costs a pass over the file."""
-    lines = (
-        _outlier_warning(built.source.file, *found)
-        for found in _columns_with_outliers(built, train)
-    )
+    file = built.source.file
+    lines = (_outlier_warning(file, *found) for found in _outlier_columns(built, train))
     return list(filter(None, itertools.islice(lines, MOST_WARNINGS)))
 
 
-def _columns_with_outliers(
-    built: SplitBuilder, train: pa.Table
-) -> Iterator[tuple[Column, int, str]]:
+def _outlier_columns(built: SplitBuilder, train: pa.Table) -> Iterator[tuple[Column, int, str]]:
+    """Yields each column that has outliers, with their number and what becomes of them."""
     source = built.source
     if task_of(built.schema).predicts_amounts:
         rows = train if source.whole is None else source.whole

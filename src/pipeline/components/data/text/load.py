@@ -1,7 +1,7 @@
 """Cuts a file into windows of bytes or tokens. Bytes are memory-mapped, so any size will do."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pipeline.components.data.copies import SPLITS, TRAIN, Keys
 from pipeline.components.data.splits import IndexedSplit, batch_seed, tokenizer_of
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import (
@@ -18,6 +19,7 @@ from pipeline.core.plugin.data import (
     DataSpec,
     NamedTensors,
     Plan,
+    RowSplits,
     Schema,
     Split,
 )
@@ -30,6 +32,14 @@ SAMPLE_TOKENS = 16
 DEFAULT_SOURCE = "Python's language reference (pydoc_data)"
 FIRST_TOKENS = "first_tokens"
 """In a schema's `preprocessing`: the tokens that begin each row, as they begin each prompt."""
+# Runs store the hashes of passages, so a change to these three makes a parent's text look new.
+PASSAGE_BYTES = 64
+"""A passage is this many bytes, or a quarter as many tokens."""
+ONE_PASSAGE_IN = 256
+_MULTIPLIER = 0x9E3779B97F4A7C15
+HASHED_AT_ONCE = 2**16
+MOST_SEEN = 0.05
+"""Ordinary text repeats some passages, such as headings, so up to this share draws no warning."""
 
 
 class WindowSplit(IndexedSplit):
@@ -94,11 +104,47 @@ def load_text(spec: DataSpec, path: str | None, length: int, context: DataContex
     sample = _sample(splits["train"], schema)
     source = path or DEFAULT_SOURCE
     note = f"{len(text):,} {_unit(text)} of {source}, in rows of {length}."
-    return Data(schema, splits, digest.hexdigest(), sample, source, [note])
+    passages = {name: _passage_keys(part) for name, part in parts.items()}
+    codes = [np.full(len(keys), SPLITS.index(name), np.int8) for name, keys in passages.items()]
+    own = RowSplits(np.concatenate(list(passages.values())), np.concatenate(codes))
+    data = Data(schema, splits, digest.hexdigest(), sample, source, [note], row_splits=own)
+    data.warnings.extend(_leaks(passages, context.inherited))
+    return data
 
 
 def load_extra_split(path: str, schema: Schema) -> Split:
     return _windows(_read(path, "path", schema), schema, f"'{path}'")
+
+
+def _passage_keys(text: Symbols) -> Keys:
+    """Returns the hashes of a sample of the text's distinct passages.
+
+    A passage begins at every position, and its hash decides whether it is in the sample. So two
+    copies are sampled alike, wherever they lie.
+    """
+    length, kept = PASSAGE_BYTES // text.itemsize, []
+    for first in range(0, len(text), HASHED_AT_ONCE):
+        hashes, width = text[first : first + HASHED_AT_ONCE + length - 1].astype(np.uint64), 1
+        while width < length:  # Each turn joins the hashes of two neighbouring stretches.
+            hashes = hashes[:-width] * np.uint64(pow(_MULTIPLIER, width, 2**64)) + hashes[width:]
+            width *= 2
+        kept.append(hashes[hashes * np.uint64(_MULTIPLIER) < np.uint64(2**64 // ONE_PASSAGE_IN)])
+    return np.unique(np.concatenate(kept))
+
+
+def _leaks(passages: dict[str, Keys], inherited: RowSplits | None) -> Iterator[str]:
+    """Yields a warning for each held-out split with text that this run or a parent trains on."""
+    trained = {"is in the training text too": passages["train"]}
+    if inherited is not None:
+        trained["was trained on by model.init_from"] = inherited.keys[inherited.splits == TRAIN]
+    for name, keys in passages.items():
+        for where, known in trained.items() if name != "train" and len(keys) else ():
+            share = np.isin(keys, known).mean()
+            if share > MOST_SEEN:
+                yield (
+                    f"possible leak: about {share:.0%} of the {name} text {where}. "
+                    f"Remove those passages, or name a file of unseen text in data.{name}."
+                )
 
 
 def _are_bytes(text: Symbols) -> bool:
