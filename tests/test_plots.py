@@ -59,7 +59,7 @@ def test_trials_are_drawn_in_their_sweeps_report_and_in_a_rerun(cli):
 
 def test_a_comparison(cli):
     budget = ["--trials=2", "--seeds=2", "hydra.launcher.n_jobs=1", "trainer.max_steps=3"]
-    outcome = cli("compare", "adamw", "sgd", *budget, "-o", "compared")
+    outcome = cli("compare", "adamw", "sgd", *save_rows(), *budget, "-o", "compared")
     assert outcome.code == 0, outcome
     assert "<svg" in Path("compared/report.html").read_text()
     figures = list(Path("compared/figures").iterdir())

@@ -91,9 +91,14 @@ def test_fashion_mnist_downloads_once_and_keeps_only_what_has_the_checksum(
     assert spec.arrays()["y"][1] == "Trouser"
 
 
-def test_mnist1d_has_the_official_split_and_leaves_the_random_state_alone():
+def test_mnist1d_has_the_official_split_and_leaves_the_random_state_alone(monkeypatch):
+    from mnist1d import data as generator
+
+    arguments = generator.get_dataset_args()
+    arguments.num_samples //= 50  # Each signal takes a millisecond to make.
+    monkeypatch.setattr(generator, "get_dataset_args", lambda: arguments)
     np.random.seed(1)
     data = plugin("mnist1d_signals.py").MNIST1D().load(DataContext())
     assert np.random.rand() == np.random.RandomState(1).rand()
-    assert [split.rows for split in data.splits.values()] == [3600, 400, 1000]
+    assert [50 * split.rows for split in data.splits.values()] == [3600, 400, 1000]
     assert (data.schema.input_shape, data.schema.outputs) == ((40,), 10)

@@ -15,6 +15,8 @@ from pipeline import DataContext, ImageDataSpec, UserError
 from pipeline.components.data.images.read import read_header, read_images
 from pipeline.components.data.images.specs import Images
 from pipeline.core.plugin.data import ImagePreprocessing, ModelPreprocessing, Plan, Schema
+from pipeline.run.saved.export import export_run
+from pipeline.store.folder import RunFolder
 
 RED, BLUE, BLACK, WHITE = [255, 0, 0], [0, 0, 255], [0, 0, 0], [255, 255, 255]
 
@@ -264,7 +266,8 @@ def test_16_bit_images_keep_their_values(scans, in_memory):
 def test_16_bit_images_give_one_answer_by_every_route(project, scans):
     folder, pixels = scans
     settings = {"data": "images", "data.path": folder, "trainer": "stacked", "optimizer.lr": 0.02}
-    run = pipeline.train(settings | {"trainer.max_steps": 20, "exporter": ["onnx"]})
+    run = pipeline.train(settings | {"trainer.max_steps": 20, "exporter": []})
+    export_run(RunFolder(run.path), ["exporter=[onnx]"])
     from_files = run.predict(folder)
     assert from_files["prediction"].tolist() == ["0"] * 15 + ["1"] * 15
     assert run.predict(pixels).equals(from_files.drop(columns="file"))

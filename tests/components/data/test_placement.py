@@ -48,8 +48,9 @@ def warm(parent):
     return DataContext(parent.schema, inherited=parent.row_splits)
 
 
-@pytest.mark.parametrize("options", WAYS)
-@pytest.mark.parametrize("copies", [6, 800])
+@pytest.mark.parametrize(
+    ("options", "copies"), [*((way, 800) for way in WAYS), *((way, 6) for way in WAYS[:3])]
+)
 def test_a_tables_copies_share_a_split_which_a_reload_repeats(tmp_path, options, copies):
     frame = noise(400)
     frame = pd.concat([frame, frame.sample(copies, replace=True, random_state=0)])

@@ -60,6 +60,11 @@ def rows(project):
     return parts
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr("pipeline.core.charts.draw.save_chart", lambda *_: None)
+
+
 def steps(run, key):
     return [step for step, _ in run.history[key]]
 
@@ -110,7 +115,7 @@ def test_each_spec_has_its_own_rows_metrics_cadence_and_export(rows):
     )
 
 
-def test_evaluating_never_changes_training(rows):
+def test_evaluating_never_changes_training(rows, undrawn):
     common = [*SMALL, "model.dropout=0.5", "model.batch_norm=true", "objective=train/loss"]
     bare = pipeline.train([*common, "exporter=[]", "eval=[]", "monitor=[]"])
     busy = pipeline.train(
@@ -131,7 +136,7 @@ def test_evaluating_never_changes_training(rows):
     [("validation/f1", max), ("doubting/doubt", min)],
     ids=["stock", "plugin"],
 )
-def test_the_objective_follows_its_metrics_direction(rows, objective, pick):
+def test_the_objective_follows_its_metrics_direction(rows, undrawn, objective, pick):
     run = pipeline.train([*SMALL, "exporter=[]", "+eval=doubting", f"objective={objective}"])
     values = [value for _, value in run.history[objective]]
     assert min(values) < max(values)

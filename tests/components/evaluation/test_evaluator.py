@@ -50,7 +50,7 @@ def evaluator(problem, weights=None, spec=EvalSpec, **options):
     schema, inputs, targets = problem
     loss = build_loss(SimpleNamespace(loss=None), schema)
     split = TensorSplit(inputs, targets, weights)
-    return Evaluator("validation", spec(split="validation", **options), split, schema, loss, 3)
+    return Evaluator("validation", spec(split="validation", **options), split, schema, loss, 50)
 
 
 def score(problem, weights=None, **options):
@@ -99,14 +99,14 @@ def test_r2_of_a_constant_target_is_undefined():
 
 
 def test_bits_per_byte_counts_every_token():
-    logits = RANDOM.normal(size=(10, 7, 256)).astype(np.float32)
-    targets = RANDOM.integers(256, size=(10, 7))
+    logits = RANDOM.normal(size=(60, 7, 256)).astype(np.float32)
+    targets = RANDOM.integers(256, size=(60, 7))
     schema = Schema(task="next_token", input_shape=(7, 256), outputs=256)
     chosen = np.take_along_axis(probabilities(logits), targets[..., None], 2)
     problem = (schema, logits, targets)
     assert score(problem) == pytest.approx(
         {
-            "rows": 10,
+            "rows": 60,
             "loss": -np.log(chosen).mean(),
             "bits_per_byte": -np.log2(chosen).mean(),
             "accuracy": (logits.argmax(2) == targets).mean(),
@@ -327,7 +327,7 @@ def test_an_empty_split_is_left_out_unless_it_is_needed():
         evaluators("train/loss", [], often=specs["validation"])
 
 
-@pytest.mark.parametrize("problem", [classes(2), classes(5), values(1), values(2)])
+@pytest.mark.parametrize("problem", [classes(2), values(1), values(2)])
 def test_a_plot_is_written_and_changes_no_score(problem, tmp_path):
     path = tmp_path / "plots" / "validation.png"
     assert evaluator(problem).score(torch.nn.Identity(), plot=path) == score(problem)

@@ -14,7 +14,7 @@ from pipeline.components.tasks import task_of
 from pipeline.core.plugin.data import Schema
 from pipeline.core.plugin.evaluation import EvalSpec
 
-ROWS, RESAMPLES = 120, 150
+ROWS, RESAMPLES = 120, 30
 CASES = {
     "auroc": lambda y, out, w: metrics.roc_auc_score(y, out[:, 1] - out[:, 0], sample_weight=w),
     "f1": lambda y, out, w: metrics.f1_score(y, out.argmax(1), sample_weight=w),

@@ -57,9 +57,9 @@ def test_sharpness_rises_to_two_over_the_rate_and_hovers_there(project):
         " nn.Linear(16, 1))\n"
     )
     data = ["data=arrays", "data.path=wave.npz", "data.validation=0", "data.test=0", "exporter=[]"]
-    descent = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=0.1", "data.batch_size=40"]
+    descent = ["optimizer=sgd", "optimizer.momentum=0", "optimizer.lr=0.14", "data.batch_size=40"]
     model = ["model=custom", "model._target_=smooth.net", "trainer=stacked"]
-    watch = ["monitor=[sharpness]", "monitor.sharpness.every_n_steps=50", "trainer.max_steps=800"]
+    watch = ["monitor=[sharpness]", "monitor.sharpness.every_n_steps=20", "trainer.max_steps=320"]
     history = train("run", *data, *descent, *model, *watch)
     products = [value for _, value in history["sharpness/times_lr"]]
     assert products[0] < 1
@@ -69,14 +69,15 @@ def test_sharpness_rises_to_two_over_the_rate_and_hovers_there(project):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "trainer=stacked model.dropout=0.3",
-        "trainer=lightning model=cnn",
-        "trainer=stacked data=text data.path=words.txt model=transformer data.context_length=8",
+        "trainer=stacked model.dropout=0.3 model.hidden=[8]",
+        "trainer=lightning model=cnn model.channels=[2] model.hidden=[8]",
+        "trainer=stacked data=text data.path=words.txt data.context_length=8 model.width=8",
     ],
 )
 def test_sharpness_leaves_training_as_it_is(project, overrides):
     (project / "words.txt").write_text(" ".join(map(str, range(500))))
     shared = [*overrides.split(), "exporter=[]", "trainer.max_steps=4", "data.batch_size=8"]
+    shared += ["eval=[]", "objective=train/loss"]
     train("alone", *shared)
     history = train("watched", *shared, *SHARPNESS, "monitor.sharpness.rows=8")
     assert history["sharpness/eigenvalue"][0][1] > 0

@@ -16,6 +16,8 @@ import pipeline
 from pipeline.components.models.build import build_model, load_data
 from pipeline.core.config.compose import Composer
 from pipeline.run.parts import build
+from pipeline.run.saved.export import export_run
+from pipeline.store.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("pretrained")
 TABLE = ["model=huggingface", "model.pretrained=mine", "data=table", "data.path=reviews.csv"]
@@ -96,8 +98,8 @@ def test_xlnet_pools_each_rows_last_token_in_training_and_in_its_exports():
         torch.testing.assert_close(model.embed(inputs)["embedding"], wanted)
     assert not build_model(parts.config, as_version_1(parts.data.schema)).pads_left
 
-    exporters = "exporter=[onnx,huggingface]"
-    run = pipeline.train([*MOOD, "trainer.max_steps=3", "optimizer.lr=0.01", exporters])
+    run = pipeline.train([*MOOD, "trainer.max_steps=3", "optimizer.lr=0.01", "exporter=[]"])
+    export_run(RunFolder(run.path), ["exporter=[onnx,huggingface]"])
     texts, exports = ["good film", "bad the film was very long"], run.exports["final"]
     ours = run.predict({"review": texts}).filter(like="probability_").to_numpy()
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(exports["huggingface"])

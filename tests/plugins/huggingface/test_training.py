@@ -83,7 +83,8 @@ def test_two_texts_and_a_number_predict_an_amount(capsys):
     table = write_reviews()
     data = ["data.target=score", "data.exclude=mood", "model.max_length=24"]
     fast = ["optimizer.lr=0.01", "trainer.max_epochs=15"]
-    run = pipeline.train([*BERT, *data, *fast, "exporter=[torch]"])
+    run = pipeline.train([*BERT, *data, *fast, "exporter=[]"])
+    export_run(RunFolder(run.path), ["exporter=[torch]"])
     assert run.metrics["test"]["r2"] > 0.9  # The stars alone explain 0.8.
     assert "rows have more than 24 tokens, and are cut" in capsys.readouterr().out
     run.predict(table)
@@ -124,8 +125,8 @@ def test_ranks_whose_rows_differ_in_length_train_as_one_process_does(strategy):
 
 @pytest.mark.parametrize("tune", ["head", "lora"])
 def test_only_what_trains_is_in_a_checkpoint_and_a_resume_is_exact(cli, tune):
-    write_reviews()
-    settings = [*MOOD, f"model.tune={tune}", "scheduler=constant", "data.batch_size=32"]
+    write_reviews(30)
+    settings = [*MOOD, f"model.tune={tune}", "scheduler=constant", "data.batch_size=8"]
     settings += ["objective=train/loss", "exporter=[]"]
     whole = pipeline.train([*settings, "trainer.max_steps=7"])
     part = pipeline.train([*settings, "trainer.max_steps=4"])
@@ -219,14 +220,24 @@ def test_an_amount_keeps_its_name_and_a_warm_start_names_the_options_that_it_ign
     assert "model.max_length=4 does not change the preprocessing" in capsys.readouterr().err
 
 
+UNSTORABLE = """
+import torch
+
+# Like T5, it can be traced but not stored. Here that is because of a list of dtypes.
+torch.library.define("unstorable::copy", "(Tensor x, ScalarType[] types) -> Tensor")
+torch.library.impl("unstorable::copy", "default", lambda x, types: x.clone())
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.ops.unstorable.copy(x.flatten(1), [torch.float32]))
+"""
+
+
 def test_a_program_that_cannot_be_stored_is_refused_before_training(cli):
-    write_reviews()
-    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    tokens = {"vocab_size": len(VOCABULARY), "eos_token_id": 3, "decoder_start_token_id": 0}
-    shutil.copytree("bert", "t5")
-    transformers.T5Model(transformers.T5Config(**sizes, **tokens)).save_pretrained("t5")
-    outcome = cli("train", *MOOD, "model.pretrained=t5", "exporter=[torch]")
-    assert (outcome.code, "would fail after training" in outcome.err) == (2, True), outcome
+    Path("unstorable.py").write_text(UNSTORABLE)
+    outcome = cli("train", "model=custom", "model._target_=unstorable.Net", "exporter=[torch]")
+    assert outcome.code == 2, outcome
+    assert "would fail after training: torch.export cannot store" in outcome.err
 
 
 def test_a_run_with_frozen_groups_resumes(cli):
@@ -265,9 +276,8 @@ def test_an_image_backbone_runs_once_a_row_with_its_own_preprocessing(project, m
 def test_a_language_model_learns_with_adapters_and_answers_in_text():
     Path("story.txt").write_text(" ".join(WORDS * 60))
     settings = ["model.tune=lora", "data.context_length=12", "optimizer.lr=0.02"]
-    run = pipeline.train(
-        [*GPT2, *settings, "trainer.max_epochs=5", "exporter=[mlflow,huggingface]"]
-    )
+    run = pipeline.train([*GPT2, *settings, "trainer.max_epochs=5", "exporter=[]"])
+    export_run(RunFolder(run.path), ["exporter=[mlflow,huggingface]"])
     perplexity = [value for _, value in run.history["validation/perplexity"]]
     assert perplexity[-1] < perplexity[0]
 

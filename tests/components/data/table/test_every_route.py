@@ -7,7 +7,6 @@ import unicodedata
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
-import pytest
 import torch
 from stored_runs import StoredRun
 from tables import write
@@ -57,7 +56,7 @@ def messy(draw, rows):
     return [{n: padding() + spell(n, cell) + padding() for n, cell in row.items()} for row in rows]
 
 
-def stored_run(folder):
+def stored_run(folder, *overrides):
     draw = random.Random(0)
     path = write(folder / "t.csv", messy(draw, clean_rows(draw, 200)))
     settings = [
@@ -66,21 +65,15 @@ def stored_run(folder):
         "data.target=label",
         "+data.columns.code=category",
     ]
-    return StoredRun(*settings, "model=linear", path=folder / "run")
+    return StoredRun(*settings, "model=linear", *overrides, path=folder / "run")
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    run = stored_run(tmp_path_factory.mktemp("routes"))
+def test_every_route_answers_on_messy_cells_as_on_clean_ones(tmp_path, cli):
+    run = stored_run(tmp_path)
     assert len(run.schema.preprocessing["columns"]) == 6
     assert run.export() == {}
-    return run
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_every_route_answers_on_messy_cells_as_on_clean_ones(run, tmp_path, cli, seed):
-    draw = random.Random(seed + 1)
-    rows = clean_rows(draw, 100)
+    draw = random.Random(1)
+    rows = clean_rows(draw, 300)
     raw = messy(draw, rows)
     clean, frame = pd.DataFrame(rows), pd.DataFrame(raw)
     path = write(tmp_path / "new.csv", raw)
@@ -100,12 +93,12 @@ def test_every_route_answers_on_messy_cells_as_on_clean_ones(run, tmp_path, cli,
         "torch": program(torch.from_numpy(encoded))["probabilities"][:, 0].detach(),
     }
     expected = pipeline.Run(run.path).predict(clean)["probability_a"]
-    assert expected.nunique() > 90
+    assert expected.nunique() > 270
     for name, answers in routes.items():
         np.testing.assert_allclose(answers, expected, atol=1e-5, err_msg=name)
 
 
 def test_the_check_refuses_an_export_that_misreads_raw_cells(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_front, "_trimmed", lambda graph, text: graph.trim(text))
-    run = stored_run(tmp_path)
+    run = stored_run(tmp_path, "exporter=[onnx]")
     assert "onnx" in run.export()

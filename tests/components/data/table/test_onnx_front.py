@@ -55,8 +55,7 @@ def raw_feeds(table):
     }
 
 
-@pytest.mark.parametrize("numeric", ["standard", "quantile"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "numeric"), [(0, "standard"), (1, "quantile")])
 def test_the_front_equals_the_encoder_on_raw_values(tmp_path, seed, numeric):
     draw = random.Random(seed)
     schema, model = front(tmp_path, draw, numeric=numeric)

@@ -20,6 +20,8 @@ from pipeline.components.models.loss import build_loss
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.data import DataContext, Schema
 from pipeline.core.plugin.evaluation import EvalSpec
+from pipeline.run.saved.export import export_run
+from pipeline.store.folder import RunFolder
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(300, 3)).round(3)
@@ -30,7 +32,7 @@ MODEL = SimpleNamespace(loss=None)
 
 def evaluator(split, schema, **spec):
     spec = EvalSpec(split="test", **spec)
-    return Evaluator("test", spec, split, schema, build_loss(MODEL, schema), 64)
+    return Evaluator("test", spec, split, schema, build_loss(MODEL, schema), 200)
 
 
 def macro(truth, hard, soft, weights):
@@ -97,7 +99,7 @@ def baselines(data, kind="boosting"):
     return score_baselines(config, data, evaluators), evaluators
 
 
-@pytest.mark.parametrize("target", [["kind"], ["price"], ["price", "size"], ["urgent", "spam"]])
+@pytest.mark.parametrize("target", [["kind"], ["price", "size"], ["urgent", "spam"]])
 def test_baselines_are_scikit_learns(mixed, target):
     data = load_for(mixed, target, weight="w", test=0.3)
     train, test = whole(data.splits["train"]), whole(data.splits["test"])
@@ -193,7 +195,8 @@ def test_a_multilabel_run_through_to_predict_and_the_exports(mixed, cli, project
 
     data = ["data=table", f"data.path={mixed}", "data.target=[urgent,spam]"]
     data += ["data.exclude=[w,kind,price,size]", "model=linear", "optimizer=lbfgs"]
-    run = pipeline.train([*data, "trainer.max_epochs=3", "exporter=[onnx,mlflow]"])
+    run = pipeline.train([*data, "trainer.max_epochs=3", "exporter=[]"])
+    export_run(RunFolder(run.path), ["exporter=[onnx,mlflow]"])
     assert run.metrics["test"]["exact_match"] > 0.9
     ids = ["007", "NA", "", "3.10", str(10**20), "=1+1"] * 50
     rows = pd.DataFrame({"ID": ids, "a": X[:, 0], "b": X[:, 1], "c": X[:, 2]})

@@ -54,14 +54,14 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_a_margin(tmp_path, clean):
     assert_same(load(workbook(path, Data=[NAMES, *rows])), clean)
 
 
-@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
 @pytest.mark.parametrize(
-    ("row", "place", "message"),
+    ("suffix", "row", "place", "message"),
     [
-        (["Response"] * 6, 0, "second header row.*Response"),
-        (["years", "EUR", "", "", "", ""], 0, "row of units.*years, EUR"),
-        (NAMES, 0, "second header row"),
-        (NAMES, 60, "repeats its header"),
+        ("csv", ["Response"] * 6, 0, "second header row.*Response"),
+        ("csv", ["years", "EUR", "", "", "", ""], 0, "row of units.*years, EUR"),
+        ("xlsx", NAMES, 0, "second header row"),
+        ("csv", NAMES, 60, "repeats its header"),
+        ("xlsx", NAMES, 60, "repeats its header"),
     ],
 )
 def test_a_further_header_row_is_named(tmp_path, clean, suffix, row, place, message):

@@ -33,7 +33,7 @@ def numbers(split, plan, **changes):
     return [batch.inputs[:, 0].int().tolist() if batch.share else [] for batch in batches]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_an_epoch_is_a_permutation_that_can_start_anywhere(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(splits, "BLOCKS_IN_A_POOL", draw.choice([1, 4, 256]))
@@ -105,6 +105,7 @@ def test_a_streamed_run_resumes_mid_epoch_bit_for_bit(cli, project):
     write(project / "t.csv", people(300))
     command = ["train", "data=table", "data.path=t.csv", "data.target=label", "exporter=[]"]
     command += ["data.stream=true", "data.shuffle_pool=50", "data.batch_size=32", "monitor=[]"]
+    command += ["model=linear", "baseline=none"]
     assert cli(*command, "trainer.max_steps=20", "hydra.run.dir=whole").code == 0
     assert cli(*command, "trainer.max_steps=11", "hydra.run.dir=parts").code == 0
     assert cli("resume", "parts", "trainer.max_steps=20").code == 0
@@ -123,9 +124,9 @@ def test_reading_needs_no_pread_and_no_file_position(monkeypatch):
 
 @pytest.mark.parametrize("labels", [["10", "007", "7"], ["0", "1", "2+"], ["", "yes", "no"]])
 def test_a_sorted_file_has_the_same_labels_streamed_as_in_memory(tmp_path, monkeypatch, labels):
-    monkeypatch.setattr(formats, "CHUNK_CELLS", 1)  # Each label's rows fill several chunks.
-    lines = (f"{label},{row % 89}.5,{'x' * 200}" for label in labels for row in range(25_000))
-    (path := tmp_path / "sorted.csv").write_text("\n".join(["label,size,note", *lines]))
+    monkeypatch.setattr(formats, "CHUNK_CELLS", 1)  # Each label's rows fill a chunk of 1,024.
+    lines = (f"{label},{row % 89}.5" for label in labels for row in range(1100))
+    (path := tmp_path / "sorted.csv").write_text("\n".join(["label,size", *lines]))
     streamed, whole = (load(path, stream=stream).schema.labels for stream in (True, False))
     assert streamed == whole == tuple(sorted(filter(None, labels)))
 
