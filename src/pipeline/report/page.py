@@ -1,17 +1,21 @@
 """A page as plain data. The template escapes it, so whatever users named stays text."""
 
+import functools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from pipeline.core.charts.kinds import Chart
+from pipeline.core.charts.kinds import Chart, colour_of
 from pipeline.core.console import format_value, short_path
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import UserError
 from pipeline.core.files import write_text
+
+if TYPE_CHECKING:
+    import jinja2
 
 REPORT_FILE = "report.html"
 Tone = Literal["", "good", "bad", "plain", "warning"]
@@ -107,7 +111,7 @@ def as_command(words: Sequence[str]) -> str:
 
 
 def write_page(page: Page, file: Path) -> None:
-    html = _render("page.html", page)
+    html = _templates().get_template("page.html").render(page=page)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_text(file, html)
@@ -120,13 +124,12 @@ def write_page(page: Page, file: Path) -> None:
 def as_fragment(page: Page) -> str:
     """Returns the main sections as HTML whose styles affect nothing else in a notebook."""
     sections = [s for s in page.sections if not (s.is_folded or s.is_detail)]
-    return _render("fragment.html", replace(page, sections=sections))
+    return _templates().get_template("fragment.html").render(page=replace(page, sections=sections))
 
 
-def _render(template: str, page: Page) -> str:
+@functools.cache
+def _templates() -> "jinja2.Environment":
     import jinja2
-
-    from pipeline.core.charts.draw import as_svg, colour_of
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pipeline.report"),
@@ -135,9 +138,15 @@ def _render(template: str, page: Page) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"as_svg": as_svg, "colour": colour_of, "cell": _as_cell}
+    environment.filters |= {"as_svg": _as_svg, "colour": colour_of, "cell": _as_cell}
     environment.filters["kind"] = lambda block: type(block).__name__
-    return environment.get_template(template).render(page=page)
+    return environment
+
+
+def _as_svg(chart: Chart) -> str:
+    from pipeline.core.charts.draw import as_svg
+
+    return as_svg(chart)
 
 
 def _as_cell(value: object) -> Cell:

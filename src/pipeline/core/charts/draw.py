@@ -18,11 +18,9 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from pipeline.core.charts.kinds import Chart, Dot, Heatmap
+from pipeline.core.charts.kinds import Chart, Dot, Heatmap, colour_of
 from pipeline.core.files import replacing
 
-# People with common kinds of colour blindness can tell these apart, on light and dark backgrounds.
-COLOURS = ("#2a78d2", "#e07b00", "#00a07a", "#cc5fa0", "#56b4e9", "#c94a2b", "#8a6fdf", "#a39a1e")
 GREY = "#808a99"
 MAX_POINTS = 250
 MAX_TICKS = 10
@@ -211,10 +209,6 @@ def _thinned(points: Sequence[Sequence[float]], columns: int) -> np.ndarray:
 
 def _spans_decades(values: np.ndarray) -> bool:
     return bool(len(values) and 1 / MAX_VALUE < values.min() <= values.max() / LOG_RATIO)
-
-
-def colour_of(number: int) -> str:
-    return COLOURS[number % len(COLOURS)]
 
 
 def _label(text: str, limit: int = MAX_LABEL_LENGTH) -> str:

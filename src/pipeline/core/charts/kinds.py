@@ -4,6 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 Point = tuple[float, float]
+# People with common kinds of colour blindness can tell these apart, on light and dark backgrounds.
+COLOURS = ("#2a78d2", "#e07b00", "#00a07a", "#cc5fa0", "#56b4e9", "#c94a2b", "#8a6fdf", "#a39a1e")
+
+
+def colour_of(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
 
 
 @dataclass(frozen=True)

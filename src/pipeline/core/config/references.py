@@ -9,14 +9,14 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from typing import TYPE_CHECKING, Any
 
 from pipeline.core.console import warn_once
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import is_within
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 RUN_FOLDER = "hydra:runtime.output_dir"
 REFERENCE = re.compile(rf"\$\{{(?:oc\.env:([\w.-]+)(?:,([^{{}}]*))?|{RUN_FOLDER})\}}")
@@ -85,13 +85,15 @@ _SOURCE = re.compile(rf"(?<=\$\{{)\s*(oc\.env\s*:|{RUN_FOLDER})")
 
 
 def find_references(
-    composed: DictConfig, written: dict[str, Any], values: dict[str, Any]
+    composed: "DictConfig", written: dict[str, Any], values: dict[str, Any]
 ) -> dict[str, str]:
     """Returns the text to store for each key that holds a reference.
 
     `written` is the config before it was resolved to `values`. To see where each variable ends up,
     it is resolved once more with a marker in place of each variable and of the run's folder.
     """
+    from omegaconf import OmegaConf  # Reading a stored run needs none, and it is slow to import.
+
     redirect = f"{_RESOLVER}:"
     redirected = map_text(written, lambda _, text: _SOURCE.sub(redirect, text))
     if redirected == written:
@@ -144,9 +146,11 @@ def _reference(name: str) -> str:
 
 def _text_at(node: Any, key: str) -> str | None:
     """Looks up a dotted key, where a name may itself have dots, as MLflow's tags do."""
+    from omegaconf.errors import OmegaConfBaseException
+
     with suppress(OmegaConfBaseException, LookupError, TypeError, ValueError):
         while key:
-            names = node if isinstance(node, DictConfig) else range(len(node))
+            names = node if isinstance(node, Mapping) else range(len(node))
             name = max((n for n in names if is_within(key, str(n))), key=lambda n: len(str(n)))
             node, key = node[name], key[len(str(name)) + 1 :]
         return str(node)

@@ -1,6 +1,7 @@
 """Finds the plugins: built-ins, entry points, the project's plugins/ folder and a notebook's."""
 
 import functools
+import glob
 import importlib
 import importlib.metadata
 import inspect
@@ -98,7 +99,7 @@ class Registry:
             self.manager.check_pending()  # This refuses a misspelt hook.
             own_hook = self.manager.subset_hook_caller("pipeline_components", others)
             specs = [item for found in own_hook() for item in _checked_specs(found)]
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit) as error:  # A broken plugin must not harm the others.
             if plugin is not None and self.manager.is_registered(plugin):
                 self.manager.unregister(plugin)
             self.failures[origin] = _describe_error(error)
@@ -178,12 +179,9 @@ def _discover(
     _versions: object,
 ) -> Registry:
     registry = Registry(project)
-    package = Path(__file__).parents[2]
-    for file in sorted(file for pattern in BUILT_IN_FILES for file in package.glob(pattern)):
-        module = ".".join(file.relative_to(package.parent).with_suffix("").parts)
+    for module in _built_in_modules():
         registry.add(BUILT_IN, functools.partial(importlib.import_module, module))
-    for entry in importlib.metadata.entry_points(group=hooks.PROJECT_NAME):
-        origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
+    for origin, entry in _entry_points(_declarations()):
         registry.add(origin, entry.load)
     _reset_folder_package(project / "plugins")
     for file, _ in files:
@@ -195,6 +193,27 @@ def _discover(
     if main_hooks:
         registry.add(NOTEBOOK, lambda: type("Hooks", (), dict(main_hooks)))
     return registry
+
+
+@functools.cache
+def _built_in_modules() -> list[str]:
+    package = Path(__file__).parents[2]
+    files = sorted(file for pattern in BUILT_IN_FILES for file in package.glob(pattern))
+    return [".".join(file.relative_to(package.parent).with_suffix("").parts) for file in files]
+
+
+def _declarations() -> tuple[tuple[str, int], ...]:
+    """Returns each file in which a distribution declares entry points, with its time."""
+    patterns = (f"{glob.escape(str(entry or '.'))}/*-info/entry_points.txt" for entry in sys.path)
+    files = (file for pattern in patterns for file in glob.glob(pattern))  # noqa: PTH207
+    return tuple((file, Path(file).stat().st_ctime_ns) for file in files)
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points(_declared: object) -> list[tuple[str, importlib.metadata.EntryPoint]]:
+    """Returns ours with their origins. Parsing every distribution's is slow, so it is cached."""
+    found = importlib.metadata.entry_points(group=hooks.PROJECT_NAME)
+    return [(f"{e.dist.name} {e.dist.version}" if e.dist else e.value, e) for e in found]
 
 
 def _import_uncached(module: str) -> types.ModuleType:
@@ -221,7 +240,8 @@ def _reset_folder_package(folder: Path) -> None:
         del sys.modules[name]
     package = sys.modules[FOLDER_PACKAGE] = types.ModuleType(FOLDER_PACKAGE)
     package.__path__ = [str(folder)]
-    importlib.invalidate_caches()
+    if folder.is_dir():
+        importlib.invalidate_caches()
 
 
 def _checked_specs(found: object) -> Iterator[tuple[str, type[Any]]]:
