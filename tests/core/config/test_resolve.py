@@ -75,8 +75,11 @@ def test_a_trials_config_equals_that_of_the_same_run_made_alone():
     ]
     composer, draw = Composer(), random.Random(0)
     trials = TrialComposer(composer.loader, composer.compose([], RunMode.MULTIRUN))
-    for number in range(10):
-        point = [draw.choice(slot) for slot in slots if draw.random() < 0.5]
+    # Each value comes once, with others at random, and the last point finds a base that is kept.
+    columns = [draw.sample([*slot, None], 3) for slot in slots]
+    points = [list(filter(None, point)) for point in zip(*columns, strict=True)]
+    points.append([*(text for text in points[0] if "." not in text.split("=")[0]), "seed=2"])
+    for number, point in enumerate(points):
         alone = composer.config(point)
         assert resolve(trials.compose(point, number)) == alone, point
         assert reopened(alone).as_dict() == alone.as_dict()
@@ -176,13 +179,21 @@ def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, overr
     first = config(*CUSTOM, *overrides)
     assert "first-secret" in str(first.model.arguments)
     assert "first-secret" not in stored_text(first) + first.hide("It is afirst-secrets.")
-    assert reopened(first).as_dict() == rerun(first).as_dict() == first.as_dict()
+    assert reopened(first).as_dict() == first.as_dict()
     monkeypatch.setenv("TOKEN", "second-secret")
     assert reopened(first).as_dict() == config(*CUSTOM, *overrides).as_dict()
     monkeypatch.delenv("TOKEN")
     with pytest.raises(UserError, match="environment variable TOKEN"):
         reopened(first)
     assert reopened(first, lenient=True).data.name == "digits"
+
+
+def test_a_rerun_fills_in_each_form_of_stored_reference(monkeypatch):
+    monkeypatch.setenv("TOKEN", "first-secret")
+    texts = ["'${oc.env:TOKEN}'", "'https://me:${oc.env:TOKEN}@host/a?token=${oc.env:TOKEN}'"]
+    tags = "+tracking.tags={mlflow.user: '${oc.env:TOKEN}'}"
+    first = config(*CUSTOM, f"+model.plain={texts[0]}", f"+model.token={{a: [{texts[1]}]}}", tags)
+    assert rerun(first).as_dict() == first.as_dict()
 
 
 def test_a_secret_is_hidden_however_an_error_quotes_it(monkeypatch):
@@ -213,19 +224,16 @@ def test_a_changed_variable_is_refused_and_a_number_from_one_is_kept(monkeypatch
     assert (later.optimizer.lr, differences(stored, later)) == (0.25, [])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
+def test_a_value_that_the_run_uses_is_never_changed():
+    texts = [
         "abfss://sales@account/a.csv",
         "ssh://git@host/x",
         "s3://b/me@x.y",
         "hdfs://host:9000/me@x",
         r"\${oc.env:PATH}",
-    ],
-)
-def test_a_value_that_the_run_uses_is_never_changed(text):
-    first = config(*CUSTOM, f"+model.token='{text}'")
-    expected = {"token": text.lstrip("\\")}
+    ]
+    first = config(*CUSTOM, *(f"+model.a{n}='{text}'" for n, text in enumerate(texts)))
+    expected = {f"a{n}": text.lstrip("\\") for n, text in enumerate(texts)}
     assert reopened(first).model.arguments == rerun(first).model.arguments == expected
 
 
@@ -251,17 +259,12 @@ def test_a_rerun_starts_from_the_stored_config_alone():
     first = config("optimizer=sgd", "optimizer.lr=0.5", "+monitor=phase", "+eval.b.path=b.npz")
     write("conf/config.yaml", "seed: 9")
     write("conf/optimizer/sgd.yaml", "momentum: 0")
+    write("conf/model/mlp.yaml", "dropout: 0.5")  # The run had this key at its default.
     assert rerun(first).as_dict() == first.as_dict()
     assert rerun(first, "optimizer.lr=0.1").optimizer.lr == 0.1
     other = rerun(first, "optimizer=adam", "+monitor=summaries")
     assert other.optimizer.lr == 0.001
     assert list(other.monitor) == [*first.monitor, "summaries"]
-
-
-def test_a_rerun_keeps_a_default_that_the_project_has_since_changed():
-    first = config()
-    write("conf/optimizer/adamw.yaml", "lr: 0.5")
-    assert rerun(first).as_dict() == first.as_dict()
 
 
 def test_a_specs_suggestions_give_way_to_the_user():
