@@ -100,7 +100,7 @@ SETUPS = {
 }
 COUNTER = '''
 """Counts the steps of all of a command's runs in one file, and waits once they pass a limit."""
-import os, time
+import posix, time
 from pipeline import Monitor, MonitorSpec, hookimpl
 
 class Counter(Monitor):
@@ -108,10 +108,13 @@ class Counter(Monitor):
         with open("steps", "ab") as file:
             file.write(b".")
             count = file.tell()
-        if count > int(os.environ["HOLD_AFTER"]):
+        # A workflow would start its stage anew if a variable from os.environ had changed.
+        if count > int(posix.environ[b"HOLD_AFTER"]):
             time.sleep(3600)
 
 class Spec(MonitorSpec):
+    ignores_budget = True
+
     def build(self, context):
         return Counter()
 

@@ -37,7 +37,7 @@ UNTRACKED = (
     *("run/test_together.py", "run/test_train.py", "run/test_trust.py"),
     *("store/test_code.py", "sweep/test_default_trainer.py", "sweep/test_folds.py"),
     *("sweep/test_grid.py", "sweep/test_pruning.py", "sweep/test_recipes.py"),
-    *("sweep/test_search.py", "sweep/test_stacks.py"),
+    *("sweep/test_search.py", "sweep/test_stacks.py", "workflow"),
 )
 ELSEWHERE = "SLURM_SUBMIT_HOST"
 """A run leaves a SQLite store to the host that this variable names."""

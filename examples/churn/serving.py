@@ -25,8 +25,10 @@ def ask_server(out: Path, model: str, rows: Path):
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     }
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    server = psutil.Popen(command, env=defaults | dict(os.environ) | {"PATH": path})
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    server = psutil.Popen(command)
     try:
         wait_for(server, port)
         address = f"http://127.0.0.1:{port}/invocations"

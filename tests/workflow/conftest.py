@@ -1,4 +1,7 @@
+import ctypes
+import os
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -48,3 +51,12 @@ class Flow:
 @pytest.fixture
 def flow(cli):
     return Flow(cli)
+
+
+@pytest.fixture(scope="session")
+def has_fanotify():
+    """Whether this system reports the files that compiled code opens."""
+    queue = ctypes.CDLL(None).fanotify_init(0xC00, 0) if sys.platform == "linux" else -1
+    if queue >= 0:
+        os.close(queue)
+    return queue >= 0

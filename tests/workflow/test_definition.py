@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.report.workflow import branch_tables
+from pipeline.store.workflow import StageOutcome, StageResult, WorkflowRecord
 from pipeline.workflow.definition import read_definition
 from pipeline.workflow.stage import override_with_paths
 
@@ -28,6 +30,7 @@ MODEL = TRAIN % ""
         (TRAIN % ", hydra.run.dir=x", [], "the workflow chooses a stage's folder"),
         ("a: {train: [experiment=r]}", [], "data.path: ${stage:...} works only in the words"),
         (MODEL, ["a.model.hiden=[1]"], "Did you mean 'model.hidden'?"),
+        (MODEL, ["a.optimizer=adamw,sgd", "a.optimizer.momentun=0.8,0.9"], "optimizer.momentun"),
         (MODEL, ["a.seed=0,-1"], "a [a.seed=-1]: seed"),
         (MODEL + 'b: {eval: ["${stage:a}", eval.test.metrix=f1]}', [], "b: eval.test.metrix"),
         (MODEL + 'b: {export: ["${stage:a}", "exporter=[onxx]"]}', [], "Did you mean 'onnx'?"),
@@ -69,6 +72,30 @@ def test_branches_share_what_lies_upstream_and_join_at_a_promotion(flow):
     assert last.after == {"pretrain": ["pretrain [pretrain.seed=1]"]}
     assert last.words[1:] == ["optimizer.lr=0.1,0.2", "data.path=${file:c}"]
     assert len(release.after["tune"]) == 4
+
+
+def test_a_branch_gets_only_the_keys_that_its_choice_has(flow):
+    stages = """
+        fit: {train: [optimizer.nesterov=true]}
+        score: {eval: ["${stage:fit}"]}
+    """
+    flow.write({"flow": stages})
+    overrides = ["fit.optimizer=adamw,sgd", "fit.optimizer.momentum=0.8,0.9"]
+    *fits, score, _, _ = read_definition("flow", overrides).stages
+    assert [stage.words for stage in fits] == [
+        ["optimizer=adamw"],
+        ["optimizer.nesterov=true", "optimizer=sgd", "optimizer.momentum=0.8"],
+        ["optimizer.nesterov=true", "optimizer=sgd", "optimizer.momentum=0.9"],
+    ]
+    assert score.after == {"fit": ["fit [fit.optimizer=adamw]"]}
+    assert len(flow.why(*overrides)) == 6
+
+    result = StageResult(path="", digest="", scores={"loss": 1})
+    outcomes = [
+        StageOutcome(name="fit", kind="train", branch=s.branch, result=result) for s in fits
+    ]
+    [(_, table, _)] = branch_tables(WorkflowRecord(name="flow", stages=outcomes))
+    assert [row[:2] for row in table.rows[:2]] == [["adamw", "(not set)"], ["sgd", "0.8"]]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ STEPS = """
         (out / "half").write_text("written")
         with open("calls", "a") as calls:
             calls.write(name)
-        if os.environ.get("FAIL") == name:
+        if os.path.exists(f"fail-{name}"):
             raise ValueError(f"no {name}")
         deadline = time.monotonic() + 200
         while other and not os.path.exists(f"here-{other}"):
@@ -23,7 +23,8 @@ STEPS = """
             time.sleep(0.02)
         open(f"here-{name}", "w").close()
         (out / "whole").write_text(name)
-        on_launcher = any(key.startswith(("SUBMITIT_", "RAY_RAYLET")) for key in os.environ)
+        variables = os.environ if token else ()
+        on_launcher = any(key.startswith(("SUBMITIT_", "RAY_RAYLET")) for key in variables)
         return {"on_launcher": on_launcher, "token": len(token or "")}
 
     def join(out, parts):
@@ -46,15 +47,16 @@ def calls():
     return "".join(sorted(Path("calls").read_text())) if Path("calls").exists() else ""
 
 
-def test_after_a_failure_the_same_command_goes_on(pair, monkeypatch):
-    monkeypatch.setenv("FAIL", "a")
+def test_after_a_failure_the_same_command_goes_on(pair):
+    Path("fail-a").touch()
     pair.run(code=1)
     assert "a: ValueError: no a" in pair.outcome.err
     assert [stage.status for stage in pair.stages.values()] == ["failed", "finished", "skipped"]
     folder = pair.folder
-    monkeypatch.delenv("FAIL")
+    Path("fail-a").unlink()
     assert list(pair.run()) == ["a", "both"]
     assert (pair.folder, pair["a"], calls()) == (folder, folder / "a", "aab")
+    assert (pair["both"] / "all").read_text() == "ab"
 
 
 @pytest.mark.slow
@@ -95,8 +97,12 @@ def test_two_workflows_compute_a_shared_stage_once(pair, spawn):
 def test_independent_stages_run_side_by_side(pair, launcher, monkeypatch):
     monkeypatch.setattr("pipeline.sweep.launchers.single.allowed_cores", lambda: 2)
     token = "https://me:hunter2@example.org"
+    is_local = "hydra/launcher" not in launcher
+    if is_local:  # The test of a failure already joins two results on this machine.
+        pair.edit("workflows/flow.yaml", "both:", "# both:")
     pair.run("a.other=b", "b.other=a", f"a.token='{token}'", *launcher.split())
-    assert (pair["both"] / "all").read_text() == "ab"
+    assert [(pair[name] / "whole").read_text() for name in "ab"] == ["a", "b"]
+    assert is_local or (pair["both"] / "all").read_text() == "ab"
     on_launcher = "submitit" in launcher or "ray" in launcher
     assert pair.stages["a"].result.scores == {"on_launcher": on_launcher, "token": len(token)}
     assert not [p for p in Path("runs").rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]

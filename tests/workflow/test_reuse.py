@@ -1,9 +1,11 @@
 """When a function's stage is reused, and what the command says when it is not."""
 
 import os
+import py_compile
 import shutil
+import sqlite3
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,7 @@ def edited_in_secret(path, text):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     yield
     Path(path).write_text(before)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def test_each_kind_of_input_counts_by_its_content(chain, monkeypatch):
@@ -137,22 +140,35 @@ def test_packages_count_by_version_and_editable_ones_by_content(flow, tmp_path_f
 
 def test_inputs_that_python_does_not_open_and_variables(flow, monkeypatch):
     steps = """
-        import subprocess
+        import os, runpy, shutil, subprocess
         from pathlib import Path
         import psutil
+
+        MODE = os.environ["MODE"]
 
         def read(out, folder, token):
             psutil.pids()  # This lists /proc, which is no input.
             with open("calls.log", "a") as log:
                 log.write(token[0])
             subprocess.run(f"cat listed.txt > {out}/copy", shell=True, check=True)
+
+            # Code that is tried out while an export is put together is no input either.
+            subprocess.run("mkdir .final.partial; echo 1 > .final.partial/reader.p''y", shell=True)
+            runpy.run_path(".final.partial/reader" + ".py".lower())
+            shutil.rmtree(".final.partial")
+
+            os.environ["OWN"] = os.getenv("un".upper() + "SET", "") + os.path.expandvars("$PLACE")
+            assert os.environ["OWN"]
             return {"size": Path("mentioned.bin").stat().st_size + Path("optional.csv").exists()}
     """
     stage = 'read: {call: steps.read, arguments: {folder: pictures, token: "${oc.env:TOKEN}"}}'
     files = {"listed.txt": "a", "mentioned.bin": "a", "pictures/a/1.png": "a"}
     flow.write(files | {"steps.py": steps, "flow": stage})
-    monkeypatch.setenv("TOKEN", "first-secret")
+    for name in ("TOKEN", "MODE", "PLACE"):
+        monkeypatch.setenv(name, "first-secret")
     flow.run()
+    monkeypatch.setenv("UNREAD", "1")
+    monkeypatch.setenv("PATH", os.environ["PATH"] + os.pathsep)  # Only `subprocess` has read it.
     assert flow.why() == {}
     for file in files:
         with edited_in_secret(file, "b"):
@@ -160,32 +176,44 @@ def test_inputs_that_python_does_not_open_and_variables(flow, monkeypatch):
     Path("optional.csv").touch()
     assert flow.why() == {"read": "optional.csv is new"}
     Path("optional.csv").unlink()
-    monkeypatch.setenv("TOKEN", "other-secret")
-    assert flow.why() == {"read": "token changed"}
+    for name, reason in {
+        "TOKEN": "token changed",
+        "MODE": "the variable MODE changed",
+        "PLACE": "the variable PLACE changed",
+        "UNSET": "the variable UNSET is new",
+    }.items():
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "")
+            assert flow.why() == {"read": reason}
     assert not [p for p in Path("runs").rglob("*") if p.is_file() and b"secret" in p.read_bytes()]
 
 
-def test_what_workers_and_compiled_readers_use_and_optional_files_beside_others(flow):
+def test_what_workers_use_and_optional_files_beside_others(flow, monkeypatch):
     steps = """
+        import multiprocessing, os
         from pathlib import Path
-        from joblib import Parallel, delayed
-        from pyarrow import csv
 
         DATA = Path("tables")
 
-        def factor():
+        def work(out):
             import late
-            return late.FACTOR
+            assert all(file.read_text() for file in Path("parts").iterdir())
+            (out / "value").write_text(late.FACTOR + os.getenv("UNIT", ""))
 
         def read(out, raw):
-            rows = sum(len(csv.read_csv(file)) for file in Path("parts").iterdir())
-            rows += (raw.parent / "fixes.csv").exists() + (DATA / "more.csv").exists()
-            return {"rows": rows * Parallel(2)([delayed(factor)()])[0]}
+            assert list(Path("parts").iterdir())
+            assert not ((raw.parent / "fixes.csv").exists() or (DATA / "more.csv").exists())
+            worker = multiprocessing.get_context("spawn").Process(target=work, args=[out])
+            worker.start()
+            worker.join()
     """
     stage = 'read: {call: steps.read, arguments: {raw: "${file:in/raw.txt}"}}'
-    files = {"in/raw.txt": "", "tables/old": "", "parts/a": "x\n1\n", "late.py": "FACTOR = 1"}
+    files = {"in/raw.txt": "", "tables/old": "", "parts/a": "x\n1\n", "late.py": "FACTOR = '1'"}
     flow.write(files | {"steps.py": steps, "flow": stage})
+    with edited_in_secret("late.py", "FACTOR = '0'"):
+        py_compile.compile("late.py", invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
     flow.run()
+    assert (flow["read"] / "value").read_text() == "1"
     flow.write({"in/notes.txt": "", "unused.py": ""})
     assert flow.why() == {}
     for file in ("parts/a", "late.py"):
@@ -195,20 +223,43 @@ def test_what_workers_and_compiled_readers_use_and_optional_files_beside_others(
         Path(file).touch()
         assert flow.why() == {"read": f"{file} is new"}
         Path(file).unlink()
+    monkeypatch.setenv("UNIT", "kg")
+    assert flow.why() == {"read": "the variable UNIT is new"}
 
 
-def test_code_that_is_tried_out_while_an_export_is_put_together_is_no_input(flow):
+def test_computed_names_that_compiled_code_opens_and_all_variables(
+    flow, monkeypatch, tmp_path_factory, has_fanotify
+):
     steps = """
-        import runpy, shutil, subprocess
+        import os, sqlite3, subprocess
+        import pyarrow, safetensors
 
-        def export(out):
-            subprocess.run("mkdir .final.partial; echo 1 > .final.partial/reader.p''y", shell=True)
-            runpy.run_path(".final.partial/reader" + ".py".lower())
-            shutil.rmtree(".final.partial")
+        def read(out, month):
+            sqlite3.connect(f"{month}.db").execute("select * from sales")
+            pyarrow.memory_map(f"data/linked/{month}.arrow")
+            safetensors.safe_open(f"{month}.safetensors", "numpy")
+            pyarrow.OSFile(f"data/{month}.cache", "w").write(b"written")
+            subprocess.run(f"cat {month}.unrel?ted", shell=True, env=dict(os.environ), check=True)
     """
-    flow.write({"steps.py": steps, "flow": "export: {call: steps.export}"})
-    flow.run()
-    assert flow.why() == {}
+    weights = "\x02\0\0\0\0\0\0\0{}"
+    flow.write({"steps.py": steps, "flow": "read: {call: steps.read, arguments: {month: may}}"})
+    flow.write({"data/june.arrow": "a", "may.unrelated": "a", "may.safetensors": weights})
+    Path("data/linked").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    flow.write({"data/linked/may.arrow": "a"})
+    with closing(sqlite3.connect("may.db", isolation_level=None)) as database:
+        database.executescript("pragma journal_mode=wal; create table sales (amount)")
+        flow.run()
+        flow.write({"data/june.arrow": "b", "data/may.cache": "b", "may.unrelated": "b"})
+        monkeypatch.setenv("OLDPWD", "/")
+        assert flow.why() == {}
+        for file in ("data/linked/may.arrow", "may.safetensors") if has_fanotify else ():
+            with edited_in_secret(file, Path(file).read_text()[:-1] + "!"):
+                assert flow.why() == {"read": f"{file} changed"}
+        with monkeypatch.context() as patch:
+            patch.setenv("ANY", "1")
+            assert flow.why() == {"read": "it reads all environment variables, and one changed"}
+        database.execute("insert into sales values (1)")
+        assert flow.why() == {"read": "may.db changed"}
 
 
 def test_an_edit_while_the_stage_runs_is_not_forgotten_when_it_is_undone(flow):

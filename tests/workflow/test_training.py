@@ -166,9 +166,9 @@ MODEL = """
             if self.training and torch.is_grad_enabled():
                 with open("steps", "a") as steps:
                     steps.write(".")
-                if os.path.getsize("steps") > int(os.environ.get("HOLD", 10**6)):
+                if os.path.getsize("steps") > 22 and os.path.exists("hold"):
                     time.sleep(200)
-            return super().forward(x) * self.scale * late.FACTOR
+            return super().forward(x) * self.scale * late.FACTOR + int(os.getenv("SHIFT", 0))
 """
 OWN = """
     fit:
@@ -185,13 +185,17 @@ def own(flow):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("edit", [None, "scale"])
-def test_a_killed_run_goes_on_only_with_the_same_inputs(own, spawn, edit):
-    command = spawn("workflow", "flow", HOLD="22")
+@pytest.mark.parametrize("edit", [None, "scale", "SHIFT"])
+def test_a_killed_run_goes_on_only_with_the_same_inputs(own, spawn, edit, monkeypatch):
+    Path("hold").touch()
+    command = spawn("workflow", "flow")
     command.wait_until(lambda: Path("steps").exists() and Path("steps").stat().st_size > 22)
     command.send(signal.SIGKILL)
     command.wait()
-    if edit:
+    Path("hold").unlink()
+    if edit == "SHIFT":
+        monkeypatch.setenv(edit, "2")
+    elif edit:
         own.write({edit: "2"})
     own.run()
     assert ("Resuming" in own.outcome.out) == (edit is None)
@@ -204,15 +208,22 @@ def test_a_killed_run_goes_on_only_with_the_same_inputs(own, spawn, edit):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["local", "submitit_local"])
-def test_what_a_sweeps_trials_read_counts(own, launcher):
+def test_what_a_sweeps_trials_read_counts(own, launcher, monkeypatch, has_fanotify):
     own.edit("workflows/flow.yaml", "exporter=[]", "exporter=[] seed=0,1")
-    own.edit("net.py", "import late", "import late; Path('in' + 'side').read_text()")
-    own.write({"inside": ""})
+    reads = "import late; Path('in' + 'side').read_text(); pyarrow.OSFile('compiled').close()"
+    own.edit("net.py", "import late", reads)
+    own.edit("net.py", "import torch", "import pyarrow, torch")
+    plugin = "import os\nWORDS = open('words').read(), os.getenv('LANGUAGE_OF_WORDS')\n"
+    own.write({"inside": "", "compiled": "", "words": "", "plugins/words.py": plugin})
     own.run(f"hydra/launcher={launcher}")
     assert own.why() == {}
-    for file in ("late.py", "inside"):
+    for file in ("late.py", "inside", "words", *["compiled"] * has_fanotify):
         with replaced(file, "3"):
             assert own.why() == {"fit": f"{file} changed"}
+    for name in ("SHIFT", "LANGUAGE_OF_WORDS"):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "1")
+            assert own.why() == {"fit": f"the variable {name} is new"}
 
 
 @pytest.mark.slow

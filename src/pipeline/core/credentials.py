@@ -1,9 +1,13 @@
-"""Keeps the passwords and tokens in URLs out of what is recorded."""
+"""Keeps the passwords and tokens in URLs and in variables out of what is recorded."""
 
+import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from urllib.parse import quote
 
 HIDDEN = "***"
+_SHORTEST_SECRET = 4
 # Outside HTTP, a name with no password is part of the address, as in abfss://container@account.
 _USER = re.compile(
     r"(?i)(?:(?<=http://)|(?<=https://)|(?<=://)(?=[^/\s'\"@]*:))[^/\s'\"]+@"
@@ -18,6 +22,21 @@ _PARAMETER = re.compile(
 def hide_credentials(text: str) -> str:
     """Replaces credentials with ***, so that the stored value is known to be incomplete."""
     return replace_credentials(text, lambda _: HIDDEN)
+
+
+def hide_secrets(text: str, settings: Iterable[str]) -> str:
+    """Hides credentials, and the value of each ${oc.env:NAME} that the settings refer to."""
+    names = set(re.findall(r"oc\.env:([\w.-]+)", " ".join(settings)))
+    for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
+        value = os.environ.get(name, "")
+        if len(value) >= _SHORTEST_SECRET:
+            # A short value, such as "data", is replaced only where it is a whole word.
+            word = "{}" if len(value) >= 2 * _SHORTEST_SECRET else r"(?<!\w){}(?!\w)"
+            # Errors also quote a value as Python, JSON or a URL would.
+            forms = (value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe=""))
+            either = f"(?:{'|'.join(map(re.escape, forms))})"
+            text = re.sub(word.format(either), f"${{oc.env:{name}}}", text)
+    return hide_credentials(text)
 
 
 def without_credentials(text: str) -> str:

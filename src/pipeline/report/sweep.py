@@ -19,7 +19,7 @@ from pipeline.report.page import (
     as_fragment,
     status_cell,
 )
-from pipeline.report.run import format_time, run_page
+from pipeline.report.run import UNSET, format_time, run_page
 from pipeline.store.folder import RunFolder
 from pipeline.store.journal import read_history
 from pipeline.store.sweep import (
@@ -36,7 +36,6 @@ MAX_ROWS = 200
 MAX_CURVES = 100
 MAX_DOTS = 2000
 COLOURED = 6
-UNSET = "(not set)"
 RATE = "optimizer.lr"
 
 

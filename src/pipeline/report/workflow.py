@@ -18,7 +18,7 @@ from pipeline.report.page import (
     Tone,
     status_cell,
 )
-from pipeline.report.run import format_time
+from pipeline.report.run import UNSET, format_time
 from pipeline.report.sweep import format_score
 from pipeline.store.workflow import StageOutcome, WorkflowRecord, are_comparable
 
@@ -104,33 +104,25 @@ def branch_tables(record: WorkflowRecord) -> Iterator[tuple[str, Table, str]]:
     for name, stages in record.branches().items():
         results = [stage.result for stage in stages if stage.result]
         objective = results[0].objective_name
-        scores = [
-            each.scores
-            | (
-                {objective: each.objective}
-                if objective and each.objective_name == objective
-                else {}
-            )
-            for each in results
-        ]
-        names = sorted(
-            {key: None for each in scores for key in each}, key=lambda key: key != objective
-        )
-        names, keys = names[:MAX_SCORES], list(stages[0].branch)
+        scores = [dict(result.scores) for result in results]
+        for own, result in zip(scores, results, strict=True):
+            if objective and result.objective_name == objective:
+                own[objective] = result.objective  # A sweep's is a mean over its seeds.
+        found = dict.fromkeys(key for own in scores for key in own)
+        names = sorted(found, key=lambda key: key != objective)[:MAX_SCORES]
+        keys = list(dict.fromkeys(key for stage in stages for key in stage.branch))
         rows: list[list[object]] = [
-            [*stage.branch.values(), *map(own.get, names), result.path]
+            [*(stage.branch.get(key, UNSET) for key in keys), *map(own.get, names), result.path]
             for stage, own, result in zip(stages, scores, results, strict=True)
         ]
         if all(key.endswith(".seed") for key in keys):
             spreads = [_spread([own.get(score) for own in scores]) for score in names]
             rows.append(["mean ± sd", *[""] * len(keys[1:]), *spreads, ""])
+        caption = "They differ in their data or objective, so they are not ranked."
         if are_comparable(results):
             caption = f"The best {objective} is first."
-        else:
-            caption = "They differ in their data or objective, so they are not ranked." * bool(
-                objective
-            )
-        yield f"The branches of {name}", Table([*keys, *names, "result"], rows), caption
+        table = Table([*keys, *names, "result"], rows)
+        yield f"The branches of {name}", table, caption if objective else ""
 
 
 def _spread(values: list[float | None]) -> str:

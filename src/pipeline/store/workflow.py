@@ -132,7 +132,7 @@ class WorkflowRecord(State):
         for stages in by_name.values():
             results = [stage.result for stage in stages if stage.result]
             if are_comparable(results):
-                stages.sort(key=lambda stage: cost(stage.result))
+                stages.sort(key=lambda stage: _cost(stage.result))
         return {name: stages for name, stages in by_name.items() if stages[1:]}
 
 
@@ -142,7 +142,14 @@ def are_comparable(results: list[StageResult]) -> bool:
     return len(kinds) == 1 and all(each.objective is not None for each in results)
 
 
-def cost(result: StageResult | None) -> float:
+def best_of(results: list[StageResult]) -> StageResult | None:
+    """Returns the only result or the best one, or None if they cannot be compared."""
+    if len(results) == 1:
+        return results[0]
+    return min(results, key=_cost) if are_comparable(results) else None
+
+
+def _cost(result: StageResult | None) -> float:
     """Returns the objective, with the sign at which lower is better."""
     assert result is not None
     assert result.objective is not None

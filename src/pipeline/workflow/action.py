@@ -15,7 +15,7 @@ from pipeline.core.errors import UserError
 from pipeline.core.plugin.config import Config, flatten
 from pipeline.store.workflow import StageRecord, StageResult
 from pipeline.workflow.stage import Stage
-from pipeline.workflow.states import States, digest_of
+from pipeline.workflow.states import States, digest_of, path_name
 
 PENDING = "runs/pending"
 """The results of stages that have yet to run are said to lie here, while others are checked."""
@@ -126,6 +126,14 @@ class Action(ABC):
     def deliver(self, record: StageRecord) -> None:  # noqa: B027
         """Puts a finished or reused result where the stage's words ask for it."""
 
+    def product_at(
+        self, path: Path, scores: Mapping[str, float | None] = {}, kind: str = "path"
+    ) -> Product:
+        """Returns a result that is known by the state of one file or folder."""
+        name = path_name(path, kind)
+        result = StageResult(path=path.as_posix(), digest=self.states.of(name), scores={**scores})
+        return Product(result, [name])
+
     def identify(self) -> tuple[str, dict[str, Any], list[str]]:
         """Returns the stage's key, its settings as they may be stored, and the paths it names."""
         request, description = self.request, self.describe()
@@ -147,10 +155,8 @@ def _without_secrets(_: str, text: str) -> str:
 def action_for(request: Request, states: States) -> Action:
     """Imports only this kind's module, since what a stage's process imports is its input."""
     module, _, name = _ACTIONS[request.stage.kind].partition(".")
-    action: Action = getattr(importlib.import_module(f"pipeline.workflow.{module}"), name)(
-        request, states
-    )
-    return action
+    kind: type[Action] = getattr(importlib.import_module(f"pipeline.workflow.{module}"), name)
+    return kind(request, states)
 
 
 @contextmanager

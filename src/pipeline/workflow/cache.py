@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pipeline.store.trace import ABSENT, EDITED
+from pipeline.store.trace import ABSENT, ALL_VARIABLES, EDITED
 from pipeline.store.workflow import StageRecord, attempts
 from pipeline.workflow.action import Request
 from pipeline.workflow.states import States
@@ -37,8 +37,9 @@ def why_not_reused(
     if record is None:
         assert last is not None
         record = last
-        keys = [name for name in {**last.settings, **settings} if _differs(last, settings, name)]
-        changes += [f"{name} changed" for name in keys]
+        for name in {**last.settings, **settings}:
+            if repr(last.settings.get(name, ...)) != repr(settings.get(name, ...)):
+                changes.append(f"{name} changed")
         for name, result in request.upstream.items():
             if name in last.upstream and result.digest not in ("", last.upstream[name].digest):
                 changes.append(f"the result of {name} changed")
@@ -57,12 +58,11 @@ def why_not_reused(
     return _first_few(list(dict.fromkeys(changes))) or ("" if request.pending else "it has changed")
 
 
-def _differs(last: StageRecord, settings: Mapping[str, Any], name: str) -> bool:
-    return repr(last.settings.get(name, ...)) != repr(settings.get(name, ...))
-
-
 def _change(name: str, before: str, now: str) -> str:
     kind, _, subject = name.partition(" ")
+    subject = f"the variable {subject}" if kind == "variable" else subject
+    if kind == ALL_VARIABLES:
+        return "it reads all environment variables, and one changed"
     if before == EDITED:
         return f"{subject or kind} changed while it ran"
     if kind == "package" and now != ABSENT and before.split()[0] != now.split()[0]:

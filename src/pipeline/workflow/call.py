@@ -21,8 +21,7 @@ from pipeline.core.plugin.custom import locate
 from pipeline.core.plugin.registry import NOTEBOOK, project_on_path
 from pipeline.core.processes import Child, Connection
 from pipeline.store.result import describe
-from pipeline.store.trace import current_trace
-from pipeline.store.workflow import StageResult
+from pipeline.store.trace import current_trace, prepare_untraced
 from pipeline.workflow.action import Action, Description, Product, Request
 from pipeline.workflow.job import forget_project_code
 from pipeline.workflow.stage import REFERENCE, with_paths
@@ -84,15 +83,14 @@ class Call(Action):
         try:
             signature.bind(**{OUT: None}, **given)
         except TypeError as error:
-            hint = (
-                "" if OUT in parameters else f" It must take the folder to write into as `{OUT}`."
-            )
-            raise UserError(f"{name}: {error}.{hint}") from error
+            hint = f" It must take the folder to write into as `{OUT}`."
+            raise UserError(f"{name}: {error}.{'' if OUT in parameters else hint}") from error
         return function
 
     def run(self, folder: Path) -> Product:
         project, self._function = Path.cwd(), self.load()
         self._named, workers = self._mentioned(), _next_process_number()
+        untraced = prepare_untraced([self.stage.words[0].rpartition(".")[0]])
         try:
             arguments = map_text(self.stage.arguments, self._value)
             returned = self._function(**{OUT: folder.absolute()}, **arguments)
@@ -100,8 +98,8 @@ class Call(Action):
             os.chdir(project)
         trace = current_trace()
         if trace and _next_process_number() > workers + 1:
-            # A spawned worker is not traced, so all that it may import counts.
-            trace.append("program", self.stage.words[0].rpartition(".")[0], "")
+            for note in untraced:  # A spawned worker is not traced, so all that it may read counts.
+                trace.append(*note)
         if inspect.isgenerator(returned) or inspect.isawaitable(returned):
             raise UserError(f"{self.stage.words[0]} did not run: it is a generator, or async.")
         items = returned.items() if isinstance(returned, Mapping) else ()
@@ -110,9 +108,7 @@ class Call(Action):
             for name, value in items
             if isinstance(value, numbers.Real)
         }
-        name = path_name(folder)
-        result = StageResult(path=folder.as_posix(), digest=self.states.of(name), scores=scores)
-        return Product(result, [name])
+        return self.product_at(folder, scores)
 
     def found_inputs(self, folder: Path, written: Collection[str]) -> dict[str, str | None]:
         """Adds the files that the code mentions, since a compiled library opens them unseen.

@@ -1,6 +1,7 @@
 """Reads a workflow's file, applies the command line's overrides, and orders the stages."""
 
 import copy
+import functools
 import graphlib
 import itertools
 import math
@@ -17,7 +18,9 @@ from pipeline.core.config.overrides import override_key, parse_override, quote_p
 from pipeline.core.console import short_path
 from pipeline.core.credentials import hide_credentials
 from pipeline.core.errors import UserError, suggest
+from pipeline.sweep.ranking import may_choose_group
 from pipeline.sweep.space import choices
+from pipeline.workflow.action import naming
 from pipeline.workflow.stage import CALL, COMMANDS, REFERENCE, Stage, is_launcher
 
 FOLDER = Path("workflows")
@@ -25,6 +28,8 @@ MAX_STAGES = 1000
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
 # These begin overrides of the whole workflow, or name what its folder holds besides the stages.
 _RESERVED = ("hydra", "tracking", "provenance")
+Axes = dict[tuple[str, str], list[str]]
+"""The overrides to choose from, by their stage and their key."""
 _QUOTING = 'Put quotes around a word that holds a comma, a bracket or ${...}, as in "seed=0,1".'
 
 
@@ -54,7 +59,7 @@ def read_definition(name: str, overrides: Sequence[str]) -> Definition:
     for text in shared:
         if parse_override(text).is_sweep_override():
             raise UserError(f"'{text}' has several values. Only a stage's keys can be swept.")
-    values: dict[tuple[str, str], list[str]] = {}
+    values: Axes = {}
     for text in overrides:
         if not _is_shared(text):
             owner, override = _addressed(text, stages)
@@ -220,32 +225,28 @@ def _with_argument(stage: Stage, override: str) -> dict[str, Any]:
     return arguments
 
 
-def _branched(stages: dict[str, Stage], axes: dict[tuple[str, str], list[str]]) -> list[Stage]:
+def _branched(stages: dict[str, Stage], axes: Axes) -> list[Stage]:
     """Repeats each stage for every combination of the swept overrides that reach it."""
     upstream = {name: stage.references("stage") for name, stage in stages.items()}
     for (name, _), options in axes.items():
         for option in options:
             upstream[name] += Stage(name, CALL, [option]).references("stage")
-    reaching: dict[str, list[tuple[str, str]]] = {}
+    reaching: dict[str, set[str]] = {}
+    own: dict[str, list[Stage]] = {}
     branched: dict[str, list[Stage]] = {}
     for name in _ordered(upstream):
         # One alias can point at only one model, so a promotion joins the branches.
         inherited = [] if stages[name].kind == "promote" else upstream[name]
-        reaching[name] = [
-            axis for axis in axes if axis[0] == name or any(axis in reaching[n] for n in inherited)
-        ]
-        count = math.prod(len(axes[axis]) for axis in reaching[name])
+        reaching[name] = {name}.union(*(reaching[other] for other in inherited))
+        count = math.prod(len(axes[axis]) for axis in axes if axis[0] in reaching[name])
         if count + sum(map(len, branched.values())) > MAX_STAGES:
             raise UserError(f"The branches make over {MAX_STAGES:,} stages. Use fewer values.")
+        own[name] = _own_branches(stages[name], [axes[axis] for axis in axes if axis[0] == name])
+        owners = dict.fromkeys([*(owner for owner, _ in axes if owner in reaching[name]), name])
         branched[name] = []
-        points = itertools.product(*(axes[axis] for axis in reaching[name]))
-        for number, point in enumerate(points):
-            stage, branch = stages[name], {}
-            for (owner, _), override in zip(reaching[name], point, strict=True):
-                branch[f"{owner}.{override_key(override)}"] = hide_credentials(
-                    override.partition("=")[2]
-                )
-                stage = _overridden(stage, override) if owner == name else stage
+        for number, point in enumerate(itertools.product(*(own[owner] for owner in owners))):
+            stage = next(each for each in point if each.name == name)
+            branch = {key: value for each in point for key, value in each.branch.items()}
             after = {
                 other: [each.label for each in branched[other] if _agree(each.branch, branch)]
                 for other in stage.references("stage")
@@ -255,6 +256,28 @@ def _branched(stages: dict[str, Stage], axes: dict[tuple[str, str], list[str]]) 
                 replace(stage, branch=branch, branch_number=position, after=after)
             )
     return [stage for repeats in branched.values() for stage in repeats]
+
+
+def _own_branches(stage: Stage, axes: list[list[str]]) -> list[Stage]:
+    """Repeats a stage for its own swept overrides. A choice gets only the keys that it has."""
+    points = list(itertools.product(*axes))
+    stages = [functools.reduce(_overridden, point, stage) for point in points]
+    lacking: list[set[str]] = [set()] * len(stages)
+    if stage.kind == "train" and any(may_choose_group(override_key(axis[0])) for axis in axes):
+        from pipeline.workflow.training import lacking_keys
+
+        with naming(stage):
+            lacking = lacking_keys(stages)
+    distinct: dict[str, Stage] = {}
+    for each, point, keys in zip(stages, points, lacking, strict=True):
+        kept = [text for text in point if override_key(text) not in keys]
+        branch = {
+            f"{stage.name}.{override_key(text)}": hide_credentials(text.partition("=")[2])
+            for text in kept
+        }
+        words = [word for word in each.words if override_key(word) not in keys]
+        distinct.setdefault(repr(kept), replace(each, words=words, branch=branch))
+    return list(distinct.values())
 
 
 def _agree(one: dict[str, str], other: dict[str, str]) -> bool:

@@ -28,9 +28,8 @@ from pipeline.store.workflow import (
     StageResult,
     StageStatus,
     WorkflowRecord,
-    are_comparable,
     attempts_in,
-    cost,
+    best_of,
     read_stage,
     stored_workflows,
     write_workflow,
@@ -51,6 +50,7 @@ class Driver:
         self, name: str, overrides: Sequence[str], forced: Sequence[str] | bool, is_dry: bool
     ) -> None:
         """`forced` has the names of the stages that run in any case, or is True for all."""
+        self.states, self.is_dry = States(may_write=not is_dry), is_dry
         self.definition = definition = read_definition(name, overrides)
         names = list(dict.fromkeys(stage.name for stage in definition.stages))
         self.forced = (names if forced else []) if isinstance(forced, bool) else forced
@@ -63,7 +63,6 @@ class Driver:
             stages=list(map(_new_outcome, definition.stages)),
         )
         self.outcomes = {outcome.label: outcome for outcome in self.record.stages}
-        self.states, self.is_dry = States(may_write=not is_dry), is_dry
         self.earlier = [item for item in stored_workflows() if item[1].name == definition.name]
         self.actions: dict[str, Action] = {}
         self.results: dict[str, StageRecord] = {}
@@ -117,12 +116,13 @@ class Driver:
         results = [result for label in labels if (result := self.outcomes[label].result)]
         if len(results) < len(labels):
             return StageResult(path=f"{PENDING}/{name}", digest="")
-        if results[1:] and not are_comparable(results):
+        best = best_of(results)
+        if best is None:
             raise UserError(
                 f"The branches of {name} differ in their data or their objective, so none is the "
                 "best. Choose one, and run the workflow with its values alone."
             )
-        return min(results, key=cost) if results[1:] else results[0]
+        return best
 
     def _last(self, stage: Stage) -> StageRecord | None:
         for _, workflow in self.earlier:
@@ -132,9 +132,9 @@ class Driver:
                     return read_stage(Path(str(outcome.record)))
         return None
 
-    def _take(self, outcome: StageOutcome, record: StageRecord, status: str) -> None:
+    def _take(self, outcome: StageOutcome, record: StageRecord, status: StageStatus) -> None:
         self.results[outcome.label] = record
-        outcome.status = "reused" if status == "reused" else "finished"
+        outcome.status = status
         outcome.reason = "" if status == "reused" else outcome.reason
         outcome.folder, outcome.record = record.folder, record.file.as_posix()
         outcome.result, outcome.seconds = record.result, record.seconds
@@ -195,7 +195,7 @@ class Driver:
                     with pool.opened(folder, signals):
                         self._run_stages(folder, pool)
                     self._conclude()
-                except BaseException as error:
+                except BaseException as error:  # The record must say how it ended.
                     record.fail(error)
                     for outcome in record.stages:
                         if outcome.status == "running":
@@ -266,9 +266,8 @@ class Driver:
         outputs: dict[str, str] = {}
         for label in _upstream_labels(stage):
             outputs |= {n: s for n, s in self.results[label].outputs.items() if "alias " not in n}
-        pool.start(
-            action, Job(action.request, Path.cwd(), folder, stage.name in self.forced, outputs)
-        )
+        is_forced, environment = stage.name in self.forced, self.states.environment
+        pool.start(action, Job(action.request, Path.cwd(), folder, is_forced, outputs, environment))
 
     def _end(self, outcome: StageOutcome, ending: Ending) -> None:
         if ending.record is None:
@@ -300,8 +299,8 @@ class Driver:
         last = [stage for stage in trained if stage.label not in superseded]
         results = [stage.result for stage in last if stage.result]
         is_one_stage = len({stage.name for stage in last}) == 1 and len(results) == len(last)
-        if is_one_stage and (not results[1:] or are_comparable(results)):
-            best = min(results, key=cost) if results[1:] else results[0]
+        best = best_of(results) if is_one_stage else None
+        if best:
             record.model, record.objective = best.path, best.objective
             record.objective_name, record.direction = best.objective_name, best.direction
         failures = [f"{stage.label}: {stage.error}" for stage in record.stages if stage.error]

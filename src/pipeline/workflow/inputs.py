@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.core.files import PARTIAL_SUFFIX
-from pipeline.core.plugin import imports
 from pipeline.store import trace
 from pipeline.store.trace import ABSENT, EDITED, Kind
 from pipeline.workflow.states import States, path_name, providers
@@ -33,12 +32,18 @@ def traced_inputs(
     for (kind, path), state in seen.items():
         if kind == "wrote":
             written.add(path)
+        elif kind == "input":
+            inputs[path] = state or states.of(path)
         elif (path + os.sep).startswith(own) or path in written:
             continue
         elif kind == "listed":
             if not _is_scratch(path):
                 inputs[path_name(path, "listing")] = state
         elif kind in ("read", "code") or (kind == "config" and with_configs):
+            stamps.setdefault(path, state)
+    for (kind, path), state in seen.items():
+        # The kernel also reports a file that is opened to be written.
+        if kind == "opened" and path not in written:
             stamps.setdefault(path, state)
     for path, before in list(stamps.items()):
         is_own_cache = before == ABSENT and ("wrote", path) in seen
@@ -48,15 +53,10 @@ def traced_inputs(
             del stamps[path]
     code = [path for kind, path in seen if kind == "code"]
     code = [path for path in code if not path.startswith((*_OWN_PACKAGES, *own))]
-    names = [*map(path_name, stamps), *_packages(seen, code), *_imported_names(code)]
-    programs = [name for kind, name in seen if kind == "program"]
-    listed = _listed_files(seen, own) if with_listed else []
-    for path in [*_reachable_files(programs), *listed]:
-        is_older = trace.changed_at_ns(trace.stamp(path)) < began_ns
-        stamps.setdefault(path, trace.stamp(path) if is_older else EDITED)
-        names.append(path_name(path))
-    names += ["packages"] if programs else []
-    inputs |= states.of_all(["python", *names])
+    for path in _listed_files(seen, own) if with_listed else ():
+        stamps.setdefault(path, trace.stamp_unless_newer(path, began_ns))
+    names = ["python", *map(path_name, stamps), *_packages(seen, code), *_imported_names(code)]
+    inputs |= states.of_all(names)
     # The dates are looked at after the content, so that no edit can slip in between.
     return inputs | {path_name(p): EDITED for p, old in stamps.items() if trace.stamp(p) != old}
 
@@ -118,15 +118,3 @@ def _imported_names(code: Iterable[str]) -> list[str]:
                         names.add(node.module)
     tops = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"", "__main__"}
     return [f"module {name}" for name in sorted(tops)]
-
-
-def _reachable_files(programs: list[str]) -> list[str]:
-    """Returns the project's files that these scripts and modules may import."""
-    scripts = [Path(name).absolute() for name in programs if name.endswith(".py")]
-    sources = {script: script.read_bytes() for script in scripts if script.is_file()}
-    names = [*programs, *(f"{name}.__main__" for name in programs)]
-    pins = imports.PinnedSources(sources, ())
-    with imports.pinned(pins):
-        for root in {Path.cwd(), *(script.parent for script in scripts)} if programs else ():
-            imports.pin_reachable(root, names)
-    return list(map(str, pins.files))

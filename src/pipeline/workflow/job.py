@@ -11,15 +11,15 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from pipeline.core.config.references import REFERENCE, texts
+from pipeline.core.config.references import texts
 from pipeline.core.console import say, warn
-from pipeline.core.credentials import hide_credentials
+from pipeline.core.credentials import hide_secrets
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import tune_process
 from pipeline.core.plugin import imports
@@ -34,9 +34,7 @@ from pipeline.workflow.action import Action, Request, action_for
 from pipeline.workflow.cache import find_result
 from pipeline.workflow.inputs import Seen, traced_inputs, written_names
 from pipeline.workflow.stage import CALL
-from pipeline.workflow.states import Stamps, States, distributions, files_at, path_name, stamps_at
-
-SHORTEST_SECRET = 4
+from pipeline.workflow.states import Stamps, States, files_at, path_name, stamps_at
 
 
 class Ending(NamedTuple):
@@ -57,6 +55,8 @@ class Job:
     is_forced: bool
     upstream_outputs: dict[str, str]
     """The states in which the stage must leave the results that it reads."""
+    environment: str
+    """The state of all of the command's environment variables."""
 
     def __call__(self, connection: Connection) -> None:
         """Is the work of a `Child`, and sends its parent an `Ending`."""
@@ -76,7 +76,10 @@ class Job:
         connection.send(ending)
 
     def _perform(self) -> Ending:
-        states = States()
+        states = States(environment=self.environment)
+        # The trace begins before it has a file, since plugins may read as they are imported.
+        ignored = _prefixes([*self.request.paths.values(), SHARED])
+        Trace(Path(os.devnull), self.project, ignored, self.environment).follow()
         action = action_for(self.request, states)
         key, settings, paths = action.identify()
         with locked(key, "Another process is computing this stage. Waiting for it."):
@@ -87,23 +90,25 @@ class Job:
             stamps = {path: stamps_at(path) for path in paths}
             named = states.of_all(["python", *map(path_name, paths)])
             record = self._unfinished(action, key, paths, named) or self._new_record(key, settings)
+            folder = Path(record.folder)
             record.start()
             # It is not yet known which packages it will use, and one may be upgraded meanwhile.
-            record.inputs = named | states.of_all(f"package {name}" for name in distributions())
+            packages = [f"package {name}" for name in states.distributions]
+            record.inputs = named | states.of_all(packages)
             record.save()
             try:
                 self._run(action, record, stamps)
                 record.end()
-            except BaseException as error:
+            except BaseException as error:  # The record must say how it ended, whatever the cause.
                 record.fail(error, self._hide)
                 raise
             finally:
                 trace.end_trace()
                 record.seconds += (time.time_ns() - began_ns) / 1e9
-                if not action.can_resume:
-                    _list_own_files(Path(record.folder))
+                if not action.can_resume and folder.is_dir():  # Any program may have written here.
+                    Inventory(folder.parent).adopt([folder, *folder.rglob("*")])
                 record.save()
-            Inventory(self.project / Path(record.folder).parent).discard(_trace_file(record))
+            Inventory(self.project / folder.parent).discard(_trace_file(record))
         return Ending(str(record.file))
 
     def _new_record(self, key: str, settings: dict[str, Any]) -> StageRecord:
@@ -147,20 +152,18 @@ class Job:
             if not action.states.changed({n: s for n, s in inputs.items() if n not in known}):
                 traced.file.write_bytes(b"")
                 for (kind, name), state in seen.items():
-                    is_file = kind in ("read", "code", "config")
+                    is_file = kind in ("read", "opened", "code", "config")
                     traced.append(kind, name, trace.stamp(name) if is_file else state)
                 return attempt
         return None
 
     def _run(self, action: Action, record: StageRecord, stamps: dict[str, Stamps]) -> None:
         folder, states = Path(record.folder), action.states
-        ignored: list[Path | str] = [
-            *self.request.paths.values(),
-            SHARED,
-            *([folder] if action.can_resume else []),
-        ]
-        prefixes = tuple(prefix for path in ignored for prefix in trace.spellings(path))
-        traced = Trace(Inventory(folder.parent).add(_trace_file(record)), self.project, prefixes)
+        early = trace.current_trace()
+        assert early
+        file = Inventory(folder.parent).add(_trace_file(record))
+        own = _prefixes([folder] if action.can_resume else [])
+        traced = replace(early, file=file, ignored=early.ignored + own)
         if not action.can_resume:
             folder.mkdir()
         search_path = list(sys.path)
@@ -188,11 +191,11 @@ class Job:
     def _hide(self, text: str) -> str:
         """Keeps the values of the stage's environment variables out of an error's text."""
         stage = self.request.stage
-        for written in texts([stage.words, stage.arguments]).values():
-            for name, _ in REFERENCE.findall(written):
-                if len(os.environ.get(name, "")) >= SHORTEST_SECRET:
-                    text = text.replace(os.environ[name], f"${{oc.env:{name}}}")
-        return hide_credentials(text)
+        return hide_secrets(text, texts([stage.words, stage.arguments]).values())
+
+
+def _prefixes(paths: list[Path | str]) -> tuple[str, ...]:
+    return tuple(prefix for path in paths for prefix in trace.spellings(path))
 
 
 def _inputs(action: Action, record: StageRecord, seen: Seen) -> dict[str, str]:
@@ -238,12 +241,6 @@ def _has_key(action: Action, key: str) -> bool:
 
 def _trace_file(record: StageRecord) -> Path:
     return record.file.with_suffix(".trace").absolute()
-
-
-def _list_own_files(folder: Path) -> None:
-    """Lists all that the folder holds as the workflow's, since any program may have written it."""
-    if folder.is_dir():
-        Inventory(folder.parent).adopt([folder, *folder.rglob("*")])
 
 
 def clear_unfinished(record: StageRecord) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from pipeline.core import processes
+from pipeline.core.config.references import map_text
 from pipeline.core.console import say
 from pipeline.core.errors import Interrupted, RunError, UserError
 from pipeline.core.machine import allowed_cores, import_modules
@@ -118,6 +119,16 @@ def _ending_of(child: Child) -> Ending | None:
     return Ending(error=child.error())
 
 
+def _for_launcher(job: Job, change: Callable[[str], str]) -> Job:
+    """Returns the job as it runs on a node, with `change` applied to each text of its settings."""
+    request, stage = job.request, job.request.stage
+    settings = [stage.words, stage.arguments, list(request.tracking)]
+    words, arguments, tracking = map_text(settings, lambda _, text: change(text))
+    stage = replace(stage, words=words, arguments=arguments)
+    local = replace(request, stage=stage, tracking=tracking, launcher=["hydra/launcher=local"])
+    return replace(job, request=local)
+
+
 @dataclass(frozen=True)
 class _Launch:
     """Hands a job to a launcher and waits for it, in a process on this machine."""
@@ -129,15 +140,9 @@ class _Launch:
     lease: Path
 
     def __call__(self, connection: Connection) -> None:
-        concealer, request = Concealer(), self.job.request
-        request = replace(
-            request,
-            stage=request.stage.with_texts(concealer.conceal),
-            tracking=list(map(concealer.conceal, request.tracking)),
-            launcher=["hydra/launcher=local"],
-        )
-        work = _Launched(replace(self.job, request=request), self.log, self.lease)
-        uses_gpu = request.stage.kind == "train"
+        concealer = Concealer()
+        work = _Launched(_for_launcher(self.job, concealer.conceal), self.log, self.lease)
+        uses_gpu = self.job.request.stage.kind == "train"
         try:
             with Signals().handled():
                 launcher = SingleLauncher(self.launcher)
@@ -157,15 +162,10 @@ class _Launched:
     """The stage saves and stops when this file is gone."""
 
     def __call__(self) -> Ending:
-        concealer, request = Concealer.from_environment(), self.job.request
-        request = replace(
-            request,
-            stage=request.stage.with_texts(concealer.reveal),
-            tracking=list(map(concealer.reveal, request.tracking)),
-        )
+        job = _for_launcher(self.job, Concealer.from_environment().reveal)
         if not self.lease.exists():
             return Ending(error=Interrupted())
-        with Child(replace(self.job, request=request), self.log, fork=False) as child:
+        with Child(job, self.log, fork=False) as child:
             is_stopping = False
             while (ending := _ending_of(child)) is None:
                 if not (is_stopping or self.lease.exists()):

@@ -7,15 +7,14 @@ import json
 import math
 import os
 import re
-from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.cli import saved as commands
 from pipeline.core.config.references import fill
-from pipeline.core.config.stored import from_stored, to_stored
+from pipeline.core.config.stored import Stored, from_stored, to_stored
 from pipeline.core.console import say
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import UserError
@@ -43,9 +42,7 @@ class _Saved(Action):
     """The top-level keys that its overrides may set."""
     reads: tuple[str, ...] = ("model",)
     """The top-level keys under which the run's config names files that it reads."""
-
-    @abstractmethod
-    def parser(self) -> argparse.ArgumentParser: ...
+    parser: Callable[[], argparse.ArgumentParser]
 
     @functools.cached_property
     def arguments(self) -> argparse.Namespace:
@@ -71,10 +68,12 @@ class _Saved(Action):
         return find_run(self.run_name)
 
     def _config(self) -> Config:
-        run, changeable = self.folder, self.changeable
-        stored, result = run.read_stored(), run.read_result()
+        run = self.folder
+        return self._overridden(run.read_stored(), run.path, run.read_result())
+
+    def _overridden(self, stored: Stored, path: Path, result: Result) -> Config:
         return from_stored(
-            stored, run.path, result, self.overrides, lenient=True, changeable=changeable
+            stored, path, result, self.overrides, lenient=True, changeable=self.changeable
         )
 
     def describe(self) -> Description:
@@ -98,15 +97,7 @@ class _Saved(Action):
             if action.stage.kind not in ("train", "promote"):
                 raise UserError(f"RUN is {name}, which trains no single model. Name a `train`.")
             if isinstance(action, Train) and name in self.request.pending:
-                stored = to_stored(action.configs[0])
-                config = from_stored(
-                    stored,
-                    Path(PENDING),
-                    Result(),
-                    self.overrides,
-                    lenient=True,
-                    changeable=self.changeable,
-                )
+                config = self._overridden(to_stored(action.configs[0]), Path(PENDING), Result())
                 for key, spec in config.specs():
                     if key.startswith(("eval.", "exporter.")) and key.startswith(self.changeable):
                         spec.check(config)
@@ -133,9 +124,7 @@ class _Saved(Action):
 class Evaluate(_Saved):
     changeable = ("eval", "data")
     reads = ("model", "data", "eval")
-
-    def parser(self) -> argparse.ArgumentParser:
-        return commands.eval_parser()
+    parser = staticmethod(commands.eval_parser)
 
     def run(self, folder: Path) -> Product:
         from pipeline.run.saved.evaluate import evaluate_run
@@ -152,16 +141,13 @@ class Evaluate(_Saved):
             for name, value in values.items()
             if name != "rows"
         }
-        name = path_name(folder)
-        result = StageResult(path=folder.as_posix(), digest=self.states.of(name), scores=scores)
-        return Product(result, [name])
+        return self.product_at(folder, scores)
 
 
 class Predict(_Saved):
     """Writes into its own folder. The file that -o names gets a copy."""
 
-    def parser(self) -> argparse.ArgumentParser:
-        return commands.predict_parser()
+    parser = staticmethod(commands.predict_parser)
 
     @property
     def target(self) -> Path:
@@ -206,8 +192,7 @@ class Predict(_Saved):
         flags = [f"--keep={column}" for column in arguments.keep]
         flags += [f"--accelerator={arguments.accelerator}"] if arguments.accelerator else []
         commands.predict_command([self.run_name, *self._declared("input"), f"-o{file}", *flags])
-        name = path_name(file)
-        return Product(StageResult(path=file.as_posix(), digest=self.states.of(name)), [name])
+        return self.product_at(file)
 
     def deliver(self, record: StageRecord) -> None:
         assert record.result is not None
@@ -221,9 +206,7 @@ class Export(_Saved):
 
     changeable = ("exporter", "export_name", "tracking")
     reads = ("model", "exporter")
-
-    def parser(self) -> argparse.ArgumentParser:
-        return commands.export_parser()
+    parser = staticmethod(commands.export_parser)
 
     def run(self, folder: Path) -> Product:
         run, wanted = self.folder, self._config().export_name
@@ -241,9 +224,7 @@ class Export(_Saved):
 
 class Promote(_Saved):
     reads = ("model", "data")
-
-    def parser(self) -> argparse.ArgumentParser:
-        return commands.promote_parser()
+    parser = staticmethod(commands.promote_parser)
 
     @property
     def target(self) -> str:

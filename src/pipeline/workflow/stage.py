@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from pipeline.core.config.references import fill, map_text, texts
+from pipeline.core.config.references import fill, texts
 from pipeline.core.errors import UserError
 from pipeline.store.workflow import label_of
 
@@ -57,10 +57,6 @@ class Stage:
                     f"There is no file '{path}'. A path starts at the project's folder."
                 )
         return paths
-
-    def with_texts(self, change: Callable[[str], str]) -> Self:
-        words, arguments = map_text([self.words, self.arguments], lambda _, text: change(text))
-        return replace(self, words=words, arguments=arguments)
 
 
 def _file_path(written: str) -> str:

@@ -7,7 +7,6 @@ each name in its record still has the state that is recorded for it.
 # A Path for each of a million files is slow, so this module works on text.
 # ruff: noqa: PTH100, PTH110, PTH112, PTH113, PTH118, PTH207
 
-import functools
 import glob
 import hashlib
 import json
@@ -75,11 +74,13 @@ def stamps_at(path: str) -> Stamps:
 class States:
     """Reads a file only if its size or dates have changed since any workflow last read it."""
 
-    def __init__(self, may_write: bool = True) -> None:
-        self._may_write = may_write
+    def __init__(self, may_write: bool = True, environment: str = "") -> None:
+        """A stage's process is given `environment`, the state of the command's variables."""
+        self._may_write, self.environment = may_write, environment or trace.environment_state()
         self._digests: dict[str, tuple[str, str]] = {}
         self._new: list[str] = []
         self._bytes_read = 0
+        self.distributions = _distributions()
 
     def of(self, name: str) -> str:
         kind, _, subject = name.partition(" ")
@@ -88,6 +89,7 @@ class States:
 
     def of_all(self, names: Iterable[str]) -> dict[str, str]:
         self._load()
+        self.distributions = _distributions()
         states = {name: self.of(name) for name in names}
         self._save()
         return states
@@ -99,7 +101,10 @@ class States:
     def _path(self, path: str) -> str:
         """The content of a file, or the names and content of the files in a folder or pattern."""
         if os.path.isfile(path):
-            return self._file(path)
+            # While a SQLite database is open, its latest rows may be only in this log beside it.
+            log = Path(f"{path}-wal")
+            has_log = os.path.isfile(log) and log.stat().st_size
+            return self._file(path) + (self._file(str(log)) if has_log else "")
         files = files_at(path)
         if not files and not os.path.isdir(path):
             return ABSENT
@@ -108,19 +113,25 @@ class States:
     def _listing(self, folder: str) -> str:
         return trace.listing(folder)
 
+    def _variable(self, name: str) -> str:
+        return trace.variable_state(name, os.environ)
+
+    def _environment(self, _: str) -> str:
+        return self.environment
+
     def _python(self, _: str) -> str:
         return f"{platform.python_implementation()} {platform.python_version()}"
 
     def _package(self, name: str) -> str:
         """A distribution's version, and a digest that differs for another build of it."""
-        folder = distributions().get(name)
+        folder = self.distributions.get(name)
         if folder is None:
             return ABSENT
         files = [self._file(f"{folder}/{file}") for file in ("METADATA", "PKG-INFO", "RECORD")]
-        return f"{folder.stem.partition('-')[2]} {digest_of(files)[:8]}"
+        return f"{Path(folder).stem.partition('-')[2]} {digest_of(files)[:8]}"
 
     def _packages(self, _: str) -> str:
-        return digest_of([(name, self._package(name)) for name in sorted(distributions())])
+        return digest_of([(name, self._package(name)) for name in sorted(self.distributions)])
 
     def _module(self, name: str) -> str:
         """Where an import finds the name, since a new file may take a module's place."""
@@ -194,29 +205,25 @@ class States:
         self._new.clear()
 
 
-def distributions() -> dict[str, Path]:
+def _distributions() -> dict[str, str]:
     """Returns each installed distribution's folder of metadata, by its name."""
-    folders = tuple(
-        entry for entry in sys.path if os.path.isdir(entry) and entry != str(Path.cwd())
-    )
-    return _distributions(folders, tuple(Path(folder).stat().st_mtime_ns for folder in folders))
-
-
-@functools.lru_cache(maxsize=1)
-def _distributions(folders: tuple[str, ...], _versions: object) -> dict[str, Path]:
+    found, project = {}, str(Path.cwd())
     # The folders' names are enough, and importlib.metadata would parse every package's file.
-    found = (info for folder in reversed(folders) for info in sorted(Path(folder).glob("*-info")))
-    return {info.stem.partition("-")[0].lower().replace(".", "_"): info for info in found}
+    for entry in reversed([entry for entry in sys.path if entry not in ("", project)]):
+        for name in sorted(glob.glob("*-info", root_dir=entry)):
+            stem = name.rpartition(".")[0]
+            found[stem.partition("-")[0].lower().replace(".", "_")] = os.path.join(entry, name)
+    return found
 
 
 def providers(modules: set[str]) -> dict[str, set[str]]:
     """Returns the distributions that hold each of these top-level modules."""
     found: dict[str, set[str]] = {}
-    for name, folder in distributions().items():
+    for name, folder in _distributions().items():
         held = {name}
-        for listing in (folder / "RECORD", folder / "top_level.txt"):
+        for listing in (Path(folder, "RECORD"), Path(folder, "top_level.txt")):
             with suppress(OSError):
-                held.update(re.findall(r"(?m)^\w+", listing.read_text(errors="replace")))
+                held.update(re.findall(r"\n(\w+)", "\n" + listing.read_text(errors="replace")))
         for module in held & modules:
             found.setdefault(module, set()).add(name)
     return found

@@ -19,17 +19,19 @@ from pipeline.core.config.references import escape, map_text, texts
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import cuda_gpu_count
 from pipeline.core.plugin.config import Config, TrackingOptions, flatten
+from pipeline.core.plugin.imports import names_in
 from pipeline.store.code import general_plugins
 from pipeline.store.folder import RunFolder
 from pipeline.store.history.listing import metrics
 from pipeline.store.inputs import DIGEST_LENGTH, INPUTS_FILE, read_inputs
 from pipeline.store.locate import find_latest, find_run, is_registered, run_folders
 from pipeline.store.sweep import SweepSummary, as_stored, read_summary
+from pipeline.store.trace import prepare_untraced
 from pipeline.store.workflow import StageRecord, StageResult
 from pipeline.sweep.folder import read_options
 from pipeline.workflow.action import PENDING, Action, Description, Product
 from pipeline.workflow.job import locked
-from pipeline.workflow.stage import is_launcher, override_with_paths
+from pipeline.workflow.stage import Stage, is_launcher, override_with_paths
 from pipeline.workflow.states import digest_of, path_name
 
 _OWN_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
@@ -177,17 +179,44 @@ class _Training(Action):
         return nullcontext()
 
 
+def _read_train_words(words: Sequence[str]) -> tuple[Composer, list[str], bool]:
+    """Returns the composer that the flags ask for, the overrides, and whether there is a -m."""
+    parser = _Parser(add_help=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
+    arguments = parser.parse_intermixed_args(words)
+    composer = Composer(arguments.config_dir, arguments.config_name)
+    return composer, for_hydra(composer.in_our_keys(arguments.overrides)), arguments.multirun
+
+
+def lacking_keys(branches: Sequence[Stage]) -> list[set[str]]:
+    """Returns the keys that each branch of a `train` stage sets, and only other branches have."""
+    from pipeline.sweep.conditions import ConditionalKeys
+    from pipeline.sweep.ranking import key_of, may_choose_group
+    from pipeline.sweep.space import grid, read_arguments
+
+    points = []
+    for stage in branches:
+        paths = dict.fromkeys(stage.references("stage"), PENDING)
+        words = [override_with_paths(word, paths) for word in stage.words]
+        composer, overrides, _ = _read_train_words(words)
+        # A branch may itself sweep over choices, and then it needs the keys of each.
+        groups = [text for text in overrides if may_choose_group(key_of(text))]
+        values = [text for text in overrides if text not in groups]
+        chosen = grid(read_arguments(None, groups, composer.loader))
+        points.append([[*choices, *values] for choices in chosen])
+    keys = ConditionalKeys(composer.compose, [point for own in points for point in own])
+    kept = ({key_of(text) for point in own for text in keys.applied_to(point)} for own in points)
+    return [set(keys.keys) - own for own in kept]
+
+
 class Train(_Training):
     def compose(self) -> list[Any]:
-        parser = _Parser(add_help=False)
-        parser.add_argument("overrides", nargs="*")
-        parser.add_argument("--multirun", "-m", action="store_true")
-        parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
-        parser.add_argument("--config-name", "-cn")
-        arguments = parser.parse_intermixed_args(self.words)
-        self._composer = composer = Composer(arguments.config_dir, arguments.config_name)
-        self._overrides = overrides = for_hydra(composer.in_our_keys(arguments.overrides))
-        is_sweep = arguments.multirun or any(
+        composer, overrides, is_multirun = _read_train_words(self.words)
+        self._composer, self._overrides = composer, overrides
+        is_sweep = is_multirun or any(
             parse_override(text).is_sweep_override() or override_key(text) == "hydra/sweeper"
             for text in overrides
         )
@@ -255,6 +284,8 @@ class Train(_Training):
     def _train(self, folder: RunFolder) -> None:
         from pipeline.api.commands import run_composed
 
+        # A loader's spawned workers import these.
+        prepare_untraced([*names_in(texts(self.configs[0].as_dict()).values())])
         if folder.holds_run():
             from pipeline import run
 
@@ -321,5 +352,4 @@ class Compare(_Training):
                 resume_comparison(folder, [*secret, *self.launcher])
             else:
                 start_comparison(self._request, folder)
-        name = path_name(folder, "comparison")
-        return Product(StageResult(path=folder.as_posix(), digest=self.states.of(name)), [name])
+        return self.product_at(folder, kind="comparison")

@@ -1,16 +1,12 @@
 """The validated config of one run, and its top-level options."""
 
-import json
-import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, SerializeAsAny
 
-from pipeline.core.credentials import hide_credentials
+from pipeline.core.credentials import hide_credentials, hide_secrets
 from pipeline.core.plugin.data import SPLIT_VERSION, DataSpec
 from pipeline.core.plugin.evaluation import EvalSpec
 from pipeline.core.plugin.exporter import ExporterSpec
@@ -26,7 +22,6 @@ FailureKind = Literal["diverged", "error", "killed"]
 LIST_KINDS = ("modifier", "monitor", "eval", "exporter")
 TRAINING_LOSS = "train/loss"
 DEFAULT_OBJECTIVE = "validation/loss"
-_SHORTEST_SECRET = 4
 
 
 class Parent(BaseModel):
@@ -179,17 +174,7 @@ class Config(TopLevelOptions):
 
     def hide(self, text: str) -> str:
         """Hides credentials in the text, and replaces environment values with references."""
-        names = set(re.findall(r"oc\.env:([\w.-]+)", " ".join(self.origin.references.values())))
-        for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):
-            value = os.environ.get(name, "")
-            if len(value) >= _SHORTEST_SECRET:
-                # A short value, such as "data", is replaced only where it is a whole word.
-                word = "{}" if len(value) >= 2 * _SHORTEST_SECRET else r"(?<!\w){}(?!\w)"
-                # Errors also quote a value as Python, JSON or a URL would.
-                forms = (value, repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe=""))
-                either = f"(?:{'|'.join(map(re.escape, forms))})"
-                text = re.sub(word.format(either), f"${{oc.env:{name}}}", text)
-        return hide_credentials(text)
+        return hide_secrets(text, self.origin.references.values())
 
     def as_dict(self) -> dict[str, Any]:
         # A run without modifiers has no such key, and so equals one from before they existed.

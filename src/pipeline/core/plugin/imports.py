@@ -70,6 +70,8 @@ class _Watcher:
         self.importers: list[str] = []
         self.pins: PinnedSources | None = None
         self.seen_modules: set[str] = set()
+        self.library_modules: set[str] = set()
+        """These belong to no project, so another project need not look at them again."""
         self.module_count = 0
 
     def find_spec(
@@ -126,7 +128,17 @@ class _Loader(SourceFileLoader):
         code = compile(content, self.path, "exec", dont_inherit=True)
         if not sys.dont_write_bytecode and Path(self.path).exists():
             self.set_data(cache, header + marshal.dumps(code))
+        else:
+            drop_unchecked_bytecode(Path(self.path))
         return code
+
+
+def drop_unchecked_bytecode(source: Path) -> None:
+    """Deletes bytecode that a spawned worker would check only by its source's size and time."""
+    cache = Path(util.cache_from_source(source))
+    with suppress(OSError):
+        if cache.read_bytes()[4:8] != _CHECKED_HASH:
+            cache.unlink()
 
 
 def watch(project: Path) -> None:
@@ -134,7 +146,8 @@ def watch(project: Path) -> None:
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _watcher)
     if project != _watcher.project:
-        _watcher.project, _watcher.seen_modules, _watcher.module_count = project, set(), 0
+        _watcher.project, _watcher.module_count = project, 0
+        _watcher.seen_modules = _watcher.library_modules & sys.modules.keys()
 
 
 @contextmanager
@@ -170,6 +183,8 @@ def _record_unwatched(name: str) -> None:
     file = members.get("__file__")
     if not isinstance(file, str) or isinstance(members.get("__loader__"), _Loader):
         return
+    if _is_library(file):
+        return _watcher.library_modules.add(name)
     path = _watcher.locate(file)
     if path is None or not Path(file).is_absolute() or not path.is_file():
         return
@@ -240,12 +255,21 @@ def read_source(path: Path) -> bytes | None:
 
 
 def pin_reachable(project: Path, names: Iterable[str]) -> None:
-    """Adds to the pins each file that these dotted names, or the pinned files, may import.
-
-    It reads import statements and imports nothing. Pinning an unused file does no harm.
-    """
+    """Adds to the pins each file that may be imported. Pinning an unused file does no harm."""
     assert _watcher.pins
-    files = _watcher.pins.files
+    _watcher.pins.files.update(reachable_files(project, names, _watcher.pins.files))
+    for path in _watcher.pins.files:
+        drop_unchecked_bytecode(path)
+
+
+def reachable_files(
+    project: Path, names: Iterable[str], known: Mapping[Path, bytes]
+) -> dict[Path, bytes]:
+    """Returns the known files, and those that they or these dotted names may import.
+
+    It reads import statements and imports nothing.
+    """
+    files = dict(known)
     on_path = {Path(entry).absolute() for entry in sys.path if not _is_library(f"{entry}{os.sep}")}
     roots = [folder for folder in on_path | {project} if folder.is_relative_to(project)]
     wanted = {(root, name) for root in roots for name in names_in(names)}
@@ -260,6 +284,7 @@ def pin_reachable(project: Path, names: Iterable[str]) -> None:
                     if path not in files and not _is_library(str(path)):
                         files[path] = path.read_bytes()
                         wanted |= _imports_of(path, files[path], roots)
+    return files
 
 
 def names_in(values: Iterable[object]) -> set[str]:

@@ -295,7 +295,7 @@ class TrainerSpec(Spec):
             try:
                 with context.supervisor.random:
                     context.config.trainer.fit(context)
-            except (Exception, KeyboardInterrupt) as error:
+            except (Exception, KeyboardInterrupt) as error:  # The run records what it raised.
                 yield context, error
             else:
                 yield context, None
