@@ -26,6 +26,7 @@ from pipeline.components.optim.specs import AdamW
 class Twin(AdamW):
     """AdamW, whose rate is `units` times the one that it is given."""
 
+    ignores_budget = True
     units: float = 1.0
     weight_decay: float = 0.0
 

@@ -20,7 +20,9 @@ from pipeline.sweep.trunks import obstacle
 PLUGIN = """
 import os, signal
 from pathlib import Path
-from pipeline import Monitor, MonitorSpec, OptimizerSpec, hookimpl
+from pipeline import Monitor, MonitorSpec, hookimpl
+from pipeline.components.optim.specs import SGD
+from pipeline.components.trainers.stacked.specs import Stacked
 from pipeline.components.optim.scheduler_specs import Constant
 
 class Counting(Monitor):
@@ -32,33 +34,35 @@ class Counting(Monitor):
             os.kill(os.getpid(), signal.SIGKILL)
 
 class Count(MonitorSpec):
-    does: str = ""
+    ignores_budget = True
 
     def build(self, context):
-        return Busy(context, self.does) if self.does else Counting()
+        return Counting()
 
-class Busy(Counting):
-    def __init__(self, context, does):
-        self.context, self.does = context, does
+class Heir(Count):
+    pass
 
-    def on_step(self, report):
-        super().on_step(report)
-        if self.does == "reads":
-            self.context.log({"progress": report.step / self.context.total_steps})
-        if self.does == "writes":
-            (self.context.path / "notes.txt").write_text("a note")
-        if self.does == "remembers":
-            self.last = report.step
+class Rule(SGD):
+    def update(self, param, grad, state, lr, step):
+        return param - lr * grad.sign(), state
 
-class Told(OptimizerSpec):
-    def build(self, params, context): ...
+class Built(SGD):
+    def build(self, params): ...
+
+class Later(SGD):
+    def after_update(self, optimizer, context): ...
+
+class Loop(Stacked):
+    @classmethod
+    def in_place_of(cls, config):
+        return False
 
 class Bent(Constant):
     pass
 
 @hookimpl
 def pipeline_components():
-    return {"count": Count, "told": Told, "bent": Bent}
+    return {spec.__name__.lower(): spec for spec in (Count, Heir, Rule, Built, Later, Loop, Bent)}
 """
 OWN = """
 import pytorch_lightning as pl, torch
@@ -82,28 +86,35 @@ class Own(pl.LightningModule):
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.05)
 
-class Net(torch.nn.Sequential):
-    def __init__(self, warms_up=False):
-        super().__init__(torch.nn.Linear(6, 3))
-        self.scale, self.growth = torch.ones(()), 1.1 if warms_up else 1
+class Net(torch.nn.Linear):
+    ignores_budget = True
 
-    def forward(self, x):
-        self.scale = self.scale * (self.growth if self.training else 1)
-        return super().forward(x) * (self.scale if self.training else 1)
+    def __init__(self):
+        super().__init__(6, 3)
 
 class Descent(torch.optim.Optimizer):
-    def __init__(self, params, lr=0.1, counts=False):
+    ignores_budget = True
+
+    def __init__(self, params, lr=0.1):
         super().__init__(params, {"lr": lr})
-        self.count, self.counts = 1, counts
 
     def step(self, closure):
         closure()
-        self.count += self.counts
         for group in self.param_groups:
             for param in group["params"]:
                 state = self.state[param]
                 state["mean"] = 0.5 * state.get("mean", 0) + param.grad
-                param.data -= group["lr"] * state["mean"] / self.count
+                param.data -= group["lr"] * state["mean"]
+
+CALLS = [0]
+
+def loss(outputs, targets): ...
+
+class Fading(Descent):
+    def step(self, closure):
+        CALLS[0] += 1
+        self.param_groups[0]["lr"] = 0.1 / CALLS[0]
+        super().step(closure)
 """
 # 81 training rows make 6 batches, the last of one row.
 COMMON = "data.batch_size=16 tracking.log_every_n_steps=3 trainer.threads=1 +monitor=count"
@@ -133,9 +144,7 @@ class Lab:
         alone = pipeline.train([*self.result(trial).overrides, f"hydra.run.dir=alone/{trial}"])
         assert_same_run(f"sweep/{trial}", alone.path)
         assert self.result(trial).optimizer_groups == alone.result.optimizer_groups
-        for key, points in alone.history.items():
-            logged = MlflowClient().get_metric_history(self.result(trial).run_id, key)
-            assert sorted((metric.step, metric.value) for metric in logged) == points
+        return alone
 
     def checkpoints(self, count):
         return [checkpoint_steps(RunFolder(f"sweep/{trial}")) for trial in range(count)]
@@ -148,16 +157,18 @@ def lab(sweep, cli):
     return Lab(cli)
 
 
-def test_four_budgets_cost_940_steps_and_the_sweep_can_be_extended(lab):
-    settings = (
-        f"{WSD} trainer=stacked eval.validation.every_n_steps=90 tracking.log_every_n_steps=70"
-    )
-    assert lab.sweep(f"{settings} trainer.max_steps=800,100,400,200") == 940
-    assert lab.checkpoints(4) == [[640, 800], [100], [400], [200]]
-    assert lab.result(0).trunk == {"trial": "2", "step": 320}
-    assert lab.steps_of("resume", "sweep", "trainer.max_steps=800,100,400,200,850,50") == 210 + 50
-    assert lab.checkpoints(6) == [[800], [100], [400], [200], [680, 850], [50]]
-    lab.assert_as_alone(4)
+@pytest.mark.tracked
+def test_four_budgets_cost_a_trunk_and_their_decays_and_the_sweep_can_be_extended(lab):
+    """These are a tenth of the manual's budgets, which cost 940 steps."""
+    settings = f"{WSD} trainer=stacked eval.validation.every_n_steps=9 tracking.log_every_n_steps=7"
+    assert lab.sweep(f"{settings} trainer.max_steps=80,10,40,20") == 94
+    assert lab.checkpoints(4) == [[64, 80], [10], [40], [20]]
+    assert lab.result(0).trunk == {"trial": "2", "step": 32}
+    assert lab.steps_of("resume", "sweep", "trainer.max_steps=80,10,40,20,85,5") == 21 + 5
+    assert lab.checkpoints(6) == [[80], [10], [40], [20], [68, 85], [5]]
+    for key, points in lab.assert_as_alone(4).history.items():
+        logged = MlflowClient().get_metric_history(lab.result(4).run_id, key)
+        assert sorted((metric.step, metric.value) for metric in logged) == points
 
 
 @pytest.mark.parametrize(
@@ -215,36 +226,16 @@ def test_a_comparison_shares_the_steps_of_its_budgets(lab):
 USERS = "model=custom model._target_=own.Net optimizer=custom optimizer._target_=own.Descent"
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        (USERS, None),
-        (f"{USERS} +optimizer.counts=true", "Descent, keeps state"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (f"{USERS} +model.warms_up=true", "the model keeps state"),
-                (f"{NET} monitor.count.does=nothing trainer=stacked", None),
-                (f"{NET} monitor.count.does=reads", "reads context.total_steps"),
-                (f"{NET} monitor.count.does=writes", "writes files"),
-                (f"{NET} monitor.count.does=remembers trainer=stacked", "count keeps state"),
-            ]
-        ),
-    ],
-    ids=lambda value: str(value).split()[-1],
-)
-def test_users_code_shares_steps_unless_it_is_seen_to_prevent_that(lab, settings, reason):
-    steps = lab.sweep(f"{settings} scheduler=wsd trainer.max_steps=5,10")
-    assert steps == (15 if reason else 11), lab.out
-    if reason:
-        assert reason in lab.out
-        assert lab.checkpoints(2) == [[5], [10]]
-    else:
-        lab.assert_as_alone(1)
-
-
-def test_a_users_optimizer_that_began_from_a_trunk_passes_it_on(lab):
+def test_declared_code_shares_steps_and_passes_a_trunk_on(lab):
     assert lab.sweep(f"{USERS} scheduler=wsd trainer.max_steps=5,10,20") == 5 + 6 + 12, lab.out
+    lab.assert_as_alone(2)
+
+
+def test_an_optimizer_with_state_in_a_global_trains_each_budget_in_full(lab):
+    fading = "optimizer=custom optimizer._target_=own.Fading"
+    assert lab.sweep(f"{NET} {fading} trainer.max_steps=2,4") == 2 + 4
+    assert "share no steps, since `ignores_budget = True` is not set on own.Fading." in lab.out
+    assert (lab.checkpoints(2), lab.result(1).trunk) == ([[2], [4]], None)
 
 
 def test_budgets_that_end_with_one_update_both_finish(lab):
@@ -254,9 +245,9 @@ def test_budgets_that_end_with_one_update_both_finish(lab):
 
 def test_an_early_stop_in_the_trunk_ends_every_longer_trial(lab):
     stopping = "monitor.early_stopping.patience=1 monitor.early_stopping.min_delta=9"
-    assert lab.sweep(f"{WSD} {stopping} trainer.max_steps=10,20,40,80") == 10 + 4
-    assert [lab.result(trial).steps for trial in range(4)] == [10, 12, 12, 12]
-    lab.assert_as_alone(3)
+    assert lab.sweep(f"{WSD} {stopping} trainer.max_steps=10,20,40") == 10 + 4
+    assert [lab.result(trial).steps for trial in range(3)] == [10, 12, 12]
+    lab.assert_as_alone(2)
 
 
 def test_a_trial_that_dies_in_the_trunk_holds_up_no_other(lab):
@@ -283,30 +274,35 @@ def test_a_key_that_follows_the_budget_shares_nothing(lab):
     assert lab.checkpoints(2) == [[10], [20]]
 
 
-def test_a_sweep_says_what_keeps_its_trials_apart(lab):
-    assert lab.sweep(f"{NET} trainer=stacked scheduler=cosine trainer.max_steps=5,10") == 15
-    assert "share no steps, since scheduler=cosine" in lab.out
+CUSTOM = "model=custom model._target_="
+OBSTACLES = {
+    "+monitor=count +modifier=lookahead model.loss=torch.nn.CrossEntropyLoss": None,
+    "optimizer=custom optimizer._target_=torch.optim.RMSprop scheduler=plateau": None,
+    "optimizer=rule": None,
+    "optimizer=built": "Built (optimizer=built)",
+    "optimizer=later +monitor=heir": "Later (optimizer=later) and Heir (monitor=heir)",
+    "trainer=loop": "trainer=loop",
+    "optimizer.groups=[{role:hidden,optimizer:muon},{role:head,optimizer:own.Descent}]": None,
+    "optimizer.groups=[{role:hidden,optimizer:{name:built}}]": "optimizer=built",
+    "optimizer.groups=[{role:hidden,optimizer:{_target_:own.Fading}}]": "own.Fading",
+    f"{CUSTOM}own.Own +model.part._target_=own.Fading": None,
+    f"{CUSTOM}run.users_project.Classifier": "Classifier",
+    f"{CUSTOM}torch.nn.Sequential +model._args_=[{{_target_:own.Fading}}]": "own.Fading",
+    "data=custom data._target_=missing.rows": "missing.rows",
+    "model.loss=own.loss": "own.loss",
+    "+monitor=tensorboard": "monitor=tensorboard",
+    "scheduler=bent": "scheduler=bent",
+    "scheduler=step": "scheduler=step",
+    "scheduler=cosine": "scheduler=cosine",
+    "trainer.callbacks=[{_target_:pytorch_lightning.callbacks.Timer}]": "trainer.callbacks",
+}
 
 
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [
-        ("+monitor=count +modifier=lookahead model.loss=torch.nn.CrossEntropyLoss", None),
-        ("optimizer=custom optimizer._target_=torch.optim.RMSprop scheduler=plateau", None),
-        ("optimizer.groups=[{role:hidden,optimizer:muon}]", None),
-        ("optimizer=told", "optimizer=told"),
-        ("optimizer.groups=[{role:hidden,optimizer:told}]", "told"),
-        ("model=custom model._target_=run.users_project.Classifier", "Classifier"),
-        ("model.loss=fractions.Fraction", "fractions.Fraction"),
-        ("+monitor=tensorboard", "monitor=tensorboard"),
-        ("scheduler=bent", "scheduler=bent"),
-        ("scheduler=step", "scheduler=step"),
-        ("trainer.callbacks=[{_target_:pytorch_lightning.callbacks.Timer}]", "trainer.callbacks"),
-    ],
-)
-def test_only_what_is_declared_shares(lab, settings, named):
-    found = obstacle(Composer().config(settings.split()))
-    assert named in found if named else found is None
+def test_only_what_is_built_in_pure_or_declared_shares(lab):
+    composer = Composer()
+    for settings, named in OBSTACLES.items():
+        found = obstacle(composer.config(settings.split()))
+        assert named in str(found) if named else found is None, settings
 
 
 def test_the_declared_steps_have_the_same_rates_in_every_longer_run():

@@ -66,7 +66,6 @@ class _WrappedMonitor(MonitorSpec):
             method = getattr(inner, name)
             if getattr(method, "__func__", None) is not getattr(Monitor, name):
                 setattr(outer, name, self._wrap(method))
-        vars(outer)["__wrapped__"] = inner
         return outer
 
     def _wrap(self, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -124,8 +124,6 @@ class Result(State):
     training_seconds: float = 0.0
     shared_steps: int = 0
     """How many of its steps so far the schedule shares with every run of a larger budget."""
-    trunk_obstacle: str | None = None
-    """What the user's code did that kept a sweep from sharing those steps."""
     trunk: dict[str, Any] | None = None
     """The shorter trial of its sweep that trained its first steps, as {"trial", "step"}."""
     overrides: list[str] = Field(default_factory=list)

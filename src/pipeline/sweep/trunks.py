@@ -3,29 +3,28 @@
 Such trials form a family, and train from the shortest to the longest. Each keeps a checkpoint of
 the last step that its schedule shares with longer runs, and the next one goes on from there. A
 trial that finds no such checkpoint trains from its start, with the same result.
+
+Going on is a resume with another budget. So a user's code takes part only if a declaration or its
+contract says that it ignores the budget and resumes exactly.
 """
 
-import inspect
 import json
 import math
-import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.components.monitors.specs import TensorBoard
-from pipeline.core.compat.lightning import is_subclass
 from pipeline.core.config.references import texts
 from pipeline.core.config.stored import settings_of, to_stored
 from pipeline.core.console import say
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.machine import launched_ranks
 from pipeline.core.plugin.config import Config, flatten, is_within
-from pipeline.core.plugin.custom import locate
-from pipeline.core.plugin.optimizer import OptimizerSpec
+from pipeline.core.plugin.custom import Custom, locate
 from pipeline.core.plugin.registry import discover
 from pipeline.core.plugin.spec import Spec
 from pipeline.core.plugin.trainer import LIMITS
@@ -40,20 +39,15 @@ from pipeline.sweep.grid import Grid, Sweeper
 Budget = tuple[float, ...]
 """The limits of steps, epochs and examples, with infinity for one that is not set."""
 _MAY_DIFFER = (*LIMITS, "tracking.run_name", "tracking.tags", "tracking.uri")
-# These keys may name code that the run cannot watch: a module, a loss, data or an optimizer plugin.
-_NAMES_OF_CODE = re.compile(
-    r"(model|data)\._target_|model\.loss(\._target_)?|optimizer\.groups\.\d+\.optimizer(\.name)?"
-)
-_LIBRARIES = ("torch.", "torchmetrics.")
+_LIBRARIES = ("torch.nn.", "torch.optim.", "torchmetrics.")
 
 
 def obstacle(config: Config) -> str | None:
-    """Returns why a run's first steps may depend on its budget, or None if they do not."""
+    """Returns why a run's first steps may differ from a longer run's, or None if they cannot."""
     if config.lineage.fork:
         return "they are forks"
     scheduler = config.scheduler
-    is_built_in = type(scheduler).__module__.startswith("pipeline.")
-    is_stated = is_built_in or "shared_steps" in vars(type(scheduler))
+    is_stated = _is_ours(type(scheduler)) or "shared_steps" in vars(type(scheduler))
     if not (is_stated and scheduler.shared_steps(sys.maxsize)):
         return f"scheduler={scheduler.name} may depend on the budget from its start, unlike wsd"
     for key in ("callbacks", "loggers", "profiler", "fast_dev_run"):
@@ -61,40 +55,67 @@ def obstacle(config: Config) -> str | None:
             return f"trainer.{key} is set"
     if any(isinstance(monitor, TensorBoard) for monitor in config.monitor.values()):
         return "monitor=tensorboard writes files in each run's folder"
-    for spec in (config.trainer, config.optimizer):
-        if _is_given_budget(type(spec)):
-            return f"{spec.kind}={spec.name} does not declare ignores_budget"
-    for key, name in texts(config.as_dict()).items():
-        if _must_declare(key, name) and not _is_declared(key, name):
-            return f"{name} does not declare ignores_budget"
+    undeclared = " and ".join(dict.fromkeys(_undeclared_code(config)))
+    if undeclared:
+        return (
+            f"`ignores_budget = True` is not set on {undeclared}. Set it on a class that never "
+            "reads the budget and that resumes exactly"
+        )
     return None
 
 
-def _is_given_budget(spec: type[Spec]) -> bool:
-    """Returns whether a plugin can read the budget unseen. The run watches all the others."""
-    if spec.__module__.startswith("pipeline.") or vars(spec).get("ignores_budget"):
-        return False
-    if not issubclass(spec, OptimizerSpec):
-        return True
-    takes_context = "context" in inspect.signature(spec.build).parameters
-    return takes_context or spec.after_update is not OptimizerSpec.after_update
+def _undeclared_code(config: Config) -> Iterator[str]:
+    """Names the users' code that could read the budget, or keep state that no checkpoint holds.
+
+    Plugins for data, modifiers, scores and exports are bound by their contracts to do neither.
+    """
+    for part in (config.data, config.model, config.optimizer):
+        if isinstance(part, Custom):
+            yield from _undeclared_classes(part.model_dump())
+    for spec in (config.trainer, config.model, config.optimizer, *config.monitor.values()):
+        yield from _undeclared_plugin(type(spec), spec.name)
+    if config.model.loss:
+        yield from _undeclared_classes(config.model.loss)
+    for chosen in filter(None, (group.optimizer for group in config.optimizer.groups)):
+        name = chosen.get("name", "custom") if isinstance(chosen, dict) else chosen
+        plugin = discover().components["optimizer"].get(name)
+        if plugin and not issubclass(plugin.spec, Custom):
+            yield from _undeclared_plugin(plugin.spec, name)
+        else:
+            yield from _undeclared_classes(chosen)
 
 
-def _must_declare(key: str, name: str) -> bool:
-    return bool(_NAMES_OF_CODE.fullmatch(key)) and not name.startswith(_LIBRARIES)
+def _undeclared_plugin(spec: type[Spec], name: str) -> Iterator[str]:
+    """A plugin that only changes defaults, or is a pure update rule, needs no declaration."""
+    methods = (getattr(spec, method, None) for method in ("build", "after_update"))
+    trains_by = [spec] if spec.kind == "trainer" else filter(None, methods)
+    if not (all(map(_is_ours, trains_by)) or _is_declared(spec)):
+        yield f"{spec.__name__} ({spec.kind}={name})"
 
 
-def _is_declared(key: str, name: str) -> bool:
+def _undeclared_classes(node: str | dict[str, Any]) -> Iterator[str]:
+    """A declaration covers a class's arguments too, whereas torch vouches only for its own."""
+    path = node.get("_target_", "") if isinstance(node, dict) else node
+    if path.startswith(_LIBRARIES):
+        nested = texts(node).items()
+        paths = [text for key, text in nested if key.endswith(("._target_", ".class_path"))]
+        yield from (name for inner in paths for name in _undeclared_classes(inner))
+        return
     try:
-        if key.startswith("optimizer."):
-            return "." in name or not _is_given_budget(discover().find("optimizer", name).spec)
-        found = locate(name, key)
+        is_declared = _is_declared(locate(path, "_target_"))
     except Exception:  # The user's import may raise anything, and its trial will record that.
-        return False
-    if key == "model._target_" and not is_subclass(found, "LightningModule"):
-        return True
-    is_loss_function = key.startswith("model.loss") and inspect.isfunction(found)
-    return is_loss_function or getattr(found, "__dict__", {}).get("ignores_budget") is True
+        is_declared = False
+    if not is_declared:
+        yield path
+
+
+def _is_ours(definition: Any) -> bool:
+    return bool(definition.__module__.startswith("pipeline."))
+
+
+def _is_declared(definition: object) -> bool:
+    """A subclass may do anything, so it does not inherit the declaration."""
+    return getattr(definition, "__dict__", {}).get("ignores_budget") is True
 
 
 def _budget(config: Config) -> Budget:
@@ -129,7 +150,6 @@ class Trunks:
         """The shorter trials of its family, for each trial that is to share its steps."""
         self._families: dict[str, dict[str, Budget]] = defaultdict(dict)
         self._unended: set[str] = set()
-        self._explained: set[str] = set()
         self._held: dict[str, TrialJob] = {}
         self._longer: dict[str, list[str]] = defaultdict(list)
         # A search draws new points for each budget, and its pruner reads the budget.
@@ -140,8 +160,9 @@ class Trunks:
         ended = [t for t in self._folder.trials.values() if t.is_done and self._shared_steps(t)]
         examples = [job.config for job in grid.examples]
         # Without this check, each round of a comparison would compose all its old trials again.
-        old = {_budget_of_run(self._folder.run(trial)) for trial in ended}
-        if len({*map(_limits, examples), *old}) < 2:
+        trainers = [self._folder.run(trial).read_settings()["trainer"] for trial in ended]
+        trainers += [config.trainer.model_dump() for config in examples]
+        if len(set(map(_limits, trainers))) < 2:
             return
         can_share = not all(map(obstacle, examples))
         jobs = {job.folder: job for job in (grid.plan_all() if can_share else grid.examples)}
@@ -159,7 +180,7 @@ class Trunks:
             else:
                 self._families[_family(job.config)][name] = budget
         for reason in dict.fromkeys(reason for (reason, _), each in apart.items() if len(each) > 1):
-            self._explain(reason)
+            say(f"note: the budgets share no steps, since {reason}.")
         if all(len(family) == 1 for family in self._families.values()):
             return
         for family in self._families.values():
@@ -167,11 +188,6 @@ class Trunks:
                 self.sources[name] = [n for n in family if _is_shorter(family[n], family[name])]
                 for source in self.sources[name]:
                     self._longer[source].append(name)
-
-    def _explain(self, reason: str) -> None:
-        if reason not in self._explained:
-            self._explained.add(reason)
-            say(f"note: the budgets share no steps, since {reason}.")
 
     def _shared_steps(self, trial: TrialRecord) -> int:
         return self._folder.run(trial).read_result().shared_steps
@@ -184,10 +200,6 @@ class Trunks:
     def after(self, ended: Sequence[TrialJob]) -> list[TrialJob]:
         """Returns the jobs that were waiting only for these, however they have ended."""
         self._unended -= {job.folder for job in ended}
-        for run in (RunFolder(self._folder.path / job.folder) for job in ended):
-            reason = self._longer and run.holds_run() and run.read_result().trunk_obstacle
-            if reason:
-                self._explain(reason)
         longer = dict.fromkeys(name for job in ended for name in self._longer.get(job.folder, ()))
         free = [name for name in longer if name in self._held and not self._must_wait(name)]
         return [self._held.pop(name) for name in free]
@@ -209,13 +221,8 @@ class Trunks:
                     discard_checkpoint(run, step)
 
 
-def _limits(config: Config) -> tuple[Any, ...]:
-    return tuple(getattr(config.trainer, key.partition(".")[2]) for key in LIMITS)
-
-
-def _budget_of_run(run: RunFolder) -> tuple[Any, ...]:
-    trainer = run.read_settings()["trainer"]
-    return tuple(trainer.get(key.partition(".")[2]) for key in LIMITS)
+def _limits(trainer: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(trainer.get(key.removeprefix("trainer.")) for key in LIMITS)
 
 
 def start_from_trunk(config: Config, sweep: Path, trial: str, sources: Sequence[str]) -> None:

@@ -117,7 +117,8 @@ class RunSupervisor(Supervisor):
         self._scheduled = [name for name in self._evaluators if name not in own_evaluations]
         self._min_epochs, self._ranks = min_epochs, Ranks(distributed)
         config, folder = self._config, self._folder
-        self._trunk = Trunk(folder, config, self._model, total_steps, bool(own_evaluations))
+        self._trunk = Trunk(config, self._model, total_steps, bool(own_evaluations))
+        self._trunk.resume(folder, self.steps)
         if config.lineage.keeps_trunk:
             self._kept_steps = {*self._kept_steps, self._trunk.end}
         if self._ranks.rank == 0:
@@ -126,7 +127,6 @@ class RunSupervisor(Supervisor):
                 self._record_groups()
             for name, spec in self._monitor_specs.items():
                 self._start_monitor(name, spec, total_steps)
-            self._trunk.begin(self.steps, self._optimizers)
         if self._ranks.rank < len(self._saved.get("random", [])):
             with self.random:
                 set_random_state(self._saved["random"][self._ranks.rank])
@@ -241,7 +241,7 @@ class RunSupervisor(Supervisor):
             optimizers=self._optimizers,
             data=self._data,
         )
-        monitor = self._monitors[name] = self._trunk.build_monitor(name, spec.build, context)
+        monitor = self._monitors[name] = spec.build(context)
         if name in self._saved.get("monitors", {}):
             monitor.load_state_dict(self._saved["monitors"][name])
         monitor.on_start(self.steps)
@@ -320,10 +320,6 @@ class RunSupervisor(Supervisor):
         return checkpoint_weights(self._config, self._model)
 
     def _snapshot(self) -> Checkpoint:
-        if self._ranks.rank == 0:
-            self._trunk.check(self.steps)
-            if not self._trunk.end:
-                self._kept_steps = self._config.kept_steps
         with self.random:
             random = get_random_state()
         return {
@@ -368,7 +364,6 @@ class RunSupervisor(Supervisor):
                 best_step=best["step"],
                 best_epoch=max(0, best["epoch"]),
                 shared_steps=self._trunk.shared_steps(self.steps, self._stopped),
-                trunk_obstacle=None if self._trunk.end else self._trunk.obstacle,
                 training_seconds=round(checkpoint["seconds"], 3),
                 **outcome,
             )

@@ -72,8 +72,8 @@ class Spec(Options):
     """Advice for keys that people type from habit but that this spec lacks."""
 
     ignores_budget: ClassVar[bool] = False
-    """Set it if what the plugin does in training never depends on the trainer's limits, survives a
-    resume, and writes no file. A sweep then shares its steps unwatched. It is not inherited."""
+    """Set it if what the plugin builds never reads the trainer's limits, resumes exactly, and
+    writes no file in the run's folder. A sweep's budgets then share steps. It is not inherited."""
 
     name: str = ""
 
