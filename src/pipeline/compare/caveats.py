@@ -15,66 +15,66 @@ def caveats(workload: Workload, experiment: Experiment) -> list[str]:
     found = []
     reasons = [s.against_first.reason for s in experiment.optimizers.values() if s.against_first]
     for entry in workload.entries:
-        label, standing = entry.label, experiment.optimizers[entry.label]
+        label, optimizer = entry.label, experiment.optimizers[entry.label]
         other = experiment.against(label)
         base = experiment.optimizers[other]
         if f"{label} learned at no rate" in reasons:
             found.append(f"{label} learned at no rate, so it is worse than one that learns.")
             continue
-        found += [*_tuning_warnings(label, standing), *_seed_warnings(label, standing)]
-        found += _untried_value_warnings(label, standing)
+        found += [*_tuning_warnings(label, optimizer), *_seed_warnings(label, optimizer)]
+        found += _untried_value_warnings(label, optimizer)
         groups = workload.differences(entry, other)
         if groups:
             found.append(f"{label} and {other} differ in the {' and the '.join(groups)} too.")
-        if standing is not base and not (standing.problem or base.problem):
-            found += _pair_warnings(label, standing, other, base)
+        if optimizer is not base and not (optimizer.problem or base.problem):
+            found += _pair_warnings(label, optimizer, other, base)
     return found
 
 
 def _pair_warnings(
-    label: str, standing: OptimizerResult, first: str, base: OptimizerResult
+    label: str, optimizer: OptimizerResult, first: str, base: OptimizerResult
 ) -> Iterator[str]:
-    if standing.trials_per_seed != base.trials_per_seed:
+    if optimizer.trials_per_seed != base.trials_per_seed:
         yield (
-            f"{label} had {standing.trials_per_seed} trial(s) and {first} had "
+            f"{label} had {optimizer.trials_per_seed} trial(s) and {first} had "
             f"{base.trials_per_seed}, because a space has fewer points than --trials."
         )
-    if standing.pace and base.pace and standing.pace.steps != base.pace.steps:
+    if optimizer.pace and base.pace and optimizer.pace.steps != base.pace.steps:
         yield (
-            f"{label} ran {standing.pace.steps:,} steps and {first} ran {base.pace.steps:,}: "
+            f"{label} ran {optimizer.pace.steps:,} steps and {first} ran {base.pace.steps:,}: "
             "a monitor or a callback stopped one of them."
         )
-    own, other = ([run.test for run in side.seeds] for side in (standing, base))
-    judged = standing.against_first
+    own, other = ([run.test for run in side.seeds] for side in (optimizer, base))
+    judged = optimizer.against_first
     if judged and judged.p_value and not judged.difference and None not in (*own, *other):
         yield f"One seed of {label} or {first} was far worse than the rest, so ranks decided."
-    if standing.test and own == other:
+    if optimizer.test and own == other:
         yield f"{label} and {first} scored exactly the same on every seed."
 
 
-def _tuning_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    runs = [*standing.extra_trials, *standing.trials]
+def _tuning_warnings(label: str, optimizer: OptimizerResult) -> Iterator[str]:
+    runs = [*optimizer.extra_trials, *optimizer.trials]
     if crashed := [run for run in runs if run.failure == "crashed"]:
         yield f"{len(crashed)} of {label}'s {len(runs)} trials crashed: {_cause(crashed[0].error)}"
-    if standing.problem:
+    if optimizer.problem:
         yield (
-            f"{label} could not be tuned: {standing.problem}. To score it all the same, type "
+            f"{label} could not be tuned: {optimizer.problem}. To score it all the same, type "
             f"its rate or its range, as in {label}.lr=0.001."
         )
-    elif standing.winner is None:
+    elif optimizer.winner is None:
         yield f"{label} failed in every trial. If its rates were too high, search lower ones."
-    elif standing.trials_per_seed == 1:
+    elif optimizer.trials_per_seed == 1:
         yield f"{label} had one trial, so it was not tuned."
-    elif len({(run.seed, run.validation) for run in standing.trials}) == standing.tunings:
+    elif len({(run.seed, run.validation) for run in optimizer.trials}) == optimizer.tunings:
         yield f"Every trial of {label} scored the same: its space makes no difference."
     else:
-        yield from _edge_warnings(label, standing)
+        yield from _edge_warnings(label, optimizer)
 
 
-def _untried_value_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    for key, sweep in standing.space.items():
+def _untried_value_warnings(label: str, optimizer: OptimizerResult) -> Iterator[str]:
+    for key, sweep in optimizer.space.items():
         axis = dimension(parse_override(f"{key}={sweep}"))
-        tried = {repr(run.settings[key]) for run in standing.trials}
+        tried = {repr(run.settings[key]) for run in optimizer.trials}
         listed = len(set(axis.options)) if isinstance(axis, Choice) else 0
         if 0 < len(tried) < listed:
             yield (
@@ -83,14 +83,14 @@ def _untried_value_warnings(label: str, standing: OptimizerResult) -> Iterator[s
             )
 
 
-def _edge_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
+def _edge_warnings(label: str, optimizer: OptimizerResult) -> Iterator[str]:
     """Warns of each setting whose best value was mostly at one end of a fixed range."""
-    winners = [run for run in standing.seeds if not run.failure]
-    if standing.tunings == 1 and standing.winner:
-        winners = [standing.winner]
-    for key, sweep in standing.space.items():
+    winners = [run for run in optimizer.seeds if not run.failure]
+    if optimizer.tunings == 1 and optimizer.winner:
+        winners = [optimizer.winner]
+    for key, sweep in optimizer.space.items():
         tried = defaultdict(set)
-        for run in standing.trials:
+        for run in optimizer.trials:
             if type(run.settings[key]) in (int, float):
                 tried[run.seed].add(run.settings[key])
         ends = Counter[str]()
@@ -100,7 +100,7 @@ def _edge_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
             if value and value in values and ("interval(" in sweep or len(values) > 2):
                 ends.update(lowest=value == min(values), highest=value == max(values))
         for end, count in ends.items():
-            if 2 * count > len(winners) and not (key == RATE and standing.is_range_found):
+            if 2 * count > len(winners) and not (key == RATE and optimizer.is_range_found):
                 pick = max if end == "highest" else min
                 yield _at_edge(label, key, pick(run.settings[key] for run in winners), end)
 
@@ -114,8 +114,8 @@ def _at_edge(label: str, key: str, value: float, end: str) -> str:
     )
 
 
-def _seed_warnings(label: str, standing: OptimizerResult) -> Iterator[str]:
-    seeds = standing.seeds
+def _seed_warnings(label: str, optimizer: OptimizerResult) -> Iterator[str]:
+    seeds = optimizer.seeds
     if failed := [run for run in seeds if run.failure]:
         crashes = [f" One crashed: {_cause(r.error)}" for r in failed if r.failure == "crashed"]
         yield (

@@ -49,7 +49,6 @@ def parse_arguments(
     overrides = [word for word in arguments.words if "=" in word or word.startswith("~")]
     request = ComparisonRequest(
         suite_sets_optimizers=True,
-        prepares_report=True,
         optimizers=[word for word in arguments.words if word not in overrides],
         # Hydra cannot read a key such as sgd+cautious.lr, so it is quoted once its label is off.
         overrides=[t if "+" in override_key(t) else quote_plain_text(t) for t in overrides],

@@ -40,43 +40,43 @@ def judge_experiment(
     path: Path,
     comparison: Comparison,
     workload: Workload,
-    contests: Sequence[TuningRuns],
+    searches: Sequence[TuningRuns],
     tests: int,
 ) -> Experiment:
     """Returns the experiment's results, with each optimizer but the first judged once.
 
     `tests` counts the verdicts of the whole comparison, which share its error rate.
     """
-    experiment = _describe(path, workload, contests)
-    for contest in contests:
-        standing = _standing(path, experiment, contest, comparison.request.config_dir)
-        experiment.optimizers[contest.entry.label] = standing
-    by_label = {contest.entry.label: contest for contest in contests}
-    for label, standing in experiment.optimizers.items():
-        contest, results = by_label[label], _winners(by_label[label], standing)
+    experiment = _describe(path, workload, searches)
+    for search in searches:
+        optimizer = _optimizer_result(path, experiment, search, comparison.request.config_dir)
+        experiment.optimizers[search.entry.label] = optimizer
+    by_label = {search.entry.label: search for search in searches}
+    for label, optimizer in experiment.optimizers.items():
+        search, results = by_label[label], _winners(by_label[label], optimizer)
         if results:
-            scores = [run.test for run in standing.seeds if run.test is not None]
-            standing.test = mean_interval(scores, experiment.test_rows) if scores[1:] else None
-            standing.other_metrics = _other_metrics(experiment, list(results.values()))
-            standing.pace = Pace(steps=statistics.median_low(r.steps for r in results.values()))
-        standing.code = _code(contest, contests)
-        standing.why_no_speedup = _why_no_speedup(path, contest, standing)
-    for label, standing in list(experiment.optimizers.items())[1:]:
-        base = standing.against = comparison.judged_against(label)
+            scores = [run.test for run in optimizer.seeds if run.test is not None]
+            optimizer.test = mean_interval(scores, experiment.test_rows) if scores[1:] else None
+            optimizer.other_metrics = _other_metrics(experiment, list(results.values()))
+            optimizer.pace = Pace(steps=statistics.median_low(r.steps for r in results.values()))
+        optimizer.code = _code(search, searches)
+        optimizer.why_no_speedup = _why_no_speedup(path, search, optimizer)
+    for label, optimizer in list(experiment.optimizers.items())[1:]:
+        base = optimizer.against = comparison.judged_against(label)
         judged = _judge_without_test(experiment, by_label[label], by_label[base])
-        judged = judged or _judge(comparison, experiment, standing, tests)
-        standing.against_first, experiment.verdicts[label] = judged, judged.verdict
+        judged = judged or _judge(comparison, experiment, optimizer, tests)
+        optimizer.against_first, experiment.verdicts[label] = judged, judged.verdict
     return experiment
 
 
-def _winners(contest: TuningRuns, standing: OptimizerResult) -> dict[str, Result]:
+def _winners(search: TuningRuns, optimizer: OptimizerResult) -> dict[str, Result]:
     """Returns the results of the seeds' winners that finished, by folder."""
-    by_folder = {run.folder: contest.results[point] for point, run in contest.runs.items()}
-    return {run.folder: by_folder[run.folder] for run in standing.seeds if not run.failure}
+    by_folder = {run.folder: search.results[point] for point, run in search.runs.items()}
+    return {run.folder: by_folder[run.folder] for run in optimizer.seeds if not run.failure}
 
 
-def _describe(path: Path, workload: Workload, contests: Sequence[TuningRuns]) -> Experiment:
-    runs = [(run, c.results[point]) for c in contests for point, run in c.runs.items()]
+def _describe(path: Path, workload: Workload, searches: Sequence[TuningRuns]) -> Experiment:
+    runs = [(run, c.results[point]) for c in searches for point, run in c.runs.items()]
     finished = [(run, result) for run, result in runs if not run.failure]
     if not finished:
         raise RunError(f"No trial on {workload.name} finished: {runs[0][0].error}")
@@ -106,39 +106,39 @@ def _describe(path: Path, workload: Workload, contests: Sequence[TuningRuns]) ->
     )
 
 
-def _standing(
-    path: Path, experiment: Experiment, contest: TuningRuns, config_dir: str | None
+def _optimizer_result(
+    path: Path, experiment: Experiment, search: TuningRuns, config_dir: str | None
 ) -> OptimizerResult:
-    tuning, runs, entry = contest.tuning, contest.runs, contest.entry
+    tuning, runs, entry = search.tuning, search.runs, search.entry
     candidates = dict.fromkeys(point for point in tuning.candidates() if point in runs)
     # Where every trial of a seed failed, the first stands for it.
     chosen = [
         winner or min(points, key=lambda point: point not in runs)
         for winner, points in zip(tuning.winners(), tuning.trials, strict=True)
     ]
-    standing = OptimizerResult(
+    optimizer = OptimizerResult(
         space=tuning.searched(),
         is_range_found=tuning.moves_range,
         problem=tuning.problem,
         dropped=entry.dropped,
         trials=[runs[point] for point in candidates],
         extra_trials=[r for point, r in runs.items() if point not in (*candidates, *chosen)],
-        seeds=[_with_test_score(contest, point, experiment.metric) for point in chosen],
+        seeds=[_with_test_score(search, point, experiment.metric) for point in chosen],
     )
     if winners := [point for point in chosen if point in candidates and not runs[point].failure]:
         point = sorted(winners, key=lambda p: _rate(runs[p]))[(len(winners) - 1) // 2]
     elif finished := [point for point in candidates if not runs[point].failure]:
         point = min(finished, key=lambda p: tuning.scores[p].objective)  # Format 1 has one winner.
     else:
-        return standing
-    standing.winner = runs[point]
+        return optimizer
+    optimizer.winner = runs[point]
     stored = RunFolder(path / runs[point].folder).read_settings()
-    standing.settings = flatten(stored["optimizer"])
-    standing.settings |= flatten(stored.get("modifier", {}), "modifier.")
-    standing.groups = contest.results[point].optimizer_groups
+    optimizer.settings = flatten(stored["optimizer"])
+    optimizer.settings |= flatten(stored.get("modifier", {}), "modifier.")
+    optimizer.groups = search.results[point].optimizer_groups
     flags = ["--config-dir", config_dir] if config_dir else []
-    standing.reproduce = as_command(["pipeline", "train", *flags, *entry.overrides(point)])
-    return standing
+    optimizer.reproduce = as_command(["pipeline", "train", *flags, *entry.overrides(point)])
+    return optimizer
 
 
 def _rate(run: ComparedRun) -> float:
@@ -146,28 +146,28 @@ def _rate(run: ComparedRun) -> float:
     return rate if isinstance(rate, int | float) else 0.0
 
 
-def _with_test_score(contest: TuningRuns, point: Point, metric: str) -> ComparedRun:
-    if point not in contest.runs:
+def _with_test_score(search: TuningRuns, point: Point, metric: str) -> ComparedRun:
+    if point not in search.runs:
         error = "Every rate in the range is beyond the optimizer's limits."
         return ComparedRun(folder="", seed=point.seed, settings={}, failure="diverged", error=error)
-    run, (spec, _, name) = contest.runs[point].model_copy(), metric.partition("/")
+    run, (spec, _, name) = search.runs[point].model_copy(), metric.partition("/")
     if not run.failure:
-        run.test = contest.results[point].metrics.get(spec, {}).get(name)
+        run.test = search.results[point].metrics.get(spec, {}).get(name)
         if run.test is None:
             run.validation, run.failure, run.error = None, "diverged", "A score is not finite."
     return run
 
 
-def _code(contest: TuningRuns, contests: Sequence[TuningRuns]) -> dict[str, str]:
+def _code(search: TuningRuns, searches: Sequence[TuningRuns]) -> dict[str, str]:
     """Returns the digests of the files that define the optimizer, and of those only it imported."""
 
     def used(runs: TuningRuns) -> dict[str, str]:
         return {f: digest for r in runs.results.values() for f, digest in r.used_code.items()}
 
-    recorded = used(contest)
-    shared = set(recorded).intersection(*map(used, contests))
+    recorded = used(search)
+    shared = set(recorded).intersection(*map(used, searches))
     digests = {}
-    for definition in _definitions(contest.entry.config):
+    for definition in _definitions(search.entry.config):
         name = f"{definition.__module__}.{definition.__name__}"
         if name in recorded:  # A notebook's class has no file.
             digests[name] = recorded[name]
@@ -187,18 +187,18 @@ def _definitions(config: Config) -> list[Any]:
     return [locate(s.import_path, s.kind) if isinstance(s, Custom) else type(s) for s in specs]
 
 
-def _why_no_speedup(path: Path, contest: TuningRuns, standing: OptimizerResult) -> str | None:
+def _why_no_speedup(path: Path, search: TuningRuns, optimizer: OptimizerResult) -> str | None:
     """Returns why the winners do not show the best that the optimizer can do in this budget."""
-    entry, results = contest.entry, _winners(contest, standing)
-    if standing.problem:
+    entry, results = search.entry, _winners(search, optimizer)
+    if optimizer.problem:
         return "has no best rate"
-    if len(results) < max(1, len(standing.seeds)):
+    if len(results) < max(1, len(optimizer.seeds)):
         return "failed on a seed"
-    if standing.tunings < len(standing.seeds):
+    if optimizer.tunings < len(optimizer.seeds):
         return "was tuned only once, and not on each seed"
-    if standing.trials_per_seed < 2 and (entry.is_tunable or standing.space):
+    if optimizer.trials_per_seed < 2 and (entry.is_tunable or optimizer.space):
         return "had one trial a seed, and so was not tuned"
-    is_schedule_tuned = any(key.startswith("scheduler") for key in standing.space)
+    is_schedule_tuned = any(key.startswith("scheduler") for key in optimizer.space)
     for folder, result in results.items():
         config = entry.config_of(path / folder) if is_schedule_tuned else entry.config
         reason = why_not_decayed(config.scheduler, RunFolder(path / folder), result)
@@ -229,14 +229,14 @@ def _judge_without_test(
     return None
 
 
-def _learns_at_no_rate(contest: TuningRuns) -> bool:
+def _learns_at_no_rate(search: TuningRuns) -> bool:
     """Returns whether the rate was searched for, and none did better than no training would."""
-    tuning = contest.tuning
+    tuning = search.tuning
     if not tuning.moves_range:
         return False
     losses = {point: score.loss for point, score in tuning.scores.items()}
     beats_constant = []
-    for point, result in contest.results.items():
+    for point, result in search.results.items():
         spec = result.objective_name.partition("/")[0]
         constant = result.baselines.get("constant", {}).get(spec, {}).get("loss")
         if losses[point] < math.inf:
@@ -250,30 +250,30 @@ def _learns_at_no_rate(contest: TuningRuns) -> bool:
     return bool(tuning.problem) and max(scan[:3]) <= min(scan) + tie < max(scan)
 
 
-def _is_ahead_of_all(experiment: Experiment, contest: TuningRuns, other: TuningRuns) -> bool:
+def _is_ahead_of_all(experiment: Experiment, search: TuningRuns, other: TuningRuns) -> bool:
     """Returns whether an optimizer learned, and beat the other's best run on every seed."""
-    standing = experiment.optimizers[contest.entry.label]
+    optimizer = experiment.optimizers[search.entry.label]
     best = min(score.objective for score in other.tuning.scores.values())
-    if standing.problem:
+    if optimizer.problem:
         # On separable data the loss falls without end as the rate grows, so only the scan has run.
-        scores = contest.tuning.scores
+        scores = search.tuning.scores
         lowest = scores[min(scores, key=lambda point: point.position)].loss
         gains = min(score.loss for score in scores.values()) < lowest - TIE * abs(lowest)
         is_ahead = min(score.objective for score in scores.values()) < best
-        return gains and is_ahead and not _learns_at_no_rate(contest)
-    if not standing.test or not _may_beat_constant(experiment, contest):
+        return gains and is_ahead and not _learns_at_no_rate(search)
+    if not optimizer.test or not _may_beat_constant(experiment, search):
         return False
-    winners = contest.tuning.winners()
-    return all(point and contest.tuning.scores[point].objective < best for point in winners)
+    winners = search.tuning.winners()
+    return all(point and search.tuning.scores[point].objective < best for point in winners)
 
 
-def _may_beat_constant(experiment: Experiment, contest: TuningRuns) -> bool:
+def _may_beat_constant(experiment: Experiment, search: TuningRuns) -> bool:
     """Returns whether the winners beat the constant answer on average, or it was not scored."""
     spec, _, name = experiment.metric.partition("/")
     sign = 1 if experiment.direction == "min" else -1
     leads = []
     # With folds, each seed has its own test rows, and so its own constant.
-    for result in _winners(contest, experiment.optimizers[contest.entry.label]).values():
+    for result in _winners(search, experiment.optimizers[search.entry.label]).values():
         constant = result.baselines.get("constant", {}).get(spec, {}).get(name)
         if constant is None:
             return True
@@ -283,17 +283,17 @@ def _may_beat_constant(experiment: Experiment, contest: TuningRuns) -> bool:
 
 
 def _judge(
-    comparison: Comparison, experiment: Experiment, standing: OptimizerResult, tests: int
+    comparison: Comparison, experiment: Experiment, optimizer: OptimizerResult, tests: int
 ) -> Judgement:
-    first = experiment.optimizers[standing.against or comparison.baseline]
+    first = experiment.optimizers[optimizer.against or comparison.baseline]
     failed = [None] * comparison.request.seeds
-    own, base = ([run.test for run in side.seeds] or failed for side in (standing, first))
+    own, base = ([run.test for run in side.seeds] or failed for side in (optimizer, first))
     rows, rate = experiment.test_rows, comparison.error_rate
     judged = judge(own, base, experiment.direction, rows, tests, rate)
     # No test is needed to rank one that failed at every setting below one that trains.
-    if judged.verdict == NO_DIFFERENCE and standing.test and not first.winner:
+    if judged.verdict == NO_DIFFERENCE and optimizer.test and not first.winner:
         return Judgement(verdict="better", wins=judged.wins)
-    if judged.verdict == NO_DIFFERENCE and first.test and not standing.winner:
+    if judged.verdict == NO_DIFFERENCE and first.test and not optimizer.winner:
         return Judgement(verdict="worse")
     return judged
 

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from pipeline.compare.curves import curve_spec, evaluation_overrides, may_give_speedup
+from pipeline.compare.record import FORMAT
 from pipeline.compare.request import BUDGETS, Arguments, Contender
 from pipeline.compare.tuning import RATE, Point, Space
 from pipeline.core.config.compose import Composer
@@ -121,11 +122,12 @@ def plan(
     arguments: Arguments,
     suite: Mapping[str, list[str]],
     *,
-    may_change_trainer: bool = True,
-    checks_settings: bool = True,
+    stored_format: int = FORMAT,
     suite_sets_optimizers: bool = True,
-    prepares_report: bool = True,
 ) -> list[Workload]:
+    """A comparison goes on as it began. Format 1 kept the default trainer. Format 2 changed it
+    even where that lost a setting, and its runs had no curves or labels of their own."""
+    is_current = stored_format > 2
     recipes = [*suite.items(), *((t.partition("=")[2], [t]) for t in arguments.experiments)]
     workloads: list[Workload] = []
     for name, recipe in recipes or [("", [])]:
@@ -145,13 +147,13 @@ def plan(
             for budget in itertools.product(*budgets):
                 swept = [*setting, *budget]
                 entries = [_entry(composer, [*fixed, *swept], c, of_recipe) for c in contenders]
-                if may_change_trainer:
-                    entries = _with_faster_trainer(composer, entries, checks_settings)
+                if stored_format > 1:
+                    entries = _with_faster_trainer(composer, entries, is_current)
                 # A swept `data` names the experiments by itself.
                 title = name or ("" if "data" in axes else entries[0].config.data.name)
                 study.append(_workload(title, swept, entries))
                 _check_splits(study[-1])
-            workloads += _prepared_for_report(composer, study) if prepares_report else study
+            workloads += _prepared_for_report(composer, study) if is_current else study
     if len({workload.name for workload in workloads}) < len(workloads):
         raise UserError("An experiment has the name of one of the suite's workloads. Rename one.")
     return workloads

@@ -224,8 +224,6 @@ class ComparisonRequest(BaseModel):
     """The suite's overrides by workload, as they were at the start."""
     suite_sets_optimizers: bool = False
     """False in a comparison that began by setting aside the suite's `optimizer.` keys."""
-    prepares_report: bool = False
-    """False in a comparison whose runs began without curves and labels of their own."""
 
 
 class Comparison(State):

@@ -85,8 +85,8 @@ def score_rows(comparison: Comparison) -> list[Row]:
         for budget in speedup.budgets
     }
     for experiment in comparison.experiments:
-        for label, standing in experiment.optimizers.items():
-            score, judged, pace = standing.test, standing.against_first, standing.pace
+        for label, optimizer in experiment.optimizers.items():
+            score, judged, pace = optimizer.test, optimizer.against_first, optimizer.pace
             gap, speedup = judged and judged.difference, speedups.get((experiment.name, label))
             row: Row = {
                 "experiment": experiment.name,
@@ -101,10 +101,10 @@ def score_rows(comparison: Comparison) -> list[Row]:
                 "p_value": judged and judged.p_value,
                 "verdict": judged and judged.verdict,
                 "against": judged and experiment.against(label),
-                "tuned": tables.tuned(standing.winner),
-                "seeds": len(standing.seeds),
-                "trials": len(standing.trials),
-                "extra_trials": len(standing.extra_trials),
+                "tuned": tables.tuned(optimizer.winner),
+                "seeds": len(optimizer.seeds),
+                "trials": len(optimizer.trials),
+                "extra_trials": len(optimizer.extra_trials),
                 "steps": pace and pace.steps,
                 "speedup": speedup and speedup.ratio,
                 "speedup_low": speedup and speedup.low,
@@ -122,8 +122,8 @@ def run_rows(comparison: Comparison) -> list[Row]:
         | run.model_dump(exclude={"settings"})
         | run.settings
         for experiment in comparison.experiments
-        for label, standing in experiment.optimizers.items()
-        for role, run in standing.runs()
+        for label, optimizer in experiment.optimizers.items()
+        for role, run in optimizer.runs()
     ]
 
 
@@ -203,9 +203,9 @@ def _results(
 def _settings(experiment: Experiment) -> list[Block]:
     blocks: list[Block] = []
     rows = [[key, str(value)] for key, value in experiment.settings.items()]
-    for label, standing in experiment.optimizers.items():
-        rows += [[f"{label}.{key}", str(value)] for key, value in standing.settings.items()]
-        blocks += [Paragraph(standing.reproduce, "code")] if standing.reproduce else []
+    for label, optimizer in experiment.optimizers.items():
+        rows += [[f"{label}.{key}", str(value)] for key, value in optimizer.settings.items()]
+        blocks += [Paragraph(optimizer.reproduce, "code")] if optimizer.reproduce else []
     blocks[:0] = [Paragraph("To train the winners again:")] if blocks else []
     return [*blocks, Table(["key", "value"], rows)] if rows else blocks
 
@@ -217,8 +217,8 @@ def _runs(experiment: Experiment) -> list[Block]:
             Cell(label, colour=colours[label]),
             *(role, run.seed, tables.tuned(run), run.validation, run.test, run.folder, run.error),
         ]
-        for label, standing in experiment.optimizers.items()
-        for role, run in standing.runs()
+        for label, optimizer in experiment.optimizers.items()
+        for role, run in optimizer.runs()
     ]
     scores = [experiment.objective, experiment.metric]
     return [Table(["optimizer", "role", "seed", "settings", *scores, "folder", "failure"], rows)]
@@ -230,7 +230,7 @@ def _charts(path: Path, experiment: Experiment) -> dict[str, Chart]:
     for key in _numeric_keys(experiment):
         charts[key.removeprefix("optimizer.")] = _sensitivity(experiment, key)
     charts["training"] = _curves(path, experiment, TRAINING_LOSS, TRAINING_LOSS)
-    if any(standing.is_range_found for standing in experiment.optimizers.values()):
+    if any(optimizer.is_range_found for optimizer in experiment.optimizers.values()):
         charts["range"] = _range_finding(experiment)
     # A run of a few steps may have logged only its last loss, which the tables show better.
     for name in ("validation", "training"):
@@ -241,8 +241,8 @@ def _charts(path: Path, experiment: Experiment) -> dict[str, Chart]:
 
 def _curves(path: Path, experiment: Experiment, key: str, name: str) -> Chart:
     lines = []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        by_step = _by_step(path, [run for run in standing.seeds if not run.failure], key)
+    for colour, (label, optimizer) in enumerate(experiment.optimizers.items()):
+        by_step = _by_step(path, [run for run in optimizer.seeds if not run.failure], key)
         middle = [(step, statistics.median(values)) for step, values in by_step.items()]
         band = [(step, min(values), max(values)) for step, values in by_step.items()]
         lines += [Line(label, middle, colour, band)] if middle else []
@@ -260,7 +260,7 @@ def _by_step(path: Path, runs: Sequence[ComparedRun], key: str) -> dict[int, lis
 
 
 def _numeric_keys(experiment: Experiment) -> list[str]:
-    runs = [run for standing in experiment.optimizers.values() for run in standing.trials]
+    runs = [run for optimizer in experiment.optimizers.values() for run in optimizer.trials]
     settings = [item for run in runs for item in run.settings.items()]
     others = {key for key, value in settings if type(value) not in (int, float)}
     return [key for key in dict(settings) if key not in others]
@@ -268,19 +268,19 @@ def _numeric_keys(experiment: Experiment) -> list[str]:
 
 def _sensitivity(experiment: Experiment, key: str) -> Chart:
     lines, dots = [], []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        if key in standing.space:
-            won = {run.folder for run in (*standing.seeds, standing.winner) if run}
-            dots += [_dot(label, run, key, colour, run.folder in won) for run in standing.trials]
+    for colour, (label, optimizer) in enumerate(experiment.optimizers.items()):
+        if key in optimizer.space:
+            won = {run.folder for run in (*optimizer.seeds, optimizer.winner) if run}
+            dots += [_dot(label, run, key, colour, run.folder in won) for run in optimizer.trials]
             lines.append(Line(label, [], colour))
     return _objective_against(key, f"{experiment.name}: the tuning trials", experiment, lines, dots)
 
 
 def _range_finding(experiment: Experiment) -> Chart:
     lines, dots = [], []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        if standing.is_range_found:
-            runs = standing.extra_trials
+    for colour, (label, optimizer) in enumerate(experiment.optimizers.items()):
+        if optimizer.is_range_found:
+            runs = optimizer.extra_trials
             dots += [_dot(label, run, RATE, colour) for run in runs]
             scan = [run for run in runs if run.seed == runs[0].seed]
             points = [(r.settings[RATE], r.validation) for r in scan if r.validation is not None]

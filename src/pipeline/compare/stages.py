@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -62,55 +62,43 @@ class TuningRuns:
         return point not in self.tuning.scores
 
 
-@dataclass(frozen=True)
-class Stages:
-    composer: Composer
-    path: Path
-    launcher: list[str]
+def run_stages(
+    composer: Composer, path: Path, launcher: list[str], searches: Sequence[TuningRuns]
+) -> None:
+    def train(folder: str, jobs: list[tuple[TuningRuns, Point]]) -> None:
+        points = [[*each.entry.overrides(point), *each.entry.tags] for each, point in jobs]
+        # The comparison has checked the code of both stages together.
+        trials = run_points(
+            composer, points, path / folder, launcher, retry=True, changed_code=True
+        )
+        for (search, point), trial in zip(jobs, trials, strict=True):
+            name = f"{folder}/{trial.folder}"
+            search.record(point, name, RunFolder(path / name).read_result())
 
-    def run(self, contests: Sequence[TuningRuns]) -> None:
-        scans = [contest.tuning.scan() for contest in contests]
-        self._stage("tuning", "Stage 1: the range of each rate", contests, scans)
-        tunings = [contest.tuning.tune() for contest in contests]
-        self._stage("seeds", "Stage 2: fresh seeds", contests, tunings)
-
-    def _stage(
-        self,
-        folder: str,
-        title: str,
-        contests: Sequence[TuningRuns],
-        askers: Sequence[Iterator[list[Point]]],
-    ) -> None:
+    # These are generators, so the second stage asks for nothing until the first has ended.
+    scans = [search.tuning.scan() for search in searches]
+    tunings = [search.tuning.tune() for search in searches]
+    for folder, title, askers in [
+        ("tuning", "Stage 1: the range of each rate", scans),
+        ("seeds", "Stage 2: fresh seeds", tunings),
+    ]:
         for number, asked in enumerate(zip_longest(*askers, fillvalue=[]), 1):
             wanted = [
-                [(contest, point) for point in points if contest.needs_run(point)]
-                for contest, points in zip(contests, asked, strict=True)
+                [(search, point) for point in points if search.needs_run(point)]
+                for search, points in zip(searches, asked, strict=True)
             ]
             # All budgets go into one sweep, which trains the stretches that they share once.
             jobs = [job for turn in zip_longest(*wanted) for job in turn if job]
             if jobs:
                 say(f"\n{title}, round {number}.")
-                points = [[*c.entry.overrides(point), *c.entry.tags] for c, point in jobs]
-                # The comparison has checked the code of both stages together.
-                trials = run_points(
-                    self.composer,
-                    points,
-                    self.path / folder,
-                    self.launcher,
-                    retry=True,
-                    changed_code=True,
-                )
-                for (contest, point), trial in zip(jobs, trials, strict=True):
-                    name = f"{folder}/{trial.folder}"
-                    contest.record(point, name, RunFolder(self.path / name).read_result())
-            for contest in contests:
-                _refuse_only_crashes(self.path, contest.entry, contest.runs)
+                train(folder, jobs)
+            for search in searches:
+                _refuse_only_crashes(path, search)
 
 
-def _refuse_only_crashes(
-    path: Path, entry: OptimizerPlan, runs: Mapping[Point, ComparedRun]
-) -> None:
+def _refuse_only_crashes(path: Path, search: TuningRuns) -> None:
     """Raises if every run crashed, since a bug says nothing about an optimizer."""
+    entry, runs = search.entry, search.runs
     if runs and all(run.failure == "crashed" for run in runs.values()):
         first = next(iter(runs.values()))
         raise RunError(
@@ -122,40 +110,40 @@ def _refuse_only_crashes(
 def check_code(
     path: Path,
     comparison: Comparison,
-    contests: Sequence[TuningRuns],
+    searches: Sequence[TuningRuns],
     changed_code: bool,
     typed: Sequence[str],
 ) -> None:
     """Pins today's code for every round, and refuses it if it is not what the old runs used."""
-    pin_code_of(contest.entry.config for contest in contests)
+    pin_code_of(search.entry.config for search in searches)
     runs = counted_runs(run_folders(path), with_diverged=True)
     group, accepted = RunFolder(path), comparison.accepted_code
     hint = changed_code_command(group, typed)
     comparison.accepted_code = require_same_code(group, runs, accepted, changed_code, hint)
 
 
-def label_code(path: Path, comparison: Comparison, contests: Sequence[TuningRuns]) -> None:
+def label_code(path: Path, comparison: Comparison, searches: Sequence[TuningRuns]) -> None:
     """Notes which run had which code. A mix that the user never agreed to gets no verdict."""
     runs = counted_runs(run_folders(path), with_diverged=True)
     problem = mixed_code(RunFolder(path), runs, comparison.accepted_code)
     if problem:
         raise RunError(problem)
     labels = {folder.path: label for folder, label in code_labels(runs).items()}
-    for contest in contests:
-        for run in contest.runs.values():
+    for search in searches:
+        for run in search.runs.values():
             run.code = labels.get(path / run.folder, "")
 
 
-def versions_used(path: Path, contests: Sequence[TuningRuns]) -> dict[str, list[str]]:
+def versions_used(path: Path, searches: Sequence[TuningRuns]) -> dict[str, list[str]]:
     """Returns the versions of Python, the main libraries and the plugins that the runs used."""
     found: dict[str, dict[str, None]] = defaultdict(dict)
-    for contest in contests:
+    for search in searches:
         names = ["python", *PACKAGES]
-        for _, spec in contest.entry.config.specs():
+        for _, spec in search.entry.config.specs():
             names.append(f"{spec.kind}.{spec.name}")
             if isinstance(spec, Custom):
                 names.append(spec.import_path.partition(".")[0].replace("_", "-"))
-        for run in contest.runs.values():
+        for run in search.runs.values():
             facts = provenance.read(path / run.folder)
             known = facts | facts.get("packages", {}) | facts.get("plugins", {})
             for name in filter(known.get, names):

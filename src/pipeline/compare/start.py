@@ -24,7 +24,7 @@ from pipeline.compare.record import (
 from pipeline.compare.report import FIGURES, TABLES, write_report
 from pipeline.compare.request import sort_arguments
 from pipeline.compare.speedup import add_speedups
-from pipeline.compare.stages import Stages, TuningRuns, check_code, label_code, versions_used
+from pipeline.compare.stages import TuningRuns, check_code, label_code, run_stages, versions_used
 from pipeline.compare.timing import time_optimizers
 from pipeline.compare.tuning import RATE, SCAN_STEP, Budget, SingleTuning, Space, Tuning
 from pipeline.core.config.choices import new_folder_name
@@ -41,6 +41,7 @@ from pipeline.store.code import pinned_code
 from pipeline.store.folder import RunFolder
 from pipeline.store.history.removal import delete_own_files
 from pipeline.store.locate import COMPARISON_FILE, RUNS, run_folders
+from pipeline.sweep.start import resumed_with
 
 FEW_SEEDS = 4
 CHANGEABLE = ("hydra.launcher.", "hydra/launcher", "tracking.uri")
@@ -107,10 +108,7 @@ def _apply_overrides(request: ComparisonRequest, overrides: Sequence[str]) -> No
             "comparable. You can change hydra/launcher, hydra.launcher.* and tracking.uri, and "
             "raise --seeds and --trials."
         )
-    if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
-        request.overrides = [text for text in request.overrides if "hydra.launcher." not in text]
-    kept = [text for text in request.overrides if override_key(text) not in changed]
-    request.overrides = [*kept, *overrides]
+    request.overrides = resumed_with(request.overrides, overrides)
 
 
 def _require_credentials(request: ComparisonRequest) -> None:
@@ -151,34 +149,30 @@ def _compare(
 ) -> None:
     request, composer = comparison.request, Composer(comparison.request.config_dir)
     arguments = sort_arguments(composer, request.optimizers, request.overrides)
-    is_old = comparison.format == 1
     workloads = plan(
         composer,
         arguments,
         request.workloads,
-        may_change_trainer=not is_old,
-        # A comparison of format 2 began with the faster trainer even where that lost a setting.
-        checks_settings=comparison.format > 2,
+        stored_format=comparison.format,
         suite_sets_optimizers=request.suite_sets_optimizers,
-        prepares_report=request.prepares_report,
     )
     budgets = [Budget(*b) for b in (*comparison.earlier_budgets, (request.trials, request.seeds))]
-    protocol = SingleTuning if is_old else Tuning
-    contests = [
+    protocol = SingleTuning if comparison.format == 1 else Tuning
+    searches = [
         TuningRuns(entry, protocol(entry.space, entry.config.seed, budgets))
         for workload in workloads
         for entry in workload.entries
     ]
-    _show_plan(path, comparison, workloads, contests)
+    _show_plan(path, comparison, workloads, searches)
     comparison.baseline, comparison.against = arguments.contenders[0].label, arguments.against()
     comparison.project = str(composer.registry.project)
     with pinned_code(), _recorded(path, comparison, workloads[0].config):
-        check_code(path, comparison, contests, changed_code, typed)
-        Stages(composer, path, arguments.launcher).run(contests)
-        label_code(path, comparison, contests)
+        check_code(path, comparison, searches, changed_code, typed)
+        run_stages(composer, path, arguments.launcher, searches)
+        label_code(path, comparison, searches)
         for workload in workloads:
-            own = [contest for contest in contests if contest.entry.workload == workload.name]
-            tests = len(contests) - len(workloads)
+            own = [search for search in searches if search.entry.workload == workload.name]
+            tests = len(searches) - len(workloads)
             comparison.experiments.append(judge_experiment(path, comparison, workload, own, tests))
             comparison.experiments[-1].warnings = caveats(workload, comparison.experiments[-1])
         comparison.verdicts = {
@@ -186,7 +180,7 @@ def _compare(
             for label in comparison.experiments[0].verdicts
         }
         _measure_speed(path, comparison, workloads)
-        comparison.versions = versions_used(path, contests)
+        comparison.versions = versions_used(path, searches)
         comparison.end()
         write_comparison(path, comparison)
         comparison = read_comparison(path)  # The stored record has no credentials.
@@ -216,7 +210,7 @@ def _recorded(path: Path, comparison: Comparison, config: Config) -> Iterator[No
         with tracking.mirror_group(path, config.tracking, hide=config.hide) as mirror:
             try:
                 yield
-            except BaseException as error:
+            except BaseException as error:  # However it ends, the record must say so.
                 comparison.fail(error, hide=config.hide)
                 comparison.clear_results()
                 if isinstance(error, UserError) and before and before.is_complete:
@@ -254,10 +248,10 @@ def _show_plan(
     path: Path,
     comparison: Comparison,
     workloads: Sequence[Workload],
-    contests: Sequence[TuningRuns],
+    searches: Sequence[TuningRuns],
 ) -> None:
     trials, seeds = comparison.request.trials, comparison.request.seeds
-    tunings = [contest.tuning for contest in contests]
+    tunings = [search.tuning for search in searches]
     if comparison.format == 1:
         say(f"Comparison {RunFolder(path)} goes on as it began: one tuning, then {seeds} seeds.")
         return

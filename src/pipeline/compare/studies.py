@@ -77,8 +77,8 @@ def _cost_table(comparison: Comparison) -> Table:
     rows: dict[tuple[str, str], list[object]] = {}
     for experiment in comparison.experiments:
         name = experiment.study or experiment.name
-        for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-            pace, row = standing.pace, [name, Cell(label, colour=colour)]
+        for colour, (label, optimizer) in enumerate(experiment.optimizers.items()):
+            pace, row = optimizer.pace, [name, Cell(label, colour=colour)]
             if pace and pace.seconds_per_step is not None:
                 time = f"{1000 * pace.seconds_per_step:,.2f} ms"
                 if pace.rounds:
@@ -88,8 +88,8 @@ def _cost_table(comparison: Comparison) -> Table:
                     time += ", in its runs and with their evaluations"
                 size = "" if pace.state_bytes is None else decimal(pace.state_bytes)
                 rows[name, label] = [*row, time, size]
-            elif standing.why_untimed:
-                rows[name, label] = [*row, f"not timed: {standing.why_untimed}", ""]
+            elif optimizer.why_untimed:
+                rows[name, label] = [*row, f"not timed: {optimizer.why_untimed}", ""]
     return Table(["experiment", "optimizer", "time per step", "state"], list(rows.values()))
 
 
@@ -227,10 +227,10 @@ def _against(key: str, name: str, experiments: Sequence[Experiment]) -> list[Cha
 
 
 def _best_rate(experiment: Experiment, label: str) -> Band | None:
-    standing = experiment.optimizers[label]
-    rates = [run.settings.get(RATE) for run in standing.seeds if not run.failure]
+    optimizer = experiment.optimizers[label]
+    rates = [run.settings.get(RATE) for run in optimizer.seeds if not run.failure]
     positive = [rate for rate in rates if isinstance(rate, int | float) and rate > 0]
-    if standing.problem or standing.trials_per_seed < 2 or not positive:
+    if optimizer.problem or optimizer.trials_per_seed < 2 or not positive:
         return None
     return statistics.geometric_mean(positive), min(positive), max(positive)
 

@@ -34,26 +34,26 @@ def _verdict_cell(verdict: Verdict) -> Cell:
 
 
 def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Table:
-    standings = experiment.optimizers
-    first = next(iter(standings))
-    names_bases = any(experiment.against(label) != first for label in standings)
-    others = dict.fromkeys(name for s in standings.values() for name in s.other_metrics)
+    optimizers = experiment.optimizers
+    first = next(iter(optimizers))
+    names_bases = any(experiment.against(label) != first for label in optimizers)
+    others = dict.fromkeys(name for o in optimizers.values() for name in o.other_metrics)
     names = list(others) if with_other_metrics else []
-    judgements = [standing.against_first for standing in standings.values()]
+    judgements = [optimizer.against_first for optimizer in optimizers.values()]
     gaps = [judged.difference for judged in judgements if judged and judged.difference]
     reach = max((max(-gap.low, gap.high) for gap in gaps), default=1.0)
     rows: list[list[object]] = []
-    for colour, (label, standing) in enumerate(standings.items()):
-        row = [Cell(label, colour=colour), tuned(standing.winner), _score(standing)]
+    for colour, (label, optimizer) in enumerate(optimizers.items()):
+        row = [Cell(label, colour=colour), tuned(optimizer.winner), _score(optimizer)]
         against: list[object] = ["", "", ""]
-        if judged := standing.against_first:
-            wins = f"{judged.wins} of {len(standing.seeds)}" if standing.seeds else ""
+        if judged := optimizer.against_first:
+            wins = f"{judged.wins} of {len(optimizer.seeds)}" if optimizer.seeds else ""
             against = [_difference(judged.difference, reach), wins, _verdict_cell(judged.verdict)]
             if judged.verdict == NO_VERDICT or judged.reason:
                 against[:2] = ["", ""]
         if names_bases:
-            against.insert(0, standing.against or "")
-        rows.append([*row, *map(standing.other_metrics.get, names), *against])
+            against.insert(0, optimizer.against or "")
+        rows.append([*row, *map(optimizer.other_metrics.get, names), *against])
     gap = ["against", "difference"] if names_bases else [f"minus {first}"]
     header = ["optimizer", "tuned", experiment.metric, *names, *gap, "seeds won", "verdict"]
     return Table(header, rows)
@@ -61,16 +61,16 @@ def score_table(experiment: Experiment, with_other_metrics: bool = False) -> Tab
 
 def tuning_table(experiment: Experiment) -> Table:
     rows = []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        space = "  ".join(f"{_short(key)}={_range(sweep)}" for key, sweep in standing.space.items())
-        trials, runs = standing.trials, [*standing.trials, *standing.extra_trials]
+    for colour, (label, optimizer) in enumerate(experiment.optimizers.items()):
+        space = "  ".join(f"{_short(key)}={_range(text)}" for key, text in optimizer.space.items())
+        trials, runs = optimizer.trials, [*optimizer.trials, *optimizer.extra_trials]
         rows.append(
             [
                 Cell(label, colour=colour),
                 space or "nothing",
-                f"{standing.trials_per_seed} x {standing.tunings}" if trials else "",
-                len(standing.extra_trials),
-                _median_trial(experiment, standing) if trials else "",
+                f"{optimizer.trials_per_seed} x {optimizer.tunings}" if trials else "",
+                len(optimizer.extra_trials),
+                _median_trial(experiment, optimizer) if trials else "",
                 f"{sum(run.failure == 'diverged' for run in runs)} of {len(runs)}",
             ]
         )
@@ -81,19 +81,19 @@ def tuning_table(experiment: Experiment) -> Table:
 def settings_table(experiment: Experiment) -> Table:
     """Returns what each optimizer trained with, and what of that was left untuned."""
     rows: list[list[object]] = []
-    for colour, (label, standing) in enumerate(experiment.optimizers.items()):
-        searched = list(map(_short, standing.space)) if standing.trials_per_seed > 1 else []
+    for colour, (label, optimizer) in enumerate(experiment.optimizers.items()):
+        searched = list(map(_short, optimizer.space)) if optimizer.trials_per_seed > 1 else []
         fixed = {
             key: value
-            for key, value in standing.settings.items()
+            for key, value in optimizer.settings.items()
             if not (key in searched or key.rpartition(".")[2] == "name" or value in (None, []))
         }
         facts = [("tuned", ", ".join(searched) or "nothing"), ("not tuned", _listed(fixed))]
-        for group in standing.groups:
+        for group in optimizer.groups:
             used = {key: value for key, value in group["settings"].items() if value is not None}
             facts.append((f"{group['optimizer']} on {group['size']:,} weights", _listed(used)))
-        facts.append(("dropped from the recipe", _listed(standing.dropped)))
-        facts += [("code", f"{file} sha256:{d[:12]}") for file, d in standing.code.items()]
+        facts.append(("dropped from the recipe", _listed(optimizer.dropped)))
+        facts += [("code", f"{file} sha256:{d[:12]}") for file, d in optimizer.code.items()]
         name = Cell(label, colour=colour)
         for kind, text in facts:
             if text:
@@ -104,7 +104,7 @@ def settings_table(experiment: Experiment) -> Table:
 
 def about_shared_settings(experiment: Experiment) -> str:
     """Names what all optimizers shared, which no tuning touched."""
-    searched = {key for standing in experiment.optimizers.values() for key in standing.space}
+    searched = {key for optimizer in experiment.optimizers.values() for key in optimizer.space}
     keys = ("scheduler.", "data.batch_size", "trainer.gradient_clip_val")
     fixed = {
         key: value
@@ -207,14 +207,14 @@ def _range(sweep: str) -> str:
     return f"{ends[1]} to {ends[2]} (log)" if ends else sweep
 
 
-def _score(standing: OptimizerResult) -> str:
-    finished = sum(not run.failure for run in standing.seeds)
-    if standing.problem and not standing.seeds:
+def _score(optimizer: OptimizerResult) -> str:
+    finished, seeds = sum(not run.failure for run in optimizer.seeds), len(optimizer.seeds)
+    if optimizer.problem and not optimizer.seeds:
         return "not tuned"
-    if standing.test is None:
-        return f"{finished} of {len(standing.seeds)} seeds finished" if finished else "failed"
-    note = f" ({finished} of {len(standing.seeds)} seeds)" if finished < len(standing.seeds) else ""
-    return _plus_minus(standing.test) + note
+    if optimizer.test is None:
+        return f"{finished} of {seeds} seeds finished" if finished else "failed"
+    note = f" ({finished} of {seeds} seeds)" if finished < seeds else ""
+    return _plus_minus(optimizer.test) + note
 
 
 def _difference(gap: Interval | None, reach: float) -> Cell:
@@ -232,10 +232,10 @@ def _plus_minus(interval: Interval, sign: str = "") -> str:
     return f"{interval.mean:{sign}.{places}f} ± {margin:.{places}f}"
 
 
-def _median_trial(experiment: Experiment, standing: OptimizerResult) -> float | str:
+def _median_trial(experiment: Experiment, optimizer: OptimizerResult) -> float | str:
     """Returns the median trial's score, which shows what an untuned setting would give."""
     sign = 1 if experiment.direction == "min" else -1
-    values = [math.inf if r.validation is None else sign * r.validation for r in standing.trials]
+    values = [math.inf if r.validation is None else sign * r.validation for r in optimizer.trials]
     middle = statistics.median(values)
     return sign * middle if math.isfinite(middle) else "failed"
 
@@ -243,8 +243,8 @@ def _median_trial(experiment: Experiment, standing: OptimizerResult) -> float | 
 def method(comparison: Comparison) -> list[str]:
     """Describes the protocol, in paragraphs that a paper could quote."""
     request = comparison.request
-    standings = [s for experiment in comparison.experiments for s in experiment.optimizers.values()]
-    seeds = ", ".join(map(str, dict.fromkeys(run.seed for s in standings for run in s.seeds)))
+    optimizers = [each for e in comparison.experiments for each in e.optimizers.values()]
+    seeds = ", ".join(map(str, dict.fromkeys(run.seed for o in optimizers for run in o.seeds)))
     paragraphs = [
         "Each optimizer started from its own defaults, and had the same steps, with early stopping "
         "off. A seed gives every optimizer the same initial weights and batch order."
@@ -256,7 +256,7 @@ def method(comparison: Comparison) -> list[str]:
             "A variant with modifiers had its base's settings and a tuning of its own, and was "
             f"judged against that base. The others were judged against {comparison.baseline}."
         )
-    if any(standing.is_range_found for standing in standings):
+    if any(optimizer.is_range_found for optimizer in optimizers):
         paragraphs.append(
             "A learning rate whose range was not typed was first tried, on a seed of its own, at "
             f"powers of ten from 1e-{SCAN_STEP} to 1e{SCAN_STEP} times its default, and on to 1e-"
@@ -319,8 +319,8 @@ def warnings(comparison: Comparison) -> list[str]:
         )
     folders: dict[str, list[str]] = {}
     for experiment in comparison.experiments:
-        for standing in experiment.optimizers.values():
-            for _, run in standing.runs():
+        for optimizer in experiment.optimizers.values():
+            for _, run in optimizer.runs():
                 if run.code:
                     folders.setdefault(run.code, []).append(run.folder)
     if folders:

@@ -23,10 +23,9 @@ from pipeline.core.machine import hide_gpus
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.monitor import StepReport
 from pipeline.core.plugin.trainer import FitContext, Supervisor
-from pipeline.core.processes import Child
 from pipeline.store.result import describe
 from pipeline.store.tracking import describe as provenance
-from pipeline.sweep.preload import Portable, import_training
+from pipeline.sweep.preload import call_in_child, import_training
 
 if TYPE_CHECKING:
     from pipeline.core.plugin.data import Data
@@ -72,26 +71,22 @@ def time_optimizers(path: Path, workload: Workload, experiments: Sequence[Experi
         steps = max(timed.steps - UNTIMED_STEPS, MIN_STEPS)
         found = _time_in_child(configs, min(steps, MAX_STEPS))
     for experiment, (label, outcome) in itertools.product(experiments, found.items()):
-        standing = experiment.optimizers[label]
+        optimizer = experiment.optimizers[label]
         if isinstance(outcome, str):
-            standing.why_untimed = outcome
-        elif standing.pace:
-            standing.pace = outcome.model_copy(update={"steps": standing.pace.steps})
+            optimizer.why_untimed = outcome
+        elif optimizer.pace:
+            optimizer.pace = outcome.model_copy(update={"steps": optimizer.pace.steps})
 
 
 def _time_in_child(configs: dict[str, Config], steps: int) -> Mapping[str, Pace | str]:
     """Uses another process, so that this one starts neither CUDA nor OpenMP's threads."""
     import_training(next(iter(configs.values())))
     with TemporaryDirectory() as scratch:
-        work = Portable(lambda parent: parent.send(_time(configs, steps, Path(scratch))))
         # Whatever a user's module logs to MLflow must not start a run in the real store.
         env = {"MLFLOW_TRACKING_URI": f"sqlite:///{scratch}/mlflow.db", "MLFLOW_RUN_ID": ""}
-        with Child(work, Path(scratch, "log"), env) as child:
-            try:
-                found: Mapping[str, Pace | str] = child.connection.recv()
-            except (EOFError, OSError):
-                return dict.fromkeys(configs, "the process that timed it ended without a result")
-    return found
+        folder = Path(scratch)
+        found = call_in_child(lambda: _time(configs, steps, folder), folder / "log", env)
+    return found or dict.fromkeys(configs, "the process that timed it ended without a result")
 
 
 def _time(configs: dict[str, Config], steps: int, scratch: Path) -> dict[str, Pace | str]:

@@ -36,7 +36,7 @@ from pipeline.sweep.launchers.hydra import recall_jobs
 from pipeline.sweep.live_table import Board, open_screen
 from pipeline.sweep.preload import DataCache, one_thread
 from pipeline.sweep.ranking import key_of, label, show_ranking, varying_keys
-from pipeline.sweep.schedule import create_executor, execute, hints
+from pipeline.sweep.schedule import create_executor, execute
 from pipeline.sweep.task import TrialTask, uri_override
 from pipeline.sweep.trunks import Trunks
 
@@ -82,7 +82,8 @@ class Driver:
         self._check(sweeper, executor, data)
         code.snapshot()  # Otherwise each forked trial would scan all the imported modules.
         with self.recorded(config.tracking, config.hide):
-            self._announce(sweeper)
+            of_total = f" of {sweeper.total:,}" if sweeper.total > sweeper.remaining else ""
+            say(f"Sweep {folder}: {sweeper.remaining:,}{of_total} trial(s) to run.")
             if sweeper.remaining:
                 with contextlib.nullcontext() if executor.uses_terminal else open_screen() as draw:
                     board = Board(folder, task.varying, sweeper.remaining, draw)
@@ -92,10 +93,7 @@ class Driver:
             if all(trial.has_ended for trial in sweeper.trials):
                 trunks.remove_checkpoints()
                 folder.summary.close(is_exported and sweeper.has_succeeded())
-                problem = mixed_data(folder, self.maker) or mixed_splits(folder)
-                if problem:
-                    folder.summary.fail(RunError(problem))
-                    warn(problem)
+                folder.fail_if(mixed_data(folder, self.maker) or mixed_splits(folder))
 
     def _check(self, sweeper: Sweeper, executor: Executor, data: DataCache) -> None:
         """Raises UserError for anything that would spoil the sweep, before it is recorded."""
@@ -125,14 +123,6 @@ class Driver:
                 from pipeline.store.checkpoints import require_resumable
 
                 require_resumable(run)
-
-    def _announce(self, sweeper: Sweeper) -> None:
-        count = sweeper.remaining
-        of_total = f" of {sweeper.total:,}" if sweeper.total > count else ""
-        say(f"Sweep {self.folder}: {count:,}{of_total} trial(s) to run.")
-        if count and self.folder.summary.kind != "list":
-            for hint in hints(self.maker.composer.registry, sweeper.examples, count):
-                say(hint)
 
     def _train(
         self, sweeper: Sweeper, executor: Executor, task: TrialTask, board: Board, trunks: Trunks
@@ -187,9 +177,8 @@ class Driver:
                     summary.end("interrupted")
                 summary.run_id = mirror.run_id or summary.run_id
                 problem = label_code(folder)
-                if problem and summary.status != "interrupted":
-                    summary.fail(RunError(problem))
-                    warn(problem)
+                if summary.status != "interrupted":
+                    folder.fail_if(problem)
                 folder.rank()
                 if summary.status == "interrupted" and summary.kind in ("grid", "search"):
                     say(f"The sweep is unfinished. Go on with: pipeline resume {folder}")

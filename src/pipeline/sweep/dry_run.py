@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.core import processes
 from pipeline.core.console import say, warn
 from pipeline.core.errors import UserError
 from pipeline.core.machine import hide_gpus, import_modules
 from pipeline.core.plugin.data import Data
+from pipeline.core.processes import fork_is_safe
 from pipeline.store.sweep import REPEATS
 from pipeline.sweep.folder import TrialJob
-from pipeline.sweep.preload import DataCache, Portable, import_training, one_thread
+from pipeline.sweep.preload import DataCache, call_in_child, import_training, one_thread
 from pipeline.sweep.ranking import varied_settings
 
 WARNING, NOTE = "warning: ", "note: "
@@ -46,7 +46,10 @@ def find_mistake(
             return mistake
         exports = False  # Trying them takes seconds, so one trial stands for all.
     for line in remarks:
-        say(line) if line.startswith(NOTE) else warn(line.removeprefix(WARNING))
+        if line.startswith(NOTE):
+            say(line)
+        else:
+            warn(line.removeprefix(WARNING))
     return None
 
 
@@ -68,15 +71,12 @@ def _build_in_child(
     jobs: list[TrialJob], data: Data, exports: bool, remarks: dict[str, None]
 ) -> tuple[TrialJob, str] | None:
     """Builds the jobs in another process, so that side effects of users' code reach no trial."""
-    inherited = data if processes.fork_is_safe() else None
-    work = Portable(lambda connection: connection.send(_build(jobs, inherited, exports)))
+    inherited = data if fork_is_safe() else None
     with TemporaryDirectory() as scratch:
         log = Path(scratch, "log")
-        with processes.Child(work, log) as child:
-            try:
-                mistake, libraries = child.connection.recv()
-            except (EOFError, OSError):
-                return None
+        # If the user's code ends that process, its trial will record it.
+        answer = call_in_child(lambda: _build(jobs, inherited, exports), log)
+        mistake, libraries = answer or (None, [])
         for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
             if line.startswith((WARNING, NOTE)):
                 remarks[line] = None

@@ -5,7 +5,6 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -22,8 +21,8 @@ from pipeline.core.config.stored import (
     to_stored,
 )
 from pipeline.core.config.validate import parse
-from pipeline.core.console import short_path
-from pipeline.core.errors import UserError
+from pipeline.core.console import short_path, warn
+from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.custom import Custom
 from pipeline.core.plugin.spec import Options
@@ -136,7 +135,7 @@ class JobMaker:
         """Returns the job's Hydra config, which the next call overwrites."""
         return self._trials.compose(job.overrides, job.number, job.folder)
 
-    @contextmanager
+    @contextlib.contextmanager
     def naming_point(self, overrides: Sequence[str]) -> Iterator[None]:
         """Adds the point's settings to the message of a UserError."""
         try:
@@ -264,6 +263,12 @@ class SweepFolder:
                 row.trials.sort(key=lambda name: -self.trials[name].settings.get(FOLD, 0))
         if self.summary.ranking:
             self.summary.winner = self.summary.ranking[0].trials[0]
+
+    def fail_if(self, problem: str | None) -> None:
+        """Fails the sweep if a check at its end has found that the ranking does not hold."""
+        if problem:
+            self.summary.fail(RunError(problem))
+            warn(problem)
 
     def save(self) -> None:
         self.summary.trials = list(self.trials.values())

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 
 from pipeline.core.errors import RunError, UserError
 from pipeline.core.plugin.config import Config, Fork
-from pipeline.core.processes import Child, Connection
 from pipeline.store.folder import SWEEP_FILE, RunFolder
 from pipeline.store.lineage import SweepPins
 from pipeline.store.trust import trusting
 from pipeline.sweep.dry_run import distinct_jobs
 from pipeline.sweep.folder import JobMaker, SweepFolder
 from pipeline.sweep.grid import Sweeper
-from pipeline.sweep.preload import Portable, import_training
+from pipeline.sweep.preload import call_in_child, import_training
 
 # The inventory knows a name of this form as a working file. It lies in the sweep's folder, which a
 # cluster's machines share.
@@ -75,21 +74,18 @@ def _prepare_in_child(
 ) -> None:
     """Works in another process, since one that has trained can no longer fork its trials."""
 
-    def work(connection: Connection) -> None:
+    def errors() -> list[Exception]:
         try:
             _prepare(parent, fork, configs, start, changed_code)
         except (UserError, RunError) as error:
-            connection.send(error)
-        else:
-            connection.send(None)
+            return [error]
+        return []
 
-    with Child(Portable(work)) as child:
-        try:
-            error = child.connection.recv()
-        except (EOFError, OSError):
-            error = RunError(f"The state of {parent} at step {fork.step:,} could not be replayed.")
-    if error:
-        raise error
+    raised = call_in_child(errors)
+    if raised is None:
+        raise RunError(f"The state of {parent} at step {fork.step:,} could not be replayed.")
+    if raised:
+        raise raised[0]
 
 
 def _prepare(

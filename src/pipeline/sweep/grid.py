@@ -42,8 +42,7 @@ class Sweeper(ABC):
         `count` says how many could start now, and is only a hint.
         """
 
-    @abstractmethod
-    def tell(self, trial: TrialRecord) -> None:
+    def tell(self, trial: TrialRecord) -> None:  # noqa: B027
         """Takes note of a trial that has ended."""
 
     @abstractmethod
@@ -94,9 +93,6 @@ class Grid(Sweeper):
         """Composes the remaining points now, and returns the jobs that `ask` will hand out."""
         self._ready += self._plan(sys.maxsize, is_late=True)
         return list(self._ready)
-
-    def tell(self, trial: TrialRecord) -> None:
-        """The points do not depend on the results."""
 
     def has_succeeded(self) -> bool:
         is_whole = not self._skipped and all(trial.status == "finished" for trial in self.trials)

@@ -11,7 +11,6 @@ from omegaconf import OmegaConf
 from pipeline.core.compat.hydra import as_current
 from pipeline.core.config.choices import PLUGINS
 from pipeline.core.config.overrides import parse_override
-from pipeline.core.console import warn
 from pipeline.core.errors import RunError
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.store.code import pin_code_of
@@ -60,10 +59,7 @@ def run_other_sweeper(driver: Driver, arguments: list[str]) -> None:
         folder.rank()
         is_exported = export_winner(folder, options, "winner")
         folder.summary.close(is_exported and folder.summary.winner is not None)
-        problem = mixed_splits(folder)
-        if problem:
-            folder.summary.fail(RunError(problem))
-            warn(problem)
+        folder.fail_if(mixed_splits(folder))
     show_outcome(folder, list(folder.trials.values()), options)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,7 +18,7 @@ from pipeline.core.plugin import imports
 from pipeline.core.plugin.config import Config
 from pipeline.core.plugin.data import Data, Schema
 from pipeline.core.plugin.registry import discover, notebook_hooks, project_on_path
-from pipeline.core.processes import fork_is_safe
+from pipeline.core.processes import Child, fork_is_safe
 from pipeline.store import tracking
 
 # A run imports these on first use.
@@ -116,6 +116,18 @@ class Portable(Generic[Value]):
         names = {name.decode() for name in re.findall(rb"__main__\.(\w+)", value)}
         definitions = notebook_hooks() | {name: main[name] for name in names if name in main}
         return _unpack, (Path.cwd(), imports.current_pins(), cloudpickle.dumps(definitions), value)
+
+
+def call_in_child(
+    function: Callable[[], Value], log: Path | None = None, env: Mapping[str, str] = {}
+) -> Value | None:
+    """Calls the function in another process. Returns None if that ends without an answer."""
+    with Child(Portable(lambda parent: parent.send(function())), log, env) as child:
+        try:
+            value: Value = child.connection.recv()
+        except (EOFError, OSError):
+            return None
+    return value
 
 
 def _unpack(

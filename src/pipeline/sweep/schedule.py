@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 
 from pipeline.core.config.choices import PLUGINS
 from pipeline.core.plugin.config import Config
-from pipeline.core.plugin.registry import Registry
 from pipeline.core.processes import Signals
 from pipeline.sweep.folder import JobMaker, TrialJob
 from pipeline.sweep.launchers.executor import Executor, Exit
@@ -16,8 +15,6 @@ from pipeline.sweep.launchers.local import LocalExecutor
 from pipeline.sweep.launchers.ray import RayExecutor
 from pipeline.sweep.preload import DataCache
 from pipeline.sweep.task import TrialTask
-
-HINT_TRIALS = 200
 
 
 def stack(jobs: Sequence[TrialJob], slots: int) -> list[list[TrialJob]]:
@@ -42,14 +39,6 @@ def _shared(job: TrialJob) -> tuple[str, ...] | None:
     from pipeline.components.models.build import data_key
 
     return job.config.trainer.name, key, data_key(job.config)
-
-
-def hints(registry: Registry, examples: Sequence[TrialJob], count: int) -> list[str]:
-    """Returns the trainers' advice for `count` trials like these, such as to stack them."""
-    jobs = itertools.islice(itertools.cycle(examples), min(count, HINT_TRIALS))
-    configs = [job.config for job in jobs]
-    lines = (trainer.spec.hint(configs) for trainer in registry.components["trainer"].values())
-    return list(filter(None, lines))
 
 
 def create_executor(

@@ -196,8 +196,7 @@ class Search(Sweeper):
         maker.varying = varying_keys([*probes, *repeated, *(t.overrides for t in self.trials)])
         # TPE learns nothing from the points that it has drawn along with this one.
         at_once = options.max_batch_size or self.batch_size
-        points_at_once = at_once if options.sampler == "tpe" else options.n_trials
-        self._points_at_once = points_at_once
+        self._points_at_once = at_once if options.sampler == "tpe" else options.n_trials
         # Stacks that nobody asked for must not cost TPE any results, so it draws only its random
         # first points together.
         is_unasked = maker.pins.trainer and options.sampler == "tpe" and not options.max_batch_size

@@ -43,13 +43,9 @@ class Variant(NamedTuple):
     settings: dict[str, Any]
 
 
-def multirun(composer: Composer, overrides: Sequence[str]) -> int:
-    """Runs a sweep and returns the exit status."""
-    return _exit_status(run_sweep(composer, overrides))
-
-
-def _exit_status(path: Path) -> int:
-    return 0 if read_summary(path).status == "finished" else 1
+def multirun(composer: Composer, overrides: Sequence[str], **options: Any) -> int:
+    """Does what `run_sweep` does, and returns the exit status."""
+    return 0 if read_summary(run_sweep(composer, overrides, **options)).status == "finished" else 1
 
 
 def run_sweep(
@@ -93,7 +89,7 @@ class Preview(NamedTuple):
 
 def preview_sweep(composer: Composer, overrides: Sequence[str], path: Path) -> Preview:
     """Composes and validates a sweep's trials. It reads no data, and does not create `path`."""
-    overrides = [*overrides, f"hydra.sweep.dir={quote(str(path))}"]
+    overrides = [*overrides, _in_folder(path)]
     master, arguments = _compose_master(composer, overrides), _task_overrides(overrides)
     folder, maker = SweepFolder(path), JobMaker(composer, master)
     kind = _kind_of(master)
@@ -209,7 +205,7 @@ def run_points(
     folder runs only what is new, interrupted or killed; with `retry`, also what ended in an
     error. Nothing is exported.
     """
-    overrides = [*map(quote_plain_text, overrides), f"hydra.sweep.dir={quote(str(path))}"]
+    overrides = [*map(quote_plain_text, overrides), _in_folder(path)]
     master, shared = composer.compose(overrides, RunMode.MULTIRUN), _task_overrides(overrides)
     with _opened(composer, master, overrides, "list", is_resume=False) as driver:
         full = [[*shared, *map(quote_plain_text, point)] for point in points]
@@ -237,15 +233,15 @@ def resume_sweep(path: Path, overrides: Sequence[str] = (), *, changed_code: boo
     at_home = summary.project and path.is_relative_to(summary.project)
     with contextlib.chdir(summary.project if at_home else Path.cwd()):
         composer = Composer(summary.config_dir, summary.config_name)
-        merged = [*_merged(summary.overrides, overrides), f"hydra.sweep.dir={quote(str(path))}"]
-        if hidden := [text for text in merged if has_hidden_credentials(text)]:
+        merged = resumed_with(summary.overrides, [*overrides, _in_folder(path)])
+        hidden = [text for text in merged if has_hidden_credentials(text)]
+        if hidden:
             raise UserError(
                 f"sweep.json does not keep the credentials in {hidden[0]}. Give that override "
                 "again, with them."
             )
         if summary.kind != "list":
-            run_sweep(composer, merged, is_resume=True, changed_code=changed_code)
-            return _exit_status(path)
+            return multirun(composer, merged, is_resume=True, changed_code=changed_code)
         points = [trial.overrides for trial in summary.trials]
         settings = [text for text in merged if text not in _task_overrides(merged)]
         run_points(composer, points, path, settings, show_ranking=True, changed_code=changed_code)
@@ -305,7 +301,7 @@ def _opened(
         raise UserError("hydra.job.chdir: a run stays in the project folder, with its plugins.")
     # Each job composes afresh, and must arrive at this folder from anywhere.
     master.hydra.sweep.dir = str(path)
-    master.hydra.overrides.hydra.append(f"hydra.sweep.dir={quote(str(path))}")
+    master.hydra.overrides.hydra.append(_in_folder(path))
     is_per_trial = OmegaConf.is_interpolation(master.tracking, "run_name")
     name = None if is_per_trial else master.tracking.run_name
     with project_on_path(), pinned_code(), open_folder(path) as folder:
@@ -340,11 +336,16 @@ def _opened(
         callbacks.on_multirun_end(config=master, config_name=PRIMARY_CONFIG)
 
 
+def _in_folder(path: Path) -> str:
+    return f"hydra.sweep.dir={quote(str(path))}"
+
+
 def _task_overrides(overrides: Sequence[str]) -> list[str]:
     return [text for text in overrides if not parse_override(text).is_hydra_override()]
 
 
-def _merged(stored: Sequence[str], changes: Sequence[str]) -> list[str]:
+def resumed_with(stored: Sequence[str], changes: Sequence[str]) -> list[str]:
+    """Returns the stored overrides, with a resume's in place of those of the same keys."""
     changed = set(map(key_of, changes))
     if "hydra/launcher" in changed:  # The old launcher's options mean nothing to the new one.
         stored = [text for text in stored if not key_of(text).startswith("hydra.launcher.")]
@@ -364,7 +365,7 @@ def _changed_code_hint(folder: SweepFolder, overrides: Sequence[str]) -> str:
     """Returns what to type to run the sweep with these overrides and with changed code."""
     group, stored = RunFolder(folder.path), folder.summary.overrides
     typed = [text for text in overrides if as_stored(text) not in stored]
-    resumed = set(map(as_stored, _merged(stored, typed)))
+    resumed = set(map(as_stored, resumed_with(stored, typed)))
     if resumed == set(map(as_stored, overrides)) and not _fixed_keys(folder.summary, typed):
         return changed_code_command(group, typed)
     # A resume cannot make these changes, but the sweep remembers that the code was accepted.
