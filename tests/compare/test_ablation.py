@@ -15,7 +15,7 @@ from pipeline.core.errors import UserError
 def planned(names, overrides=""):
     composer = Composer()
     arguments = sort_arguments(composer, names.split(), overrides.split())
-    [workload] = plan(composer, arguments, {}, may_change_trainer=False)
+    [workload] = plan(composer, arguments, {})
     return arguments.against(), {entry.label: entry for entry in workload.entries}
 
 

@@ -9,9 +9,11 @@ from repository import ROOT
 from scipy import stats
 
 from pipeline.compare.results import compare_optimizers
+from pipeline.core.charts import draw
 from pipeline.core.config.compose import Composer
 from pipeline.store.folder import RunFolder
 
+AS_SVG = draw.as_svg  # While these tests run, charts are left out.
 # With 12 steps in an epoch of the digits.
 SHORT = ["trainer.max_epochs=1", "baseline=none", "hydra.launcher.n_jobs=1"]
 MOODY = """
@@ -42,9 +44,7 @@ def read(path):
     return json.loads(path.read_text())
 
 
-def test_a_comparison_over_two_experiments(cli, project, shared_store):
-    from mlflow import MlflowClient
-
+def test_a_comparison_over_two_experiments(cli, project):
     (project / "experiments").mkdir()
     (project / "experiments/small.yaml").write_text("model: {hidden: [64]}\noptimizer: {lr: 9}")
     (project / "experiments/acc.yaml").write_text("objective: validation/accuracy")
@@ -73,13 +73,6 @@ def test_a_comparison_over_two_experiments(cli, project, shared_store):
     winner = RunFolder(folder / standings["still"]["winner"]["folder"]).read_config()
     again = Composer().config(shlex.split(standings["still"]["reproduce"])[2:])
     assert (again.optimizer, again.model, again.seed) == (winner.optimizer, winner.model, 2)
-
-    client = MlflowClient(shared_store)
-    parent = client.get_run(record["run_id"])
-    assert parent.info.status == "FINISHED"
-    assert "report.html" in [file.path for file in client.list_artifacts(record["run_id"])]
-    stage = client.get_run(read(folder / "seeds/sweep.json")["run_id"])
-    assert stage.data.tags["mlflow.parentRunId"] == record["run_id"]
 
     page = (folder / "report.html").read_text()
     assert "pipeline resume" in cli("compare", *words, "-o", "my results").err
@@ -143,6 +136,7 @@ def test_an_extension_reuses_the_runs_and_refuses_changed_data(cli, project, mon
     results = compare_optimizers([*words, "--trials", 1, "--seeds", 2, "-o", "c"])
     assert list(results.table["optimizer"]) == ["adamw", "sgd"]
     assert (list(results.verdicts), len(results.trials)) == (["sgd"], 4)
+    monkeypatch.setattr(draw, "as_svg", AS_SVG)
     assert "<svg" in results._repr_html_()
     record = project / "c/comparison.json"
     first, old = record.read_bytes(), set(project.glob("c/seeds/*/result.json"))

@@ -7,13 +7,13 @@ from pipeline.core.config.compose import Composer
 from pipeline.core.errors import UserError
 
 
-def planned(words, suite=None, may_stack=False):
+def planned(words, suite=None):
     composer, words = Composer(), words.split()
     overrides = [word for word in words if "=" in word]
     names = [word for word in words if word not in overrides]
     workloads = read_suite(suite) if suite else {}
     arguments = sort_arguments(composer, names, overrides)
-    return plan(composer, arguments, workloads, may_change_trainer=may_stack)
+    return plan(composer, arguments, workloads)
 
 
 def write(path, text):
@@ -41,6 +41,7 @@ def test_no_recipe_reaches_an_optimizer_and_nothing_stops_early(project):
     assert adamw == type(adamw)(name="adamw")
     assert sgd == type(sgd)(name="sgd")
     assert tuned == type(adamw)(name="adamw", weight_decay=0.7)
+    assert workload.name == "r"
     for entry in workload.entries:
         assert list(entry.config.monitor) == ["progress"]
         assert (entry.config.scheduler.name, entry.config.trainer.max_steps) == ("cosine", 11)
@@ -67,8 +68,10 @@ def test_overrides_for_all_and_for_one(project):
 def test_experiments_may_be_listed_repeated_or_globbed(project):
     for name in ("a1", "a2", "b"):
         write(project / f"experiments/{name}.yaml", "seed: 1")
-    workloads = planned("adamw sgd experiment=b experiment=glob(a*)")
-    assert [workload.name for workload in workloads] == ["b", "a1", "a2"]
+    arguments = sort_arguments(
+        Composer(), ["adamw", "sgd"], ["experiment=b", "experiment=glob(a*)"]
+    )
+    assert arguments.experiments == ["experiment=b", "experiment=a1", "experiment=a2"]
 
 
 def test_classes_by_import_path(project):
@@ -139,7 +142,7 @@ def test_trials_are_stacked_unless_a_trainer_is_named_or_needed(project):
         "experiment=r": "lightning",
         "trainer.accumulate_grad_batches=2": "lightning",
     }.items():
-        [workload] = planned(f"adamw sgd {words}", may_stack=True)
+        [workload] = planned(f"adamw sgd {words}")
         assert [entry.config.trainer.name for entry in workload.entries] == [trainer] * 2, words
 
 
@@ -150,11 +153,10 @@ def test_the_seeds_take_the_folds_in_turn(project):
 
 
 def test_a_projects_suite_with_several_budgets(project):
-    write(project / "experiments/wide.yaml", "model: {hidden: [9]}")
     write(
         project / "suites/ours.yaml",
         "shared: [data.batch_size=7, 'trainer.max_steps=1,2']\n"
-        "workloads: {a: [experiment=wide], 2: [trainer.max_steps=3]}",
+        "workloads: {a: [model=linear], 2: [trainer.max_steps=3]}",
     )
 
     def found(words):
@@ -252,43 +254,42 @@ def test_a_bad_suite(project, text, message):
         planned("adamw sgd", "bad")
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("", "two optimizers or more"),
-        ("adamw", "two optimizers or more"),
-        ("adamw,sgd", "spaces between them"),
-        ("adamw adamw", "named twice"),
-        ("adamw model:sgd", "is a config key"),
-        ("adamww sgd", "Did you mean 'adamw'"),
-        ("custom sgd", "name the class itself"),
-        ("nowhere.Thing sgd", "no module 'nowhere'"),
-        ("adamw sgd optimizer=adam", "name the optimizers alone"),
-        ("adamw sgd optimizer._target_=a.B", "name the class itself"),
-        ("adamw sgd optimizer.momentum=0.5", "write NAME.KEY"),
-        ("sgd adamw sgd.momentun=0.5", "momentum"),
-        ("sgd adamw sgd.lr=tag(log,interval(0,1))", "ends above 0"),
-        ("adamw sgd model.hiden=3", "Did you mean 'model.hidden'"),
-        ("adamw sgd seed=0,1", "--seeds"),
-        ("adamw sgd data.batch_size=interval(16,32)", "List them"),
-        ("adamw sgd trainer.max_steps=range(1,999)", "over 200 experiments"),
-        ("adamw sgd hydra.sweep.dir=x", "-o DIR"),
-        ("adamw sgd experiment=none_such", "none_such"),
-        ("adamw sgd data.test=0", "needs test rows"),
-        ("adamw sgd eval=[validation]", "needs test rows"),
-        ("adamw sgd data.validation=0", "picked on validation data"),
-        ("adamw sgd +eval=eval_on_train objective=eval_on_train/loss", "picked on validation"),
-        ("adamw sgd --suite quik", "Did you mean 'quick'"),
-        ("adamw sgd --seeds 1", "--seeds"),
-        ("adamw sgd --trials 0", "--trials"),
-        ("adamw sgd --trials 99999999", "--trials"),
-    ],
-)
-def test_refusals_name_the_fix_and_leave_nothing(cli, project, words, message):
-    outcome = cli("compare", *words.split())
-    assert outcome.code == 2
-    assert message in outcome.err
-    assert not (project / "runs").exists()
+REFUSALS = [
+    ("", "two optimizers or more"),
+    ("adamw", "two optimizers or more"),
+    ("adamw,sgd", "spaces between them"),
+    ("adamw adamw", "named twice"),
+    ("adamw model:sgd", "is a config key"),
+    ("adamww sgd", "Did you mean 'adamw'"),
+    ("custom sgd", "name the class itself"),
+    ("nowhere.Thing sgd", "no module 'nowhere'"),
+    ("adamw sgd optimizer=adam", "name the optimizers alone"),
+    ("adamw sgd optimizer._target_=a.B", "name the class itself"),
+    ("adamw sgd optimizer.momentum=0.5", "write NAME.KEY"),
+    ("sgd adamw sgd.momentun=0.5", "momentum"),
+    ("sgd adamw sgd.lr=tag(log,interval(0,1))", "ends above 0"),
+    ("adamw sgd model.hiden=3", "Did you mean 'model.hidden'"),
+    ("adamw sgd seed=0,1", "--seeds"),
+    ("adamw sgd data.batch_size=interval(16,32)", "List them"),
+    ("adamw sgd trainer.max_steps=range(1,999)", "over 200 experiments"),
+    ("adamw sgd hydra.sweep.dir=x", "-o DIR"),
+    ("adamw sgd experiment=none_such", "none_such"),
+    ("adamw sgd data.test=0", "needs test rows"),
+    ("adamw sgd eval=[validation]", "needs test rows"),
+    ("adamw sgd data.validation=0", "picked on validation data"),
+    ("adamw sgd +eval=eval_on_train objective=eval_on_train/loss", "picked on validation"),
+    ("adamw sgd --suite quik", "Did you mean 'quick'"),
+    ("adamw sgd --seeds 1", "--seeds"),
+    ("adamw sgd --trials 0", "--trials"),
+    ("adamw sgd --trials 99999999", "--trials"),
+]
+
+
+def test_refusals_name_the_fix_and_leave_nothing(cli, project):
+    for words, message in REFUSALS:
+        outcome = cli("compare", *words.split())
+        assert (outcome.code, message in outcome.err) == (2, True), (words, outcome)
+        assert not (project / "runs").exists(), words
 
 
 def test_a_folder_in_use_is_left_alone(cli, project):

@@ -143,12 +143,10 @@ def pipeline_components():
 '''
 
 
-def test_an_optimizer_that_skips_half_of_its_steps_is_half_as_fast(
-    cli, project, shared_store, monkeypatch
-):
+@pytest.mark.tracked
+def test_an_optimizer_that_skips_half_of_its_steps_is_half_as_fast(cli, project, shared_store):
     from mlflow import MlflowClient
 
-    monkeypatch.setattr("pipeline.compare.start.write_report", lambda *_: None)  # Drawing is slow.
     (project / "plugins").mkdir()
     (project / "plugins/lazy.py").write_text(LAZY)
     words = "plain:sgd lazy plain.momentum=0 optimizer.lr=0.01,0.1 scheduler=linear model=linear"
@@ -172,6 +170,10 @@ def test_an_optimizer_that_skips_half_of_its_steps_is_half_as_fast(
     assert lazy["code"] == {"plugins/lazy.py": winner.code["plugins/lazy.py"]}
 
     client = MlflowClient(shared_store)
+    assert client.get_run(record["run_id"]).info.status == "FINISHED"
+    assert "report.html" in [file.path for file in client.list_artifacts(record["run_id"])]
+    stage = client.get_run(json.loads((project / "c/seeds/sweep.json").read_text())["run_id"])
+    assert stage.data.tags["mlflow.parentRunId"] == record["run_id"]
     parent = client.get_run(record["run_id"]).data
     assert parent.tags["verdict.lazy"] == record["verdicts"]["lazy"]
     assert parent.metrics["speedup/lazy/ratio"] == found["ratio"]

@@ -82,6 +82,10 @@ class Sweep:
     def command(self, *overrides):
         return ["train", "-m", "hydra.sweep.dir=sweep", *self.quick, *overrides]
 
+    def stacked(self, *overrides):
+        """Leaves the trap out, so that all trials share one process."""
+        return self.command("monitor=[]", "hydra.launcher.n_jobs=1", *overrides)
+
     @property
     def summary(self):
         return json.loads((self.path / "sweep.json").read_text())

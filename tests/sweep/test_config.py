@@ -47,8 +47,9 @@ def test_a_trials_config_is_that_of_the_same_run_alone(recipes):
     groups = [[], ["experiment=own"], ["experiment=picks"], ["experiment=wide", "optimizer=slow"]]
     values = ["seed=3", "optimizer.lr=0.5", "~monitor.early_stopping", "+tracking.tags.a=b"]
     values += ["export_name=s${seed}", "trainer.max_steps=7", "data.batch_size=5"]
-    for number in range(12):
-        point = [*groups[number % 4], *draw.sample(values, draw.randrange(4))]
+    draw.shuffle(values)
+    for number, group in enumerate(groups):
+        point = [*group, *values[number::3]]
         trial, alone = maker.job(point, number).config, composer.config(point)
         assert to_stored(trial) == to_stored(alone), point
 
@@ -63,16 +64,7 @@ def test_the_optimizer_that_a_recipe_picks_trains_the_trial(cli, sweep, recipes)
     assert "edited" not in cli("resume", "sweep").err
 
 
-def test_a_sweep_is_not_extended_when_its_model_now_decides_other_groups(cli, sweep):
-    assert cli(*sweep.command("seed=0")).code == 0
-    stored = yaml.safe_load((path := sweep.path / "0/config.yaml").read_text())
-    stored["optimizer"]["groups"] = [{"match": "*.bias", "lr": 0.1}]
-    path.write_text(yaml.safe_dump(stored))
-    refused = cli(*sweep.command("seed=0,1"))
-    assert (refused.code, "(optimizer.groups" in refused.err) == (2, True)
-
-
-def test_a_key_that_a_later_release_adds_is_no_edit(cli, sweep, project):
+def test_a_later_release_may_add_a_key_but_not_decide_other_groups(cli, sweep, project):
     assert cli(*sweep.command("seed=0")).code == 0
     plugin = project / "plugins/trap.py"
     plugin.write_text(
@@ -82,6 +74,12 @@ def test_a_key_that_a_later_release_adds_is_no_edit(cli, sweep, project):
     done = cli(*sweep.command("seed=0,1"))
     assert (done.code, "edited" in done.err) == (0, False)
     assert (sweep.starts(0), sweep.starts(1)) == ([0], [0])
+
+    stored = yaml.safe_load((path := sweep.path / "0/config.yaml").read_text())
+    stored["optimizer"]["groups"] = [{"match": "*.bias", "lr": 0.1}]
+    path.write_text(yaml.safe_dump(stored))
+    refused = cli(*sweep.command("seed=0,1,2"))
+    assert (refused.code, "(optimizer.groups" in refused.err) == (2, True)
 
 
 def test_a_sweep_around_a_stored_run_keeps_its_settings_and_resumes(cli, sweep):

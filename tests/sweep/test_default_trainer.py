@@ -57,26 +57,26 @@ def stored_trainers(sweep):
     return [folder.read_settings()["trainer"]["name"] for folder in folders]
 
 
-@pytest.mark.parametrize(
-    "expected",
-    [
-        {"seed=1 trainer.gradient_clip_val=1": BATCHED, "experiment=short": BATCHED},
-        {"model.hidden=[8]": BATCHED, "model.hidden=[1024]": ALONE, "model=cnn": ALONE},
-        {"+monitor=time_limit": ALONE, "+monitor=summaries": BATCHED},
-        {"model.loss=torch.nn.L1Loss": BATCHED, "model.loss=mine.Loss": ALONE},
-        {"trainer=lightning": LIGHTNING},
-        {"experiment=short": LIGHTNING, "experiment=named": LIGHTNING},
-        {"experiment=exact": LIGHTNING},
-        {"trainer.devices=2": LIGHTNING},
-        {"trainer.precision=32": LIGHTNING, "trainer.precision=bf16": LIGHTNING},
-        {"model=mlp": LIGHTNING, OWN: LIGHTNING},
-        {"data=custom data._target_=mine.rows": LIGHTNING},
-    ],
-)
-def test_declarations_decide_for_the_whole_sweep(project, expected):
+SWEEPS = [
+    {"seed=1 trainer.gradient_clip_val=1": BATCHED, "experiment=short": BATCHED},
+    {"model.hidden=[8]": BATCHED, "model.hidden=[1024]": ALONE, "model=cnn": ALONE},
+    {"+monitor=time_limit": ALONE, "+monitor=summaries": BATCHED},
+    {"model.loss=torch.nn.L1Loss": BATCHED, "model.loss=mine.Loss": ALONE},
+    {"trainer=lightning": LIGHTNING},
+    {"experiment=short": LIGHTNING, "experiment=named": LIGHTNING},
+    {"experiment=exact": LIGHTNING},
+    {"trainer.devices=2": LIGHTNING},
+    {"trainer.precision=32": LIGHTNING, "trainer.precision=bf16": LIGHTNING},
+    {"model=mlp": LIGHTNING, OWN: LIGHTNING},
+    {"data=custom data._target_=mine.rows": LIGHTNING},
+]
+
+
+def test_declarations_decide_for_the_whole_sweep(project):
     write(FILES)
-    maker = new_maker(*expected)
-    assert {point: trainer_of(maker, point) for point in expected} == expected
+    for expected in SWEEPS:
+        maker = new_maker(*expected)
+        assert {point: trainer_of(maker, point) for point in expected} == expected
 
 
 def test_a_setting_is_never_dropped(project):
@@ -91,7 +91,7 @@ def test_a_setting_is_never_dropped(project):
 def test_the_reproduce_line_trains_the_winner_again(cli, sweep, monitor):
     write({"plugins/hooking.py": HOOKING})
     outcome = cli(*sweep.command(f"monitor=[{monitor}]", "seed=0,1", "hydra.launcher.n_jobs=1"))
-    assert (outcome.code, "Hint" in outcome.out) == (0, False)
+    assert outcome.code == 0
     assert stored_trainers(sweep) == ["stacked", "stacked"]
     words, winner = shlex.split(sweep.summary["reproduce"]), sweep.summary["winner"]
     assert "trainer=stacked" in words

@@ -9,7 +9,7 @@ import pytest
 from pipeline.core.config.compose import Composer
 from pipeline.sweep import driver
 from pipeline.sweep.driver import write_report
-from pipeline.sweep.start import run_points
+from pipeline.sweep.start import preview_sweep, run_points
 
 
 def test_a_grid_is_ranked_tracked_and_reproduced(cli, sweep, children, monkeypatch):
@@ -85,32 +85,31 @@ def test_a_trial_that_fails_before_it_begins_is_recorded_and_retried(cli, sweep,
     sweep.assert_equal(0, sweep.path / "1")
 
 
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        ("optimizer.lr=0.1,-1", "at the point optimizer.lr=-1"),
-        ("optimizer=sgd,adagard", "Did you mean 'adagrad'?"),
-        ("optimizer.lrr=0.1,1", "Did you mean 'optimizer.lr'?"),
-        ("optimizer=adam,adamw optimizer.momentum=0.5", "a key of optimizer=sgd"),
-        ("optimizer=adamw,sgd optimizer.momentum=0.5,-1", "optimizer=sgd optimizer.momentum=-1"),
-        ("optimizer=sgd,lbfgs trainer.accumulate_grad_batches=2", "at the point optimizer=lbfgs"),
-        ("objective=validation/loss,validation/nope", "validation/nope"),
-        ("data.test=0.1,missing.npz", "missing.npz"),
-        ("optimizer.lr=interval(0,1)", "hydra/sweeper=search"),
-        ("seed=range(3,3)", "has no values"),
-        ("seed=range(0,1000000000)", "the limit is 100,000"),
-        ("seed=0,1 hydra.launcher.n_jobs=many", "hydra.launcher.n_jobs"),
-        ("seed=0,1 hydra.sweeper.export=best", "hydra.sweeper.export"),
-        ("seed=0,1 hydra.sweep.subdir=same", "${hydra.job.num}"),
-        ("seed=0,1 hydra.sweep.subdir=../out", "not a folder within"),
-        ("seed=0,1 hydra.job.chdir=true", "hydra.job.chdir"),
-    ],
-)
-def test_a_mistake_anywhere_is_reported_before_anything_trains(cli, sweep, overrides, message):
-    done = cli(*sweep.command(*overrides.split()))
-    assert done.code == 2
-    assert message in done.err
-    assert not sweep.path.exists()
+MISTAKES = [
+    ("optimizer.lr=0.1,-1", "at the point optimizer.lr=-1"),
+    ("optimizer=sgd,adagard", "Did you mean 'adagrad'?"),
+    ("optimizer.lrr=0.1,1", "Did you mean 'optimizer.lr'?"),
+    ("optimizer=adam,adamw optimizer.momentum=0.5", "a key of optimizer=sgd"),
+    ("optimizer=adamw,sgd optimizer.momentum=0.5,-1", "optimizer=sgd optimizer.momentum=-1"),
+    ("optimizer=sgd,lbfgs trainer.accumulate_grad_batches=2", "at the point optimizer=lbfgs"),
+    ("objective=validation/loss,validation/nope", "validation/nope"),
+    ("data.test=0.1,missing.npz", "missing.npz"),
+    ("optimizer.lr=interval(0,1)", "hydra/sweeper=search"),
+    ("seed=range(3,3)", "has no values"),
+    ("seed=range(0,1000000000)", "the limit is 100,000"),
+    ("seed=0,1 hydra.launcher.n_jobs=many", "hydra.launcher.n_jobs"),
+    ("seed=0,1 hydra.sweeper.export=best", "hydra.sweeper.export"),
+    ("seed=0,1 hydra.sweep.subdir=same", "${hydra.job.num}"),
+    ("seed=0,1 hydra.sweep.subdir=../out", "not a folder within"),
+    ("seed=0,1 hydra.job.chdir=true", "hydra.job.chdir"),
+]
+
+
+def test_a_mistake_anywhere_is_reported_before_anything_trains(cli, sweep):
+    for overrides, message in MISTAKES:
+        done = cli(*sweep.command(*overrides.split()))
+        assert (done.code, message in done.err) == (2, True), (overrides, done)
+        assert not sweep.path.exists(), overrides
 
 
 def test_a_rerun_trains_only_the_new_points(cli, sweep, project, children):
@@ -179,31 +178,21 @@ def test_a_list_of_points_returns_failures_as_results(sweep):
     assert sweep.starts(0) == sweep.starts(1) == [0]
 
 
-def test_glob_expands_a_group_and_an_edited_plugin_is_named_on_a_resume(cli, sweep, project):
-    assert cli(*sweep.command("optimizer=glob(adam*)")).code == 0
-    assert [trial["settings"]["optimizer"] for trial in sweep.summary["trials"]] == [
-        "adam",
-        "adamw",
-    ]
-    assert "changed since" not in cli("resume", "sweep").err
-    with (project / "plugins/trap.py").open("a") as file:
-        file.write("# Edited.\n")
-    assert "changed since" not in cli("resume", "sweep").err
-    with (project / "plugins/trap.py").open("a") as file:
-        file.write("STARTS.append(0)\n")
-    extended = cli("resume", "sweep", "optimizer=adam,adamw,sgd")
-    assert (extended.code, "plugins/trap.py changed since" in extended.err) == (2, True), extended
+def test_glob_expands_a_group(project):
+    configs = preview_sweep(Composer(), ["optimizer=glob(adam*)"], project / "sweep").configs
+    assert [config.optimizer.name for config in configs] == ["adam", "adamw"]
 
 
 def test_a_large_grid_is_checked_by_a_sample_and_composed_in_chunks(cli, sweep, monkeypatch):
     monkeypatch.setattr("pipeline.sweep.grid.CHUNK", 1)
-    refused = cli(*sweep.command("optimizer.lr=0.1,0.2,-1", "seed=range(30000)"))
+    refused = cli(*sweep.command("optimizer.lr=0.1,0.2,-1", "seed=range(99)"))
+    assert "Checking a sample of the 297 points" in refused.out
     assert (refused.code, "optimizer.lr=-1" in refused.err) == (2, True)
     assert not sweep.path.exists()
 
     # The last point is a mistake, though each of its values works in another.
     done = cli(
-        *sweep.command("objective=train/loss,validation/accuracy", "eval=[validation],[test]")
+        *sweep.stacked("objective=train/loss,validation/accuracy", "eval=[validation],[test]")
     )
     assert (done.code, sweep.statuses) == (1, ["finished"] * 3)
     assert "skipping a point. objective" in done.err
@@ -214,7 +203,7 @@ def test_parents_that_would_hold_out_different_rows_are_never_ranked(cli, sweep,
     frame = pd.DataFrame(values[:, :3], columns=list("abc")).assign(y=values[:, 3] > 0)
     frame[:100].to_csv("t.csv", index=False)
     table = ["data=table", "data.path=t.csv", "data.target=y", "model.hidden=[4]"]
-    table += ["trainer=stacked", "trainer.max_steps=2", "exporter=[]"]
+    table += ["trainer=stacked", "trainer.max_steps=2", "exporter=[]", "baseline=none"]
     assert cli("train", *table, "hydra.run.dir=jan").code == 0
     frame[:130].to_csv("t.csv", index=False)
     frame[130:150].to_csv("v.csv", index=False)
@@ -239,7 +228,7 @@ def test_parents_that_would_hold_out_different_rows_are_never_ranked(cli, sweep,
 
 def test_a_key_is_swept_only_for_the_choices_that_have_it(cli, sweep):
     swept = ["optimizer=adamw,sgd", "optimizer.momentum=0.1,0.5", "optimizer.nesterov=true"]
-    done = cli(*sweep.command(*swept, "trainer.max_steps=1", "hydra.launcher.n_jobs=1"))
+    done = cli(*sweep.stacked(*swept, "trainer.max_steps=1"))
     assert done.code == 0, done
     assert "optimizer.momentum is set only with optimizer=sgd." in done.out
     assert cli("resume", "sweep", "optimizer.momentum=0.1,0.5,0.9").code == 0

@@ -19,12 +19,7 @@ def pipeline_run_finished(context):
 """
 
 
-@pytest.mark.parametrize(
-    ("number", "code", "resumed_at"), [(signal.SIGINT, 130, 5), (signal.SIGKILL, -9, 4)]
-)
-def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(
-    cli, spawn, sweep, children, number, code, resumed_at
-):
+def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(cli, spawn, sweep, children):
     trap = ["monitor.trap.does=await_signal", "monitor.trap.seeds=[1,2]"]
     shared = ["trainer=lightning", "model.dropout=0.2", "checkpoint.every_n_steps=4"]
     command = spawn(*sweep.command("seed=0,1,2,3", "hydra.launcher.n_jobs=2", *trap, *shared))
@@ -34,18 +29,17 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(
 
     family = psutil.Process(command.pid).children(recursive=True)
     assert sweep.process(1) in family
-    command.send(number)
-    assert command.wait() == code
+    command.send(signal.SIGINT)
+    assert command.wait() == 130
     sweep.await_end(family)
-    if number == signal.SIGINT:
-        assert "pipeline resume sweep" in command.output
-        assert sweep.statuses == ["finished", "interrupted", "interrupted", "pending"]
+    assert "pipeline resume sweep" in command.output
+    assert sweep.statuses == ["finished", "interrupted", "interrupted", "pending"]
 
     sweep.mend()
     finished = sweep.files(0)
     assert cli("resume", "sweep").code == 0
     assert sweep.files(0) == finished
-    assert [sweep.starts(n) for n in range(4)] == [[0], [0, resumed_at], [0, resumed_at], [0]]
+    assert [sweep.starts(n) for n in range(4)] == [[0], [0, 5], [0, 5], [0]]
     assert children(sweep)[1] == [(f"seed={seed}", "FINISHED") for seed in range(4)]
     assert cli("train", *sweep.quick, *shared, "seed=1", "hydra.run.dir=alone").code == 0
     sweep.assert_equal(1, "alone")
@@ -58,6 +52,7 @@ def test_a_killed_search_goes_on_from_its_checkpoints_after_a_sync(cli, spawn, s
     command.wait_until(lambda: sweep.is_waiting(0) and sweep.is_waiting(1))
     family = psutil.Process(command.pid).children(recursive=True)
     command.send(signal.SIGKILL)
+    assert command.wait() == -9
     sweep.await_end(family)
     assert cli("sync", "sweep").code == 0
     assert [sweep.result(n)["failure_kind"] for n in (0, 1)] == ["killed"] * 2
@@ -75,45 +70,51 @@ def write_table(project, rows):
     return ["data=table", "data.path=rows.csv", "data.target=y"]
 
 
-@pytest.mark.parametrize(
-    ("start", "extend"),
-    [
-        ("seed=0,1", "seed=0,1,2"),
-        (
-            "hydra/sweeper=search seed=0 optimizer.lr=interval(0,1) hydra.sweeper.n_trials=1",
-            "hydra.sweeper.n_trials=2",
-        ),
-    ],
-)
-def test_a_sweep_is_not_extended_on_changed_data(cli, sweep, project, start, extend):
-    assert cli(*sweep.command(*write_table(project, 60), *start.split())).code == 0
+def test_a_grid_is_extended_only_on_the_same_data_config_and_code(cli, sweep, project):
+    table = write_table(project, 60)
+    shutil.copy("rows.csv", "extra.csv")
+    assert cli(*sweep.command(*table, "+eval.extra.path=extra.csv", "seed=range(1)")).code == 0
+    for name, added, message in [
+        ("rows.csv", "\n1,1", "The data has changed"),
+        ("extra.csv", "\n1,1", "changed since sweep began (extra.csv)"),
+        ("plugins/trap.py", "STARTS.append(0)", "plugins/trap.py changed since"),
+    ]:
+        before, text = sweep.summary, Path(name).read_text()
+        Path(name).write_text(text + added)
+        refused = cli("resume", "sweep", "seed=0,1")
+        assert (refused.code, message in refused.err) == (2, True), refused
+        assert sweep.summary == before
+        Path(name).write_text(text)
+
+    Path("conf").mkdir()
+    Path("conf/config.yaml").write_text("data: {batch_size: 32}")
+    refused = cli("resume", "sweep", "seed=0,1")
+    assert (refused.code, "has been edited" in refused.err) == (2, True)
+    assert not (sweep.path / "1").exists()
+    assert cli("resume", "sweep").code == 0  # It has nothing left to train.
+
+    Path("conf/config.yaml").unlink()
+    with Path("plugins/trap.py").open("a") as file:
+        file.write("# Edited.\n")
+    assert cli("resume", "sweep", "seed=0,1").code == 0
+    assert sweep.statuses == ["finished"] * 2
+
+
+def test_a_search_is_not_extended_on_changed_data(cli, sweep, project):
+    search = ["hydra/sweeper=search", "optimizer.lr=interval(0,1)", "hydra.sweeper.n_trials=1"]
+    assert cli(*sweep.stacked(*write_table(project, 60), *search)).code == 0
     before = sweep.summary
     write_table(project, 61)
-    refused = cli("resume", "sweep", extend)
+    refused = cli("resume", "sweep", "hydra.sweeper.n_trials=2")
     assert (refused.code, "The data has changed" in refused.err) == (2, True)
     assert sweep.summary == before
-    write_table(project, 60)
-    assert cli("resume", "sweep", extend).code == 0
-    assert len(sweep.statuses) == len(before["trials"]) + 1
-
-
-def test_a_sweep_is_not_extended_on_a_changed_eval_file(cli, sweep, project):
-    table = write_table(project, 60)
-    rows = (project / "rows.csv").read_text()
-    (project / "extra.csv").write_text(rows)
-    assert cli(*sweep.command(*table, "+eval.extra.path=extra.csv", "seed=range(1)")).code == 0
-    (project / "extra.csv").write_text(rows.replace(",0", ",1"))
-    refused = cli("resume", "sweep", "seed=0,1")
-    assert (refused.code, "changed since sweep began (extra.csv)" in refused.err) == (2, True)
-    (project / "extra.csv").write_text(rows)
-    assert cli("resume", "sweep", "seed=0,1").code == 0
 
 
 def test_a_file_that_changes_while_a_sweep_runs_fails_it(cli, sweep, project):
     table = write_table(project, 60)
     for name, end in {"a.csv": "", "b.csv": "\n1,1"}.items():
         (project / name).write_text((project / "rows.csv").read_text() + end)
-    assert cli(*sweep.command(*table, "+eval.extra.path=a.csv,b.csv")).code == 0
+    assert cli(*sweep.stacked(*table, "+eval.extra.path=a.csv,b.csv")).code == 0
 
     shutil.rmtree(sweep.path)
     (project / "plugins/editor.py").write_text(EDITOR)
@@ -195,22 +196,12 @@ def test_a_moved_project_resumes_and_keeps_no_secret(
     assert [file for file in files if b"s3cret" in file.read_bytes()] == []
 
 
-def test_a_resume_begins_no_trial_under_an_edited_config(cli, sweep, project):
-    assert cli(*sweep.command("trainer=stacked", "seed=0,1")).code == 0
-    (project / "conf").mkdir()
-    (project / "conf/config.yaml").write_text("data: {batch_size: 32}")
-    assert cli("resume", "sweep").code == 0  # It has nothing left to train.
-    refused = cli("resume", "sweep", "seed=0,1,2")
-    assert (refused.code, "has been edited" in refused.err) == (2, True)
-    assert not (sweep.path / "2").exists()
-
-
 def test_different_losses_need_an_objective_that_they_share(cli, sweep):
     losses = ["trainer=stacked", "model.loss=torch.nn.CrossEntropyLoss,torch.nn.MultiMarginLoss"]
     refused = cli(*sweep.command(*losses))
     assert (refused.code, "cannot be ranked" in refused.err) == (2, True)
     assert not sweep.path.exists()
-    assert cli(*sweep.command(*losses, "objective=validation/accuracy")).code == 0
+    assert cli(*sweep.stacked(*losses, "objective=validation/accuracy")).code == 0
 
 
 def test_the_hints_and_the_reproduce_line_can_be_pasted(cli, sweep):
@@ -218,7 +209,7 @@ def test_the_hints_and_the_reproduce_line_can_be_pasted(cli, sweep):
     Path("net.py").write_text(net)
     own = ["model=custom", "model._target_='net.Net'", "trainer=stacked", "exporter=[]"]
     command = ["train", "-m", *own, "trainer.max_steps=2", "hydra.sweep.dir=sweep"]
-    assert cli(*command, "seed=0,1").code == 0
+    assert cli(*command, "seed=range(1)").code == 0
     assert """ "model._target_='net.Net'" """ in sweep.summary["reproduce"]
 
     Path("net.py").write_text(net.replace("64, 10", "64, 10, bias=False"))

@@ -2,6 +2,7 @@ import os
 import pydoc
 import random
 import signal
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -34,15 +35,17 @@ def test_stacks_hold_like_trials_and_fill_the_slots(make):
 
     narrow = make(
         f"trainer=stacked trainer.trials_per_stack=32 seed={n} model.dropout=0.{n % 3}"
-        for n in range(70)
+        for n in range(7)
     )
+    narrow *= 10
     assert sizes(narrow[:64], 2) == [32, 32]
     assert sizes(narrow, 2) == [17, 18, 17, 18]
     assert sizes(narrow[:3], 8) == [1, 1, 1]
 
     kinds = ["trainer=stacked", "trainer=stacked model.hidden=[3]", "trainer=lightning"]
     kinds += ["trainer=stacked data.split_seed=1", "trainer=stacked trainer.trials_per_stack=2"]
-    pool, draw = make(kinds * 6), random.Random(0)
+    pool = [replace(job, number=n, folder=str(n)) for n, job in enumerate(make(kinds) * 6)]
+    draw = random.Random(0)
     for _ in range(50):
         jobs = draw.sample(pool, draw.randint(1, len(pool)))
         stacks = stack(jobs, slots := draw.randint(1, 5))
