@@ -274,11 +274,6 @@ class TrainerSpec(Spec):
         """Returns the options that it needs, to replace the trainer of this trial of a sweep."""
         return {}
 
-    @classmethod
-    def hint(cls, configs: Sequence[Config]) -> str | None:
-        """Returns advice to show if this trainer would train these trials much faster."""
-        return None
-
     @abstractmethod
     def fit(self, context: FitContext) -> None:
         """Calls `supervisor.start` once, then `supervisor.step` after each update until True."""
