@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 1
-    except Exception:
+    except Exception:  # This is the top of the process, so any other error ends here.
         traceback.print_exc()
         return 1
 

@@ -1,7 +1,6 @@
 """The commands that train: `train`, `rerun`, `fork`, `resume` and `compare`."""
 
 import argparse
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from pipeline.store.folder import RunFolder
 from pipeline.store.locate import COMPARISON_FILE, SWEEP_FILE, find_resumable, find_run, run_folders
 from pipeline.store.trust import trusting
 
+TRUST_HELP = "load checkpoints that hold objects, which runs code"
 TRAIN_EXAMPLES = """\
 examples:
   pipeline train optimizer=sgd optimizer.lr=0.05
@@ -77,16 +77,12 @@ def _train_parser() -> argparse.ArgumentParser:
     add("--experimental-rerun", help=argparse.SUPPRESS)
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     add("--info", "-i", const="all", nargs="?", choices=topics, help="Print what Hydra knows")
-    switches: dict[Sequence[str], str] = {
-        ("--help", "-h"): "The command's help",
-        ("--hydra-help",): "This text",
-        ("--resolve",): "With --cfg: fill in interpolations",
-        ("--run", "-r"): "Train one run",
-        ("--multirun", "-m"): "Sweep",
-        ("--shell-completion", "-sc"): "Hydra's tab completion",
-    }
-    for flags, text in switches.items():
-        add(*flags, action="store_true", help=text)
+    add("--help", "-h", action="store_true", help="The command's help")
+    add("--hydra-help", action="store_true", help="This text")
+    add("--resolve", action="store_true", help="With --cfg: fill in interpolations")
+    add("--run", "-r", action="store_true", help="Train one run")
+    add("--multirun", "-m", action="store_true", help="Sweep")
+    add("--shell-completion", "-sc", action="store_true", help="Hydra's tab completion")
     return parser
 
 
@@ -225,7 +221,7 @@ def fork_command(argv: list[str]) -> int:
     add("overrides", nargs="*", help="what to change from that step on, as for `pipeline train`")
     add("--at", type=int, required=True, metavar="STEP", help="the updates to take over")
     add("-m", "--multirun", action="store_true", help="sweep over forks of that step")
-    add("--trust", action="store_true", help="load checkpoints that hold objects, which runs code")
+    add("--trust", action="store_true", help=TRUST_HELP)
     code = parser.add_mutually_exclusive_group().add_argument
     code("--stored-code", action="store_true", help="train with the run's copy of the code")
     code("--changed-code", action="store_true", help="train with code that has changed since")
@@ -259,9 +255,7 @@ def resume_command(argv: list[str]) -> int | None:
     parser.add_argument("overrides", nargs="*", help="changed settings, such as a raised limit")
     parser.add_argument("--seeds", type=int, metavar="K", help="extend a comparison to K seeds")
     parser.add_argument("--trials", type=int, metavar="N", help="extend it to N trials on each")
-    parser.add_argument(
-        "--trust", action="store_true", help="load checkpoints that hold objects, which runs code"
-    )
+    parser.add_argument("--trust", action="store_true", help=TRUST_HELP)
     parser.add_argument(
         "--changed-code",
         action="store_true",

@@ -9,7 +9,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -94,6 +94,25 @@ def hide_gpus() -> None:
     While a GPU is visible, torch's optimizers and Lightning start CUDA even for work on the CPU.
     """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@contextlib.contextmanager
+def with_variables(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets environment variables during the block. None removes one."""
+
+    def assign(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    assign(variables)
+    try:
+        yield
+    finally:
+        assign(before)
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:

@@ -5,10 +5,10 @@ a folder that someone else sent must not be able to vouch for itself.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+from pipeline.core.machine import with_variables
 from pipeline.store.folder import COMPARISON_FILE, SWEEP_FILE, RunFolder
 
 _VARIABLE = "PIPELINE_TRUSTED_FOLDER"
@@ -24,18 +24,9 @@ def is_trusted(path: Path) -> bool:
     return folder is not None and path.resolve().is_relative_to(folder)
 
 
-@contextmanager
-def trusting(folder: Path | None) -> Iterator[None]:
+def trusting(folder: Path | None) -> AbstractContextManager[None]:
     """Within the block, files at or below `folder` may be unpickled. None changes nothing."""
-    before = os.environ.get(_VARIABLE)
-    if folder is not None:
-        os.environ[_VARIABLE] = str(folder.resolve())
-    try:
-        yield
-    finally:
-        os.environ.pop(_VARIABLE, None)
-        if before is not None:
-            os.environ[_VARIABLE] = before
+    return with_variables({_VARIABLE: str(folder.resolve())} if folder else {})
 
 
 def trusting_command(run: RunFolder) -> str:

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pipeline.core.machine import with_variables
+
 # MLflow's public functions for these settings all call the store, which may be down.
 _FLUENT = "mlflow.tracking.fluent"
 _SETTINGS = (
@@ -45,10 +47,7 @@ def active_run(uri: str, run_id: str | None, experiment_id: str | None = None) -
     variables = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_RUN_ID": run_id}
     if run_id and experiment_id:  # MLflow shows a child only in its parent's experiment.
         variables |= {"MLFLOW_EXPERIMENT_ID": experiment_id, "MLFLOW_EXPERIMENT_NAME": None}
-    with ExitStack() as restore:
-        for name, value in variables.items():
-            restore.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, value)
+    with with_variables(variables), ExitStack() as restore:
         for module, name in _SETTINGS:
             restore.callback(_swap_setting, module, name, _swap_setting(module, name, None))
         # Left active, the run would take the next run's calls and be marked FINISHED at exit.
@@ -104,13 +103,6 @@ class _AfterImport:
         spec.loader.exec_module = execute_and_call
         found: ModuleSpec = spec
         return found
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 def _swap_setting(module: str, name: str, value: object) -> object:

@@ -3,8 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
@@ -14,6 +13,7 @@ from typing import Any
 
 from pipeline.core.credentials import without_credentials
 from pipeline.core.errors import RunError
+from pipeline.core.machine import with_variables
 from pipeline.core.plugin.config import TrackingOptions
 from pipeline.core.processes import Child, fork_is_safe
 from pipeline.store.tracking import address, describe
@@ -89,17 +89,9 @@ def sender_process() -> _SenderProcess:
     return _senders[0]
 
 
-@contextmanager
-def shared_sender() -> Iterator[None]:
+def shared_sender() -> AbstractContextManager[None]:
     """Makes the processes started in the block use this one's sender."""
-    if SHARED in os.environ:
-        yield
-        return
-    os.environ[SHARED] = sender_process().endpoint
-    try:
-        yield
-    finally:
-        os.environ.pop(SHARED, None)
+    return with_variables({SHARED: os.environ.get(SHARED) or sender_process().endpoint})
 
 
 def _connect(endpoint: str) -> "Connection[SenderRequest, Any]":

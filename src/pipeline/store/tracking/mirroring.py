@@ -37,18 +37,15 @@ Hide = Callable[[str], str]
 """This is `Config.hide`, which keeps secrets out of the tags, the run's name and the git diff."""
 
 
-@contextmanager
 def mirror(
     folder: RunFolder, options: TrackingOptions, active: bool = True, hide: Hide = hide_credentials
-) -> Iterator["Mirror"]:
+) -> AbstractContextManager["Mirror"]:
     """Sends the metrics during the block, and the files and the final status after it.
 
     With `active`, the user's `mlflow.log_*` calls reach the run. Without it, entering does not wait
     for MLflow and sets nothing global, so many mirrors can be open at once.
     """
-    mirrored = Mirror(folder.path, options, hide)
-    with mirrored.following(active):
-        yield mirrored
+    return Mirror(folder.path, options, hide).following(active)
 
 
 def mirror_group(
@@ -161,7 +158,7 @@ class Mirror:
             self._active = (self._link.uri, self.run_id, experiment_id)
 
     @contextmanager
-    def following(self, active: bool) -> Iterator[None]:
+    def following(self, active: bool) -> Iterator["Mirror"]:
         folder = self._folder
         with ExitStack() as stack:
             with self._warning():
@@ -187,7 +184,7 @@ class Mirror:
             if active:
                 stack.enter_context(self.active())
             stack.callback(self._finish)
-            yield
+            yield self
 
     def _finish(self) -> None:
         folder = self._folder
@@ -218,7 +215,7 @@ class Mirror:
     def _warning(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # No fault in tracking may end a run.
+        except Exception as error:  # Whatever goes wrong in tracking, the run must go on.
             self._warn(describe_error(error))
 
     def _warn(self, error: str | None) -> None:
@@ -264,7 +261,7 @@ def sync(
         is_patient = long_timeout and not report.errors
         try:
             is_behind = False
-            if not folder.fetched_version():  # Of such a copy, only the scores are news to MLflow.
+            if not folder.fetched_version():  # MLflow can lack only the scores of such a copy.
                 if folder.is_live():
                     report.live.append(folder.path)
                     continue
