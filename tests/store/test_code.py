@@ -280,14 +280,15 @@ def test_other_rounding_passes_and_without_outputs_the_models_files_must_be_the_
 
 
 def test_a_sweep_is_extended_only_with_the_code_that_its_trials_used(cli):
-    assert cli(*SWEEP, "optimizer=first", "seed=0,1").code == 0
+    stacked = (*SWEEP[:-1], "optimizer=first", "hydra.launcher.n_jobs=1")
+    assert cli(*stacked, "seed=0,1").code == 0
     edit("plugins/second_file.py", "momentum=0.0", "momentum=0.9")
     edit("net.py", "import torch\n", '"""A docstring."""\nimport torch  # A comment.\n')
     assert cli("resume", "sweep", "seed=0,1,2").code == 0
     assert "code" not in pipeline.Sweep("sweep").table
 
     edit("layers/late.py", "relu", "tanh")
-    for command in [("resume", "sweep"), (*SWEEP, "optimizer=first")]:
+    for command in [("resume", "sweep"), stacked]:
         refused = cli(*command, "seed=0,1,2,3")
         assert (refused.code, "layers/late.py changed" in refused.err) == (2, True)
     assert not Path("sweep/3").exists()
@@ -333,7 +334,8 @@ def test_a_sweep_is_not_extended_with_another_dataframe(cli):
 def test_a_comparison_is_extended_only_with_the_code_that_its_runs_used(cli, monkeypatch):
     monkeypatch.setattr("pipeline.compare.start.write_report", lambda *_: None)
     fixed = ("first.lr=0.01", "second.lr=0.02", "--trials", "1", "--seeds", "2", "-o", "both")
-    started = cli("compare", "first", "second", *TINY, "model.hidden=[4]", *fixed)
+    small = ("model=linear", "trainer.max_steps=2", "hydra.launcher.n_jobs=1")
+    started = cli("compare", "first", "second", *TINY, *small, *fixed)
     assert started.code == 0, started.err
     before = json.loads(Path("both/comparison.json").read_text())
     edit("plugins/second_file.py", "momentum=0.0", "momentum=0.9")

@@ -1,7 +1,7 @@
 """Each of these fails if MLflow renames something private that we use."""
 
+import importlib
 import socket
-import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from mlflow.store.db import utils
 from pipeline.core.compat import mlflow as compat
 from pipeline.store.inventory import Inventory
 from pipeline.store.journal import read_history
-from pipeline.store.tracking.service import UNUSED_PACKAGES, SystemSampler
+from pipeline.store.tracking.service import SystemSampler
 
 
 def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store, monkeypatch):
@@ -28,17 +28,15 @@ def test_the_users_tracking_uri_and_experiment_are_set_aside_and_put_back(store,
     assert mlflow.active_run() is None
 
 
-def test_a_run_nests_though_mlflow_is_first_imported_during_ours(store):
-    ours = store.create_run("0").info.run_id
-    script = (
-        f"import sys; sys.modules.update(dict.fromkeys({UNUSED_PACKAGES}))\n"  # It is quicker so.
-        "from pipeline.core.compat.mlflow import active_run\n"
-        f"with active_run({store.tracking_uri!r}, {ours!r}):\n"
-        "    from mlflow import start_run\n"
-        "    with start_run(nested=True) as child:\n"
-        "        print(child.data.tags['mlflow.parentRunId'])\n"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ours
+def test_a_run_nests_though_mlflow_is_first_imported_during_ours(store, monkeypatch):
+    ours, name = store.create_run("0").info.run_id, "mlflow.tracking.fluent"
+    # Python imports this module anew, and the rest of MLflow plays no part.
+    monkeypatch.setattr(mlflow.tracking, "fluent", sys.modules[name])
+    monkeypatch.delitem(sys.modules, name)
+    with compat.active_run(store.tracking_uri, ours):
+        fluent = importlib.import_module(name)
+        with fluent.start_run(nested=True) as child:
+            assert child.data.tags["mlflow.parentRunId"] == ours
 
 
 def test_gpus_are_sampled_where_nvidias_library_finds_any(monkeypatch, tmp_path):
