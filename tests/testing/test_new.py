@@ -25,7 +25,8 @@ def tool(*words, **environment):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_new_plugin_passes_its_checks_and_trains(cli, kind):
+def test_a_new_plugin_passes_its_checks_and_trains(cli, only_checks, kind):
+    only_checks("")  # That is every check, without the timings that follow them.
     assert cli("new", kind, "my-own").code == 0
     report = check(f"{kind}=my-own")
     assert not report.failures, report

@@ -1,5 +1,9 @@
 """Verification, failures, and what is left on disk."""
 
+import contextlib
+import copy
+import shutil
+
 import mlflow.pyfunc
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from torch import nn
 
 from pipeline import ExporterSpec
 from pipeline.components.export.write import write_exports
+from pipeline.store.folder import RunFolder
 
 
 class Plain(ExporterSpec):
@@ -35,9 +40,19 @@ class Plain(ExporterSpec):
         return predict
 
 
+@pytest.fixture(scope="module")
+def _stored(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("stored")):
+        return array_run(np.resize(["a", "b"], 30), "model=linear")[0]
+
+
 @pytest.fixture
-def run(project):
-    return array_run(np.resize(["a", "b"], 30), "model=linear")[0]
+def run(_stored, project):
+    run = copy.copy(_stored)
+    run.model = copy.deepcopy(_stored.model)
+    run.folder = RunFolder(shutil.copytree(_stored.path, project / "run"))
+    run.path = run.folder.path
+    return run
 
 
 def export(run, **exporters):

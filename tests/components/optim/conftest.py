@@ -1,3 +1,4 @@
+import itertools
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 import pipeline
 
 PLUGINS = ROOT / "plugins"
+RUN_NUMBERS = itertools.count()
 CRASH = """
 import os
 from pipeline import Monitor, MonitorSpec, hookimpl
@@ -33,11 +35,10 @@ class Lab:
     """Runs of `plain.Net` on `plain.X`, in the order of `plain.batches`."""
 
     def __init__(self, cli, monkeypatch):
-        self.cli, self.monkeypatch, self.count = cli, monkeypatch, 0
+        self.cli, self.monkeypatch = cli, monkeypatch
 
     def overrides(self, given):
-        self.count += 1
-        self.path = Path(f"run{self.count}")
+        self.path = Path(f"run{next(RUN_NUMBERS)}")
         settings = [
             *("data=arrays", "data.path=rows.npz", "data.standardize=false", "data.shuffle=false"),
             *(
@@ -82,12 +83,20 @@ class Lab:
         return str(refused.value)
 
 
-@pytest.fixture
-def lab(project, cli, monkeypatch):
+@pytest.fixture(scope="session")
+def _lab_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
     held = {"x_validation": plain.X[:9], "y_validation": plain.Y[:9]}
-    np.savez("rows.npz", x=plain.X, y=plain.Y, w=plain.WEIGHTS, **held)
-    (project / "plugins").mkdir()
-    (project / "plugins/crash.py").write_text(CRASH)
+    np.savez(folder / "rows.npz", x=plain.X, y=plain.Y, w=plain.WEIGHTS, **held)
+    (folder / "plugins").mkdir()
+    (folder / "plugins/crash.py").write_text(CRASH)
     for name in ("lion.py", "sam.py", "sophia.py"):
-        shutil.copy(PLUGINS / name, project / "plugins")
+        shutil.copy(PLUGINS / name, folder / "plugins")
+    return folder
+
+
+@pytest.fixture
+def lab(_lab_folder, cli, monkeypatch):
+    """The tests share one project, so that its plugins are loaded once."""
+    monkeypatch.chdir(_lab_folder)
     return Lab(cli, monkeypatch)

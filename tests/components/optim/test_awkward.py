@@ -25,7 +25,8 @@ def check(spec, net=None, accumulates=False, scales_loss=False, ranks=1):
 
 
 @pytest.fixture
-def own_classes(project):
+def own_classes(project, monkeypatch):
+    monkeypatch.syspath_prepend(project)
     (project / "own.py").write_text(
         """
 import torch

@@ -79,7 +79,7 @@ def assert_equal(found, expected):
     "optimizer",
     [["optimizer=adamw"], ["optimizer=custom", "optimizer._target_=torch.optim.AdamW"]],
 )
-def test_cautious_leaves_decoupled_decay_outside(project, optimizer):
+def test_cautious_leaves_decoupled_decay_outside(lab, optimizer):
     def rule(p, grad, state, count):
         return p * (1 - LR * DECAY) + cautious(adam(grad, state, count), grad)
 
@@ -88,7 +88,7 @@ def test_cautious_leaves_decoupled_decay_outside(project, optimizer):
 
 
 @pytest.mark.parametrize("kind", ["l2", "l1"])
-def test_coupled_decay_is_part_of_the_gradient(project, kind):
+def test_coupled_decay_is_part_of_the_gradient(lab, kind):
     def rule(p, grad, state, count):
         grad = grad + DECAY * (p if kind == "l2" else p.sign())
         return p + cautious(momentum(grad, state), grad)
@@ -97,7 +97,7 @@ def test_coupled_decay_is_part_of_the_gradient(project, kind):
     assert_equal(trained("optimizer=sgd", *decay, "+modifier=cautious"), by_formula(rule))
 
 
-def test_cautious_scales_by_a_thousand_at_most(project):
+def test_cautious_scales_by_a_thousand_at_most(lab):
     spec = Composer().config(["modifier=cautious"]).modifier["cautious"]
     grad = torch.ones(5000)
     grad[0] = -1
@@ -105,7 +105,7 @@ def test_cautious_scales_by_a_thousand_at_most(project):
     assert (float(step[0]), int(step.count_nonzero())) == (pytest.approx(1000), 1)
 
 
-def test_graft(project):
+def test_graft(lab):
     def rule(p, grad, state, count):
         direction = momentum(grad, state)
         return p + direction / direction.norm() * 0.5 * adam(grad, state, count).norm()
@@ -114,7 +114,7 @@ def test_graft(project):
     assert_equal(found, by_formula(rule))
 
 
-def test_lookahead(project):
+def test_lookahead(lab):
     def rule(p, grad, state, count):
         slow, fast = state.setdefault("slow", p), p * (1 - LR * DECAY) + adam(grad, state, count)
         if count % 5 == 0:
@@ -126,7 +126,7 @@ def test_lookahead(project):
 
 
 @pytest.mark.parametrize("order", [("cautious", "graft"), ("graft", "cautious")])
-def test_they_stack_in_order(project, order):
+def test_they_stack_in_order(lab, order):
     def rule(p, grad, state, count):
         step, size = momentum(grad, state), adam(grad, state, count).norm()
         for name in order:
@@ -138,7 +138,7 @@ def test_they_stack_in_order(project, order):
     assert_equal(found, by_formula(rule))
 
 
-def test_a_step_that_the_scaler_skips_is_not_modified(project):
+def test_a_step_that_the_scaler_skips_is_not_modified(lab):
     model = nn.Linear(2, 1)
     update = modified_update(model, *ALL, "modifier.lookahead.every_n_steps=1")
     scaler, before = torch.amp.GradScaler("cpu"), copy.deepcopy(model.state_dict())

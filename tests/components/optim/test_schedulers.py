@@ -61,7 +61,7 @@ IN_RUNS = [case for case in CASES if re.match("scheduler=(wsd|custom|plateau)", 
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case not in IN_RUNS], ids=lambda case: case.split()[0]
 )
-def test_rates_follow_the_curve_through_a_resume(project, case):
+def test_rates_follow_the_curve_through_a_resume(lab, case):
     spec, rates, state = Composer().config(case.split()).scheduler, [], None
     for steps in (4, 5):
         optimizer = torch.optim.SGD(Net().parameters(), 0.1)
