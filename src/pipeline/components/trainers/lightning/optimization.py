@@ -21,6 +21,7 @@ from pipeline.components.optim.schedules import after_evaluation, after_update
 from pipeline.components.trainers.budget import last_step_by_epochs
 from pipeline.components.trainers.forking import FORKED
 from pipeline.components.trainers.raised_limit import RateWatch, are_at_zero
+from pipeline.components.trainers.ranks import map_tensors
 from pipeline.core.compat.lightning import is_instance, overrides
 from pipeline.core.errors import UserError
 from pipeline.core.plugin.monitor import EvalReport
@@ -204,11 +205,7 @@ def _load(scheduler: LRScheduler, state: State) -> None:
 
 def _copied(value: Any) -> Any:
     """Copies containers and tensors only, since a scheduler may hold the whole module."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_copied(item) for item in value]
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    return map_tensors(torch.clone, value)
 
 
 def _numbers(value: Any, key: str = "") -> dict[str, Any]:
