@@ -83,9 +83,17 @@ def inherited_rows(config: Config) -> tuple[RowSplits | None, list[str]]:
 def leaks_from_source(config: Config, data: Data) -> list[str]:
     """Returns a warning if data that ignores the parent's split may hold out its rows."""
     run = source_run(config.model.init_from) if config.model.init_from else None
-    if run is None or run.read_result().data_fingerprint != data.fingerprint:
+    if run is None:
         return []
-    leak = seen_rows(run, config)
+    leak = None
+    if run.read_result().data_fingerprint == data.fingerprint:
+        leak = seen_rows(run, config)
+    elif any(getattr(split, "is_cut", False) for split in data.splits.values()):
+        leak = (
+            f"possible leak: {run} had other data or another split, and your Dataset is split by "
+            "position. If it holds rows that the run trained on, return a dict whose validation "
+            "and test rows that run never saw."
+        )
     return [leak] if leak else []
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 
+import pipeline
 from pipeline.components.data.custom.hidden_state import StateWatch
 from pipeline.components.data.custom.specs import CustomData
 from pipeline.components.data.custom.splits import DatasetSplit
@@ -62,6 +63,14 @@ def test_copies_on_both_sides_of_the_split_get_a_warning(made, arguments, copies
 def test_rows_that_repeat_by_chance_get_no_warning(made):
     spec = CustomData.model_validate({"_target_": "made.rows", "kind": "categories", "count": 400})
     assert spec.load(DataContext()).warnings == []
+
+
+def test_a_warm_start_on_a_dataset_that_has_grown_gets_a_warning(made):
+    options = ["data=custom", "data._target_=made.rows", "trainer.max_steps=1", "exporter=[]"]
+    options.append(f"model.init_from={pipeline.train(options).path}")
+    for count, has_leak in [(100, False), (120, True)]:
+        warnings = pipeline.train([*options, f"+data.count={count}"]).result.warnings
+        assert any("possible leak" in text for text in warnings) == has_leak
 
 
 @dataclasses.dataclass(slots=True)
