@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -64,6 +65,15 @@ def _small_collections():
     """Keeps the garbage collector off the libraries' objects, which took an eighth of the time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _entry_points_read_once():
+    """Each new Lightning Trainer would read the metadata of every installed package again."""
+    for package in ("lightning_fabric", "lightning.fabric"):
+        registry = sys.modules.get(f"{package}.utilities.registry")
+        if registry and not hasattr(registry.entry_points, "cache_info"):
+            registry.entry_points = functools.cache(registry.entry_points)
 
 
 def _is_under(path, names):

@@ -1,7 +1,5 @@
-import functools
 import importlib
 from contextlib import nullcontext
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,6 @@ import pytest
 from pipeline.store import tracking
 
 SOURCE = Path(__file__).with_name("lightning_project.py").read_text()
-ENTRY_POINTS = functools.cache(entry_points)
 
 
 @pytest.fixture
@@ -26,12 +23,3 @@ def untracked(monkeypatch, request):
     """Delivery to MLflow would take most of these tests' time. The template's test has it."""
     if "template" not in request.node.nodeid:
         monkeypatch.setattr(tracking, "mirror", lambda *_, **__: nullcontext())
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _entry_points_read_once():
-    """Each new Trainer would read the metadata of every installed package again."""
-    with pytest.MonkeyPatch.context() as patch:
-        for package in ("lightning_fabric", "lightning.fabric"):
-            patch.setattr(f"{package}.utilities.registry.entry_points", ENTRY_POINTS)
-        yield
