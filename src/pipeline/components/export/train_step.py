@@ -73,7 +73,7 @@ class Step:
         # The state is copied, since batch norm updates its buffers in place.
         new = {name: given[name].detach().clone() for name in self.state}
         new["step"] = given["step"] + 1
-        optimizer = _Rule(self, new, given["lr"].double())
+        optimizer: Any = _Rule(self, new, given["lr"].double())
         loss = Update(optimizer, clip=self.clip).step(lambda: self._loss(new, given))
         return {f"new/{n}": v.detach().to(given[n].dtype) for n, v in new.items()} | {"loss": loss}
 

@@ -36,7 +36,7 @@ Built = tuple[OptimizerSpec, Optimizer]
 
 def build_update(
     spec: OptimizerSpec, model: nn.Module, clip: Clip | None = None, setup: Setup | None = None
-) -> Update[Optimizer]:
+) -> Update:
     """Builds the optimizer and its step. The step adds any decay that the optimizer does not."""
     setup = setup or Setup.without_data(model, spec.head)
     parts = parts_of(spec, setup)

@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from pipeline.components.optim.modify import Modifiers
@@ -26,20 +27,6 @@ Clip = Callable[[Sequence[Tensor]], object]
 Rates = Sequence[float | None]
 
 
-class Steppable(Protocol):
-    """What the step uses of a torch optimizer."""
-
-    param_groups: list[dict[str, Any]]
-
-    def zero_grad(self) -> None: ...
-
-    @property
-    def step(self) -> Callable[..., Any]: ...
-
-
-Optimizer = TypeVar("Optimizer", bound=Steppable)
-
-
 class WithheldLoss(Tensor):
     """Stands for the loss where an optimizer is thought to ignore it. Any use of it raises."""
 
@@ -52,7 +39,7 @@ class WithheldLoss(Tensor):
 
 
 @dataclass
-class Update(Generic[Optimizer]):
+class Update:
     optimizer: Optimizer
     needs: OptimizerNeeds = field(default_factory=OptimizerNeeds)
     penalty: Penalty | None = None

@@ -130,7 +130,7 @@ def precision_plugin(pl: Any, precision: str, device: str) -> Any:
 class Stepping(compat.Precision):
     """Steps our optimizers through the one update step, and a module's own as Lightning does."""
 
-    update: Update[Any] | None = None
+    update: Update | None = None
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any

@@ -141,7 +141,7 @@ class StackedTrial:
             if self.report(loss, rates, batch.rows, batch.weight, ends_epoch):
                 return
 
-    def _build_update(self) -> Update[Optimizer]:
+    def _build_update(self) -> Update:
         config = self.context.config
         clip, data = clipper(config.trainer), self.context.data
         setup = Setup.of(config, self.model, data.schema, data.sample)
