@@ -33,9 +33,7 @@ WITH_PLOTS = (
 UNTRACKED = (
     *("store/history/test_rerun.py", "store/test_inventory.py", "store/test_stored_forks.py"),
     *("store/test_stored_formats.py", "store/test_stored_loaders.py"),
-    *("api/online", "components", "core", "plugins", "testing", "test_plots.py", "run/saved"),
-    *("run/on_simulated_device.py", "run/test_devices.py", "run/test_every_moment.py"),
-    *("run/test_together.py", "run/test_train.py", "run/test_trust.py"),
+    *("api", "components", "core", "plugins", "testing", "test_plots.py", "run"),
     *("store/test_code.py", "sweep/test_default_trainer.py", "sweep/test_folds.py"),
     *("sweep/test_grid.py", "sweep/test_pruning.py", "sweep/test_recipes.py"),
     *("sweep/test_search.py", "sweep/test_stacks.py", "workflow"),
