@@ -26,7 +26,7 @@ TESTS = Path(__file__).parent
 # Drawing and delivery to MLflow would take most of a tiny run's time. So charts are drawn only
 # under these paths,
 WITH_PLOTS = (
-    *("components/evaluation", "compare", "report"),
+    *("components/evaluation", "compare/test_experiment_results.py", "report"),
     *("api/test_notebook.py", "test_docs.py", "test_plots.py"),
 )
 # and under these, runs reach MLflow only in tests that are marked `tracked`.
@@ -34,9 +34,7 @@ UNTRACKED = (
     *("store/history/test_rerun.py", "store/test_inventory.py", "store/test_stored_forks.py"),
     *("store/test_stored_formats.py", "store/test_stored_loaders.py"),
     *("api", "components", "core", "plugins", "testing", "test_plots.py", "run"),
-    *("store/test_code.py", "sweep/test_default_trainer.py", "sweep/test_folds.py"),
-    *("sweep/test_grid.py", "sweep/test_pruning.py", "sweep/test_recipes.py"),
-    *("sweep/test_search.py", "sweep/test_stacks.py", "workflow"),
+    *("store/test_code.py", "compare", "sweep", "workflow"),
 )
 ELSEWHERE = "SLURM_SUBMIT_HOST"
 """A run leaves a SQLite store to the host that this variable names."""
