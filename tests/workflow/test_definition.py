@@ -21,7 +21,7 @@ MODEL = TRAIN % ""
         ('a: {eval: ["${stage:godo}"]}', [], "no stage 'godo'. Did you mean 'good'?"),
         ("a: {trian: []}", [], "Did you mean 'train'?"),
         ("a: {train: [], call: steps.make}", [], "exactly one of"),
-        (GOOD, [], "'good' is given twice"),
+        (GOOD, [], "duplicate key good"),
         ("a: {train: [data.path=${stage:good}]}", [], "Put quotes around"),
         ("a: {train: [seed=0,1]}", [], "split 'seed=0,1' into two words"),
         ("../a: {train: []}", [], "name a stage with a letter"),

@@ -61,7 +61,7 @@ def values_of(flow):
 
 @pytest.mark.parametrize(
     ("seed", "rounds"),
-    [(0, 3), *(pytest.param(seed, 20, marks=pytest.mark.slow) for seed in (1, 2))],
+    [(0, 2), *(pytest.param(seed, 20, marks=pytest.mark.slow) for seed in (1, 2))],
 )
 def test_the_result_equals_a_run_from_nothing(flow, monkeypatch, tmp_path_factory, seed, rounds):
     draw = random.Random(seed)

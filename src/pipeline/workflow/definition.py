@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from pipeline.core.compat.hydra import get_yaml_loader
 from pipeline.core.config.overrides import override_key, parse_override, quote_plain_text
 from pipeline.core.console import short_path
 from pipeline.core.credentials import hide_credentials
@@ -75,31 +76,12 @@ def read_definition(name: str, overrides: Sequence[str]) -> Definition:
     return Definition(file.stem, _branched(stages, axes), launcher, tracking)
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads values as Hydra does: 1e-3 is a number, a date is text, and no key comes twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"'{key.value}' is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
 def _read_stages(file: Path) -> dict[str, Stage]:
     place = short_path(file)
     try:
         with file.open("rb") as opened:
-            content = yaml.load(opened, _Loader)
+            # As in Hydra's files, 1e-3 is a number, a date is text, and no key comes twice.
+            content = yaml.load(opened, get_yaml_loader())
     except yaml.parser.ParserError as error:
         raise UserError(f"Cannot read {place}: {error}\n{_QUOTING}") from error
     except (OSError, yaml.YAMLError) as error:

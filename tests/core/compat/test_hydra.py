@@ -5,6 +5,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
@@ -61,9 +62,22 @@ def test_remembered_choices_give_what_hydra_composes_anew(project, monkeypatch):
         arguments = (PRIMARY_CONFIG, texts, RunMode.MULTIRUN)
         with composer.explained(texts):
             ours = composer.loader.load_configuration(*arguments)
-            theirs = compat.ConfigLoaderImpl.load_configuration(composer.loader, *arguments)
+            again = composer.loader.load_configuration(*arguments)
+            with monkeypatch.context() as patch:
+                patch.setattr(compat._Repository, "remembered", lambda *_: None)
+                theirs = compat.ConfigLoaderImpl.load_configuration(composer.loader, *arguments)
         assert OmegaConf.to_container(ours) == OmegaConf.to_container(theirs)
+        assert OmegaConf.to_container(again) == OmegaConf.to_container(theirs)
+        assert OmegaConf.get_type(ours.hydra.job) is OmegaConf.get_type(theirs.hydra.job)
     assert ours.optimizer.lr == 7
+
+
+def test_only_a_sweep_may_leave_a_group_open(folder):
+    (folder / "main.yaml").write_text("defaults:\n  - size: ???")
+    loader = compat.Loader([f"file://{folder}"])
+    loader.load_configuration("main", [], RunMode.MULTIRUN)
+    with pytest.raises(ConfigCompositionException, match="You must specify 'size'"):
+        loader.load_configuration("main", [], RunMode.RUN)
 
 
 def test_a_jobs_error():

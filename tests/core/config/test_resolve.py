@@ -181,7 +181,7 @@ def test_text_from_the_environment_is_stored_as_its_reference(monkeypatch, overr
     assert "first-secret" not in stored_text(first) + first.hide("It is afirst-secrets.")
     assert reopened(first).as_dict() == first.as_dict()
     monkeypatch.setenv("TOKEN", "second-secret")
-    assert reopened(first).as_dict() == config(*CUSTOM, *overrides).as_dict()
+    assert str(reopened(first).as_dict()) == str(first.as_dict()).replace("first-", "second-")
     monkeypatch.delenv("TOKEN")
     with pytest.raises(UserError, match="environment variable TOKEN"):
         reopened(first)

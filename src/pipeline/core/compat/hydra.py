@@ -2,10 +2,11 @@
 
 import copy
 import functools
+import itertools
 import os
 import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from hydra._internal.callbacks import Callbacks as Callbacks
@@ -26,6 +27,7 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import AnyNode, DictConfig, OmegaConf
+from omegaconf._utils import get_yaml_loader as get_yaml_loader
 
 from hydra._internal.core_plugins.file_config_source import (  # isort: skip
     FileConfigSource as FileConfigSource,
@@ -33,9 +35,10 @@ from hydra._internal.core_plugins.file_config_source import (  # isort: skip
 
 
 # OmegaConf is slow to build, copy and merge configs, but quick to unpickle them. So the work on
-# Hydra's configs and on ours is remembered. A user's config is read and merged anew every time.
+# Hydra's configs and on ours is remembered. Each Loader reads and merges a user's config anew.
 _REMEMBERED_PROVIDERS = ("hydra", "pipeline")
 _MAX_MERGES = 100
+_UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)  # As with a user's local class.
 _loads: dict[str, tuple[ConfigNode | None, bytes]] = {}
 """By config path: its entry in the store, or None for a file of Hydra's, and the pickled result."""
 Contents = tuple[tuple[str, str, bytes], ...]
@@ -112,6 +115,8 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.repository: _Repository = _Repository(search_path)
         self._contents: Contents = ()
+        self._own_choices: dict[tuple[str | None, ...], bytes] = {}
+        """Like `_choices`, for those with a user's config. A Loader serves one command."""
 
     def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
         pass
@@ -143,6 +148,8 @@ class Loader(ConfigLoaderImpl):
         return composed
 
     def _with_choices(self, name: str | None, choices: list[str], mode: RunMode) -> DictConfig:
+        if (name, *choices) in self._own_choices:
+            return _unpickled(self._own_choices[name, *choices])
         contents, pickled = _choices.get((name, *choices), ((), b""))
         if pickled and all(self.repository.remembered(path) == old for path, _, old in contents):
             composed = _unpickled(pickled)
@@ -155,6 +162,9 @@ class Loader(ConfigLoaderImpl):
         composed = super().load_configuration(name, choices, mode)
         if self._contents in _merges:
             _remember(_choices, (name, *choices), (self._contents, pickle.dumps(composed)))
+        elif not OmegaConf.missing_keys(composed.hydra.runtime.choices):  # Only -m allows a ???.
+            with suppress(*_UNPICKLABLE):
+                self._own_choices[name, *choices] = pickle.dumps(composed)
         return composed
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
@@ -167,21 +177,33 @@ class Loader(ConfigLoaderImpl):
             content = OmegaConf.to_container(found.config)
             groups = [item.group for item in found.defaults_list or () if hasattr(item, "group")]
             files.append(MergedFile(path, found.provider, package, content, groups))
-        composed = self._merged(defaults, repo)
-        self.after_merge(composed, files)
-        return composed
-
-    def _merged(self, defaults: Any, repo: Any) -> DictConfig:
         self._contents = tuple(
             (item.config_path, item.package, repo.delegate.remembered(item.config_path))
             for item in defaults
         )
-        if self._contents in _merges:
-            return _unpickled(_merges[self._contents])
-        composed = super()._compose_config_from_defaults_list(defaults, repo)
-        if all(content for _, _, content in self._contents):
-            _remember(_merges, self._contents, pickle.dumps(composed))
+        composed = self._merged(defaults, self._contents, repo)
+        self.after_merge(composed, files)
         return composed
+
+    def _merged(self, defaults: Any, contents: Contents, repo: Any) -> DictConfig:
+        """Starts from the merge of all before the user's first config, or else of Hydra's own."""
+        if contents in _merges:
+            return _unpickled(_merges[contents])
+        start = tuple(itertools.takewhile(lambda item: item[2], contents))
+        is_remembered = start == contents
+        if is_remembered:
+            start = tuple(itertools.takewhile(lambda item: item[0].startswith("hydra/"), contents))
+        if start and start != contents:
+            defaults = [self._merged(defaults[: len(start)], start, repo), *defaults[len(start) :]]
+        composed = super()._compose_config_from_defaults_list(defaults, repo)
+        if is_remembered:
+            _remember(_merges, contents, pickle.dumps(composed))
+        return composed
+
+    def _load_single_config(self, default: Any, repo: Any) -> ConfigResult:
+        if isinstance(default, DictConfig):
+            return ConfigResult("pipeline", "", default, {})
+        return super()._load_single_config(default, repo)
 
 
 def _remember(results: dict[Any, Any], key: object, result: object) -> None:
@@ -202,7 +224,7 @@ def with_values(base: DictConfig, values: list[Override]) -> DictConfig:
     hydra, content["hydra"] = content["hydra"], AnyNode()
     try:
         composed: DictConfig = pickle.loads(pickle.dumps(base))
-    except (pickle.PicklingError, AttributeError, TypeError):  # It holds a user's local class.
+    except _UNPICKLABLE:
         composed = copy.deepcopy(base)
     finally:
         content["hydra"] = hydra

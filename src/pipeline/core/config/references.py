@@ -108,7 +108,9 @@ def find_references(
         read[name] = os.environ.get(name, "")
         return f"{_MARK}{name}{_MARK}"
 
-    hydra = {"hydra": composed.hydra} if "hydra" in composed else {}
+    # Hydra's node is slow to copy, and few configs refer to it.
+    needs_hydra = "hydra" in composed and "hydra" in str(redirected)
+    hydra = {"hydra": composed.hydra} if needs_hydra else {}
     marked = OmegaConf.create(redirected | hydra)
     OmegaConf.copy_cache(composed, marked)
     OmegaConf.register_new_resolver(_RESOLVER, marker, replace=True)
