@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from hydra._internal.callbacks import Callbacks as Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
@@ -62,11 +62,21 @@ def store_config(
     entries[entry.name] = entry
 
 
-@functools.lru_cache(maxsize=500)
-def _store_entry(
-    name: str, node: bytes, group: str | None, package: str | None, provider: str
-) -> ConfigNode:
-    return ConfigNode(name, OmegaConf.create(pickle.loads(node)), group, package, provider)
+class _LazyEntry(ConfigNode):
+    """Builds its node when that is first read, since a command uses few of the store's configs."""
+
+    def __init__(
+        self, name: str, values: bytes, group: str | None, package: str | None, provider: str
+    ) -> None:
+        self.name, self.group, self.package, self.provider = name, group, package, provider
+        self._values = values
+
+    @functools.cached_property
+    def node(self) -> DictConfig:  # type: ignore[override]
+        return cast(DictConfig, OmegaConf.create(pickle.loads(self._values)))
+
+
+_store_entry = functools.lru_cache(maxsize=500)(_LazyEntry)
 
 
 class _Repository(ConfigRepository):
