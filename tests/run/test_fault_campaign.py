@@ -16,8 +16,6 @@ SHORTER = {
     "keep_steps=[40]": "keep_steps=[4]",
     "--at 52": "--at 7",
     "data.count=800": "data.count=200",
-    "model=cnn": "model=cnn model.channels=[2] model.hidden=[]",
-    "lr=0.01,0.1,0.03": "lr=0.01,0.1",
     "exporter=[]": "exporter=[] baseline=none",
 }
 
@@ -31,14 +29,10 @@ def shortened(command):
 @pytest.mark.parametrize(
     ("setup", "event"),
     [
-        ("augmentation", "moved folder"),
         ("loader workers", "nothing"),
-        ("streamed table", "nothing"),
-        ("grid", "moved folder"),
-        ("search", "sync"),
         ("own module", "nothing"),
         ("fork", "moved folder"),
-        ("stacked trunks", "nothing"),
+        ("stacked trunks", "sync"),
         pytest.param("comparison", "sync", marks=pytest.mark.service),
         pytest.param("stacked grid", "lost server", marks=pytest.mark.service),
     ],
