@@ -76,6 +76,18 @@ class LatePolyak(torch.optim.SGD):
         super().step()
 
 
+class Logging(torch.optim.SGD):
+    """Reads the loss, which changes none of its steps."""
+
+    def step(self, closure):
+        self.last_loss = closure().item()
+        super().step()
+
+
+class Polyak(LatePolyak):
+    count = 6
+
+
 class Tied(nn.Module):
     """Its layers are defined in another order than they run, and its head is no layer."""
 
@@ -177,6 +189,14 @@ def test_a_loss_that_is_read_only_after_the_probe_ends_in_an_error_too():
     loop(net, optimizer, optimizer.step)
     for is_read in (True, False):
         assert_same(stepped(custom(LatePolyak, needs={"reads_loss": is_read})), net)
+
+
+@pytest.mark.parametrize(("target", "older"), [(Logging, False), (Polyak, True)])
+def test_an_older_run_reads_the_loss_only_if_that_moves_its_weights(target, older):
+    net = Net()
+    for is_legacy, reads_loss in [(False, True), (True, older)]:
+        update = build_update(custom(target), net, setup=setup_of(net, is_legacy=is_legacy))
+        assert update.needs.reads_loss == reads_loss
 
 
 def test_roles_come_from_a_forward_pass():

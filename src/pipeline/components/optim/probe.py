@@ -59,7 +59,8 @@ class Probe:
     steps: int = STEPS
     gradient_graph: bool = False
     gradient_first: bool = True
-    withholds_loss: bool = False
+    false_loss: Tensor | None = None
+    """What the closure returns in place of the loss."""
     in_32_bits: bool = False
     resumes: bool = False
     """A new optimizer takes over halfway, from the saved state."""
@@ -124,7 +125,7 @@ class Probe:
             self.calls[-1] += 1
             self.evaluates_elsewhere |= not all(map(are_identical, self.params, start))
             loss = self._set_gradients()
-            return WithheldLoss() if self.withholds_loss else loss
+            return loss if self.false_loss is None else self.false_loss
 
         self.optimizer.zero_grad()
         Update(self.optimizer, OptimizerNeeds(gradient_first=self.gradient_first)).apply(closure)
@@ -162,10 +163,21 @@ def observe(probe: Probe, is_legacy: bool = False) -> OptimizerNeeds:
     return OptimizerNeeds(
         gradient_first=min(probe.calls) == 0 or uses_gradient,
         repeats_closure=repeats,
-        reads_loss=replace(probe, withholds_loss=True).error is not None,
+        reads_loss=_reads_loss(probe, is_legacy),
         gradient_graph=probe.gradient_graph,
         applies_decay=not has_decay or takes_decay or _shows_decay(probe),
     )
+
+
+def _reads_loss(probe: Probe, is_legacy: bool) -> bool:
+    """Any use of the loss counts. An earlier release's run counts only one that moves weights."""
+    if replace(probe, false_loss=WithheldLoss()).error is None:
+        return False
+    if not is_legacy:
+        return True
+    misled = replace(probe, false_loss=torch.tensor(1e-4))
+    is_deterministic = replace(probe).ends_as(probe)
+    return is_deterministic and not misled.ends_as(probe)
 
 
 def _takes_decay(spec: OptimizerSpec, optimizer: Optimizer) -> bool:
