@@ -1,10 +1,14 @@
+import random
 from datetime import datetime
 
 import pytest
 import yaml
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 from repository import ROOT
 
+from pipeline.core.compat.hydra import ConfigLoaderImpl, Loader
+from pipeline.core.config.choices import PRIMARY_CONFIG
 from pipeline.core.config.compose import Composer
 from pipeline.core.config.overrides import apply_overrides
 from pipeline.core.config.validate import validate
@@ -106,6 +110,34 @@ def test_compositions_share_no_value_folder_or_time(project, monkeypatch):
     assert "extra" not in second.model
     assert first.hydra.run.dir != second.hydra.run.dir == second.hydra.sweep.dir
     assert OmegaConf.is_struct(second)
+
+
+def test_a_choice_follows_its_variable(project, monkeypatch):
+    for name in ("sgd", "adam"):
+        monkeypatch.setenv("OPTIMIZER", name)
+        assert config("optimizer=${oc.env:OPTIMIZER}").optimizer.name == name
+
+
+def test_remembered_compositions_equal_hydras_own(project, monkeypatch):
+    write(project / "experiments/mine.yaml", "defaults: [{override /model: linear}]\nseed: 3")
+    choices = ["optimizer=sgd", "experiment=mine", "monitor=[]"]
+    values = ["optimizer.lr=0.3", "+mine=1", "~tracking.tags", "hydra.sweep.subdir=x", "seed=5"]
+    merge = ConfigLoaderImpl._compose_config_from_defaults_list
+    draw = random.Random(0)
+    for _ in range(6):
+        overrides = draw.sample(choices, draw.randint(0, 2)) + draw.sample(values, 3)
+        draw.shuffle(overrides)
+        arguments = (
+            PRIMARY_CONFIG,
+            [*overrides, "hydra.run.dir=a", "hydra.sweep.dir=b"],
+            RunMode.RUN,
+        )
+        loader = Composer().loader
+        first, again = (loader.load_configuration(*arguments) for _ in range(2))
+        with monkeypatch.context() as patch:
+            patch.setattr(Loader, "_merged", lambda self, files, _, repo: merge(self, files, repo))
+            expected = ConfigLoaderImpl.load_configuration(loader, *arguments)
+        assert OmegaConf.to_yaml(first) == OmegaConf.to_yaml(again) == OmegaConf.to_yaml(expected)
 
 
 def test_a_recipes_preset_does_not_leak_into_another_optimizer(project):

@@ -160,6 +160,8 @@ class Loader(ConfigLoaderImpl):
     def _with_choices(self, name: str | None, choices: list[str], mode: RunMode) -> DictConfig:
         if (name, *choices) in self._own_choices:
             return _unpickled(self._own_choices[name, *choices])
+        if "${" in "".join(choices):  # A variable may choose otherwise next time.
+            return super().load_configuration(name, choices, mode)
         contents, pickled = _choices.get((name, *choices), ((), b""))
         if pickled and all(self.repository.remembered(path) == old for path, _, old in contents):
             composed = _unpickled(pickled)
