@@ -318,12 +318,13 @@ def test_an_edit_while_a_sweep_runs_reaches_no_trial_or_fails_the_sweep(cli, nam
 def test_a_sweep_is_not_extended_with_another_dataframe(cli):
     import pandas as pd
 
-    from pipeline.api.commands import as_overrides
+    from pipeline.api.commands import _with_frame
 
     def sweep(rows, seeds):
         frame = pd.DataFrame({"x": range(rows), "y": [0, 1] * (rows // 2)})
         given = [*TINY, "data.target=y", "hydra.sweep.dir=sweep", f"seed={seeds}"]
-        return cli("train", "-m", *as_overrides(given, frame))
+        with _with_frame(given, frame) as overrides:
+            return cli("train", "-m", *overrides)
 
     assert sweep(60, "0").code == 0
     refused = sweep(62, "0,1")

@@ -274,6 +274,11 @@ class TrainerSpec(Spec):
         """Returns the options that it needs, to replace the trainer of this trial of a sweep."""
         return {}
 
+    @classmethod
+    def hint(cls, configs: Sequence[Config]) -> str | None:
+        """A sweep does not call this, since it chooses the faster trainer itself."""
+        return None
+
     @abstractmethod
     def fit(self, context: FitContext) -> None:
         """Calls `supervisor.start` once, then `supervisor.step` after each update until True."""
