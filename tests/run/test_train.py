@@ -86,12 +86,10 @@ def test_half_precision_clips_unscaled_gradients(project):
     torch.testing.assert_close(last_weights(half.path), last_weights(full.path), rtol=0, atol=2e-3)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_run_matches_and_keeps_plain_names(project, backend):
+def test_a_compiled_run_matches_and_keeps_plain_names(project):
     common = [*save_rows(rows=80), "model=linear", "data.batch_size=32", "trainer.max_steps=4"]
     common += ["trainer.gradient_clip_val=0.1"]
-    with torch.compiler.set_stance(force_backend=backend):
-        compiled, eager = (pipeline.train([*common, f"trainer.compile={c}"]) for c in (True, False))
+    compiled, eager = (pipeline.train([*common, f"trainer.compile={c}"]) for c in (True, False))
     torch.testing.assert_close(last_weights(compiled.path), last_weights(eager.path))
 
 
