@@ -42,7 +42,7 @@ def forget(file, *fields):
 
 
 def trained_as_before(name, *overrides):
-    """A run as release dff2d14 left it, and the splits of its rows."""
+    """A run of format 2, and the splits of its rows."""
     config = Composer().config(overrides)
     config = config.model_copy(update={"lineage": config.lineage._replace(split_version=1)})
     train(config, Path("runs", name))
