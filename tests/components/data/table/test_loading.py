@@ -3,6 +3,7 @@
 import shlex
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
@@ -131,6 +132,25 @@ def test_a_closing_row_of_totals_is_left_out(tmp_path, stream):
     assert_same(load(path, DataContext(data.schema), stream=stream), clean)
     stored = load(path, DataContext(split_version=1), stream=stream)
     assert sum(split.rows for split in stored.splits.values()) == 41
+
+
+@pytest.mark.parametrize("kinds", [["averages"], ["totals", "averages"], ["count"]])
+def test_other_closing_summaries_are_left_out(tmp_path, kinds):
+    draw = np.random.default_rng(0)
+    numbers = pd.DataFrame(draw.uniform(1, 90, (40, 3)).round(1), columns=["a", "b", "c"])
+    rows = numbers.assign(shop=["north", "south"] * 20, label=["x", "x", "y", "y"] * 10)
+    summaries = {
+        "totals": {"shop": "Total", "label": "x", **numbers.sum()},
+        "averages": {"shop": "Mean", "label": "x", **numbers.mean().round(2)},
+        "count": {"shop": "Total", "label": "40"},
+    }
+    rows.to_csv(tmp_path / "clean.csv", index=False)
+    closing = pd.DataFrame([summaries[kind] for kind in kinds])
+    pd.concat([rows, closing]).to_csv(tmp_path / "t.csv", index=False)
+    data = load(tmp_path / "t.csv")
+    assert_same(data, load(tmp_path / "clean.csv"))
+    for number, kind in enumerate(kinds, 41):
+        assert f"Skipped data row {number} of t.csv, which holds the {kind} of" in printed(data)
 
 
 def test_each_part_and_a_test_file_may_have_totals(tmp_path):

@@ -47,8 +47,8 @@ class TableFile(ABC):
         """`member` is the table's name inside a zip file."""
         self.path, self.notation, self.member = path, notation, member
         self.raw_names: list[str] = []
-        self.total_row = -1
-        """The number of a closing row of totals, from 0. `chunks` leaves that row out."""
+        self.summary_rows: dict[int, str] = {}
+        """The closing rows of totals and the like, by number from 0. `chunks` leaves them out."""
         self._spellings: dict[str, str] = {}
 
     @property
@@ -86,18 +86,21 @@ class TableFile(ABC):
     def pieces(self, positions: list[int]) -> Iterator[pa.Table]:
         """Yields the columns at these positions, in any number of rows at a time."""
 
-    def pieces_without_total(self, positions: list[int]) -> Iterator[pa.Table]:
-        place = self.total_row
+    def pieces_without_summaries(self, positions: list[int]) -> Iterator[pa.Table]:
+        start = 0
         for piece in self.pieces(positions):
-            has_total = 0 <= place < len(piece)
-            yield pa.concat_tables([piece[:place], piece[place + 1 :]]) if has_total else piece
-            place -= len(piece)
+            kept = piece
+            for place in sorted((row - start for row in self.summary_rows), reverse=True):
+                if 0 <= place < len(piece):
+                    kept = pa.concat_tables([kept[:place], kept[place + 1 :]])
+            yield kept
+            start += len(piece)
 
     def chunks(self, names: Sequence[str]) -> Iterator[pa.Table]:
         """Yields chunks of a fixed size, so that no result depends on how the file was written."""
         positions = find_columns(names, self.names, f"'{self.path}'")
         held, size = None, self.chunk_rows
-        for piece in self.pieces_without_total(positions):
+        for piece in self.pieces_without_summaries(positions):
             piece = piece.rename_columns(list(names))
             held = piece if held is None else pa.concat_tables([held, piece])
             while len(held) >= size:

@@ -195,7 +195,7 @@ class PartitionedTable(TableFile):
             inside = [name for name in wanted if name not in constant]
             places = find_columns(inside, file.names, f"'{file.path}'")
             with file.explaining():
-                for piece in file.pieces_without_total(places or [0]):
+                for piece in file.pieces_without_summaries(places or [0]):
                     columns = dict(zip(inside, piece.columns, strict=False))
                     columns |= {n: pa.repeat(value, len(piece)) for n, value in constant.items()}
                     yield pa.table(

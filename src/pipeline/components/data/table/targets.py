@@ -3,7 +3,6 @@
 A label keeps its spelling, so that predictions come back as the labels were written.
 """
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,6 +31,7 @@ from pipeline.components.data.table.fit import (
 from pipeline.components.data.table.formats import TableFile
 from pipeline.components.data.table.layout import HEADER_SEARCH_ROWS
 from pipeline.components.data.table.options import TableOptions
+from pipeline.components.data.table.summary_rows import find_summary_rows
 from pipeline.components.tasks import task_type
 from pipeline.components.tasks.classification import MOST_INFERRED_CLASSES
 from pipeline.core.errors import UserError
@@ -45,10 +45,6 @@ MEMORY_CELLS = 10_000_000
 MEMORY_FILE_BYTES = 2**28
 MOST_SOUGHT_LABELS = 1000
 LABEL_SAMPLE_ROWS = 1_000_000
-MOST_SUMMED_COLUMNS = 32
-FEWEST_SUMMED_CELLS = 8
-TOTAL_TOLERANCE = 0.002
-"""A total may differ by this share from the sum of the cells above, since they may be rounded."""
 
 
 class Target:
@@ -204,52 +200,6 @@ def distinct_targets(rows: pa.Table, names: Sequence[str]) -> tuple[NDArray[Any]
     return values.astype(str) if values.dtype == object else values, encoded.indices.to_numpy()
 
 
-def _find_total_row(file: TableFile) -> int:
-    """Returns the number of the last row with numbers if it totals the rows above, or else -1.
-
-    Not all of its numbers need be sums, since such a row may hold the mean of a rate.
-    """
-    # A wrong decimal mark can only hide a total. Reading the rows reports an unclear one.
-    decimal = "comma" if file.notation.decimal == "comma" else "point"
-    notation = file.notation.model_copy(update={"decimal": decimal})
-    columns = list(itertools.islice(_number_columns(file, notation), MOST_SUMMED_COLUMNS))
-    if not columns:
-        return -1
-    sums, largest, counts = np.zeros((3, len(columns)))
-    last, last_row, passed = np.zeros(len(columns)), -1, 0
-    for rows in file.chunks([column.name for column in columns]):
-        values = np.column_stack([read_values(rows[c.name], c, notation) for c in columns])
-        filled = np.flatnonzero(~np.isnan(values).all(axis=1))
-        if len(filled):
-            values = np.nan_to_num(np.vstack([last, values[filled]]))
-            above, last, last_row = values[:-1], values[-1], passed + int(filled[-1])
-            sums += above.sum(axis=0)
-            counts += np.count_nonzero(above, axis=0)
-            largest = np.maximum(largest, np.abs(above).max(axis=0))
-        passed += len(rows)
-    # Where signs differ or most cells are 0, an ordinary cell may equal the sum by chance.
-    is_sum = np.isclose(last, sums, rtol=TOTAL_TOLERANCE, atol=0) & (np.abs(last) > largest)
-    return last_row if counts[is_sum].sum() >= FEWEST_SUMMED_CELLS else -1
-
-
-def _number_columns(file: TableFile, notation: Notation) -> Iterator[Column]:
-    """Yields the columns that begin with numbers, used or not, so that a resume sees the same."""
-    kinds = pa.types.is_string, pa.types.is_large_string, pa.types.is_integer, pa.types.is_floating
-    uses = Counter(file.names)
-    names = [
-        name
-        for name, kind in zip(file.names, file.types, strict=True)
-        if name and uses[name] == 1 and any(is_of_kind(kind) for is_of_kind in kinds)
-    ]
-    first = next(file.chunks(names), None) if names else None
-    if first is None:
-        return
-    for name in names:
-        column = infer_number(name, first[name][:HEADER_SEARCH_ROWS], notation, None)
-        if column:
-            yield column.model_copy(update={"lenient": True})
-
-
 class LabelledRows:
     """The usable rows of a file: raw feature columns, with the targets and the weight parsed."""
 
@@ -264,7 +214,7 @@ class LabelledRows:
         self.count = 0
         for part in file.parts if file.notation.version > 1 else ():
             with part.explaining():
-                part.total_row = _find_total_row(part)
+                part.summary_rows = find_summary_rows(part)
         head, is_whole = self._head()
         self.head = head.take(np.arange(min(len(head), HEADER_SEARCH_ROWS)))
         """The file's first rows, with those that are skipped. A slice would hold on to them all."""
@@ -385,10 +335,10 @@ class LabelledRows:
         ]
         parts = self.file.parts
         notes += [
-            f"Skipped data row {part.total_row + 1:,} of {part.path.name}, which holds the totals "
-            "of the rows above."
+            f"Skipped data row {row + 1:,} of {part.path.name}, which holds the {kind} of the "
+            "rows above."
             for part in parts
-            if part.total_row >= 0
+            for row, kind in part.summary_rows.items()
         ]
         if len(parts) > 1:
             names = f"{parts[0].path.name} to {parts[-1].path.name}"
