@@ -1,6 +1,7 @@
 import random
 from datetime import datetime
 
+import cloudpickle
 import pytest
 import yaml
 from hydra.types import RunMode
@@ -110,6 +111,13 @@ def test_compositions_share_no_value_folder_or_time(project, monkeypatch):
     assert "extra" not in second.model
     assert first.hydra.run.dir != second.hydra.run.dir == second.hydra.sweep.dir
     assert OmegaConf.is_struct(second)
+
+
+def test_a_saved_loader_holds_no_config_of_the_users(project):
+    write(project / "conf/config.yaml", "tracking: {tags: {word: made-up-phrase}}")
+    composer = Composer()
+    assert composer.config([]).tracking.tags == {"word": "made-up-phrase"}
+    assert b"made-up-phrase" not in cloudpickle.dumps(composer.loader)
 
 
 def test_a_choice_follows_its_variable(project, monkeypatch):

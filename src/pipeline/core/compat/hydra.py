@@ -128,6 +128,10 @@ class Loader(ConfigLoaderImpl):
         self._own_choices: dict[tuple[str | None, ...], bytes] = {}
         """Like `_choices`, for those with a user's config. A Loader serves one command."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the user's configs, which may hold secrets, since launchers save a Loader."""
+        return vars(self) | {"_own_choices": {}}
+
     def after_merge(self, composed: DictConfig, files: list[MergedFile]) -> None:
         pass
 
